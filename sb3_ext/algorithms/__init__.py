@@ -1,0 +1,1 @@
+"""The algorithms. Import them from ``sb3_ext``."""

@@ -1,0 +1,116 @@
+"""A2C and DualA2C."""
+
+from typing import Any, Self
+
+import stable_baselines3 as sb3
+import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+
+from sb3_ext.algorithms.on_policy.backend import Loss
+from sb3_ext.algorithms.on_policy.base import BackendName, OnPolicyBase
+from sb3_ext.algorithms.on_policy.dual import AgentKwargs, DualBase
+from sb3_ext.algorithms.on_policy.rules import A2CRule
+from sb3_ext.base.agents import Agents
+
+
+class A2C(sb3.A2C, OnPolicyBase):
+    """SB3's A2C, with the same arguments and the same maths, several times faster on a CPU.
+
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
+        where it can. ``active_backend`` says which one runs.
+    """
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 7e-4,
+        n_steps: int = 5,
+        gamma: float = 0.99,
+        gae_lambda: float = 1.0,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        rms_prop_eps: float = 1e-5,
+        use_rms_prop: bool = True,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        normalize_advantage: bool = False,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        backend: BackendName = "auto",
+    ) -> None:
+        self.backend = backend
+        self._is_device_auto = device == "auto"
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            rms_prop_eps=rms_prop_eps,
+            use_rms_prop=use_rms_prop,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            normalize_advantage=normalize_advantage,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=dict(policy_kwargs or {}),
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+        )
+
+    def train(self) -> None:
+        """Update the policy from the rollout buffer."""
+        loss = Loss(float(self.ent_coef), float(self.vf_coef), bool(self.normalize_advantage))
+        self._train_with(A2CRule(loss, self.max_grad_norm))
+
+
+class DualA2C(A2C, DualBase):  # type: ignore[misc]
+    """A2C with one actor, critic and optimiser for each of two or more agents. It takes all of ``A2C``'s arguments.
+
+    :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
+    :param agent_kwargs: For some agents, their own ``learning_rate``, ``policy`` or ``policy_kwargs``.
+    """
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        *args: Any,
+        agents: Agents | None = None,
+        agent_kwargs: AgentKwargs | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.agents = agents
+        self.agent_kwargs = agent_kwargs
+        super().__init__(policy, env, *args, **kwargs)
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 100,
+        tb_log_name: str = "DualA2C",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

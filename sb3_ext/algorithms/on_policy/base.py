@@ -1,0 +1,175 @@
+"""SB3's on-policy base class on our collector and back ends."""
+
+from operator import itemgetter
+from statistics import fmean
+from typing import Any, ClassVar, Literal
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.algorithms.on_policy.collector import Collector
+from sb3_ext.algorithms.on_policy.learner import Learner
+from sb3_ext.algorithms.on_policy.outcomes import Outcomes
+from sb3_ext.algorithms.on_policy.rules import UpdateRule
+from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
+from sb3_ext.base.parts import Part
+from sb3_ext.common.algorithm import Algorithm
+
+BackendName = Literal["auto", "tuned", "torch"]
+_MOST_WEIGHTS_ON_CPU = 1_000_000
+
+
+class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
+    """Goes after SB3's class among an algorithm's bases, so that SB3's ``super()`` calls arrive here."""
+
+    _option_names: ClassVar[tuple[str, ...]] = ("backend",)
+    backend: BackendName
+    _is_device_auto: bool
+
+    def _setup_model(self) -> None:
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        self.policy = self._make_policy()
+        if self._is_device_auto and (self.backend == "tuned" or self._is_small_mlp()):
+            self.device = th.device("cpu")
+        self.policy = self.policy.to(self.device)
+        self.rollout_buffer = self._make_rollout_buffer()
+        self._collector = self._make_collector()
+        self._announced: str | None = None
+        self._choose_backend(self.rollout_buffer)
+        if not self._is_device_auto:
+            self._maybe_recommend_cpu()
+
+    def _make_policy(self) -> ActorCriticPolicy:
+        return self.policy_class(  # type: ignore[return-value]
+            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
+        )
+
+    def _is_small_mlp(self) -> bool:
+        has_convolutions = any(isinstance(module, th.nn.modules.conv._ConvNd) for module in self.policy.modules())
+        return not has_convolutions and sum(weights.numel() for weights in self.policy.parameters()) <= _MOST_WEIGHTS_ON_CPU
+
+    def _make_rollout_buffer(self) -> RolloutBuffer:
+        buffer = self._buffer_for(self.policy)
+        self.rollout_buffer_class = type(buffer)
+        return buffer
+
+    def _buffer_for(self, policy: ActorCriticPolicy) -> RolloutBuffer:
+        default_class = DictRolloutBuffer if isinstance(policy.observation_space, spaces.Dict) else RolloutBuffer
+        return (self.rollout_buffer_class or default_class)(
+            self.n_steps,
+            policy.observation_space,  # type: ignore[arg-type]
+            policy.action_space,
+            device=self.device,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            n_envs=self.n_envs,
+            **self.rollout_buffer_kwargs,
+        )
+
+    def _make_collector(self) -> Collector:
+        return Collector([Learner(None, Part(self.observation_space, []))], itemgetter(0), Outcomes())
+
+    def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
+        """Each learner's policy and buffer."""
+        return [(self.policy, rollout_buffer)]
+
+    @property
+    def active_backend(self) -> Literal["tuned", "torch"]:
+        """The back end that runs the model as it is now."""
+        return "torch" if self._why_torch(self.rollout_buffer) else "tuned"
+
+    def _why_torch(self, rollout_buffer: RolloutBuffer) -> str | None:
+        if self.backend not in ("auto", "tuned", "torch"):
+            raise ValueError(f"backend must be 'auto', 'tuned' or 'torch', not {self.backend!r}.")
+        if self.backend == "torch":
+            return "backend='torch' was asked for"
+        for learner, member in zip(self._collector.learners, self._members(rollout_buffer), strict=True):
+            if reason := why_not_tuned(*member):
+                return f"the tuned back end cannot run {learner}: {reason}"
+        return None
+
+    def _choose_backend(self, rollout_buffer: RolloutBuffer) -> bool:
+        """Whether the tuned back end runs. Asked before each rollout and update, since users add hooks at any time."""
+        reason = self._why_torch(rollout_buffer)
+        if reason and self.backend == "tuned":
+            raise ValueError(f"backend='tuned' was asked for, but {reason}. Pass backend='auto' or 'torch'.")
+        announcement = f"Using the torch back end, because {reason}" if reason else "Using the tuned back end: MLPs on the CPU"
+        if self.verbose >= 1 and announcement != self._announced:
+            print(announcement)
+        self._announced = announcement
+        return reason is None
+
+    def _attach_learners(self, rollout_buffer: RolloutBuffer) -> None:
+        tuned = self._choose_backend(rollout_buffer)
+        for learner, (policy, buffer) in zip(self._collector.learners, self._members(rollout_buffer), strict=True):
+            learner.attach(policy, buffer, tuned)
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        resets_env = reset_num_timesteps or self._last_obs is None
+        setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        if resets_env:
+            assert self.env is not None
+            self._collector.outcomes.restart(self.env)
+        return setup
+
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int) -> bool:
+        assert self._last_obs is not None, "No previous observation was provided"
+        self.policy.set_training_mode(False)
+        rollout_buffer.reset()
+        if self.use_sde:
+            self.policy.reset_noise(env.num_envs)
+        callback.on_rollout_start()
+        self._attach_learners(rollout_buffer)
+        callback.update_locals({"rollout_buffer": rollout_buffer})
+        if not self._collector.collect(self, env, callback, n_rollout_steps):
+            return False
+        callback.on_rollout_end()
+        return True
+
+    def _train_with(self, rule: UpdateRule) -> None:
+        """Update every agent that acted in the last rollout. SB3's log keys hold the mean over them."""
+        self.policy.set_training_mode(True)
+        self._attach_learners(self.rollout_buffer)
+        self._schedule_learning_rates()
+        n_updates, values = 0, dict[str, list[float]]()
+        for learner in self._collector.learners:
+            if learner.start_update(self.num_timesteps):
+                update = rule.update(learner)
+                n_updates = max(n_updates, update.n_updates)
+                metrics = {**update.metrics, **learner.diagnostics()}
+                self._record_agent(learner, metrics)
+                for key, value in metrics.items():
+                    values.setdefault(key, []).append(value)
+        for key, per_agent in values.items():
+            self.logger.record(f"train/{key}", fmean(per_agent))
+        self._n_updates += n_updates
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _schedule_learning_rates(self) -> None:
+        self._update_learning_rate(self.policy.optimizer)
+
+    def _record_agent(self, learner: Learner, metrics: dict[str, float]) -> None:
+        """Log one agent's own metrics. A single policy has only SB3's keys."""
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_collector", "_announced", "_is_device_auto"]
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"collector": self._collector.state_dict()}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        self._collector.load_state_dict(state["collector"])

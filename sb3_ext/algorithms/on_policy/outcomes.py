@@ -1,0 +1,123 @@
+"""What a step of the env means for each agent: the reward that it learns from, and whether its episode goes on."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_ext.base.agents import AgentSpec
+from sb3_ext.common.team import Team
+from sb3_ext.envs.normalization import moments_from_state, moments_state, scale_rewards
+
+
+class Outcome(NamedTuple):
+    """One agent's step. The arrays are ``(n_envs,)``, and ``present`` is ``None`` if it acted in every env."""
+
+    rewards: np.ndarray
+    ended: np.ndarray
+    present: np.ndarray | None
+
+
+class Outcomes:
+    """For a single policy, the env's own rewards and episodes."""
+
+    def restart(self, env: VecEnv) -> None:
+        """Begin new episodes, just after ``env.reset()``."""
+
+    def episode_starts(self, env_starts: np.ndarray) -> Sequence[np.ndarray]:
+        """For each agent, where its next step begins an episode."""
+        return [env_starts]
+
+    def read(
+        self, env: VecEnv, normalizer: VecNormalize | None, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
+    ) -> list[Outcome]:
+        """Each agent's share of what ``env.step`` just returned. A shared reward is ``rewards`` itself, not a copy."""
+        return [Outcome(rewards, dones, None)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whatever carries over from step to step."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+
+
+class RewardScaler:
+    """Scales one agent's rewards from ``info`` as ``VecNormalize`` scales the env's, with statistics of its own."""
+
+    def __init__(self) -> None:
+        self.moments = RunningMeanStd(shape=())
+        self.returns = np.zeros(0)
+
+    def scale(self, step: Outcome, normalizer: VecNormalize | None) -> np.ndarray:
+        """The rewards of ``step`` under the settings of ``normalizer``. Without one they stay raw."""
+        if normalizer is None:
+            return step.rewards.astype(np.float32)
+        if step.present is None:
+            return scale_rewards(step.rewards, step.ended, self.returns, self.moments, normalizer)
+        scaled, present = np.zeros(len(self.returns), np.float32), step.present
+        if present.any():
+            returns = self.returns[present]
+            scaled[present] = scale_rewards(step.rewards[present], step.ended[present], returns, self.moments, normalizer)
+            self.returns[present] = returns
+        return scaled
+
+    def state_dict(self) -> dict[str, Any]:
+        """The statistics, and the discounted returns of the episodes under way."""
+        return {"moments": moments_state(self.moments), "returns": self.returns.copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self.moments, self.returns = moments_from_state(state["moments"]), state["returns"].copy()
+
+
+class TeamOutcomes(Outcomes):
+    """For several agents, who may have their own rewards, and join or leave within an episode.
+
+    :param window: How many of each agent's latest raw returns ``recent_returns`` keeps.
+    """
+
+    def __init__(self, agents: Mapping[str, AgentSpec], window: int) -> None:
+        self._team = Team(agents)
+        self.scalers = {name: RewardScaler() for name, spec in agents.items() if spec.reward is not None}
+        self.recent_returns: dict[str, deque[float]] = {name: deque(maxlen=window) for name in agents}
+
+    def restart(self, env: VecEnv) -> None:
+        self._team.restart(env)
+        for scaler in self.scalers.values():
+            scaler.returns = np.zeros(env.num_envs)
+
+    def episode_starts(self, env_starts: np.ndarray) -> Sequence[np.ndarray]:
+        return list(self._team.starts)
+
+    def read(
+        self, env: VecEnv, normalizer: VecNormalize | None, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
+    ) -> list[Outcome]:
+        step = self._team.step(env, rewards if normalizer is None else normalizer.old_reward, dones, infos)
+        for returns in step.finished.values():
+            for name, total in returns.items():
+                self.recent_returns[name].append(total)
+        outcomes = []
+        for agent, name in enumerate(self.recent_returns):
+            ended, present = step.ended[agent], None if step.present is None else step.present[agent]
+            scaler = self.scalers.get(name)
+            own = rewards if scaler is None else scaler.scale(Outcome(step.rewards[agent], ended, present), normalizer)
+            outcomes.append(Outcome(own, ended, present))
+        return outcomes
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "team": self._team.state_dict(),
+            "scalers": {name: scaler.state_dict() for name, scaler in self.scalers.items()},
+            "recent_returns": {name: list(returns) for name, returns in self.recent_returns.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._team.load_state_dict(state["team"])
+        for name, scaler in self.scalers.items():
+            scaler.load_state_dict(state["scalers"][name])
+        for name, returns in self.recent_returns.items():
+            self.recent_returns[name] = deque(state["recent_returns"][name], returns.maxlen)

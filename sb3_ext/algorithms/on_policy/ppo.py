@@ -1,0 +1,129 @@
+"""PPO and DualPPO."""
+
+from typing import Any, Self
+
+import stable_baselines3 as sb3
+import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import FloatSchedule
+
+from sb3_ext.algorithms.on_policy.backend import Loss
+from sb3_ext.algorithms.on_policy.base import BackendName, OnPolicyBase
+from sb3_ext.algorithms.on_policy.dual import AgentKwargs, DualBase
+from sb3_ext.algorithms.on_policy.rules import PPORule
+from sb3_ext.base.agents import Agents
+
+
+class PPO(sb3.PPO, OnPolicyBase):
+    """SB3's PPO, with the same arguments and the same maths, several times faster on a CPU.
+
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
+        where it can. ``active_backend`` says which one runs.
+    """
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int = 64,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: float | Schedule | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        backend: BackendName = "auto",
+    ) -> None:
+        self.backend = backend
+        self._is_device_auto = device == "auto"
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            batch_size=batch_size,
+            n_epochs=n_epochs,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            clip_range=clip_range,
+            clip_range_vf=clip_range_vf,
+            normalize_advantage=normalize_advantage,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            target_kl=target_kl,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=dict(policy_kwargs or {}),
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+        )
+
+    def train(self) -> None:
+        """Update the policy from the rollout buffer."""
+        progress = self._current_progress_remaining
+        clip_range = FloatSchedule(self.clip_range)(progress)
+        clip_range_vf = None if self.clip_range_vf is None else FloatSchedule(self.clip_range_vf)(progress)
+        loss = Loss(float(self.ent_coef), float(self.vf_coef), bool(self.normalize_advantage), clip_range, clip_range_vf)
+        self._train_with(PPORule(loss, self.max_grad_norm, self.n_epochs, self.batch_size, self.target_kl, self.verbose))
+        self.logger.record("train/clip_range", clip_range)
+        if clip_range_vf is not None:
+            self.logger.record("train/clip_range_vf", clip_range_vf)
+
+
+class DualPPO(PPO, DualBase):  # type: ignore[misc]
+    """PPO with one actor, critic and optimiser for each of two or more agents. It takes all of ``PPO``'s arguments.
+
+    :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
+    :param agent_kwargs: For some agents, their own ``learning_rate``, ``policy`` or ``policy_kwargs``.
+    """
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        *args: Any,
+        agents: Agents | None = None,
+        agent_kwargs: AgentKwargs | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.agents = agents
+        self.agent_kwargs = agent_kwargs
+        super().__init__(policy, env, *args, **kwargs)
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "DualPPO",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

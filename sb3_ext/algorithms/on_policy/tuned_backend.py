@@ -1,0 +1,167 @@
+"""The back end that runs stock MLP policies on compiled kernels."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_ext.algorithms.on_policy.backend import Decision, Loss, LossTerms, Observations, flat_column, shuffled_batches
+from sb3_ext.algorithms.tuned.features import flat_features
+from sb3_ext.algorithms.tuned.parameters import FlatParameters, layout_of
+from sb3_ext.kernels import losses
+from sb3_ext.kernels.distributions import Bernoulli, Categorical, Distribution, Gaussian
+
+_ROWS_PER_PASS = 256  # Bounds the scratch memory of the pass over a whole rollout.
+
+
+class _Rollout(NamedTuple):
+    """A buffer's columns in float32, with a row for each transition."""
+
+    features: np.ndarray
+    actions: np.ndarray
+    values: np.ndarray
+    log_probs: np.ndarray
+    advantages: np.ndarray
+    returns: np.ndarray
+
+
+def actor_and_critic(policy: ActorCriticPolicy) -> tuple[list[th.nn.Module], list[th.nn.Module]]:
+    """The modules of the two networks, in the order in which they run."""
+    hidden = policy.mlp_extractor
+    return [*hidden.policy_net, policy.action_net], [*hidden.value_net, policy.value_net]
+
+
+def _float32(array: np.ndarray, *shape: int) -> np.ndarray:
+    return np.ascontiguousarray(array, np.float32).reshape(shape)
+
+
+class TunedBackend:
+    """See ``Backend``. ``tuned_support.why_not_tuned`` says which policies it can run."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        self._policy = policy
+        self._parameters = FlatParameters(policy.optimizer)
+        networks = actor_and_critic(policy)
+        self._layouts = [layout_of(modules) for modules in networks]
+        self.actor, self.critic = (self._parameters.mlp(modules) for modules in networks)
+        self._observation_space, self._action_shape = policy.observation_space, policy.action_space.shape or ()
+        self._n_actions = math.prod(self._action_shape)
+        self._distribution = self._make_distribution(policy.action_space)
+
+    def _make_distribution(self, space: Any) -> Distribution:
+        if isinstance(space, spaces.Box):
+            return Gaussian(*self._parameters.views(self._policy.log_std))
+        if isinstance(space, spaces.MultiBinary):
+            return Bernoulli(self._n_actions)
+        return Categorical([space.n] if isinstance(space, spaces.Discrete) else space.nvec)
+
+    def is_current(self, policy: Any) -> bool:
+        return (
+            policy is self._policy
+            and self._parameters.is_bound_to(policy.optimizer)
+            and self._layouts == [layout_of(modules) for modules in actor_and_critic(policy)]
+        )
+
+    def start_rollout(self, n_steps: int, n_envs: int) -> None:
+        draw = np.random.standard_normal if isinstance(self._distribution, Gaussian) else np.random.random
+        self._noise = draw((n_steps, n_envs, self._n_actions))
+        self._envs = np.arange(n_envs)
+
+    def act(self, obs: Observations, step: int, with_scores: bool) -> Decision:
+        if with_scores:  # The callback that reads them may also have changed the weights.
+            self._parameters.reclaim_weights()
+        features, rows = flat_features(obs, self._observation_space, len(self._envs)), self._envs
+        outputs = self.actor.forward(features, rows)
+        samples = self._distribution.sample(outputs, self._noise[step])
+        actions = samples if len(self._action_shape) == 1 else samples.reshape(len(rows), *self._action_shape)
+        if not with_scores:
+            return Decision(actions, None, None)
+        log_probs, _ = self._distribution.score(outputs, samples.astype(np.float32), rows)
+        return Decision(actions, th.from_numpy(self.critic.forward(features, rows)), th.from_numpy(log_probs))
+
+    def predict_values(self, obs: Observations) -> np.ndarray:
+        n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+        return self.critic.forward(flat_features(obs, self._observation_space, n_rows), np.arange(n_rows)).reshape(-1)
+
+    def store(self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray) -> None:
+        step, stored = buffer.pos, buffer.observations
+        if isinstance(stored, dict):
+            for key, column in stored.items():
+                column[step] = obs[key].reshape(column.shape[1:])
+        else:
+            stored[step] = obs.reshape(stored.shape[1:])  # type: ignore[union-attr]
+        buffer.actions[step] = decision.actions.reshape(buffer.n_envs, -1)
+        buffer.rewards[step] = rewards
+        buffer.episode_starts[step] = starts
+        if decision.values is not None and decision.log_probs is not None:
+            buffer.values[step], buffer.log_probs[step] = decision.values.numpy()[:, 0], decision.log_probs.numpy()
+        buffer.pos = step + 1
+        buffer.full = buffer.pos == buffer.buffer_size
+
+    def finish_rollout(self, buffer: RolloutBuffer, last_obs: Observations, last_dones: np.ndarray) -> None:
+        self._parameters.reclaim_weights()
+        n_rows = buffer.values.size
+        features = flat_features(buffer.observations, self._observation_space, n_rows)
+        actions = _float32(buffer.actions, n_rows, self._n_actions)
+        for start in range(0, n_rows, _ROWS_PER_PASS):
+            rows = np.arange(start, min(start + _ROWS_PER_PASS, n_rows))
+            buffer.log_probs.flat[rows] = self._distribution.score(self.actor.forward(features, rows), actions, rows)[0]
+            buffer.values.flat[rows] = self.critic.forward(features, rows)
+        losses.generalised_advantages(
+            buffer.rewards,
+            buffer.values,
+            buffer.episode_starts,
+            self.predict_values(last_obs),
+            last_dones,
+            float(buffer.gamma),
+            float(buffer.gae_lambda),
+            buffer.advantages,
+        )
+        buffer.returns = buffer.advantages + buffer.values
+
+    def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
+        n_rows, stored = buffer.values.size, buffer.observations
+        obs = {k: flat_column(buffer, v) for k, v in stored.items()} if isinstance(stored, dict) else flat_column(buffer, stored)
+        columns = (buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
+        self._rollout = _Rollout(
+            flat_features(obs, self._observation_space, n_rows),
+            _float32(flat_column(buffer, buffer.actions), n_rows, self._n_actions),
+            *(_float32(flat_column(buffer, column), n_rows) for column in columns),
+        )
+        self._rows = np.arange(n_rows) if rows is None else rows
+
+    def minibatches(self, batch_size: int | None) -> Iterator[np.ndarray]:
+        return shuffled_batches(self._rows, batch_size)
+
+    def gradient(self, minibatch: np.ndarray, loss: Loss) -> LossTerms:
+        rows, rollout, gradient = minibatch, self._rollout, self._parameters.gradient
+        outputs = self.actor.forward(rollout.features, rows)
+        log_probs, entropy = self._distribution.score(outputs, rollout.actions, rows)
+        d_log_probs = np.empty_like(log_probs)
+        if loss.clip_range is None:
+            policy_loss = losses.policy_gradient_loss(log_probs, rollout.advantages, rows, loss.normalize_advantage, d_log_probs)
+            approx_kl = clip_fraction = 0.0
+        else:
+            policy_loss, approx_kl, clip_fraction = losses.clipped_surrogate_loss(
+                log_probs, rollout.log_probs, rollout.advantages, rows, loss.normalize_advantage, loss.clip_range, d_log_probs
+            )
+        self.actor.backward(self._distribution.backward(outputs, rollout.actions, rows, d_log_probs, -loss.ent_coef), gradient)
+
+        values = self.critic.forward(rollout.features, rows)
+        d_values = np.empty_like(values)
+        clip_range_vf = math.inf if loss.clip_range_vf is None else loss.clip_range_vf
+        value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range_vf, loss.vf_coef, d_values)
+        self.critic.backward(d_values, gradient)
+        total = policy_loss - loss.ent_coef * entropy + loss.vf_coef * value_loss
+        return LossTerms(total, policy_loss, value_loss, -entropy, approx_kl, clip_fraction)
+
+    def clip_gradient(self, max_norm: float) -> float:
+        return self._parameters.clip_gradient(max_norm)
+
+    def apply_gradient(self) -> None:
+        self._parameters.apply_gradient()

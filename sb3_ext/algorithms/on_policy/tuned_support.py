@@ -1,0 +1,49 @@
+"""Which actor-critic policies the tuned back end can run."""
+
+from typing import Any
+
+from stable_baselines3.common import distributions
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from torch import nn
+
+from sb3_ext.algorithms.on_policy.tuned_backend import actor_and_critic
+from sb3_ext.algorithms.tuned import support
+from sb3_ext.common.split_policy import STOCK_POLICIES
+
+_MODULES = frozenset(
+    {*STOCK_POLICIES, FlattenExtractor, CombinedExtractor, MlpExtractor}
+    | {nn.Flatten, nn.ModuleDict, nn.Sequential, nn.Linear, nn.Tanh, nn.ReLU, nn.LeakyReLU}
+)
+_DISTRIBUTIONS = (
+    distributions.DiagGaussianDistribution,
+    distributions.CategoricalDistribution,
+    distributions.MultiCategoricalDistribution,
+    distributions.BernoulliDistribution,
+)
+
+
+def why_not_tuned(policy: Any, buffer: RolloutBuffer) -> str | None:
+    """The first reason why ``policy`` needs the torch back end, or ``None`` if it does not."""
+    if reason := support.why_not_modules(policy, _MODULES):
+        return reason
+    if policy.use_sde:
+        return "it uses gSDE"
+    if not all(_only_flattens(extractor) for extractor in (policy.pi_features_extractor, policy.vf_features_extractor)):
+        return "its features extractor does more than flatten"
+    actor, critic = actor_and_critic(policy)
+    parameters = [parameter for module in (policy, *actor, *critic) for parameter in module._parameters.values()]
+    return (
+        support.why_not_observations(policy.observation_space)
+        or support.why_not_mlp(actor)
+        or support.why_not_mlp(critic)
+        or support.why_not_unaltered(policy.action_dist, _DISTRIBUTIONS)
+        or support.why_not_unaltered(buffer, (RolloutBuffer, DictRolloutBuffer))
+        or support.why_not_optimizer(policy.optimizer, parameters)
+    )
+
+
+def _only_flattens(extractor: nn.Module) -> bool:
+    if type(extractor) is CombinedExtractor:
+        return all(type(member) is nn.Flatten for member in extractor.extractors.values())
+    return type(extractor) is FlattenExtractor and type(extractor.flatten) is nn.Flatten

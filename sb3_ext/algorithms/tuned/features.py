@@ -1,0 +1,21 @@
+"""What SB3's flattening extractors compute, in NumPy."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+
+def flat_features(obs: Any, space: spaces.Space, n_rows: int) -> np.ndarray:
+    """``n_rows`` observations as ``(n_rows, n_features)`` in float32: discrete entries one-hot, keys end to end."""
+    if isinstance(space, (spaces.Box, spaces.MultiBinary)):
+        return np.ascontiguousarray(obs, np.float32).reshape(n_rows, -1)
+    if isinstance(space, spaces.Dict):
+        return np.concatenate([flat_features(obs[key], member, n_rows) for key, member in space.spaces.items()], axis=1)
+    sizes = np.reshape(space.n if isinstance(space, spaces.Discrete) else space.nvec, -1)  # type: ignore[attr-defined]
+    choices = obs.reshape(n_rows, -1).astype(np.int64)
+    if ((choices < 0) | (choices >= sizes)).any():
+        raise ValueError(f"An observation lies outside {space}, counted from 0. Correct the env's observation space.")
+    features = np.zeros((n_rows, sizes.sum()), np.float32)
+    np.put_along_axis(features, choices + (np.cumsum(sizes) - sizes), 1.0, axis=1)
+    return features

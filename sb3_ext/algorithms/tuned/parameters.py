@@ -1,0 +1,102 @@
+"""Torch parameters, gradients and optimiser state, moved into flat arrays that kernels and torch both use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_ext.kernels.mlp import TANH, Layer, Mlp, aligned_zeros
+from sb3_ext.kernels.optimizers import adam_step, clip_norm, rmsprop_step
+
+MOMENTS: dict[type, tuple[str, ...]] = {th.optim.Adam: ("exp_avg", "exp_avg_sq"), th.optim.RMSprop: ("square_avg",)}
+"""The optimisers that kernels can stand in for, and the tensors that each keeps for a parameter."""
+
+
+def slope_of(activation: nn.Module) -> float | None:
+    """The kernels' number for an activation, or ``None`` if they do not have it."""
+    kind = type(activation)
+    if kind is nn.LeakyReLU:
+        slope = float(activation.negative_slope)  # type: ignore[arg-type]
+        return slope if slope >= 0 else None
+    return TANH if kind is nn.Tanh else 0.0 if kind is nn.ReLU else None
+
+
+def layout_of(modules: Sequence[nn.Module]) -> list[object]:
+    """What an ``Mlp`` of alternating linear layers and activations was built from. It must be rebuilt if this changes."""
+    return [[*map(id, module._parameters.values())] or slope_of(module) for module in modules]
+
+
+class FlatParameters:
+    """Makes an optimiser's tensors views of flat arrays, and steps them as the optimiser would.
+
+    Nothing is copied afterwards, so torch sees each step at once, and kernels see whatever torch writes in place.
+    Whatever rebinds a tensor, such as loading an optimiser's state, ends this: ask ``is_bound_to``.
+    """
+
+    def __init__(self, optimizer: th.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._tensors: list[th.Tensor] = list(optimizer.param_groups[0]["params"])
+        sizes = [tensor.numel() for tensor in self._tensors]
+        self._starts = dict(zip(self._tensors, np.cumsum([0, *sizes[:-1]]).tolist(), strict=True))
+        self.weights, self.gradient = aligned_zeros(sum(sizes)), aligned_zeros(sum(sizes))
+        self._moments = {name: aligned_zeros(sum(sizes)) for name in MOMENTS[type(optimizer)]}
+        self._steps = np.zeros(len(sizes), np.float32)
+        for index, tensor in enumerate(self._tensors):
+            tensor.data = self._adopt(self.weights, tensor, tensor.data)
+            tensor.grad = self._adopt(self.gradient, tensor, tensor.grad)
+            state = optimizer.state[tensor]
+            for name, flat in self._moments.items():
+                state[name] = self._adopt(flat, tensor, state.get(name))
+            self._steps[index] = float(state.get("step", 0))
+            state["step"] = th.from_numpy(self._steps[index, ...])
+        self._addresses = self._current_addresses()
+        self._weight_addresses = [tensor.data_ptr() for tensor in self._tensors]
+
+    def _view(self, flat: np.ndarray, tensor: th.Tensor) -> np.ndarray:
+        return flat[self._starts[tensor] :][: tensor.numel()]
+
+    def _adopt(self, flat: np.ndarray, tensor: th.Tensor, values: th.Tensor | None) -> th.Tensor:
+        view = th.from_numpy(self._view(flat, tensor)).view(tensor.shape)
+        return view if values is None else view.copy_(values)
+
+    def _current_addresses(self) -> list[int]:
+        # The first entry changes when this object is deep-copied, which separates the arrays from their views.
+        addresses, states = [id(self.weights)], self._optimizer.state
+        for tensor in self._optimizer.param_groups[0]["params"]:
+            gradient = tensor.grad
+            addresses += (tensor.data_ptr(), 0 if gradient is None else gradient.data_ptr())
+            addresses += map(th.Tensor.data_ptr, states[tensor].values())
+        return addresses
+
+    def is_bound_to(self, optimizer: Any) -> bool:
+        """Whether every tensor of ``optimizer`` is still a view of these arrays."""
+        return optimizer is self._optimizer and self._current_addresses() == self._addresses
+
+    def reclaim_weights(self) -> None:
+        """Take in any weights that were rebound, as ``load_from_vector`` does. Far quicker than ``is_bound_to``."""
+        for tensor, address in zip(self._tensors, self._weight_addresses, strict=True):
+            if tensor.data_ptr() != address:
+                tensor.data = self._adopt(self.weights, tensor, tensor.data)
+
+    def views(self, tensor: th.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """A parameter's weights and gradient, flat."""
+        return self._view(self.weights, tensor), self._view(self.gradient, tensor)
+
+    def mlp(self, modules: Sequence[Any]) -> Mlp:
+        """The kernels' form of linear layers with one kind of activation between them."""
+        starts = self._starts
+        layers = [Layer(m.weight.shape[1], m.weight.shape[0], starts[m.weight], starts[m.bias]) for m in modules[::2]]
+        return Mlp(self.weights, layers, (slope_of(modules[1]) or 0.0) if len(modules) > 1 else 0.0)
+
+    def clip_gradient(self, max_norm: float) -> float:
+        """Scale the gradient to at most ``max_norm``, and return the norm that it had."""
+        return clip_norm(self.gradient, float(max_norm))
+
+    def apply_gradient(self) -> None:
+        """One step, with the settings that the optimiser's parameter group holds now."""
+        group = self._optimizer.param_groups[0]
+        step, rates = (adam_step, group["betas"]) if "betas" in group else (rmsprop_step, [group["alpha"]])
+        settings = map(float, (group["lr"], *rates, group["eps"], group["weight_decay"]))
+        step(self.weights, self.gradient, *self._moments.values(), self._steps, *settings)  # type: ignore[operator]

@@ -1,0 +1,90 @@
+"""Whether kernels would compute just what torch computes. Each check returns a reason why not, or ``None``.
+
+Only exact, known types pass, so that an overridden method or a hook is never skipped.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import nn
+
+from sb3_ext.algorithms.tuned.parameters import MOMENTS, slope_of
+
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_OPTIMIZER_FLAGS = ("amsgrad", "maximize", "momentum", "centered", "decoupled_weight_decay", "differentiable")
+_GLOBAL_HOOKS = (
+    *(getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS),
+    *(th.optim.Optimizer.profile_hook_step.__globals__[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")),
+)
+
+
+@cache
+def _method_names(cls: type) -> frozenset[str]:
+    return frozenset(name for name in dir(cls) if callable(getattr(cls, name, None))) | {"_compiled_call_impl"}
+
+
+def _why_altered(thing: object, hooks: Sequence[str]) -> str | None:
+    attributes, name = vars(thing), type(thing).__name__
+    if any(map(attributes.get, hooks)):
+        return f"a hook is registered on its {name}"
+    if replaced := _method_names(type(thing)).intersection(attributes):
+        return f"{min(replaced)} was replaced on its {name}"
+    return None
+
+
+def why_not_modules(module: Any, known_types: Collection[type]) -> str | None:
+    """Check that ``module`` and all below it are unaltered instances of ``known_types``."""
+    if type(module) not in known_types:
+        return f"{type(module).__name__} has no tuned form"
+    if reason := _why_altered(module, _MODULE_HOOKS):
+        return reason
+    for child in module._modules.values():
+        if reason := why_not_modules(child, known_types):
+            return reason
+    return None
+
+
+def why_not_mlp(modules: Sequence[Any]) -> str | None:
+    """Check that ``modules`` are linear layers with one known activation between them."""
+    slopes = set(map(slope_of, modules[1::2]))
+    is_linear = all(type(module) is nn.Linear and module.bias is not None for module in modules[::2])
+    if not is_linear or len(modules) % 2 == 0 or len(slopes) > 1 or None in slopes:
+        return "its networks are not linear layers with tanh, ReLU or LeakyReLU between them"
+    return None
+
+
+def why_not_observations(space: spaces.Space) -> str | None:
+    """Check that ``space`` holds no images, which stay bytes only in torch."""
+    members = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
+    return "its observations hold images" if any(map(is_image_space, members)) else None
+
+
+def why_not_optimizer(optimizer: Any, parameters: Sequence[Any]) -> str | None:
+    """Check that ``optimizer`` is a plain Adam or RMSprop over just ``parameters``, in float32 on the CPU."""
+    if type(optimizer) not in MOMENTS:
+        return f"its optimiser is {type(optimizer).__name__}, not Adam or RMSprop"
+    group = optimizer.param_groups[0]
+    if len(optimizer.param_groups) > 1 or sorted(map(id, group["params"])) != sorted(map(id, parameters)):
+        return "its optimiser does not hold exactly its networks' parameters, in one group"
+    if flag := next(filter(group.get, _OPTIMIZER_FLAGS), None):
+        return f"its optimiser uses {flag}"
+    if any(_GLOBAL_HOOKS):
+        return "a global torch hook is registered"
+    for parameter in parameters:
+        if not parameter.is_cpu or parameter.dtype is not th.float32:
+            return f"its weights are {parameter.dtype} on {parameter.device}, not float32 on the CPU"
+        if not parameter.requires_grad:
+            return "some of its parameters are frozen"
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            return "a hook is registered on one of its parameters"
+    return _why_altered(optimizer, _OPTIMIZER_HOOKS)
+
+
+def why_not_unaltered(thing: object, known_types: Collection[type]) -> str | None:
+    """Check that ``thing``, which is no module, is an unaltered instance of ``known_types``."""
+    return _why_altered(thing, ()) if type(thing) in known_types else f"{type(thing).__name__} has no tuned form"

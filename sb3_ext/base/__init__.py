@@ -1,0 +1,1 @@
+"""Plain descriptions that every layer shares. Nothing here imports torch."""

@@ -1,0 +1,35 @@
+"""Errors of our own, and wording that several messages share."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """A mistake of the user's whose message says it all, so that the command line prints no traceback."""
+
+
+class NonFiniteError(FloatingPointError, ValueError):
+    """Training met a NaN or an infinity, and stopped before it reached the weights."""
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    """Take the usual complaints about arguments for the user's mistakes. SB3 makes many of its own by ``assert``."""
+    import gymnasium  # Here, since the command line imports this module even for --help.
+
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, TypeError, AssertionError, ImportError, OSError, gymnasium.error.Error) as error:
+        raise InputError(str(error) or repr(error)) from error
+
+
+def nearest_hint(name: object, valid_names: Iterable[str]) -> str:
+    """A sentence with the valid name closest to ``name``, or with all of them if none is close."""
+    by_lower_case = {valid.lower(): valid for valid in valid_names}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    if nearest:
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(sorted(by_lower_case.values()))}."

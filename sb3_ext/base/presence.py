@@ -1,0 +1,24 @@
+"""The ``info`` keys by which an env says that agents join late or leave early. A VecEnv has only one ``done``."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+ABSENT_KEY = "absent_agents"
+"""In the info of ``reset`` and ``step``: the agents that will not act on the observation that came with it."""
+
+ENDED_KEY = "ended_agents"
+"""In the info of ``step``: the agents whose last step this was, each with whether a time limit cut it short."""
+
+
+def absent_agents(
+    infos: Sequence[dict[str, Any]], dones: np.ndarray, reset_infos: Sequence[dict[str, Any]]
+) -> list[Collection[str]]:
+    """For each env of a VecEnv, the agents that will not act on its newest observation."""
+    return [(reset_infos[env] if done else infos[env]).get(ABSENT_KEY, ()) for env, done in enumerate(dones.tolist())]
+
+
+def is_observation_of(key: str, agent: str) -> bool:
+    """Whether a key of a Dict observation is ``agent``'s own: its name, or its name, a slash and more."""
+    return key == agent or key.startswith(f"{agent}/")

@@ -1,0 +1,37 @@
+"""The ``sb3-ext`` command. Its modules import torch only inside ``run``, so that ``--help`` answers at once."""
+
+import argparse
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from sb3_ext import __version__
+from sb3_ext.base.errors import InputError, NonFiniteError
+from sb3_ext.cli import enjoy, evaluate, train
+
+_COMMANDS = {"train": train, "eval": evaluate, "enjoy": enjoy}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 0 on success, 2 for bad input, and 1 if training diverged."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="sb3-ext", description="Train, score and watch RL agents, as with RL Zoo.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        # Abbreviated flags would break whenever a flag is added.
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
+    args = parser.parse_args(argv)
+    args.command_line = shlex.join(["sb3-ext", *argv])
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # As under `python -m`, a config may name modules in the working folder.
+    try:
+        _COMMANDS[args.command].run(args)
+    except (InputError, NonFiniteError) as error:
+        if getattr(args, "verbose", 0) >= 2:
+            raise
+        print(f"sb3-ext: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return 0

@@ -1,0 +1,120 @@
+"""Scoring a model on raw returns."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
+
+from sb3_ext.common.model_file import model_preprocessing
+from sb3_ext.common.rng import borrowed_rng
+from sb3_ext.common.split_policy import SplitPolicy
+from sb3_ext.common.team import Team
+from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.preprocessing import for_evaluation
+
+MAX_EVALUATION_ENVS = 10
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The episodes of an evaluation, in the order in which they ended. All returns are raw."""
+
+    episode_rewards: list[float] = field(default_factory=list)
+    episode_lengths: list[int] = field(default_factory=list)
+    episode_agent_rewards: list[dict[str, float]] = field(default_factory=list)
+    """The return of each agent that took part."""
+    episode_infos: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The ``info`` of the last step."""
+
+    @property
+    def mean_reward(self) -> float:
+        """The mean return."""
+        return float(np.mean(self.episode_rewards))
+
+    @property
+    def std_reward(self) -> float:
+        """The standard deviation of the return."""
+        return float(np.std(self.episode_rewards))
+
+    @property
+    def success_rate(self) -> float | None:
+        """The mean of ``info["is_success"]`` at the last step, or ``None`` if the env never reports it."""
+        successes = [info["is_success"] for info in self.episode_infos if info.get("is_success") is not None]
+        return float(np.mean(successes)) if successes else None
+
+    @property
+    def agent_rewards(self) -> dict[str, float]:
+        """Each agent's mean return, over the episodes in which it took part. Empty for a model without agents."""
+        episodes = self.episode_agent_rewards
+        names = dict.fromkeys(name for returns in episodes for name in returns)
+        return {name: float(np.mean([returns[name] for returns in episodes if name in returns])) for name in names}
+
+
+def evaluate(
+    model: BaseAlgorithm,
+    env: Any,
+    n_episodes: int = 10,
+    *,
+    seed: int | None = None,
+    deterministic: bool = True,
+    on_step: Callable[[VecEnv], None] | None = None,
+) -> Evaluation:
+    """Play ``n_episodes`` with the model's own statistics, which stay as they are, like the global generators.
+
+    Each env of a VecEnv plays a fixed share of the episodes, so that short ones are not favoured.
+
+    :param model: Ours, or any other SB3 model.
+    :param env: An id, a function that returns an env, an env or a VecEnv. The model's ``VecNormalize`` and
+        ``VecFrameStack`` are added where they are missing.
+    :param seed: Seeds the envs and the sampling of actions.
+    :param on_step: Called with the VecEnv before each step, for instance to render it.
+    """
+    if n_episodes < 1:
+        raise ValueError(f"n_episodes must be at least 1, not {n_episodes}.")
+    with ExitStack() as stack:
+        stack.enter_context(borrowed_rng(secrets.randbits(32) if seed is None else seed))
+        vec_env = as_vec_env(env, n_envs=min(n_episodes, MAX_EVALUATION_ENVS))
+        if isinstance(env, str) or callable(env):
+            stack.callback(vec_env.close)
+        if seed is not None:
+            vec_env.seed(seed)
+        vec_env = stack.enter_context(for_evaluation(vec_env, model_preprocessing(model)))
+        return _play(model, vec_env, n_episodes, deterministic, on_step)
+
+
+def _play(
+    model: BaseAlgorithm, env: VecEnv, n_episodes: int, deterministic: bool, on_step: Callable[[VecEnv], None] | None
+) -> Evaluation:
+    # A Monitor sees whole episodes and raw rewards, also where wrappers clip rewards or end an episode with each life.
+    is_monitored = is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]
+    quotas = np.array([(n_episodes + index) // env.num_envs for index in range(env.num_envs)])
+    returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
+    team = Team(model.policy.split.specs) if isinstance(model.policy, SplitPolicy) else None
+    result = Evaluation()
+    obs, state, dones = env.reset(), None, np.ones(env.num_envs, dtype=bool)
+    if team is not None:
+        team.restart(env)
+    while quotas.any():
+        if on_step is not None:
+            on_step(env)
+        actions, state = model.predict(obs, state, dones, deterministic)  # type: ignore[arg-type]
+        obs, rewards, dones, infos = env.step(actions)
+        agent_returns = {} if team is None else team.step(env, rewards, dones, infos).finished
+        returns += rewards
+        lengths += 1
+        for index in np.flatnonzero(dones).tolist():
+            episode = infos[index].get("episode") if is_monitored else {"r": returns[index], "l": lengths[index]}
+            if episode is not None and quotas[index] > 0:
+                quotas[index] -= 1
+                result.episode_rewards.append(float(episode["r"]))
+                result.episode_lengths.append(int(episode["l"]))
+                result.episode_agent_rewards.append(agent_returns.get(index, {}))
+                result.episode_infos.append(infos[index])
+        returns[dones], lengths[dones] = 0.0, 0
+    return result

@@ -1,0 +1,68 @@
+"""Rebuilding a model from its zip."""
+
+import io
+from typing import Any, TypeVar
+
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext.base.algorithms import algorithm_class
+from sb3_ext.common.model_file import SAVED_PREPROCESSING, ModelFile, ZipPath
+from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.preprocessing import for_training
+
+Model = TypeVar("Model", bound=BaseAlgorithm)
+
+# SB3's own files do not name their algorithm. The first entry whose attribute they hold decides.
+_TELLTALE_ATTRIBUTES = {
+    "n_delta": "ars",
+    "cg_max_steps": "trpo",
+    "_last_lstm_states": "ppo_lstm",
+    "clip_range": "ppo",
+    "n_steps gae_lambda": "a2c",
+    "top_quantiles_to_drop_per_net": "tqc",
+    "target_entropy policy_delay": "crossq",
+    "target_entropy": "sac",
+    "n_quantiles": "qrdqn",
+    "exploration_rate": "dqn",
+    "policy_delay": "td3",
+}
+
+
+def load(path: ZipPath, env: Any = None, device: th.device | str = "auto", **kwargs: Any) -> BaseAlgorithm:
+    """Load a model with the class that its zip names. Files that SB3 or sb3-contrib wrote load too.
+
+    A zip holds pickled parts, so load only files that you trust.
+
+    :param env: Needed only to train further. It gets the model's ``VecNormalize`` and ``VecFrameStack`` if it lacks them.
+    :param kwargs: As in SB3's ``load``.
+    """
+    file = ModelFile.read(path)
+    name = file.manifest.get("algorithm") or _recognise(file)
+    return restore_model(algorithm_class(name, stock=file.manifest.get("stock", False)), file, env, device=device, **kwargs)
+
+
+def _recognise(file: ModelFile) -> str:
+    data = file.stock_data()
+    for attributes, name in _TELLTALE_ATTRIBUTES.items():
+        if all(attribute in data for attribute in attributes.split()):
+            # DDPG is TD3 with one setting of its options.
+            return "ddpg" if name == "td3" and data["policy_delay"] == 1 and data["target_noise_clip"] == 0 else name
+    raise ValueError(f"Cannot tell which algorithm wrote {file.name}. Load it with that algorithm's own load().")
+
+
+def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) -> Model:
+    """Build a ``cls`` through SB3's ``load``, then add what the manifest holds."""
+    manifest = file.manifest
+    options, preprocessing = manifest.get("options", {}), manifest.get("preprocessing", {})
+    if ("agents" in options) != ("agents" in getattr(cls, "_option_names", ())):
+        holds = "one policy for each agent" if "agents" in options else "a single policy"
+        raise ValueError(f"{file.name} holds {holds}, which {cls.__name__} cannot load. Use sb3_ext.load(path).")
+    if env is not None:
+        env = for_training(as_vec_env(env), preprocessing)
+    model = BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **{**options, **kwargs})  # type: ignore[attr-defined]
+    if env is None and preprocessing:
+        setattr(model, SAVED_PREPROCESSING, preprocessing)
+    if manifest.get("state"):
+        model._load_own_state(manifest["state"])
+    return model

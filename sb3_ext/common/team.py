@@ -1,0 +1,100 @@
+"""Following several agents through the steps of a VecEnv: who acts, what each earns, and whose episode ends."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.base.agents import AgentSpec
+from sb3_ext.base.errors import InputError
+from sb3_ext.base.presence import ABSENT_KEY, ENDED_KEY, absent_agents
+
+
+class TeamStep(NamedTuple):
+    """One step for every agent. The arrays are ``(n_agents, n_envs)``."""
+
+    rewards: np.ndarray
+    """Raw, and 0 for an absent agent."""
+    present: np.ndarray | None
+    """Who acted, or ``None`` if everyone did."""
+    ended: np.ndarray
+    """Where the agent's next step, if there is one, does not continue this one."""
+    finished: dict[int, dict[str, float]]
+    """For each env whose episode ended, the return of each agent that took part."""
+
+
+class Team:
+    """Keeps one account for each agent and env. Call ``restart`` whenever the VecEnv is reset."""
+
+    def __init__(self, agents: Mapping[str, AgentSpec]) -> None:
+        self._reward_keys = {name: spec.reward for name, spec in agents.items()}
+        self._begin(np.ones((len(agents), 0), dtype=bool))
+
+    def restart(self, env: VecEnv) -> None:
+        """Begin new episodes, just after ``env.reset()``."""
+        self._begin(self._presence([], np.ones(env.num_envs, dtype=bool), env))
+
+    def _begin(self, present: np.ndarray) -> None:
+        starts, returns = np.ones_like(present), np.zeros(present.shape)
+        self.load_state_dict({"present": present, "took_part": present, "starts": starts, "returns": returns})
+
+    def _presence(self, infos: Sequence[dict[str, Any]], dones: np.ndarray, env: VecEnv) -> np.ndarray:
+        absent = absent_agents(infos, dones, env.unwrapped.reset_infos)
+        return np.array([[name not in agents for agents in absent] for name in self._reward_keys])
+
+    def step(self, env: VecEnv, shared_rewards: np.ndarray, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> TeamStep:
+        """Account for what ``env.step`` just returned. ``shared_rewards`` must be raw."""
+        present = None if self._all_present else self._present
+        rewards = np.empty(self._returns.shape)
+        for agent, (name, key) in enumerate(self._reward_keys.items()):
+            rewards[agent] = shared_rewards if key is None else self._own_rewards(name, key, infos, self._present[agent])
+        if present is not None:
+            rewards[~present] = 0.0
+        self._returns += rewards
+        if present is None and not np.count_nonzero(dones) and not any(ABSENT_KEY in i or ENDED_KEY in i for i in infos):
+            self.starts = self._nowhere
+            return TeamStep(rewards, None, self.starts, {})
+
+        next_present = self._presence(infos, dones, env)
+        left = np.array([[name in info.get(ENDED_KEY, ()) for info in infos] for name in self._reward_keys])
+        self.starts = dones | left | ~self._present | ~next_present
+        finished = {index: self._close_episode(index) for index in dones.nonzero()[0].tolist()}
+        self._present, self._all_present = next_present, bool(next_present.all())
+        self._took_part |= next_present
+        return TeamStep(rewards, present, self.starts, finished)
+
+    def _close_episode(self, env: int) -> dict[str, float]:
+        accounts = zip(self._reward_keys, self._returns[:, env].tolist(), self._took_part[:, env], strict=True)
+        returns = {name: total for name, total, took_part in accounts if took_part}
+        self._returns[:, env], self._took_part[:, env] = 0.0, False
+        return returns
+
+    @staticmethod
+    def _own_rewards(name: str, key: str, infos: Sequence[dict[str, Any]], present: np.ndarray) -> list[float]:
+        rewards = []
+        for info, is_present in zip(infos, present.tolist(), strict=True):
+            try:
+                rewards.append(float(info[key]) if is_present else 0.0)
+            except KeyError:
+                raise InputError(
+                    f"Agent {name!r} takes its reward from info[{key!r}], but the env's info has only {list(info)}. "
+                    "Return it from every env.step(), or set reward=None to train the agent on the shared reward."
+                ) from None
+            except (TypeError, ValueError):
+                raise InputError(f"info[{key!r}], the reward of agent {name!r}, must be a number, not {info[key]!r}.") from None
+        return rewards
+
+    def state_dict(self) -> dict[str, Any]:
+        """The episodes under way."""
+        state = {"present": self._present, "took_part": self._took_part, "starts": self.starts, "returns": self._returns}
+        return {name: array.copy() for name, array in state.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self._present: np.ndarray = state["present"].copy()
+        self._took_part: np.ndarray = state["took_part"].copy()
+        self._returns: np.ndarray = state["returns"].copy()
+        self.starts: np.ndarray = state["starts"].copy()
+        self._all_present = bool(self._present.all())
+        self._nowhere = np.zeros_like(self._present)

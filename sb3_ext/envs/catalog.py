@@ -1,0 +1,111 @@
+"""From an env id to a function that builds the env, importing its package on demand."""
+
+import pkgutil
+import re
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env_id
+
+from sb3_ext.base.errors import nearest_hint
+
+_ATARI = r"ALE/.*|.*NoFrameskip-v\d+"
+# The ids that a package registers when imported, the modules that it needs, and the extra that installs them.
+_FAMILIES = (
+    (r"(Fetch|Hand|Adroit|PointMaze|AntMaze|FrankaKitchen).*", ("gymnasium_robotics",), "robotics"),
+    (_ATARI, ("ale_py",), "atari"),
+    (r"(MiniGrid|BabyAI)-.*", ("minigrid",), "minigrid"),
+    (r"dm_control/.*", ("dm_control", "shimmy"), "dm-control"),
+)
+
+
+def is_atari(env_id: str) -> bool:
+    """Whether ``env_id`` names an Atari game."""
+    return re.fullmatch(_ATARI, env_id.rpartition(":")[2]) is not None
+
+
+def _install_hint(extra: str) -> str:
+    return f"Install the {extra!r} extra: run `pip install '.[{extra}]'` in the sb3_ext checkout."
+
+
+def _require(module: str, extra: str, env_id: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{env_id} needs {module}, which cannot be imported ({error}). {_install_hint(extra)}") from error
+
+
+def env_constructor(env_id: str) -> Callable[..., Any]:
+    """Check ``env_id`` now, and return a function that builds its env, also in another process."""
+    family, _, name = env_id.partition("/")
+    if family == "mpe2":
+        modules = pkgutil.iter_modules(_require("mpe2", "multiagent", env_id).__path__)
+        names = [module.name for module in modules if re.search(r"_v\d+$", module.name)]
+        if name not in names:
+            raise gym.error.NameNotFound(f"mpe2 has no environment {name!r}. {nearest_hint(name, names)}")
+        return partial(_make_mpe2, name)
+    if family == "mamujoco":
+        _require("gymnasium_robotics", "multiagent", env_id)
+        return partial(_make_mamujoco, *_check_mamujoco(name))
+    return partial(_make_registered, find_spec(env_id))
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """The entry for ``env_id`` in Gymnasium's registry. As there, ``module:id`` imports the module first."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        import_module(module)
+    for pattern, modules, extra in _FAMILIES:
+        if name not in gym.registry and re.fullmatch(pattern, name):
+            for required in modules:
+                _require(required, extra, name)
+    namespace, base_name, version = parse_env_id(name)
+    if version is None and (latest := find_highest_version(namespace, base_name)) is not None:
+        name = f"{name}-v{latest}"
+    try:
+        return gym.spec(name)
+    except gym.error.UnregisteredEnv as error:
+        raise type(error)(
+            f"{error} Check the id {env_id!r}, or import the package that registers it (--gym-packages on the command line)."
+        ) from None
+
+
+def _make_registered(spec: EnvSpec, **kwargs: Any) -> gym.Env:
+    # As in SB3, an env can be filmed unless it knows no render mode.
+    try:
+        try:
+            return gym.make(spec, **{"render_mode": "rgb_array", **kwargs})
+        except TypeError:
+            return gym.make(spec, **kwargs)
+    except gym.error.DependencyNotInstalled as error:
+        if "mujoco" not in str(spec.entry_point):
+            raise
+        raise gym.error.DependencyNotInstalled(f"{spec.id} needs MuJoCo. {_install_hint('robotics')}") from error
+
+
+def _make_mpe2(name: str, **kwargs: Any) -> Any:
+    return import_module(f"mpe2.{name}").parallel_env(**{"render_mode": "rgb_array", **kwargs})
+
+
+def _check_mamujoco(name: str) -> tuple[str, str]:
+    from gymnasium_robotics import mamujoco_v1
+
+    scenario, _, partition = name.partition("-")
+    try:
+        mamujoco_v1.get_parts_and_edges(scenario, partition)
+    except Exception as error:  # MaMuJoCo raises nothing narrower.
+        raise gym.error.NameNotFound(
+            f"MaMuJoCo cannot split {scenario!r} as {partition!r} ({error}). "
+            "Use mamujoco/<Scenario>-<split>, such as mamujoco/HalfCheetah-2x3."
+        ) from None
+    return scenario, partition
+
+
+def _make_mamujoco(scenario: str, partition: str, **kwargs: Any) -> Any:
+    from gymnasium_robotics import mamujoco_v1
+
+    return mamujoco_v1.parallel_env(scenario, partition, **{"render_mode": "rgb_array", **kwargs})

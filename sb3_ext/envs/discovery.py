@@ -1,0 +1,88 @@
+"""Finding out from an env who its agents are."""
+
+import copy
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
+
+from sb3_ext.base.agents import Agents, AgentSpec
+from sb3_ext.base.parts import flat_size
+
+_CURE = "Correct the lengths, remove any wrapper that changes the spaces, or pass agents= to give the split yourself."
+
+
+def count_frames(env: VecEnv) -> int:
+    """How many frames ``env`` stacks into a flat observation."""
+    n_frames = 1
+    while isinstance(env, VecEnvWrapper):
+        if isinstance(env, VecFrameStack):
+            n_frames *= env.stacked_obs.n_stack
+        env = env.venv
+    return n_frames
+
+
+def discover_agents(env: VecEnv) -> Agents | None:
+    """The split that ``env`` publishes as ``agent_specs`` or in its ``info``, if any. The latter costs one step."""
+    if env.has_attr("agent_specs"):
+        return env.get_attr("agent_specs", 0)[0]
+    observation_size, action_size = flat_size(env.observation_space), flat_size(env.action_space)
+    info = _probe(env.unwrapped)
+    if not {"dual_robots", "obs_robot_len", "action_robot_len"} & info.keys():
+        return None
+    if observation_size is None or action_size is None:
+        raise ValueError(f"The env's info gives lengths, but its observation and action spaces are not both flat. {_CURE}")
+    sizes = {"obs": observation_size // count_frames(env), "action": action_size}
+    return _two_robots(info, sizes) if "dual_robots" in info else _robot_and_human(info, sizes)
+
+
+def _probe(env: VecEnv) -> dict[str, Any]:
+    """The info of one step. Taken below the VecEnv wrappers, it leaves their statistics alone."""
+    queued = list(env._seeds), list(env._options)
+    space = copy.deepcopy(env.action_space)
+    space.seed(0)
+    env.reset()
+    info = env.step(np.array([space.sample() for _ in range(env.num_envs)]))[3][0]
+    env._seeds, env._options = queued  # They are meant for the reset that starts training.
+    return info
+
+
+def _length(info: dict[str, Any], key: str) -> int:
+    if key not in info:
+        raise ValueError(f"The env's info announces a split, but has no {key!r}. Return it from step(), or pass agents=.")
+    if not isinstance(info[key], Integral) or info[key] < 0:
+        raise ValueError(f"info[{key!r}] must be a whole number of entries, not {info[key]!r}. {_CURE}")
+    return int(info[key])
+
+
+def _robot_and_human(info: dict[str, Any], sizes: dict[str, int]) -> Agents:
+    robot, human = {}, {}
+    for field, size in sizes.items():
+        robot[field], human[field] = _length(info, f"{field}_robot_len"), _length(info, f"{field}_human_len")
+        if robot[field] + human[field] != size:
+            raise ValueError(
+                f"The env's info gives {field}_robot_len={robot[field]} and {field}_human_len={human[field]}, "
+                f"which do not add up to the {size} entries of its space. {_CURE}"
+            )
+    agents = {"robot": AgentSpec(slice(0, robot["obs"]), slice(0, robot["action"]))}
+    if human["action"] > 0:
+        agents["human"] = AgentSpec(slice(robot["obs"], sizes["obs"]), slice(robot["action"], sizes["action"]))
+    return agents
+
+
+def _two_robots(info: dict[str, Any], sizes: dict[str, int]) -> Agents:
+    for field, size in sizes.items():
+        total = _length(info, f"{field}_robot_len")
+        if total % 2:
+            raise ValueError(f"With 'dual_robots', {field}_robot_len is shared by two robots, but {total} is odd. {_CURE}")
+        if total != size:
+            raise ValueError(
+                f"With 'dual_robots', {field}_robot_len={total} must add up both robots' entries, "
+                f"but the env's space has {size}. {_CURE}"
+            )
+    obs, action = sizes["obs"] // 2, sizes["action"] // 2
+    return {
+        "robot1": AgentSpec(slice(0, obs), slice(0, action), "reward_robot1"),
+        "robot2": AgentSpec(slice(obs, 2 * obs), slice(action, 2 * action), "reward_robot2"),
+    }

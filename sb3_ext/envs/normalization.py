@@ -1,0 +1,143 @@
+"""A ``VecNormalize`` on compiled kernels, and the state of any ``VecNormalize`` as plain data."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from sb3_ext.base.presence import absent_agents, is_observation_of
+from sb3_ext.kernels.normalization import normalize_observations, normalize_rewards
+
+SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
+
+
+def moments_state(moments: RunningMeanStd) -> dict[str, Any]:
+    """Running moments as plain data."""
+    return {"mean": np.array(moments.mean), "var": np.array(moments.var), "count": float(moments.count)}
+
+
+def moments_from_state(state: dict[str, Any]) -> RunningMeanStd:
+    """The inverse of ``moments_state``."""
+    moments = RunningMeanStd()
+    moments.mean, moments.var, moments.count = np.array(state["mean"]), np.array(state["var"]), state["count"]
+    return moments
+
+
+def statistics_of(normalizer: VecNormalize) -> dict[str, Any]:
+    """What a ``VecNormalize`` has learned, as plain data."""
+    # Not getattr: a VecEnvWrapper would pass the question on to the env inside.
+    obs_rms = vars(normalizer).get("obs_rms")
+    statistics: dict[str, Any] = {"returns": moments_state(normalizer.ret_rms)}
+    if isinstance(obs_rms, dict):
+        statistics["obs_by_key"] = {key: moments_state(moments) for key, moments in obs_rms.items()}
+    elif obs_rms is not None:
+        statistics["obs"] = moments_state(obs_rms)
+    return statistics
+
+
+def set_statistics(normalizer: VecNormalize, statistics: dict[str, Any]) -> None:
+    """The inverse of ``statistics_of``."""
+    normalizer.ret_rms = moments_from_state(statistics["returns"])
+    if "obs_by_key" in statistics:
+        normalizer.obs_rms = {key: moments_from_state(state) for key, state in statistics["obs_by_key"].items()}
+    elif "obs" in statistics:
+        normalizer.obs_rms = moments_from_state(statistics["obs"])
+
+
+def scale_rewards(
+    rewards: np.ndarray, ended: np.ndarray, returns: np.ndarray, moments: RunningMeanStd, settings: VecNormalize
+) -> np.ndarray:
+    """Scale one step's rewards as ``settings`` would, advancing the discounted ``returns`` and their ``moments``."""
+    scaled = np.empty(len(rewards), np.float32)
+    mean, var, moments.count = normalize_rewards(
+        rewards.astype(np.float64),
+        ended,
+        returns,
+        float(moments.mean),
+        float(moments.var),
+        float(moments.count),
+        bool(settings.training),
+        float(settings.gamma),
+        float(settings.epsilon),
+        float(settings.clip_reward),
+        scaled,
+    )
+    moments.mean, moments.var = np.float64(mean), np.float64(var)  # type: ignore[assignment]
+    return scaled if settings.norm_reward else rewards.astype(np.float32)
+
+
+class LeanVecNormalize(VecNormalize):
+    """Gives what ``VecNormalize`` gives, up to rounding, and pickles as that class.
+
+    It differs in keeping two things out of its statistics: the placeholders of absent agents, and batches that are
+    not finite.
+    """
+
+    def step_wait(self) -> VecEnvStepReturn:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        self.old_reward = rewards
+        normalized = self._observe(obs, infos, dones)
+        scaled = scale_rewards(rewards, dones, self.returns, self.ret_rms, self)
+        for env in dones.nonzero()[0].tolist():
+            if "terminal_observation" in infos[env]:
+                infos[env]["terminal_observation"] = self.normalize_obs(infos[env]["terminal_observation"])
+        return normalized, scaled, dones, infos
+
+    def reset(self) -> Any:
+        self.returns = np.zeros(self.num_envs)
+        return self._observe(self.venv.reset(), [], np.ones(self.num_envs, dtype=bool))
+
+    def _observe(self, obs: Any, infos: list[dict[str, Any]], dones: np.ndarray) -> Any:
+        self.old_obs = obs
+        if not self.norm_obs:
+            return self.normalize_obs(obs)
+        if not isinstance(self.obs_rms, dict):
+            return self._standardise(obs, self.obs_rms, self.training)
+        absent = absent_agents(infos, dones, self.unwrapped.reset_infos)
+        return {key: self._observe_entry(key, batch, absent) for key, batch in obs.items()}
+
+    def _observe_entry(self, key: str, batch: np.ndarray, absent: list[Collection[str]]) -> np.ndarray:
+        moments = self.obs_rms.get(key)  # type: ignore[union-attr]
+        if moments is None:
+            return batch.copy()
+        if not any(absent):
+            return self._standardise(batch, moments, self.training)
+        present = [not any(is_observation_of(key, agent) for agent in agents) for agents in absent]
+        if any(present):
+            self._standardise(batch[present], moments, self.training)
+        return self._standardise(batch, moments, update=False)
+
+    def _standardise(self, batch: np.ndarray, moments: RunningMeanStd, update: bool) -> np.ndarray:
+        shape = batch.shape
+        if shape[1:] != moments.mean.shape:
+            raise ValueError(f"The statistics are for observations of shape {moments.mean.shape}, not {shape[1:]}.")
+        # New arrays, as in SB3: whoever kept the old ones must not see them change.
+        mean, var = moments.mean.astype(np.float64), moments.var.astype(np.float64)
+        normalized = np.empty((shape[0], mean.size), np.float32)
+        moments.count = normalize_observations(
+            np.ascontiguousarray(batch, np.float64).reshape(shape[0], -1),
+            mean.reshape(-1),
+            var.reshape(-1),
+            float(moments.count),
+            bool(update),
+            float(self.epsilon),
+            float(self.clip_obs),
+            normalized,
+        )
+        moments.mean, moments.var = mean, var
+        return normalized.reshape(shape)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The statistics, and the discounted returns of the episodes under way."""
+        return {"statistics": statistics_of(self), "returns": self.returns.copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        set_statistics(self, state["statistics"])
+        self.returns = state["returns"].copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (VecNormalize,), self.__getstate__()

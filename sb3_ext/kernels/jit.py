@@ -1,0 +1,41 @@
+"""The decorators that compile kernels, and the place where compiled code is kept."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def _cache_directory() -> str:
+    # Numba only notices edits to a kernel's own file, not to the helpers that it inlines from other files.
+    # Naming the folder after all the sources makes stale code impossible.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(root, "sb3_ext", hashlib.sha256(sources).hexdigest()[:16])
+
+
+_CACHE_DIRECTORY = _cache_directory()
+
+
+def kernel(function: Function) -> Function:
+    """Compile on the first call, and keep the result in the user's cache folder."""
+    # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning: callers look for them.
+    compiled = numba.njit(error_model="numpy", fastmath={"contract", "reassoc"})(function)
+    users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_DIRECTORY
+    try:
+        compiled.enable_caching()
+    except RuntimeError:
+        pass  # No folder is writable, so each process compiles for itself.
+    finally:
+        numba.config.CACHE_DIR = users_directory
+    return cast(Function, compiled)
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call, and that disappears into them."""
+    return cast(Function, numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)(function))

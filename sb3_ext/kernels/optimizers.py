@@ -1,0 +1,76 @@
+"""Gradient clipping, Adam and RMSprop on flat float32 arrays, with torch's formulas."""
+
+import math
+
+import numpy as np
+
+from sb3_ext.kernels.jit import helper, kernel
+
+
+@helper
+def _flushed(value: np.float32) -> np.float32:
+    # The moments of a dead unit decay into denormal numbers, on which many CPUs are a hundred times slower.
+    return np.float32(0.0) if abs(value) < np.float32(1e-30) else value
+
+
+@kernel
+def clip_norm(gradient: np.ndarray, max_norm: float) -> float:
+    """Scale ``gradient`` in place to a norm of at most ``max_norm``, and return the norm that it had."""
+    squares = np.float32(0.0)
+    for i in range(len(gradient)):
+        squares += gradient[i] * gradient[i]
+    norm = math.sqrt(squares)
+    scale = np.float32(max_norm / (norm + 1e-6))
+    if scale < 1.0:
+        for i in range(len(gradient)):
+            gradient[i] *= scale
+    return norm
+
+
+@kernel
+def adam_step(
+    params: np.ndarray,
+    gradient: np.ndarray,
+    mean: np.ndarray,
+    square: np.ndarray,
+    steps: np.ndarray,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """One step of ``torch.optim.Adam``, in place. ``steps`` holds torch's counters, one for each tensor."""
+    for i in range(len(steps)):
+        steps[i] += 1
+    step_size = np.float32(lr / (1.0 - beta1 ** np.float64(steps[0])))
+    unbias = np.float32(1.0 / math.sqrt(1.0 - beta2 ** np.float64(steps[0])))
+    rate1, rate2, floor, decay = np.float32(1.0 - beta1), np.float32(1.0 - beta2), np.float32(eps), np.float32(weight_decay)
+    for i in range(len(params)):
+        g = gradient[i] + decay * params[i]
+        m = _flushed(mean[i] + rate1 * (g - mean[i]))
+        v = _flushed(square[i] + rate2 * (g * g - square[i]))
+        mean[i], square[i] = m, v
+        params[i] -= step_size * m / (np.sqrt(v) * unbias + floor)
+
+
+@kernel
+def rmsprop_step(
+    params: np.ndarray,
+    gradient: np.ndarray,
+    square: np.ndarray,
+    steps: np.ndarray,
+    lr: float,
+    alpha: float,
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """One step of ``torch.optim.RMSprop`` without momentum or centring, in place."""
+    for i in range(len(steps)):
+        steps[i] += 1
+    step_size, rate, floor, decay = np.float32(lr), np.float32(1.0 - alpha), np.float32(eps), np.float32(weight_decay)
+    for i in range(len(params)):
+        g = gradient[i] + decay * params[i]
+        v = _flushed(square[i] + rate * (g * g - square[i]))
+        square[i] = v
+        params[i] -= step_size * g / (np.sqrt(v) + floor)

@@ -1,0 +1,164 @@
+"""A vector of 16 floats that lives in registers, for use inside kernels.
+
+Numba cannot keep a tile of a matrix product in registers by itself. With this type the products in ``mlp.py``
+are plain Python loops that run near the CPU's peak. LLVM maps the vector to AVX-512, AVX2, SSE or NEON.
+Vectors take ``+``, ``-``, ``*`` and ``/``, with each other and with numbers.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+Vector = Any  # Vectors exist only in compiled code.
+
+_IR_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_IR_INDEX = ir.IntType(32)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+_VECTOR = _VectorType()
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _IR_VECTOR)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_IR_INDEX, len(picks)), picks))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
+    if numba_type == _VECTOR:
+        return value
+    scalar = context.cast(builder, value, numba_type, types.float32)
+    seed = builder.insert_element(ir.Constant(_IR_VECTOR, None), scalar, _IR_INDEX(0))
+    return _shuffle(builder, seed, seed, [0] * LANES)
+
+
+def _operands(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    return [_as_vector(context, builder, *pair) for pair in zip(arguments, signature.args, strict=True)]
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return builder.gep(array.data, [arguments[1]])
+
+
+def _is_dense_float32(array: Any) -> bool:
+    return isinstance(array, types.Array) and array.dtype == types.float32 and array.layout == "C"
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """``value`` in every lane."""
+    return _VECTOR(value), lambda *call: _operands(*call)[0]
+
+
+@intrinsic
+def broadcast(_: Any, array: Any, offset: Any) -> Any:
+    """``array.flat[offset]`` in every lane."""
+
+    def generate(context: Any, builder: Any, *call: Any) -> Any:
+        return _as_vector(context, builder, builder.load(_address(context, builder, *call)), types.float32)
+
+    return (_VECTOR(array, types.intp), generate) if _is_dense_float32(array) else None
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    """``array.flat[offset : offset + LANES]``."""
+
+    def generate(context: Any, builder: Any, *call: Any) -> Any:
+        return builder.load(builder.bitcast(_address(context, builder, *call), _IR_VECTOR.as_pointer()), align=4)
+
+    return (_VECTOR(array, types.intp), generate) if _is_dense_float32(array) else None
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """``array.flat[offset : offset + LANES] = vector``."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, arguments), _IR_VECTOR.as_pointer())
+        builder.store(arguments[2], address, align=4)
+
+    return (types.void(array, types.intp, _VECTOR), generate) if _is_dense_float32(array) else None
+
+
+@intrinsic
+def where_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """``then if left < right else otherwise``, lane by lane."""
+
+    def generate(context: Any, builder: Any, *call: Any) -> Any:
+        left, right, then, otherwise = _operands(context, builder, *call)
+        return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
+
+    return _VECTOR(left, right, then, otherwise), generate
+
+
+def _fold(builder: Any, vector: Any, width: int) -> Any:
+    """Add a vector's halves until ``width`` lanes are left."""
+    while (half := vector.type.count // 2) >= width:
+        halves = (_shuffle(builder, vector, vector, [*range(start, start + half)]) for start in (0, half))
+        vector = builder.fadd(*halves)
+    return vector
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(_fold(builder, arguments[0], 1), _IR_INDEX(0))
+
+    return types.float32(_VECTOR), generate
+
+
+@intrinsic
+def add_totals(_: Any, array: Any, offset: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """``array.flat[offset : offset + 4] += total(a), total(b), total(c), total(d)``, with half the shuffles."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def add_picks(first: Any, second: Any, left: list[int], right: list[int]) -> Any:
+            return builder.fadd(_shuffle(builder, first, second, left), _shuffle(builder, first, second, right))
+
+        a, b, c, d = (_fold(builder, vector, 4) for vector in arguments[2:])
+        pairs = [add_picks(first, second, [0, 4, 1, 5], [2, 6, 3, 7]) for first, second in ((a, b), (c, d))]
+        totals = add_picks(pairs[0], pairs[1], [0, 1, 4, 5], [2, 3, 6, 7])
+        address = builder.bitcast(_address(context, builder, signature, arguments), totals.type.as_pointer())
+        builder.store(builder.fadd(builder.load(address, align=4), totals), address, align=4)
+
+    return (types.void(array, types.intp, *[_VECTOR] * 4), generate) if _is_dense_float32(array) else None
+
+
+def _define_operator(instruction: str, *operators: Callable[[Any, Any], Any]) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        def generate(context: Any, builder: Any, *call: Any) -> Any:
+            # "contract" lets `a * b + c` become one fused instruction.
+            return getattr(builder, instruction)(*_operands(context, builder, *call), flags=("contract",))
+
+        return _VECTOR(left, right), generate
+
+    def choose(left, right):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambda's.
+        return (lambda left, right: apply(left, right)) if _VECTOR in (left, right) else None
+
+    for python_operator in operators:
+        overload(python_operator, jit_options={"forceinline": True})(choose)
+
+
+_define_operator("fadd", operator.add, operator.iadd)
+_define_operator("fsub", operator.sub)
+_define_operator("fmul", operator.mul)
+_define_operator("fdiv", operator.truediv)

@@ -1,0 +1,182 @@
+"""Which keys a config may hold, and what each value means. Error messages continue a sentence that names the key."""
+
+import inspect
+import math
+import pkgutil
+import re
+import types
+import typing
+from collections import abc
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_ext.base.agents import parse_agents
+from sb3_ext.zoo.values import allowed_class, parse_value
+
+
+@dataclass(frozen=True)
+class Import:
+    """A class or function named by its dotted path, with arguments. Nothing is imported until a run is built."""
+
+    path: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def load(self) -> Any:
+        """Import it, which runs its module."""
+        try:
+            return pkgutil.resolve_name(self.path)
+        except (ImportError, AttributeError) as error:
+            raise ImportError(f"Cannot import {self.path} ({error}). Check the path, and that it is installed.") from error
+
+
+# RL Zoo's keys that describe the run and its env. The rest go to the algorithm's constructor.
+RUN_KEYS: dict[str, Any] = {
+    "n_timesteps": int,
+    "n_envs": int,
+    "normalize": bool | dict,
+    "frame_stack": int | None,
+    "env_kwargs": dict | None,
+    "monitor_kwargs": dict | None,
+    "env_wrapper": Import,
+    "vec_env_wrapper": Import,
+    "callback": Import,
+}
+NOISE_KEYS: dict[str, Any] = {"noise_type": Literal["normal", "ornstein-uhlenbeck"] | None, "noise_std": float}
+_SET_BY_FLAGS = {"self", "env", "seed", "device", "verbose", "tensorboard_log", "action_noise", "_init_setup_model"}
+_RANGES = {
+    **dict.fromkeys(("gamma", "gae_lambda", "tau", "exploration_initial_eps", "exploration_final_eps"), (0, 1)),
+    **dict.fromkeys(("n_timesteps", "n_envs", "n_steps", "n_epochs", "batch_size", "buffer_size", "frame_stack"), (1, math.inf)),
+    **dict.fromkeys(("learning_rate", "clip_range", "clip_range_vf", "max_grad_norm", "vf_coef", "noise_std"), (0, math.inf)),
+}
+_DOTTED_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
+
+
+def key_types(algorithm: type) -> dict[str, Any]:
+    """Every key that a config for ``algorithm`` may hold, with its type."""
+    arguments: dict[str, Any] = {}
+    for cls in algorithm.__mro__:
+        parameters = inspect.signature(vars(cls)["__init__"]).parameters.values() if "__init__" in vars(cls) else ()
+        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        arguments = {each.name: each.annotation for each in named} | arguments
+        if parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+    noise = NOISE_KEYS if "action_noise" in arguments else {}
+    return RUN_KEYS | noise | {name: kind for name, kind in arguments.items() if name not in _SET_BY_FLAGS}
+
+
+def interpret(key: str, value: Any, annotation: Any) -> Any:
+    """The Python value that a config's ``value`` stands for, under the type and the range of its key."""
+    if annotation is Import:
+        return _imports(value)
+    if key == "policy":
+        return Import(value) if _DOTTED_PATH.fullmatch(_expect(value, str, "a policy's name or dotted path")) else value
+    if key == "agents" and value is not None:
+        return parse_agents(_mapping(value))
+    result = _convert(value, annotation)
+    low, high = _RANGES.get(key, (-math.inf, math.inf))
+    number = result.start if isinstance(result, LinearSchedule) else result
+    if isinstance(number, (int, float)) and not low <= number <= high:
+        raise ValueError(f"must be {f'at least {low}' if high == math.inf else f'between {low} and {high}'}, not {value!r}.")
+    return result
+
+
+def _expect(value: Any, kind: type, description: str) -> Any:
+    if not isinstance(value, kind):
+        raise ValueError(f"must be {description}, not {value!r}.")
+    return value
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return None if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    members = typing.get_args(annotation) if is_union else (annotation,)
+    kinds = {typing.get_origin(member) or member for member in members}
+    choices = [choice for member in members if typing.get_origin(member) is Literal for choice in typing.get_args(member)]
+    word, number = str(value).lower(), _number(value)
+    if type(None) in kinds and word in ("none", "null"):
+        return None
+    if bool in kinds and word in ("true", "false"):
+        return word == "true"
+    if int in kinds and number is not None and number.is_integer():
+        return int(number)
+    if float in kinds and number is not None:
+        return number
+    if abc.Callable in kinds and word.startswith("lin_") and (start := _number(word.removeprefix("lin_"))) is not None:
+        return LinearSchedule(start, 0.0, 1.0)
+    if tuple in kinds and isinstance(value, (list, tuple)):
+        return tuple(value)
+    if kinds & {dict, abc.Mapping} and (isinstance(value, dict) or word.lstrip().startswith(("dict", "{"))):
+        return _settings(_mapping(value))
+    if type in kinds and isinstance(value, str):
+        return _class(value)
+    if value in choices or (str in kinds and isinstance(value, str)):
+        return value
+    raise ValueError(f"must be {_describe(kinds, choices)}, not {value!r}.")
+
+
+def _describe(kinds: set[Any], choices: list[Any]) -> str:
+    descriptions = {
+        bool: "true or false",
+        int: "a whole number",
+        float: "a number",
+        abc.Callable: "a schedule such as lin_0.001",
+        tuple: "a list",
+        dict: "a mapping or 'dict(...)'",
+        abc.Mapping: "a mapping or 'dict(...)'",
+        type: "a class's name",
+        str: "text",
+    }
+    return ", or ".join([*map(repr, choices), *(text for kind, text in descriptions.items() if kind in kinds)])
+
+
+def _mapping(value: Any) -> dict[Any, Any]:
+    return _expect(parse_value(value) if isinstance(value, str) else value, dict, "a mapping or 'dict(...)'")
+
+
+def _class(name: str) -> Any:
+    if (cls := allowed_class(name)) is not None:
+        return cls
+    if _DOTTED_PATH.fullmatch(name) and not name.startswith(("nn.", "th.", "optim.")):
+        return Import(name)
+    return _expect(parse_value(name), type, "a class's name")
+
+
+def _settings(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """Inside a mapping, read the keys that take classes, schedules or further settings."""
+    settings = {}
+    for key, value in mapping.items():
+        if isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("dict(")):
+            value = _settings(_mapping(value))
+        elif isinstance(value, str) and key in ("activation_fn", "optimizer_class", "features_extractor_class"):
+            value = _class(value)
+        elif isinstance(value, str) and key == "policy":
+            value = interpret(key, value, str)
+        elif key == "learning_rate":
+            value = interpret(key, value, float | abc.Callable)
+        settings[key] = value
+    return settings
+
+
+def _imports(value: Any) -> list[Import]:
+    imports = []
+    for item in value if isinstance(value, list) else [] if value is None else [value]:
+        path, kwargs = next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (item, None)
+        if not isinstance(path, str) or not _DOTTED_PATH.fullmatch(path):
+            raise ValueError(f"must list dotted paths, each alone or with its arguments indented below it, not {item!r}.")
+        imports.append(Import(path, _settings(_mapping(kwargs or {}))))
+    return imports
+
+
+def with_imports(value: Any) -> Any:
+    """``value`` with every ``Import`` in it loaded."""
+    if isinstance(value, dict):
+        return {key: with_imports(item) for key, item in value.items()}
+    return value.load() if isinstance(value, Import) else value

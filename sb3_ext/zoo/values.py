@@ -1,0 +1,77 @@
+"""Python-style values, such as ``dict(net_arch=[64, 64], activation_fn=nn.ReLU)``: parsed, never evaluated."""
+
+import ast
+from typing import Any
+
+import torch as th
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common import buffers, torch_layers
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+
+from sb3_ext.base.errors import nearest_hint
+
+_ACTIVATIONS = ("ELU", "GELU", "Hardtanh", "Identity", "LeakyReLU", "Mish", "ReLU", "SELU", "SiLU", "Sigmoid", "Softplus", "Tanh")
+_OPTIMIZERS = ("Adagrad", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "SGD")
+_SB3_CLASSES = (
+    RMSpropTFLike,
+    HerReplayBuffer,
+    buffers.ReplayBuffer,
+    buffers.DictReplayBuffer,
+    buffers.RolloutBuffer,
+    buffers.DictRolloutBuffer,
+    torch_layers.FlattenExtractor,
+    torch_layers.NatureCNN,
+    torch_layers.CombinedExtractor,
+)
+ALLOWED_NAMES: dict[str, type] = {
+    **{f"nn.{name}": getattr(th.nn, name) for name in _ACTIVATIONS},
+    **{f"optim.{name}": getattr(th.optim, name) for name in _OPTIMIZERS},
+    **{cls.__name__: cls for cls in _SB3_CLASSES},
+}
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+def allowed_class(name: str) -> type | None:
+    """The class that ``name`` stands for, if it is on the allow-list. It may start with ``th.`` or ``torch.``."""
+    return ALLOWED_NAMES.get(name.removeprefix("th.").removeprefix("torch."))
+
+
+def parse_value(text: str) -> Any:
+    """The value that ``text`` spells with literals, lists, tuples, dicts, ``dict(...)`` and allowed class names."""
+    try:
+        return _convert(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise ValueError(f"cannot be parsed ({getattr(error, 'msg', 'it nests too deeply')}). Check its brackets.") from None
+
+
+def _convert(node: ast.expr | None) -> Any:
+    match node:
+        case ast.Constant(value=bool() | int() | float() | str() | None as value):
+            return value
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=ast.Constant(value=int() | float() as number)):
+            return -number if isinstance(sign, ast.USub) else number
+        case ast.List(elts=items):
+            return [_convert(item) for item in items]
+        case ast.Tuple(elts=items):
+            return tuple(_convert(item) for item in items)
+        case ast.Dict(keys=keys, values=values) if all(isinstance(key, ast.Constant) for key in keys):
+            return _mapping([_convert(key) for key in keys], values)
+        case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords) if all(each.arg for each in keywords):
+            return _mapping([each.arg for each in keywords], [each.value for each in keywords])
+        case ast.Name(id=word) if word in _WORDS:
+            return _WORDS[word]
+        case ast.Name() | ast.Attribute():
+            name = ast.unparse(node)
+            if (cls := allowed_class(name)) is None:
+                raise ValueError(f"uses the name {name!r}, which is not allowed. {nearest_hint(name, ALLOWED_NAMES)}")
+            return cls
+    raise ValueError(
+        f"holds code ({ast.unparse(node) if node else ''!s:.60}), and configs are never run. "
+        "Use numbers, strings, lists, dict(...) and names such as nn.ReLU."
+    )
+
+
+def _mapping(keys: list[Any], values: list[ast.expr]) -> dict[Any, Any]:
+    if repeated := [key for index, key in enumerate(keys) if key in keys[:index]]:
+        raise ValueError(f"repeats the key {repeated[0]!r}. Remove one of them.")
+    return {key: _convert(value) for key, value in zip(keys, values, strict=True)}

@@ -1,0 +1,125 @@
+"""Reading YAML as plain data, the way people write and save it, with the line of every key."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sb3_ext.base.errors import InputError
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000
+MAX_DEPTH = 20
+_INT, _FLOAT, _MERGE, _TIME = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "merge", "timestamp"))
+
+
+class Section(dict[Any, Any]):
+    """A mapping that knows the line of each of its keys."""
+
+    lines: dict[Any, int]
+
+
+class _Loader(yaml.SafeLoader):
+    # YAML 1.1 reads the slice 3:6 as the number 186, 010 as 8, and 3e-4 as text. Numbers here are Python's.
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag not in (_INT, _FLOAT, _TIME)]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_section(self, node: yaml.MappingNode) -> Section:
+        section = Section(self.construct_mapping(node, deep=True))
+        section.lines = {self.construct_object(key): key.start_mark.line + 1 for key, _ in node.value}
+        return section
+
+    def construct_ordered_dict(self, node: yaml.SequenceNode) -> Section:
+        """The one Python tag that RL Zoo writes into the configs of its runs."""
+        return self.construct_section(yaml.MappingNode("", [tuple(pair.value) for pair in node.value[0].value]))
+
+
+_Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d[\d_]*$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    _FLOAT, re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|nan|NaN))$"), list("-+.0123456789")
+)
+_Loader.add_constructor(_INT, lambda _, node: int(node.value.replace("_", "")))
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
+_Loader.add_constructor("tag:yaml.org,2002:python/object/apply:collections.OrderedDict", _Loader.construct_ordered_dict)
+
+
+def _check_tree(root: yaml.Node, source: str) -> None:
+    """Refuse repeated keys, and aliases that would expand without bound."""
+    pending, n_values = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        n_values += 1
+        if n_values > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(f"{source}: expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels. Simplify it.")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(child, depth + 1) for child in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            lines: dict[str, int] = {}
+            for key, child in node.value:
+                line = key.start_mark.line + 1
+                if not isinstance(key, yaml.ScalarNode):
+                    raise InputError(f"{source}:{line}: a key must be a name, not a list or a mapping.")
+                if key.value in lines and key.tag != _MERGE:
+                    raise InputError(f"{source}:{line}: {key.value!r} repeats line {lines[key.value]}. Remove one of them.")
+                lines[key.value] = line
+                pending.append((child, depth + 1))
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """The data in ``text``, or ``None`` if it holds none. ``source`` names it in errors."""
+    try:
+        loader = _Loader(text)
+        if (root := loader.get_single_node()) is None:
+            return None
+        _check_tree(root, source)
+        return loader.construct_document(root)
+    except InputError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{source}:{line}: is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError, TypeError) as error:
+        raise InputError(f"{source}: is not valid YAML: {' '.join(str(error).split())}.") from None
+
+
+def read_mapping(path: Path) -> Section:
+    """The mapping in a YAML file, saved as UTF-8 or, with a byte-order mark, as UTF-16."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: is larger than {MAX_BYTES:,} bytes, so it is not a config.")
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        data = parse_yaml(content.decode("utf-16" if is_utf16 else "utf-8-sig"), str(path))
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None
+    if not isinstance(data, Section) or not data:
+        raise InputError(f"{path}: is empty or is not a mapping. It needs `key: value` lines.")
+    return data
+
+
+def plain(data: Any) -> Any:
+    """``data`` in the dicts and lists that any YAML reader takes."""
+    if isinstance(data, dict):
+        return {key: plain(value) for key, value in data.items()}
+    return [plain(item) for item in data] if isinstance(data, (list, tuple)) else data
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any string that either our reader or PyYAML's would take for something else."""
+
+
+_Dumper.add_implicit_resolver(_FLOAT, re.compile(r"[-+]?[\d_.]+([eE][-+]?\d+)?$"), list("-+.0123456789"))
+
+
+def dump_yaml(data: Any) -> bytes:
+    """YAML that ``read_mapping`` reads back as ``data``."""
+    return yaml.dump(plain(data), Dumper=_Dumper, sort_keys=False, allow_unicode=True, encoding="utf-8")
