@@ -40,7 +40,7 @@ class IndexPart(Part):
         self._index: Any = slice(indices[0], indices[-1] + 1) if is_run else indices
         space: spaces.Space
         if isinstance(joint, spaces.Box):
-            space = spaces.Box(joint.low[indices], joint.high[indices], dtype=joint.dtype)  # type: ignore[arg-type]
+            space = spaces.Box(joint.low[indices], joint.high[indices], dtype=joint.dtype)
         elif not isinstance(joint, spaces.MultiDiscrete):
             space = spaces.MultiBinary(len(indices))
         elif is_action and len(indices) == 1:
@@ -151,7 +151,9 @@ def select(joint: spaces.Space, selection: Selection, *, is_action: bool, n_fram
         raise ValueError(f"cannot divide {joint}. Use ':' for all of it, or give the env a flat or a Dict space.")
     frame_size = size // n_frames
     indices = _resolve_indices(selection, frame_size, "one frame of the stack" if n_frames > 1 else "the space")
-    return IndexPart(joint, [frame * frame_size + index for frame in range(n_frames) for index in indices], is_action=is_action)
+    return IndexPart(
+        joint, [frame * frame_size + index for frame in range(n_frames) for index in indices], is_action=is_action
+    )
 
 
 def _resolve_indices(selection: Any, size: int, whole: str) -> list[int]:
@@ -174,7 +176,9 @@ def _resolve_indices(selection: Any, size: int, whole: str) -> list[int]:
 
 
 def _select_keys(joint: spaces.Dict, selection: Any, is_action: bool) -> Part:
-    keys = [selection] if isinstance(selection, str) else list(selection.values() if isinstance(selection, dict) else selection)
+    keys = (
+        [selection] if isinstance(selection, str) else list(selection.values() if isinstance(selection, dict) else selection)
+    )
     for key in keys:
         if key not in joint.spaces:
             raise ValueError(f"must name keys of the Dict space, which has no {key!r}. {nearest_hint(key, joint.spaces)}")

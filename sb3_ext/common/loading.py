@@ -17,7 +17,6 @@ Model = TypeVar("Model", bound=BaseAlgorithm)
 _TELLTALE_ATTRIBUTES = {
     "n_delta": "ars",
     "cg_max_steps": "trpo",
-    "_last_lstm_states": "ppo_lstm",
     "clip_range": "ppo",
     "n_steps gae_lambda": "a2c",
     "top_quantiles_to_drop_per_net": "tqc",
@@ -44,6 +43,8 @@ def load(path: ZipPath, env: Any = None, device: th.device | str = "auto", **kwa
 
 def _recognise(file: ModelFile) -> str:
     data = file.stock_data()
+    if "RecurrentActorCritic" in str(data.get("policy_class")):
+        return "ppo_lstm"  # Only the description of its policy tells it from PPO.
     for attributes, name in _TELLTALE_ATTRIBUTES.items():
         if all(attribute in data for attribute in attributes.split()):
             # DDPG is TD3 with one setting of its options.

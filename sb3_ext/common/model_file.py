@@ -96,5 +96,7 @@ def _read_manifest(name: str, archive: zipfile.ZipFile) -> dict[str, Any]:
         return {}
     text = archive.read(MANIFEST)
     if (version := json.loads(text)["format"]) > FORMAT_VERSION:
-        raise ValueError(f"{name} has format {version}, but this sb3_ext reads up to format {FORMAT_VERSION}. Upgrade sb3_ext.")
+        raise ValueError(
+            f"{name} has format {version}, but this sb3_ext reads up to format {FORMAT_VERSION}. Upgrade sb3_ext."
+        )
     return plain_data.decode(text, archive.read(ARRAYS))

@@ -27,6 +27,14 @@ class TeamStep(NamedTuple):
 class Team:
     """Keeps one account for each agent and env. Call ``restart`` whenever the VecEnv is reset."""
 
+    starts: np.ndarray
+    """Where an agent's next step begins an episode, ``(n_agents, n_envs)`` like the arrays below."""
+    _present: np.ndarray
+    _took_part: np.ndarray
+    _returns: np.ndarray
+    _nowhere: np.ndarray
+    _all_present: bool
+
     def __init__(self, agents: Mapping[str, AgentSpec]) -> None:
         self._reward_keys = {name: spec.reward for name, spec in agents.items()}
         self._begin(np.ones((len(agents), 0), dtype=bool))
@@ -82,7 +90,9 @@ class Team:
                     "Return it from every env.step(), or set reward=None to train the agent on the shared reward."
                 ) from None
             except (TypeError, ValueError):
-                raise InputError(f"info[{key!r}], the reward of agent {name!r}, must be a number, not {info[key]!r}.") from None
+                raise InputError(
+                    f"info[{key!r}], the reward of agent {name!r}, must be a number, not {info[key]!r}."
+                ) from None
         return rewards
 
     def state_dict(self) -> dict[str, Any]:
@@ -92,9 +102,9 @@ class Team:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
-        self._present: np.ndarray = state["present"].copy()
-        self._took_part: np.ndarray = state["took_part"].copy()
-        self._returns: np.ndarray = state["returns"].copy()
-        self.starts: np.ndarray = state["starts"].copy()
+        self._present = state["present"].copy()
+        self._took_part = state["took_part"].copy()
+        self._returns = state["returns"].copy()
+        self.starts = state["starts"].copy()
         self._all_present = bool(self._present.all())
         self._nowhere = np.zeros_like(self._present)

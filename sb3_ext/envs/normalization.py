@@ -44,7 +44,7 @@ def set_statistics(normalizer: VecNormalize, statistics: dict[str, Any]) -> None
     if "obs_by_key" in statistics:
         normalizer.obs_rms = {key: moments_from_state(state) for key, state in statistics["obs_by_key"].items()}
     elif "obs" in statistics:
-        normalizer.obs_rms = moments_from_state(statistics["obs"])
+        normalizer.obs_rms = moments_from_state(statistics["obs"])  # type: ignore[assignment]
 
 
 def scale_rewards(
@@ -100,7 +100,7 @@ class LeanVecNormalize(VecNormalize):
         return {key: self._observe_entry(key, batch, absent) for key, batch in obs.items()}
 
     def _observe_entry(self, key: str, batch: np.ndarray, absent: list[Collection[str]]) -> np.ndarray:
-        moments = self.obs_rms.get(key)  # type: ignore[union-attr]
+        moments = self.obs_rms.get(key)
         if moments is None:
             return batch.copy()
         if not any(absent):

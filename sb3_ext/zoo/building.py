@@ -11,6 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
 from sb3_ext.base.algorithms import algorithm_class
@@ -72,6 +73,10 @@ def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int
     """A new model. Without a ``policy`` in the config, it gets the MLP that fits the observations."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     kwargs = with_imports({key: value for key, value in config.values.items() if key not in RUN_KEYS | NOISE_KEYS})
+    try:
+        get_device(settings.device)
+    except RuntimeError:
+        raise ValueError(f"--device {settings.device!r} is not a torch device. Use auto, cpu, cuda or cuda:N.") from None
     prefix = "MultiInput" if isinstance(env.observation_space, spaces.Dict) else "Mlp"
     kwargs.setdefault("policy", next((name for name in algorithm.policy_aliases if name.startswith(prefix)), "MlpPolicy"))
     if config.values.get("noise_type"):

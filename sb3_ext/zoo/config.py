@@ -57,7 +57,9 @@ def _choose_section(file: Section, path: Path, env_id: str) -> Section:
     if env_id not in file:
         for name in file:
             if str(name).lower() == env_id.lower():
-                raise InputError(f"{path}:{file.lines[name]}: the section {name!r} differs from {env_id!r} in case. Rename it.")
+                raise InputError(
+                    f"{path}:{file.lines[name]}: the section {name!r} differs from {env_id!r} in case. Rename it."
+                )
     for name in (env_id, *(["atari"] if is_atari(env_id) else []), "default"):
         if name in file:
             if not isinstance(file[name], Section):

@@ -62,7 +62,7 @@ def film(folder: RunFolder, n_episodes: int, seed: int, deterministic: bool, vid
     with _model_and_env(folder, 1) as (model, env), TemporaryDirectory() as scratch:
         if env.render_mode != "rgb_array":
             raise InputError(f"{folder.settings.env} cannot be filmed: it needs the render mode 'rgb_array'.")
-        fps = env.unwrapped.metadata.get("render_fps") or 30
+        fps: Any = env.unwrapped.metadata.get("render_fps") or 30
         is_gif = video.suffix.lower() == ".gif"
         options = {"duration": 1000 / fps, "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
         # The user's file name never reaches ffmpeg's command line.

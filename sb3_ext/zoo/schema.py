@@ -47,7 +47,9 @@ NOISE_KEYS: dict[str, Any] = {"noise_type": Literal["normal", "ornstein-uhlenbec
 _SET_BY_FLAGS = {"self", "env", "seed", "device", "verbose", "tensorboard_log", "action_noise", "_init_setup_model"}
 _RANGES = {
     **dict.fromkeys(("gamma", "gae_lambda", "tau", "exploration_initial_eps", "exploration_final_eps"), (0, 1)),
-    **dict.fromkeys(("n_timesteps", "n_envs", "n_steps", "n_epochs", "batch_size", "buffer_size", "frame_stack"), (1, math.inf)),
+    **dict.fromkeys(
+        ("n_timesteps", "n_envs", "n_steps", "n_epochs", "batch_size", "buffer_size", "frame_stack"), (1, math.inf)
+    ),
     **dict.fromkeys(("learning_rate", "clip_range", "clip_range_vf", "max_grad_norm", "vf_coef", "noise_std"), (0, math.inf)),
 }
 _DOTTED_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")

@@ -84,7 +84,7 @@ class A2C(sb3.A2C, OnPolicyBase):
         self._train_with(A2CRule(loss, self.max_grad_norm))
 
 
-class DualA2C(A2C, DualBase):  # type: ignore[misc]
+class DualA2C(A2C, DualBase):
     """A2C with one actor, critic and optimiser for each of two or more agents. It takes all of ``A2C``'s arguments.
 
     :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.

@@ -59,7 +59,9 @@ class Backend(Protocol):
     def predict_values(self, obs: Observations) -> np.ndarray:
         """The values of a batch, ``(batch,)``."""
 
-    def store(self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray) -> None:
+    def store(
+        self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray
+    ) -> None:
         """Append a step to ``buffer``."""
 
     def finish_rollout(self, buffer: RolloutBuffer, last_obs: Observations, last_dones: np.ndarray) -> None:

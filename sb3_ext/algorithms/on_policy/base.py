@@ -64,7 +64,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         default_class = DictRolloutBuffer if isinstance(policy.observation_space, spaces.Dict) else RolloutBuffer
         return (self.rollout_buffer_class or default_class)(
             self.n_steps,
-            policy.observation_space,  # type: ignore[arg-type]
+            policy.observation_space,
             policy.action_space,
             device=self.device,
             gamma=self.gamma,
@@ -126,7 +126,9 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             self._collector.outcomes.restart(self.env)
         return setup
 
-    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int) -> bool:
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
         assert self._last_obs is not None, "No previous observation was provided"
         self.policy.set_training_mode(False)
         rollout_buffer.reset()

@@ -10,7 +10,6 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.algorithms.on_policy.backend import Decision
 from sb3_ext.algorithms.on_policy.guards import is_finite, non_finite_error
 from sb3_ext.algorithms.on_policy.known_callbacks import is_known
 from sb3_ext.algorithms.on_policy.learner import Learner
@@ -90,15 +89,14 @@ class Collector:
 
     def _scores(self, obs: Any, decisions: list[Any], outcomes: list[Outcome], device: th.device) -> dict[str, Any]:
         """The locals that only unknown callbacks pay for. With several agents, ``values`` has a column for each."""
-        joint: Decision = decisions[0]
+        values, log_probs = decisions[0].values, decisions[0].log_probs
         if len(decisions) > 1:
             values, log_probs = th.cat([each.values for each in decisions], dim=1), sum(each.log_probs for each in decisions)
-            joint = Decision(joint.actions, values, log_probs)
         return {
             "obs_tensor": obs_as_tensor(obs, device),
             "actions": self._join([each.actions for each in decisions]),
-            "values": joint.values,
-            "log_probs": joint.log_probs,
+            "values": values,
+            "log_probs": log_probs,
             "agent_rewards": {a.name: o.rewards for a, o in zip(self.learners, outcomes, strict=True) if a.name is not None},
         }
 

@@ -49,7 +49,9 @@ class DualBase(OnPolicyBase):
     agents: Agents | None
     agent_kwargs: AgentKwargs | None
 
-    def __init__(self, policy: Any, env: GymEnv | str | None, *, supported_action_spaces: tuple[type, ...], **kwargs: Any) -> None:
+    def __init__(
+        self, policy: Any, env: GymEnv | str | None, *, supported_action_spaces: tuple[type, ...], **kwargs: Any
+    ) -> None:
         self._n_frames: int | None = None
         action_spaces = (*supported_action_spaces, spaces.Dict)
         vec_env: Any = None if env is None else as_vec_env(env)
@@ -134,7 +136,7 @@ class DualBase(OnPolicyBase):
     def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
         return [(policy, rollout_buffer.agents[name]) for name, policy in self.policy.agents.items()]
 
-    def _setup_learn(  # type: ignore[override]
+    def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
         if reset_num_timesteps:
@@ -161,7 +163,9 @@ class DualBase(OnPolicyBase):
     def _record_for(self, name: str, section: str, key: str, value: float) -> None:
         # SB3 writes keys into CSV headers as they are, and reads slashes as structure.
         label = re.sub(r"[^\w .-]", lambda match: quote(match[0], safe=""), name)
-        self.logger.record(f"{section}/{label}/{key}", value, ("stdout", "log") if len(label) > _LONGEST_CONSOLE_NAME else None)
+        self.logger.record(
+            f"{section}/{label}/{key}", value, ("stdout", "log") if len(label) > _LONGEST_CONSOLE_NAME else None
+        )
 
     def _options(self) -> dict[str, Any]:
         return {**super()._options(), "agents": {name: vars(spec) for name, spec in self.policy.split.specs.items()}}

@@ -92,7 +92,9 @@ class Learner:
     def diagnostics(self) -> dict[str, Any]:
         """What every update rule logs."""
         rows = self._rows()
-        values, returns = (flat_column(self.buffer, column).reshape(-1) for column in (self.buffer.values, self.buffer.returns))
+        values, returns = (
+            flat_column(self.buffer, column).reshape(-1) for column in (self.buffer.values, self.buffer.returns)
+        )
         if rows is not None:
             values, returns = values[rows], returns[rows]
         metrics = {"explained_variance": explained_variance(values, returns)}

@@ -1,5 +1,6 @@
 """What a step of the env means for each agent: the reward that it learns from, and whether its episode goes on."""
 
+import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -97,6 +98,12 @@ class TeamOutcomes(Outcomes):
         self, env: VecEnv, normalizer: VecNormalize | None, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
     ) -> list[Outcome]:
         step = self._team.step(env, rewards if normalizer is None else normalizer.old_reward, dones, infos)
+        if step.present is not None and type(normalizer) is VecNormalize and normalizer.norm_obs and normalizer.training:
+            warnings.warn(
+                "An agent is absent, and SB3's VecNormalize takes its placeholder observation into the statistics. "
+                "Use sb3_ext.make_vec_env(..., normalize=True), which leaves it out.",
+                stacklevel=1,
+            )
         for returns in step.finished.values():
             for name, total in returns.items():
                 self.recent_returns[name].append(total)

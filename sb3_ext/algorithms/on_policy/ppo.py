@@ -97,7 +97,7 @@ class PPO(sb3.PPO, OnPolicyBase):
             self.logger.record("train/clip_range_vf", clip_range_vf)
 
 
-class DualPPO(PPO, DualBase):  # type: ignore[misc]
+class DualPPO(PPO, DualBase):
     """PPO with one actor, critic and optimiser for each of two or more agents. It takes all of ``PPO``'s arguments.
 
     :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.

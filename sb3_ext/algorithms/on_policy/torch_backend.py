@@ -39,7 +39,9 @@ class TorchBackend:
     def predict_values(self, obs: Observations) -> np.ndarray:
         return self._values(obs).cpu().numpy().reshape(-1)
 
-    def store(self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray) -> None:
+    def store(
+        self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray
+    ) -> None:
         actions = decision.actions.reshape(-1, 1) if decision.actions.ndim == 1 else decision.actions
         buffer.add(obs, actions, rewards, starts, decision.values, decision.log_probs)  # type: ignore[arg-type]
 
@@ -49,7 +51,10 @@ class TorchBackend:
     def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
         self._buffer, self._rows = buffer, rows
         if rows is not None:
-            next(buffer.get(1))  # Flattens the buffer, which _get_samples expects.
+            # Only sampling flattens a buffer, as _get_samples needs it. That draw must not count.
+            generator_state = np.random.get_state()
+            next(buffer.get(1))
+            np.random.set_state(generator_state)
 
     def minibatches(self, batch_size: int | None) -> Iterator[Any]:
         if self._rows is None:

@@ -88,7 +88,9 @@ class TunedBackend:
         n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
         return self.critic.forward(flat_features(obs, self._observation_space, n_rows), np.arange(n_rows)).reshape(-1)
 
-    def store(self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray) -> None:
+    def store(
+        self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray
+    ) -> None:
         step, stored = buffer.pos, buffer.observations
         if isinstance(stored, dict):
             for key, column in stored.items():
@@ -126,7 +128,9 @@ class TunedBackend:
 
     def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
         n_rows, stored = buffer.values.size, buffer.observations
-        obs = {k: flat_column(buffer, v) for k, v in stored.items()} if isinstance(stored, dict) else flat_column(buffer, stored)
+        obs = (
+            {k: flat_column(buffer, v) for k, v in stored.items()} if isinstance(stored, dict) else flat_column(buffer, stored)
+        )
         columns = (buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
         self._rollout = _Rollout(
             flat_features(obs, self._observation_space, n_rows),
@@ -144,7 +148,9 @@ class TunedBackend:
         log_probs, entropy = self._distribution.score(outputs, rollout.actions, rows)
         d_log_probs = np.empty_like(log_probs)
         if loss.clip_range is None:
-            policy_loss = losses.policy_gradient_loss(log_probs, rollout.advantages, rows, loss.normalize_advantage, d_log_probs)
+            policy_loss = losses.policy_gradient_loss(
+                log_probs, rollout.advantages, rows, loss.normalize_advantage, d_log_probs
+            )
             approx_kl = clip_fraction = 0.0
         else:
             policy_loss, approx_kl, clip_fraction = losses.clipped_surrogate_loss(

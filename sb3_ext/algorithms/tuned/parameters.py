@@ -97,6 +97,10 @@ class FlatParameters:
     def apply_gradient(self) -> None:
         """One step, with the settings that the optimiser's parameter group holds now."""
         group = self._optimizer.param_groups[0]
-        step, rates = (adam_step, group["betas"]) if "betas" in group else (rmsprop_step, [group["alpha"]])
-        settings = map(float, (group["lr"], *rates, group["eps"], group["weight_decay"]))
-        step(self.weights, self.gradient, *self._moments.values(), self._steps, *settings)  # type: ignore[operator]
+        lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
+        if "betas" in group:
+            (mean, square), (beta1, beta2) = self._moments.values(), group["betas"]
+            adam_step(self.weights, self.gradient, mean, square, self._steps, lr, float(beta1), float(beta2), eps, decay)
+        else:
+            square = self._moments["square_avg"]
+            rmsprop_step(self.weights, self.gradient, square, self._steps, lr, float(group["alpha"]), eps, decay)

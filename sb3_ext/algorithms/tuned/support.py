@@ -28,11 +28,11 @@ def _method_names(cls: type) -> frozenset[str]:
     return frozenset(name for name in dir(cls) if callable(getattr(cls, name, None))) | {"_compiled_call_impl"}
 
 
-def _why_altered(thing: object, hooks: Sequence[str]) -> str | None:
+def _why_altered(thing: Any, hooks: Sequence[str]) -> str | None:
     attributes, name = vars(thing), type(thing).__name__
     if any(map(attributes.get, hooks)):
         return f"a hook is registered on its {name}"
-    if replaced := _method_names(type(thing)).intersection(attributes):
+    if replaced := _method_names(thing.__class__).intersection(attributes):
         return f"{min(replaced)} was replaced on its {name}"
     return None
 

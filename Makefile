@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test lint format benchmark learning
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/sb3-ext train --algo dual_ppo --env HalfCheetah-v5 -n 250000 --seed 0 -f logs/demo --verbose 0 --progress
+	$(BIN)/sb3-ext eval "$$(ls -dt logs/demo/dual_ppo/* | head -n 1)"
+
+test: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 -q
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# SBX brings JAX, so it gets an environment of its own.
+.venv-sbx/.installed: constraints.txt
+	$(PYTHON) -m venv .venv-sbx
+	.venv-sbx/bin/pip install --quiet --constraint constraints.txt sbx-rl 'gymnasium[mujoco]'
+	touch $@
+
+benchmark: $(INSTALLED) .venv-sbx/.installed
+	$(BIN)/python benchmarks/speed.py --sbx-python .venv-sbx/bin/python
+	$(BIN)/python benchmarks/footprint.py
+
+learning: $(INSTALLED)
+	$(BIN)/python benchmarks/learning.py

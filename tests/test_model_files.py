@@ -1,0 +1,115 @@
+"""One zip holds a whole model, and travels both ways between SB3 and us."""
+
+import io
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_ext import A2C, PPO, DualA2C, DualPPO, evaluate, load, make_vec_env
+from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
+from sb3_ext.common import plain_data
+from tests.envs import TwoRobots
+from tests.helpers import assert_same, weights
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = PPO("MlpPolicy", make_vec_env("Pendulum-v1", 2, normalize=True), n_steps=32, seed=0).learn(128)
+    model.save(tmp_path / "model")
+    return model, tmp_path / "model.zip"
+
+
+@pytest.mark.parametrize("cls", [PPO, A2C, DualPPO, DualA2C])
+def test_load_finds_the_class_and_restores_everything(cls, backend):
+    model = cls("MlpPolicy", make_vec_env(TwoRobots, 2, normalize=True), n_steps=32, backend=backend).learn(128)
+    model.save(file := io.BytesIO())
+    loaded = load(file)
+    assert (type(loaded), loaded.backend) == (cls, backend)
+    assert_same(loaded.state_dict(), model.state_dict())
+    assert evaluate(loaded, TwoRobots, 2, seed=0).episode_rewards == evaluate(model, TwoRobots, 2, seed=0).episode_rewards
+    assert load(file, make_vec_env(TwoRobots, 4)).learn(128, reset_num_timesteps=False).num_timesteps == 256
+
+
+def test_statistics_survive_a_load_and_save_without_an_env(saved):
+    model, path = saved
+    load(path).save(path)
+    assert_same(load(path, "Pendulum-v1").env.state_dict()["statistics"], model.env.state_dict()["statistics"])
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_statistics_follow_the_model_to_a_new_env(saved, normalize):
+    model, path = saved
+    later = PPO.load(path)
+    later.set_env(make_vec_env("Pendulum-v1", 2, normalize=normalize))
+    for each in (later, PPO.load(path, make_vec_env("Pendulum-v1", 3, normalize=normalize))):
+        assert_same(vars(each.get_vec_normalize_env().obs_rms), vars(model.env.obs_rms))
+
+
+def test_an_env_with_statistics_of_its_own_keeps_them_with_a_warning(saved):
+    model, path = saved
+    mean = model.learn(64).env.obs_rms.mean
+    with pytest.warns(UserWarning, match="other statistics"):
+        assert PPO.load(path, model.env).env.obs_rms.mean is mean
+
+
+@pytest.mark.parametrize("cls", [PPO, A2C])
+def test_stock_sb3_loads_and_trains_our_zip_without_our_package(cls, tmp_path):
+    env = make_vec_env("Pendulum-v1", normalize=True)
+    model = cls("MlpPolicy", env, LinearSchedule(1e-3, 0, 1), n_steps=64).learn(128)
+    model.save(tmp_path / "model")
+    script = (
+        "import sys; sys.modules['sb3_ext'] = None; import gymnasium, numpy, stable_baselines3 as sb3;"
+        f"model = sb3.{cls.__name__}.load('model', gymnasium.make('Pendulum-v1'), device='cpu');"
+        "numpy.save('weights', model.policy.parameters_to_vector()); model.learn(64)"
+    )
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], cwd=tmp_path, check=True)
+    assert_same(np.load(tmp_path / "weights.npy"), weights(model))
+
+
+def test_a_dual_zip_names_none_of_our_modules(tmp_path):
+    DualPPO("MlpPolicy", TwoRobots(), n_steps=64).learn(64).save(tmp_path / "model")
+    with zipfile.ZipFile(tmp_path / "model.zip") as archive:
+        assert not any(b"sb3_ext." in archive.read(member) for member in archive.namelist())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if not name.startswith("dual")])
+def test_load_recognises_the_zips_of_sb3_and_contrib(name, tmp_path):
+    policy, env_id = "MlpLstmPolicy" if name == "ppo_lstm" else "MlpPolicy", "CartPole-v1" if "dqn" in name else "Pendulum-v1"
+    stock = algorithm_class(name, stock=True)(policy, env_id)
+    stock.save(tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert type(loaded) is algorithm_class(name)
+    assert_same(weights(loaded), weights(stock))
+
+
+def test_a_stock_model_trains_on_with_its_optimisers_state(tmp_path):
+    sb3.PPO("MlpPolicy", "CartPole-v1", n_steps=64, device="cpu").learn(64).save(tmp_path / "model")
+    model = load(tmp_path / "model", "CartPole-v1").learn(64)
+    assert model.active_backend == "tuned"
+    assert {int(state["step"]) for state in model.policy.optimizer.state.values()} == {20}
+
+
+def test_the_wrong_class_or_env_is_refused(saved):
+    with pytest.raises(ValueError, match=r"holds a single policy, which DualPPO cannot load. Use sb3_ext.load"):
+        DualPPO.load(saved[1])
+    with pytest.raises(ValueError, match="Observation spaces do not match"):
+        load(saved[1], "CartPole-v1")
+
+
+def test_plain_data_comes_back_with_its_types():
+    data = {
+        "$": (1, {2}),
+        "nested": [{3: None, (4, 5): -np.inf}],
+        "array": np.ones((2, 0), np.uint8),
+        "x": np.float32(0.1),
+        "big": 2**100,
+    }
+    assert repr(plain_data.decode(*plain_data.encode(data))) == repr(data)
+    with pytest.raises(TypeError, match="not plain data"):
+        plain_data.encode({"code": print})

@@ -1,0 +1,5 @@
+# Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
+
+# sb3-contrib's settings; not tuned.
+default:
+  n_timesteps: 1e5
