@@ -1,0 +1,35 @@
+"""Starting and questioning ``worker.py``."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Self
+
+STOCK = "stable_baselines3.PPO"
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class Trainer:
+    """A model in its own process, which sleeps between requests."""
+
+    def __init__(self, name: str, env_id: str, n_envs: int, python: str = sys.executable, **environment: str) -> None:
+        self._process = subprocess.Popen(
+            [python, str(Path(__file__).with_name("worker.py")), name, env_id, str(n_envs)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, **ONE_THREAD, **environment},
+        )
+
+    def train(self, steps: int) -> dict[str, float]:
+        """Train further, and return the steps, the seconds, the seconds in ``env.step`` and the peak memory."""
+        print(steps, file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()

@@ -1,0 +1,62 @@
+"""One trainer in a process of its own. It trains as many steps as each line of input asks, and answers in JSON."""
+
+import json
+import os
+import resource
+import sys
+import time
+from typing import Any
+
+AGENTS = {"back": {"obs": "0:17", "action": "0:3"}, "front": {"obs": "0:17", "action": "3:6"}}
+ROLLOUT = 2048
+
+
+def build(trainer: str, env_id: str, n_envs: int) -> Any:
+    """A model with SB3's default settings. The part of ``trainer`` after a plus sign names whose env stack it gets."""
+    import torch as th
+
+    th.set_num_threads(1)
+    name, _, stack = trainer.partition("+")
+    normalize = env_id.startswith("HalfCheetah")
+    if stack == "ours":
+        from sb3_ext import make_vec_env
+
+        env = make_vec_env(env_id, n_envs, normalize=normalize)
+    else:
+        from stable_baselines3.common import env_util, vec_env
+
+        env = env_util.make_vec_env(env_id, n_envs)
+        env = vec_env.VecNormalize(env) if normalize else env
+    package, _, class_name = name.partition(".")
+    options: dict[str, Any] = {"agents": AGENTS} if class_name.startswith("Dual") else {}
+    if class_name.endswith("PPO"):
+        options["n_steps"] = ROLLOUT // n_envs
+    return getattr(__import__(package), class_name)("MlpPolicy", env, seed=0, device="cpu", **options)
+
+
+def main() -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    if hasattr(os, "sched_setaffinity"):  # JAX obeys no thread limit, so every trainer is held to one core.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    model = build(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    step, env_seconds = model.env.step, 0.0
+
+    def timed_step(actions: Any) -> Any:
+        nonlocal env_seconds
+        start = time.perf_counter()
+        result = step(actions)
+        env_seconds += time.perf_counter() - start
+        return result
+
+    model.env.step = timed_step
+    for line in sys.stdin:
+        env_seconds, start, steps_before = 0.0, time.perf_counter(), model.num_timesteps
+        model.learn(int(line), reset_num_timesteps=False)
+        seconds = time.perf_counter() - start
+        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        answer = {"steps": model.num_timesteps - steps_before, "seconds": seconds, "env_seconds": env_seconds, "peak_mb": peak_mb}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
