@@ -32,8 +32,12 @@ def main() -> None:
         with Trainer(STOCK, "HalfCheetah-v5", 8) as stock, Trainer(OURS, "HalfCheetah-v5", 8, NUMBA_CACHE_DIR=cache) as ours:
             stock_mb, short_mb = stock.train(SHORT_RUN)["peak_mb"], ours.train(SHORT_RUN)["peak_mb"]
             long_mb = ours.train(9 * SHORT_RUN)["peak_mb"]
-    print(f"Peak memory after {SHORT_RUN:,} steps: stock {stock_mb:.0f} MB, ours {short_mb:.0f} MB ({short_mb / stock_mb:.2f}x)")
-    print(f"Ours after {10 * SHORT_RUN:,} steps: {long_mb:.0f} MB. While compiling: {cold_mb:.0f} MB ({cold_mb / stock_mb:.2f}x)")
+    print(
+        f"Peak memory after {SHORT_RUN:,} steps: stock {stock_mb:.0f} MB, ours {short_mb:.0f} MB ({short_mb / stock_mb:.2f}x)"
+    )
+    print(
+        f"Ours after {10 * SHORT_RUN:,} steps: {long_mb:.0f} MB. While compiling: {cold_mb:.0f} MB ({cold_mb / stock_mb:.2f}x)"
+    )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from worker import ROLLOUT
 
 # The first trainer of each group is its baseline.
 GROUPS = {
-    "cheetah": ("HalfCheetah-v5", [STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours", "sb3_ext.DualPPO+ours", "sbx.PPO"]),
+    "cheetah": ("HalfCheetah-v5", [STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours", "sb3_ext.DualPPO+ours", "sbx.PPO", "simulator"]),
     "cartpole": ("CartPole-v1", [STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours", "sbx.PPO"]),
     "a2c": ("CartPole-v1", ["stable_baselines3.A2C", "sb3_ext.A2C"]),
 }
@@ -29,7 +29,7 @@ def compare(env_id: str, names: list[str], n_envs: int, rounds: int, sbx_python:
             trainers[name] = stack.enter_context(Trainer(name, env_id, n_envs, python))
             trainers[name].train(ROLLOUT)
         # Faster trainers run more rollouts, so that a burst of noise weighs alike on all.
-        steps = {name: ROLLOUT * (4 if name.startswith("sb3_ext") else 1) for name in names}
+        steps = {name: ROLLOUT * (1 if name.startswith(("stable", "sbx")) else 4) for name in names}
         history = [{name: trainer.train(steps[name]) for name, trainer in trainers.items()} for _ in range(rounds)]
     speeds = {name: [turn[name]["steps"] / turn[name]["seconds"] for turn in history] for name in names}
     for name in names:

@@ -11,8 +11,33 @@ AGENTS = {"back": {"obs": "0:17", "action": "0:3"}, "front": {"obs": "0:17", "ac
 ROLLOUT = 2048
 
 
+class Simulator:
+    """Steps Gymnasium's envs with random actions and does nothing else: the speed that no trainer on them can pass."""
+
+    def __init__(self, env_id: str, n_envs: int) -> None:
+        import gymnasium as gym
+
+        self.env, self.num_timesteps = self, 0
+        self.envs = [gym.make(env_id) for _ in range(n_envs)]
+        self.actions = [self.envs[0].action_space.sample() for _ in range(ROLLOUT)]
+        for env in self.envs:
+            env.reset(seed=0)
+
+    def step(self, first: int) -> None:
+        for index, env in enumerate(self.envs):
+            if any(env.step(self.actions[(first + index) % ROLLOUT])[2:4]):
+                env.reset()
+
+    def learn(self, steps: int, reset_num_timesteps: bool) -> None:
+        for first in range(0, steps, len(self.envs)):
+            self.step(first)
+        self.num_timesteps += steps
+
+
 def build(trainer: str, env_id: str, n_envs: int) -> Any:
     """A model with SB3's default settings. The part of ``trainer`` after a plus sign names whose env stack it gets."""
+    if trainer == "simulator":
+        return Simulator(env_id, n_envs)
     import torch as th
 
     th.set_num_threads(1)
@@ -54,7 +79,12 @@ def main() -> None:
         model.learn(int(line), reset_num_timesteps=False)
         seconds = time.perf_counter() - start
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        answer = {"steps": model.num_timesteps - steps_before, "seconds": seconds, "env_seconds": env_seconds, "peak_mb": peak_mb}
+        answer = {
+            "steps": model.num_timesteps - steps_before,
+            "seconds": seconds,
+            "env_seconds": env_seconds,
+            "peak_mb": peak_mb,
+        }
         print(json.dumps(answer), file=answers, flush=True)
 
 

@@ -1,6 +1,6 @@
 """One stock SB3 policy for each agent, behind the interface of a single policy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -18,14 +18,16 @@ STOCK_POLICIES = (ActorCriticPolicy, ActorCriticCnnPolicy, MultiInputActorCritic
 _SMALLEST_CNN_IMAGE = 36
 
 
-def to_env_actions(policy: BasePolicy, actions: np.ndarray) -> np.ndarray:
-    """A policy's samples as an env may take them: within the bounds of a Box."""
+def env_action_map(policy: BasePolicy, n_envs: int) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from a batch of the policy's samples to what an env may take: actions within the bounds of a Box."""
     space = policy.action_space
     if not isinstance(space, spaces.Box):
-        return actions
+        return np.asarray
     if policy.squash_output:
-        return policy.unscale_action(actions)
-    return np.minimum(np.maximum(actions, space.low), space.high)  # np.clip takes three times as long.
+        return policy.unscale_action
+    # On a few numbers, np.clip and broadcasting each take longer than the arithmetic.
+    low, high = (np.repeat(bound[None], n_envs, axis=0) for bound in (space.low, space.high))
+    return lambda actions: np.minimum(np.maximum(actions, low), high)
 
 
 def _class_for(policy_class: type[ActorCriticPolicy], space: spaces.Space) -> type[ActorCriticPolicy]:
@@ -164,6 +166,6 @@ class SplitPolicy(BasePolicy):
         obs_tensor, is_batch = self.obs_to_tensor(observation)
         with th.no_grad():
             samples = self._predict_each(obs_tensor, deterministic)
-        policies = self.agents.values()
-        actions = self.split.join([to_env_actions(p, batch.cpu().numpy()) for p, batch in zip(policies, samples, strict=True)])
+        pairs = zip(self.agents.values(), samples, strict=True)
+        actions = self.split.join([env_action_map(policy, len(batch))(batch.cpu().numpy()) for policy, batch in pairs])
         return (actions if is_batch else actions[0]), state

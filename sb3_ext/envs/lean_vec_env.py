@@ -1,5 +1,6 @@
 """A ``DummyVecEnv`` with less overhead per step."""
 
+import sys
 from copy import deepcopy
 from typing import Any
 
@@ -20,26 +21,40 @@ def _snapshot(value: Any) -> Any:
     return value if kind in _IMMUTABLE else deepcopy(value)
 
 
+def _stop_mujoco_profiler() -> None:
+    """MuJoCo times every stage of every step unless told not to, which takes a tenth of a small model's step."""
+    mujoco = sys.modules.get("mujoco")
+    # The built-in clock reads as None. A clock that the user installed is left running.
+    if mujoco is not None and mujoco.get_mjcb_time() is None:
+        mujoco.set_mjcb_time(None)
+
+
 class LeanDummyVecEnv(DummyVecEnv):
     """Gives what ``DummyVecEnv`` gives: new arrays and infos on every step, which the envs cannot change later."""
 
+    def reset(self) -> VecEnvObs:
+        _stop_mujoco_profiler()
+        return super().reset()
+
     def step_wait(self) -> VecEnvStepReturn:
-        rewards, dones, actions, infos = self.buf_rews, self.buf_dones, self.actions, []
+        actions, rewards, dones, infos = self.actions, [], [], []
         flat_obs = self.buf_obs.get(None)  # type: ignore[call-overload]
         for index, env in enumerate(self.envs):
-            obs, rewards[index], terminated, truncated, info = env.step(actions[index])
-            dones[index] = done = terminated or truncated
-            self.buf_infos[index] = info = _snapshot(info)
+            obs, reward, terminated, truncated, info = env.step(actions[index])
+            info = _snapshot(info)
             info["TimeLimit.truncated"] = truncated and not terminated
-            infos.append(info)
-            if done:
+            if done := terminated or truncated:
                 info["terminal_observation"] = deepcopy(obs)
                 obs, self.reset_infos[index] = env.reset()
             if flat_obs is None:
                 self._save_obs(index, obs)
             else:
                 flat_obs[index] = obs
-        return self._obs_from_buf() if flat_obs is None else flat_obs.copy(), rewards.copy(), dones.copy(), infos
+            rewards.append(float(reward))
+            dones.append(bool(done))
+            infos.append(info)
+        self.buf_rews, self.buf_dones, self.buf_infos = np.array(rewards, np.float32), np.array(dones, bool), infos
+        return self._obs_from_buf() if flat_obs is None else flat_obs.copy(), self.buf_rews, self.buf_dones, infos
 
     def _obs_from_buf(self) -> VecEnvObs:
         if isinstance(self.keys[0], str):

@@ -115,20 +115,16 @@ class LeanVecNormalize(VecNormalize):
         if shape[1:] != moments.mean.shape:
             raise ValueError(f"The statistics are for observations of shape {moments.mean.shape}, not {shape[1:]}.")
         # New arrays, as in SB3: whoever kept the old ones must not see them change.
-        mean, var = moments.mean.astype(np.float64), moments.var.astype(np.float64)
-        normalized = np.empty((shape[0], mean.size), np.float32)
+        mean, var = moments.mean.astype(np.float64, "C"), moments.var.astype(np.float64, "C")
+        normalized = np.empty(shape, np.float32)
+        arrays = np.ascontiguousarray(batch, np.float64), mean, var, normalized
+        if len(shape) != 2:
+            arrays = arrays[0].reshape(shape[0], -1), mean.reshape(-1), var.reshape(-1), normalized.reshape(shape[0], -1)
         moments.count = normalize_observations(
-            np.ascontiguousarray(batch, np.float64).reshape(shape[0], -1),
-            mean.reshape(-1),
-            var.reshape(-1),
-            float(moments.count),
-            bool(update),
-            float(self.epsilon),
-            float(self.clip_obs),
-            normalized,
+            *arrays, float(moments.count), bool(update), float(self.epsilon), float(self.clip_obs)
         )
         moments.mean, moments.var = mean, var
-        return normalized.reshape(shape)
+        return normalized
 
     def state_dict(self) -> dict[str, Any]:
         """The statistics, and the discounted returns of the episodes under way."""

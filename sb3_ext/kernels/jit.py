@@ -20,12 +20,14 @@ def _cache_directory() -> str:
 
 
 _CACHE_DIRECTORY = _cache_directory()
+# Kernels allocate nothing, so they need no reference counting, which would cost more than the smallest of them.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
     """Compile on the first call, and keep the result in the user's cache folder."""
     # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning: callers look for them.
-    compiled = numba.njit(error_model="numpy", fastmath={"contract", "reassoc"})(function)
+    compiled = numba.njit(fastmath={"contract", "reassoc"}, **_OPTIONS)(function)
     users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_DIRECTORY
     try:
         compiled.enable_caching()
@@ -38,4 +40,4 @@ def kernel(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call, and that disappears into them."""
-    return cast(Function, numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)(function))
+    return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))

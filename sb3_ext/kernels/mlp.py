@@ -42,7 +42,8 @@ def aligned_zeros(*shape: int) -> np.ndarray:
 @helper
 def _tanh(x: Vector) -> Vector:
     # A minimax fit of tanh(x) / x on [0, 9], good to 2e-8 before rounding. Beyond 9, tanh is 1 in float32.
-    x = where_less(9.0, x, 9.0, where_less(x, -9.0, -9.0, x))
+    x = where_less(x, -9.0, -9.0, x)
+    x = where_less(9.0, x, 9.0, x)
     s = x * x
     numerator = (((1.34198283e-08 * s + 2.0661267e-05) * s + 0.00349899634) * s + 0.133839805) * s + 1.0
     denominator = (((7.80473195e-07 * s + 0.000329103881) * s + 0.0258902074) * s + 0.46717302) * s + 1.0
@@ -124,7 +125,7 @@ def _linear_transposed(params: np.ndarray, layer: np.ndarray, deltas: np.ndarray
         store(deltas, target + m * LANES, d)
 
 
-@kernel
+@helper
 def _propagate(
     params: np.ndarray, layers: np.ndarray, slope: float, d_outputs: np.ndarray, values: np.ndarray, deltas: np.ndarray
 ) -> None:
@@ -187,8 +188,17 @@ def _add_layer_gradient(
 
 
 @kernel
-def _weight_gradients(layers: np.ndarray, n_rows: int, values: np.ndarray, deltas: np.ndarray, gradient: np.ndarray) -> None:
-    n_blocks, inputs = (n_rows + LANES - 1) // LANES, 0
+def _backward(
+    params: np.ndarray,
+    layers: np.ndarray,
+    slope: float,
+    d_outputs: np.ndarray,
+    values: np.ndarray,
+    deltas: np.ndarray,
+    gradient: np.ndarray,
+) -> None:
+    _propagate(params, layers, slope, d_outputs, values, deltas)
+    n_blocks, inputs = (len(d_outputs) + LANES - 1) // LANES, 0
     for depth in range(len(layers)):
         n_in, n_out, weight, bias = layers[depth, 0], layers[depth, 1], layers[depth, 2], layers[depth, 3]
         gradient[weight : weight + n_out * n_in] = 0.0
@@ -244,8 +254,7 @@ class Mlp:
         """
         if d_outputs.shape != (self._n_rows, self._n_outputs):
             raise ValueError(f"The last forward pass gave {(self._n_rows, self._n_outputs)} outputs, not {d_outputs.shape}.")
-        _propagate(self._params, self._layers, self._slope, d_outputs, self._values, self._deltas)
-        _weight_gradients(self._layers, self._n_rows, self._values, self._deltas, gradient)
+        _backward(self._params, self._layers, self._slope, d_outputs, self._values, self._deltas, gradient)
 
     def layer_inputs(self, depth: int) -> np.ndarray:
         """What layer ``depth`` read in the last ``forward``, ``(batch, n_in)``."""

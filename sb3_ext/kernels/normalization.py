@@ -28,11 +28,11 @@ def normalize_observations(
     batch: np.ndarray,
     mean: np.ndarray,
     var: np.ndarray,
+    normalized: np.ndarray,
     count: float,
     update: bool,
     epsilon: float,
     clip: float,
-    normalized: np.ndarray,
 ) -> float:
     """Add ``batch``, ``(n, size)``, to ``mean`` and ``var`` in place if asked, and standardise it. Return the new count."""
     n, size = batch.shape

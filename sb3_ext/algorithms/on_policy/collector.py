@@ -15,7 +15,6 @@ from sb3_ext.algorithms.on_policy.known_callbacks import is_known
 from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.outcomes import Outcome, Outcomes
 from sb3_ext.base.presence import ENDED_KEY
-from sb3_ext.common.split_policy import to_env_actions
 
 
 class Collector:
@@ -48,7 +47,7 @@ class Collector:
             for learner in learners:
                 views.append(view := learner.view.take(obs))
                 decisions.append(decision := learner.backend.act(view, step, with_scores))
-                env_actions.append(to_env_actions(learner.policy, decision.actions))
+                env_actions.append(learner.to_env(decision.actions))
             clipped_actions = self._join(env_actions)
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             model.num_timesteps += env.num_envs

@@ -14,6 +14,7 @@ from sb3_ext.algorithms.on_policy.torch_backend import TorchBackend
 from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.parts import Part
+from sb3_ext.common.split_policy import env_action_map
 
 
 class Learner:
@@ -47,6 +48,7 @@ class Learner:
     def start_rollout(self, n_steps: int) -> None:
         """Get ready to fill the buffer."""
         self._present = None
+        self.to_env = env_action_map(self.policy, self.buffer.n_envs)
         self.backend.start_rollout(n_steps, self.buffer.n_envs)
 
     def record(

@@ -96,8 +96,9 @@ class TunedBackend:
             for key, column in stored.items():
                 column[step] = obs[key].reshape(column.shape[1:])
         else:
-            stored[step] = obs.reshape(stored.shape[1:])  # type: ignore[union-attr]
-        buffer.actions[step] = decision.actions.reshape(buffer.n_envs, -1)
+            stored[step] = obs if obs.ndim > 1 else obs[:, None]  # type: ignore[union-attr, index]
+        actions = decision.actions
+        buffer.actions[step] = actions if actions.ndim == 2 else actions.reshape(len(actions), -1)
         buffer.rewards[step] = rewards
         buffer.episode_starts[step] = starts
         if decision.values is not None and decision.log_probs is not None:
@@ -146,7 +147,7 @@ class TunedBackend:
         rows, rollout, gradient = minibatch, self._rollout, self._parameters.gradient
         outputs = self.actor.forward(rollout.features, rows)
         log_probs, entropy = self._distribution.score(outputs, rollout.actions, rows)
-        d_log_probs = np.empty_like(log_probs)
+        d_log_probs = np.empty(len(rows), np.float32)
         if loss.clip_range is None:
             policy_loss = losses.policy_gradient_loss(
                 log_probs, rollout.advantages, rows, loss.normalize_advantage, d_log_probs
@@ -159,7 +160,7 @@ class TunedBackend:
         self.actor.backward(self._distribution.backward(outputs, rollout.actions, rows, d_log_probs, -loss.ent_coef), gradient)
 
         values = self.critic.forward(rollout.features, rows)
-        d_values = np.empty_like(values)
+        d_values = np.empty(values.shape, np.float32)
         clip_range_vf = math.inf if loss.clip_range_vf is None else loss.clip_range_vf
         value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range_vf, loss.vf_coef, d_values)
         self.critic.backward(d_values, gradient)

@@ -9,7 +9,8 @@ from gymnasium import spaces
 def flat_features(obs: Any, space: spaces.Space, n_rows: int) -> np.ndarray:
     """``n_rows`` observations as ``(n_rows, n_features)`` in float32: discrete entries one-hot, keys end to end."""
     if isinstance(space, (spaces.Box, spaces.MultiBinary)):
-        return np.ascontiguousarray(obs, np.float32).reshape(n_rows, -1)
+        features = np.ascontiguousarray(obs, np.float32)
+        return features if features.ndim == 2 else features.reshape(n_rows, -1)
     if isinstance(space, spaces.Dict):
         return np.concatenate([flat_features(obs[key], member, n_rows) for key, member in space.spaces.items()], axis=1)
     sizes = np.reshape(space.n if isinstance(space, spaces.Discrete) else space.nvec, -1)  # type: ignore[attr-defined]
