@@ -117,7 +117,7 @@ class LeanVecNormalize(VecNormalize):
         # New arrays, as in SB3: whoever kept the old ones must not see them change.
         mean, var = moments.mean.astype(np.float64, "C"), moments.var.astype(np.float64, "C")
         normalized = np.empty(shape, np.float32)
-        arrays = np.ascontiguousarray(batch, np.float64), mean, var, normalized
+        arrays: tuple[Any, Any, Any, Any] = np.ascontiguousarray(batch, np.float64), mean, var, normalized
         if len(shape) != 2:
             arrays = arrays[0].reshape(shape[0], -1), mean.reshape(-1), var.reshape(-1), normalized.reshape(shape[0], -1)
         moments.count = normalize_observations(
