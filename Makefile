@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format benchmark learning
+.PHONY: install demo test lint format benchmark learning soak
 
 install: $(INSTALLED)
 
@@ -38,6 +38,10 @@ format: $(INSTALLED)
 benchmark: $(INSTALLED) .venv-sbx/.installed
 	$(BIN)/python benchmarks/speed.py --sbx-python .venv-sbx/bin/python
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 learning: $(INSTALLED)
 	$(BIN)/python benchmarks/learning.py
+
+soak: $(INSTALLED)
+	$(BIN)/python benchmarks/soak.py

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
     from sb3_ext.base.agents import AgentSpec
     from sb3_ext.base.errors import NonFiniteError
+    from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCallback, PhaseTimerCallback
+    from sb3_ext.callbacks.resuming import resume
     from sb3_ext.common.evaluation import Evaluation, evaluate
     from sb3_ext.common.loading import load
     from sb3_ext.common.split_policy import SplitPolicy
@@ -19,30 +21,35 @@ __all__ = [
     "A2C",
     "PPO",
     "AgentSpec",
+    "CheckpointCallback",
     "DualA2C",
     "DualPPO",
+    "EpisodeStatsCallback",
+    "EvalCallback",
     "Evaluation",
     "NonFiniteError",
+    "PhaseTimerCallback",
     "SplitPolicy",
     "evaluate",
     "load",
     "make_vec_env",
+    "resume",
 ]
 
 # Imported on first use, so that `sb3-ext --help` does not wait for torch.
-_HOMES = {
-    "A2C": "algorithms.on_policy.a2c",
-    "PPO": "algorithms.on_policy.ppo",
-    "AgentSpec": "base.agents",
-    "DualA2C": "algorithms.on_policy.a2c",
-    "DualPPO": "algorithms.on_policy.ppo",
-    "Evaluation": "common.evaluation",
-    "NonFiniteError": "base.errors",
-    "SplitPolicy": "common.split_policy",
-    "evaluate": "common.evaluation",
-    "load": "common.loading",
-    "make_vec_env": "envs.factory",
+_MODULES = {
+    "algorithms.on_policy.a2c": ("A2C", "DualA2C"),
+    "algorithms.on_policy.ppo": ("PPO", "DualPPO"),
+    "base.agents": ("AgentSpec",),
+    "base.errors": ("NonFiniteError",),
+    "callbacks": ("CheckpointCallback", "EpisodeStatsCallback", "EvalCallback", "PhaseTimerCallback"),
+    "callbacks.resuming": ("resume",),
+    "common.evaluation": ("Evaluation", "evaluate"),
+    "common.loading": ("load",),
+    "common.split_policy": ("SplitPolicy",),
+    "envs.factory": ("make_vec_env",),
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:

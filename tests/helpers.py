@@ -1,3 +1,6 @@
+import csv
+import errno
+
 import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
@@ -57,3 +60,14 @@ class OnStep(BaseCallback):
 
     def _on_step(self):
         return self.function(self) is not False
+
+
+def disk_is_full(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def log_rows(path):
+    """The rows of a Monitor or progress file, without what depends on the clock."""
+    lines = [line for line in path.read_text().splitlines() if not line.startswith("#")]
+    clocks = ("t", "time/fps", "time/time_elapsed")
+    return [{key: value for key, value in row.items() if key not in clocks} for row in csv.DictReader(lines)]

@@ -96,8 +96,42 @@ def test_a_replaced_method_or_a_frozen_parameter_is_respected():
     assert th.equal(model.learn(16).policy.log_std, frozen)
 
 
+def test_sizes_that_do_not_fit_never_reach_the_kernels(tmp_path):
+    model = small_ppo()
+    model.policy.log_std.data = th.zeros(1)
+    assert model.learn(16).active_backend == "torch"
+
+    model = small_ppo()
+    model.policy.mlp_extractor.policy_net = th.nn.Sequential(th.nn.Linear(4, 3), th.nn.Tanh())
+    model.policy.optimizer = th.optim.Adam(model.policy.parameters())
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model.learn(16)
+
+    small_ppo().learn(16).save(tmp_path / "model")
+    with pytest.raises(ValueError, match="cannot reshape"):
+        PPO.load(tmp_path / "model", make_vec_env(NoiseEnv, 8), force_reset=False).learn(16, reset_num_timesteps=False)
+
+    with pytest.raises(ValueError, match="state is of 1 envs, not 4"):
+        make_vec_env(NoiseEnv, 4, normalize=True).load_state_dict(make_vec_env(NoiseEnv, normalize=True).state_dict())
+
+
+def test_a_learning_rate_that_is_not_finite_never_reaches_the_weights(backend):
+    model = small_ppo(learning_rate=lambda progress: 1e-3 if progress >= 0 else np.nan, backend=backend)
+    with pytest.raises(NonFiniteError, match="learning rate of the policy is nan after step 32"):
+        model.learn(20)
+    assert np.isfinite(weights(model)).all()
+
+
 def replace_optimizer(model, _):
     model.policy.optimizer = th.optim.RMSprop(model.policy.parameters(), eps=1e-3)
+    return model
+
+
+def train_the_actor_alone(model, _):
+    model.policy.optimizer.zero_grad()
+    for _ in range(30):
+        model.policy.action_net.bias.grad = th.ones(2)
+        model.policy.optimizer.step()
     return model
 
 
@@ -117,6 +151,7 @@ def change_activation(model, _):
         lambda model, donor: copy.deepcopy(model),
         replace_optimizer,
         change_activation,
+        train_the_actor_alone,
     ],
 )
 def test_whatever_rebinds_the_weights_the_next_update_matches_stock(change):

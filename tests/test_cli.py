@@ -49,9 +49,10 @@ def test_a_two_robot_run_has_the_zoos_layout_and_is_scored_per_agent(capsys):
     # The total is no multiple of the rollout, and the last rollout must still be saved.
     run = train("--algo dual_ppo --env test/TwoRobots-v0 -n 1e2 -params n_envs:2 -params n_steps:32 --env-kwargs length:4")
     assert run == Path("logs/dual_ppo/test-TwoRobots-v0_1")
-    files = {"0.monitor.csv", "1.monitor.csv", "test-TwoRobots-v0.zip"}
+    files = {"0.monitor.csv", "1.monitor.csv", "progress.csv", "evaluations.npz"}
+    files |= {"test-TwoRobots-v0.zip", "best_model.zip", "rl_model_128_steps.zip"}
     files |= {f"test-TwoRobots-v0/{name}" for name in ("args.yml", "command.txt", "config.yml", "vecnormalize.pkl")}
-    assert {str(path.relative_to(run)) for path in run.rglob("*.*")} == files
+    assert {str(path.relative_to(run)) for path in run.rglob("[!.]*.*")} == files
     assert yaml.safe_load((run / "test-TwoRobots-v0/config.yml").read_text())["n_steps"] == 32
     expected = evaluate(load(run / "test-TwoRobots-v0"), lambda: TwoRobots(4), 3, seed=7)
     assert scores(run, capsys, "--seed", "7") == {
@@ -130,6 +131,11 @@ def test_wrappers_callbacks_noise_and_her_are_built(capsys):
         ("train --env CartPole-v1 --algo sac", "only supports"),
         ("train --env Pendulum-v1 -params backend:tuned use_sde:true", "it uses gSDE"),
         ("train --env Hopper-v5 --algo dual_ppo -params agents:dict(a=dict(obs=':',action=[0]))", "belong to no agent"),
+        ("train --env Blackjack-v1", "not supported"),
+        ("train --env CartPole-v1 -params policy_kwargs:dict(net_arch=[-1])", "negative dimension"),
+        ("train --env CartPole-v1 -params normalize:dict(clip_obs='x')", "must be a number"),
+        ("train", "Pass --env"),
+        ("train --resume logs", "is not a run folder"),
         ("eval logs", "is not a run folder"),
     ],
 )

@@ -208,6 +208,7 @@ def test_an_agent_may_have_its_own_network_and_learning_rate(backend):
     [
         ({"lefty": {}}, "unknown agent 'lefty'. Did you mean 'left'"),
         ({"left": {"learning_rat": 1}}, "Did you mean 'learning_rate'"),
+        ({"left": {"policy_kwargs": {"use_sde": True}}}, "cannot set use_sde"),
     ],
 )
 def test_bad_overrides_are_refused(agent_kwargs, message):

@@ -4,12 +4,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
+from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from sb3_ext import A2C, DualA2C, evaluate, load, make_vec_env
 from sb3_ext.common.rng import rng_state
-from tests.envs import CLOCK_AGENTS, Clock, TwoRobots
+from tests.envs import CLOCK_AGENTS, TWO_AGENTS, Clock, NoiseEnv, TwoRobots, box
 from tests.helpers import assert_same
 
 
@@ -84,3 +85,31 @@ def test_bad_arguments_are_refused(pendulum_model):
         evaluate(pendulum_model, "Pendulum-v1", 0)
     with pytest.raises(ValueError, match="Observation spaces do not match"):
         evaluate(pendulum_model, "CartPole-v1")
+    with pytest.raises(ValueError, match="Action spaces do not match"):
+        evaluate(pendulum_model, NoiseEnv(box(3), box(2)))
+
+
+def test_wrappers_around_the_monitor_neither_stall_nor_scale_the_score():
+    model = DualA2C("MlpPolicy", Clock(), agents=TWO_AGENTS)
+    cut_short = make_vec_env(Clock, wrapper_class=lambda env: gym.wrappers.TimeLimit(env, 3))
+    assert evaluate(model, cut_short, 2).episode_rewards == [3, 3]
+    scaled = make_vec_env(Clock, wrapper_class=lambda env: gym.wrappers.TransformReward(env, lambda reward: 100 * reward))
+    assert evaluate(model, scaled, 2).agent_rewards == {"left": 5, "right": 5}
+
+
+def test_an_atari_score_is_a_whole_game_not_one_life():
+    env = make_vec_env("ALE/Breakout-v5", wrapper_class=AtariWrapper, wrapper_kwargs={"screen_size": 36})
+    result = evaluate(A2C("CnnPolicy", env), env, 1, seed=0, deterministic=False)
+    assert result.episode_infos[0]["lives"] == 0
+
+
+def test_training_goes_on_soundly_after_its_own_env_was_evaluated():
+    model = DualA2C("MlpPolicy", Clock(10), n_steps=8, agents=CLOCK_AGENTS).learn(16)
+    evaluate(model, model.env, 1)
+    model.learn(16, reset_num_timesteps=False)
+    assert model.state_dict()["own"]["collector"]["outcomes"]["recent_returns"]["a"] == [20, 20]
+
+
+def test_two_frame_stacks_both_come_with_the_model(tmp_path):
+    A2C("MlpPolicy", VecFrameStack(VecFrameStack(make_vec_env(Clock), 2), 3)).save(tmp_path / "model")
+    assert evaluate(load(tmp_path / "model"), Clock, 1).mean_reward == 5

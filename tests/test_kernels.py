@@ -222,7 +222,7 @@ def test_clipped_optimiser_steps_match_torch(kind, weight_decay):
         assert_close(clip_norm(gradient, 0.5), th.nn.utils.clip_grad_norm_([tensor], 0.5), 1e-6)
         optimizer.step()
         if kind == "adam":
-            adam_step(params, gradient, mean, square, steps, 0.01, 0.8, 0.99, 1e-5, weight_decay)
+            adam_step(params, gradient, mean, square, steps, np.array([30, 37]), 0.01, 0.8, 0.99, 1e-5, weight_decay)
         else:
             rmsprop_step(params, gradient, square, steps, 0.01, 0.99, 1e-5, weight_decay)
     assert_close(params, tensor, 1e-6)

@@ -1,6 +1,9 @@
 """One zip holds a whole model, and travels both ways between SB3 and us."""
 
+import importlib.metadata
 import io
+import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -9,12 +12,14 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ext import A2C, PPO, DualA2C, DualPPO, evaluate, load, make_vec_env
 from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
 from sb3_ext.common import plain_data
+from sb3_ext.common.model_file import MANIFEST, DamagedFileError, ModelFile
 from tests.envs import TwoRobots
-from tests.helpers import assert_same, weights
+from tests.helpers import assert_same, disk_is_full, weights
 
 
 @pytest.fixture
@@ -55,6 +60,87 @@ def test_an_env_with_statistics_of_its_own_keeps_them_with_a_warning(saved):
     mean = model.learn(64).env.obs_rms.mean
     with pytest.warns(UserWarning, match="other statistics"):
         assert PPO.load(path, model.env).env.obs_rms.mean is mean
+
+
+def test_statistics_that_the_user_set_or_newly_asks_for_are_left_alone(saved):
+    env = make_vec_env("Pendulum-v1", normalize=True)
+    env.obs_rms.mean += 1
+    with pytest.warns(UserWarning, match="other statistics"):
+        assert load(saved[1], env).env.obs_rms.mean.tolist() == [1, 1, 1]
+    assert not load(saved[1], make_vec_env("Pendulum-v1", normalize={"norm_obs": False})).env.norm_obs
+
+
+def rewrite_manifest(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    change(manifest := json.loads(members[MANIFEST]))
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in {**members, MANIFEST: json.dumps(manifest)}.items():
+            archive.writestr(name, content)
+
+
+def test_the_manifest_names_the_env_its_simulator_and_the_schedules(tmp_path):
+    PPO("MlpPolicy", "Hopper-v5", LinearSchedule(1e-3, 0, 1)).save(path := tmp_path / "model.zip")
+    load(path).save(path)
+    file = ModelFile.read(path)
+    assert (file.manifest["format"], file.manifest["env"]["id"], file.manifest["env"]["time limit"]) == (1, "Hopper-v5", 1000)
+    assert file.manifest["simulators"]["mujoco"] == importlib.metadata.version("mujoco")
+    assert file.manifest["schedules"] == {"learning_rate": {"start": 1e-3, "end": 0, "end_fraction": 1}, "clip_range": 0.2}
+    assert file.stock_data()["clip_range"] == 0.2
+    assert "lr_schedule" not in file.stock_data()
+
+
+def test_a_schedule_of_the_users_own_survives(tmp_path):
+    PPO("MlpPolicy", "CartPole-v1", lambda progress: progress**2, clip_range=lambda progress: progress / 2).save(
+        tmp_path / "model"
+    )
+    model = load(tmp_path / "model")
+    assert (model.lr_schedule(0.5), model.clip_range(0.5)) == (0.25, 0.25)
+
+
+def test_a_newer_format_is_refused_and_a_new_simulator_gives_a_warning(saved):
+    rewrite_manifest(saved[1], lambda manifest: manifest["simulators"].update(gymnasium="0.1"))
+    with pytest.warns(UserWarning, match="gymnasium was '0.1' and is now"):
+        load(saved[1])
+    rewrite_manifest(saved[1], lambda manifest: manifest.update(format=99))
+    with pytest.raises(ValueError, match=r"has format 99, but this sb3_ext reads up to format 1\. Upgrade"):
+        load(saved[1])
+
+
+def test_damage_anywhere_is_named_or_harmless(saved):
+    model, path = saved
+    content, rng = path.read_bytes(), np.random.default_rng(0)
+    n_named = 0
+    # The list of members is at the end.
+    for position in [*rng.integers(len(content), size=30), *rng.integers(len(content) - 600, len(content), size=60)]:
+        flipped = content[:position] + bytes([content[position] ^ 0x10]) + content[position + 1 :]
+        for damaged in (content[:position], flipped):
+            path.write_bytes(damaged)
+            try:
+                loaded = load(path, "Pendulum-v1")
+            except DamagedFileError as error:
+                assert "model.zip" in str(error)
+                n_named += 1
+            else:
+                assert_same(weights(loaded), weights(model))
+                assert_same(vars(loaded.env.obs_rms), vars(model.env.obs_rms))
+    assert n_named > 120
+
+
+def test_a_failed_write_leaves_the_old_file_whole(saved, monkeypatch):
+    model, path = saved
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", disk_is_full)
+    with pytest.raises(OSError, match=r"No space left on device\. Nothing was overwritten.*model\.zip"):
+        model.learn(64).save(path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+def test_a_model_saves_after_its_subprocesses_have_gone(tmp_path):
+    model = A2C("MlpPolicy", make_vec_env("CartPole-v1", vec_env_cls=SubprocVecEnv, normalize=True)).learn(10)
+    model.env.close()
+    model.save(tmp_path / "model")
+    assert_same(weights(load(tmp_path / "model")), weights(model))
 
 
 @pytest.mark.parametrize("cls", [PPO, A2C])

@@ -122,6 +122,12 @@ def test_an_agent_who_never_comes_is_left_alone(backend):
     assert evaluate(model, Shifts(shifts), 2).agent_rewards == {"host": 6}
 
 
+def test_renaming_agents_who_may_be_absent_is_refused():
+    agents = {name.upper(): spec for name, spec in PettingZooEnv(Shifts()).agent_specs.items()}
+    with pytest.raises(ValueError, match=r"\['late'\] are absent.*the env's own names"):
+        DualA2C("MlpPolicy", Shifts(), agents=agents).learn(10)
+
+
 def test_a_turn_based_env_is_refused():
     with pytest.raises(TypeError, match="parallel_env"):
         PettingZooEnv(simple_speaker_listener_v4.env())

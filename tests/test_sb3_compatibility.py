@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 import warnings
 
 import numpy as np
@@ -14,7 +15,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_ext import A2C, PPO, DualA2C, DualPPO, make_vec_env
 from tests.envs import TWO_AGENTS, Clock, NoiseEnv, box
@@ -120,6 +122,8 @@ def test_private_sb3_methods_have_the_signatures_that_we_rely_on():
         BaseAlgorithm._update_current_progress_remaining: "self num_timesteps total_timesteps",
         BaseAlgorithm._excluded_save_params: "self",
         BaseAlgorithm._get_policy_from_name: "self policy_name",
+        VecEnv._reset_seeds: "self",
+        _patch_env: "env",
         RolloutBuffer._get_samples: "self batch_inds env",
         ActorCriticPolicy._predict: "self observation deterministic",
         ActorCriticPolicy._get_constructor_parameters: "self",
@@ -155,6 +159,37 @@ def test_callbacks_see_stocks_locals_in_fresh_arrays(backend):
         np.testing.assert_array_equal([step["obs_tensor"] for step in steps], buffer.observations)
     ours, stock = ([(type(x := steps[0][name]), x.shape, x.dtype) for name in names] for steps in seen.values())
     assert ours == stock
+
+
+def test_a_callback_may_compute_the_advantages_again_from_its_locals(backend):
+    class Recompute(OnStep):
+        def _on_rollout_end(self):
+            buffer = self.locals["rollout_buffer"]
+            before = buffer.advantages.copy()
+            buffer.compute_returns_and_advantage(self.locals["values"], self.locals["dones"])
+            self.change = np.abs(buffer.advantages - before).max()
+
+    collect(stock_twin(PPO, box(4), box(2), backend, batch_size=16)[0], callback := Recompute())
+    assert callback.change < 1e-5
+    assert callback.locals["n_steps"] == 16
+
+
+def test_a_trained_model_can_be_pickled():
+    model = A2C("MlpPolicy", Clock()).learn(10)
+    twin = pickle.loads(pickle.dumps(model))
+    for each in (model, twin):
+        np.random.seed(0)
+        each.learn(10, reset_num_timesteps=False)
+    assert_same(weights(twin), weights(model))
+
+
+def test_set_env_does_not_reseed_the_env():
+    envs = [NoiseEnv(), NoiseEnv()]
+    for env in envs:
+        env.reset(seed=1)
+    model = A2C("MlpPolicy", NoiseEnv())
+    model.set_env(envs[0])
+    assert_same(model.env.reset()[0], envs[1].reset()[0])
 
 
 def test_a_callback_may_edit_the_rewards(backend):

@@ -139,6 +139,16 @@ def test_a_spec_that_does_not_fit_the_space_is_refused(observation_space, action
         DualPPO("MlpPolicy", NoiseEnv(observation_space, action_space), agents={"only": AgentSpec(*spec)})
 
 
+def test_a_wrapper_that_moves_the_published_indices_is_refused():
+    with pytest.raises(ValueError, match="divided 4 observations, but a wrapper around it"):
+        DualA2C("MlpPolicy", TimeFeatureWrapper(SplitAgents(TwoRobots(), TWO_AGENTS), max_steps=10))
+
+
+def test_looking_for_a_split_does_not_upset_a_strict_monitor():
+    env = make_vec_env(TwoRobots, monitor_kwargs={"allow_early_resets": False})
+    assert DualA2C("MlpPolicy", env).learn(10).num_timesteps == 10
+
+
 def test_a_missing_reward_key_stops_the_first_step():
     model = DualPPO("MlpPolicy", Clock(), agents={**CLOCK_AGENTS, "b": {**CLOCK_AGENTS["b"], "reward": "bee"}})
     with pytest.raises(ValueError, match=r"Agent 'b' takes its reward from info\['bee'\].*only \['a', 'b'.*reward=None"):

@@ -47,11 +47,11 @@ def algorithm_class(name: str, *, stock: bool = False) -> type["BaseAlgorithm"]:
     return getattr(import_module(packages[-1] if stock else packages[0]), class_name)
 
 
-def algorithm_name(cls: type) -> tuple[str, bool]:
-    """The name of ``cls`` or of its nearest parent in the table, and whether that is a stock class."""
+def algorithm_name(cls: type) -> tuple[str | None, bool]:
+    """The name of ``cls`` or of its nearest parent in the table, if any, and whether that is a stock class."""
     for parent in cls.__mro__:
         package = parent.__module__.partition(".")[0]
         for name, entry in ALGORITHMS.items():
             if entry.class_name == parent.__name__ and package in entry.packages:
                 return name, package != OURS
-    raise TypeError(f"{cls.__name__} does not derive from a known algorithm: {', '.join(ALGORITHMS)}.")
+    return None, True

@@ -22,7 +22,7 @@ def as_input_errors() -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ValueError, TypeError, AssertionError, ImportError, OSError, gymnasium.error.Error) as error:
+    except (ValueError, TypeError, AssertionError, RuntimeError, ImportError, OSError, gymnasium.error.Error) as error:
         raise InputError(str(error) or repr(error)) from error
 
 

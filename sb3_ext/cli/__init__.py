@@ -3,7 +3,9 @@
 import argparse
 import os
 import shlex
+import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from sb3_ext import __version__
@@ -14,7 +16,7 @@ _COMMANDS = {"train": train, "eval": evaluate, "enjoy": enjoy}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The status is 0 on success, 2 for bad input, and 1 if training diverged."""
+    """Run a command. The status is 0 on success, 2 for bad input, 1 if training failed, and 128 + n after signal n."""
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="sb3-ext", description="Train, score and watch RL agents, as with RL Zoo.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -28,10 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # As under `python -m`, a config may name modules in the working folder.
     try:
-        _COMMANDS[args.command].run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"sb3-ext: warning: {message}", file=sys.stderr)
+            return _COMMANDS[args.command].run(args) or 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except (InputError, NonFiniteError) as error:
         if getattr(args, "verbose", 0) >= 2:
             raise
         print(f"sb3-ext: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    return 0

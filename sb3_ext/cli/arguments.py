@@ -2,6 +2,10 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sb3_ext.zoo.playback import Playback
 
 
 def whole_number(text: str) -> int:
@@ -36,3 +40,16 @@ def add_playback_arguments(parser: argparse.ArgumentParser, default_episodes: in
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--deterministic", action="store_true", help="take the likeliest action (the default)")
     mode.add_argument("--stochastic", action="store_true", help="sample actions")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--load-best", action="store_true", help="play the model that evaluated best, not the final one")
+    model.add_argument("--load-checkpoint", type=whole_number, metavar="STEPS", help="play the checkpoint after so many steps")
+
+
+def playback_from(args: argparse.Namespace) -> "Playback":
+    """What those flags say."""
+    from sb3_ext.zoo.playback import Playback
+    from sb3_ext.zoo.run_folder import RunFolder
+
+    return Playback(
+        RunFolder.open(args.run), args.episodes, args.seed, not args.stochastic, args.load_best, args.load_checkpoint
+    )

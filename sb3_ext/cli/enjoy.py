@@ -1,4 +1,4 @@
-"""Watch the final model of a run, or film it."""
+"""Watch the model of a run, or film it."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from sb3_ext.base.errors import InputError
-from sb3_ext.cli.arguments import add_playback_arguments
+from sb3_ext.cli.arguments import add_playback_arguments, playback_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +23,7 @@ def run(args: argparse.Namespace) -> None:
         os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo reads this when it is imported.
 
     from sb3_ext.zoo.playback import film, show
-    from sb3_ext.zoo.run_folder import RunFolder
 
-    playback = (RunFolder.open(args.run), args.episodes, args.seed, not args.stochastic)
-    result = show(*playback) if args.video is None else film(*playback, args.video)
+    playback = playback_from(args)
+    result = show(playback) if args.video is None else film(playback, args.video)
     print(f"Mean return {result.mean_reward:.2f}" + ("" if args.video is None else f", filmed in {args.video}"))

@@ -1,11 +1,11 @@
-"""Score the final model of a run on raw returns."""
+"""Score the model of a run on raw returns."""
 
 import argparse
 import json
 import sys
 from contextlib import redirect_stdout
 
-from sb3_ext.cli.arguments import add_playback_arguments
+from sb3_ext.cli.arguments import add_playback_arguments, playback_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,10 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Play the episodes, and print the results."""
     from sb3_ext.zoo.playback import score
-    from sb3_ext.zoo.run_folder import RunFolder
 
     with redirect_stdout(sys.stderr):  # Envs and models print too.
-        results = score(RunFolder.open(args.run), args.episodes, args.seed, not args.stochastic)
+        results = score(playback_from(args))
     if args.json:
         print(json.dumps(results))
         return

@@ -1,5 +1,6 @@
 """Scoring a model on raw returns."""
 
+import inspect
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,8 +9,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.model_file import model_preprocessing
 from sb3_ext.common.rng import borrowed_rng
@@ -78,12 +78,18 @@ def evaluate(
     if n_episodes < 1:
         raise ValueError(f"n_episodes must be at least 1, not {n_episodes}.")
     with ExitStack() as stack:
-        stack.enter_context(borrowed_rng(secrets.randbits(32) if seed is None else seed))
+        stack.enter_context(borrowed_rng(secrets.randbits(32) if seed is None else seed, model.action_space))
         vec_env = as_vec_env(env, n_envs=min(n_episodes, MAX_EVALUATION_ENVS))
         if isinstance(env, str) or callable(env):
             stack.callback(vec_env.close)
         if seed is not None:
             vec_env.seed(seed)
+        if vec_env.action_space.shape != model.action_space.shape:
+            raise ValueError(
+                f"Action spaces do not match: {model.action_space} != {vec_env.action_space}. Pass the model's env."
+            )
+        if model.env is not None and vec_env.unwrapped is model.env.unwrapped:
+            model._last_obs = None  # Its episodes are gone, so the next learn() must reset it.
         vec_env = stack.enter_context(for_evaluation(vec_env, model_preprocessing(model)))
         return _play(model, vec_env, n_episodes, deterministic, on_step)
 
@@ -91,8 +97,7 @@ def evaluate(
 def _play(
     model: BaseAlgorithm, env: VecEnv, n_episodes: int, deterministic: bool, on_step: Callable[[VecEnv], None] | None
 ) -> Evaluation:
-    # A Monitor sees whole episodes and raw rewards, also where wrappers clip rewards or end an episode with each life.
-    is_monitored = is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]
+    takes_masks = "action_masks" in inspect.signature(model.predict).parameters and env.has_attr("action_masks")
     quotas = np.array([(n_episodes + index) // env.num_envs for index in range(env.num_envs)])
     returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
     team = Team(model.policy.split.specs) if isinstance(model.policy, SplitPolicy) else None
@@ -103,14 +108,19 @@ def _play(
     while quotas.any():
         if on_step is not None:
             on_step(env)
-        actions, state = model.predict(obs, state, dones, deterministic)  # type: ignore[arg-type]
+        masks = {"action_masks": np.stack(env.env_method("action_masks"))} if takes_masks else {}
+        actions, state = model.predict(obs, state, dones, deterministic, **masks)  # type: ignore[arg-type]
         obs, rewards, dones, infos = env.step(actions)
         agent_returns = {} if team is None else team.step(env, rewards, dones, infos).finished
         returns += rewards
         lengths += 1
         for index in np.flatnonzero(dones).tolist():
-            episode = infos[index].get("episode") if is_monitored else {"r": returns[index], "l": lengths[index]}
-            if episode is not None and quotas[index] > 0:
+            # A Monitor sees raw rewards and whole Atari games, where wrappers clip rewards and end an episode with each life.
+            episode = infos[index].get("episode", {"r": returns[index], "l": lengths[index]})
+            is_only_a_life = (
+                "episode" not in infos[index] and infos[index].get("lives") and not infos[index].get("TimeLimit.truncated")
+            )
+            if quotas[index] > 0 and not is_only_a_life:
                 quotas[index] -= 1
                 result.episode_rewards.append(float(episode["r"]))
                 result.episode_lengths.append(int(episode["l"]))

@@ -7,7 +7,9 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.base.algorithms import algorithm_class
-from sb3_ext.common.model_file import SAVED_PREPROCESSING, ModelFile, ZipPath
+from sb3_ext.common.model_file import ENV_ENTRIES, SAVED_ENV, ModelFile, ZipPath
+from sb3_ext.common.schedules import schedules_from_plain
+from sb3_ext.common.versions import warn_of_new_versions
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.preprocessing import for_training
 
@@ -37,19 +39,22 @@ def load(path: ZipPath, env: Any = None, device: th.device | str = "auto", **kwa
     :param kwargs: As in SB3's ``load``.
     """
     file = ModelFile.read(path)
-    name = file.manifest.get("algorithm") or _recognise(file)
+    if (name := file.manifest["algorithm"] if file.manifest else _recognise(file)) is None:
+        raise ValueError(f"{file.name} holds none of the algorithms that sb3_ext knows. Load it with its own class's load().")
     return restore_model(algorithm_class(name, stock=file.manifest.get("stock", False)), file, env, device=device, **kwargs)
 
 
-def _recognise(file: ModelFile) -> str:
+def _recognise(file: ModelFile) -> str | None:
     data = file.stock_data()
     if "RecurrentActorCritic" in str(data.get("policy_class")):
         return "ppo_lstm"  # Only the description of its policy tells it from PPO.
+    if "MaskableActorCritic" in str(data.get("policy_class")):
+        return None
     for attributes, name in _TELLTALE_ATTRIBUTES.items():
         if all(attribute in data for attribute in attributes.split()):
             # DDPG is TD3 with one setting of its options.
             return "ddpg" if name == "td3" and data["policy_delay"] == 1 and data["target_noise_clip"] == 0 else name
-    raise ValueError(f"Cannot tell which algorithm wrote {file.name}. Load it with that algorithm's own load().")
+    return None
 
 
 def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) -> Model:
@@ -59,11 +64,17 @@ def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) ->
     if ("agents" in options) != ("agents" in getattr(cls, "_option_names", ())):
         holds = "one policy for each agent" if "agents" in options else "a single policy"
         raise ValueError(f"{file.name} holds {holds}, which {cls.__name__} cannot load. Use sb3_ext.load(path).")
+    if "agents" in kwargs and list(kwargs["agents"]) != list(options.get("agents", ())):
+        raise ValueError(
+            f"{file.name} holds the agents {list(options.get('agents', ()))}. Keep their names, or leave out agents=."
+        )
+    warn_of_new_versions(file.name, manifest.get("simulators", {}), "The env may behave differently.")
     if env is not None:
         env = for_training(as_vec_env(env), preprocessing)
+    kwargs["custom_objects"] = {**schedules_from_plain(manifest.get("schedules", {})), **(kwargs.get("custom_objects") or {})}
     model = BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **{**options, **kwargs})  # type: ignore[attr-defined]
-    if env is None and preprocessing:
-        setattr(model, SAVED_PREPROCESSING, preprocessing)
+    if env is None and manifest:
+        setattr(model, SAVED_ENV, {entry: manifest[entry] for entry in ENV_ENTRIES})
     if manifest.get("state"):
         model._load_own_state(manifest["state"])
     return model

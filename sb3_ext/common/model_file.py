@@ -1,8 +1,10 @@
 """The model zip: SB3's members as SB3 writes them, and beside them a manifest of plain data."""
 
+import copy
 import io
 import json
 import os
+import warnings
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,39 +15,78 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import open_path
 
 from sb3_ext.base.algorithms import algorithm_name
+from sb3_ext.base.errors import InputError
 from sb3_ext.common import plain_data
 from sb3_ext.common.atomic import write_atomically
+from sb3_ext.common.schedules import plain_schedules, unwrapped_schedules
+from sb3_ext.common.versions import LIBRARIES, simulator_versions, versions_of
 from sb3_ext.envs.preprocessing import Preprocessing, preprocessing_of
+from sb3_ext.envs.restoring import describe_env
 
 FORMAT_VERSION = 1
 MANIFEST, ARRAYS = "sb3_ext/manifest.json", "sb3_ext/arrays.npz"
-SAVED_PREPROCESSING = "_saved_preprocessing"
-"""The attribute in which a model keeps its file's preprocessing while it has no env."""
+SAVED_ENV = "_saved_env"
+"""The attribute in which a model keeps what its file says of its env, while it has none."""
+ENV_ENTRIES = ("preprocessing", "env", "simulators")
 
 ZipPath = str | os.PathLike[str] | io.BufferedIOBase
 
 
+class DamagedFileError(ValueError):
+    """A file is not as it was written."""
+
+
 def model_preprocessing(model: BaseAlgorithm) -> Preprocessing:
     """What the model's observations go through: its env's wrappers now, or else those in its file."""
-    return getattr(model, SAVED_PREPROCESSING, {}) if model.env is None else preprocessing_of(model.env)
+    return getattr(model, SAVED_ENV, {}).get("preprocessing", {}) if model.env is None else preprocessing_of(model.env)
+
+
+def _env_entries(model: BaseAlgorithm) -> dict[str, Any]:
+    if model.env is None:
+        return getattr(model, SAVED_ENV, {entry: {} for entry in ENV_ENTRIES})
+    description = describe_env(model.env)
+    if "NormalizeObservation" in description.get("wrappers", ()):
+        warnings.warn(
+            "The statistics of Gymnasium's NormalizeObservation are not saved with a model. Use normalize=True instead.",
+            stacklevel=1,
+        )
+    simulators = simulator_versions(description.get("package"))
+    return {"preprocessing": preprocessing_of(model.env), "env": description, "simulators": simulators}
 
 
 def save_model(
-    model: BaseAlgorithm, path: ZipPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    model: BaseAlgorithm,
+    path: ZipPath,
+    exclude: Iterable[str] | None = None,
+    include: Iterable[str] | None = None,
+    *,
+    training: dict[str, Any] | None = None,
 ) -> None:
-    """Write any SB3 model, ours or not, to one complete zip. The arguments are those of SB3's ``save``."""
+    """Write any SB3 model, ours or not, to one complete zip. The arguments are those of SB3's ``save``.
+
+    :param training: The state of the run, which makes the file a checkpoint.
+    """
     name, is_stock = algorithm_name(type(model))
+    exclude, schedules = set(exclude or ()), unwrapped_schedules(model)
     manifest = {
         "format": FORMAT_VERSION,
         "algorithm": name,
         "stock": is_stock,
+        "class": type(model).__name__,
+        "versions": versions_of(LIBRARIES),
         "options": getattr(model, "_options", dict)(),
-        "preprocessing": model_preprocessing(model),
+        "schedules": plain_schedules({key: value for key, value in schedules.items() if key not in exclude}),
+        **_env_entries(model),
         "state": getattr(model, "_own_state", dict)(),
+        "training": training,
     }
+    # SB3's load() wraps the schedules again.
+    stand_in = copy.copy(model)
+    vars(stand_in).update(schedules)
     content = io.BytesIO()
-    BaseAlgorithm.save(model, content, [*(exclude or ()), SAVED_PREPROCESSING], include)
+    BaseAlgorithm.save(stand_in, content, [*exclude, SAVED_ENV, "lr_schedule"], include)
     with zipfile.ZipFile(content, "a") as archive:
+        manifest["members"] = archive.namelist()
         for member, encoded in zip((MANIFEST, ARRAYS), plain_data.encode(manifest), strict=True):
             archive.writestr(member, encoded)
     if isinstance(path, (str, os.PathLike)):
@@ -77,9 +118,11 @@ class ModelFile:
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
                 if (member := archive.testzip()) is not None:
                     raise zipfile.BadZipFile(f"{member} fails its checksum")
-                return cls(name, content, _read_manifest(name, archive))
-        except (zipfile.BadZipFile, EOFError, KeyError) as error:
-            raise ValueError(
+                return cls(name, content, _read_manifest(name, archive, content))
+        except InputError:
+            raise
+        except Exception as error:  # What zipfile raises depends on which bytes are wrong.
+            raise DamagedFileError(
                 f"Error: the file {name} wasn't a zip-file, or is truncated or damaged ({error}). Use another copy."
             ) from error
 
@@ -89,14 +132,20 @@ class ModelFile:
             return json.loads(archive.read("data"))
 
 
-def _read_manifest(name: str, archive: zipfile.ZipFile) -> dict[str, Any]:
+def _read_manifest(name: str, archive: zipfile.ZipFile, content: bytes) -> dict[str, Any]:
+    if MANIFEST not in archive.namelist() and MANIFEST.encode() in content:
+        raise zipfile.BadZipFile(f"{MANIFEST} is missing")
     if "data" not in archive.namelist():
-        raise ValueError(f"{name} is a zip file, but holds no SB3 model. Pass a file that model.save() wrote.")
+        # A file that was cut short can pass for one of the zips that torch stores inside it.
+        raise zipfile.BadZipFile("it holds no SB3 model")
     if MANIFEST not in archive.namelist():
         return {}
     text = archive.read(MANIFEST)
     if (version := json.loads(text)["format"]) > FORMAT_VERSION:
-        raise ValueError(
+        raise InputError(
             f"{name} has format {version}, but this sb3_ext reads up to format {FORMAT_VERSION}. Upgrade sb3_ext."
         )
-    return plain_data.decode(text, archive.read(ARRAYS))
+    manifest = plain_data.decode(text, archive.read(ARRAYS))
+    if missing := set(manifest["members"]) - set(archive.namelist()):  # Checksums do not cover the list of members.
+        raise zipfile.BadZipFile(f"{min(missing)} is missing")
+    return manifest

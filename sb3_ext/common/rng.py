@@ -7,13 +7,21 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.utils import set_random_seed
 
 
-def rng_state() -> dict[str, Any]:
-    """The state of every global generator, as plain data."""
+def _space_generators(space: spaces.Space | None) -> list[np.random.Generator]:
+    if isinstance(space, spaces.Dict):
+        return [generator for member in space.values() for generator in _space_generators(member)]
+    return [] if space is None else [space.np_random]
+
+
+def rng_state(action_space: spaces.Space | None = None) -> dict[str, Any]:
+    """The state of every global generator, and of a model's action space, as plain data."""
     version, words, gaussian = random.getstate()
     return {
+        "action_space": [generator.bit_generator.state for generator in _space_generators(action_space)],
         "python": (version, np.array(words), gaussian),
         "numpy": np.random.get_state(legacy=False),
         "torch": th.get_rng_state().numpy(),
@@ -21,8 +29,10 @@ def rng_state() -> dict[str, Any]:
     }
 
 
-def set_rng_state(state: dict[str, Any]) -> None:
+def set_rng_state(state: dict[str, Any], action_space: spaces.Space | None = None) -> None:
     """The inverse of ``rng_state``."""
+    for generator, generator_state in zip(_space_generators(action_space), state["action_space"], strict=True):
+        generator.bit_generator.state = generator_state
     version, words, gaussian = state["python"]
     random.setstate((version, tuple(words.tolist()), gaussian))
     np.random.set_state(state["numpy"])
@@ -32,11 +42,13 @@ def set_rng_state(state: dict[str, Any]) -> None:
 
 
 @contextmanager
-def borrowed_rng(seed: int) -> Iterator[None]:
-    """Seed the global generators for a block, and leave them as they were."""
-    before = rng_state()
+def borrowed_rng(seed: int, action_space: spaces.Space) -> Iterator[None]:
+    """Seed the generators for a block, and leave them as they were."""
+    before = rng_state(action_space)
     try:
         set_random_seed(seed)
+        for generator in _space_generators(action_space):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
         yield
     finally:
-        set_rng_state(before)
+        set_rng_state(before, action_space)

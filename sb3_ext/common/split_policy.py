@@ -1,6 +1,7 @@
 """One stock SB3 policy for each agent, behind the interface of a single policy."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -27,7 +28,11 @@ def env_action_map(policy: BasePolicy, n_envs: int) -> Callable[[np.ndarray], np
         return policy.unscale_action
     # On a few numbers, np.clip and broadcasting each take longer than the arithmetic.
     low, high = (np.repeat(bound[None], n_envs, axis=0) for bound in (space.low, space.high))
-    return lambda actions: np.minimum(np.maximum(actions, low), high)
+    return partial(_clip, low, high)
+
+
+def _clip(low: np.ndarray, high: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(actions, low), high)
 
 
 def _class_for(policy_class: type[ActorCriticPolicy], space: spaces.Space) -> type[ActorCriticPolicy]:

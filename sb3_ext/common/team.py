@@ -31,6 +31,7 @@ class Team:
     """Where an agent's next step begins an episode, ``(n_agents, n_envs)`` like the arrays below."""
     _present: np.ndarray
     _took_part: np.ndarray
+    _missed_steps: np.ndarray
     _returns: np.ndarray
     _nowhere: np.ndarray
     _all_present: bool
@@ -44,11 +45,16 @@ class Team:
         self._begin(self._presence([], np.ones(env.num_envs, dtype=bool), env))
 
     def _begin(self, present: np.ndarray) -> None:
-        starts, returns = np.ones_like(present), np.zeros(present.shape)
-        self.load_state_dict({"present": present, "took_part": present, "starts": starts, "returns": returns})
+        flags = {"present": present, "took_part": present, "missed_steps": ~present, "starts": np.ones_like(present)}
+        self.load_state_dict({**flags, "returns": np.zeros(present.shape)})
 
     def _presence(self, infos: Sequence[dict[str, Any]], dones: np.ndarray, env: VecEnv) -> np.ndarray:
         absent = absent_agents(infos, dones, env.unwrapped.reset_infos)
+        if strangers := {agent for agents in absent for agent in agents} - self._reward_keys.keys():
+            raise InputError(
+                f"The env says that {sorted(strangers)} are absent, but the model's agents are {list(self._reward_keys)}. "
+                "Give the agents the env's own names, or leave out agents=."
+            )
         return np.array([[name not in agents for agents in absent] for name in self._reward_keys])
 
     def step(self, env: VecEnv, shared_rewards: np.ndarray, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> TeamStep:
@@ -67,15 +73,21 @@ class Team:
         next_present = self._presence(infos, dones, env)
         left = np.array([[name in info.get(ENDED_KEY, ()) for info in infos] for name in self._reward_keys])
         self.starts = dones | left | ~self._present | ~next_present
-        finished = {index: self._close_episode(index) for index in dones.nonzero()[0].tolist()}
+        finished = {index: self._close_episode(index, infos[index]) for index in dones.nonzero()[0].tolist()}
         self._present, self._all_present = next_present, bool(next_present.all())
         self._took_part |= next_present
+        self._missed_steps |= ~next_present
         return TeamStep(rewards, present, self.starts, finished)
 
-    def _close_episode(self, env: int) -> dict[str, float]:
-        accounts = zip(self._reward_keys, self._returns[:, env].tolist(), self._took_part[:, env], strict=True)
-        returns = {name: total for name, total, took_part in accounts if took_part}
-        self._returns[:, env], self._took_part[:, env] = 0.0, False
+    def _close_episode(self, env: int, info: dict[str, Any]) -> dict[str, float]:
+        returns = {}
+        for agent, (name, key) in enumerate(self._reward_keys.items()):
+            # The Monitor saw the shared reward before any wrapper changed it.
+            if key is None and "episode" in info and not self._missed_steps[agent, env]:
+                returns[name] = float(info["episode"]["r"])
+            elif self._took_part[agent, env]:
+                returns[name] = float(self._returns[agent, env])
+        self._returns[:, env], self._took_part[:, env], self._missed_steps[:, env] = 0.0, False, False
         return returns
 
     @staticmethod
@@ -97,13 +109,14 @@ class Team:
 
     def state_dict(self) -> dict[str, Any]:
         """The episodes under way."""
-        state = {"present": self._present, "took_part": self._took_part, "starts": self.starts, "returns": self._returns}
-        return {name: array.copy() for name, array in state.items()}
+        flags = {"present": self._present, "took_part": self._took_part, "missed_steps": self._missed_steps}
+        return {name: array.copy() for name, array in {**flags, "starts": self.starts, "returns": self._returns}.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
         self._present = state["present"].copy()
         self._took_part = state["took_part"].copy()
+        self._missed_steps = state["missed_steps"].copy()
         self._returns = state["returns"].copy()
         self.starts = state["starts"].copy()
         self._all_present = bool(self._present.all())

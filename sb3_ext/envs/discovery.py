@@ -1,33 +1,36 @@
 """Finding out from an env who its agents are."""
 
 import copy
+import math
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_ext.base.agents import Agents, AgentSpec
 from sb3_ext.base.parts import flat_size
+from sb3_ext.envs.preprocessing import wrappers_of
 
 _CURE = "Correct the lengths, remove any wrapper that changes the spaces, or pass agents= to give the split yourself."
 
 
 def count_frames(env: VecEnv) -> int:
     """How many frames ``env`` stacks into a flat observation."""
-    n_frames = 1
-    while isinstance(env, VecEnvWrapper):
-        if isinstance(env, VecFrameStack):
-            n_frames *= env.stacked_obs.n_stack
-        env = env.venv
-    return n_frames
+    return math.prod(each.stacked_obs.n_stack for each in wrappers_of(env) if isinstance(each, VecFrameStack))
 
 
 def discover_agents(env: VecEnv) -> Agents | None:
     """The split that ``env`` publishes as ``agent_specs`` or in its ``info``, if any. The latter costs one step."""
-    if env.has_attr("agent_specs"):
-        return env.get_attr("agent_specs", 0)[0]
     observation_size, action_size = flat_size(env.observation_space), flat_size(env.action_space)
+    if env.has_attr("agent_specs"):
+        divided_size = env.get_attr("divided_observation_size", 0)[0] if env.has_attr("divided_observation_size") else None
+        if divided_size is not None and observation_size != divided_size * count_frames(env):
+            raise ValueError(
+                f"SplitAgents divided {divided_size} observations, but a wrapper around it has changed them to "
+                f"{env.observation_space}. Make SplitAgents the outer wrapper, or pass agents= for the new observations."
+            )
+        return env.get_attr("agent_specs", 0)[0]
     info = _probe(env.unwrapped)
     if not {"dual_robots", "obs_robot_len", "action_robot_len"} & info.keys():
         return None
@@ -44,6 +47,8 @@ def _probe(env: VecEnv) -> dict[str, Any]:
     space.seed(0)
     env.reset()
     info = env.step(np.array([space.sample() for _ in range(env.num_envs)]))[3][0]
+    if env.has_attr("allow_early_resets"):
+        env.env_method("set_wrapper_attr", "needs_reset", True)  # A strict Monitor would refuse the next reset.
     env._seeds, env._options = queued  # They are meant for the reset that starts training.
     return info
 

@@ -1,19 +1,25 @@
 """``make_vec_env``."""
 
+import os
+import secrets
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
-from stable_baselines3.common import env_util
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_ext.envs.catalog import env_constructor
 from sb3_ext.envs.lean_vec_env import LeanDummyVecEnv
+from sb3_ext.envs.monitor import PatientMonitor
 from sb3_ext.envs.normalization import LeanVecNormalize
 from sb3_ext.envs.pettingzoo_env import PettingZooEnv
+from sb3_ext.envs.recorder import EpisodeRecorder
 
 
 def make_vec_env(
@@ -42,19 +48,23 @@ def make_vec_env(
         raise ValueError(f"n_envs must be at least 1, not {n_envs}.")
     if not isinstance(env_id, str) and not callable(env_id):
         raise TypeError(f"env_id must be an id or a function that returns a new env, not {env_id!r}. Try `lambda: MyEnv()`.")
-    env = env_util.make_vec_env(
-        partial(_build, env_constructor(env_id) if isinstance(env_id, str) else env_id),
-        n_envs=n_envs,
-        seed=seed,
-        start_index=start_index,
-        monitor_dir=monitor_dir,
-        wrapper_class=wrapper_class,
-        env_kwargs=env_kwargs,
-        vec_env_cls=vec_env_cls or LeanDummyVecEnv,
-        vec_env_kwargs=vec_env_kwargs,
-        monitor_kwargs=monitor_kwargs,
-        wrapper_kwargs=wrapper_kwargs,
-    )
+    constructor = partial(env_constructor(env_id) if isinstance(env_id, str) else env_id, **(env_kwargs or {}))
+    vec_env_class = vec_env_cls or LeanDummyVecEnv
+    # Envs in other processes cannot be given a recorder later, and there its cost does not show.
+    is_remote = isinstance(vec_env_class, type) and issubclass(vec_env_class, SubprocVecEnv)
+
+    def build(rank: int) -> gym.Env:
+        env = _as_gymnasium(constructor())
+        if seed is not None:
+            env.action_space.seed(seed + rank)
+        file = None if monitor_dir is None else os.path.join(monitor_dir, f"{rank}.{Monitor.EXT}")
+        env = PatientMonitor(env, file, **(monitor_kwargs or {}))
+        if wrapper_class is not None:
+            env = wrapper_class(env, **(wrapper_kwargs or {}))
+        return EpisodeRecorder(env) if is_remote else env
+
+    env = vec_env_class([partial(build, start_index + index) for index in range(n_envs)], **(vec_env_kwargs or {}))
+    env.seed(seed)
     if isinstance(normalize, Mapping):
         return normalized(env, **normalize)
     return normalized(env) if normalize else env
@@ -73,12 +83,12 @@ def as_vec_env(env: Any, n_envs: int = 1) -> VecEnv:
     if isinstance(env, VecEnv):
         return env
     if isinstance(env, str) or callable(env):
-        return make_vec_env(env, n_envs)
-    if isinstance(env, gym.Env) and env_util.is_wrapped(env, env_util.Monitor):
-        return LeanDummyVecEnv([lambda: env])
-    return make_vec_env(lambda: env)
+        return make_vec_env(
+            env, n_envs, seed=secrets.randbits(31)
+        )  # Without a seed, SB3 would draw from the global generator.
+    single = _as_gymnasium(env)
+    return LeanDummyVecEnv([lambda: single if is_wrapped(single, Monitor) else Monitor(single)])
 
 
-def _build(constructor: Callable[..., Any], /, **kwargs: Any) -> Any:
-    env = constructor(**kwargs)
-    return PettingZooEnv(env) if not isinstance(env, gym.Env) and hasattr(env, "possible_agents") else env
+def _as_gymnasium(env: Any) -> gym.Env:
+    return PettingZooEnv(env) if not isinstance(env, gym.Env) and hasattr(env, "possible_agents") else _patch_env(env)

@@ -34,6 +34,7 @@ class LeanDummyVecEnv(DummyVecEnv):
 
     def reset(self) -> VecEnvObs:
         _stop_mujoco_profiler()
+        self.reset_seeds = list(self._seeds)  # For a recorder that is added afterwards.
         return super().reset()
 
     def step_wait(self) -> VecEnvStepReturn:

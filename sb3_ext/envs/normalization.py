@@ -1,6 +1,7 @@
 """A ``VecNormalize`` on compiled kernels, and the state of any ``VecNormalize`` as plain data."""
 
 from collections.abc import Collection
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -47,10 +48,26 @@ def set_statistics(normalizer: VecNormalize, statistics: dict[str, Any]) -> None
         normalizer.obs_rms = moments_from_state(statistics["obs"])  # type: ignore[assignment]
 
 
+def normalizer_state(normalizer: VecNormalize) -> dict[str, Any]:
+    """The statistics, and what a ``VecNormalize`` remembers of the episodes under way."""
+    episodes = {name: deepcopy(vars(normalizer).get(name)) for name in ("returns", "old_obs", "old_reward")}
+    return {"statistics": statistics_of(normalizer), **episodes}
+
+
+def load_normalizer_state(normalizer: VecNormalize, state: dict[str, Any]) -> None:
+    """The inverse of ``normalizer_state``."""
+    if len(state["returns"]) != normalizer.num_envs:
+        raise ValueError(f"The state is of {len(state['returns'])} envs, not {normalizer.num_envs}. Build as many as it had.")
+    set_statistics(normalizer, state["statistics"])
+    vars(normalizer).update({name: deepcopy(value) for name, value in state.items() if name != "statistics"})
+
+
 def scale_rewards(
     rewards: np.ndarray, ended: np.ndarray, returns: np.ndarray, moments: RunningMeanStd, settings: VecNormalize
 ) -> np.ndarray:
     """Scale one step's rewards as ``settings`` would, advancing the discounted ``returns`` and their ``moments``."""
+    if not len(rewards) == len(ended) == len(returns):
+        raise ValueError(f"Got the rewards of {len(rewards)} envs, but kept the returns of {len(returns)}. Reset the env.")
     scaled = np.empty(len(rewards), np.float32)
     mean, var, moments.count = normalize_rewards(
         rewards.astype(np.float64),
@@ -112,7 +129,7 @@ class LeanVecNormalize(VecNormalize):
 
     def _standardise(self, batch: np.ndarray, moments: RunningMeanStd, update: bool) -> np.ndarray:
         shape = batch.shape
-        if shape[1:] != moments.mean.shape:
+        if not shape[1:] == moments.mean.shape == moments.var.shape:
             raise ValueError(f"The statistics are for observations of shape {moments.mean.shape}, not {shape[1:]}.")
         # New arrays, as in SB3: whoever kept the old ones must not see them change.
         mean, var = moments.mean.astype(np.float64, "C"), moments.var.astype(np.float64, "C")
@@ -128,12 +145,11 @@ class LeanVecNormalize(VecNormalize):
 
     def state_dict(self) -> dict[str, Any]:
         """The statistics, and the discounted returns of the episodes under way."""
-        return {"statistics": statistics_of(self), "returns": self.returns.copy()}
+        return normalizer_state(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
-        set_statistics(self, state["statistics"])
-        self.returns = state["returns"].copy()
+        load_normalizer_state(self, state)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (VecNormalize,), self.__getstate__()

@@ -13,7 +13,6 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
     VecTransposeImage,
     unwrap_vec_normalize,
-    unwrap_vec_wrapper,
 )
 
 from sb3_ext.envs.normalization import SETTINGS, LeanVecNormalize, set_statistics, statistics_of
@@ -22,25 +21,40 @@ Preprocessing = dict[str, dict[str, Any]]
 """For each wrapper, innermost first: its arguments, and for ``normalize`` also its ``statistics``."""
 
 _WRAPPERS: dict[str, type[VecEnvWrapper]] = {
-    "normalize": VecNormalize,
+    "normalize": LeanVecNormalize,
     "frame_stack": VecFrameStack,
     "transpose": VecTransposeImage,
 }
 
 
-def preprocessing_of(env: VecEnv) -> Preprocessing:
-    """Describe the wrappers of ``env`` as they are now."""
-    steps: Preprocessing = {}
+def wrappers_of(env: VecEnv) -> Iterator[VecEnvWrapper]:
+    """The wrappers of a VecEnv, outermost first."""
     while isinstance(env, VecEnvWrapper):
-        if isinstance(env, VecNormalize):
-            settings = {name: getattr(env, name) for name in ("training", *SETTINGS)}
-            steps["normalize"] = {**settings, "statistics": statistics_of(env)}
-        elif isinstance(env, VecFrameStack):
-            steps["frame_stack"] = {"n_stack": env.stacked_obs.n_stack, "channels_order": _channels_order(env.stacked_obs)}
-        elif isinstance(env, VecTransposeImage):
-            steps["transpose"] = {"skip": env.skip}
+        yield env
         env = env.venv
-    return dict(reversed(steps.items()))
+
+
+def preprocessing_of(env: VecEnv) -> Preprocessing:
+    """Describe the wrappers of ``env`` as they are now. A second one of a kind gets a ``+`` after its name."""
+    steps: Preprocessing = {}
+    for wrapper in reversed(list(wrappers_of(env))):
+        if isinstance(wrapper, VecNormalize):
+            settings = {name: getattr(wrapper, name) for name in ("training", *SETTINGS)}
+            kind, step = "normalize", {**settings, "statistics": statistics_of(wrapper)}
+        elif isinstance(wrapper, VecFrameStack):
+            stack = wrapper.stacked_obs
+            kind, step = "frame_stack", {"n_stack": stack.n_stack, "channels_order": _channels_order(stack)}
+        elif isinstance(wrapper, VecTransposeImage):
+            kind, step = "transpose", {"skip": wrapper.skip}
+        else:
+            continue
+        steps[kind + "+" * sum(name.startswith(kind) for name in steps)] = step
+    return steps
+
+
+def settings_of(step: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper's arguments."""
+    return {name: value for name, value in step.items() if name != "statistics"}
 
 
 def _channels_order(stack: Any) -> Any:
@@ -50,10 +64,13 @@ def _channels_order(stack: Any) -> Any:
 
 
 def _add_missing_wrappers(env: VecEnv, steps: Preprocessing) -> VecEnv:
-    for kind, step in steps.items():
-        if unwrap_vec_wrapper(env, _WRAPPERS[kind]) is None:
-            arguments = {name: value for name, value in step.items() if name != "statistics"}
-            env = (LeanVecNormalize if kind == "normalize" else _WRAPPERS[kind])(env, **arguments)
+    present = preprocessing_of(env)
+    for name, step in steps.items():
+        if name not in present:
+            env = _WRAPPERS[name.rstrip("+")](env, **settings_of(step))
+            if isinstance(env, VecNormalize):
+                _check_fit(env, step)
+                set_statistics(env, step["statistics"])
     return env
 
 
@@ -74,26 +91,27 @@ def _check_fit(normalizer: VecNormalize, step: dict[str, Any]) -> None:
 
 
 def for_training(env: VecEnv, steps: Preprocessing) -> VecEnv:
-    """Wrap ``env`` as the model's env was wrapped. A ``VecNormalize`` that has learned statistics keeps them."""
-    env = _add_missing_wrappers(env, steps)
+    """Wrap ``env`` as the model's env was wrapped. A ``VecNormalize`` that has statistics of its own keeps them."""
     normalizer = unwrap_vec_normalize(env)
-    if normalizer is not None and "normalize" in steps:
-        _check_fit(normalizer, steps["normalize"])
-        saved = steps["normalize"]["statistics"]
-        if normalizer.ret_rms.count < 1:
-            set_statistics(normalizer, saved)
-        elif not _have_same_means(saved, statistics_of(normalizer)):
+    if normalizer is not None and (step := steps.get("normalize")) and normalizer.norm_obs == step["norm_obs"]:
+        _check_fit(normalizer, step)
+        saved, own = (_observation_moments(each) for each in (step["statistics"], statistics_of(normalizer)))
+        # A reset alone adds one observation from each env.
+        if normalizer.ret_rms.count < 1 and all(_is_new(moments, normalizer.num_envs) for moments in own.values()):
+            set_statistics(normalizer, step["statistics"])
+        elif not all(np.array_equal(own[key]["mean"], saved[key]["mean"]) for key in saved):
             warnings.warn(
                 "This env's VecNormalize has other statistics than the model trained with, and keeps them. "
                 "To use the model's own, pass an env with a new VecNormalize, or with none.",
                 stacklevel=3,
             )
-    return env
+    return _add_missing_wrappers(env, steps)
 
 
-def _have_same_means(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    others = _observation_moments(second)
-    return all(np.array_equal(moments["mean"], others[key]["mean"]) for key, moments in _observation_moments(first).items())
+def _is_new(moments: dict[str, Any], n_envs: int) -> bool:
+    if moments["count"] < 1:
+        return not moments["mean"].any() and (moments["var"] == 1).all()
+    return moments["count"] < n_envs + 1
 
 
 @contextmanager

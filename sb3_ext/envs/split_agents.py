@@ -3,6 +3,7 @@
 import gymnasium as gym
 
 from sb3_ext.base.agents import Agents
+from sb3_ext.base.parts import flat_size
 from sb3_ext.base.split import Split
 
 
@@ -16,3 +17,4 @@ class SplitAgents(gym.Wrapper, gym.utils.RecordConstructorArgs):
         gym.utils.RecordConstructorArgs.__init__(self, agents=agents)
         gym.Wrapper.__init__(self, env)
         self.agent_specs = Split(agents, env.observation_space, env.action_space).specs
+        self.divided_observation_size = flat_size(env.observation_space)

@@ -24,10 +24,17 @@ _CACHE_DIRECTORY = _cache_directory()
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
+def is_compiling() -> bool:
+    """False under ``NUMBA_DISABLE_JIT``, where the kernels that use vectors cannot run."""
+    return not numba.config.DISABLE_JIT
+
+
 def kernel(function: Function) -> Function:
     """Compile on the first call, and keep the result in the user's cache folder."""
     # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning: callers look for them.
     compiled = numba.njit(fastmath={"contract", "reassoc"}, **_OPTIONS)(function)
+    if not is_compiling():
+        return function
     users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_DIRECTORY
     try:
         compiled.enable_caching()

@@ -9,6 +9,7 @@ value, so that layers of any width share one code path.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -217,6 +218,8 @@ class Mlp:
     """
 
     def __init__(self, params: np.ndarray, layers: Sequence[Layer], slope: float) -> None:
+        if any(first.n_out != second.n_in for first, second in pairwise(layers)):
+            raise ValueError(f"Each layer must take the outputs of the one before, which these do not: {layers}.")
         self._params = params
         self._layers = np.array(layers, dtype=np.int64)
         self._slope = float(slope)

@@ -27,24 +27,12 @@ def clip_norm(gradient: np.ndarray, max_norm: float) -> float:
     return norm
 
 
-@kernel
-def adam_step(
-    params: np.ndarray,
-    gradient: np.ndarray,
-    mean: np.ndarray,
-    square: np.ndarray,
-    steps: np.ndarray,
-    lr: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
+@helper
+def _adam_run(
+    params: np.ndarray, gradient: np.ndarray, mean: np.ndarray, square: np.ndarray, step: float, settings: tuple[float, ...]
 ) -> None:
-    """One step of ``torch.optim.Adam``, in place. ``steps`` holds torch's counters, one for each tensor."""
-    for i in range(len(steps)):
-        steps[i] += 1
-    step_size = np.float32(lr / (1.0 - beta1 ** np.float64(steps[0])))
-    unbias = np.float32(1.0 / math.sqrt(1.0 - beta2 ** np.float64(steps[0])))
+    lr, beta1, beta2, eps, weight_decay = settings
+    step_size, unbias = np.float32(lr / (1.0 - beta1**step)), np.float32(1.0 / math.sqrt(1.0 - beta2**step))
     rate1, rate2, floor, decay = np.float32(1.0 - beta1), np.float32(1.0 - beta2), np.float32(eps), np.float32(weight_decay)
     for i in range(len(params)):
         g = gradient[i] + decay * params[i]
@@ -52,6 +40,35 @@ def adam_step(
         v = _flushed(square[i] + rate2 * (g * g - square[i]))
         mean[i], square[i] = m, v
         params[i] -= step_size * m / (np.sqrt(v) * unbias + floor)
+
+
+@kernel
+def adam_step(
+    params: np.ndarray,
+    gradient: np.ndarray,
+    mean: np.ndarray,
+    square: np.ndarray,
+    steps: np.ndarray,
+    ends: np.ndarray,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """One step of ``torch.optim.Adam``, in place.
+
+    :param steps: Torch's counter for each tensor. They differ if some tensors were trained alone.
+    :param ends: Where each tensor ends in the flat arrays.
+    """
+    settings, start = (lr, beta1, beta2, eps, weight_decay), 0
+    for tensor in range(len(steps)):
+        is_last_of_run = tensor == len(steps) - 1 or steps[tensor + 1] != steps[tensor]
+        steps[tensor] += 1
+        if is_last_of_run:
+            end, step = ends[tensor], np.float64(steps[tensor])
+            _adam_run(params[start:end], gradient[start:end], mean[start:end], square[start:end], step, settings)
+            start = end
 
 
 @kernel

@@ -10,21 +10,31 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import CSVOutputFormat, Logger
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
 from sb3_ext.base.algorithms import algorithm_class
+from sb3_ext.callbacks import CheckpointCallback, EvalCallback
+from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS
 from sb3_ext.envs.catalog import env_constructor
 from sb3_ext.envs.factory import make_vec_env, normalized
 from sb3_ext.zoo.config import Config, read_config
-from sb3_ext.zoo.run_folder import RunSettings, env_file_name
+from sb3_ext.zoo.run_folder import RunFolder, RunSettings, env_file_name
 from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports
+
+DEFAULT_SAVE_SECONDS = 60
+DEFAULT_KEPT_CHECKPOINTS = 3
 
 
 def config_for(settings: RunSettings, path: Path, overrides: dict[str, Any] | None = None) -> Config:
     """Check that the run's algorithm and env exist, and read its config."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
+    try:
+        get_device(settings.device)
+    except RuntimeError:
+        raise ValueError(f"--device {settings.device!r} is not a torch device. Use auto, cpu, cuda or cuda:N.") from None
     for package in settings.gym_packages:
         import_module(package)
     env_constructor(settings.env)
@@ -73,16 +83,11 @@ def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int
     """A new model. Without a ``policy`` in the config, it gets the MLP that fits the observations."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     kwargs = with_imports({key: value for key, value in config.values.items() if key not in RUN_KEYS | NOISE_KEYS})
-    try:
-        get_device(settings.device)
-    except RuntimeError:
-        raise ValueError(f"--device {settings.device!r} is not a torch device. Use auto, cpu, cuda or cuda:N.") from None
     prefix = "MultiInput" if isinstance(env.observation_space, spaces.Dict) else "Mlp"
     kwargs.setdefault("policy", next((name for name in algorithm.policy_aliases if name.startswith(prefix)), "MlpPolicy"))
     if config.values.get("noise_type"):
         kwargs["action_noise"] = _action_noise(config, env.action_space)
-    log = None if settings.tensorboard_log is None else str(Path(settings.tensorboard_log, env_file_name(settings.env)))
-    return algorithm(env=env, seed=settings.seed, device=settings.device, verbose=verbose, tensorboard_log=log, **kwargs)
+    return algorithm(env=env, seed=settings.seed, device=settings.device, verbose=verbose, **kwargs)
 
 
 def _action_noise(config: Config, space: gym.Space) -> ActionNoise:
@@ -92,6 +97,50 @@ def _action_noise(config: Config, space: gym.Space) -> ActionNoise:
     return noise_class(np.zeros(space.shape), np.full(space.shape, config.values["noise_std"]))
 
 
-def build_callbacks(config: Config) -> list[BaseCallback]:
-    """The callbacks that the config lists."""
-    return [callback.load()(**with_imports(callback.kwargs)) for callback in config.values.get("callback", [])]
+def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
+    """SB3's logger for the console and TensorBoard, which also writes ``progress.csv``."""
+    boards = folder.settings.tensorboard_log
+    board = None if boards is None else str(Path(boards, env_file_name(folder.settings.env)))
+    logger = configure_logger(model.verbose, board, type(model).__name__)
+    logger.output_formats.append(CSVOutputFormat(str(folder.path / "progress.csv")))
+    return logger
+
+
+def build_callbacks(folder: RunFolder, config: Config, verbose: int) -> list[BaseCallback]:
+    """The run's checkpoints, its evaluation unless that is off, and the callbacks that the config lists."""
+    settings, n_envs, total = folder.settings, config.values.get("n_envs", 1), config.values["n_timesteps"]
+    is_timed, save_freq = settings.save_freq is None, settings.save_freq or -1
+    keep = settings.keep_checkpoints or (DEFAULT_KEPT_CHECKPOINTS if is_timed else -1)
+    # The flags count steps over all envs, and callbacks count calls.
+    callbacks: list[BaseCallback] = [
+        CheckpointCallback(
+            max(save_freq // n_envs, 1) if save_freq > 0 else None,
+            folder.path,
+            save_replay_buffer=True,
+            verbose=verbose,
+            save_seconds=DEFAULT_SAVE_SECONDS if is_timed else None,
+            keep_last=keep if keep > 0 else None,
+            deterministic_torch=settings.deterministic_torch,
+            config={
+                "algo": settings.algo,
+                "stock": settings.stock,
+                "env": settings.env,
+                "seed": settings.seed,
+                **config.written,
+            },
+        )
+    ]
+    eval_freq = max(total // 20, min(total, 25_000)) if settings.eval_freq is None else settings.eval_freq
+    if eval_freq > 0:
+        n_eval_envs = settings.n_eval_envs or min(settings.eval_episodes, MAX_EVALUATION_ENVS)
+        callbacks.append(
+            EvalCallback(
+                build_raw_env(settings, config, n_eval_envs),
+                n_eval_episodes=settings.eval_episodes,
+                eval_freq=max(eval_freq // n_envs, 1),
+                log_path=folder.path,
+                best_model_save_path=folder.path,
+                verbose=verbose,
+            )
+        )
+    return [*callbacks, *(each.load()(**with_imports(each.kwargs)) for each in config.values.get("callback", []))]

@@ -1,12 +1,19 @@
 """A run's folder, in RL Zoo's layout."""
 
 import re
+import secrets
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from sb3_ext.base.errors import InputError
 from sb3_ext.common.atomic import write_atomically
+from sb3_ext.common.model_file import DamagedFileError, ModelFile
 from sb3_ext.zoo.yaml_file import dump_yaml, plain, read_mapping
 
 
@@ -24,6 +31,12 @@ class RunSettings:
     gym_packages: list[str] = field(default_factory=list)
     tensorboard_log: str | None = None
     log_interval: int = -1
+    eval_freq: int | None = None
+    eval_episodes: int = 5
+    n_eval_envs: int | None = None
+    save_freq: int | None = None
+    keep_checkpoints: int | None = None
+    deterministic_torch: bool = False
 
 
 def env_file_name(env_id: str) -> str:
@@ -38,27 +51,26 @@ class RunFolder:
         self.path, self.settings = path, settings
         name = env_file_name(settings.env)
         self.model = path / f"{name}.zip"
+        self.best_model = path / "best_model.zip"
         self.config = path / name / "config.yml"
         self.normalizer = path / name / "vecnormalize.pkl"
 
     @classmethod
     def create(cls, log_folder: Path, settings: RunSettings, config: dict[str, Any], command: str) -> "RunFolder":
-        """Make the next free folder, also when several runs start at once, and write down how the run was started."""
+        """Make the next free folder, with how the run was started. It appears whole, also when several runs start at once."""
         parent, name = log_folder / settings.algo, env_file_name(settings.env)
-        parent.mkdir(parents=True, exist_ok=True)
-        taken = [int(match[1]) for path in parent.iterdir() if (match := re.fullmatch(rf"{re.escape(name)}_(\d+)", path.name))]
-        number = max(taken, default=0) + 1
+        draft = cls(parent / f".{name}.{secrets.token_hex(4)}.partial", settings)
+        write_atomically(draft.config, dump_yaml(config))
+        write_atomically(draft.config.with_name("command.txt"), f"{command}\n".encode(errors="backslashreplace"))
+        write_atomically(draft.config.with_name("args.yml"), dump_yaml(asdict(settings)))
         while True:
+            names = (re.fullmatch(rf"{re.escape(name)}_(\d+)", path.name) for path in parent.iterdir())
+            path = parent / f"{name}_{max((int(match[1]) for match in names if match), default=0) + 1}"
             try:
-                (parent / f"{name}_{number}").mkdir()
-                break
-            except FileExistsError:
-                number += 1
-        folder = cls(parent / f"{name}_{number}", settings)
-        write_atomically(folder.config, dump_yaml(config))
-        write_atomically(folder.config.with_name("command.txt"), f"{command}\n".encode())
-        write_atomically(folder.config.with_name("args.yml"), dump_yaml(asdict(settings)))
-        return folder
+                return cls(draft.path.rename(path), settings)
+            except OSError:
+                if not path.exists():
+                    raise
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
@@ -68,6 +80,24 @@ class RunFolder:
             raise InputError(f"{path} is not a run folder. Pass the one that train printed, such as logs/ppo/CartPole-v1_1.")
         saved = plain(read_mapping(found[0]))
         return cls(path, RunSettings(**{each.name: saved[each.name] for each in fields(RunSettings) if each.name in saved}))
+
+    def is_finished(self) -> bool:
+        """Whether the final model is there and whole. A damaged one can be written again from the last checkpoint."""
+        try:
+            return self.model.exists() and bool(ModelFile.read(self.model))
+        except DamagedFileError:
+            warnings.warn(f"{self.model} is truncated or damaged, so it will be written again.", stacklevel=1)
+            return False
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only process that trains here. The system frees the lock when its holder dies."""
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"Another process is training in {self.path}. Wait for it, or stop it first.") from None
+        with lock:
+            yield
 
     def count_training_episodes(self) -> int:
         """The episodes that the Monitor files list, below their two lines of header."""

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.base.agents import parse_agents
+from sb3_ext.base.errors import nearest_hint
 from sb3_ext.zoo.values import allowed_class, parse_value
 
 
@@ -77,11 +79,22 @@ def interpret(key: str, value: Any, annotation: Any) -> Any:
     if key == "agents" and value is not None:
         return parse_agents(_mapping(value))
     result = _convert(value, annotation)
+    if key == "normalize" and isinstance(result, dict):
+        return _normalizer_settings(result)
     low, high = _RANGES.get(key, (-math.inf, math.inf))
     number = result.start if isinstance(result, LinearSchedule) else result
     if isinstance(number, (int, float)) and not low <= number <= high:
         raise ValueError(f"must be {f'at least {low}' if high == math.inf else f'between {low} and {high}'}, not {value!r}.")
     return result
+
+
+def _normalizer_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    types_ = {name: kind for name, kind in VecNormalize.__init__.__annotations__.items() if name != "venv"}
+    for name in settings.keys() - types_.keys():
+        raise ValueError(f"has no setting {name!r}. {nearest_hint(name, types_)}")
+    return {
+        name: value if isinstance(value, list) else interpret(name, value, types_[name]) for name, value in settings.items()
+    }
 
 
 def _expect(value: Any, kind: type, description: str) -> Any:

@@ -2,7 +2,7 @@
 
 from operator import itemgetter
 from statistics import fmean
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch as th
 from gymnasium import spaces
@@ -126,15 +126,42 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             self._collector.outcomes.restart(self.env)
         return setup
 
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "OnPolicyAlgorithm",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        # SB3's loop, but it counts iterations in the model, where a checkpoint can reach them.
+        self._iteration = iteration = 0  # Callbacks find SB3's locals.
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
+        callback.on_training_start(locals(), globals())
+        assert self.env is not None
+        while self.num_timesteps < total_timesteps and self.collect_rollouts(
+            self.env, callback, self.rollout_buffer, self.n_steps
+        ):
+            self._iteration += 1
+            self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+            if log_interval is not None and self._iteration % log_interval == 0:
+                self.dump_logs(self._iteration)
+            self.train()
+        callback.on_training_end()
+        return self
+
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
-        assert self._last_obs is not None, "No previous observation was provided"
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
+        assert self._last_obs is not None, "No previous observation was provided"
         self._attach_learners(rollout_buffer)
         callback.update_locals({"rollout_buffer": rollout_buffer})
         if not self._collector.collect(self, env, callback, n_rollout_steps):
@@ -168,7 +195,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         """Log one agent's own metrics. A single policy has only SB3's keys."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_collector", "_announced", "_is_device_auto"]
+        return [*super()._excluded_save_params(), "_collector", "_announced", "_is_device_auto", "_iteration"]
 
     def _own_state(self) -> dict[str, Any]:
         return {"collector": self._collector.state_dict()}

@@ -11,10 +11,10 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.on_policy.guards import is_finite, non_finite_error
-from sb3_ext.algorithms.on_policy.known_callbacks import is_known
 from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.outcomes import Outcome, Outcomes
 from sb3_ext.base.presence import ENDED_KEY
+from sb3_ext.common.callback_tree import needs_scores
 
 
 class Collector:
@@ -33,7 +33,7 @@ class Collector:
     def collect(self, model: OnPolicyAlgorithm, env: VecEnv, callback: BaseCallback, n_steps: int) -> bool:
         """Take ``n_steps`` in every env, calling ``callback`` as SB3 does. False if it asked to stop."""
         learners, normalizer = self.learners, model.get_vec_normalize_env()
-        with_scores = not is_known(callback)
+        with_scores = needs_scores(callback)
         self._check_observations(model._last_obs, model.num_timesteps)
         starts = self.outcomes.episode_starts(model._last_episode_starts)  # type: ignore[arg-type]
         for learner in learners:
@@ -75,6 +75,11 @@ class Collector:
 
         for learner, ended in zip(learners, starts, strict=True):
             learner.finish_rollout(learner.view.take(model._last_obs), ended)
+        if with_scores:  # As in SB3, on_rollout_end sees the values of the last observation.
+            last_values = [learner.backend.predict_values(learner.view.take(model._last_obs)) for learner in learners]
+            callback.update_locals(
+                {"values": th.as_tensor(np.stack(last_values, axis=1), device=model.device), "n_steps": n_steps}
+            )
         return True
 
     def _check_observations(self, obs: Any, timesteps: int) -> None:

@@ -1,11 +1,9 @@
 """What turns an on-policy algorithm into its Dual form: one policy, buffer and optimiser for each agent."""
 
-import re
 import warnings
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, ClassVar
-from urllib.parse import quote
 
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -20,13 +18,13 @@ from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.outcomes import TeamOutcomes
 from sb3_ext.base.agents import EVERYTHING, Agents, AgentSpec, parse_agents
 from sb3_ext.base.errors import nearest_hint
+from sb3_ext.common.log_keys import record_named
 from sb3_ext.common.split_policy import SplitPolicy
 from sb3_ext.envs.discovery import count_frames, discover_agents
 from sb3_ext.envs.factory import as_vec_env
 
 AgentKwargs = Mapping[str, Mapping[str, Any]]
 _OVERRIDES = ("learning_rate", "policy", "policy_kwargs")
-_LONGEST_CONSOLE_NAME = 20  # SB3's console cuts keys at 36 characters, and fails if two of them then collide.
 
 
 class SplitBuffer:
@@ -117,6 +115,8 @@ class DualBase(OnPolicyBase):
             if key not in _OVERRIDES:
                 raise ValueError(f"agent_kwargs[{name!r}] cannot set {key!r}. {nearest_hint(key, _OVERRIDES)}")
         arguments = dict(overrides.get("policy_kwargs") or {})
+        if "use_sde" in arguments:
+            raise ValueError(f"agent_kwargs[{name!r}] cannot set use_sde. Pass it to {type(self).__name__}, for all agents.")
         if "optimizer_class" in arguments:
             arguments.setdefault("optimizer_kwargs", None)  # The shared ones were meant for another class.
         if "policy" in overrides:
@@ -152,20 +152,13 @@ class DualBase(OnPolicyBase):
 
     def _record_agent(self, learner: Learner, metrics: dict[str, float]) -> None:
         for key, value in {**metrics, "learning_rate": learner.policy.optimizer.param_groups[0]["lr"]}.items():
-            self._record_for(str(learner.name), "train", key, value)
+            record_named(self.logger, "train", str(learner.name), key, value)
 
     def dump_logs(self, iteration: int = 0) -> None:
         for name, returns in self._outcomes.recent_returns.items():
             if returns:
-                self._record_for(name, "rollout", "ep_rew_mean", fmean(returns))
+                record_named(self.logger, "rollout", name, "ep_rew_mean", fmean(returns))
         super().dump_logs(iteration)
-
-    def _record_for(self, name: str, section: str, key: str, value: float) -> None:
-        # SB3 writes keys into CSV headers as they are, and reads slashes as structure.
-        label = re.sub(r"[^\w .-]", lambda match: quote(match[0], safe=""), name)
-        self.logger.record(
-            f"{section}/{label}/{key}", value, ("stdout", "log") if len(label) > _LONGEST_CONSOLE_NAME else None
-        )
 
     def _options(self) -> dict[str, Any]:
         return {**super()._options(), "agents": {name: vars(spec) for name, spec in self.policy.split.specs.items()}}

@@ -74,6 +74,11 @@ class Learner:
         """Get ready to learn from the rollout that ended at ``timesteps``. False if the agent never acted in it."""
         assert self.buffer.full, "The rollout buffer is not full. Collect a rollout before calling train()."
         self._timesteps = timesteps
+        if not math.isfinite(rate := self.policy.optimizer.param_groups[0]["lr"]):
+            raise NonFiniteError(
+                f"The learning rate of {self} is {rate} after step {timesteps}, and has not reached the weights. "
+                "Correct its schedule: the progress remaining may fall slightly below 0."
+            )
         rows = self._rows()
         if rows is not None and not len(rows):
             return False

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gymnasium import spaces
 from stable_baselines3.common import distributions
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
@@ -31,12 +32,15 @@ def why_not_tuned(policy: Any, buffer: RolloutBuffer) -> str | None:
         return "it uses gSDE"
     if not all(_only_flattens(extractor) for extractor in (policy.pi_features_extractor, policy.vf_features_extractor)):
         return "its features extractor does more than flatten"
+    n_inputs, n_outputs = policy.features_dim, spaces.flatdim(policy.action_space)
+    if isinstance(policy.action_space, spaces.Box) and policy.log_std.shape != (n_outputs,):
+        return "its log_std does not have one entry for each action"
     actor, critic = actor_and_critic(policy)
     parameters = [parameter for module in (policy, *actor, *critic) for parameter in module._parameters.values()]
     return (
         support.why_not_observations(policy.observation_space)
-        or support.why_not_mlp(actor)
-        or support.why_not_mlp(critic)
+        or support.why_not_mlp(actor, n_inputs, n_outputs)
+        or support.why_not_mlp(critic, n_inputs, 1)
         or support.why_not_unaltered(policy.action_dist, _DISTRIBUTIONS)
         or support.why_not_unaltered(buffer, (RolloutBuffer, DictRolloutBuffer))
         or support.why_not_optimizer(policy.optimizer, parameters)

@@ -42,7 +42,7 @@ class FlatParameters:
         self._starts = dict(zip(self._tensors, np.cumsum([0, *sizes[:-1]]).tolist(), strict=True))
         self.weights, self.gradient = aligned_zeros(sum(sizes)), aligned_zeros(sum(sizes))
         self._moments = {name: aligned_zeros(sum(sizes)) for name in MOMENTS[type(optimizer)]}
-        self._steps = np.zeros(len(sizes), np.float32)
+        self._steps, self._ends = np.zeros(len(sizes), np.float32), np.cumsum(sizes)
         for index, tensor in enumerate(self._tensors):
             tensor.data = self._adopt(self.weights, tensor, tensor.data)
             tensor.grad = self._adopt(self.gradient, tensor, tensor.grad)
@@ -63,7 +63,7 @@ class FlatParameters:
 
     def _current_addresses(self) -> list[int]:
         # The first entry changes when this object is deep-copied, which separates the arrays from their views.
-        addresses, states = [id(self.weights)], self._optimizer.state
+        addresses, states = [self.weights.ctypes.data], self._optimizer.state
         for tensor in self._optimizer.param_groups[0]["params"]:
             gradient = tensor.grad
             addresses += (tensor.data_ptr(), 0 if gradient is None else gradient.data_ptr())
@@ -100,7 +100,8 @@ class FlatParameters:
         lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
         if "betas" in group:
             (mean, square), (beta1, beta2) = self._moments.values(), group["betas"]
-            adam_step(self.weights, self.gradient, mean, square, self._steps, lr, float(beta1), float(beta2), eps, decay)
+            arrays = self.weights, self.gradient, mean, square, self._steps, self._ends
+            adam_step(*arrays, lr, float(beta1), float(beta2), eps, decay)
         else:
             square = self._moments["square_avg"]
             rmsprop_step(self.weights, self.gradient, square, self._steps, lr, float(group["alpha"]), eps, decay)

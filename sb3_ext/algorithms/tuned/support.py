@@ -13,6 +13,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from sb3_ext.algorithms.tuned.parameters import MOMENTS, slope_of
+from sb3_ext.kernels.jit import is_compiling
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -49,12 +50,21 @@ def why_not_modules(module: Any, known_types: Collection[type]) -> str | None:
     return None
 
 
-def why_not_mlp(modules: Sequence[Any]) -> str | None:
-    """Check that ``modules`` are linear layers with one known activation between them."""
+def why_not_mlp(modules: Sequence[Any], n_inputs: int, n_outputs: int) -> str | None:
+    """Check that ``modules`` are linear layers that fit together, with one known activation between them."""
+    if not is_compiling():
+        return "Numba's compiler is turned off"
     slopes = set(map(slope_of, modules[1::2]))
     is_linear = all(type(module) is nn.Linear and module.bias is not None for module in modules[::2])
     if not is_linear or len(modules) % 2 == 0 or len(slopes) > 1 or None in slopes:
         return "its networks are not linear layers with tanh, ReLU or LeakyReLU between them"
+    width = n_inputs
+    for linear in modules[::2]:
+        if (shape := linear.weight.shape) != (*linear.bias.shape, width):
+            return "the sizes of its layers do not fit together"
+        width = shape[0]
+    if width != n_outputs:
+        return "the sizes of its layers do not fit together"
     return None
 
 
@@ -73,6 +83,8 @@ def why_not_optimizer(optimizer: Any, parameters: Sequence[Any]) -> str | None:
         return "its optimiser does not hold exactly its networks' parameters, in one group"
     if flag := next(filter(group.get, _OPTIMIZER_FLAGS), None):
         return f"its optimiser uses {flag}"
+    if len(set(map(id, parameters))) < len(parameters):
+        return "its networks share parameters"
     if any(_GLOBAL_HOOKS):
         return "a global torch hook is registered"
     for parameter in parameters:

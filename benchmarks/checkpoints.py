@@ -1,0 +1,55 @@
+"""What checkpoints cost, on two-agent HalfCheetah with 8 envs: recording the episodes, and saving once a minute."""
+
+import time
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from worker import ROLLOUT, build
+
+from sb3_ext import CheckpointCallback, PhaseTimerCallback
+
+SAVE_SECONDS = 60
+
+
+def recording_share(folder: str) -> float:
+    """The share by which a callback that is not due slows training, from rollouts that take turns."""
+    plain, recorded = (build("sb3_ext.DualPPO+ours", "HalfCheetah-v5", 8) for _ in range(2))
+    ratios = []
+    for _ in range(61):
+        seconds = []
+        for model, callbacks in ((plain, []), (recorded, [CheckpointCallback(None, folder)])):
+            model.learn(ROLLOUT, [timer := PhaseTimerCallback(), *callbacks], reset_num_timesteps=False)
+            seconds.append(timer.seconds["sample"] + timer.seconds["train"])
+        ratios.append(seconds[1] / seconds[0])
+    return median(ratios) - 1
+
+
+def save_costs(folder: str) -> list[tuple[float, int]]:
+    """The seconds and the bytes of a checkpoint after each rollout of a run."""
+    model, costs = build("sb3_ext.DualPPO+ours", "HalfCheetah-v5", 8), []
+
+    class Measured(CheckpointCallback):
+        def _save(self) -> None:
+            start = time.perf_counter()
+            super()._save()
+            costs.append((time.perf_counter() - start, next(Path(folder).iterdir()).stat().st_size))
+
+    model.learn(200 * ROLLOUT, Measured(1, folder, keep_last=1))
+    return costs
+
+
+def main() -> None:
+    with TemporaryDirectory() as first, TemporaryDirectory() as second:
+        recording, costs = recording_share(first), save_costs(second)
+    for label, part in (("first", costs[:20]), ("last", costs[-20:])):
+        seconds, size = (median(column) for column in zip(*part, strict=True))
+        print(
+            f"A checkpoint in the {label} tenth of {len(costs) * ROLLOUT:,} steps: {seconds * 1e3:.0f} ms, {size / 1e3:.0f} kB"
+        )
+    saving = median(seconds for seconds, _ in costs) / SAVE_SECONDS
+    print(f"Share of wall time: recording {recording:.1%}, saving once a minute {saving:.2%}")
+
+
+if __name__ == "__main__":
+    main()

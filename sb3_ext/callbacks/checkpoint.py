@@ -1,0 +1,185 @@
+"""Checkpoints from which a run continues exactly."""
+
+import os
+import pickle
+import signal
+import time
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch as th
+from stable_baselines3.common import callbacks as stock
+
+from sb3_ext.callbacks.signals import StopSignals
+from sb3_ext.callbacks.state import callback_states
+from sb3_ext.common.atomic import atomic_file, remove_partial_files
+from sb3_ext.common.checkpoints import checkpoint_path, companion_path, list_checkpoints
+from sb3_ext.common.log_files import logger_state
+from sb3_ext.common.loop_state import loop_state
+from sb3_ext.common.model_file import save_model
+from sb3_ext.envs.restoring import env_state, start_recording, vec_wrapper_names
+
+_LEAST_TRAINING_PER_SAVE = 50  # Timed saves are spread out so that they take at most a fiftieth of the time.
+
+
+def use_deterministic_torch() -> None:
+    """Make CUDA repeat its results, at some cost in speed."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    th.use_deterministic_algorithms(True)
+    th.backends.cudnn.benchmark = False
+
+
+def arithmetic_of(model: Any) -> dict[str, Any]:
+    """The settings, beside library versions, that decide how a model's sums are rounded."""
+    is_threaded = model.device.type == "cpu" and getattr(model, "active_backend", "torch") == "torch"
+    return {"the device": model.device.type, "the number of torch threads": th.get_num_threads() if is_threaded else None}
+
+
+class CheckpointCallback(stock.CheckpointCallback):
+    """Saves all that ``sb3_ext.resume`` needs, between an update and the next rollout, and once more at the end.
+
+    On SIGTERM, SIGINT or SIGUSR1 it saves at the next such moment and stops the run; ``stop_signal`` then says which
+    came. A periodic save that fails gives a warning, and training goes on. The first arguments are SB3's.
+
+    :param save_freq: Save once this many calls have passed. A call is one step of every env.
+    :param save_seconds: Save once this many seconds have passed, or less often if saving is slow.
+    :param keep_last: Delete this run's older checkpoints. Keep two or more, so that a damaged one has a stand-in.
+    :param deterministic_torch: Turn on torch's deterministic algorithms, without which CUDA does not resume exactly.
+    :param config: Plain data that describes the run. ``resume`` refuses a callback whose ``config`` differs.
+    """
+
+    _needs_scores = False
+
+    def __init__(
+        self,
+        save_freq: int | None = None,
+        save_path: str | os.PathLike[str] = "checkpoints",
+        name_prefix: str = "rl_model",
+        save_replay_buffer: bool = False,
+        save_vecnormalize: bool = False,
+        verbose: int = 0,
+        *,
+        save_seconds: float | None = None,
+        keep_last: int | None = None,
+        deterministic_torch: bool = False,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        for name, value in {"save_freq": save_freq, "save_seconds": save_seconds, "keep_last": keep_last}.items():
+            if value is not None and not value > 0:
+                raise ValueError(f"{name} must be positive, not {value!r}. Pass None to do without it.")
+        super().__init__(save_freq or 0, os.fspath(save_path), name_prefix, save_replay_buffer, save_vecnormalize, verbose)
+        self.save_seconds, self.keep_last, self.deterministic_torch = save_seconds, keep_last, deterministic_torch
+        self.config = dict(config or {})
+        self.stop_signal: signal.Signals | None = None
+        self._folder = Path(save_path).absolute()
+        self._calls_at_save = 0
+        self._kept: list[int] = []
+
+    def _on_training_start(self) -> None:
+        if self.parent is not None:
+            return
+        if self.deterministic_torch:
+            use_deterministic_torch()
+        remove_partial_files(self._folder, f"{self.name_prefix}_")
+        if self.num_timesteps == 0 and list_checkpoints(self._folder, self.name_prefix):
+            warnings.warn(
+                f"{self.save_path} holds checkpoints of another run, which resume() cannot tell from this one's. "
+                "Give each run its own save_path.",
+                stacklevel=1,
+            )
+        if not start_recording(self.training_env, is_reset=True):
+            warnings.warn(
+                f"The envs of a {type(self.training_env.unwrapped).__name__} cannot be recorded, so a resumed run will "
+                "start new episodes. Build them with sb3_ext.make_vec_env to resume exactly.",
+                stacklevel=1,
+            )
+        self.stop_signal, self._is_between_rollouts = None, False
+        self._due_at = time.monotonic() + (self.save_seconds or float("inf"))
+        self._signals = StopSignals(self.model)
+
+    def _on_rollout_start(self) -> None:
+        is_step_due = self.save_freq and self.n_calls // self.save_freq > self._calls_at_save // self.save_freq
+        if self._signals.received is not None:
+            self._save()
+            self.stop_signal = self._signals.received
+        elif is_step_due or time.monotonic() >= self._due_at:
+            self._save_or_warn()
+        self._is_between_rollouts = False
+
+    def _on_step(self) -> bool:
+        if self.parent is not None and self.save_freq and self.n_calls % self.save_freq == 0:
+            # Under an event no rollout is announced, so save the model alone and at once, as SB3 does.
+            self._write(None)
+        return self.stop_signal is None
+
+    def _on_rollout_end(self) -> None:
+        self._is_between_rollouts = True
+
+    def _on_training_end(self) -> None:
+        if self._is_between_rollouts and self.stop_signal is None:
+            self._save_or_warn()
+        self._signals.release()
+
+    def _save_or_warn(self) -> None:
+        try:
+            self._save()
+        except OSError as error:
+            warnings.warn(f"No checkpoint was saved: {error}. The earlier ones are whole, and training goes on.", stacklevel=1)
+
+    def _save(self) -> None:
+        started, model, steps = time.monotonic(), self.model, self.model.num_timesteps
+        self._calls_at_save, kept_before = self.n_calls, self._kept
+        if self.keep_last is not None:
+            self._kept = [*(each for each in self._kept if each != steps), steps]
+        try:
+            self._write(
+                {
+                    "timesteps": steps,
+                    "total_timesteps": model._total_timesteps,
+                    "learn_arguments": {
+                        key: self.locals[key] for key in ("log_interval", "tb_log_name") if key in self.locals
+                    },
+                    "config": self.config,
+                    "stack": {"n_envs": model.n_envs, "VecEnv wrappers": vec_wrapper_names(self.training_env)},
+                    "arithmetic": arithmetic_of(model),
+                    "deterministic_torch": th.are_deterministic_algorithms_enabled(),
+                    "loop": loop_state(model),
+                    "env": env_state(self.training_env),
+                    "logger": logger_state(self.logger, self._folder),
+                    "callbacks": callback_states(self.locals["callback"]),
+                }
+            )
+        except OSError:
+            self._kept = kept_before
+            raise
+        finally:
+            now = time.monotonic()
+            self._due_at = now + max(self.save_seconds or float("inf"), _LEAST_TRAINING_PER_SAVE * (now - started))
+        while self.keep_last is not None and len(self._kept) > self.keep_last:
+            old = checkpoint_path(self._folder, self.name_prefix, self._kept.pop(0))
+            for path in (old, companion_path(old, "replay_buffer"), companion_path(old, "vecnormalize")):
+                path.unlink(missing_ok=True)
+
+    def _write(self, training: dict[str, Any] | None) -> None:
+        path = checkpoint_path(self._folder, self.name_prefix, self.model.num_timesteps)
+        companions = {
+            "replay_buffer": getattr(self.model, "replay_buffer", None) if self.save_replay_buffer else None,
+            "vecnormalize": self.model.get_vec_normalize_env() if self.save_vecnormalize else None,
+        }
+        for kind, companion in companions.items():
+            if companion is not None:
+                with atomic_file(companion_path(path, kind)) as file:
+                    pickle.dump(companion, file, pickle.HIGHEST_PROTOCOL)
+        save_model(self.model, path, training=training)  # Last, so that its companions are whole when it appears.
+        if self.verbose >= 2:
+            print(f"Saving model checkpoint to {path}")
+
+    def state_dict(self) -> dict[str, Any]:
+        """When the last checkpoint was taken, and which ones are this run's to delete."""
+        return {"calls_at_save": self._calls_at_save, "kept": list(self._kept)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self._calls_at_save, self._kept = state["calls_at_save"], list(state["kept"])

@@ -1,0 +1,136 @@
+"""Evaluating during training."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common import callbacks as stock
+
+from sb3_ext.callbacks.episode_stats import EpisodeSummary, episode_value
+from sb3_ext.common.atomic import atomic_file
+from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, evaluate
+from sb3_ext.common.log_keys import record_named
+from sb3_ext.common.model_file import save_model
+from sb3_ext.envs.factory import as_vec_env
+
+
+class EvalCallback(stock.EvalCallback):
+    """SB3's ``EvalCallback`` through ``sb3_ext.evaluate``: it never changes training, and its best model is complete.
+
+    The first arguments are SB3's, but ``eval_env`` may also be an id or a function, and needs no ``VecNormalize``.
+    ``last_evaluation`` holds the latest result.
+
+    :param seed: Every evaluation plays the same episodes, so that scores can be compared.
+    :param episode_keys: Keys of an episode's last ``info`` to log, as ``EpisodeStatsCallback`` does.
+    """
+
+    _needs_scores = False
+
+    def __init__(
+        self,
+        eval_env: Any,
+        callback_on_new_best: stock.BaseCallback | None = None,
+        callback_after_eval: stock.BaseCallback | None = None,
+        n_eval_episodes: int = 5,
+        eval_freq: int = 10000,
+        log_path: str | os.PathLike[str] | None = None,
+        best_model_save_path: str | os.PathLike[str] | None = None,
+        deterministic: bool = True,
+        render: bool = False,
+        verbose: int = 1,
+        warn: bool = True,
+        *,
+        seed: int = 500_000,
+        episode_keys: Sequence[str] = (),
+    ) -> None:
+        if n_eval_episodes < 1:
+            raise ValueError(f"n_eval_episodes must be at least 1, not {n_eval_episodes}.")
+        env = as_vec_env(eval_env, min(n_eval_episodes, MAX_EVALUATION_ENVS))
+        paths = (None if path is None else os.fspath(path) for path in (log_path, best_model_save_path))
+        super().__init__(env, callback_on_new_best, callback_after_eval, n_eval_episodes, eval_freq, *paths)  # type: ignore
+        self.deterministic, self.render, self.verbose, self.warn = deterministic, render, verbose, warn
+        self.seed, self.episode_keys = seed, [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
+        self.last_evaluation: Evaluation | None = None
+
+    def _init_callback(self) -> None:
+        if self.eval_env.unwrapped is self.training_env.unwrapped:
+            raise ValueError("eval_env is the training env, whose episodes evaluating would cut short. Build a second one.")
+        if self.callback_on_new_best is not None:
+            self.callback_on_new_best.init_callback(self.model)
+
+    def _on_step(self) -> bool:
+        if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
+            return True
+        on_step: Any = (lambda env: env.render()) if self.render else None
+        self.last_evaluation = result = evaluate(
+            self.model, self.eval_env, self.n_eval_episodes, seed=self.seed, deterministic=self.deterministic, on_step=on_step
+        )
+        self.last_mean_reward, go_on = result.mean_reward, True
+        self._log(result)
+        if self.log_path is not None:
+            self._write_history(result)
+        if result.mean_reward > self.best_mean_reward:
+            if self.verbose >= 1:
+                print("New best mean reward!")
+            if self.best_model_save_path is not None:
+                save_model(self.model, Path(self.best_model_save_path, "best_model.zip"))
+            self.best_mean_reward = result.mean_reward
+            go_on = self.callback_on_new_best is None or self.callback_on_new_best.on_step()
+        return go_on and self._on_event()
+
+    def _log(self, result: Evaluation) -> None:
+        if self.verbose >= 1:
+            print(
+                f"Eval num_timesteps={self.num_timesteps}, episode_reward={result.mean_reward:.2f} +/- {result.std_reward:.2f}"
+            )
+        self.logger.record("eval/mean_reward", result.mean_reward)
+        self.logger.record("eval/mean_ep_length", float(np.mean(result.episode_lengths)))
+        if result.success_rate is not None:
+            self.logger.record("eval/success_rate", result.success_rate)
+        for name, mean_return in result.agent_rewards.items():
+            record_named(self.logger, "eval", name, "mean_reward", mean_return)
+        for key in self.episode_keys:
+            summary = EpisodeSummary(key, self.n_eval_episodes)
+            for info in result.episode_infos:
+                summary.add(episode_value(info, key))
+            summary.record(self.logger, "eval")
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
+
+    def _history(self) -> dict[str, list[Any]]:
+        """SB3's lists, under their names in ``evaluations.npz``."""
+        return {
+            "timesteps": self.evaluations_timesteps,
+            "results": self.evaluations_results,
+            "ep_lengths": self.evaluations_length,
+            "successes": self.evaluations_successes,
+        }
+
+    def _write_history(self, result: Evaluation) -> None:
+        successes = [info.get("is_success") or False for info in result.episode_infos]
+        row = (
+            self.num_timesteps,
+            result.episode_rewards,
+            result.episode_lengths,
+            result.success_rate is not None and successes,
+        )
+        for column, entry in zip(self._history().values(), row, strict=True):
+            if entry is not False:
+                column.append(entry)
+        with atomic_file(Path(f"{self.log_path}.npz")) as file:
+            np.savez(file, **{name: column for name, column in self._history().items() if column})  # type: ignore[arg-type]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The best score so far. The history stays in its file, so only its length is here."""
+        rows = {name: len(column) for name, column in self._history().items()}
+        return {"best_mean_reward": self.best_mean_reward, "last_mean_reward": self.last_mean_reward, "rows": rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``. Evaluations that came after it will be made again."""
+        self.best_mean_reward, self.last_mean_reward = state["best_mean_reward"], state["last_mean_reward"]
+        if self.log_path is not None and os.path.exists(f"{self.log_path}.npz"):
+            with np.load(f"{self.log_path}.npz") as saved:
+                for name, column in self._history().items():
+                    column[:] = saved[name][: state["rows"][name]].tolist() if name in saved else []

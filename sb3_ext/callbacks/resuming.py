@@ -1,0 +1,153 @@
+"""Continuing a run from a checkpoint, as if it had never stopped."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_ext.base.algorithms import algorithm_class
+from sb3_ext.base.errors import InputError
+from sb3_ext.callbacks.checkpoint import CheckpointCallback, arithmetic_of, use_deterministic_torch
+from sb3_ext.callbacks.state import set_callback_states
+from sb3_ext.common.checkpoints import companion_path, newest_checkpoint
+from sb3_ext.common.loading import restore_model
+from sb3_ext.common.log_files import reopen_logger, set_pending_values
+from sb3_ext.common.loop_state import set_loop_state
+from sb3_ext.common.model_file import ModelFile
+from sb3_ext.common.versions import differences, warn_of_new_versions
+from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.normalization import set_statistics
+from sb3_ext.envs.preprocessing import for_training, preprocessing_of, settings_of
+from sb3_ext.envs.restoring import describe_env, set_env_state, vec_wrapper_names
+
+_INEXACT = "The run goes on, but not exactly as it would have."
+
+
+class _Restorer(BaseCallback):
+    """Undoes what starting ``learn`` did, at the very point of the loop where the checkpoint was taken."""
+
+    _needs_scores = False
+
+    def __init__(self, training: dict[str, Any]) -> None:
+        super().__init__()
+        self.training: dict[str, Any] | None = training
+
+    def _on_rollout_start(self) -> None:
+        if self.training is not None:
+            training, self.training = self.training, None
+            states = {name: state for name, state in training["callbacks"].items() if not name.startswith(type(self).__name__)}
+            set_callback_states(self.locals["callback"], states)
+            set_pending_values(self.logger, training["logger"])
+            set_loop_state(self.model, training["loop"])
+
+    def _on_step(self) -> bool:
+        return True
+
+
+def resume(
+    path: str | os.PathLike[str],
+    env: Any,
+    callback: MaybeCallback = None,
+    *,
+    progress_bar: bool = False,
+    algorithm: type[BaseAlgorithm] | None = None,
+    **kwargs: Any,
+) -> BaseAlgorithm:
+    """Train a run on from a checkpoint to its original total, and return the model. Anything inexact gives a warning.
+
+    :param path: A checkpoint, or the folder of a ``CheckpointCallback``, whose newest whole checkpoint is used.
+    :param env: A new env, built as the run's was. Its normaliser and frame stack are added if it lacks them.
+    :param callback: New callbacks, built as the run's were. They get their state back.
+    :param algorithm: The model's class, if it is your own.
+    :param kwargs: For SB3's ``load``, such as ``device`` and ``verbose``.
+    """
+    file = newest_checkpoint(Path(path)) if Path(path).is_dir() else ModelFile.read(path)
+    if (training := file.manifest.get("training")) is None:
+        raise InputError(
+            f"{file.name} holds a model, but not the state of its run. Resume from a file of sb3_ext's CheckpointCallback, "
+            "or load() this one and call learn(..., reset_num_timesteps=False)."
+        )
+    callbacks = list(_flattened(callback))
+    place = next((index for index, each in enumerate(callbacks) if isinstance(each, CheckpointCallback)), None)
+    if place is not None:
+        _refuse_changes(file, "config", training["config"], callbacks[place].config)  # type: ignore[attr-defined]
+    model = _restore_model(file, env, algorithm, kwargs)
+    if (remaining := training["total_timesteps"] - model.num_timesteps) <= 0:
+        return model
+    _restore_surroundings(model, file, kwargs.get("verbose"))
+    callbacks.insert(place or 0, _Restorer(training))
+    return model.learn(
+        remaining, callbacks, reset_num_timesteps=False, progress_bar=progress_bar, **training["learn_arguments"]
+    )
+
+
+def _flattened(callback: Any) -> Iterator[BaseCallback]:
+    if isinstance(callback, list) or type(callback) is CallbackList:
+        for member in callback if isinstance(callback, list) else callback.callbacks:
+            yield from _flattened(member)
+    elif callback is not None:
+        yield callback if isinstance(callback, BaseCallback) else ConvertCallback(callback)
+
+
+def _refuse_changes(file: ModelFile, what: str, saved: dict[str, Any], now: dict[str, Any]) -> None:
+    if changes := differences(saved, now):
+        raise InputError(
+            f"The {what} has changed since {file.name} was written: {'; '.join(changes)}. "
+            "Undo that to resume, or start a new run."
+        )
+
+
+def _restore_model(file: ModelFile, env: Any, algorithm: type[BaseAlgorithm] | None, kwargs: dict[str, Any]) -> BaseAlgorithm:
+    manifest, training = file.manifest, file.manifest["training"]
+    if algorithm is None:
+        algorithm = manifest["algorithm"] and algorithm_class(manifest["algorithm"], stock=manifest["stock"])
+        if algorithm is None or algorithm.__name__ != manifest["class"]:
+            raise InputError(f"{file.name} holds a {manifest['class']}. Pass that class as resume(..., algorithm=...).")
+    vec_env = as_vec_env(env, training["stack"]["n_envs"])
+    if manifest["env"] and (description := describe_env(vec_env)):
+        _refuse_changes(file, "env", {**manifest["env"], "package": None}, {**description, "package": None})
+    if (normalizer := unwrap_vec_normalize(vec_env)) is not None and "normalize" in manifest["preprocessing"]:
+        set_statistics(normalizer, manifest["preprocessing"]["normalize"]["statistics"])  # Whatever it has seen.
+    vec_env = for_training(vec_env, manifest["preprocessing"])
+    _refuse_changes(file, "env", _stack_of(training["stack"], manifest["preprocessing"]), _stack_now(vec_env))
+    if training["deterministic_torch"]:
+        use_deterministic_torch()
+    return restore_model(algorithm, file, vec_env, force_reset=False, **kwargs)
+
+
+def _stack_of(stack: dict[str, Any], preprocessing: dict[str, Any]) -> dict[str, Any]:
+    settings = {f"{kind}'s {name}": value for kind, step in preprocessing.items() for name, value in settings_of(step).items()}
+    return {**stack, **settings}
+
+
+def _stack_now(env: VecEnv) -> dict[str, Any]:
+    return _stack_of({"n_envs": env.num_envs, "VecEnv wrappers": vec_wrapper_names(env)}, preprocessing_of(env))
+
+
+def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> None:
+    """The replay buffer, the envs and the logs."""
+    training, path = file.manifest["training"], Path(file.name)
+    warn_of_new_versions(file.name, file.manifest["versions"], _INEXACT)
+    if changes := differences(training["arithmetic"], arithmetic_of(model)):
+        warnings.warn(f"Since {file.name} was written, {'; '.join(changes)}. {_INEXACT}", stacklevel=1)
+    if model.device.type == "cuda" and not training["deterministic_torch"]:
+        warnings.warn(f"CUDA repeats itself only with deterministic_torch (--deterministic-torch). {_INEXACT}", stacklevel=1)
+    if getattr(model, "replay_buffer", None) is not None:
+        if (buffer_path := companion_path(path, "replay_buffer")).exists():
+            model.load_replay_buffer(buffer_path, truncate_last_traj=False)
+        else:
+            warnings.warn(
+                f"{buffer_path} is missing (save_replay_buffer), so the buffer starts empty. {_INEXACT}", stacklevel=1
+            )
+    if failure := set_env_state(model.env, training["env"]):
+        warnings.warn(f"Starting new episodes, because {failure}. {_INEXACT}", stacklevel=1)
+        model._last_obs = None
+        model.env.seed(((model.seed or 0) + model.num_timesteps) % 2**31)
+    to_console = None if verbose is None else verbose >= 1
+    model.set_logger(reopen_logger(training["logger"], path.parent, model.num_timesteps, to_console))

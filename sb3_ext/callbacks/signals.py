@@ -1,0 +1,41 @@
+"""Turning a request to stop into a flag that training looks at when it can save."""
+
+import contextlib
+import os
+import signal
+import threading
+import traceback
+from types import FrameType
+from typing import Any
+
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+class StopSignals:
+    """Catches SIGTERM, SIGINT and SIGUSR1 while ``model`` learns. Python delivers them only to the main thread."""
+
+    def __init__(self, model: object) -> None:
+        self.received: signal.Signals | None = None
+        self._model = model
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        self._previous: dict[int, Any] = {each: signal.signal(each, self._handle) for each in _STOP_SIGNALS if is_main_thread}
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        # SB3 tells no callback when learn() raises, so this handler may have outlived it.
+        frames = [each for each, _ in traceback.walk_stack(frame)]
+        is_learning = any(each.f_code.co_name == "learn" and each.f_locals.get("self") is self._model for each in frames)
+        if not is_learning or (self.received is not None and number == signal.SIGINT):
+            self.release()
+            signal.raise_signal(number)
+        elif self.received is None:
+            self.received = signal.Signals(number)
+            # Not print(), which fails if it interrupts another print().
+            message = f"{self.received.name}: saving and stopping after this rollout's update. Ctrl-C stops at once.\n"
+            with contextlib.suppress(OSError):
+                os.write(2, message.encode())
+
+    def release(self) -> None:
+        """Put back the handlers that were there before."""
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._previous = {}

@@ -1,0 +1,18 @@
+"""Log keys that hold a name of the user's: an agent's, or a key of ``info``."""
+
+import re
+from typing import Any
+from urllib.parse import quote
+
+from stable_baselines3.common.logger import Logger
+
+_LONGEST_CONSOLE_NAME = 20  # SB3's console cuts keys at 36 characters, and fails if two of them then collide.
+
+
+def record_named(logger: Logger, section: str, name: str, key: str, value: Any, exclude: tuple[str, ...] = ()) -> None:
+    """Record ``section/name/key``."""
+    # SB3 writes keys into CSV headers as they are, and reads slashes as structure.
+    label = re.sub(r"[^\w .-]", lambda match: quote(match[0], safe=""), name)
+    if len(label) > _LONGEST_CONSOLE_NAME:
+        exclude = (*exclude, "stdout", "log")
+    logger.record(f"{section}/{label}/{key}", value, exclude or None)

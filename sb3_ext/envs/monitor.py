@@ -1,0 +1,56 @@
+"""Monitor files that a resumed run continues, with no row lost or repeated."""
+
+import os
+import time
+import warnings
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.monitor import Monitor, ResultsWriter
+from stable_baselines3.common.vec_env import VecMonitor
+
+
+class PatientMonitor(Monitor):
+    """Overwrites an existing file at the first reset rather than at once, so that ``resume`` can still claim it."""
+
+    def __init__(self, env: gym.Env, filename: str | None = None, override_existing: bool = True, **kwargs: Any) -> None:
+        is_taken = filename is not None and os.path.isfile(filename)
+        super().__init__(env, filename, override_existing=override_existing and not is_taken, **kwargs)
+        self.file_to_overwrite = filename if is_taken and override_existing else None
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        if self.file_to_overwrite is not None and self.results_writer is not None:
+            self.results_writer.close()
+            header: dict[str, Any] = {"t_start": self.t_start, "env_id": str(self.env.spec and self.env.spec.id)}
+            self.results_writer = ResultsWriter(self.file_to_overwrite, header, self.reset_keywords + self.info_keywords)
+            self.file_to_overwrite = None
+        return super().reset(**kwargs)
+
+
+def monitor_state(monitor: Monitor | VecMonitor) -> dict[str, Any]:
+    """The monitor's clock, and the size of its file, which is flushed to the disk."""
+    size = None
+    if monitor.results_writer is not None:
+        file = monitor.results_writer.file_handler
+        os.fsync(file.fileno())
+        size = os.fstat(file.fileno()).st_size
+    return {"seconds": time.time() - monitor.t_start, "file_size": size}
+
+
+def set_monitor_state(monitor: Monitor | VecMonitor, state: dict[str, Any]) -> None:
+    """Turn the clock back to a ``monitor_state``, and drop the rows that were written after it."""
+    monitor.t_start = time.time() - state["seconds"]
+    if monitor.results_writer is None or state["file_size"] is None:
+        return
+    file = monitor.results_writer.file_handler
+    if isinstance(monitor, PatientMonitor):
+        monitor.file_to_overwrite = None
+    if os.fstat(file.fileno()).st_size < state["file_size"]:
+        warnings.warn(
+            f"{file.name} has lost rows from before the checkpoint. SB3's Monitor empties its file when it is built; "
+            "sb3_ext.make_vec_env keeps it.",
+            stacklevel=1,
+        )
+        return
+    file.truncate(state["file_size"])
+    file.seek(0, os.SEEK_END)

@@ -1,0 +1,107 @@
+"""The state of a whole VecEnv in mid-episode, as plain data, and what tells one VecEnv from another."""
+
+from copy import deepcopy
+from typing import Any
+
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+)
+
+from sb3_ext.envs.monitor import monitor_state, set_monitor_state
+from sb3_ext.envs.normalization import load_normalizer_state, normalizer_state
+from sb3_ext.envs.preprocessing import wrappers_of
+from sb3_ext.envs.recorder import EpisodeRecorder, describe_layers
+
+_MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
+
+
+def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
+    """Have every env record its episodes. False if they are out of reach, in a VecEnv that we did not build."""
+    base = env.unwrapped
+    if isinstance(base, DummyVecEnv):
+        for index, each in enumerate(base.envs):
+            if not isinstance(each, EpisodeRecorder):
+                seed = getattr(base, "reset_seeds", [None] * base.num_envs)[index]
+                first_seed = each.unwrapped.np_random_seed if seed is None else seed
+                base.envs[index] = EpisodeRecorder(each, first_seed if is_reset else None)
+    elif not _is_recording(base):
+        return False
+    elif isinstance(base, SubprocVecEnv):
+        base.env_method("leave_process_group")
+    return True
+
+
+def _is_recording(base: VecEnv) -> bool:
+    return isinstance(base, (DummyVecEnv, SubprocVecEnv)) and base.has_attr("recorded_episode")
+
+
+def describe_env(env: VecEnv) -> dict[str, Any]:
+    """The env's id, package, arguments and wrappers, or nothing if it cannot be asked."""
+    base = env.unwrapped
+    if isinstance(base, DummyVecEnv):
+        return describe_layers(base.envs[0])
+    try:
+        if isinstance(base, SubprocVecEnv) and not (base.closed or base.waiting) and _is_recording(base):
+            return base.env_method("describe_recorded_env", indices=0)[0]
+    except (EOFError, OSError):
+        pass  # The workers are gone, which must not stop a model from being saved.
+    return {}
+
+
+def _stacks(wrapper: VecFrameStack) -> list[Any]:
+    return list(getattr(wrapper.stacked_obs, "sub_stacked_observations", {None: wrapper.stacked_obs}).values())
+
+
+def _wrapper_state(wrapper: VecEnvWrapper) -> Any:
+    if isinstance(wrapper, VecNormalize):
+        return normalizer_state(wrapper)
+    if isinstance(wrapper, VecFrameStack):
+        return [stack.stacked_obs.copy() for stack in _stacks(wrapper)]
+    if isinstance(wrapper, VecMonitor):
+        return {**monitor_state(wrapper), **{name: deepcopy(getattr(wrapper, name)) for name in _MONITOR_COUNTS}}
+    return wrapper.state_dict() if hasattr(type(wrapper), "state_dict") else None
+
+
+def _set_wrapper_state(wrapper: VecEnvWrapper, state: Any) -> None:
+    if isinstance(wrapper, VecNormalize):
+        load_normalizer_state(wrapper, state)
+    elif isinstance(wrapper, VecFrameStack):
+        for stack, frames in zip(_stacks(wrapper), state, strict=True):
+            stack.stacked_obs = frames.copy()
+    elif isinstance(wrapper, VecMonitor):
+        set_monitor_state(wrapper, state)
+        vars(wrapper).update({name: state[name] for name in _MONITOR_COUNTS})
+    elif state is not None:
+        wrapper.load_state_dict(state)
+
+
+def vec_wrapper_names(env: VecEnv) -> list[str]:
+    """The VecEnv wrappers, outermost first, with our normaliser under SB3's name."""
+    return ["VecNormalize" if isinstance(each, VecNormalize) else type(each).__name__ for each in wrappers_of(env)]
+
+
+def env_state(env: VecEnv) -> dict[str, Any]:
+    """The state of every wrapper, and each env's episode if it was recorded."""
+    base = env.unwrapped
+    return {
+        "wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)],
+        "episodes": base.env_method("recorded_episode") if _is_recording(base) else None,
+    }
+
+
+def set_env_state(env: VecEnv, state: dict[str, Any]) -> str | None:
+    """Return to an ``env_state``. If the episodes under way cannot be restored, the rest is, and the result says why."""
+    for wrapper, wrapper_state in zip(wrappers_of(env), state["wrappers"], strict=True):
+        _set_wrapper_state(wrapper, wrapper_state)
+    base = env.unwrapped
+    if not start_recording(env, is_reset=False) or state["episodes"] is None:
+        return f"the envs of this {type(base).__name__} are out of reach (build it with sb3_ext.make_vec_env)"
+    failures = [base.env_method("replay", episode, indices=index)[0] for index, episode in enumerate(state["episodes"])]
+    base._reset_seeds()  # Loading a model queues its seed for the next reset.
+    return next((f"env {index} cannot be restored: {failure}" for index, failure in enumerate(failures) if failure), None)

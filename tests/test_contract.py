@@ -1,0 +1,102 @@
+"""What every algorithm of ours must do. One that joins the table is tested here with no new code."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stable_baselines3.common import callbacks
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext import load, make_vec_env, resume
+from sb3_ext.base.algorithms import algorithm_class
+from sb3_ext.common.model_file import FORMAT_VERSION
+from tests.contract import FIXTURES, HALF, N_ENVS, NAMES, TOTAL, build, checkpoints, raw_env, training_env
+from tests.helpers import Rows, assert_same, weights
+
+every_algorithm = pytest.mark.parametrize("name", NAMES)
+
+
+@every_algorithm
+def test_it_builds_from_its_defaults_and_predicts(name):
+    model = algorithm_class(name)("MlpPolicy", raw_env(name))
+    assert isinstance(model, BaseAlgorithm)
+    obs = model.observation_space.sample()
+    assert model.action_space.contains(model.predict(obs)[0])
+    assert model.predict(np.stack([obs] * 3))[0].shape == (3, *model.action_space.shape)
+    assert_same(model.predict(obs, deterministic=True)[0], model.predict(obs, deterministic=True)[0])
+
+
+@every_algorithm
+def test_it_learns_and_logs_under_sb3s_keys(name):
+    model = build(name)
+    before, log = weights(model), Rows(model)
+    assert model.learn(TOTAL, log_interval=1) is model
+    assert model.num_timesteps == TOTAL
+    assert not np.array_equal(weights(model), before)
+    keys = "rollout/ep_rew_mean rollout/ep_len_mean time/fps time/time_elapsed time/total_timesteps train/learning_rate"
+    assert {*keys.split(), "train/n_updates"} <= log.rows[-1].keys()
+
+
+@every_algorithm
+def test_a_seed_decides_the_run(name):
+    first, again, other = (weights(build(name, seed).learn(TOTAL)) for seed in (1, 1, 2))
+    assert_same(first, again)
+    assert not np.array_equal(first, other)
+
+
+@every_algorithm
+def test_it_saves_loads_and_trains_on_in_another_env(name, tmp_path):
+    model = build(name).learn(HALF)
+    model.save(tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert type(loaded) is type(model)
+    assert_same(loaded.state_dict(), model.state_dict())
+    loaded.set_env(make_vec_env(lambda: raw_env(name), N_ENVS))
+    assert_same(vars(loaded.get_vec_normalize_env().obs_rms), vars(model.env.obs_rms))
+    assert loaded.learn(HALF, reset_num_timesteps=False).num_timesteps == TOTAL
+
+
+@every_algorithm
+def test_stock_callbacks_run_and_save_complete_files(name, tmp_path):
+    stock = [
+        callbacks.CheckpointCallback(20, str(tmp_path), save_vecnormalize=True),
+        callbacks.EvalCallback(training_env(name), eval_freq=30, n_eval_episodes=2, best_model_save_path=str(tmp_path)),
+        callbacks.StopTrainingOnMaxEpisodes(10),
+        callbacks.LogEveryNTimesteps(50),
+    ]
+    model = build(name).learn(100_000, stock, log_interval=None)
+    assert model.num_timesteps < 100_000
+    assert (tmp_path / "best_model.zip").exists()
+    then = type(model.env).load(tmp_path / "rl_model_vecnormalize_40_steps.pkl", training_env(name).venv)
+    assert_same(vars(load(tmp_path / "rl_model_40_steps", raw_env(name)).env.obs_rms), vars(then.obs_rms))
+
+
+@every_algorithm
+def test_a_run_equals_its_first_part_continued_in_a_new_process(name, tmp_path):
+    unbroken = build(name).learn(TOTAL)
+    build(name).learn(TOTAL, checkpoints(tmp_path))
+    arguments = ["resume", name, tmp_path / f"rl_model_{HALF}_steps.zip", tmp_path / "resumed.zip"]
+    command = [sys.executable, "-W", "error::UserWarning", "-m", "tests.contract", *arguments]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    resumed = load(tmp_path / "resumed.zip", training_env(name))
+    assert_same(resumed.get_parameters(), unbroken.get_parameters())
+    assert_same(resumed.state_dict()["own"], unbroken.state_dict()["own"])
+    assert_same(resumed.env.state_dict()["statistics"], unbroken.env.state_dict()["statistics"])
+
+
+@every_algorithm
+def test_it_has_a_fixture_in_todays_format(name):
+    assert (FIXTURES / f"format-{FORMAT_VERSION}" / name).is_dir(), "Run `python -m tests.contract fixtures`."
+
+
+@pytest.mark.filterwarnings("ignore:Since .* was written")
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_every_file_ever_released_loads_and_resumes(folder, tmp_path, recwarn):
+    name, expected = folder.name, np.load(folder / "expected.npz")
+    model = load(folder / f"rl_model_{HALF}_steps.zip", raw_env(name))
+    actions = model.predict(model.env.normalize_obs(expected["obs"]), deterministic=True)[0]
+    np.testing.assert_allclose(actions, expected["actions"], rtol=1e-4, atol=1e-7)
+    assert resume(folder, training_env(name), checkpoints(tmp_path)).num_timesteps == TOTAL
+    assert not [each for each in recwarn if "new episodes" in str(each.message)]
