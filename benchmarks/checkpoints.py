@@ -33,7 +33,7 @@ def save_costs(folder: str) -> list[tuple[float, int]]:
         def _save(self) -> None:
             start = time.perf_counter()
             super()._save()
-            costs.append((time.perf_counter() - start, next(Path(folder).iterdir()).stat().st_size))
+            costs.append((time.perf_counter() - start, next(Path(folder).glob("*.zip")).stat().st_size))
 
     model.learn(200 * ROLLOUT, Measured(1, folder, keep_last=1))
     return costs

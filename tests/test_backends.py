@@ -178,6 +178,11 @@ def test_weights_rebound_in_the_middle_of_a_rollout_act_at_once():
     assert np.abs(buffer.actions[1:]).max() < 1e-7
 
 
+def test_weights_are_aligned_as_torchs_own_are():
+    model = small_ppo(policy_kwargs={"net_arch": [7, 3]}).learn(16)
+    assert {parameter.data_ptr() % 64 for parameter in model.policy.parameters()} == {0}
+
+
 def test_the_clipped_gradient_is_left_in_grad(backend):
     model = small_ppo(max_grad_norm=0.01, backend=backend).learn(16)
     assert th.nn.utils.get_total_norm([each.grad for each in model.policy.parameters()]) == pytest.approx(0.01, rel=1e-3)

@@ -2,7 +2,10 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -110,9 +113,24 @@ def test_evaluation_logs_agents_success_and_keys_and_fires_sb3s_events(tmp_path)
 
 
 def test_evaluating_on_the_training_env_is_refused():
-    model = A2C("MlpPolicy", Clock())
-    with pytest.raises(ValueError, match="eval_env is the training env"):
-        model.learn(5, EvalCallback(model.env))
+    model = A2C("MlpPolicy", env := Clock())
+    for same in (model.env, env):
+        with pytest.raises(ValueError, match="eval_env is the training env"):
+            model.learn(5, EvalCallback(same))
+
+
+def test_a_resumed_evaluation_keeps_a_better_model_that_came_after_the_checkpoint(tmp_path):
+    def evaluation(length, n_eval_episodes=1):
+        return EvalCallback(Clock(length), None, None, n_eval_episodes, 5, tmp_path, tmp_path, verbose=0)
+
+    state = evaluation(9).state_dict()
+    A2C("MlpPolicy", Clock()).learn(5, evaluation(9))
+    before, worse = (tmp_path / "best_model.zip").read_bytes(), evaluation(3)
+    worse.load_state_dict(state)
+    A2C("MlpPolicy", Clock()).learn(5, worse)
+    assert (tmp_path / "best_model.zip").read_bytes() == before
+    with pytest.raises(ValueError, match="n_eval_episodes was 1 and is now 2"):
+        evaluation(3, 2).load_state_dict(state)
 
 
 def test_checkpoints_wait_for_the_update_and_only_the_runs_own_are_deleted(tmp_path):
@@ -123,7 +141,7 @@ def test_checkpoints_wait_for_the_update_and_only_the_runs_own_are_deleted(tmp_p
             40, CheckpointCallback(7, tmp_path, save_vecnormalize=True, keep_last=3)
         )
     assert steps_saved(tmp_path) == [1, 30, 35, 40]
-    assert len(list(tmp_path.iterdir())) == 7
+    assert len([path for path in tmp_path.iterdir() if path.suffix != ".lock"]) == 7
     assert load(tmp_path / "rl_model_30_steps")._n_updates == 6
 
 
@@ -169,7 +187,32 @@ def test_a_signal_saves_and_stops(number, name, tmp_path):
     assert_same(weights(resumed), weights(MODELS[name](gym.make("CartPole-v1")).learn(100)))
 
 
+def test_every_checkpoint_callback_of_a_run_hears_a_signal(tmp_path):
+    savers = [CheckpointCallback(None, tmp_path / name) for name in ("a", "b")]
+    A2C("MlpPolicy", Clock()).learn(100, [*savers, OnStep(lambda _: signal.raise_signal(signal.SIGTERM))])
+    assert [saver.stop_signal for saver in savers] == [signal.SIGTERM] * 2
+    assert steps_saved(tmp_path / "a") == steps_saved(tmp_path / "b") == [5]
+
+
+def test_workers_outlive_a_signal_to_the_whole_job_and_not_their_parent(tmp_path):
+    script = """
+import os, signal, sys
+from stable_baselines3.common.vec_env import SubprocVecEnv
+from sb3_ext import A2C, CheckpointCallback, EvalCallback, make_vec_env
+env, eval_env = (make_vec_env("CartPole-v1", vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"}) for _ in "ab")
+from tests.helpers import OnStep
+stop = OnStep(lambda _: os.killpg(0, signal.SIGTERM))
+callbacks = [stop, EvalCallback(eval_env, eval_freq=3), CheckpointCallback(None, sys.argv[1])]
+A2C("MlpPolicy", env).learn(100, callbacks)
+"""
+    root = Path(__file__).parents[1]
+    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=root, start_new_session=True, check=True, timeout=200)
+    assert steps_saved(tmp_path) == [5]
+
+
 def test_ctrl_c_works_a_second_time_and_after_training_has_raised(tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
+
     def press_twice(_):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)

@@ -1,5 +1,6 @@
 """What every algorithm of ours must do. One that joins the table is tested here with no new code."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -98,5 +99,5 @@ def test_every_file_ever_released_loads_and_resumes(folder, tmp_path, recwarn):
     model = load(folder / f"rl_model_{HALF}_steps.zip", raw_env(name))
     actions = model.predict(model.env.normalize_obs(expected["obs"]), deterministic=True)[0]
     np.testing.assert_allclose(actions, expected["actions"], rtol=1e-4, atol=1e-7)
-    assert resume(folder, training_env(name), checkpoints(tmp_path)).num_timesteps == TOTAL
+    assert resume(shutil.copytree(folder, tmp_path / "run"), training_env(name), checkpoints(tmp_path)).num_timesteps == TOTAL
     assert not [each for each in recwarn if "new episodes" in str(each.message)]

@@ -84,7 +84,7 @@ def test_bad_arguments_are_refused(pendulum_model):
     with pytest.raises(ValueError, match="n_episodes must be at least 1"):
         evaluate(pendulum_model, "Pendulum-v1", 0)
     with pytest.raises(ValueError, match="Observation spaces do not match"):
-        evaluate(pendulum_model, "CartPole-v1")
+        evaluate(pendulum_model, "MountainCarContinuous-v0")
     with pytest.raises(ValueError, match="Action spaces do not match"):
         evaluate(pendulum_model, NoiseEnv(box(3), box(2)))
 

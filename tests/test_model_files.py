@@ -7,16 +7,18 @@ import os
 import subprocess
 import sys
 import zipfile
+from collections import deque
 
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
+import torch as th
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ext import A2C, PPO, DualA2C, DualPPO, evaluate, load, make_vec_env
+from sb3_ext.base import plain_data
 from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
-from sb3_ext.common import plain_data
 from sb3_ext.common.model_file import MANIFEST, DamagedFileError, ModelFile
 from tests.envs import TwoRobots
 from tests.helpers import assert_same, disk_is_full, weights
@@ -195,6 +197,7 @@ def test_plain_data_comes_back_with_its_types():
         "array": np.ones((2, 0), np.uint8),
         "x": np.float32(0.1),
         "big": 2**100,
+        "more": [frozenset([1]), deque([np.int8(1)], 3), np.str_("a"), th.ones(2), np.bool_(True)],
     }
     assert repr(plain_data.decode(*plain_data.encode(data))) == repr(data)
     with pytest.raises(TypeError, match="not plain data"):

@@ -6,6 +6,7 @@ import shutil
 import threading
 from copy import deepcopy
 
+import filelock
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -212,6 +213,111 @@ class Counter(stock.BaseCallback):
         return True
 
 
+class Meddler(stock.BaseCallback):
+    """Changes the model, the env and its own argument as a run goes on."""
+
+    def __init__(self, bonus=0.01):
+        super().__init__()
+        self.bonus = bonus
+
+    def _on_rollout_start(self):
+        self.model.ent_coef += self.bonus
+        self.bonus *= 2
+
+    def _on_step(self):
+        if self.n_calls == 15:
+            self.model.lr_schedule = lambda _: 0.01
+            self.training_env.training = False
+            self.training_env.set_attr("n_episodes", 50)
+        return True
+
+
+class CountingEval(EvalCallback):
+    def _on_step(self):
+        self.count = getattr(self, "count", 0) + 1
+        return super()._on_step()
+
+
+class WithTensors(OnStep):
+    def __init__(self):
+        super().__init__(lambda callback: callback.network.bias.data.add_(1))
+        self.network = th.nn.LayerNorm(1)
+
+    def state_dict(self):
+        return self.network.state_dict()
+
+    def load_state_dict(self, state):
+        self.network.load_state_dict(state)
+
+
+def test_what_callbacks_change_on_the_way_comes_back(tmp_path):
+    def build_env():
+        return VecNormalize(DummyVecEnv([lambda: Homemade("python")]))
+
+    def callbacks(*more):
+        return [Meddler(), CountingEval(Homemade("python"), eval_freq=99), WithTensors(), *more]
+
+    expected = small(A2C)(build_env()).learn(64, unbroken := callbacks())
+    small(A2C)(build_env()).learn(64, callbacks(CheckpointCallback(16, tmp_path)))
+    again = callbacks(CheckpointCallback(None, tmp_path))
+    assert_same(weights(resume(tmp_path / "rl_model_16_steps.zip", build_env(), again)), weights(expected))
+    assert again[1].count == 64
+    assert_same(again[2].state_dict(), unbroken[2].state_dict())
+
+
+def test_state_that_is_not_plain_data_is_named_and_the_rest_is_saved(tmp_path):
+    class Odd(WithTensors):
+        def state_dict(self):
+            return {"lock": threading.Lock()}
+
+    with pytest.warns(UserWarning, match=r"state_dict\(\) of Odd is not plain data"):
+        small(A2C)("Pendulum-v1").learn(16, [Odd(), CheckpointCallback(16, tmp_path)])
+    assert load(tmp_path / "rl_model_16_steps").num_timesteps == 16
+    with pytest.raises(TypeError, match="config must hold only"):
+        CheckpointCallback(config={"out": tmp_path})
+
+
+def test_a_checkpoint_that_was_copied_away_leaves_the_originals_logs_alone(tmp_path):
+    model = small(A2C)("Pendulum-v1")
+    model.set_logger(configure(str(tmp_path / "logs"), ["csv"]))
+    model.learn(64, CheckpointCallback(16, tmp_path / "checkpoints"), log_interval=1)
+    before = (tmp_path / "logs/progress.csv").read_bytes()
+    (branch := tmp_path / "branch").mkdir()
+    shutil.copy(tmp_path / "checkpoints/rl_model_32_steps.zip", branch)
+    finish(branch)
+    assert (tmp_path / "logs/progress.csv").read_bytes() == before
+    assert log_rows(branch / "progress.csv") == log_rows(tmp_path / "logs/progress.csv")
+
+
+def test_a_log_that_has_gone_does_not_stop_checkpoints(tmp_path):
+    model = small(A2C)("Pendulum-v1")
+    model.set_logger(configure(str(tmp_path / "logs"), ["csv"]))
+    shutil.rmtree(tmp_path / "logs")
+    model.learn(16, CheckpointCallback(16, tmp_path))
+    assert load(tmp_path / "rl_model_16_steps").num_timesteps == 16
+
+
+def test_a_damaged_replay_buffer_is_named_and_the_checkpoint_before_is_used(tmp_path):
+    model = small(sb3.DQN, **OFF_POLICY)("CartPole-v1").learn(128, CheckpointCallback(100, tmp_path, save_replay_buffer=True))
+    os.truncate(tmp_path / "rl_model_replay_buffer_128_steps.pkl", 500)
+    with pytest.warns(UserWarning, match=r"rl_model_replay_buffer_128_steps\.pkl is truncated or damaged"):
+        assert_same(weights(finish(tmp_path, "CartPole-v1")), weights(model))
+
+
+def test_a_change_to_any_argument_of_the_env_is_seen(tmp_path):
+    small(A2C)(gym.make("FrozenLake-v1", desc=["SF", "FG"])).learn(16, CheckpointCallback(16, tmp_path))
+    with pytest.raises(ValueError, match=r"arguments was .*'SF', 'FG'.* and is now .*'SH', 'FG'"):
+        finish(tmp_path, gym.make("FrozenLake-v1", desc=["SH", "FG"]))
+
+
+def test_a_folder_that_another_process_trains_in_is_refused(run):
+    with filelock.FileLock(run[0] / ".rl_model.lock"):
+        with pytest.raises(ValueError, match="Another process is training"):
+            finish(run[0])
+        with pytest.raises(ValueError, match="Another process is training"):
+            small(A2C)("Pendulum-v1").learn(16, CheckpointCallback(16, run[0]))
+
+
 def logged_run(folder):
     return make_vec_env("CartPole-v1", 2, monitor_dir=str(folder), normalize=True), [
         Counter(),
@@ -314,6 +420,8 @@ def test_what_is_not_a_checkpoint_is_refused(run):
     load(run[0] / "rl_model_64_steps.zip").save(run[0] / "plain")
     with pytest.raises(ValueError, match="not the state of its run"):
         resume(run[0] / "plain", "Pendulum-v1")
+    with pytest.raises(FileNotFoundError, match=r"There is no .*empty\. Pass a checkpoint"):
+        resume(run[0] / "empty", "Pendulum-v1")
     (run[0] / "empty").mkdir()
     with pytest.raises(ValueError, match="holds no checkpoint"):
         resume(run[0] / "empty", "Pendulum-v1")
@@ -360,7 +468,7 @@ def test_a_full_disk_costs_neither_the_run_nor_its_last_checkpoint(tmp_path, mon
     with pytest.warns(UserWarning, match="No checkpoint was saved.*No space left"):
         model = small(A2C)("Pendulum-v1").learn(64, [CheckpointCallback(16, tmp_path, keep_last=1), OnStep(fill_disk)])
     monkeypatch.undo()
-    assert [path.name for path in tmp_path.iterdir()] == ["rl_model_16_steps.zip"]
+    assert [path.name for path in tmp_path.iterdir() if path.suffix != ".lock"] == ["rl_model_16_steps.zip"]
     assert_same(weights(resume(tmp_path, "Pendulum-v1", [CheckpointCallback(None, tmp_path), OnStep()])), weights(model))
 
 

@@ -1,1 +1,1 @@
-"""Plain descriptions that every layer shares. Nothing here imports torch."""
+"""Plain descriptions that every layer shares. Importing them does not import torch."""

@@ -6,20 +6,23 @@ import signal
 import time
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch as th
 from stable_baselines3.common import callbacks as stock
 
-from sb3_ext.callbacks.signals import StopSignals
-from sb3_ext.callbacks.state import callback_states
+from sb3_ext.base.plain_data import is_plain
+from sb3_ext.callbacks.signals import STOP_SIGNALS, StopSignals
+from sb3_ext.callbacks.state import callback_states, initial_attributes
 from sb3_ext.common.atomic import atomic_file, remove_partial_files
-from sb3_ext.common.checkpoints import checkpoint_path, companion_path, list_checkpoints
+from sb3_ext.common.callback_tree import run_before_rollouts, walk
+from sb3_ext.common.checkpoints import checkpoint_path, checksum, companion_path, list_checkpoints, run_lock
 from sb3_ext.common.log_files import logger_state
 from sb3_ext.common.loop_state import loop_state
 from sb3_ext.common.model_file import save_model
-from sb3_ext.envs.restoring import env_state, start_recording, vec_wrapper_names
+from sb3_ext.envs.restoring import env_state, shield_workers, start_recording, vec_wrapper_names
 
 _LEAST_TRAINING_PER_SAVE = 50  # Timed saves are spread out so that they take at most a fiftieth of the time.
 
@@ -38,7 +41,7 @@ def arithmetic_of(model: Any) -> dict[str, Any]:
 
 
 class CheckpointCallback(stock.CheckpointCallback):
-    """Saves all that ``sb3_ext.resume`` needs, between an update and the next rollout, and once more at the end.
+    """Saves all that ``sb3_ext.resume`` needs, between an update and the next rollout, and when the run reaches its total.
 
     On SIGTERM, SIGINT or SIGUSR1 it saves at the next such moment and stops the run; ``stop_signal`` then says which
     came. A periodic save that fails gives a warning, and training goes on. The first arguments are SB3's.
@@ -69,6 +72,10 @@ class CheckpointCallback(stock.CheckpointCallback):
         for name, value in {"save_freq": save_freq, "save_seconds": save_seconds, "keep_last": keep_last}.items():
             if value is not None and not value > 0:
                 raise ValueError(f"{name} must be positive, not {value!r}. Pass None to do without it.")
+        if not is_plain(dict(config or {})):
+            raise TypeError(
+                f"config must hold only numbers, strings, lists and dicts, not {config!r}. Convert the rest to text."
+            )
         super().__init__(save_freq or 0, os.fspath(save_path), name_prefix, save_replay_buffer, save_vecnormalize, verbose)
         self.save_seconds, self.keep_last, self.deterministic_torch = save_seconds, keep_last, deterministic_torch
         self.config = dict(config or {})
@@ -76,12 +83,15 @@ class CheckpointCallback(stock.CheckpointCallback):
         self._folder = Path(save_path).absolute()
         self._calls_at_save = 0
         self._kept: list[int] = []
+        self._cleanup = ExitStack()
 
     def _on_training_start(self) -> None:
         if self.parent is not None:
             return
+        self._cleanup.close()  # An earlier learn() may have raised.
         if self.deterministic_torch:
             use_deterministic_torch()
+        self._cleanup.enter_context(run_lock(self._folder, self.name_prefix))
         remove_partial_files(self._folder, f"{self.name_prefix}_")
         if self.num_timesteps == 0 and list_checkpoints(self._folder, self.name_prefix):
             warnings.warn(
@@ -97,9 +107,18 @@ class CheckpointCallback(stock.CheckpointCallback):
             )
         self.stop_signal, self._is_between_rollouts = None, False
         self._due_at = time.monotonic() + (self.save_seconds or float("inf"))
-        self._signals = StopSignals(self.model)
+        root = self.locals["callback"]
+        self._initial_attributes = initial_attributes(root)
+        self._cleanup.callback(run_before_rollouts(root, self._save_if_due))
+        # A run's callbacks share their locals, and so every CheckpointCallback hears of a signal.
+        if "stop_signals" not in self.locals:
+            self.locals["stop_signals"] = StopSignals(self.model)
+        self._signals = self.locals["stop_signals"]
+        self._cleanup.callback(self._signals.release)
+        for env in (self.training_env, *(each.eval_env for each in walk(root) if isinstance(each, stock.EvalCallback))):
+            shield_workers(env, STOP_SIGNALS)
 
-    def _on_rollout_start(self) -> None:
+    def _save_if_due(self) -> None:
         is_step_due = self.save_freq and self.n_calls // self.save_freq > self._calls_at_save // self.save_freq
         if self._signals.received is not None:
             self._save()
@@ -118,9 +137,9 @@ class CheckpointCallback(stock.CheckpointCallback):
         self._is_between_rollouts = True
 
     def _on_training_end(self) -> None:
-        if self._is_between_rollouts and self.stop_signal is None:
-            self._save_or_warn()
-        self._signals.release()
+        with self._cleanup:
+            if self._is_between_rollouts and self.stop_signal is None:
+                self._save_or_warn()
 
     def _save_or_warn(self) -> None:
         try:
@@ -128,29 +147,28 @@ class CheckpointCallback(stock.CheckpointCallback):
         except OSError as error:
             warnings.warn(f"No checkpoint was saved: {error}. The earlier ones are whole, and training goes on.", stacklevel=1)
 
+    def _training_state(self) -> dict[str, Any]:
+        model = self.model
+        return {
+            "total_timesteps": model._total_timesteps,
+            "learn_arguments": {key: self.locals[key] for key in ("log_interval", "tb_log_name") if key in self.locals},
+            "config": self.config,
+            "stack": {"n_envs": model.n_envs, "VecEnv wrappers": vec_wrapper_names(self.training_env)},
+            "arithmetic": arithmetic_of(model),
+            "deterministic_torch": th.are_deterministic_algorithms_enabled(),
+            "loop": loop_state(model),
+            "env": env_state(self.training_env),
+            "logger": logger_state(self.logger, self._folder),
+            "callbacks": callback_states(self.locals["callback"], self._initial_attributes),
+        }
+
     def _save(self) -> None:
-        started, model, steps = time.monotonic(), self.model, self.model.num_timesteps
+        started, steps = time.monotonic(), self.model.num_timesteps
         self._calls_at_save, kept_before = self.n_calls, self._kept
         if self.keep_last is not None:
             self._kept = [*(each for each in self._kept if each != steps), steps]
         try:
-            self._write(
-                {
-                    "timesteps": steps,
-                    "total_timesteps": model._total_timesteps,
-                    "learn_arguments": {
-                        key: self.locals[key] for key in ("log_interval", "tb_log_name") if key in self.locals
-                    },
-                    "config": self.config,
-                    "stack": {"n_envs": model.n_envs, "VecEnv wrappers": vec_wrapper_names(self.training_env)},
-                    "arithmetic": arithmetic_of(model),
-                    "deterministic_torch": th.are_deterministic_algorithms_enabled(),
-                    "loop": loop_state(model),
-                    "env": env_state(self.training_env),
-                    "logger": logger_state(self.logger, self._folder),
-                    "callbacks": callback_states(self.locals["callback"]),
-                }
-            )
+            self._write(self._training_state())
         except OSError:
             self._kept = kept_before
             raise
@@ -172,6 +190,9 @@ class CheckpointCallback(stock.CheckpointCallback):
             if companion is not None:
                 with atomic_file(companion_path(path, kind)) as file:
                     pickle.dump(companion, file, pickle.HIGHEST_PROTOCOL)
+        if training is not None:
+            has_buffer = companions["replay_buffer"] is not None
+            training["replay_buffer_checksum"] = checksum(companion_path(path, "replay_buffer")) if has_buffer else None
         save_model(self.model, path, training=training)  # Last, so that its companions are whole when it appears.
         if self.verbose >= 2:
             print(f"Saving model checkpoint to {path}")

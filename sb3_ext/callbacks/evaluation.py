@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common import callbacks as stock
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.callbacks.episode_stats import EpisodeSummary, episode_value
 from sb3_ext.common.atomic import atomic_file
@@ -14,6 +15,11 @@ from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, evaluate
 from sb3_ext.common.log_keys import record_named
 from sb3_ext.common.model_file import save_model
 from sb3_ext.envs.factory import as_vec_env
+
+
+def _simulators(env: VecEnv) -> set[int]:
+    base = env.unwrapped
+    return {id(base), *(id(each.unwrapped) for each in getattr(base, "envs", ()))}
 
 
 class EvalCallback(stock.EvalCallback):
@@ -53,9 +59,10 @@ class EvalCallback(stock.EvalCallback):
         self.deterministic, self.render, self.verbose, self.warn = deterministic, render, verbose, warn
         self.seed, self.episode_keys = seed, [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
         self.last_evaluation: Evaluation | None = None
+        self._best_on_disk = -np.inf
 
     def _init_callback(self) -> None:
-        if self.eval_env.unwrapped is self.training_env.unwrapped:
+        if _simulators(self.eval_env) & _simulators(self.training_env):
             raise ValueError("eval_env is the training env, whose episodes evaluating would cut short. Build a second one.")
         if self.callback_on_new_best is not None:
             self.callback_on_new_best.init_callback(self.model)
@@ -74,7 +81,7 @@ class EvalCallback(stock.EvalCallback):
         if result.mean_reward > self.best_mean_reward:
             if self.verbose >= 1:
                 print("New best mean reward!")
-            if self.best_model_save_path is not None:
+            if self.best_model_save_path is not None and result.mean_reward >= self._best_on_disk:
                 save_model(self.model, Path(self.best_model_save_path, "best_model.zip"))
             self.best_mean_reward = result.mean_reward
             go_on = self.callback_on_new_best is None or self.callback_on_new_best.on_step()
@@ -125,12 +132,19 @@ class EvalCallback(stock.EvalCallback):
     def state_dict(self) -> dict[str, Any]:
         """The best score so far. The history stays in its file, so only its length is here."""
         rows = {name: len(column) for name, column in self._history().items()}
-        return {"best_mean_reward": self.best_mean_reward, "last_mean_reward": self.last_mean_reward, "rows": rows}
+        scores = {"best_mean_reward": self.best_mean_reward, "last_mean_reward": self.last_mean_reward}
+        return {**scores, "best_on_disk": self._best_on_disk, "rows": rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``. Evaluations that came after it will be made again."""
         self.best_mean_reward, self.last_mean_reward = state["best_mean_reward"], state["last_mean_reward"]
-        if self.log_path is not None and os.path.exists(f"{self.log_path}.npz"):
-            with np.load(f"{self.log_path}.npz") as saved:
-                for name, column in self._history().items():
-                    column[:] = saved[name][: state["rows"][name]].tolist() if name in saved else []
+        self._best_on_disk = state["best_on_disk"]
+        if self.log_path is None or not os.path.exists(f"{self.log_path}.npz"):
+            return
+        with np.load(f"{self.log_path}.npz") as saved:
+            if (n_episodes := saved["results"].shape[1]) != self.n_eval_episodes:
+                raise ValueError(f"n_eval_episodes was {n_episodes} and is now {self.n_eval_episodes}. Undo that to resume.")
+            # A better model may have been saved after the checkpoint, and an inexact resume may not find it again.
+            self._best_on_disk = max(self._best_on_disk, *(float(np.mean(row)) for row in saved["results"]))
+            for name, column in self._history().items():
+                column[:] = saved[name][: state["rows"][name]].tolist() if name in saved else []

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,13 @@ from sb3_ext.base.algorithms import algorithm_class
 from sb3_ext.base.errors import InputError
 from sb3_ext.callbacks.checkpoint import CheckpointCallback, arithmetic_of, use_deterministic_torch
 from sb3_ext.callbacks.state import set_callback_states
-from sb3_ext.common.checkpoints import companion_path, newest_checkpoint
+from sb3_ext.common.callback_tree import run_before_rollouts, walk
+from sb3_ext.common.checkpoints import companion_path, newest_checkpoint, prefix_of, read_checkpoint, run_lock
 from sb3_ext.common.loading import restore_model
 from sb3_ext.common.log_files import reopen_logger, set_pending_values
 from sb3_ext.common.loop_state import set_loop_state
 from sb3_ext.common.model_file import ModelFile
+from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE
 from sb3_ext.common.versions import differences, warn_of_new_versions
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.normalization import set_statistics
@@ -33,18 +34,20 @@ class _Restorer(BaseCallback):
     """Undoes what starting ``learn`` did, at the very point of the loop where the checkpoint was taken."""
 
     _needs_scores = False
+    _is_stateless = True
 
     def __init__(self, training: dict[str, Any]) -> None:
         super().__init__()
-        self.training: dict[str, Any] | None = training
+        self._training = training
 
-    def _on_rollout_start(self) -> None:
-        if self.training is not None:
-            training, self.training = self.training, None
-            states = {name: state for name, state in training["callbacks"].items() if not name.startswith(type(self).__name__)}
-            set_callback_states(self.locals["callback"], states)
-            set_pending_values(self.logger, training["logger"])
-            set_loop_state(self.model, training["loop"])
+    def _on_training_start(self) -> None:
+        self._stop_listening = run_before_rollouts(self.locals["callback"], self._restore, first=True)
+
+    def _restore(self) -> None:
+        self._stop_listening()
+        set_callback_states(self.locals["callback"], self._training["callbacks"])
+        set_pending_values(self.logger, self._training["logger"])
+        set_loop_state(self.model, self._training["loop"])
 
     def _on_step(self) -> bool:
         return True
@@ -67,32 +70,29 @@ def resume(
     :param algorithm: The model's class, if it is your own.
     :param kwargs: For SB3's ``load``, such as ``device`` and ``verbose``.
     """
-    file = newest_checkpoint(Path(path)) if Path(path).is_dir() else ModelFile.read(path)
+    path = Path(path)
+    if not (path.exists() or Path(f"{path}.zip").exists()):
+        raise FileNotFoundError(f"There is no {path}. Pass a checkpoint, or the save_path of the run's CheckpointCallback.")
+    file = newest_checkpoint(path) if path.is_dir() else read_checkpoint(path)
     if (training := file.manifest.get("training")) is None:
         raise InputError(
             f"{file.name} holds a model, but not the state of its run. Resume from a file of sb3_ext's CheckpointCallback, "
             "or load() this one and call learn(..., reset_num_timesteps=False)."
         )
-    callbacks = list(_flattened(callback))
-    place = next((index for index, each in enumerate(callbacks) if isinstance(each, CheckpointCallback)), None)
-    if place is not None:
-        _refuse_changes(file, "config", training["config"], callbacks[place].config)  # type: ignore[attr-defined]
-    model = _restore_model(file, env, algorithm, kwargs)
-    if (remaining := training["total_timesteps"] - model.num_timesteps) <= 0:
-        return model
-    _restore_surroundings(model, file, kwargs.get("verbose"))
-    callbacks.insert(place or 0, _Restorer(training))
-    return model.learn(
-        remaining, callbacks, reset_num_timesteps=False, progress_bar=progress_bar, **training["learn_arguments"]
-    )
-
-
-def _flattened(callback: Any) -> Iterator[BaseCallback]:
-    if isinstance(callback, list) or type(callback) is CallbackList:
-        for member in callback if isinstance(callback, list) else callback.callbacks:
-            yield from _flattened(member)
-    elif callback is not None:
-        yield callback if isinstance(callback, BaseCallback) else ConvertCallback(callback)
+    callbacks = [
+        each if isinstance(each, BaseCallback) else ConvertCallback(each)
+        for each in (callback if isinstance(callback, list) else [callback])
+    ]
+    configs = [each.config for each in walk(CallbackList(callbacks)) if isinstance(each, CheckpointCallback)]
+    if configs and training["config"] not in configs:
+        _refuse_changes(file, "config", training["config"], configs[0])
+    with run_lock(Path(file.name).parent, prefix_of(Path(file.name))):
+        model = _restore_model(file, env, algorithm, kwargs)
+        if (remaining := training["total_timesteps"] - model.num_timesteps) <= 0:
+            return model
+        _restore_surroundings(model, file, kwargs.get("verbose"))
+        arguments = {"reset_num_timesteps": False, "progress_bar": progress_bar, **training["learn_arguments"]}
+        return model.learn(remaining, [_Restorer(training), *callbacks], **arguments)
 
 
 def _refuse_changes(file: ModelFile, what: str, saved: dict[str, Any], now: dict[str, Any]) -> None:
@@ -118,11 +118,14 @@ def _restore_model(file: ModelFile, env: Any, algorithm: type[BaseAlgorithm] | N
     _refuse_changes(file, "env", _stack_of(training["stack"], manifest["preprocessing"]), _stack_now(vec_env))
     if training["deterministic_torch"]:
         use_deterministic_torch()
-    return restore_model(algorithm, file, vec_env, force_reset=False, **kwargs)
+    model = restore_model(algorithm, file, vec_env, force_reset=False, **kwargs)
+    model.lr_schedule = vars(model).pop(REPLACED_LR_SCHEDULE, model.lr_schedule)
+    return model
 
 
 def _stack_of(stack: dict[str, Any], preprocessing: dict[str, Any]) -> dict[str, Any]:
     settings = {f"{kind}'s {name}": value for kind, step in preprocessing.items() for name, value in settings_of(step).items()}
+    settings.pop("normalize's training", None)  # A run may freeze its statistics on the way.
     return {**stack, **settings}
 
 

@@ -8,7 +8,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 class StopSignals:
@@ -18,7 +18,7 @@ class StopSignals:
         self.received: signal.Signals | None = None
         self._model = model
         is_main_thread = threading.current_thread() is threading.main_thread()
-        self._previous: dict[int, Any] = {each: signal.signal(each, self._handle) for each in _STOP_SIGNALS if is_main_thread}
+        self._previous: dict[int, Any] = {each: signal.signal(each, self._handle) for each in STOP_SIGNALS if is_main_thread}
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # SB3 tells no callback when learn() raises, so this handler may have outlived it.

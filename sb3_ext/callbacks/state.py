@@ -9,15 +9,19 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
 
+from sb3_ext.base.plain_data import is_plain, plain_state_of
 from sb3_ext.common.callback_tree import walk
-from sb3_ext.common.plain_data import is_plain
+
+_NEVER_STATE = ("locals", "globals", "parent", "_before_rollouts", "_initial_attributes", "_due_at")
 
 
 def _by_name(root: BaseCallback) -> dict[str, Any]:
     """Each callback that may have state, under its class's name and its place among those of that class."""
     counts, named = Counter[str](), {}
     for callback in walk(root):
-        if type(callback) not in (CallbackList, ConvertCallback, ProgressBarCallback):
+        if type(callback) not in (CallbackList, ConvertCallback, ProgressBarCallback) and not hasattr(
+            callback, "_is_stateless"
+        ):
             name = type(callback).__name__
             counts[name] += 1
             named[f"{name} {counts[name]}"] = callback
@@ -30,23 +34,29 @@ def _arguments(cls: type) -> frozenset[str]:
     return frozenset(name for constructor in constructors for name in inspect.signature(constructor).parameters)
 
 
-def _plain_attributes(callback: Any) -> dict[str, Any]:
-    settings = _arguments(callback.__class__) | {"locals", "globals", "parent"}
-    return {
-        name: value
-        for name, value in vars(callback).items()
-        if name not in settings and value is not None and not isinstance(value, str) and is_plain(value)
-    }
+def initial_attributes(root: BaseCallback) -> dict[str, dict[str, Any]]:
+    """The callbacks' attributes as training starts, by which ``callback_states`` tells settings from state."""
+    return {name: vars(callback).copy() for name, callback in _by_name(root).items()}
 
 
-def callback_states(root: BaseCallback) -> dict[str, Any]:
-    """Each callback's ``state_dict()``, or else those of its attributes that are plain data and are not its settings."""
-    return {
-        name: {"attributes": {"n_calls": each.n_calls, "num_timesteps": each.num_timesteps}, "own": each.state_dict()}
-        if hasattr(each, "state_dict")
-        else {"attributes": _plain_attributes(each)}
-        for name, each in _by_name(root).items()
-    }
+def _plain_attributes(callback: Any, initial: dict[str, Any]) -> dict[str, Any]:
+    def is_state(name: str, value: Any) -> bool:
+        is_setting = name in _arguments(callback.__class__) or value is None or isinstance(value, str)
+        return name not in _NEVER_STATE and (not is_setting or value is not initial.get(name)) and is_plain(value)
+
+    return {name: value for name, value in vars(callback).items() if is_state(name, value)}
+
+
+def _state_of(callback: Any, initial: dict[str, Any]) -> dict[str, Any]:
+    # A state_dict() that is only inherited knows nothing of the subclass's own attributes.
+    counters = {"n_calls": callback.n_calls, "num_timesteps": callback.num_timesteps}
+    attributes = counters if "state_dict" in vars(type(callback)) else _plain_attributes(callback, initial)
+    return {"attributes": attributes, "own": plain_state_of(callback) if hasattr(callback, "state_dict") else None}
+
+
+def callback_states(root: BaseCallback, initial: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Each callback's ``state_dict()``, or else its attributes that are plain data, less the settings that never changed."""
+    return {name: _state_of(callback, initial.get(name, {})) for name, callback in _by_name(root).items()}
 
 
 def set_callback_states(root: BaseCallback, states: dict[str, Any]) -> None:
@@ -59,5 +69,5 @@ def set_callback_states(root: BaseCallback, states: dict[str, Any]) -> None:
     for name in states.keys() & callbacks.keys():
         state = deepcopy(states[name])
         vars(callbacks[name]).update(state["attributes"])
-        if "own" in state:
+        if state["own"] is not None:
             callbacks[name].load_state_dict(state["own"])

@@ -1,6 +1,7 @@
 """Looking through the callbacks of a run, which nest in lists and under events."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from stable_baselines3.common import callbacks as stock
 
@@ -46,3 +47,19 @@ def needs_scores(callback: stock.BaseCallback) -> bool:
         else type(each) not in _KNOWN and vars(type(each)).get("_needs_scores", True)
         for each in walk(callback)
     )
+
+
+def run_before_rollouts(root: stock.BaseCallback, function: Callable[[], None], *, first: bool = False) -> Callable[[], None]:
+    """Call ``function`` at each rollout's start, before any callback hears of it. The result undoes this."""
+    if "_before_rollouts" not in vars(root):
+        vars(root).update(_before_rollouts=[], on_rollout_start=partial(_start_rollout, root))
+    functions = vars(root)["_before_rollouts"]
+    if function not in functions:
+        functions.insert(0 if first else len(functions), function)
+    return partial(functions.remove, function)
+
+
+def _start_rollout(root: stock.BaseCallback) -> None:
+    for function in list(vars(root)["_before_rollouts"]):
+        function()
+    type(root).on_rollout_start(root)

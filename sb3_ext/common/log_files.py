@@ -16,23 +16,27 @@ from stable_baselines3.common.logger import (
 )
 from torch.utils.tensorboard import SummaryWriter
 
+from sb3_ext.base.plain_data import is_plain
 from sb3_ext.common.atomic import write_atomically
-from sb3_ext.common.plain_data import is_plain
 
 _FILE_FORMATS: dict[str, Any] = {"csv": CSVOutputFormat, "json": JSONOutputFormat, "log": HumanOutputFormat}
+
+
+def _place(path: str, folder: Path) -> dict[str, str]:
+    return {"path": os.path.relpath(path, folder), "original": os.path.abspath(path)}
 
 
 def _describe(output: Any, folder: Path) -> dict[str, Any]:
     if type(output) is HumanOutputFormat and not output.own_file:
         return {"kind": "stdout"}
     if type(output) is TensorBoardOutputFormat:
-        return {"kind": "tensorboard", "path": os.path.abspath(output.writer.log_dir)}
+        return {"kind": "tensorboard", **_place(output.writer.log_dir, folder)}
     for kind, cls in _FILE_FORMATS.items():
-        if type(output) is cls:
+        if type(output) is cls and os.path.isfile(output.file.name):
             os.fsync(output.file.fileno())
-            # Lines, since a CSV file is rewritten when it gains a column. A relative path, so that a run can be copied.
+            # Lines, not bytes: a CSV file is rewritten when it gains a column.
             n_lines = Path(output.file.name).read_bytes().count(b"\n")
-            return {"kind": kind, "path": os.path.relpath(output.file.name, folder), "lines": n_lines}
+            return {"kind": kind, "lines": n_lines, **_place(output.file.name, folder)}
     return {"kind": "other", "name": type(output).__name__}
 
 
@@ -43,7 +47,11 @@ def logger_state(logger: Logger, folder: Path) -> dict[str, Any]:
         for key, value in logger.name_to_value.items()
         if is_plain(value)
     }
-    return {"outputs": [_describe(output, folder) for output in logger.output_formats], "pending": pending}
+    outputs = [_describe(output, folder) for output in logger.output_formats]
+    # Without files, SB3's logger has a temporary folder that is not worth a place in a checkpoint.
+    has_files = any("path" in output for output in outputs)
+    places = {"folder": os.path.abspath(folder), "dir": _place(str(logger.dir or folder), folder)} if has_files else {}
+    return {"outputs": outputs, "pending": pending, **places}
 
 
 def set_pending_values(logger: Logger, state: dict[str, Any]) -> None:
@@ -52,12 +60,20 @@ def set_pending_values(logger: Logger, state: dict[str, Any]) -> None:
         logger.name_to_value[key], logger.name_to_count[key], logger.name_to_excluded[key] = value, count, excluded
 
 
-def _reopen_file(output: dict[str, Any], folder: Path) -> KVWriter:
-    path = Path(os.path.normpath(folder / output["path"]))
-    lines = path.read_bytes().splitlines(keepends=True)[: output["lines"]] if path.exists() else []
+def _source_and_target(place: dict[str, Any], state: dict[str, Any], folder: Path) -> tuple[Path, Path]:
+    """Where a log is now, and where it goes on. Logs move with their checkpoints; one that stayed behind is copied."""
+    path = Path(os.path.normpath(folder.absolute() / place["path"]))
+    has_moved = os.path.abspath(folder) != state["folder"]
+    if has_moved and (str(path) == place["original"] or not path.exists()):
+        return Path(place["original"]), folder / path.name
+    return path, path
+
+
+def _reopen_file(output: dict[str, Any], source: Path, path: Path) -> KVWriter:
+    lines = source.read_bytes().splitlines(keepends=True)[: output["lines"]] if source.exists() else []
     if len(lines) < output["lines"]:
         warnings.warn(
-            f"{path} has lost rows from before the checkpoint. Do not configure a logger before resuming.", stacklevel=1
+            f"{source} has lost rows from before the checkpoint. Do not configure a logger before resuming.", stacklevel=1
         )
     write_atomically(path, b"".join(lines))
     writer = _FILE_FORMATS[output["kind"]](os.devnull)  # SB3's writers empty the file that they open.
@@ -82,14 +98,13 @@ def reopen_logger(state: dict[str, Any], folder: Path, timesteps: int, to_consol
     :param to_console: Whether to print as well, or ``None`` to do as before.
     """
     outputs: list[KVWriter] = []
-    directory = str(folder)
     if any(output["kind"] == "stdout" for output in state["outputs"]) if to_console is None else to_console:
         outputs.append(HumanOutputFormat(sys.stdout))
     for output in state["outputs"]:
         if output["kind"] in _FILE_FORMATS:
-            outputs.append(_reopen_file(output, folder))
+            outputs.append(_reopen_file(output, *_source_and_target(output, state, folder)))
         elif output["kind"] == "tensorboard":
-            outputs.append(_reopen_tensorboard(directory := output["path"], timesteps))
+            outputs.append(_reopen_tensorboard(str(_source_and_target(output, state, folder)[1]), timesteps))
         elif output["kind"] == "other":
             warnings.warn(f"The logger's {output['name']} cannot be reopened. Add it again from a callback.", stacklevel=1)
-    return Logger(directory, outputs)
+    return Logger(str(_source_and_target(state["dir"], state, folder)[1] if "dir" in state else folder), outputs)

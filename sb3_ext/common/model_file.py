@@ -14,11 +14,11 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import open_path
 
+from sb3_ext.base import plain_data
 from sb3_ext.base.algorithms import algorithm_name
 from sb3_ext.base.errors import InputError
-from sb3_ext.common import plain_data
 from sb3_ext.common.atomic import write_atomically
-from sb3_ext.common.schedules import plain_schedules, unwrapped_schedules
+from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE, plain_schedules, replaced_lr_schedule, unwrapped_schedules
 from sb3_ext.common.versions import LIBRARIES, simulator_versions, versions_of
 from sb3_ext.envs.preprocessing import Preprocessing, preprocessing_of
 from sb3_ext.envs.restoring import describe_env
@@ -32,8 +32,17 @@ ENV_ENTRIES = ("preprocessing", "env", "simulators")
 ZipPath = str | os.PathLike[str] | io.BufferedIOBase
 
 
-class DamagedFileError(ValueError):
+class DamagedFileError(InputError):
     """A file is not as it was written."""
+
+    def __init__(self, name: str, cause: object) -> None:
+        self.summary = f"{name} is truncated or damaged ({cause})"
+        super().__init__(name, str(cause))
+
+    def __str__(self) -> str:
+        # SB3's wording comes first.
+        wording = f"Error: the file {self.args[0]} wasn't a zip-file: " if not self.args[0].endswith(".pkl") else ""
+        return f"{wording}{self.summary}. Use another copy."
 
 
 def model_preprocessing(model: BaseAlgorithm) -> Preprocessing:
@@ -83,6 +92,8 @@ def save_model(
     # SB3's load() wraps the schedules again.
     stand_in = copy.copy(model)
     vars(stand_in).update(schedules)
+    if training is not None and (replacement := replaced_lr_schedule(model)) is not None:
+        vars(stand_in)[REPLACED_LR_SCHEDULE] = replacement
     content = io.BytesIO()
     BaseAlgorithm.save(stand_in, content, [*exclude, SAVED_ENV, "lr_schedule"], include)
     with zipfile.ZipFile(content, "a") as archive:
@@ -122,9 +133,7 @@ class ModelFile:
         except InputError:
             raise
         except Exception as error:  # What zipfile raises depends on which bytes are wrong.
-            raise DamagedFileError(
-                f"Error: the file {name} wasn't a zip-file, or is truncated or damaged ({error}). Use another copy."
-            ) from error
+            raise DamagedFileError(name, error) from error
 
     def stock_data(self) -> dict[str, Any]:
         """SB3's ``data`` member, with its pickled entries left as text."""

@@ -5,17 +5,24 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
-SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf")
+_SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf")
+REPLACED_LR_SCHEDULE = "_replaced_lr_schedule"
+"""Where a checkpoint keeps an ``lr_schedule`` that a callback put in place, since ``load`` builds a new one."""
+
+
+def _unwrapped(schedule: Any) -> Any:
+    schedule = schedule.value_schedule if type(schedule) is FloatSchedule else schedule
+    return schedule.val if type(schedule) is ConstantSchedule else schedule
 
 
 def unwrapped_schedules(model: BaseAlgorithm) -> dict[str, Any]:
     """The model's schedules as its constructor took them. A constant one is a number again."""
-    schedules = {}
-    for name in SCHEDULED:
-        if (schedule := getattr(model, name, None)) is not None:
-            schedule = schedule.value_schedule if type(schedule) is FloatSchedule else schedule
-            schedules[name] = schedule.val if type(schedule) is ConstantSchedule else schedule
-    return schedules
+    return {name: _unwrapped(schedule) for name in _SCHEDULED if (schedule := getattr(model, name, None)) is not None}
+
+
+def replaced_lr_schedule(model: BaseAlgorithm) -> Any:
+    """The model's ``lr_schedule`` if it is not the one that its ``learning_rate`` gives, or else ``None``."""
+    return model.lr_schedule if _unwrapped(model.lr_schedule) != _unwrapped(model.learning_rate) else None
 
 
 def plain_schedules(schedules: dict[str, Any]) -> dict[str, Any]:

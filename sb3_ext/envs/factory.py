@@ -61,7 +61,9 @@ def make_vec_env(
         env = PatientMonitor(env, file, **(monitor_kwargs or {}))
         if wrapper_class is not None:
             env = wrapper_class(env, **(wrapper_kwargs or {}))
-        return EpisodeRecorder(env) if is_remote else env
+        if is_remote:
+            EpisodeRecorder(env)
+        return env
 
     env = vec_env_class([partial(build, start_index + index) for index in range(n_envs)], **(vec_env_kwargs or {}))
     env.seed(seed)

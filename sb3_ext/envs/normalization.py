@@ -49,8 +49,8 @@ def set_statistics(normalizer: VecNormalize, statistics: dict[str, Any]) -> None
 
 
 def normalizer_state(normalizer: VecNormalize) -> dict[str, Any]:
-    """The statistics, and what a ``VecNormalize`` remembers of the episodes under way."""
-    episodes = {name: deepcopy(vars(normalizer).get(name)) for name in ("returns", "old_obs", "old_reward")}
+    """The statistics, whether they still learn, and what a ``VecNormalize`` remembers of the episodes under way."""
+    episodes = {name: deepcopy(vars(normalizer).get(name)) for name in ("training", "returns", "old_obs", "old_reward")}
     return {"statistics": statistics_of(normalizer), **episodes}
 
 
@@ -59,7 +59,9 @@ def load_normalizer_state(normalizer: VecNormalize, state: dict[str, Any]) -> No
     if len(state["returns"]) != normalizer.num_envs:
         raise ValueError(f"The state is of {len(state['returns'])} envs, not {normalizer.num_envs}. Build as many as it had.")
     set_statistics(normalizer, state["statistics"])
-    vars(normalizer).update({name: deepcopy(value) for name, value in state.items() if name != "statistics"})
+    vars(normalizer).update(
+        {name: deepcopy(value) for name, value in state.items() if name != "statistics" and value is not None}
+    )
 
 
 def scale_rewards(

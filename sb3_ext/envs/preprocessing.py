@@ -131,4 +131,4 @@ def for_evaluation(env: VecEnv, steps: Preprocessing) -> Iterator[VecEnv]:
         normalizer.training = normalizer.norm_reward = False
         yield env
     finally:
-        vars(normalizer).update(before)
+        normalizer.__dict__ = before

@@ -1,6 +1,7 @@
 """The state of a whole VecEnv in mid-episode, as plain data, and what tells one VecEnv from another."""
 
 from copy import deepcopy
+from multiprocessing.util import Finalize
 from typing import Any
 
 from stable_baselines3.common.vec_env import (
@@ -13,10 +14,11 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
 )
 
+from sb3_ext.base.plain_data import plain_state_of
 from sb3_ext.envs.monitor import monitor_state, set_monitor_state
 from sb3_ext.envs.normalization import load_normalizer_state, normalizer_state
 from sb3_ext.envs.preprocessing import wrappers_of
-from sb3_ext.envs.recorder import EpisodeRecorder, describe_layers
+from sb3_ext.envs.recorder import RECORDER, EpisodeRecorder, describe_layers
 
 _MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
 
@@ -25,20 +27,25 @@ def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
     """Have every env record its episodes. False if they are out of reach, in a VecEnv that we did not build."""
     base = env.unwrapped
     if isinstance(base, DummyVecEnv):
-        for index, each in enumerate(base.envs):
-            if not isinstance(each, EpisodeRecorder):
-                seed = getattr(base, "reset_seeds", [None] * base.num_envs)[index]
+        for each, seed in zip(base.envs, getattr(base, "reset_seeds", [None] * base.num_envs), strict=True):
+            if RECORDER not in vars(each):
                 first_seed = each.unwrapped.np_random_seed if seed is None else seed
-                base.envs[index] = EpisodeRecorder(each, first_seed if is_reset else None)
-    elif not _is_recording(base):
-        return False
-    elif isinstance(base, SubprocVecEnv):
-        base.env_method("leave_process_group")
-    return True
+                EpisodeRecorder(each, first_seed if is_reset else None)
+    return _is_recording(base)
 
 
 def _is_recording(base: VecEnv) -> bool:
-    return isinstance(base, (DummyVecEnv, SubprocVecEnv)) and base.has_attr("recorded_episode")
+    return isinstance(base, (DummyVecEnv, SubprocVecEnv)) and base.has_attr(RECORDER)
+
+
+def shield_workers(env: VecEnv, signals: list[int]) -> None:
+    """Have the subprocesses of ``env`` ignore ``signals``, which a terminal or a scheduler sends to a whole job."""
+    base = env.unwrapped
+    if isinstance(base, SubprocVecEnv) and _is_recording(base):
+        # At exit, Python would send them SIGTERM and then wait for ever.
+        for process in base.processes:
+            Finalize(base, process.kill, exitpriority=0)
+        base.env_method(RECORDER, "ignore_signals", signals)
 
 
 def describe_env(env: VecEnv) -> dict[str, Any]:
@@ -48,7 +55,7 @@ def describe_env(env: VecEnv) -> dict[str, Any]:
         return describe_layers(base.envs[0])
     try:
         if isinstance(base, SubprocVecEnv) and not (base.closed or base.waiting) and _is_recording(base):
-            return base.env_method("describe_recorded_env", indices=0)[0]
+            return base.env_method(RECORDER, "describe", indices=0)[0]
     except (EOFError, OSError):
         pass  # The workers are gone, which must not stop a model from being saved.
     return {}
@@ -65,7 +72,7 @@ def _wrapper_state(wrapper: VecEnvWrapper) -> Any:
         return [stack.stacked_obs.copy() for stack in _stacks(wrapper)]
     if isinstance(wrapper, VecMonitor):
         return {**monitor_state(wrapper), **{name: deepcopy(getattr(wrapper, name)) for name in _MONITOR_COUNTS}}
-    return wrapper.state_dict() if hasattr(type(wrapper), "state_dict") else None
+    return plain_state_of(wrapper) if hasattr(type(wrapper), "state_dict") else None
 
 
 def _set_wrapper_state(wrapper: VecEnvWrapper, state: Any) -> None:
@@ -91,7 +98,7 @@ def env_state(env: VecEnv) -> dict[str, Any]:
     base = env.unwrapped
     return {
         "wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)],
-        "episodes": base.env_method("recorded_episode") if _is_recording(base) else None,
+        "episodes": base.env_method(RECORDER, "recording") if _is_recording(base) else None,
     }
 
 
@@ -102,6 +109,8 @@ def set_env_state(env: VecEnv, state: dict[str, Any]) -> str | None:
     base = env.unwrapped
     if not start_recording(env, is_reset=False) or state["episodes"] is None:
         return f"the envs of this {type(base).__name__} are out of reach (build it with sb3_ext.make_vec_env)"
-    failures = [base.env_method("replay", episode, indices=index)[0] for index, episode in enumerate(state["episodes"])]
+    failures = [
+        base.env_method(RECORDER, "replay", episode, indices=index)[0] for index, episode in enumerate(state["episodes"])
+    ]
     base._reset_seeds()  # Loading a model queues its seed for the next reset.
     return next((f"env {index} cannot be restored: {failure}" for index, failure in enumerate(failures) if failure), None)

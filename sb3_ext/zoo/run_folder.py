@@ -3,13 +3,9 @@
 import re
 import secrets
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from sb3_ext.base.errors import InputError
 from sb3_ext.common.atomic import write_atomically
@@ -88,16 +84,6 @@ class RunFolder:
         except DamagedFileError:
             warnings.warn(f"{self.model} is truncated or damaged, so it will be written again.", stacklevel=1)
             return False
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the only process that trains here. The system frees the lock when its holder dies."""
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"Another process is training in {self.path}. Wait for it, or stop it first.") from None
-        with lock:
-            yield
 
     def count_training_episodes(self) -> int:
         """The episodes that the Monitor files list, below their two lines of header."""

@@ -14,7 +14,7 @@ from sb3_ext.base.errors import as_input_errors
 from sb3_ext.callbacks import EvalCallback
 from sb3_ext.callbacks.resuming import resume
 from sb3_ext.common.atomic import remove_partial_files, write_atomically
-from sb3_ext.common.checkpoints import list_checkpoints
+from sb3_ext.common.checkpoints import list_checkpoints, run_lock
 from sb3_ext.common.model_file import save_model
 from sb3_ext.zoo.building import build_callbacks, build_logger, build_model, build_training_env
 from sb3_ext.zoo.config import Config
@@ -29,7 +29,7 @@ def train(folder: RunFolder, config: Config, *, is_new: bool, verbose: int, prog
     settings = folder.settings
     if settings.num_threads > 0:
         th.set_num_threads(settings.num_threads)
-    with folder.locked(), ExitStack() as closing:
+    with run_lock(folder.path), ExitStack() as closing:
         remove_partial_files(folder.path)
         has_checkpoints = bool(list_checkpoints(folder.path))
         with as_input_errors(), ExitStack() as on_failure:

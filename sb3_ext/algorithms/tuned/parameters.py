@@ -9,6 +9,7 @@ from torch import nn
 
 from sb3_ext.kernels.mlp import TANH, Layer, Mlp, aligned_zeros
 from sb3_ext.kernels.optimizers import adam_step, clip_norm, rmsprop_step
+from sb3_ext.kernels.simd import LANES
 
 MOMENTS: dict[type, tuple[str, ...]] = {th.optim.Adam: ("exp_avg", "exp_avg_sq"), th.optim.RMSprop: ("square_avg",)}
 """The optimisers that kernels can stand in for, and the tensors that each keeps for a parameter."""
@@ -38,7 +39,9 @@ class FlatParameters:
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._tensors: list[th.Tensor] = list(optimizer.param_groups[0]["params"])
-        sizes = [tensor.numel() for tensor in self._tensors]
+        # Each tensor starts on a cache line, as torch's own do. BLAS rounds differently otherwise, and a model would
+        # not predict quite what its saved copy does.
+        sizes = [-(-tensor.numel() // LANES) * LANES for tensor in self._tensors]
         self._starts = dict(zip(self._tensors, np.cumsum([0, *sizes[:-1]]).tolist(), strict=True))
         self.weights, self.gradient = aligned_zeros(sum(sizes)), aligned_zeros(sum(sizes))
         self._moments = {name: aligned_zeros(sum(sizes)) for name in MOMENTS[type(optimizer)]}
