@@ -57,8 +57,8 @@ class Split:
             return actions[0]
         n_envs, space = len(actions[0]), self._action_space
         joint: Any = {} if self._is_dict else np.empty((n_envs, *space.shape), space.dtype)  # type: ignore[misc]
-        for part, batch in zip(self._action_parts, actions, strict=True):
-            part.put(joint, batch)
+        for index, part in enumerate(self._action_parts):
+            part.put(joint, actions[index])
         if self._is_dict:
             return np.array([{key: batch[env] for key, batch in joint.items()} for env in range(n_envs)], dtype=object)
         return joint

@@ -110,6 +110,9 @@ class CheckpointCallback(stock.CheckpointCallback):
         root = self.locals["callback"]
         self._initial_attributes = initial_attributes(root)
         self._cleanup.callback(run_before_rollouts(root, self._save_if_due))
+        self._listen_for_signals(root)
+
+    def _listen_for_signals(self, root: stock.BaseCallback) -> None:
         # A run's callbacks share their locals, and so every CheckpointCallback hears of a signal.
         if "stop_signals" not in self.locals:
             self.locals["stop_signals"] = StopSignals(self.model)

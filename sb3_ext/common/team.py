@@ -66,7 +66,7 @@ class Team:
         if present is not None:
             rewards[~present] = 0.0
         self._returns += rewards
-        if present is None and not np.count_nonzero(dones) and not any(ABSENT_KEY in i or ENDED_KEY in i for i in infos):
+        if present is None and True not in dones.tolist() and not any(ABSENT_KEY in i or ENDED_KEY in i for i in infos):
             self.starts = self._nowhere
             return TeamStep(rewards, None, self.starts, {})
 

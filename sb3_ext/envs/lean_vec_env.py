@@ -21,7 +21,7 @@ def _snapshot(value: Any) -> Any:
     return value if kind in _IMMUTABLE else deepcopy(value)
 
 
-def _stop_mujoco_profiler() -> None:
+def stop_mujoco_profiler() -> None:
     """MuJoCo times every stage of every step unless told not to, which takes a tenth of a small model's step."""
     mujoco = sys.modules.get("mujoco")
     # The built-in clock reads as None. A clock that the user installed is left running.
@@ -33,7 +33,7 @@ class LeanDummyVecEnv(DummyVecEnv):
     """Gives what ``DummyVecEnv`` gives: new arrays and infos on every step, which the envs cannot change later."""
 
     def reset(self) -> VecEnvObs:
-        _stop_mujoco_profiler()
+        stop_mujoco_profiler()
         self.reset_seeds = list(self._seeds)  # For a recorder that is added afterwards.
         return super().reset()
 

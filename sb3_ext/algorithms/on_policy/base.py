@@ -20,6 +20,7 @@ from sb3_ext.algorithms.on_policy.rules import UpdateRule
 from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
 from sb3_ext.base.parts import Part
 from sb3_ext.common.algorithm import Algorithm
+from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 
 BackendName = Literal["auto", "tuned", "torch"]
 _MOST_WEIGHTS_ON_CPU = 1_000_000
@@ -119,6 +120,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
+        stop_mujoco_profiler()
         resets_env = reset_num_timesteps or self._last_obs is None
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if resets_env:

@@ -34,7 +34,7 @@ class Collector:
         """Take ``n_steps`` in every env, calling ``callback`` as SB3 does. False if it asked to stop."""
         learners, normalizer = self.learners, model.get_vec_normalize_env()
         with_scores = needs_scores(callback)
-        self._check_observations(model._last_obs, model.num_timesteps)
+        self._check_step(model._last_obs, [], model.num_timesteps)
         starts = self.outcomes.episode_starts(model._last_episode_starts)  # type: ignore[arg-type]
         for learner in learners:
             learner.start_rollout(n_steps)
@@ -52,8 +52,7 @@ class Collector:
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             model.num_timesteps += env.num_envs
             outcomes = self.outcomes.read(env, normalizer, rewards, dones, infos)
-            self._check_observations(new_obs, model.num_timesteps)
-            self._check_rewards(outcomes, model.num_timesteps)
+            self._check_step(new_obs, outcomes, model.num_timesteps)
 
             step_locals = {"n_steps": step, "new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos}
             if with_scores:
@@ -63,30 +62,30 @@ class Collector:
 
             # Also when stopping: the env has moved, and a later learn() continues from here.
             model._update_info_buffer(infos, dones)
-            for learner, view, decision, outcome, start in zip(learners, views, decisions, outcomes, starts, strict=True):
-                own_rewards = outcome.rewards
-                if np.count_nonzero(outcome.ended):
+            for index, learner in enumerate(learners):
+                own_rewards, ended, present = outcome = outcomes[index]
+                if True in ended.tolist():
                     own_rewards = own_rewards + self._bootstrap(model, learner, outcome, new_obs, dones, infos)
-                learner.record(view, decision, own_rewards, start, outcome.present)
-            starts = [outcome.ended for outcome in outcomes]
+                learner.record(views[index], decisions[index], own_rewards, starts[index], present)
+                starts[index] = ended
             model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
             if not go_on:
                 return False
 
-        for learner, ended in zip(learners, starts, strict=True):
-            learner.finish_rollout(learner.view.take(model._last_obs), ended)
-        if with_scores:  # As in SB3, on_rollout_end sees the values of the last observation.
-            last_values = [learner.backend.predict_values(learner.view.take(model._last_obs)) for learner in learners]
-            callback.update_locals(
-                {"values": th.as_tensor(np.stack(last_values, axis=1), device=model.device), "n_steps": n_steps}
-            )
+        self._finish(model, callback, starts, with_scores)
         return True
 
-    def _check_observations(self, obs: Any, timesteps: int) -> None:
+    def _finish(self, model: OnPolicyAlgorithm, callback: BaseCallback, ended: list[np.ndarray], with_scores: bool) -> None:
+        for learner, own_ended in zip(self.learners, ended, strict=True):
+            learner.finish_rollout(learner.view.take(model._last_obs), own_ended)
+        if with_scores:  # As in SB3, on_rollout_end sees the values of the last observation.
+            values = np.stack([each.backend.predict_values(each.view.take(model._last_obs)) for each in self.learners], axis=1)
+            n_steps = self.learners[0].buffer.pos
+            callback.update_locals({"values": th.as_tensor(values, device=model.device), "n_steps": n_steps})
+
+    def _check_step(self, obs: Any, outcomes: list[Outcome], timesteps: int) -> None:
         if not is_finite(obs):
             raise non_finite_error("an observation", [each.view.take(obs) for each in self.learners], self.learners, timesteps)
-
-    def _check_rewards(self, outcomes: list[Outcome], timesteps: int) -> None:
         for outcome in outcomes:
             if not is_finite(outcome.rewards):
                 raise non_finite_error("a reward", [each.rewards for each in outcomes], self.learners, timesteps)

@@ -14,8 +14,11 @@ def is_finite(batch: Any) -> bool:
     """Whether an array, or a dict of arrays, holds only finite numbers."""
     if isinstance(batch, dict):
         return all(map(is_finite, batch.values()))
-    # One dot product is the quickest test, but it can overflow.
-    return batch.dtype.kind != "f" or math.isfinite(np.vdot(batch, batch)) or bool(np.isfinite(batch).all())
+    if batch.dtype.kind != "f":
+        return True
+    # One sum is the quickest test, and for a few numbers Python's beats NumPy's. It can overflow, so a failure is checked.
+    total = sum(batch.ravel().tolist()) if batch.size <= 32 else np.vdot(batch, batch)
+    return math.isfinite(total) or bool(np.isfinite(batch).all())
 
 
 def non_finite_error(what: str, batches: Sequence[Any], learners: Sequence[Learner], timesteps: int) -> NonFiniteError:

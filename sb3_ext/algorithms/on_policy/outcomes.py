@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ class Outcomes:
     def restart(self, env: VecEnv) -> None:
         """Begin new episodes, just after ``env.reset()``."""
 
-    def episode_starts(self, env_starts: np.ndarray) -> Sequence[np.ndarray]:
+    def episode_starts(self, env_starts: np.ndarray) -> list[np.ndarray]:
         """For each agent, where its next step begins an episode."""
         return [env_starts]
 
@@ -91,7 +91,7 @@ class TeamOutcomes(Outcomes):
         for scaler in self.scalers.values():
             scaler.returns = np.zeros(env.num_envs)
 
-    def episode_starts(self, env_starts: np.ndarray) -> Sequence[np.ndarray]:
+    def episode_starts(self, env_starts: np.ndarray) -> list[np.ndarray]:
         return list(self._team.starts)
 
     def read(

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+_ALREADY_NUMBERS = (spaces.Box, spaces.MultiBinary)
+
 
 def flat_features(obs: Any, space: spaces.Space, n_rows: int) -> np.ndarray:
     """``n_rows`` observations as ``(n_rows, n_features)`` in float32: discrete entries one-hot, keys end to end."""
-    if isinstance(space, (spaces.Box, spaces.MultiBinary)):
+    if isinstance(space, _ALREADY_NUMBERS):
         features = np.ascontiguousarray(obs, np.float32)
         return features if features.ndim == 2 and len(features) == n_rows else features.reshape(n_rows, math.prod(space.shape))
     if isinstance(space, spaces.Dict):
