@@ -30,6 +30,10 @@ def _fingerprint(value: Any) -> Any:
     return hashlib.sha256(np.asarray(value).tobytes()).hexdigest()[:16]
 
 
+def _copy_of(action: Any) -> Any:
+    return action if isinstance(action, np.generic) else deepcopy(action)
+
+
 def _packed(actions: list[Any]) -> Any:
     if actions and isinstance(actions[0], dict):
         return {key: np.array([action[key] for action in actions]) for key in actions[0]}
@@ -107,9 +111,8 @@ class EpisodeRecorder:
 
     def _step(self, action: Any) -> tuple[Any, ...]:
         if len(self._actions) <= LONGEST_EPISODE:
-            self._actions.append(deepcopy(action) if type(action) is dict else np.array(action))
-        result = self._env_step(action)
-        self._last_result = result[:2]
+            self._actions.append(action.copy() if type(action) is np.ndarray else _copy_of(action))
+        self._last_result = result = self._env_step(action)
         return result
 
     def _monitors(self) -> list[Monitor]:
@@ -133,7 +136,7 @@ class EpisodeRecorder:
             "before_reset": self._before_reset and self._carried.as_plain_data(self._before_reset),
             "reset": {"seed": self._seed} | ({} if self._options is None else {"options": self._options}),
             "actions": _packed(self._actions),
-            "last_result": self._last_result and _fingerprint(self._last_result),
+            "last_result": self._last_result and _fingerprint(self._last_result[:2]),
             "now": self._carried.as_plain_data(self._carried.capture()),
         }
         return episode if is_plain(episode) else "its state_dict(), its reset options or its actions are not plain data"
@@ -157,7 +160,7 @@ class EpisodeRecorder:
             self._carried.restore(episode["before_reset"])
         self._reset(**episode["reset"])
         has_ended = any(any(self._step(action)[2:4]) for action in _unpacked(episode["actions"]))
-        if has_ended or episode["last_result"] not in (None, _fingerprint(self._last_result)):
+        if has_ended or episode["last_result"] not in (None, _fingerprint(self._last_result[:2])):
             return "playing its episode again gave another observation or reward, so it depends on more than we can see"
         assert self._carried is not None
         self._carried.restore(episode["now"])  # A callback may have changed the env since its reset.
