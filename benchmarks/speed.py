@@ -1,42 +1,65 @@
-"""Whole-training steps per second beside stock SB3's: default settings, one thread, 2,048 steps a rollout.
+"""Whole-training steps per second beside stock SB3's: default settings, one thread.
 
 The trainers take turns, so that they meet the same noise. A speed-up is the median over rounds of the ratio within a
-round. The first rollout, which compiles, is left out; ``footprint.py`` reports it.
+round. A first turn, which compiles and warms up, is left out; ``footprint.py`` reports compiling.
 """
 
 import argparse
 import sys
 from contextlib import ExitStack
 from statistics import median, quantiles
+from typing import Any, NamedTuple
 
 from trainer import STOCK, Trainer
 from worker import ROLLOUT
 
-# The first trainer of each group is its baseline.
+
+class Entrant(NamedTuple):
+    """A trainer, its steps in each turn, and its arguments. Faster ones run longer, so that noise weighs alike on all."""
+
+    name: str
+    steps: int
+    options: dict[str, Any] | None = None
+    note: str = ""
+
+
+def on_policy(*names: str) -> list[Entrant]:
+    return [Entrant(name, ROLLOUT * (1 if name.startswith(("stable", "sbx")) else 4)) for name in names]
+
+
+def acktr(steps: int) -> list[Entrant]:
+    """A turn is a multiple of ten updates, and so holds its share of decompositions."""
+    return [Entrant("stable_baselines3.A2C", steps, {"n_steps": 20}), Entrant("sb3_ext.ACKTR", steps)]
+
+
+OUR_PPO = (STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours")
+# An env, its numbers of copies, and the entrants, of which the first is the baseline.
 GROUPS = {
-    "cheetah": ("HalfCheetah-v5", [STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours", "sb3_ext.DualPPO+ours", "sbx.PPO", "simulator"]),
-    "cartpole": ("CartPole-v1", [STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours", "sbx.PPO"]),
-    "a2c": ("CartPole-v1", ["stable_baselines3.A2C", "sb3_ext.A2C"]),
+    "cheetah": ("HalfCheetah-v5", (1, 8), on_policy(*OUR_PPO, "sb3_ext.DualPPO+ours", "sbx.PPO", "simulator")),
+    "cartpole": ("CartPole-v1", (1, 8), on_policy(*OUR_PPO, "sbx.PPO")),
+    "a2c": ("CartPole-v1", (1, 8), on_policy("stable_baselines3.A2C", "sb3_ext.A2C")),
+    "acktr": ("CartPole-v1", (8,), [*acktr(16_000), Entrant("sb3_ext.ACKTR+ours", 16_000)]),
+    "pong": ("PongNoFrameskip-v4", (16,), acktr(3200)),
 }
 
 
-def compare(env_id: str, names: list[str], n_envs: int, rounds: int, sbx_python: str | None) -> None:
-    names = [name for name in names if sbx_python or not name.startswith("sbx")]
+def compare(env_id: str, n_envs: int, entrants: list[Entrant], rounds: int, sbx_python: str | None) -> None:
     with ExitStack() as stack:
-        trainers = {}
-        for name in names:
-            python = sbx_python if name.startswith("sbx") else sys.executable
-            trainers[name] = stack.enter_context(Trainer(name, env_id, n_envs, python))
-            trainers[name].train(ROLLOUT)
-        # Faster trainers run more rollouts, so that a burst of noise weighs alike on all.
-        steps = {name: ROLLOUT * (1 if name.startswith(("stable", "sbx")) else 4) for name in names}
+        trainers, steps = {}, {}
+        for entrant in entrants:
+            if python := sbx_python if entrant.name.startswith("sbx") else sys.executable:
+                label = f"{entrant.name} {entrant.note}".strip()
+                trainers[label] = stack.enter_context(Trainer(entrant.name, env_id, n_envs, python, entrant.options))
+                steps[label] = entrant.steps
+                trainers[label].train(entrant.steps)
         history = [{name: trainer.train(steps[name]) for name, trainer in trainers.items()} for _ in range(rounds)]
+    names = list(trainers)
     speeds = {name: [turn[name]["steps"] / turn[name]["seconds"] for turn in history] for name in names}
     for name in names:
         low, middle, high = quantiles([own / stock for own, stock in zip(speeds[name], speeds[names[0]], strict=True)])
         env_share = median(turn[name]["env_seconds"] / turn[name]["seconds"] for turn in history)
         print(
-            f"| {env_id} | {n_envs} | {name} | {median(speeds[name]):,.0f} | {middle:.1f} ({low:.1f} to {high:.1f}) "
+            f"| {env_id} | {n_envs} | {name} | {median(speeds[name]):,.0f} | {middle:.3g} ({low:.3g} to {high:.3g}) "
             f"| {env_share:.0%} | {history[-1][name]['peak_mb']:.0f} |",
             flush=True,
         )
@@ -45,15 +68,16 @@ def compare(env_id: str, names: list[str], n_envs: int, rounds: int, sbx_python:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--n-envs", nargs="+", type=int, default=[1, 8])
+    parser.add_argument("--n-envs", nargs="+", type=int, help="default: each group's own")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--sbx-python", help="a Python that has sbx-rl; without it SBX is left out")
     args = parser.parse_args()
     print("`+ours` runs on sb3_ext.make_vec_env, and the rest on SB3's env stack.\n")
     print("| Env | Envs | Trainer | Steps/s | Speed-up (quartiles) | In env.step | Peak MB |\n" + "| --- " * 7 + "|")
     for group in args.groups:
-        for n_envs in args.n_envs:
-            compare(*GROUPS[group], n_envs, args.rounds, args.sbx_python)
+        env_id, own_n_envs, entrants = GROUPS[group]
+        for n_envs in args.n_envs or own_n_envs:
+            compare(env_id, n_envs, entrants, args.rounds, args.sbx_python)
 
 
 if __name__ == "__main__":

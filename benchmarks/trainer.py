@@ -14,9 +14,17 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_
 class Trainer:
     """A model in its own process, which sleeps between requests."""
 
-    def __init__(self, name: str, env_id: str, n_envs: int, python: str = sys.executable, **environment: str) -> None:
+    def __init__(
+        self,
+        name: str,
+        env_id: str,
+        n_envs: int,
+        python: str = sys.executable,
+        options: dict | None = None,
+        **environment: str,
+    ) -> None:
         self._process = subprocess.Popen(
-            [python, str(Path(__file__).with_name("worker.py")), name, env_id, str(n_envs)],
+            [python, str(Path(__file__).with_name("worker.py")), name, env_id, str(n_envs), json.dumps(options or {})],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

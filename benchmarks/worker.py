@@ -34,36 +34,46 @@ class Simulator:
         self.num_timesteps += steps
 
 
-def build(trainer: str, env_id: str, n_envs: int) -> Any:
-    """A model with SB3's default settings. The part of ``trainer`` after a plus sign names whose env stack it gets."""
+def build_env(env_id: str, n_envs: int, is_ours: bool, normalize: bool) -> Any:
+    if is_ours:
+        from sb3_ext import make_vec_env
+
+        return make_vec_env(env_id, n_envs, normalize=normalize)
+    from stable_baselines3.common import env_util, vec_env
+
+    if "NoFrameskip" in env_id:
+        import ale_py  # noqa: F401
+
+        return vec_env.VecFrameStack(env_util.make_atari_env(env_id, n_envs), 4)
+    env = env_util.make_vec_env(env_id, n_envs)
+    return vec_env.VecNormalize(env) if normalize else env
+
+
+def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
+    """A model with its default settings, but for ``options``. After a plus sign, ``trainer`` may ask for our env stack."""
     if trainer == "simulator":
         return Simulator(env_id, n_envs)
     import torch as th
 
     th.set_num_threads(1)
     name, _, stack = trainer.partition("+")
-    normalize = env_id.startswith("HalfCheetah")
-    if stack == "ours":
-        from sb3_ext import make_vec_env
-
-        env = make_vec_env(env_id, n_envs, normalize=normalize)
-    else:
-        from stable_baselines3.common import env_util, vec_env
-
-        env = env_util.make_vec_env(env_id, n_envs)
-        env = vec_env.VecNormalize(env) if normalize else env
     package, _, class_name = name.partition(".")
-    options: dict[str, Any] = {"agents": AGENTS} if class_name.startswith("Dual") else {}
+    module, policy = __import__(package), "CnnPolicy" if "NoFrameskip" in env_id else "MlpPolicy"
+    if class_name.startswith("Dual"):
+        options["agents"] = AGENTS
     if class_name.endswith("PPO"):
         options["n_steps"] = ROLLOUT // n_envs
-    return getattr(__import__(package), class_name)("MlpPolicy", env, seed=0, device="cpu", **options)
+    if (class_name, policy) == ("ACKTR", "CnnPolicy"):
+        options["policy_kwargs"] = {"features_extractor_class": module.NarrowCNN, "net_arch": []}
+    env = build_env(env_id, n_envs, stack == "ours", env_id.startswith("HalfCheetah") and class_name.endswith("PPO"))
+    return getattr(module, class_name)(policy, env, seed=0, device="cpu", **options)
 
 
 def main() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     if hasattr(os, "sched_setaffinity"):  # JAX obeys no thread limit, so every trainer is held to one core.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    model = build(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    model = build(sys.argv[1], sys.argv[2], int(sys.argv[3]), **json.loads(sys.argv[4]))
     step, env_seconds = model.env.step, 0.0
 
     def timed_step(actions: Any) -> Any:

@@ -7,26 +7,31 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from sb3_ext.algorithms.on_policy.a2c import A2C, DualA2C
+    from sb3_ext.algorithms.on_policy.acktr import ACKTR, DualACKTR
     from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
     from sb3_ext.base.agents import AgentSpec
     from sb3_ext.base.errors import NonFiniteError
     from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCallback, PhaseTimerCallback
     from sb3_ext.callbacks.resuming import resume
     from sb3_ext.common.evaluation import Evaluation, evaluate
+    from sb3_ext.common.extractors import NarrowCNN
     from sb3_ext.common.loading import load
     from sb3_ext.common.split_policy import SplitPolicy
     from sb3_ext.envs.factory import make_vec_env
 
 __all__ = [
     "A2C",
+    "ACKTR",
     "PPO",
     "AgentSpec",
     "CheckpointCallback",
     "DualA2C",
+    "DualACKTR",
     "DualPPO",
     "EpisodeStatsCallback",
     "EvalCallback",
     "Evaluation",
+    "NarrowCNN",
     "NonFiniteError",
     "PhaseTimerCallback",
     "SplitPolicy",
@@ -39,12 +44,14 @@ __all__ = [
 # Imported on first use, so that `sb3-ext --help` does not wait for torch.
 _MODULES = {
     "algorithms.on_policy.a2c": ("A2C", "DualA2C"),
+    "algorithms.on_policy.acktr": ("ACKTR", "DualACKTR"),
     "algorithms.on_policy.ppo": ("PPO", "DualPPO"),
     "base.agents": ("AgentSpec",),
     "base.errors": ("NonFiniteError",),
     "callbacks": ("CheckpointCallback", "EpisodeStatsCallback", "EvalCallback", "PhaseTimerCallback"),
     "callbacks.resuming": ("resume",),
     "common.evaluation": ("Evaluation", "evaluate"),
+    "common.extractors": ("NarrowCNN",),
     "common.loading": ("load",),
     "common.split_policy": ("SplitPolicy",),
     "envs.factory": ("make_vec_env",),

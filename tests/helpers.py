@@ -69,5 +69,5 @@ def disk_is_full(*_):
 def log_rows(path):
     """The rows of a Monitor or progress file, without what depends on the clock."""
     lines = [line for line in path.read_text().splitlines() if not line.startswith("#")]
-    clocks = ("t", "time/fps", "time/time_elapsed")
+    clocks = ("t", "time/fps", "time/time_elapsed", "time/decomposition_seconds")
     return [{key: value for key, value in row.items() if key not in clocks} for row in csv.DictReader(lines)]

@@ -22,6 +22,8 @@ OURS, SB3, CONTRIB = "sb3_ext", "stable_baselines3", "sb3_contrib"
 ALGORITHMS = {
     "dual_ppo": Entry("DualPPO", (OURS,)),
     "dual_a2c": Entry("DualA2C", (OURS,)),
+    "dual_acktr": Entry("DualACKTR", (OURS,)),
+    "acktr": Entry("ACKTR", (OURS,)),
     "ppo": Entry("PPO", (OURS, SB3)),
     "a2c": Entry("A2C", (OURS, SB3)),
     "ddpg": Entry("DDPG", (SB3,)),

@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.base.algorithms import algorithm_class
+from sb3_ext.common.aliases import resolved_attributes
 from sb3_ext.common.model_file import ENV_ENTRIES, SAVED_ENV, ModelFile, ZipPath
 from sb3_ext.common.schedules import schedules_from_plain
 from sb3_ext.common.versions import warn_of_new_versions
@@ -71,7 +72,10 @@ def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) ->
     warn_of_new_versions(file.name, manifest.get("simulators", {}), "The env may behave differently.")
     if env is not None:
         env = for_training(as_vec_env(env), preprocessing)
-    kwargs["custom_objects"] = {**schedules_from_plain(manifest.get("schedules", {})), **(kwargs.get("custom_objects") or {})}
+    replacements = kwargs.get("custom_objects") or {}
+    if aliased := [name for name in manifest.get("aliased", ()) if name not in replacements]:
+        replacements = {**resolved_attributes(file.stock_data(), aliased), **replacements}
+    kwargs["custom_objects"] = {**schedules_from_plain(manifest.get("schedules", {})), **replacements}
     model = BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **{**options, **kwargs})  # type: ignore[attr-defined]
     if env is None and manifest:
         setattr(model, SAVED_ENV, {entry: manifest[entry] for entry in ENV_ENTRIES})

@@ -17,6 +17,7 @@ from stable_baselines3.common.save_util import open_path
 from sb3_ext.base import plain_data
 from sb3_ext.base.algorithms import algorithm_name
 from sb3_ext.base.errors import InputError
+from sb3_ext.common.aliases import aliased_attributes
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE, plain_schedules, replaced_lr_schedule, unwrapped_schedules
 from sb3_ext.common.versions import LIBRARIES, simulator_versions, versions_of
@@ -77,6 +78,7 @@ def save_model(
     """
     name, is_stock = algorithm_name(type(model))
     exclude, schedules = set(exclude or ()), unwrapped_schedules(model)
+    aliased = aliased_attributes(model)
     manifest = {
         "format": FORMAT_VERSION,
         "algorithm": name,
@@ -85,13 +87,14 @@ def save_model(
         "versions": versions_of(LIBRARIES),
         "options": getattr(model, "_options", dict)(),
         "schedules": plain_schedules({key: value for key, value in schedules.items() if key not in exclude}),
+        "aliased": list(aliased),
         **_env_entries(model),
         "state": getattr(model, "_own_state", dict)(),
         "training": training,
     }
     # SB3's load() wraps the schedules again.
     stand_in = copy.copy(model)
-    vars(stand_in).update(schedules)
+    vars(stand_in).update(schedules, **aliased)
     if training is not None and (replacement := replaced_lr_schedule(model)) is not None:
         vars(stand_in)[REPLACED_LR_SCHEDULE] = replacement
     content = io.BytesIO()

@@ -9,14 +9,15 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 
 from sb3_ext.base.agents import Agents
 from sb3_ext.base.split import Split
+from sb3_ext.common.extractors import default_extractor
 
 STOCK_POLICIES = (ActorCriticPolicy, ActorCriticCnnPolicy, MultiInputActorCriticPolicy)
-_SMALLEST_CNN_IMAGE = 36
+_STOCK_BY_EXTRACTOR = dict(zip((FlattenExtractor, NatureCNN, CombinedExtractor), STOCK_POLICIES, strict=True))
 
 
 def env_action_map(policy: BasePolicy, n_envs: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -36,13 +37,7 @@ def _clip(low: np.ndarray, high: np.ndarray, actions: np.ndarray) -> np.ndarray:
 
 
 def _class_for(policy_class: type[ActorCriticPolicy], space: spaces.Space) -> type[ActorCriticPolicy]:
-    if policy_class not in STOCK_POLICIES:
-        return policy_class
-    if isinstance(space, spaces.Dict):
-        return MultiInputActorCriticPolicy
-    if is_image_space(space) and min(space.shape[1:]) >= _SMALLEST_CNN_IMAGE:  # type: ignore[index]
-        return ActorCriticCnnPolicy
-    return ActorCriticPolicy
+    return _STOCK_BY_EXTRACTOR[default_extractor(space)] if policy_class in STOCK_POLICIES else policy_class
 
 
 def _check_action_space(name: str, space: Any, use_sde: bool) -> None:

@@ -126,7 +126,7 @@ def _linear_transposed(params: np.ndarray, layer: np.ndarray, deltas: np.ndarray
         store(deltas, target + m * LANES, d)
 
 
-@helper
+@kernel
 def _propagate(
     params: np.ndarray, layers: np.ndarray, slope: float, d_outputs: np.ndarray, values: np.ndarray, deltas: np.ndarray
 ) -> None:
@@ -189,17 +189,8 @@ def _add_layer_gradient(
 
 
 @kernel
-def _backward(
-    params: np.ndarray,
-    layers: np.ndarray,
-    slope: float,
-    d_outputs: np.ndarray,
-    values: np.ndarray,
-    deltas: np.ndarray,
-    gradient: np.ndarray,
-) -> None:
-    _propagate(params, layers, slope, d_outputs, values, deltas)
-    n_blocks, inputs = (len(d_outputs) + LANES - 1) // LANES, 0
+def _weight_gradient(layers: np.ndarray, n_rows: int, values: np.ndarray, deltas: np.ndarray, gradient: np.ndarray) -> None:
+    n_blocks, inputs = (n_rows + LANES - 1) // LANES, 0
     for depth in range(len(layers)):
         n_in, n_out, weight, bias = layers[depth, 0], layers[depth, 1], layers[depth, 2], layers[depth, 3]
         gradient[weight : weight + n_out * n_in] = 0.0
@@ -255,16 +246,21 @@ class Mlp:
         :param d_outputs: The loss's gradient at the outputs, ``(batch, n_outputs)``.
         :param gradient: Laid out like the weights. This network's entries are overwritten.
         """
+        self.propagate(d_outputs)
+        _weight_gradient(self._layers, self._n_rows, self._values, self._deltas, gradient)
+
+    def propagate(self, d_outputs: np.ndarray) -> None:
+        """The first half of ``backward``: the gradient at each layer's output, but none for the weights."""
         if d_outputs.shape != (self._n_rows, self._n_outputs):
             raise ValueError(f"The last forward pass gave {(self._n_rows, self._n_outputs)} outputs, not {d_outputs.shape}.")
-        _backward(self._params, self._layers, self._slope, d_outputs, self._values, self._deltas, gradient)
+        _propagate(self._params, self._layers, self._slope, d_outputs, self._values, self._deltas)
 
     def layer_inputs(self, depth: int) -> np.ndarray:
         """What layer ``depth`` read in the last ``forward``, ``(batch, n_in)``."""
         return self._as_rows(self._values, depth)
 
     def layer_output_gradients(self, depth: int) -> np.ndarray:
-        """The gradient at layer ``depth``'s output, before its activation, in the last ``backward``, ``(batch, n_out)``."""
+        """The gradient at layer ``depth``'s output, before its activation, in the last ``propagate``, ``(batch, n_out)``."""
         return self._as_rows(self._deltas, depth + 1)
 
     def _as_rows(self, scratch: np.ndarray, level: int) -> np.ndarray:

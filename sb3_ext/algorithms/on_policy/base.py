@@ -49,8 +49,11 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
 
     def _make_policy(self) -> ActorCriticPolicy:
         return self.policy_class(  # type: ignore[return-value]
-            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
+            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self._policy_kwargs()
         )
+
+    def _policy_kwargs(self) -> dict[str, Any]:
+        return self.policy_kwargs
 
     def _is_small_mlp(self) -> bool:
         has_convolutions = any(isinstance(module, th.nn.modules.conv._ConvNd) for module in self.policy.modules())
@@ -62,10 +65,11 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         return buffer
 
     def _buffer_for(self, policy: ActorCriticPolicy) -> RolloutBuffer:
-        default_class = DictRolloutBuffer if isinstance(policy.observation_space, spaces.Dict) else RolloutBuffer
+        space = self._stored_space(policy)
+        default_class = DictRolloutBuffer if isinstance(space, spaces.Dict) else RolloutBuffer
         return (self.rollout_buffer_class or default_class)(
             self.n_steps,
-            policy.observation_space,
+            space,
             policy.action_space,
             device=self.device,
             gamma=self.gamma,
@@ -74,8 +78,15 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             **self.rollout_buffer_kwargs,
         )
 
+    def _stored_space(self, policy: ActorCriticPolicy) -> spaces.Space:
+        """The space of what the policy's learner observes."""
+        return policy.observation_space
+
+    def _make_learner(self, name: str | None, view: Part) -> Learner:
+        return Learner(name, view)
+
     def _make_collector(self) -> Collector:
-        return Collector([Learner(None, Part(self.observation_space, []))], itemgetter(0), Outcomes())
+        return Collector([self._make_learner(None, Part(self.observation_space, []))], itemgetter(0), Outcomes())
 
     def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
         """Each learner's policy and buffer."""

@@ -44,8 +44,8 @@ class Collector:
             if model.use_sde and model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
                 model.policy.reset_noise(env.num_envs)
             obs, views, decisions, env_actions = model._last_obs, [], [], []
-            for learner in learners:
-                views.append(view := learner.view.take(obs))
+            for index, learner in enumerate(learners):
+                views.append(view := learner.observe(obs, starts[index]))
                 decisions.append(decision := learner.backend.act(view, step, with_scores))
                 env_actions.append(learner.to_env(decision.actions))
             clipped_actions = self._join(env_actions)
@@ -76,10 +76,11 @@ class Collector:
         return True
 
     def _finish(self, model: OnPolicyAlgorithm, callback: BaseCallback, ended: list[np.ndarray], with_scores: bool) -> None:
+        views = {each: each.observe(model._last_obs, own) for each, own in zip(self.learners, ended, strict=True)}
         for learner, own_ended in zip(self.learners, ended, strict=True):
-            learner.finish_rollout(learner.view.take(model._last_obs), own_ended)
+            learner.finish_rollout(views[learner], own_ended)
         if with_scores:  # As in SB3, on_rollout_end sees the values of the last observation.
-            values = np.stack([each.backend.predict_values(each.view.take(model._last_obs)) for each in self.learners], axis=1)
+            values = np.stack([learner.backend.predict_values(view) for learner, view in views.items()], axis=1)
             n_steps = self.learners[0].buffer.pos
             callback.update_locals({"values": th.as_tensor(values, device=model.device), "n_steps": n_steps})
 
@@ -119,7 +120,7 @@ class Collector:
                 last_obs = _map(terminal_obs, lambda value: np.array(value)[None])
             else:
                 continue
-            if not is_finite(view := learner.view.take(last_obs)):
+            if not is_finite(view := learner.observe_end(last_obs, env)):
                 raise non_finite_error("a last observation", [view], [learner], model.num_timesteps)
             bonus[env] = model.gamma * learner.backend.predict_values(view)[0]
         return bonus

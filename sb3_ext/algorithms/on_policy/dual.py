@@ -102,7 +102,7 @@ class DualBase(OnPolicyBase):
             n_frames=self._n_frames,
             policy_class=self.policy_class,  # type: ignore[arg-type]
             use_sde=self.use_sde,
-            **self.policy_kwargs,
+            **self._policy_kwargs(),
         )
 
     def _policy_arguments(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,7 +131,8 @@ class DualBase(OnPolicyBase):
     def _make_collector(self) -> Collector:
         split = self.policy.split
         self._outcomes = TeamOutcomes(split.specs, self._stats_window_size)
-        return Collector([Learner(name, view) for name, view in split.observations.items()], split.join, self._outcomes)
+        learners = [self._make_learner(name, view) for name, view in split.observations.items()]
+        return Collector(learners, split.join, self._outcomes)
 
     def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
         return [(policy, rollout_buffer.agents[name]) for name, policy in self.policy.agents.items()]

@@ -1,13 +1,13 @@
 """One agent in training: its policy, its buffer, and the back end that runs them."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
+from stable_baselines3.common import utils
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.utils import explained_variance
 
 from sb3_ext.algorithms.on_policy.backend import Backend, Decision, LossTerms, Observations, flat_column
 from sb3_ext.algorithms.on_policy.torch_backend import TorchBackend
@@ -17,13 +17,19 @@ from sb3_ext.base.parts import Part
 from sb3_ext.common.split_policy import env_action_map
 
 
+def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
+    """SB3's, in float64, where the squares of huge returns still fit."""
+    return utils.explained_variance(values.astype(np.float64), returns.astype(np.float64))
+
+
 class Learner:
-    """Nothing here outlives an update, so a learner has no state to save.
+    """Nothing in this class outlives an update, so it has no state to save.
 
     :param name: The agent's name, or ``None`` for the only policy of a model without agents.
     :param view: The part of the joint observation that the agent sees.
     """
 
+    backend_classes: ClassVar[tuple[type[TorchBackend], type[TunedBackend]]] = (TorchBackend, TunedBackend)
     policy: ActorCriticPolicy
     buffer: RolloutBuffer
     backend: Backend
@@ -32,7 +38,7 @@ class Learner:
         self.name = name
         self.view = view
         self._present: np.ndarray | None = None
-        self._timesteps = 0
+        self.timesteps = 0
 
     def __str__(self) -> str:
         return "the policy" if self.name is None else f"agent {self.name!r}"
@@ -40,7 +46,7 @@ class Learner:
     def attach(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, tuned: bool) -> None:
         """Work on ``policy`` and ``buffer`` as they are now. Users may have replaced or rebound any part of them."""
         self.policy, self.buffer = policy, buffer
-        backend_class = TunedBackend if tuned else TorchBackend
+        backend_class = self.backend_classes[tuned]
         backend = getattr(self, "backend", None)
         if type(backend) is not backend_class or not backend.is_current(policy):
             self.backend = backend_class(policy)
@@ -50,6 +56,14 @@ class Learner:
         self._present = None
         self.to_env = env_action_map(self.policy, self.buffer.n_envs)
         self.backend.start_rollout(n_steps, self.buffer.n_envs)
+
+    def observe(self, obs: Any, starts: np.ndarray) -> Observations:
+        """What the policy reads of the env's observations. ``starts`` says where they begin one of the agent's episodes."""
+        return self.view.take(obs)
+
+    def observe_end(self, obs: Any, env: int) -> Observations:
+        """The same for a batch of one: the last observation of the episode that the step under way ended in ``env``."""
+        return self.view.take(obs)
 
     def record(
         self, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray, present: np.ndarray | None
@@ -73,7 +87,7 @@ class Learner:
     def start_update(self, timesteps: int) -> bool:
         """Get ready to learn from the rollout that ended at ``timesteps``. False if the agent never acted in it."""
         assert self.buffer.full, "The rollout buffer is not full. Collect a rollout before calling train()."
-        self._timesteps = timesteps
+        self.timesteps = timesteps
         if not math.isfinite(rate := self.policy.optimizer.param_groups[0]["lr"]):
             raise NonFiniteError(
                 f"The learning rate of {self} is {rate} after step {timesteps}, and has not reached the weights. "
@@ -90,7 +104,7 @@ class Learner:
         norm = self.backend.clip_gradient(max_grad_norm)
         if not math.isfinite(terms.total + norm):
             raise NonFiniteError(
-                f"The loss of {self} is not finite (NaN or infinity) in the update after step {self._timesteps}: "
+                f"The loss of {self} is not finite (NaN or infinity) in the update after step {self.timesteps}: "
                 f"policy loss {terms.policy}, value loss {terms.value}, gradient norm {norm}. Its weights did not take "
                 "this step. Lower the learning rate, or normalise observations and rewards."
             )

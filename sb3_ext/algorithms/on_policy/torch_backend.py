@@ -62,9 +62,16 @@ class TorchBackend:
         return map(self._buffer._get_samples, shuffled_batches(self._rows, batch_size))
 
     def gradient(self, minibatch: Any, loss: Loss) -> LossTerms:
+        return self._backward(minibatch, loss, *self._evaluate(minibatch))
+
+    def _evaluate(self, minibatch: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
         policy = self._policy
         actions = minibatch.actions.long().flatten() if isinstance(policy.action_space, spaces.Discrete) else minibatch.actions
-        values, log_probs, entropy = policy.evaluate_actions(minibatch.observations, actions)
+        return policy.evaluate_actions(minibatch.observations, actions)
+
+    def _backward(
+        self, minibatch: Any, loss: Loss, values: th.Tensor, log_probs: th.Tensor, entropy: th.Tensor | None
+    ) -> LossTerms:
         advantages = losses.standardised(minibatch.advantages) if loss.normalize_advantage else minibatch.advantages
         if loss.clip_range is None:
             policy_loss = losses.policy_gradient_loss(log_probs, advantages)
@@ -77,7 +84,7 @@ class TorchBackend:
         # Where the entropy has no closed form, the samples estimate it.
         entropy_loss = log_probs.mean() if entropy is None else -entropy.mean()
         total = policy_loss + loss.ent_coef * entropy_loss + loss.vf_coef * value_loss
-        policy.optimizer.zero_grad()
+        self._policy.optimizer.zero_grad()
         total.backward()
         # One transfer, since each makes a GPU wait.
         return LossTerms(*th.stack([total, policy_loss, value_loss, entropy_loss, approx_kl, clip_fraction]).tolist())

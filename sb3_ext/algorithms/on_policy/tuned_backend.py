@@ -158,14 +158,18 @@ class TunedBackend:
                 log_probs, rollout.log_probs, rollout.advantages, rows, loss.normalize_advantage, loss.clip_range, d_log_probs
             )
         self.actor.backward(self._distribution.backward(outputs, rollout.actions, rows, d_log_probs, -loss.ent_coef), gradient)
-
-        values = self.critic.forward(rollout.features, rows)
-        d_values = np.empty(values.shape, np.float32)
-        clip_range_vf = math.inf if loss.clip_range_vf is None else loss.clip_range_vf
-        value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range_vf, loss.vf_coef, d_values)
-        self.critic.backward(d_values, gradient)
+        value_loss = self._value_gradient(rows, loss.vf_coef, loss.clip_range_vf)
         total = policy_loss - loss.ent_coef * entropy + loss.vf_coef * value_loss
         return LossTerms(total, policy_loss, value_loss, -entropy, approx_kl, clip_fraction)
+
+    def _value_gradient(self, rows: np.ndarray, coefficient: float, clip_range: float | None) -> float:
+        rollout = self._rollout
+        values = self.critic.forward(rollout.features, rows)
+        d_values = np.empty(values.shape, np.float32)
+        clip_range = math.inf if clip_range is None else clip_range
+        value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range, coefficient, d_values)
+        self.critic.backward(d_values, self._parameters.gradient)
+        return value_loss
 
     def clip_gradient(self, max_norm: float) -> float:
         return self._parameters.clip_gradient(max_norm)

@@ -8,6 +8,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 
+from sb3_ext.algorithms.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.algorithms.on_policy.tuned_backend import actor_and_critic
 from sb3_ext.algorithms.tuned import support
 from sb3_ext.common.split_policy import STOCK_POLICIES
@@ -43,7 +44,9 @@ def why_not_tuned(policy: Any, buffer: RolloutBuffer) -> str | None:
         or support.why_not_mlp(critic, n_inputs, 1)
         or support.why_not_unaltered(policy.action_dist, _DISTRIBUTIONS)
         or support.why_not_unaltered(buffer, (RolloutBuffer, DictRolloutBuffer))
-        or support.why_not_optimizer(policy.optimizer, parameters)
+        or (support.why_not_parameters if kfacs_of(policy.optimizer) else support.why_not_optimizer)(
+            policy.optimizer, parameters
+        )
     )
 
 

@@ -29,26 +29,33 @@ def layout_of(modules: Sequence[nn.Module]) -> list[object]:
     return [[*map(id, module._parameters.values())] or slope_of(module) for module in modules]
 
 
+def _parameters_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
 class FlatParameters:
     """Makes an optimiser's tensors views of flat arrays, and steps them as the optimiser would.
 
     Nothing is copied afterwards, so torch sees each step at once, and kernels see whatever torch writes in place.
     Whatever rebinds a tensor, such as loading an optimiser's state, ends this: ask ``is_bound_to``.
+    An optimiser that is not in ``MOMENTS`` keeps its state to itself, and takes its own steps.
     """
 
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self._tensors: list[th.Tensor] = list(optimizer.param_groups[0]["params"])
+        self._tensors: list[th.Tensor] = _parameters_of(optimizer)
         # Each tensor starts on a cache line, as torch's own do. BLAS rounds differently otherwise, and a model would
         # not predict quite what its saved copy does.
         sizes = [-(-tensor.numel() // LANES) * LANES for tensor in self._tensors]
         self._starts = dict(zip(self._tensors, np.cumsum([0, *sizes[:-1]]).tolist(), strict=True))
         self.weights, self.gradient = aligned_zeros(sum(sizes)), aligned_zeros(sum(sizes))
-        self._moments = {name: aligned_zeros(sum(sizes)) for name in MOMENTS[type(optimizer)]}
+        self._moments = {name: aligned_zeros(sum(sizes)) for name in MOMENTS.get(type(optimizer), ())}
         self._steps, self._ends = np.zeros(len(sizes), np.float32), np.cumsum(sizes)
         for index, tensor in enumerate(self._tensors):
             tensor.data = self._adopt(self.weights, tensor, tensor.data)
             tensor.grad = self._adopt(self.gradient, tensor, tensor.grad)
+            if not self._moments:
+                continue
             state = optimizer.state[tensor]
             for name, flat in self._moments.items():
                 state[name] = self._adopt(flat, tensor, state.get(name))
@@ -66,11 +73,12 @@ class FlatParameters:
 
     def _current_addresses(self) -> list[int]:
         # The first entry changes when this object is deep-copied, which separates the arrays from their views.
-        addresses, states = [self.weights.ctypes.data], self._optimizer.state
-        for tensor in self._optimizer.param_groups[0]["params"]:
+        addresses = [self.weights.ctypes.data]
+        for tensor in _parameters_of(self._optimizer):
             gradient = tensor.grad
             addresses += (tensor.data_ptr(), 0 if gradient is None else gradient.data_ptr())
-            addresses += map(th.Tensor.data_ptr, states[tensor].values())
+            if self._moments:
+                addresses += map(th.Tensor.data_ptr, self._optimizer.state[tensor].values())
         return addresses
 
     def is_bound_to(self, optimizer: Any) -> bool:

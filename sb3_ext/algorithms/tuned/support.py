@@ -78,11 +78,17 @@ def why_not_optimizer(optimizer: Any, parameters: Sequence[Any]) -> str | None:
     """Check that ``optimizer`` is a plain Adam or RMSprop over just ``parameters``, in float32 on the CPU."""
     if type(optimizer) not in MOMENTS:
         return f"its optimiser is {type(optimizer).__name__}, not Adam or RMSprop"
-    group = optimizer.param_groups[0]
-    if len(optimizer.param_groups) > 1 or sorted(map(id, group["params"])) != sorted(map(id, parameters)):
+    if len(optimizer.param_groups) > 1:
         return "its optimiser does not hold exactly its networks' parameters, in one group"
-    if flag := next(filter(group.get, _OPTIMIZER_FLAGS), None):
+    if flag := next(filter(optimizer.param_groups[0].get, _OPTIMIZER_FLAGS), None):
         return f"its optimiser uses {flag}"
+    return why_not_parameters(optimizer, parameters) or _why_altered(optimizer, _OPTIMIZER_HOOKS)
+
+
+def why_not_parameters(optimizer: Any, parameters: Sequence[Any]) -> str | None:
+    """Check that kernels can compute the gradient for ``optimizer``, whoever then applies it."""
+    if sorted(id(each) for group in optimizer.param_groups for each in group["params"]) != sorted(map(id, parameters)):
+        return "its optimiser does not hold exactly its networks' parameters"
     if len(set(map(id, parameters))) < len(parameters):
         return "its networks share parameters"
     if any(_GLOBAL_HOOKS):
@@ -94,7 +100,7 @@ def why_not_optimizer(optimizer: Any, parameters: Sequence[Any]) -> str | None:
             return "some of its parameters are frozen"
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             return "a hook is registered on one of its parameters"
-    return _why_altered(optimizer, _OPTIMIZER_HOOKS)
+    return None
 
 
 def why_not_unaltered(thing: object, known_types: Collection[type]) -> str | None:

@@ -1,0 +1,239 @@
+"""ACKTR and DualACKTR."""
+
+import math
+import warnings
+from typing import Any, ClassVar, Self, cast
+
+import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+
+from sb3_ext.algorithms.on_policy.a2c import A2C
+from sb3_ext.algorithms.on_policy.backend import Loss
+from sb3_ext.algorithms.on_policy.base import BackendName
+from sb3_ext.algorithms.on_policy.dual import AgentKwargs, DualBase
+from sb3_ext.algorithms.on_policy.natural import optimizers
+from sb3_ext.algorithms.on_policy.natural.informed_critic import InformedCriticPolicy, timed_space
+from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
+from sb3_ext.algorithms.on_policy.natural.rules import AdaptiveRule, JointRule
+from sb3_ext.base.agents import Agents
+from sb3_ext.base.parts import Part
+from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
+from sb3_ext.optim.kfac import COUNTERS
+
+# What None stands for: with one optimiser, and with desired_kl.
+_DEFAULTS = {
+    "learning_rate": (0.25, 0.03),
+    "gae_lambda": (1.0, 0.97),
+    "ent_coef": (0.01, 0.0),
+    "max_grad_norm": (0.5, 100.0),
+    "normalize_advantage": (False, True),
+}
+_SHORT_ROLLOUT, _ADAPTIVE_BATCH = 20, 2500
+
+
+class ACKTR(A2C):
+    """Actor-critic with a Kronecker-factored trust region (Wu et al., 2017). Arguments not listed here are A2C's.
+
+    Where a default is ``None``, the first value below applies, or the second with ``desired_kl``.
+
+    :param learning_rate: 0.25 or 0.03. With ``desired_kl`` it is only the actor's first rate.
+    :param n_steps: 20, or enough for 2,500 steps over all envs.
+    :param gae_lambda: 1 or 0.97.
+    :param ent_coef: 0.01 or 0.
+    :param max_grad_norm: 0.5 or 100. It applies to the cold start only.
+    :param normalize_advantage: False or true.
+    :param vf_fisher_coef: The critic's weight in the Fisher matrix. The curvature at its output is ``4 * vf_fisher_coef**2``.
+    :param kfac_kwargs: For ``sb3_ext.optim.KFAC``, such as ``kl_clip`` and ``damping``. With ``desired_kl``, the actor's.
+    :param desired_kl: Give the actor and the critic an optimiser each, and adapt the actor's learning rate so that an
+        update moves the policy by about this KL divergence.
+    :param n_critic_steps: With ``desired_kl``, the critic's steps on each rollout.
+    :param critic_kfac_kwargs: With ``desired_kl``, for the critic's ``KFAC``, its ``lr`` included.
+    :param monte_carlo_targets: Fit the critic to discounted returns, whatever ``gae_lambda`` is.
+    :param informed_critic: Also give the critic the distribution of actions, and the time since the episode began.
+    """
+
+    _option_names: ClassVar[tuple[str, ...]] = (
+        *A2C._option_names,
+        *("vf_fisher_coef", "kfac_kwargs", "desired_kl", "n_critic_steps", "critic_kfac_kwargs"),
+        *("monte_carlo_targets", "informed_critic"),
+    )
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule | None = None,
+        n_steps: int | None = None,
+        gamma: float = 0.99,
+        gae_lambda: float | None = None,
+        ent_coef: float | None = None,
+        vf_coef: float = 0.5,
+        max_grad_norm: float | None = None,
+        *,
+        normalize_advantage: bool | None = None,
+        vf_fisher_coef: float = 1.0,
+        kfac_kwargs: dict[str, Any] | None = None,
+        desired_kl: float | None = None,
+        n_critic_steps: int = 25,
+        critic_kfac_kwargs: dict[str, Any] | None = None,
+        monte_carlo_targets: bool = False,
+        informed_critic: bool = False,
+        use_sde: bool = False,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        backend: BackendName = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        given = locals()
+        varying: dict[str, Any] = {
+            name: pair[desired_kl is not None] if given[name] is None else given[name] for name, pair in _DEFAULTS.items()
+        }
+        self.vf_fisher_coef, self.desired_kl, self.n_critic_steps = vf_fisher_coef, desired_kl, n_critic_steps
+        self.kfac_kwargs, self.critic_kfac_kwargs = dict(kfac_kwargs or {}), dict(critic_kfac_kwargs or {})
+        self.monte_carlo_targets, self.informed_critic = monte_carlo_targets, informed_critic
+        self._decomposition_seconds = 0.0
+        super().__init__(
+            policy,
+            env,
+            n_steps=n_steps,  # type: ignore[arg-type]
+            gamma=gamma,
+            vf_coef=vf_coef,
+            use_rms_prop=False,
+            use_sde=use_sde,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            backend=backend,
+            **varying,
+        )
+
+    def _setup_model(self) -> None:
+        self._check_arguments()
+        if self.n_steps is None:
+            self.n_steps = _SHORT_ROLLOUT if self.desired_kl is None else math.ceil(_ADAPTIVE_BATCH / self.n_envs)
+        if self.informed_critic and self.policy_class in STOCK_POLICIES:
+            self.policy_class = InformedCriticPolicy
+        super()._setup_model()
+        if self.desired_kl is not None and self.lr_schedule(1) != self.lr_schedule(0):
+            warnings.warn("With desired_kl the learning rate adapts itself, so its schedule only starts it.", stacklevel=1)
+
+    def _check_arguments(self) -> None:
+        if self.use_sde:
+            raise ValueError("K-FAC has no rule for gSDE's log_std, so ACKTR cannot use it. Pass use_sde=False, or use PPO.")
+        for name in ("desired_kl", "vf_fisher_coef", "n_critic_steps"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive, not {value!r}.")
+        if self.desired_kl is None and self.critic_kfac_kwargs:
+            raise ValueError("Only with desired_kl does the critic have its own optimiser. Pass that, or use kfac_kwargs.")
+        optimizers.check_settings("kfac_kwargs", self.kfac_kwargs, {"lr": "learning_rate", "max_grad_norm": "max_grad_norm"})
+        optimizers.check_settings("critic_kfac_kwargs", self.critic_kfac_kwargs, {"max_grad_norm": "max_grad_norm"})
+
+    def _policy_kwargs(self) -> dict[str, Any]:
+        return self.policy_kwargs if self.desired_kl is None else {"share_features_extractor": False, **self.policy_kwargs}
+
+    def _make_policy(self) -> ActorCriticPolicy:
+        policy: Any = super()._make_policy()
+        # A policy gives its optimiser only parameters, and K-FAC needs the layers.
+        for member in policy.agents.values() if isinstance(policy, SplitPolicy) else [policy]:
+            if member.optimizer_class is not th.optim.Adam or member.optimizer_kwargs.keys() - {"eps"}:
+                raise ValueError("ACKTR's optimiser is K-FAC. Pass kfac_kwargs in place of optimizer_class and its kwargs.")
+            if self.informed_critic and not isinstance(member, InformedCriticPolicy):
+                raise ValueError(
+                    f"informed_critic cannot change the critic of {type(member).__name__}. Leave one of them out."
+                )
+            lr = member.optimizer.param_groups[0]["lr"]
+            if self.desired_kl is None:
+                member.optimizer = optimizers.joint_optimizer(member, lr, self.kfac_kwargs)
+            else:
+                pair = optimizers.separate_optimizers(member, lr, self.kfac_kwargs, self.critic_kfac_kwargs)
+                member.optimizer = pair
+        return policy
+
+    def _stored_space(self, policy: ActorCriticPolicy) -> Any:
+        return timed_space(policy.observation_space) if self.informed_critic else policy.observation_space
+
+    def _make_learner(self, name: str | None, view: Part) -> NaturalLearner:
+        return NaturalLearner(name, view, self.monte_carlo_targets, self.informed_critic)
+
+    def _schedule_learning_rates(self) -> None:
+        if self.desired_kl is None:
+            super()._schedule_learning_rates()
+
+    def train(self) -> None:
+        """Update the policy from the rollout buffer."""
+        kfacs = [each for policy, _ in self._members(self.rollout_buffer) for each in optimizers.kfacs_of(policy.optimizer)]
+        for kfac in kfacs:
+            kfac.param_groups[0]["max_grad_norm"] = float(self.max_grad_norm)
+        seconds_before = sum(kfac.decomposition_seconds for kfac in kfacs)
+        loss = Loss(float(self.ent_coef), float(self.vf_coef) * (self.desired_kl is None), bool(self.normalize_advantage))
+        if self.desired_kl is None:
+            self._train_with(JointRule(loss, self.vf_fisher_coef))
+        else:
+            self._train_with(AdaptiveRule(loss, self.vf_fisher_coef, self.desired_kl, self.n_critic_steps))
+        self._decomposition_seconds += sum(kfac.decomposition_seconds for kfac in kfacs) - seconds_before
+        self.logger.record("time/decomposition_seconds", self._decomposition_seconds)
+        for name in COUNTERS:
+            self.logger.record(f"train/{name}", sum(kfac.param_groups[0][name] for kfac in kfacs))
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = -1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3. By default it logs after every 100 short rollouts, or after each one of 2,000 steps or more."""
+        if log_interval == -1:
+            log_interval = math.ceil(100 * _SHORT_ROLLOUT / max(self.n_steps * self.n_envs, _SHORT_ROLLOUT))
+        if reset_num_timesteps:
+            self._decomposition_seconds = 0.0
+        name = tb_log_name or type(self).__name__
+        return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+
+    def _own_state(self) -> dict[str, Any]:
+        learners = cast(list[NaturalLearner], self._collector.learners)
+        return {**super()._own_state(), "learners": [learner.state_dict() for learner in learners]}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        super()._load_own_state(state)
+        for learner, own in zip(cast(list[NaturalLearner], self._collector.learners), state["learners"], strict=True):
+            learner.load_state_dict(own)
+
+
+class DualACKTR(ACKTR, DualBase):
+    """ACKTR with one actor, critic and K-FAC for each of two or more agents. It takes all of ``ACKTR``'s arguments.
+
+    :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
+    :param agent_kwargs: For some agents, their own ``learning_rate``, ``policy`` or ``policy_kwargs``.
+    """
+
+    _option_names: ClassVar[tuple[str, ...]] = tuple(dict.fromkeys((*ACKTR._option_names, *DualBase._option_names)))
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        *args: Any,
+        agents: Agents | None = None,
+        agent_kwargs: AgentKwargs | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.agents = agents
+        self.agent_kwargs = agent_kwargs
+        super().__init__(policy, env, *args, **kwargs)

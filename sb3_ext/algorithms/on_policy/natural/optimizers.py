@@ -1,0 +1,88 @@
+"""The K-FAC optimisers of an actor-critic policy, with ACKTR's published settings."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_ext.base.errors import nearest_hint
+from sb3_ext.optim import KFAC
+
+_SETTINGS = frozenset(inspect.signature(KFAC).parameters) - {"model", "params"}
+_JOINT = {"cold_steps": 10}
+_ACTOR = {"kl_clip": 0.01, "damping": 0.0103, "refresh_interval": 2, "cold_steps": 1}
+_CRITIC = {
+    "lr": 0.001,
+    "kl_clip": 0.3,
+    "damping": 0.1,
+    "weight_decay": 3e-4,
+    "factor_decay": 0.95,
+    "refresh_interval": 2,
+    "cold_steps": 50,
+    "cold_lr": 1e-4,
+}
+
+
+class ActorCriticKFAC:
+    """An optimiser for the actor and one for the critic, where SB3 expects one to save, load and inspect."""
+
+    def __init__(self, actor: KFAC, critic: KFAC) -> None:
+        self.actor, self.critic = actor, critic
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The actor's group, then the critic's."""
+        return [*self.actor.param_groups, *self.critic.param_groups]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients of both."""
+        self.actor.zero_grad(set_to_none)
+        self.critic.zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each optimiser's own state."""
+        return {"actor": self.actor.state_dict(), "critic": self.critic.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """Continue from a ``state_dict``."""
+        self.actor.load_state_dict(state["actor"])
+        self.critic.load_state_dict(state["critic"])
+
+
+def kfacs_of(optimizer: Any) -> list[KFAC]:
+    """The K-FAC optimisers behind a policy's ``optimizer``, if any."""
+    if isinstance(optimizer, ActorCriticKFAC):
+        return [optimizer.actor, optimizer.critic]
+    return [optimizer] if isinstance(optimizer, KFAC) else []
+
+
+def check_settings(name: str, settings: Mapping[str, Any], set_elsewhere: Mapping[str, str]) -> None:
+    """Refuse keys that ``KFAC`` does not take, and those for which ACKTR has an argument of its own."""
+    for key in settings:
+        if key in set_elsewhere:
+            raise ValueError(f"{name} cannot set {key!r}. Pass {set_elsewhere[key]}= instead.")
+        if key not in _SETTINGS:
+            raise ValueError(f"{name} has no setting {key!r}. {nearest_hint(key, _SETTINGS)}")
+
+
+def joint_optimizer(policy: ActorCriticPolicy, lr: float, settings: Mapping[str, Any]) -> KFAC:
+    """One optimiser for the whole policy."""
+    return KFAC(policy, lr, **{**_JOINT, **settings})
+
+
+def separate_optimizers(
+    policy: ActorCriticPolicy, lr: float, actor_settings: Mapping[str, Any], critic_settings: Mapping[str, Any]
+) -> ActorCriticKFAC:
+    """One optimiser for the critic, and one for all the rest."""
+    if not hasattr(policy.mlp_extractor, "value_net"):
+        raise ValueError("With desired_kl, the critic's hidden layers must be the policy's mlp_extractor.value_net.")
+    modules = (policy.vf_features_extractor, policy.mlp_extractor.value_net, policy.value_net)
+    critic = {parameter for module in modules for parameter in module.parameters() if parameter.requires_grad}
+    if critic.intersection(policy.pi_features_extractor.parameters()):
+        raise ValueError("With desired_kl, the actor and the critic cannot share layers. Pass share_features_extractor=False.")
+    actor_settings = {**_ACTOR, "cold_lr": lr / 10, **actor_settings}
+    return ActorCriticKFAC(
+        KFAC(policy, lr, params=[each for each in policy.parameters() if each not in critic], **actor_settings),
+        KFAC(policy, params=[each for each in policy.parameters() if each in critic], **{**_CRITIC, **critic_settings}),
+    )
