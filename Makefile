@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format benchmark learning soak
+.PHONY: install demo test lint format benchmark learning soak muscles
 
 install: $(INSTALLED)
 
@@ -45,3 +45,13 @@ learning: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/python benchmarks/soak.py
+
+# So do the muscle simulators, since MyoSuite needs an older Gymnasium.
+.venv-muscles/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-muscles
+	grep -v '^gymnasium' constraints.txt > .venv-muscles/constraints.txt
+	.venv-muscles/bin/pip install --quiet --constraint .venv-muscles/constraints.txt --editable '.[l2m,myo]' pytest
+	touch $@
+
+muscles: .venv-muscles/.installed
+	OMP_NUM_THREADS=1 .venv-muscles/bin/pytest -q tests/test_muscles.py

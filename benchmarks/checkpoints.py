@@ -32,9 +32,9 @@ def save_costs(folder: str) -> list[tuple[float, int]]:
     model, costs = build("sb3_ext.DualPPO+ours", "HalfCheetah-v5", 8), []
 
     class Measured(CheckpointCallback):
-        def _save(self) -> None:
+        def _save(self, *args: bool) -> None:
             start = time.perf_counter()
-            super()._save()
+            super()._save(*args)
             costs.append((time.perf_counter() - start, next(Path(folder).glob("*.zip")).stat().st_size))
 
     model.learn(150 * ROLLOUT, Measured(1, folder, keep_last=1))

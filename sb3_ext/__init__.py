@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from sb3_ext.algorithms.gac.gac import GAC
     from sb3_ext.algorithms.on_policy.a2c import A2C, DualA2C
     from sb3_ext.algorithms.on_policy.acktr import ACKTR, DualACKTR
     from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "A2C",
     "ACKTR",
+    "GAC",
     "PPO",
     "AgentSpec",
     "CheckpointCallback",
@@ -43,6 +45,7 @@ __all__ = [
 
 # Imported on first use, so that `sb3-ext --help` does not wait for torch.
 _MODULES = {
+    "algorithms.gac.gac": ("GAC",),
     "algorithms.on_policy.a2c": ("A2C", "DualA2C"),
     "algorithms.on_policy.acktr": ("ACKTR", "DualACKTR"),
     "algorithms.on_policy.ppo": ("PPO", "DualPPO"),

@@ -9,6 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +18,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext import CheckpointCallback, load, make_vec_env, resume
 from sb3_ext.base.algorithms import ALGORITHMS, OURS, algorithm_class
+from sb3_ext.common import replay_files
 from sb3_ext.common.model_file import FORMAT_VERSION
 from sb3_ext.zoo.schema import key_types
 from tests.envs import TwoRobots
@@ -48,19 +50,34 @@ def training_env(name):
 
 def build(name, seed=0, **kwargs):
     cls = algorithm_class(name)
-    return cls("MlpPolicy", training_env(name), seed=seed, **{k: v for k, v in SMALL.items() if k in key_types(cls)}, **kwargs)
+    small = {key: value for key, value in SMALL.items() if key in key_types(cls)}
+    if "buffer_size" in small:
+        small.pop("n_steps", None)  # Off-policy, it would ask for n-step returns.
+    return cls("MlpPolicy", training_env(name), seed=seed, **small, **kwargs)
 
 
 def checkpoints(folder):
     return CheckpointCallback(HALF // N_ENVS, folder, save_replay_buffer=True)
 
 
-def write_fixture(name, folder):
+def write_checkpoint(name, folder):
     with TemporaryDirectory() as scratch:
-        build(name).learn(TOTAL, checkpoints(scratch))
+        model = build(name).learn(TOTAL, checkpoints(scratch))
         folder.mkdir(parents=True)
         for path in Path(scratch).glob(f"*_{HALF}_steps.*"):
             shutil.copy(path, folder)
+        for blocks in Path(scratch).glob("*_blocks"):
+            replay_files.remove_unused_blocks(shutil.copytree(blocks, folder / blocks.name), folder.glob("*.pkl"))
+    return model
+
+
+def write_blocks_fixture(folder):
+    with patch.object(replay_files, "BLOCK_BYTES", 2048):
+        np.savez(folder / "expected.npz", stored=write_checkpoint("gac", folder).replay_buffer.observations[: HALF // N_ENVS])
+
+
+def write_fixture(name, folder):
+    write_checkpoint(name, folder)
     model = load(folder / f"rl_model_{HALF}_steps.zip", training_env(name))
     obs = np.stack([model.observation_space.sample() for _ in range(5)])
     np.savez(folder / "expected.npz", obs=obs, actions=model.predict(model.env.normalize_obs(obs), deterministic=True)[0])
@@ -75,3 +92,5 @@ if __name__ == "__main__":
         for name in NAMES:
             if not (folder := FIXTURES / f"format-{FORMAT_VERSION}" / name).exists():
                 write_fixture(name, folder)
+        if not (folder := FIXTURES / f"blocks-{replay_files.FORMAT_VERSION}").exists():
+            write_blocks_fixture(folder)

@@ -85,6 +85,21 @@ class Clock(gym.Env):
         return result["obs"], result["reward"], done and self.terminates, done and not self.terminates, result["info"]
 
 
+class Fragile(Clock):
+    """Its simulator fails on one step after it was built, by raising or through ``crash``."""
+
+    def __init__(self, fatal_step, crash=None):
+        super().__init__()
+        self.fatal_step, self.crash = fatal_step, crash
+
+    def step(self, action):
+        if self.total_steps + 1 == self.fatal_step:
+            if self.crash is not None:
+                self.crash()
+            raise FloatingPointError("the integrator failed")
+        return super().step(action)
+
+
 CLOCK_AGENTS = {"a": {"obs": "0:2", "action": [0], "reward": "a"}, "b": {"obs": "2:4", "action": [1], "reward": "b"}}
 
 

@@ -37,7 +37,9 @@ def test_it_learns_and_logs_under_sb3s_keys(name):
     assert model.num_timesteps == TOTAL
     assert not np.array_equal(weights(model), before)
     keys = "rollout/ep_rew_mean rollout/ep_len_mean time/fps time/time_elapsed time/total_timesteps train/learning_rate"
-    assert {*keys.split(), "train/n_updates"} <= log.rows[-1].keys()
+    # Off-policy, SB3 logs once for each env that ends an episode, and only the first of those rows follows an update.
+    last = next(row for row in log.rows if row["time/total_timesteps"] == log.rows[-1]["time/total_timesteps"])
+    assert {*keys.split(), "train/n_updates"} <= last.keys()
 
 
 @every_algorithm

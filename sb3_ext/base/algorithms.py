@@ -24,6 +24,7 @@ ALGORITHMS = {
     "dual_a2c": Entry("DualA2C", (OURS,)),
     "dual_acktr": Entry("DualACKTR", (OURS,)),
     "acktr": Entry("ACKTR", (OURS,)),
+    "gac": Entry("GAC", (OURS,)),
     "ppo": Entry("PPO", (OURS, SB3)),
     "a2c": Entry("A2C", (OURS, SB3)),
     "ddpg": Entry("DDPG", (SB3,)),

@@ -22,6 +22,7 @@ from sb3_ext.common.checkpoints import checkpoint_path, checksum, companion_path
 from sb3_ext.common.log_files import logger_state
 from sb3_ext.common.loop_state import loop_state
 from sb3_ext.common.model_file import save_model
+from sb3_ext.common.replay_files import remove_unused_blocks, write_buffer
 from sb3_ext.envs.restoring import env_state, shield_workers, start_recording, vec_wrapper_names
 
 _LEAST_TRAINING_PER_SAVE = 50  # Timed saves are spread out so that they take at most a fiftieth of the time.
@@ -54,6 +55,7 @@ class CheckpointCallback(stock.CheckpointCallback):
     """
 
     _needs_scores = False
+    _not_state = ("_initial_attributes", "_due_at", "_known_blocks")
 
     def __init__(
         self,
@@ -81,6 +83,8 @@ class CheckpointCallback(stock.CheckpointCallback):
         self.config = dict(config or {})
         self.stop_signal: signal.Signals | None = None
         self._folder = Path(save_path).absolute()
+        self._blocks_folder = self._folder / f"{name_prefix}_replay_blocks"
+        self._known_blocks: set[str] = set()
         self._calls_at_save = 0
         self._kept: list[int] = []
         self._cleanup = ExitStack()
@@ -144,14 +148,20 @@ class CheckpointCallback(stock.CheckpointCallback):
             if self._is_between_rollouts and self.stop_signal is None:
                 self._save_or_warn()
 
-    def _save_or_warn(self) -> None:
+    def _on_env_crash(self) -> None:
+        """Our off-policy algorithms call this when ``env.step`` raises. An exact resume would only meet the same crash."""
+        with self._cleanup:
+            if self.parent is None:
+                self._save_or_warn(has_crashed=True)
+
+    def _save_or_warn(self, has_crashed: bool = False) -> None:
         try:
-            self._save()
+            self._save(has_crashed)
         except OSError as error:
             warnings.warn(f"No checkpoint was saved: {error}. The earlier ones are whole, and training goes on.", stacklevel=1)
 
-    def _training_state(self) -> dict[str, Any]:
-        model = self.model
+    def _training_state(self, has_crashed: bool) -> dict[str, Any]:
+        model, loop = self.model, loop_state(self.model)
         return {
             "total_timesteps": model._total_timesteps,
             "learn_arguments": {key: self.locals[key] for key in ("log_interval", "tb_log_name") if key in self.locals},
@@ -159,19 +169,19 @@ class CheckpointCallback(stock.CheckpointCallback):
             "stack": {"n_envs": model.n_envs, "VecEnv wrappers": vec_wrapper_names(self.training_env)},
             "arithmetic": arithmetic_of(model),
             "deterministic_torch": th.are_deterministic_algorithms_enabled(),
-            "loop": loop_state(model),
-            "env": env_state(self.training_env),
+            "loop": loop,
+            "env": env_state(self.training_env, loop["seconds"] if has_crashed else None),
             "logger": logger_state(self.logger, self._folder),
             "callbacks": callback_states(self.locals["callback"], self._initial_attributes),
         }
 
-    def _save(self) -> None:
+    def _save(self, has_crashed: bool = False) -> None:
         started, steps = time.monotonic(), self.model.num_timesteps
         self._calls_at_save, kept_before = self.n_calls, self._kept
         if self.keep_last is not None:
             self._kept = [*(each for each in self._kept if each != steps), steps]
         try:
-            self._write(self._training_state())
+            self._write(self._training_state(has_crashed))
         except OSError:
             self._kept = kept_before
             raise
@@ -182,6 +192,8 @@ class CheckpointCallback(stock.CheckpointCallback):
             old = checkpoint_path(self._folder, self.name_prefix, self._kept.pop(0))
             for path in (old, companion_path(old, "replay_buffer"), companion_path(old, "vecnormalize")):
                 path.unlink(missing_ok=True)
+        if self._known_blocks and self.keep_last is not None:
+            remove_unused_blocks(self._blocks_folder, self._folder.glob("*_replay_buffer_*.pkl"))
 
     def _write(self, training: dict[str, Any] | None) -> None:
         path = checkpoint_path(self._folder, self.name_prefix, self.model.num_timesteps)
@@ -190,7 +202,9 @@ class CheckpointCallback(stock.CheckpointCallback):
             "vecnormalize": self.model.get_vec_normalize_env() if self.save_vecnormalize else None,
         }
         for kind, companion in companions.items():
-            if companion is not None:
+            if companion is not None and kind == "replay_buffer" and hasattr(self.model, "_saves_buffer_in_blocks"):
+                write_buffer(companion, companion_path(path, kind), self._blocks_folder, self._known_blocks)
+            elif companion is not None:
                 with atomic_file(companion_path(path, kind)) as file:
                     pickle.dump(companion, file, pickle.HIGHEST_PROTOCOL)
         if training is not None:

@@ -15,7 +15,7 @@ from sb3_ext.base.errors import InputError
 from sb3_ext.callbacks.checkpoint import CheckpointCallback, arithmetic_of, use_deterministic_torch
 from sb3_ext.callbacks.state import set_callback_states
 from sb3_ext.common.callback_tree import run_before_rollouts, walk
-from sb3_ext.common.checkpoints import companion_path, newest_checkpoint, prefix_of, read_checkpoint, run_lock
+from sb3_ext.common.checkpoints import companion_path, list_checkpoints, newest_checkpoint, prefix_of, read_checkpoint, run_lock
 from sb3_ext.common.loading import restore_model
 from sb3_ext.common.log_files import reopen_logger, set_pending_values
 from sb3_ext.common.loop_state import set_loop_state
@@ -73,17 +73,20 @@ def resume(
     path = Path(path)
     if not (path.exists() or Path(f"{path}.zip").exists()):
         raise FileNotFoundError(f"There is no {path}. Pass a checkpoint, or the save_path of the run's CheckpointCallback.")
-    file = newest_checkpoint(path) if path.is_dir() else read_checkpoint(path)
+    callbacks = [
+        each if isinstance(each, BaseCallback) else ConvertCallback(each)
+        for each in (callback if isinstance(callback, list) else [callback])
+    ]
+    savers = [each for each in walk(CallbackList(callbacks)) if isinstance(each, CheckpointCallback)]
+    # Where a folder holds several kinds of checkpoint, the first callback that has written there decides.
+    prefix = next((each.name_prefix for each in savers if path.is_dir() and list_checkpoints(path, each.name_prefix)), None)
+    file = newest_checkpoint(path, prefix) if path.is_dir() else read_checkpoint(path)
     if (training := file.manifest.get("training")) is None:
         raise InputError(
             f"{file.name} holds a model, but not the state of its run. Resume from a file of sb3_ext's CheckpointCallback, "
             "or load() this one and call learn(..., reset_num_timesteps=False)."
         )
-    callbacks = [
-        each if isinstance(each, BaseCallback) else ConvertCallback(each)
-        for each in (callback if isinstance(callback, list) else [callback])
-    ]
-    configs = [each.config for each in walk(CallbackList(callbacks)) if isinstance(each, CheckpointCallback)]
+    configs = [each.config for each in savers]
     if configs and training["config"] not in configs:
         _refuse_changes(file, "config", training["config"], configs[0])
     with run_lock(Path(file.name).parent, prefix_of(Path(file.name))):
@@ -133,6 +136,17 @@ def _stack_now(env: VecEnv) -> dict[str, Any]:
     return _stack_of({"n_envs": env.num_envs, "VecEnv wrappers": vec_wrapper_names(env)}, preprocessing_of(env))
 
 
+def _cut_episodes(buffer: Any) -> None:
+    """End a replay buffer's open episodes as a time limit would, so that no goal or n-step return reaches into the next."""
+    if hasattr(buffer, "truncate_last_trajectory"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Its advice is for those who call load_replay_buffer.
+            buffer.truncate_last_trajectory()
+    elif buffer is not None and buffer.size() and buffer.handle_timeout_termination:
+        is_open = buffer.dones[buffer.pos - 1] == 0
+        buffer.dones[buffer.pos - 1, is_open] = buffer.timeouts[buffer.pos - 1, is_open] = 1
+
+
 def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> None:
     """The replay buffer, the envs and the logs."""
     training, path = file.manifest["training"], Path(file.name)
@@ -151,6 +165,7 @@ def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> N
     if failure := set_env_state(model.env, training["env"]):
         warnings.warn(f"Starting new episodes, because {failure}. {_INEXACT}", stacklevel=1)
         model._last_obs = None
+        _cut_episodes(getattr(model, "replay_buffer", None))
         model.env.seed(((model.seed or 0) + model.num_timesteps) % 2**31)
     to_console = None if verbose is None else verbose >= 1
     model.set_logger(reopen_logger(training["logger"], path.parent, model.num_timesteps, to_console))

@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from sb3_ext.base.plain_data import is_plain, plain_state_of
 from sb3_ext.common.callback_tree import walk
 
-_NEVER_STATE = ("locals", "globals", "parent", "_before_rollouts", "_initial_attributes", "_due_at")
+_NEVER_STATE = ("locals", "globals", "parent", "_before_rollouts")
 
 
 def _by_name(root: BaseCallback) -> dict[str, Any]:
@@ -42,7 +42,8 @@ def initial_attributes(root: BaseCallback) -> dict[str, dict[str, Any]]:
 def _plain_attributes(callback: Any, initial: dict[str, Any]) -> dict[str, Any]:
     def is_state(name: str, value: Any) -> bool:
         is_setting = name in _arguments(callback.__class__) or value is None or isinstance(value, str)
-        return name not in _NEVER_STATE and (not is_setting or value is not initial.get(name)) and is_plain(value)
+        is_left_out = name in _NEVER_STATE or name in getattr(callback, "_not_state", ())
+        return not is_left_out and (not is_setting or value is not initial.get(name)) and is_plain(value)
 
     return {name: value for name, value in vars(callback).items() if is_state(name, value)}
 

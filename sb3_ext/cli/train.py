@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
     """Check everything, then train. Whenever the run stops early, say how to resume it."""
     if args.resume is None and args.env is None:
         raise InputError("Pass --env to start a run, or --resume RUN to continue one.")
+    from sb3_ext.envs.watched_vec_env import WorkerError
     from sb3_ext.zoo.training import train
 
     with as_input_errors():
@@ -72,6 +73,9 @@ def run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print(f"Interrupted. {how_to_resume}", file=sys.stderr)
         raise
+    except WorkerError as error:
+        print(f"sb3-ext: error: {error}\n{how_to_resume}", file=sys.stderr)
+        return 1
     except OSError as error:
         print(f"sb3-ext: error: {error}. {how_to_resume}", file=sys.stderr)
         return 1

@@ -11,6 +11,7 @@ import filelock
 
 from sb3_ext.base.errors import InputError
 from sb3_ext.common.model_file import DamagedFileError, ModelFile
+from sb3_ext.common.replay_files import BlockedBuffer
 
 _NAME = re.compile(r"(?P<prefix>.*)_(?P<steps>\d+)_steps\.zip")
 
@@ -63,25 +64,31 @@ def checksum(path: Path) -> int:
     return crc
 
 
-def read_checkpoint(path: Path) -> ModelFile:
-    """Read a checkpoint, and check the replay buffer beside it too."""
+def read_checkpoint(path: Path, with_buffer: bool = True) -> ModelFile:
+    """Read a checkpoint, and check the replay buffer beside it too if that will be needed."""
     file = ModelFile.read(path)
     expected = (file.manifest.get("training") or {}).get("replay_buffer_checksum")
     buffer = companion_path(Path(file.name), "replay_buffer")
-    if expected is not None and buffer.exists() and checksum(buffer) != expected:
-        raise DamagedFileError(str(buffer), "it fails its checksum")
+    if with_buffer and expected is not None and buffer.exists():
+        if checksum(buffer) != expected:
+            raise DamagedFileError(str(buffer), "it fails its checksum")
+        if (blocked := BlockedBuffer.read(buffer)) is not None:
+            blocked.verify()
     return file
 
 
-def newest_checkpoint(folder: Path, prefix: str | None = None) -> ModelFile:
+def newest_checkpoint(folder: Path, prefix: str | None = None, with_buffer: bool = True) -> ModelFile:
     """The newest checkpoint that is whole. Each damaged one that is passed over gives a warning."""
     paths = list_checkpoints(folder, prefix)
     for path in paths:
         try:
-            return read_checkpoint(path)
+            return read_checkpoint(path, with_buffer)
         except DamagedFileError as error:
             warnings.warn(f"{error.summary}. Trying the checkpoint before it.", stacklevel=1)
     if paths:
         names = ", ".join(path.name for path in paths)
-        raise InputError(f"Every checkpoint in {folder} is damaged: {names}. Restore one, or remove them to start again.")
+        raise InputError(
+            f"Every checkpoint in {folder} is damaged: {names}. Restore one, or remove them to start again. "
+            "If only a replay buffer is damaged, remove its .pkl file to go on with an empty one."
+        )
     raise InputError(f"{folder} holds no checkpoint. Pass the save_path of the run's CheckpointCallback.")

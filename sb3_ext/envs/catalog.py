@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -14,12 +15,15 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env
 from sb3_ext.base.errors import nearest_hint
 
 _ATARI = r"ALE/.*|.*NoFrameskip-v\d+"
+_L2M = "L2M2019-v0"
 # The ids that a package registers when imported, the modules that it needs, and the extra that installs them.
 _FAMILIES = (
     (r"(Fetch|Hand|Adroit|PointMaze|AntMaze|FrankaKitchen).*", ("gymnasium_robotics",), "robotics"),
     (_ATARI, ("ale_py",), "atari"),
     (r"(MiniGrid|BabyAI)-.*", ("minigrid",), "minigrid"),
     (r"dm_control/.*", ("dm_control", "shimmy"), "dm-control"),
+    (r"myo[A-Z].*", ("myosuite",), "myo"),
+    (_L2M, ("opensim", "osim.env"), "l2m"),
 )
 
 
@@ -63,6 +67,8 @@ def find_spec(env_id: str) -> EnvSpec:
         if name not in gym.registry and re.fullmatch(pattern, name):
             for required in modules:
                 _require(required, extra, name)
+    if name == _L2M and name not in gym.registry:
+        gym.register(_L2M, "sb3_ext.envs.l2m:L2M2019Env")
     namespace, base_name, version = parse_env_id(name)
     if version is None and (latest := find_highest_version(namespace, base_name)) is not None:
         name = f"{name}-v{latest}"
@@ -78,7 +84,10 @@ def _make_registered(spec: EnvSpec, **kwargs: Any) -> gym.Env:
     # As in SB3, an env can be filmed unless it knows no render mode.
     try:
         try:
-            return gym.make(spec, **{"render_mode": "rgb_array", **kwargs})
+            with warnings.catch_warnings():
+                if "render_mode" not in kwargs:
+                    warnings.filterwarnings("ignore", ".*not in the possible render_modes")
+                return gym.make(spec, **{"render_mode": "rgb_array", **kwargs})
         except TypeError:
             return gym.make(spec, **kwargs)
     except gym.error.DependencyNotInstalled as error:

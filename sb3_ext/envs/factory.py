@@ -20,6 +20,7 @@ from sb3_ext.envs.monitor import PatientMonitor
 from sb3_ext.envs.normalization import LeanVecNormalize
 from sb3_ext.envs.pettingzoo_env import PettingZooEnv
 from sb3_ext.envs.recorder import EpisodeRecorder
+from sb3_ext.envs.watched_vec_env import WatchedSubprocVecEnv
 
 
 def make_vec_env(
@@ -49,7 +50,7 @@ def make_vec_env(
     if not isinstance(env_id, str) and not callable(env_id):
         raise TypeError(f"env_id must be an id or a function that returns a new env, not {env_id!r}. Try `lambda: MyEnv()`.")
     constructor = partial(env_constructor(env_id) if isinstance(env_id, str) else env_id, **(env_kwargs or {}))
-    vec_env_class = vec_env_cls or LeanDummyVecEnv
+    vec_env_class = WatchedSubprocVecEnv if vec_env_cls is SubprocVecEnv else vec_env_cls or LeanDummyVecEnv
     # Envs in other processes cannot be given a recorder later, and there its cost does not show.
     is_remote = isinstance(vec_env_class, type) and issubclass(vec_env_class, SubprocVecEnv)
 

@@ -40,11 +40,11 @@ def monitor_state(monitor: Monitor | VecMonitor) -> dict[str, Any]:
 def set_monitor_state(monitor: Monitor | VecMonitor, state: dict[str, Any]) -> None:
     """Turn the clock back to a ``monitor_state``, and drop the rows that were written after it."""
     monitor.t_start = time.time() - state["seconds"]
+    if isinstance(monitor, PatientMonitor):
+        monitor.file_to_overwrite = None
     if monitor.results_writer is None or state["file_size"] is None:
         return
     file = monitor.results_writer.file_handler
-    if isinstance(monitor, PatientMonitor):
-        monitor.file_to_overwrite = None
     if os.fstat(file.fileno()).st_size < state["file_size"]:
         warnings.warn(
             f"{file.name} has lost rows from before the checkpoint. SB3's Monitor empties its file when it is built; "

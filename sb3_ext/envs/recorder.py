@@ -7,6 +7,7 @@ import hashlib
 import math
 import signal
 from copy import deepcopy
+from itertools import repeat
 from typing import Any
 
 import gymnasium as gym
@@ -74,6 +75,11 @@ def describe_layers(env: gym.Env) -> dict[str, Any]:
     }
 
 
+def lost_recording(reason: str, seconds: float) -> dict[str, Any]:
+    """In place of the ``recording`` of an env that can no longer be asked. Its Monitors go on with the rows that they have."""
+    return {"every_monitor": {"seconds": seconds, "file_size": None}, "episode": reason}
+
+
 class EpisodeRecorder:
     """Notes how the episode under way began, and its actions. It changes nothing that the env does.
 
@@ -119,7 +125,8 @@ class EpisodeRecorder:
         return [layer for layer in layers_of(self._env) if isinstance(layer, Monitor)]
 
     def _rewind_monitors(self, recording: dict[str, Any]) -> None:
-        for monitor, state in zip(self._monitors(), recording["monitors"], strict=False):
+        states = recording["monitors"] if "monitors" in recording else repeat(recording["every_monitor"])
+        for monitor, state in zip(self._monitors(), states, strict=False):
             set_monitor_state(monitor, state)
 
     def recording(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from sb3_ext.base.plain_data import plain_state_of
 from sb3_ext.envs.monitor import monitor_state, set_monitor_state
 from sb3_ext.envs.normalization import load_normalizer_state, normalizer_state
 from sb3_ext.envs.preprocessing import wrappers_of
-from sb3_ext.envs.recorder import RECORDER, EpisodeRecorder, describe_layers
+from sb3_ext.envs.recorder import RECORDER, EpisodeRecorder, describe_layers, lost_recording
 
 _MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
 
@@ -93,13 +93,17 @@ def vec_wrapper_names(env: VecEnv) -> list[str]:
     return ["VecNormalize" if isinstance(each, VecNormalize) else type(each).__name__ for each in wrappers_of(env)]
 
 
-def env_state(env: VecEnv) -> dict[str, Any]:
-    """The state of every wrapper, and each env's episode if it was recorded."""
+def env_state(env: VecEnv, crashed_after: float | None = None) -> dict[str, Any]:
+    """The state of every wrapper, and each env's episode if it was recorded.
+
+    :param crashed_after: The seconds that the run had taken, if a simulator has just crashed. The envs are then not asked.
+    """
     base = env.unwrapped
-    return {
-        "wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)],
-        "episodes": base.env_method(RECORDER, "recording") if _is_recording(base) else None,
-    }
+    if crashed_after is not None:
+        episodes = [lost_recording("a simulator had crashed", crashed_after)] * base.num_envs
+    else:
+        episodes = base.env_method(RECORDER, "recording") if _is_recording(base) else None
+    return {"wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)], "episodes": episodes}
 
 
 def set_env_state(env: VecEnv, state: dict[str, Any]) -> str | None:

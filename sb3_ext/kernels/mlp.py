@@ -115,9 +115,11 @@ def _forward(
 
 
 @helper
-def _linear_transposed(params: np.ndarray, layer: np.ndarray, deltas: np.ndarray, source: int, target: int) -> None:
+def _linear_transposed(
+    params: np.ndarray, layer: np.ndarray, deltas: np.ndarray, source: int, target: int, first: int
+) -> None:
     n_in, n_out, weight = layer[0], layer[1], layer[2]
-    for i in range(0, n_in, 4):
+    for i in range(first, n_in, 4):
         j, k, m = min(i + 1, n_in - 1), min(i + 2, n_in - 1), min(i + 3, n_in - 1)
         a, b, c, d = _mix_four(params, (weight + i, weight + j, weight + k, weight + m), n_in, deltas, source, n_out)
         store(deltas, target + i * LANES, a)
@@ -140,12 +142,19 @@ def _propagate(
         source = ((block + 1) * n_units - n_outputs) * LANES
         for depth in range(len(layers) - 1, 0, -1):
             target = source - layers[depth, 0] * LANES
-            _linear_transposed(params, layers[depth], deltas, source, target)
+            _linear_transposed(params, layers[depth], deltas, source, target, 0)
             for unit in range(layers[depth, 0]):
                 at = target + unit * LANES
                 y = load(values, at)
                 store(deltas, at, load(deltas, at) * (1.0 - y * y if slope == TANH else where_less(0.0, y, 1.0, slope)))
             source = target
+
+
+@kernel
+def _propagate_to_inputs(params: np.ndarray, layers: np.ndarray, n_rows: int, first: int, deltas: np.ndarray) -> None:
+    for block in range((n_rows + LANES - 1) // LANES):
+        target = block * deltas.shape[1] * LANES
+        _linear_transposed(params, layers[0], deltas, target + layers[0, 0] * LANES, target, first)
 
 
 @helper
@@ -224,15 +233,16 @@ class Mlp:
         self._values, self._deltas = aligned_zeros(*shape), aligned_zeros(*shape)
         self._capacity = shape[0] * LANES
 
-    def forward(self, inputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def forward(self, inputs: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Run ``inputs[rows]`` through the network, and remember each layer's values for ``backward``.
 
         :param inputs: ``(n, n_inputs)``, float32.
-        :param rows: Indices into ``inputs``, ``(batch,)``.
+        :param rows: Indices into ``inputs``, ``(batch,)``, if not all of them run.
         :return: ``(batch, n_outputs)``.
         """
         if inputs.shape[1] != self._n_inputs:
             raise ValueError(f"The network takes {self._n_inputs} inputs, but was given {inputs.shape[1]}.")
+        rows = np.arange(len(inputs)) if rows is None else rows
         self._n_rows = n_rows = len(rows)
         if n_rows > self._capacity:
             self._reserve(n_rows)
@@ -255,14 +265,21 @@ class Mlp:
             raise ValueError(f"The last forward pass gave {(self._n_rows, self._n_outputs)} outputs, not {d_outputs.shape}.")
         _propagate(self._params, self._layers, self._slope, d_outputs, self._values, self._deltas)
 
+    def input_gradients(self, first: int) -> np.ndarray:
+        """The gradient at the inputs from ``first`` on, in the last ``propagate``, ``(batch, n_inputs - first)``."""
+        if not 0 <= first < self._n_inputs:
+            raise ValueError(f"The network has {self._n_inputs} inputs, so it has none at {first}.")
+        _propagate_to_inputs(self._params, self._layers, self._n_rows, first, self._deltas)
+        return self._as_rows(self._deltas, first, self._n_inputs)
+
     def layer_inputs(self, depth: int) -> np.ndarray:
         """What layer ``depth`` read in the last ``forward``, ``(batch, n_in)``."""
-        return self._as_rows(self._values, depth)
+        return self._as_rows(self._values, *self._unit_starts[depth : depth + 2])
 
     def layer_output_gradients(self, depth: int) -> np.ndarray:
         """The gradient at layer ``depth``'s output, before its activation, in the last ``propagate``, ``(batch, n_out)``."""
-        return self._as_rows(self._deltas, depth + 1)
+        return self._as_rows(self._deltas, *self._unit_starts[depth + 1 : depth + 3])
 
-    def _as_rows(self, scratch: np.ndarray, level: int) -> np.ndarray:
-        units = scratch[: -(-self._n_rows // LANES), self._unit_starts[level] : self._unit_starts[level + 1]]
-        return units.transpose(0, 2, 1).copy().reshape(-1, units.shape[1])[: self._n_rows]
+    def _as_rows(self, scratch: np.ndarray, start: int, stop: int) -> np.ndarray:
+        units = scratch[: -(-self._n_rows // LANES), start:stop]
+        return units.transpose(0, 2, 1).copy().reshape(-1, stop - start)[: self._n_rows]

@@ -1,4 +1,4 @@
-"""Gradient clipping, Adam and RMSprop on flat float32 arrays, with torch's formulas."""
+"""Gradient clipping, Adam, RMSprop and Polyak averaging on flat float32 arrays, with torch's formulas."""
 
 import math
 
@@ -91,3 +91,11 @@ def rmsprop_step(
         v = _flushed(square[i] + rate * (g * g - square[i]))
         square[i] = v
         params[i] -= step_size * g / (np.sqrt(v) + floor)
+
+
+@kernel
+def polyak_step(target: np.ndarray, source: np.ndarray, tau: float) -> None:
+    """Move ``target`` by the share ``tau`` of the way to ``source``, in place."""
+    keep, take = np.float32(1.0 - tau), np.float32(tau)
+    for i in range(len(target)):
+        target[i] = keep * target[i] + take * source[i]

@@ -48,9 +48,9 @@ class Playback:
             return path
         if folder.model.exists():
             return folder.model
-        if not list_checkpoints(folder.path):
+        if not list_checkpoints(folder.path, "rl_model"):
             raise InputError(f"{folder.path} has no model yet. Continue it with `sb3-ext train --resume`.")
-        path = Path(newest_checkpoint(folder.path).name)
+        path = Path(newest_checkpoint(folder.path, "rl_model", with_buffer=False).name)
         warnings.warn(f"{folder.path} has not finished, so {path.name} plays.", stacklevel=1)
         return path
 

@@ -31,7 +31,7 @@ def train(folder: RunFolder, config: Config, *, is_new: bool, verbose: int, prog
         th.set_num_threads(settings.num_threads)
     with run_lock(folder.path), ExitStack() as closing:
         remove_partial_files(folder.path)
-        has_checkpoints = bool(list_checkpoints(folder.path))
+        has_checkpoints = bool(list_checkpoints(folder.path, "rl_model"))
         with as_input_errors(), ExitStack() as on_failure:
             if is_new:
                 on_failure.callback(shutil.rmtree, folder.path)

@@ -9,9 +9,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
 from sb3_ext.algorithms.on_policy.backend import Loss
-from sb3_ext.algorithms.on_policy.base import BackendName, OnPolicyBase
+from sb3_ext.algorithms.on_policy.base import OnPolicyBase
 from sb3_ext.algorithms.on_policy.dual import AgentKwargs, DualBase
 from sb3_ext.algorithms.on_policy.rules import A2CRule
+from sb3_ext.algorithms.tuned.choice import BackendName
 from sb3_ext.base.agents import Agents
 
 

@@ -11,12 +11,12 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 
 from sb3_ext.algorithms.on_policy.a2c import A2C
 from sb3_ext.algorithms.on_policy.backend import Loss
-from sb3_ext.algorithms.on_policy.base import BackendName
 from sb3_ext.algorithms.on_policy.dual import AgentKwargs, DualBase
 from sb3_ext.algorithms.on_policy.natural import optimizers
 from sb3_ext.algorithms.on_policy.natural.informed_critic import InformedCriticPolicy, timed_space
 from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
 from sb3_ext.algorithms.on_policy.natural.rules import AdaptiveRule, JointRule
+from sb3_ext.algorithms.tuned.choice import BackendName
 from sb3_ext.base.agents import Agents
 from sb3_ext.base.parts import Part
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy

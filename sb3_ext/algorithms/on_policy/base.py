@@ -2,9 +2,8 @@
 
 from operator import itemgetter
 from statistics import fmean
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Self
 
-import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -18,31 +17,21 @@ from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.outcomes import Outcomes
 from sb3_ext.algorithms.on_policy.rules import UpdateRule
 from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
+from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.base.parts import Part
-from sb3_ext.common.algorithm import Algorithm
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 
-BackendName = Literal["auto", "tuned", "torch"]
-_MOST_WEIGHTS_ON_CPU = 1_000_000
 
-
-class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
+class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
     """Goes after SB3's class among an algorithm's bases, so that SB3's ``super()`` calls arrive here."""
-
-    _option_names: ClassVar[tuple[str, ...]] = ("backend",)
-    backend: BackendName
-    _is_device_auto: bool
 
     def _setup_model(self) -> None:
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
         self.policy = self._make_policy()
-        if self._is_device_auto and (self.backend == "tuned" or self._is_small_mlp()):
-            self.device = th.device("cpu")
-        self.policy = self.policy.to(self.device)
+        self._place_policy()
         self.rollout_buffer = self._make_rollout_buffer()
         self._collector = self._make_collector()
-        self._announced: str | None = None
         self._choose_backend(self.rollout_buffer)
         if not self._is_device_auto:
             self._maybe_recommend_cpu()
@@ -54,10 +43,6 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
 
     def _policy_kwargs(self) -> dict[str, Any]:
         return self.policy_kwargs
-
-    def _is_small_mlp(self) -> bool:
-        has_convolutions = any(isinstance(module, th.nn.modules.conv._ConvNd) for module in self.policy.modules())
-        return not has_convolutions and sum(weights.numel() for weights in self.policy.parameters()) <= _MOST_WEIGHTS_ON_CPU
 
     def _make_rollout_buffer(self) -> RolloutBuffer:
         buffer = self._buffer_for(self.policy)
@@ -92,31 +77,12 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         """Each learner's policy and buffer."""
         return [(self.policy, rollout_buffer)]
 
-    @property
-    def active_backend(self) -> Literal["tuned", "torch"]:
-        """The back end that runs the model as it is now."""
-        return "torch" if self._why_torch(self.rollout_buffer) else "tuned"
-
-    def _why_torch(self, rollout_buffer: RolloutBuffer) -> str | None:
-        if self.backend not in ("auto", "tuned", "torch"):
-            raise ValueError(f"backend must be 'auto', 'tuned' or 'torch', not {self.backend!r}.")
-        if self.backend == "torch":
-            return "backend='torch' was asked for"
-        for learner, member in zip(self._collector.learners, self._members(rollout_buffer), strict=True):
+    def _why_not_tuned(self, buffer: Any) -> str | None:
+        members = self._members(self.rollout_buffer if buffer is None else buffer)
+        for learner, member in zip(self._collector.learners, members, strict=True):
             if reason := why_not_tuned(*member):
                 return f"the tuned back end cannot run {learner}: {reason}"
         return None
-
-    def _choose_backend(self, rollout_buffer: RolloutBuffer) -> bool:
-        """Whether the tuned back end runs. Asked before each rollout and update, since users add hooks at any time."""
-        reason = self._why_torch(rollout_buffer)
-        if reason and self.backend == "tuned":
-            raise ValueError(f"backend='tuned' was asked for, but {reason}. Pass backend='auto' or 'torch'.")
-        announcement = f"Using the torch back end, because {reason}" if reason else "Using the tuned back end: MLPs on the CPU"
-        if self.verbose >= 1 and announcement != self._announced:
-            print(announcement)
-        self._announced = announcement
-        return reason is None
 
     def _attach_learners(self, rollout_buffer: RolloutBuffer) -> None:
         tuned = self._choose_backend(rollout_buffer)
@@ -208,7 +174,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         """Log one agent's own metrics. A single policy has only SB3's keys."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_collector", "_announced", "_is_device_auto", "_iteration"]
+        return [*super()._excluded_save_params(), "_collector", "_iteration"]
 
     def _own_state(self) -> dict[str, Any]:
         return {"collector": self._collector.state_dict()}

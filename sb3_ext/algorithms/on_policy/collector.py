@@ -10,9 +10,10 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.algorithms.on_policy.guards import is_finite, non_finite_error
+from sb3_ext.algorithms.on_policy.guards import non_finite_error
 from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.outcomes import Outcome, Outcomes
+from sb3_ext.base.finite import is_finite
 from sb3_ext.base.presence import ENDED_KEY
 from sb3_ext.common.callback_tree import needs_scores
 

@@ -5,18 +5,14 @@ from typing import Any
 from gymnasium import spaces
 from stable_baselines3.common import distributions
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
-from torch import nn
+from stable_baselines3.common.torch_layers import MlpExtractor
 
 from sb3_ext.algorithms.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.algorithms.on_policy.tuned_backend import actor_and_critic
 from sb3_ext.algorithms.tuned import support
 from sb3_ext.common.split_policy import STOCK_POLICIES
 
-_MODULES = frozenset(
-    {*STOCK_POLICIES, FlattenExtractor, CombinedExtractor, MlpExtractor}
-    | {nn.Flatten, nn.ModuleDict, nn.Sequential, nn.Linear, nn.Tanh, nn.ReLU, nn.LeakyReLU}
-)
+_MODULES = support.MLP_MODULES | {*STOCK_POLICIES, MlpExtractor}
 _DISTRIBUTIONS = (
     distributions.DiagGaussianDistribution,
     distributions.CategoricalDistribution,
@@ -31,7 +27,7 @@ def why_not_tuned(policy: Any, buffer: RolloutBuffer) -> str | None:
         return reason
     if policy.use_sde:
         return "it uses gSDE"
-    if not all(_only_flattens(extractor) for extractor in (policy.pi_features_extractor, policy.vf_features_extractor)):
+    if not all(support.only_flattens(extractor) for extractor in (policy.pi_features_extractor, policy.vf_features_extractor)):
         return "its features extractor does more than flatten"
     n_inputs, n_outputs = policy.features_dim, spaces.flatdim(policy.action_space)
     if isinstance(policy.action_space, spaces.Box) and policy.log_std.shape != (n_outputs,):
@@ -48,9 +44,3 @@ def why_not_tuned(policy: Any, buffer: RolloutBuffer) -> str | None:
             policy.optimizer, parameters
         )
     )
-
-
-def _only_flattens(extractor: nn.Module) -> bool:
-    if type(extractor) is CombinedExtractor:
-        return all(type(member) is nn.Flatten for member in extractor.extractors.values())
-    return type(extractor) is FlattenExtractor and type(extractor.flatten) is nn.Flatten

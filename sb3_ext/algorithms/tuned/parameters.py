@@ -8,7 +8,7 @@ import torch as th
 from torch import nn
 
 from sb3_ext.kernels.mlp import TANH, Layer, Mlp, aligned_zeros
-from sb3_ext.kernels.optimizers import adam_step, clip_norm, rmsprop_step
+from sb3_ext.kernels.optimizers import adam_step, clip_norm, polyak_step, rmsprop_step
 from sb3_ext.kernels.simd import LANES
 
 MOMENTS: dict[type, tuple[str, ...]] = {th.optim.Adam: ("exp_avg", "exp_avg_sq"), th.optim.RMSprop: ("square_avg",)}
@@ -33,36 +33,19 @@ def _parameters_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-class FlatParameters:
-    """Makes an optimiser's tensors views of flat arrays, and steps them as the optimiser would.
+class FlatWeights:
+    """Makes tensors views of one flat array. Torch then sees at once what kernels write, and kernels what torch writes."""
 
-    Nothing is copied afterwards, so torch sees each step at once, and kernels see whatever torch writes in place.
-    Whatever rebinds a tensor, such as loading an optimiser's state, ends this: ask ``is_bound_to``.
-    An optimiser that is not in ``MOMENTS`` keeps its state to itself, and takes its own steps.
-    """
-
-    def __init__(self, optimizer: th.optim.Optimizer) -> None:
-        self._optimizer = optimizer
-        self._tensors: list[th.Tensor] = _parameters_of(optimizer)
+    def __init__(self, tensors: Sequence[th.Tensor]) -> None:
+        self._tensors = list(tensors)
         # Each tensor starts on a cache line, as torch's own do. BLAS rounds differently otherwise, and a model would
         # not predict quite what its saved copy does.
-        sizes = [-(-tensor.numel() // LANES) * LANES for tensor in self._tensors]
-        self._starts = dict(zip(self._tensors, np.cumsum([0, *sizes[:-1]]).tolist(), strict=True))
-        self.weights, self.gradient = aligned_zeros(sum(sizes)), aligned_zeros(sum(sizes))
-        self._moments = {name: aligned_zeros(sum(sizes)) for name in MOMENTS.get(type(optimizer), ())}
-        self._steps, self._ends = np.zeros(len(sizes), np.float32), np.cumsum(sizes)
-        for index, tensor in enumerate(self._tensors):
+        self._ends = np.cumsum([-(-tensor.numel() // LANES) * LANES for tensor in self._tensors])
+        self._starts = dict(zip(self._tensors, [0, *self._ends[:-1].tolist()], strict=True))
+        self.weights = aligned_zeros(self._ends[-1])
+        for tensor in self._tensors:
             tensor.data = self._adopt(self.weights, tensor, tensor.data)
-            tensor.grad = self._adopt(self.gradient, tensor, tensor.grad)
-            if not self._moments:
-                continue
-            state = optimizer.state[tensor]
-            for name, flat in self._moments.items():
-                state[name] = self._adopt(flat, tensor, state.get(name))
-            self._steps[index] = float(state.get("step", 0))
-            state["step"] = th.from_numpy(self._steps[index, ...])
-        self._addresses = self._current_addresses()
-        self._weight_addresses = [tensor.data_ptr() for tensor in self._tensors]
+        self._address, self._weight_addresses = self.weights.ctypes.data, [tensor.data_ptr() for tensor in self._tensors]
 
     def _view(self, flat: np.ndarray, tensor: th.Tensor) -> np.ndarray:
         return flat[self._starts[tensor] :][: tensor.numel()]
@@ -70,6 +53,57 @@ class FlatParameters:
     def _adopt(self, flat: np.ndarray, tensor: th.Tensor, values: th.Tensor | None) -> th.Tensor:
         view = th.from_numpy(self._view(flat, tensor)).view(tensor.shape)
         return view if values is None else view.copy_(values)
+
+    def is_bound(self) -> bool:
+        """Whether the tensors are still views of the array. Rebinding one ends that, and so does a deep copy."""
+        return (
+            self.weights.ctypes.data == self._address and [*map(th.Tensor.data_ptr, self._tensors)] == self._weight_addresses
+        )
+
+    def reclaim_weights(self) -> None:
+        """Take in any weights that were rebound, as ``load_from_vector`` does."""
+        for tensor, address in zip(self._tensors, self._weight_addresses, strict=True):
+            if tensor.data_ptr() != address:
+                tensor.data = self._adopt(self.weights, tensor, tensor.data)
+
+    def mlp(self, modules: Sequence[Any]) -> Mlp:
+        """The kernels' form of linear layers with one kind of activation between them."""
+        starts = self._starts
+        layers = [Layer(m.weight.shape[1], m.weight.shape[0], starts[m.weight], starts[m.bias]) for m in modules[::2]]
+        return Mlp(self.weights, layers, (slope_of(modules[1]) or 0.0) if len(modules) > 1 else 0.0)
+
+    def mirror(self, sources: Sequence[th.Tensor], targets: Sequence[th.Tensor]) -> "FlatWeights":
+        """Lay out a target network's tensors as their ``sources`` lie here, so that they can ``follow``."""
+        target_of = dict(zip(sources, targets, strict=True))
+        return FlatWeights([target_of[tensor] for tensor in self._tensors])
+
+    def follow(self, source: "FlatWeights", tau: float) -> None:
+        """Polyak averaging: move by the share ``tau`` of the way to the weights that this is a ``mirror`` of."""
+        polyak_step(self.weights, source.weights, tau)
+
+
+class FlatParameters(FlatWeights):
+    """Flat weights with their gradient and their optimiser's state, stepped as the optimiser would step them.
+
+    Whatever rebinds a tensor, such as loading an optimiser's state, ends this: ask ``is_bound_to``.
+    An optimiser that is not in ``MOMENTS`` keeps its state to itself, and takes its own steps.
+    """
+
+    def __init__(self, optimizer: th.optim.Optimizer) -> None:
+        super().__init__(_parameters_of(optimizer))
+        self._optimizer = optimizer
+        self.gradient = aligned_zeros(len(self.weights))
+        self._moments = {name: aligned_zeros(len(self.weights)) for name in MOMENTS.get(type(optimizer), ())}
+        self._steps = np.zeros(len(self._tensors), np.float32)
+        for index, tensor in enumerate(self._tensors):
+            tensor.grad = self._adopt(self.gradient, tensor, tensor.grad)
+            if self._moments:
+                state = optimizer.state[tensor]
+                for name, flat in self._moments.items():
+                    state[name] = self._adopt(flat, tensor, state.get(name))
+                self._steps[index] = float(state.get("step", 0))
+                state["step"] = th.from_numpy(self._steps[index, ...])
+        self._addresses = self._current_addresses()
 
     def _current_addresses(self) -> list[int]:
         # The first entry changes when this object is deep-copied, which separates the arrays from their views.
@@ -85,21 +119,9 @@ class FlatParameters:
         """Whether every tensor of ``optimizer`` is still a view of these arrays."""
         return optimizer is self._optimizer and self._current_addresses() == self._addresses
 
-    def reclaim_weights(self) -> None:
-        """Take in any weights that were rebound, as ``load_from_vector`` does. Far quicker than ``is_bound_to``."""
-        for tensor, address in zip(self._tensors, self._weight_addresses, strict=True):
-            if tensor.data_ptr() != address:
-                tensor.data = self._adopt(self.weights, tensor, tensor.data)
-
     def views(self, tensor: th.Tensor) -> tuple[np.ndarray, np.ndarray]:
         """A parameter's weights and gradient, flat."""
         return self._view(self.weights, tensor), self._view(self.gradient, tensor)
-
-    def mlp(self, modules: Sequence[Any]) -> Mlp:
-        """The kernels' form of linear layers with one kind of activation between them."""
-        starts = self._starts
-        layers = [Layer(m.weight.shape[1], m.weight.shape[0], starts[m.weight], starts[m.bias]) for m in modules[::2]]
-        return Mlp(self.weights, layers, (slope_of(modules[1]) or 0.0) if len(modules) > 1 else 0.0)
 
     def clip_gradient(self, max_norm: float) -> float:
         """Scale the gradient to at most ``max_norm``, and return the norm that it had."""

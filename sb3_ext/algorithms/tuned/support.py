@@ -10,11 +10,15 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
 from sb3_ext.algorithms.tuned.parameters import MOMENTS, slope_of
 from sb3_ext.kernels.jit import is_compiling
 
+MLP_MODULES: frozenset[type] = frozenset(
+    {FlattenExtractor, CombinedExtractor, nn.Flatten, nn.ModuleDict, nn.Sequential, nn.Linear, nn.Tanh, nn.ReLU, nn.LeakyReLU}
+)
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _OPTIMIZER_FLAGS = ("amsgrad", "maximize", "momentum", "centered", "decoupled_weight_decay", "differentiable")
@@ -68,6 +72,13 @@ def why_not_mlp(modules: Sequence[Any], n_inputs: int, n_outputs: int) -> str | 
     return None
 
 
+def only_flattens(extractor: Any) -> bool:
+    """Whether a features extractor computes what ``features.flat_features`` does."""
+    if type(extractor) is CombinedExtractor:
+        return all(type(member) is nn.Flatten for member in extractor.extractors.values())
+    return type(extractor) is FlattenExtractor and type(extractor.flatten) is nn.Flatten
+
+
 def why_not_observations(space: spaces.Space) -> str | None:
     """Check that ``space`` holds no images, which stay bytes only in torch."""
     members = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
@@ -101,6 +112,13 @@ def why_not_parameters(optimizer: Any, parameters: Sequence[Any]) -> str | None:
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             return "a hook is registered on one of its parameters"
     return None
+
+
+def why_not_target(targets: Sequence[Any], sources: Sequence[Any]) -> str | None:
+    """Check that ``targets`` are separate tensors, each like its source."""
+    are_alike = [(t.shape, t.dtype, t.device) for t in targets] == [(s.shape, s.dtype, s.device) for s in sources]
+    are_separate = len(set(map(id, [*targets, *sources]))) == 2 * len(sources)
+    return None if are_alike and are_separate else "its target networks are not separate copies of the trained ones"
 
 
 def why_not_unaltered(thing: object, known_types: Collection[type]) -> str | None:

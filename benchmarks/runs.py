@@ -1,0 +1,54 @@
+"""Training and scoring one run through the command line, and reading its episodes."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from trainer import ONE_THREAD
+
+
+class Episode(NamedTuple):
+    """A training episode: when it ended, in steps over all envs and in seconds, and its raw return."""
+
+    step: int
+    seconds: float
+    reward: float
+
+
+class Run(NamedTuple):
+    """The final model's mean return over unseen episodes, and the training episodes in order."""
+
+    score: float
+    episodes: list[Episode]
+
+
+def sb3_ext(*arguments: object) -> str:
+    command = [sys.executable, "-m", "sb3_ext", *map(str, arguments)]
+    return subprocess.run(command, env={**os.environ, **ONE_THREAD}, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def run(root: Path, algo: str, env_id: str, seed: int, *options: object, n_episodes: int = 20) -> Run:
+    """Train with the shipped config. A run that ``root`` already holds is finished or reused."""
+    logs = root / "_".join(map(str, (env_id, algo, seed, *options))).replace("/", "-")
+    if not logs.exists():
+        sb3_ext("train", "--algo", algo, "--env", env_id, "--seed", seed, "-f", logs, "--verbose=0", "--eval-freq=-1", *options)
+    (folder,) = (logs / algo).iterdir()
+    if not (score_file := logs / f"score_{n_episodes}.json").exists():
+        if not (folder / f"{env_id.replace('/', '-')}.zip").exists():
+            sb3_ext("train", "--resume", folder)
+        score_file.write_text(sb3_ext("eval", folder, "--episodes", n_episodes, "--json"))
+    return Run(json.loads(score_file.read_text())["mean_reward"], read_episodes(folder))
+
+
+def read_episodes(folder: Path) -> list[Episode]:
+    monitors, episodes = list(folder.glob("*.monitor.csv")), []
+    for monitor in monitors:
+        step = 0
+        for row in csv.DictReader(monitor.read_text().splitlines()[1:]):
+            step += int(row["l"]) * len(monitors)
+            episodes.append(Episode(step, float(row["t"]), float(row["r"])))
+    return sorted(episodes)

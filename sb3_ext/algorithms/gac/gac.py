@@ -1,0 +1,261 @@
+"""GAC."""
+
+import math
+from statistics import fmean
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy, ContinuousCritic
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+
+from sb3_ext.algorithms.gac.alpha import Alpha
+from sb3_ext.algorithms.gac.backend import ActorLoss, Backend
+from sb3_ext.algorithms.gac.policies import GACCnnPolicy, GACMultiInputPolicy, GACPolicy, LatentName, PushForwardActor
+from sb3_ext.algorithms.gac.torch_backend import TorchBackend
+from sb3_ext.algorithms.gac.tuned_backend import TunedBackend, why_not_tuned
+from sb3_ext.algorithms.off_policy.base import OffPolicyBase
+from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.functional.mmd import KernelName
+
+
+class GAC(OffPolicyBase[Backend]):
+    """The generative actor-critic (arXiv 2105.03733). Arguments not listed here mean what they mean for SB3's SAC.
+
+    Its actor turns noise into actions, and a penalty on their distance from the uniform distribution keeps them spread.
+
+    :param kernel: Of that distance, the MMD. ``"energy"`` and ``"gaussian"`` reward spread. ``"mean_action"``, the published
+        one, only pulls the mean action to the middle of its range.
+    :param alpha: The penalty's weight: a fixed number, ``"auto"``, or ``"auto_1.2"`` to say where it starts.
+    :param alpha_min: An automatic alpha is steered to at least this. Each kernel has its own default.
+    :param alpha_max: And to at most this.
+    :param reward_scale: Multiplies the rewards that the critics learn from.
+    :param random_steps: Act at random until this step, even if updates began at ``learning_starts``.
+    :param n_action_samples: Actions drawn for each state of a minibatch, two or more.
+    :param n_critic_samples: How many of them the critics judge.
+    :param n_nominal_samples: The MMD is corrected to what this many samples would give on average.
+    :param latent_dim: The size of the noise. By default that of an action, but at most 16.
+    :param latent_distribution: ``"gaussian"``, or ``"uniform"`` on ``[-1, 1]``.
+    :param eval_latent_scale: Make ``predict(deterministic=True)`` draw noise and narrow it by this factor, as published
+        with 0.5. By default it is repeatable: the action that the critics like best, of eight fixed latents.
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
+        where it can. ``active_backend`` says which one runs.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": GACPolicy,
+        "CnnPolicy": GACCnnPolicy,
+        "MultiInputPolicy": GACMultiInputPolicy,
+    }
+    _option_names: ClassVar[tuple[str, ...]] = (
+        *OffPolicyBase._option_names,
+        *("kernel", "alpha", "alpha_min", "alpha_max", "reward_scale", "random_steps"),
+        *("n_action_samples", "n_critic_samples", "n_nominal_samples"),
+    )
+    _backend_classes = (TorchBackend, TunedBackend)
+    policy: GACPolicy
+
+    def __init__(
+        self,
+        policy: str | type[GACPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 100,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        *,
+        kernel: KernelName = "energy",
+        alpha: float | str = "auto",
+        alpha_min: float | None = None,
+        alpha_max: float | None = None,
+        reward_scale: float = 1.0,
+        random_steps: int = 0,
+        n_action_samples: int = 4,
+        n_critic_samples: int = 1,
+        n_nominal_samples: int = 100,
+        latent_dim: int | None = None,
+        latent_distribution: LatentName = "gaussian",
+        eval_latent_scale: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        backend: BackendName = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        latent = {"latent_dim": latent_dim, "latent_distribution": latent_distribution, "eval_latent_scale": eval_latent_scale}
+        vec_env: Any = None if env is None else as_vec_env(env)
+        if vec_env is not None:
+            _check_action_space(vec_env.action_space)
+        super().__init__(
+            policy,
+            vec_env,
+            learning_rate,
+            buffer_size,
+            learning_starts,
+            batch_size,
+            tau,
+            gamma,
+            train_freq,
+            gradient_steps,
+            action_noise,
+            replay_buffer_class,
+            dict(replay_buffer_kwargs or {}),
+            optimize_memory_usage,
+            n_steps,
+            {**latent, **(policy_kwargs or {})},
+            stats_window_size,
+            tensorboard_log,
+            verbose,
+            device,
+            support_multi_env=True,
+            seed=seed,
+            sde_support=False,
+            supported_action_spaces=(spaces.Box,),
+        )
+        self.kernel, self.alpha, self.alpha_min, self.alpha_max = kernel, alpha, alpha_min, alpha_max
+        self.reward_scale, self.random_steps = reward_scale, random_steps
+        self.n_action_samples, self.n_critic_samples = n_action_samples, n_critic_samples
+        self.n_nominal_samples = n_nominal_samples
+        self.backend, self._is_device_auto = backend, device == "auto"
+        if _init_setup_model:
+            self._setup_model()
+
+    def _setup_model(self) -> None:
+        self._check_arguments()
+        self._alpha = Alpha(self.alpha, self.kernel, self.alpha_min, self.alpha_max)
+        super()._setup_model()
+
+    def _check_arguments(self) -> None:
+        for name, least in {"n_action_samples": 2, "n_critic_samples": 1, "n_nominal_samples": 1, "batch_size": 1}.items():
+            if not isinstance(value := getattr(self, name), (int, np.integer)) or value < least:
+                why = " The spread of a state's actions is measured between pairs of them." if least == 2 else ""
+                raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.{why}")
+        if self.n_critic_samples > self.n_action_samples:
+            raise ValueError(
+                f"The critics cannot judge {self.n_critic_samples} of {self.n_action_samples} actions. "
+                "Lower n_critic_samples, or raise n_action_samples."
+            )
+        if not 0 < self.reward_scale < math.inf:
+            raise ValueError(f"reward_scale must be positive, not {self.reward_scale!r}.")
+
+    @property
+    def actor(self) -> PushForwardActor:  # type: ignore[override]
+        """The policy's actor."""
+        return self.policy.actor
+
+    @property
+    def critic(self) -> ContinuousCritic:
+        """The policy's critics."""
+        return self.policy.critic
+
+    @property
+    def critic_target(self) -> ContinuousCritic:
+        """The policy's target critics."""
+        return self.policy.critic_target
+
+    def _why_not_tuned(self, buffer: Any) -> str | None:
+        reason = why_not_tuned(self.policy)
+        return reason and f"the tuned back end cannot run the policy: {reason}"
+
+    def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
+        random_steps = max(learning_starts, self.random_steps)
+        has_own_predict = getattr(self.predict, "__func__", None) is not BaseAlgorithm.predict
+        if (
+            self.num_timesteps < random_steps
+            or has_own_predict
+            or type(backend := self._attached_backend()) is not TunedBackend
+        ):
+            return super()._choose_action(random_steps, action_noise, n_envs)
+        actions = backend.act(self._last_obs, self.policy.draw_latents(n_envs, 1)).reshape(
+            n_envs, *self.action_space.shape or ()
+        )
+        if action_noise is not None:
+            actions = np.clip(actions + action_noise(), -1, 1)
+        return self.policy.unscale_action(actions), actions
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Update the critics, the actor, alpha and the targets, ``gradient_steps`` times."""
+        backend = self._attached_backend()
+        lr = self._schedule_learning_rate([self.actor.optimizer, self.critic.optimizer])
+        history = [self._update(backend, batch_size, lr) for _ in range(gradient_steps)]
+        for name, values in zip(("critic_loss", "actor_loss", "mmd"), zip(*history, strict=True), strict=False):
+            self.logger.record(f"train/{name}", fmean(values))
+        self.logger.record("train/alpha", self._alpha.value)
+        if self._alpha.is_adaptive:
+            self.logger.record("train/beta", self._alpha.beta)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _update(self, backend: Backend, batch_size: int, lr: float) -> tuple[float, float, float]:
+        assert self.replay_buffer is not None
+        batch = backend.sample(self.replay_buffer, batch_size, self._vec_normalize_env, float(self.gamma))
+        critic_loss = backend.critic_gradient(batch, self.policy.draw_latents(batch_size, 1), float(self.reward_scale))
+        self._check_loss("the critics", critic_loss)
+        backend.step_critics()
+
+        loss = ActorLoss(self._alpha.value, self.kernel, self.n_critic_samples, self.n_nominal_samples)
+        latents = self.policy.draw_latents(batch_size, self.n_action_samples)
+        actor_loss, mmd = backend.actor_gradient(batch, latents, self._draw_uniform(batch_size), loss)
+        self._check_loss("the actor", actor_loss)
+        backend.step_actor()
+
+        self._alpha.update(mmd, lr)
+        backend.update_targets(float(self.tau))
+        self._n_updates += 1
+        return critic_loss, actor_loss, mmd
+
+    def _draw_uniform(self, batch_size: int) -> np.ndarray | None:
+        # Exact means add no noise. The full estimator draws its points all the same, as published.
+        if self.kernel != "energy" and self.n_action_samples != self.n_nominal_samples:
+            return None
+        shape = batch_size, self.n_action_samples, math.prod(self.action_space.shape or ())
+        return np.random.uniform(-1, 1, shape).astype(np.float32)
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "GAC",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "actor.optimizer", "critic.optimizer"], []
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_alpha"]
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"alpha": self._alpha.state_dict()}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        self._alpha.load_state_dict(state["alpha"])
+
+
+def _check_action_space(space: spaces.Space) -> None:
+    if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
+        raise ValueError(f"GAC needs continuous actions, a Box of floats, but the env has {space}. Use PPO, ACKTR or DQN.")
+    if not space.is_bounded() or (space.low >= space.high).any():
+        raise ValueError(
+            f"Continuous action space must have a finite lower and upper bound that differ, but the env has {space}. "
+            "Give it bounds, for example with gymnasium.wrappers.TransformAction."
+        )

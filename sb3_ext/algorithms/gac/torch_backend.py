@@ -1,0 +1,68 @@
+"""The back end that runs any GAC policy, through autograd."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.utils import get_parameters_by_name, polyak_update
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext.algorithms.gac.backend import ActorLoss
+from sb3_ext.algorithms.gac.policies import GACPolicy
+from sb3_ext.functional.mmd import mmd
+
+
+class TorchBackend:
+    """See ``Backend``."""
+
+    def __init__(self, policy: GACPolicy) -> None:
+        self._policy = policy
+
+    def is_current(self, policy: Any) -> bool:
+        return policy is self._policy
+
+    def _tensor(self, array: np.ndarray) -> th.Tensor:
+        return th.from_numpy(array).to(self._policy.device)
+
+    def sample(self, buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Any:
+        self._policy.set_training_mode(True)
+        batch = buffer.sample(batch_size, env=normalizer)
+        discounts: Any = gamma if getattr(batch, "discounts", None) is None else batch.discounts
+        return batch, (1 - batch.dones) * discounts
+
+    def critic_gradient(self, batch: Any, latents: np.ndarray, reward_scale: float) -> float:
+        policy, (samples, discounts) = self._policy, batch
+        with th.no_grad():
+            next_actions = policy.actor(samples.next_observations, self._tensor(latents))[:, 0]
+            next_values = th.cat(policy.critic_target(samples.next_observations, next_actions), dim=1).amin(1, keepdim=True)
+            targets = reward_scale * samples.rewards + discounts * next_values
+        errors = [th.nn.functional.mse_loss(each, targets) for each in policy.critic(samples.observations, samples.actions)]
+        policy.critic.optimizer.zero_grad()
+        (loss := th.stack(errors).sum()).backward()
+        return loss.item()
+
+    def actor_gradient(
+        self, batch: Any, latents: np.ndarray, uniform: np.ndarray | None, loss: ActorLoss
+    ) -> tuple[float, float]:
+        policy, obs = self._policy, batch[0].observations
+        actions = policy.actor(obs, self._tensor(latents))
+        distance = mmd(actions, None if uniform is None else self._tensor(uniform), loss.kernel, loss.n_nominal_samples)
+        total = loss.alpha * distance - policy.q_values(obs, actions[:, : loss.n_critic_samples]).mean()
+        policy.actor.optimizer.zero_grad()
+        # Naming the inputs spares autograd the gradients of the critics' weights.
+        if trained := [parameter for parameter in policy.actor.parameters() if parameter.requires_grad]:
+            total.backward(inputs=trained)
+        return total.item(), distance.item()
+
+    def step_critics(self) -> None:
+        self._policy.critic.optimizer.step()
+
+    def step_actor(self) -> None:
+        self._policy.actor.optimizer.step()
+
+    def update_targets(self, tau: float) -> None:
+        critic, target = self._policy.critic, self._policy.critic_target
+        polyak_update(critic.parameters(), target.parameters(), tau)
+        if next(critic.buffers(), None) is not None:
+            polyak_update(get_parameters_by_name(critic, ["running_"]), get_parameters_by_name(target, ["running_"]), 1.0)

@@ -1,0 +1,161 @@
+"""SB3's off-policy base class with two back ends, guards, and checkpoints that stay cheap."""
+
+import io
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import RolloutReturn
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.algorithms.off_policy.replay import available_memory, bytes_per_transition
+from sb3_ext.algorithms.tuned.choice import TwoBackends
+from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.base.finite import is_finite
+from sb3_ext.common.callback_tree import needs_scores, walk
+from sb3_ext.common.replay_files import BlockedBuffer
+from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
+
+
+class RunsPolicy(Protocol):
+    """The least that a back end offers."""
+
+    def is_current(self, policy: Any) -> bool:
+        """Whether this back end still runs ``policy`` as it now is."""
+
+
+Backend = TypeVar("Backend", bound=RunsPolicy)
+
+
+class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
+    """SB3's loop runs unchanged. A subclass gives its torch and tuned back ends, ``_choose_action`` and ``train``."""
+
+    _backend_classes: tuple[Any, Any]
+    _saves_buffer_in_blocks = True
+    _backend: Backend | None = None
+    _is_undisturbed = False  # Whether no code of the user's can reach the policy until learn() ends.
+    _is_checked = False
+    _stepping_from: int | None = None
+
+    def _setup_model(self) -> None:
+        size = self.buffer_size * bytes_per_transition(
+            self.observation_space, self.action_space, not self.optimize_memory_usage
+        )
+        too_large = f"A replay buffer of {self.buffer_size:,} transitions takes {size / 1e9:,.1f} GB when it is full"
+        if self.env is not None and size > (available := available_memory()):
+            warnings.warn(f"{too_large}, and {available / 1e9:.1f} GB are free. Lower buffer_size.", stacklevel=1)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "This system does not have apparently enough memory")
+                if self.replay_buffer_kwargs.get("n_steps") == self.n_steps:  # SB3 would warn on loading its own setting.
+                    warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored")
+                super()._setup_model()
+        except MemoryError as error:
+            raise ValueError(f"{too_large}, which the system refused. Lower buffer_size.") from error
+        self._place_policy()
+        assert self.replay_buffer is not None
+        self.replay_buffer.device = self.device
+        self._choose_backend()
+
+    def _attached_backend(self) -> Backend:
+        """The back end for the policy as it is now. Looking costs as much as a small update, so it is skipped if it can be."""
+        if not self._is_checked or self._backend is None:
+            backend_class = self._backend_classes[self._choose_backend()]
+            if type(self._backend) is not backend_class or self._backend is None or not self._backend.is_current(self.policy):
+                self._backend = backend_class(self.policy)
+            self._is_checked = self._is_undisturbed
+        assert self._backend is not None
+        return self._backend
+
+    def learn(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().learn(*args, **kwargs)
+        finally:
+            self._is_undisturbed = self._is_checked = False
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        stop_mujoco_profiler()
+        total_timesteps, callback = super()._setup_learn(*args, **kwargs)
+        self._check_finite("an observation", self._last_obs)
+        is_ours = type(self).__module__.startswith("sb3_ext.") and vars(self).keys().isdisjoint(("train", "_on_step"))
+        self._is_undisturbed, self._is_checked = is_ours and not needs_scores(callback), False
+        return total_timesteps, callback
+
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
+        self._stepping_from = None
+        try:
+            return super().collect_rollouts(env, callback, *args, **kwargs)
+        except Exception:
+            # Between choosing an action and counting its step, only the env runs.
+            if self._stepping_from == self.num_timesteps:
+                for each in walk(callback):
+                    getattr(each, "_on_env_crash", lambda: None)()
+            raise
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        actions = self._choose_action(learning_starts, action_noise, n_envs)
+        self._stepping_from = self.num_timesteps
+        return actions
+
+    def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
+        """The actions for the env, and for the buffer."""
+        return super()._sample_action(learning_starts, action_noise, n_envs)
+
+    def _store_transition(
+        self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: list[Any]
+    ) -> None:
+        self._check_finite("an observation", new_obs)
+        self._check_finite("a reward", reward)
+        for info in infos:
+            if (last := info.get("terminal_observation")) is not None:
+                self._check_finite("a last observation", _as_arrays(last))
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+
+    def _check_finite(self, what: str, batch: Any) -> None:
+        if not is_finite(batch):
+            raise NonFiniteError(
+                f"At step {self.num_timesteps} the env returned {what} that is not finite (NaN or infinity). It has not "
+                "reached the replay buffer. Look for an unstable simulation or a division by zero in the env."
+            )
+
+    def _check_loss(self, whose: str, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise NonFiniteError(
+                f"The loss of {whose} is {loss} in the update after step {self.num_timesteps}. Its weights did not take "
+                "this step. Lower the learning rate, or normalise observations and rewards."
+            )
+
+    def _schedule_learning_rate(self, optimizers: list[Any]) -> float:
+        self._update_learning_rate(optimizers)
+        if not math.isfinite(rate := float(optimizers[0].param_groups[0]["lr"])):
+            raise NonFiniteError(
+                f"The learning rate is {rate} after step {self.num_timesteps}, and has not reached the weights. "
+                "Correct its schedule: the progress remaining may fall slightly below 0."
+            )
+        return rate
+
+    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        """As in SB3. It also reads the file beside a checkpoint, whose arrays lie in a folder of blocks."""
+        if not isinstance(path, (str, os.PathLike)) or (blocked := BlockedBuffer.read(Path(path))) is None:
+            return super().load_replay_buffer(path, truncate_last_traj)
+        arrays = blocked.read_arrays()
+        super().load_replay_buffer(io.BytesIO(blocked.shell()), truncate_last_traj=False)
+        blocked.fill(self.replay_buffer, arrays)
+        if truncate_last_traj:
+            getattr(self.replay_buffer, "truncate_last_trajectory", lambda: None)()
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_backend", "_is_undisturbed", "_is_checked", "_stepping_from"]
+
+
+def _as_arrays(obs: Any) -> Any:
+    return {key: np.asarray(value) for key, value in obs.items()} if isinstance(obs, dict) else np.asarray(obs)

@@ -1,0 +1,125 @@
+"""The muscle tasks. Most of these need the real simulators, which `make muscles` installs."""
+
+import sys
+from importlib.util import find_spec
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from sb3_ext import GAC, load, make_vec_env
+from sb3_ext.cli import main
+from sb3_ext.envs import L2MShapedReward, l2m
+from tests.helpers import assert_same
+
+needs_opensim = pytest.mark.skipif(not find_spec("opensim"), reason="run `make muscles`")
+needs_myosuite = pytest.mark.skipif(not find_spec("myosuite"), reason="run `make muscles`")
+SOME_EXCITATIONS = np.random.default_rng(0).uniform(0, 1, (30, 22)).astype(np.float32)
+
+
+@pytest.mark.parametrize(("env_id", "module", "extra"), [("L2M2019-v0", "opensim", "l2m"), ("myoAbsent-v0", "myosuite", "myo")])
+def test_a_missing_simulator_names_its_extra(env_id, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf"\[{extra}\]"):
+        GAC("MlpPolicy", env_id)
+
+
+def test_the_shaped_reward_is_refused_for_another_env():
+    (env := L2MShapedReward(gym.make("Pendulum-v1"))).reset()
+    with pytest.raises(ValueError, match="Remove the wrapper"):
+        env.step(env.action_space.sample())
+
+
+def started(seed=0, **kwargs):
+    (env := l2m.L2M2019Env(integrator_accuracy=1e-3, **kwargs)).reset(seed=seed)
+    return env
+
+
+@needs_opensim
+def test_frame_skip_sums_the_native_and_the_shaped_rewards():
+    skipping, single = started(frame_skip=3), started(frame_skip=1)
+    for action in SOME_EXCITATIONS[:3]:
+        obs, native, _, _, info = skipping.step(action)
+        expected_native = expected_shaped = 0
+        for _ in range(3):
+            expected_obs, reward, *_ = single.step(action)
+            model, state = single.simulator.osim_model, single.simulator.get_state_desc()
+            error = np.linalg.norm(np.array(state["body_vel"]["pelvis"])[[0, 2]] * [1, -1] - single._target_velocity(state))
+            effort = sum(model.muscleSet.get(i).getActivation(model.state) ** 2 for i in range(22))
+            expected_native, expected_shaped = expected_native + reward, expected_shaped + 10 - 3 * error - effort
+            expected_shaped += 10 * (error < 0.3)
+        assert obs.shape == (99,) and skipping.observation_space.contains(obs)
+        assert_same(obs, expected_obs)
+        assert (native, info["shaped_reward"]) == pytest.approx((expected_native, expected_shaped))
+
+
+@needs_opensim
+def test_the_target_is_in_the_frame_of_the_observed_velocity():
+    env = started()
+    model = env.simulator.osim_model
+    model.state.getQ()[2] = 1.0  # The yaw.
+    model.reset_manager()
+    for action in SOME_EXCITATIONS[:3]:
+        env.step(action)
+    along_x, _, along_z = env.simulator.get_state_desc()["body_vel"]["pelvis"]
+    env.simulator.vtgt.get_vtgt = lambda _: np.array([along_x, -along_z])
+    observed = env.simulator.get_observation_dict()["pelvis"]["vel"][:2]
+    np.testing.assert_allclose(env._observe()[97:], observed, rtol=1e-5)
+    assert not np.allclose(observed, [along_x, -along_z], rtol=0.2)
+
+
+@needs_opensim
+def test_frame_skip_stops_at_the_time_limit_and_a_fall_on_the_last_step_terminates():
+    env = started()
+    env.simulator.time_limit = env.simulator.spec.timestep_limit = 6
+    assert [env.step(action)[2:4] for action in SOME_EXCITATIONS[:2]] == [(False, False), (False, True)]
+    assert env.simulator.osim_model.istep == 6
+    env.simulator.time_limit = env.simulator.spec.timestep_limit = 2500
+    env.reset(seed=0)
+    n_actions = next(n for n in range(1, 100) if env.step(np.zeros(22))[2])
+    env.simulator.time_limit = env.simulator.spec.timestep_limit = env.simulator.osim_model.istep
+    env.reset(seed=0)
+    assert [env.step(np.zeros(22))[2] for _ in range(n_actions)] == [False] * (n_actions - 1) + [True]
+
+
+@needs_opensim
+def test_the_seed_alone_decides_an_episode_and_nothing_stays_patched():
+    import opensim
+
+    controller, global_state = opensim.PrescribedController, np.random.get_state()
+    env = started()
+    first, other, again = ((env.reset(seed=seed), env.step(SOME_EXCITATIONS[seed]))[1][0] for seed in (1, 2, 1))
+    assert_same(first, again)
+    assert not np.array_equal(first[97:], other[97:])
+    assert_same(np.random.get_state(), global_state)
+    assert opensim.PrescribedController is controller and "envs.target" not in sys.modules
+
+
+@needs_opensim
+def test_logs_keep_the_native_reward_while_the_learner_gets_the_shaped_one():
+    env = make_vec_env("L2M2019-v0", wrapper_class=L2MShapedReward, env_kwargs={"integrator_accuracy": 1e-3})
+    env.reset()
+    _, rewards, _, infos = env.step(SOME_EXCITATIONS[:1])
+    assert rewards[0] == pytest.approx(infos[0]["shaped_reward"])
+    assert env.env_method("get_wrapper_attr", "rewards") == [[pytest.approx(0.4)]]  # 0.1 for each step alive.
+
+
+@pytest.mark.parametrize(
+    ("env_id", "params"),
+    [
+        pytest.param("L2M2019-v0", ["env_kwargs:dict(integrator_accuracy=0.001)"], marks=needs_opensim),
+        pytest.param("myoLegWalk-v0", [], marks=needs_myosuite),
+    ],
+)
+def test_the_shipped_config_trains_in_workers_and_resumes_exactly(env_id, params, tmp_path, capsys):
+    arguments = f"train --algo gac --env {env_id} --vec-env subproc -n 120 --save-freq 80 --eval-freq -1 --verbose 0 --seed 0"
+    small = "n_envs:2 learning_starts:20 random_steps:30 train_freq:10 gradient_steps:2 buffer_size:1000"
+    assert main([*arguments.split(), "-f", str(tmp_path), "-params", *small.split(), *params]) == 0
+    run = tmp_path / f"gac/{env_id}_1"
+    unbroken = load(run / env_id)
+    assert unbroken._n_updates == 10
+    for name in (env_id, "rl_model_120_steps"):
+        (run / f"{name}.zip").unlink()
+    assert main(["train", "--resume", str(run), "--verbose", "0"]) == 0
+    assert "not exactly" not in capsys.readouterr().err
+    assert_same(load(run / env_id).get_parameters(), unbroken.get_parameters())
