@@ -48,9 +48,9 @@ def test_mlp_matches_autograd_for_any_shape(seed):
     sizes = rng.choice([1, 2, 3, 5, 16, 17, 64, 67, 130], size=rng.integers(2, 6)).tolist()
     slope = [TANH, 0.0, 0.1][seed % 3]
     mlp, params, layers = random_mlp(rng, sizes, slope)
-    inputs = normal(rng, 150, sizes[0])
-    mlp.forward(np.full_like(inputs, np.nan), np.arange(150))  # An earlier, larger batch must leave no trace.
-    rows = rng.integers(150, size=rng.choice([1, 5, 16, 17, 48, 64, 65, 140]))
+    inputs = normal(rng, 550, sizes[0])
+    mlp.forward(np.full_like(inputs, np.nan))  # An earlier, larger batch must leave no trace.
+    rows = rng.integers(550, size=rng.choice([1, 5, 16, 17, 64, 140, 257, 530]))
     d_outputs, gradient = normal(rng, len(rows), sizes[-1]), np.full_like(params, 7.0)
 
     outputs = mlp.forward(inputs, rows)

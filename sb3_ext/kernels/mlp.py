@@ -15,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_ext.kernels.jit import helper, kernel
-from sb3_ext.kernels.simd import LANES, Vector, add_totals, broadcast, load, splat, store, total, where_less
+from sb3_ext.kernels.simd import LANES, Vector, broadcast, load, splat, store, total, transpose, where_less
 
 TANH = -1.0
 """The ``slope`` that stands for tanh. Any other is a LeakyReLU's negative slope, and 0 is ReLU."""
 
-_INPUTS_IN_CACHE = 64  # Four blocks of this many inputs take 16 KiB, and stay in the first-level cache.
+_BLOCKS_IN_CACHE = 16  # This many blocks of LANES inputs take 16 KiB, and stay in the first-level cache.
 
 
 class Layer(NamedTuple):
@@ -158,55 +158,57 @@ def _propagate_to_inputs(params: np.ndarray, layers: np.ndarray, n_rows: int, fi
 
 
 @helper
-def _dot_four_blocks(d: tuple[Vector, ...], values: np.ndarray, blocks: tuple[int, ...], at: int) -> Vector:
-    dot = d[0] * load(values, blocks[0] + at) + d[1] * load(values, blocks[1] + at)
-    return dot + d[2] * load(values, blocks[2] + at) + d[3] * load(values, blocks[3] + at)
+def _add_lanes(array: np.ndarray, at: int, vector: Vector, n_lanes: int, spare: np.ndarray) -> None:
+    if n_lanes == LANES:
+        store(array, at, load(array, at) + vector)
+    else:
+        store(spare, 0, vector)
+        for lane in range(n_lanes):
+            array[at + lane] += spare[lane]
 
 
 @helper
-def _add_layer_gradient(
-    layer: np.ndarray, inputs: int, block: int, n_blocks: int, values: np.ndarray, deltas: np.ndarray, gradient: np.ndarray
+def _add_column_gradients(
+    layer: np.ndarray, column: int, rows: np.ndarray, n_blocks: int, deltas: np.ndarray, at: int, gradient: np.ndarray
 ) -> None:
-    """Add the share of four blocks, from ``block`` on. Those past ``n_blocks`` reread the last one, with no weight."""
-    n_in, n_out, weight, bias = layer[0], layer[1], layer[2], layer[3]
-    size, spare = values.shape[1] * LANES, n_blocks - 1 - block
-    start = block * size + inputs * LANES
-    blocks = (start, start + min(1, spare) * size, start + min(2, spare) * size, start + min(3, spare) * size)
-    for first in range(0, n_in, _INPUTS_IN_CACHE):
-        stop = min(first + _INPUTS_IN_CACHE, n_in)
-        for unit in range(n_out):
-            at, row = (n_in + unit) * LANES, weight + unit * n_in
-            d = (
-                load(deltas, blocks[0] + at),
-                load(deltas, blocks[1] + at) if spare > 0 else splat(0.0),
-                load(deltas, blocks[2] + at) if spare > 1 else splat(0.0),
-                load(deltas, blocks[3] + at) if spare > 2 else splat(0.0),
-            )
-            if first == 0:
-                gradient[bias + unit] += total(d[0] + d[1] + d[2] + d[3])
-            for k in range(first, stop - 3, 4):
-                add_totals(
-                    gradient,
-                    row + k,
-                    _dot_four_blocks(d, values, blocks, k * LANES),
-                    _dot_four_blocks(d, values, blocks, (k + 1) * LANES),
-                    _dot_four_blocks(d, values, blocks, (k + 2) * LANES),
-                    _dot_four_blocks(d, values, blocks, (k + 3) * LANES),
-                )
-            for k in range(stop - stop % 4, stop):
-                gradient[row + k] += total(_dot_four_blocks(d, values, blocks, k * LANES))
+    """For up to ``LANES`` columns of the weight. Their inputs are in ``rows``, a vector each, after a spare one."""
+    n_in, n_out, size = layer[0], layer[1], deltas.shape[1] * LANES
+    n_lanes = min(LANES, n_in - column)
+    for i in range(0, n_out, 4):
+        j, k, m = min(i + 1, n_out - 1), min(i + 2, n_out - 1), min(i + 3, n_out - 1)
+        a = b = c = d = splat(0.0)
+        for block in range(n_blocks):
+            start = at + block * size
+            starts = (start + i * LANES, start + j * LANES, start + k * LANES, start + m * LANES)
+            sums = _mix_four(deltas, starts, 1, rows, (1 + block * LANES) * LANES, LANES)
+            a, b, c, d = a + sums[0], b + sums[1], c + sums[2], d + sums[3]
+        for offset, vector in enumerate((a, b, c, d)):
+            if i + offset < n_out:
+                _add_lanes(gradient, layer[2] + (i + offset) * n_in + column, vector, n_lanes, rows)
 
 
 @kernel
-def _weight_gradient(layers: np.ndarray, n_rows: int, values: np.ndarray, deltas: np.ndarray, gradient: np.ndarray) -> None:
-    n_blocks, inputs = (n_rows + LANES - 1) // LANES, 0
+def _weight_gradient(
+    layers: np.ndarray, n_rows: int, values: np.ndarray, deltas: np.ndarray, rows: np.ndarray, gradient: np.ndarray
+) -> None:
+    size, n_blocks, inputs = values.shape[1] * LANES, (n_rows + LANES - 1) // LANES, 0
     for depth in range(len(layers)):
         n_in, n_out, weight, bias = layers[depth, 0], layers[depth, 1], layers[depth, 2], layers[depth, 3]
+        outputs = inputs + n_in * LANES
+        for unit in range(n_out):
+            lanes = splat(0.0)
+            for block in range(n_blocks):
+                lanes += load(deltas, block * size + outputs + unit * LANES)
+            gradient[bias + unit] = total(lanes)
         gradient[weight : weight + n_out * n_in] = 0.0
-        gradient[bias : bias + n_out] = 0.0
-        for block in range(0, n_blocks, 4):
-            _add_layer_gradient(layers[depth], inputs, block, n_blocks, values, deltas, gradient)
-        inputs += n_in
+        for first in range(0, n_blocks, _BLOCKS_IN_CACHE):
+            count = min(_BLOCKS_IN_CACHE, n_blocks - first)
+            for column in range(0, n_in, LANES):
+                for block in range(count):
+                    at = (first + block) * size + inputs + column * LANES
+                    transpose(rows, (1 + block * LANES) * LANES, values, at, n_in - column)
+                _add_column_gradients(layers[depth], column, rows, count, deltas, first * size + outputs, gradient)
+        inputs = outputs
 
 
 class Mlp:
@@ -226,6 +228,7 @@ class Mlp:
         self._n_inputs, self._n_outputs = layers[0].n_in, layers[-1].n_out
         self._unit_starts = np.cumsum([0, self._n_inputs, *(layer.n_out for layer in layers)])
         self._n_rows = 0
+        self._transposed = aligned_zeros((1 + _BLOCKS_IN_CACHE * LANES) * LANES)
         self._reserve(LANES)
 
     def _reserve(self, n_rows: int) -> None:
@@ -257,7 +260,7 @@ class Mlp:
         :param gradient: Laid out like the weights. This network's entries are overwritten.
         """
         self.propagate(d_outputs)
-        _weight_gradient(self._layers, self._n_rows, self._values, self._deltas, gradient)
+        _weight_gradient(self._layers, self._n_rows, self._values, self._deltas, self._transposed, gradient)
 
     def propagate(self, d_outputs: np.ndarray) -> None:
         """The first half of ``backward``: the gradient at each layer's output, but none for the weights."""

@@ -107,39 +107,41 @@ def where_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     return _VECTOR(left, right, then, otherwise), generate
 
 
-def _fold(builder: Any, vector: Any, width: int) -> Any:
-    """Add a vector's halves until ``width`` lanes are left."""
-    while (half := vector.type.count // 2) >= width:
-        halves = (_shuffle(builder, vector, vector, [*range(start, start + half)]) for start in (0, half))
-        vector = builder.fadd(*halves)
-    return vector
-
-
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.extract_element(_fold(builder, arguments[0], 1), _IR_INDEX(0))
+        (vector,) = arguments
+        while half := vector.type.count // 2:
+            vector = builder.fadd(*(_shuffle(builder, vector, vector, [*range(start, start + half)]) for start in (0, half)))
+        return builder.extract_element(vector, _IR_INDEX(0))
 
     return types.float32(_VECTOR), generate
 
 
 @intrinsic
-def add_totals(_: Any, array: Any, offset: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """``array.flat[offset : offset + 4] += total(a), total(b), total(c), total(d)``, with half the shuffles."""
+def transpose(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -> Any:
+    """Write ``count`` vectors of ``source`` into ``target`` as the columns of a square. The last one fills those left."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def add_picks(first: Any, second: Any, left: list[int], right: list[int]) -> Any:
-            return builder.fadd(_shuffle(builder, first, second, left), _shuffle(builder, first, second, right))
+        def vectors(first: int) -> Any:
+            array = context.make_array(signature.args[first])(context, builder, arguments[first])
+            return builder.bitcast(builder.gep(array.data, [arguments[first + 1]]), _IR_VECTOR.as_pointer())
 
-        a, b, c, d = (_fold(builder, vector, 4) for vector in arguments[2:])
-        pairs = [add_picks(first, second, [0, 4, 1, 5], [2, 6, 3, 7]) for first, second in ((a, b), (c, d))]
-        totals = add_picks(pairs[0], pairs[1], [0, 1, 4, 5], [2, 3, 6, 7])
-        address = builder.bitcast(_address(context, builder, signature, arguments), totals.type.as_pointer())
-        builder.store(builder.fadd(builder.load(address, align=4), totals), address, align=4)
+        index, half = arguments[4].type, LANES // 2
+        last = builder.sub(arguments[4], index(1))
+        picks = (builder.select(builder.icmp_signed("<", index(row), last), index(row), last) for row in range(LANES))
+        rows = [builder.load(builder.gep(vectors(2), [pick]), align=4) for pick in picks]
+        # A perfect shuffle rotates the bits of every element's place by one, and four swap its row with its column.
+        zips = [[lane + offset for lane in range(start, start + half) for offset in (0, LANES)] for start in (0, half)]
+        for _ in range(LANES.bit_length() - 1):
+            rows = [_shuffle(builder, rows[row], rows[row + half], lanes) for row in range(half) for lanes in zips]
+        for row, vector in enumerate(rows):
+            builder.store(vector, builder.gep(vectors(0), [index(row)]), align=4)
 
-    return (types.void(array, types.intp, *[_VECTOR] * 4), generate) if _is_dense_float32(array) else None
+    is_valid = _is_dense_float32(target) and _is_dense_float32(source)
+    return (types.void(target, types.intp, source, types.intp, types.intp), generate) if is_valid else None
 
 
 def _define_operator(instruction: str, *operators: Callable[[Any, Any], Any]) -> None:
