@@ -1,72 +1,132 @@
-"""Learning results, through the command line and the shipped configs. The seeds were not used for tuning."""
+"""Learning results, through the command line and the shipped configs. Seeds 1 to 5 were not used for tuning."""
 
 import argparse
-import csv
-import json
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
-from trainer import ONE_THREAD
+from curves import Panel, draw
+from runs import Run, run
 
-SCORED = {"cheetah": "HalfCheetah-v5", "mamujoco": "mamujoco/HalfCheetah-2x3"}
-COMPARED = {"cartpole": ("CartPole-v1", 61_440), "pendulum": ("Pendulum-v1", 102_400)}
+CHEETAH = "HalfCheetah-v5"
 N_POINTS = 5
 
 
-def sb3_ext(*arguments: object) -> str:
-    command = [sys.executable, "-m", "sb3_ext", *map(str, arguments)]
-    return subprocess.run(command, env={**os.environ, **ONE_THREAD}, stdout=subprocess.PIPE, text=True, check=True).stdout
+class Lab:
+    """Starts runs in the background, and reports them."""
+
+    def __init__(self, root: Path, pool: ThreadPoolExecutor, pictures: Path) -> None:
+        self._submit, self.pictures = partial(pool.submit, run, root), pictures
+
+    def start(
+        self, algo: str, env_id: str, *options: object, seeds: tuple[int, ...] = (1, 2, 3), n_episodes: int = 20
+    ) -> list[Future[Run]]:
+        return [self._submit(algo, env_id, seed, *options, n_episodes=n_episodes) for seed in seeds]
+
+    @staticmethod
+    def report(started: dict[tuple[str, str], list[Future[Run]]]) -> dict[str, dict[str, list[Run]]]:
+        """Print a row for each env and label, and return their runs."""
+        print("\n| Env | Trainer | Steps | Median score | Each seed | Minutes |\n" + "| --- " * 6 + "|")
+        results: dict[str, dict[str, list[Run]]] = {}
+        for (env_id, label), futures in started.items():
+            results.setdefault(env_id, {})[label] = runs = [future.result() for future in futures]
+            scores, minutes = [each.score for each in runs], median(each.episodes[-1].seconds for each in runs) / 60
+            each_seed = "; ".join(f"{score:,.0f}" for score in scores)
+            print(
+                f"| {env_id} | {label} | {runs[0].steps:,} | {median(scores):,.0f} | {each_seed} | {minutes:.1f} |", flush=True
+            )
+        return results
 
 
-def run(algo: str, env_id: str, seed: int, *options: object) -> tuple[float, list[tuple[int, float]]]:
-    """The final model's mean return over 20 unseen episodes, and each training episode's last step and return."""
-    with TemporaryDirectory() as logs:
-        sb3_ext("train", "--algo", algo, "--env", env_id, "--seed", seed, "-f", logs, "--verbose", 0, *options)
-        (folder,) = Path(logs, algo).iterdir()
-        monitors, episodes = list(folder.glob("*.monitor.csv")), []
-        for monitor in monitors:
-            step = 0
-            for row in csv.DictReader(monitor.read_text().splitlines()[1:]):
-                step += int(row["l"]) * len(monitors)
-                episodes.append((step, float(row["r"])))
-        return json.loads(sb3_ext("eval", folder, "--episodes", 20, "--json"))["mean_reward"], episodes
+def dual_ppo(env_id: str, lab: Lab) -> None:
+    lab.report({(env_id, "DualPPO"): lab.start("dual_ppo", env_id)})
 
 
-def score(env_id: str, pool: ThreadPoolExecutor) -> None:
-    scores = [result[0] for result in pool.map(lambda seed: run("dual_ppo", env_id, seed), (1, 2, 3))]
-    print(f"dual_ppo on {env_id}: median {median(scores):.0f}, seeds {[round(each) for each in scores]}", flush=True)
-
-
-def compare(env_id: str, steps: int, pool: ThreadPoolExecutor) -> None:
+def ppo_beside_stock(env_id: str, steps: int, lab: Lab) -> None:
     """The median and the range over five seeds, of the training return in each fifth of the run and of the final score."""
     window = steps // N_POINTS
     print(f"\n| {env_id} | " + " | ".join(f"to {window * (point + 1):,}" for point in range(N_POINTS)) + " | Score |")
     print("| --- " * (N_POINTS + 2) + "|")
     for label, options in (("stock", ["--stock"]), ("ours", [])):
         curves = []
-        for final, episodes in pool.map(lambda seed, o=options: run("ppo", env_id, seed, "-n", steps, *o), range(1, 6)):
-            curves.append([fmean(r for step, r in episodes if (step - 1) // window == point) for point in range(N_POINTS)])
-            curves[-1].append(final)
+        for result in map(Future.result, lab.start("ppo", env_id, "-n", steps, *options, seeds=(1, 2, 3, 4, 5))):
+            fifths = [[e.reward for e in result.episodes if (e.step - 1) // window == point] for point in range(N_POINTS)]
+            curves.append([*map(fmean, fifths), result.score])
         cells = (f"{median(seeds):.0f} ({min(seeds):.0f} to {max(seeds):.0f})" for seeds in zip(*curves, strict=True))
         print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
+def acktr_beside_a2c(lab: Lab) -> None:
+    n_episodes = {"CartPole-v1": 20, "Pendulum-v1": 100, CHEETAH: 20, "Hopper-v5": 20}
+    started = {
+        (env_id, algo.upper()): lab.start(algo, env_id, n_episodes=n)
+        for env_id, n in n_episodes.items()
+        for algo in ("acktr", "a2c")
+    }
+    results = lab.report({**started, ("Acrobot-v1", "ACKTR"): lab.start("acktr", "Acrobot-v1")})
+    draw([Panel(env_id, results[env_id]) for env_id in n_episodes], lab.pictures / "acktr.png")
+
+
+def gac_beside_sac(lab: Lab) -> None:
+    started = {
+        (CHEETAH, "SB3's SAC"): lab.start("sac", CHEETAH, seeds=(1,)),
+        (CHEETAH, "GAC"): lab.start("gac", CHEETAH),
+        ("Pendulum-v1", "GAC"): lab.start("gac", "Pendulum-v1", n_episodes=100),
+    }
+    runs = dict(reversed(lab.report(started)[CHEETAH].items()))
+    draw([Panel(CHEETAH, runs, axis) for axis in ("step", "seconds")], lab.pictures / "gac.png")
+
+
+def gac_kernels(lab: Lab) -> None:
+    """Each kernel with its default band. This chose the default kernel, and so it runs on a tuning seed."""
+    own_band = ("alpha_min:None", "alpha_max:None")
+    started = {
+        (env_id, kernel): lab.start("gac", env_id, "-n", steps, "-params", f"kernel:{kernel}", *own_band, seeds=(100,))
+        for env_id, steps in {"Pendulum-v1": 6000, CHEETAH: 30_000, "Hopper-v5": 40_000}.items()
+        for kernel in ("energy", "gaussian", "mean_action")
+    }
+    lab.report(started)
+
+
+def gac_on_muscles(lab: Lab) -> None:
+    """Needs the extras `myo` and `l2m`."""
+    from sb3_ext import GAC, evaluate
+
+    class RandomPolicy(GAC):
+        def predict(self, observation, *_, **__):
+            return [self.action_space.sample() for _ in observation], None
+
+    budgets = {"myoLegWalk-v0": ("-n", 300_000), "L2M2019-v0": ("-n", 3000, "-params", "random_steps:1000")}
+    lab.report({(env_id, "GAC"): lab.start("gac", env_id, *options, seeds=(1,)) for env_id, options in budgets.items()})
+    for env_id in budgets:
+        score = evaluate(RandomPolicy("MlpPolicy", env_id, buffer_size=1, seed=1), env_id, n_episodes=20).mean_reward
+        print(f"| {env_id} | Random actions | | {score:,.0f} | | |")
+
+
+TASKS = {
+    "cheetah": partial(dual_ppo, CHEETAH),
+    "mamujoco": partial(dual_ppo, "mamujoco/HalfCheetah-2x3"),
+    "cartpole": partial(ppo_beside_stock, "CartPole-v1", 61_440),
+    "pendulum": partial(ppo_beside_stock, "Pendulum-v1", 102_400),
+    "acktr": acktr_beside_a2c,
+    "gac": gac_beside_sac,
+    "kernels": gac_kernels,
+    "muscles": gac_on_muscles,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=[*SCORED, *COMPARED], default=[*SCORED, *COMPARED])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[name for name in TASKS if name != "muscles"])
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the runs; those already there are not trained again")
+    parser.add_argument("--pictures", type=Path, default=Path(__file__).parents[1] / "docs/images")
     args = parser.parse_args()
-    with ThreadPoolExecutor(args.jobs) as pool:
+    with TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         for task in args.tasks:
-            if task in SCORED:
-                score(SCORED[task], pool)
-            else:
-                compare(*COMPARED[task], pool)
+            TASKS[task](Lab(args.keep or Path(scratch), pool, args.pictures))
 
 
 if __name__ == "__main__":

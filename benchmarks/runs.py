@@ -20,9 +20,10 @@ class Episode(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The final model's mean return over unseen episodes, and the training episodes in order."""
+    """The final model's mean return over unseen episodes, its steps, and the training episodes in order."""
 
     score: float
+    steps: int
     episodes: list[Episode]
 
 
@@ -33,15 +34,18 @@ def sb3_ext(*arguments: object) -> str:
 
 def run(root: Path, algo: str, env_id: str, seed: int, *options: object, n_episodes: int = 20) -> Run:
     """Train with the shipped config. A run that ``root`` already holds is finished or reused."""
-    logs = root / "_".join(map(str, (env_id, algo, seed, *options))).replace("/", "-")
+    logs = root / "_".join(map(str, (env_id, algo, seed, *options))).replace("/", "-").replace(":", "=")
     if not logs.exists():
-        sb3_ext("train", "--algo", algo, "--env", env_id, "--seed", seed, "-f", logs, "--verbose=0", "--eval-freq=-1", *options)
+        sb3_ext(
+            "train", "--algo", algo, "--env", env_id, "--seed", seed, "-f", logs, "--verbose=0", "--eval-freq=-1", *options
+        )
     (folder,) = (logs / algo).iterdir()
     if not (score_file := logs / f"score_{n_episodes}.json").exists():
         if not (folder / f"{env_id.replace('/', '-')}.zip").exists():
             sb3_ext("train", "--resume", folder)
         score_file.write_text(sb3_ext("eval", folder, "--episodes", n_episodes, "--json"))
-    return Run(json.loads(score_file.read_text())["mean_reward"], read_episodes(folder))
+    result = json.loads(score_file.read_text())
+    return Run(result["mean_reward"], result["timesteps"], read_episodes(folder))
 
 
 def read_episodes(folder: Path) -> list[Episode]:

@@ -32,6 +32,20 @@ def acktr(steps: int) -> list[Entrant]:
     return [Entrant("stable_baselines3.A2C", steps, {"n_steps": 20}), Entrant("sb3_ext.ACKTR", steps)]
 
 
+PUBLISHED_ESTIMATOR = {
+    "kernel": "mean_action",
+    "n_action_samples": 100,
+    "n_critic_samples": 100,
+    "latent_dim": 36,
+    "policy_kwargs": {"net_arch": {"pi": [436, 300], "qf": [406, 300]}},
+}
+# Their first turn takes them past learning_starts, after which each step has one update.
+OFF_POLICY = [
+    Entrant("stable_baselines3.SAC", 120),
+    Entrant("sb3_ext.GAC", 480),
+    Entrant("sbx.SAC", 240),
+    Entrant("sb3_ext.GAC", 10, {**PUBLISHED_ESTIMATOR, "learning_starts": 5}, "with the published estimator"),
+]
 OUR_PPO = (STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours")
 # An env, its numbers of copies, and the entrants, of which the first is the baseline.
 GROUPS = {
@@ -40,6 +54,7 @@ GROUPS = {
     "a2c": ("CartPole-v1", (1, 8), on_policy("stable_baselines3.A2C", "sb3_ext.A2C")),
     "acktr": ("CartPole-v1", (8,), [*acktr(16_000), Entrant("sb3_ext.ACKTR+ours", 16_000)]),
     "pong": ("PongNoFrameskip-v4", (16,), acktr(3200)),
+    "gac": ("HalfCheetah-v5", (1,), OFF_POLICY),
 }
 
 

@@ -17,7 +17,9 @@ needs_myosuite = pytest.mark.skipif(not find_spec("myosuite"), reason="run `make
 SOME_EXCITATIONS = np.random.default_rng(0).uniform(0, 1, (30, 22)).astype(np.float32)
 
 
-@pytest.mark.parametrize(("env_id", "module", "extra"), [("L2M2019-v0", "opensim", "l2m"), ("myoAbsent-v0", "myosuite", "myo")])
+@pytest.mark.parametrize(
+    ("env_id", "module", "extra"), [("L2M2019-v0", "opensim", "l2m"), ("myoAbsent-v0", "myosuite", "myo")]
+)
 def test_a_missing_simulator_names_its_extra(env_id, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"\[{extra}\]"):

@@ -60,7 +60,8 @@ def test_a_save_at_a_million_transitions_writes_only_what_changed(tmp_path):
     n_arrays = 6
     assert len(blocks[0]) > 4 * n_arrays
     assert len(blocks[3] - blocks[2]) <= n_arrays and len(blocks[3]) <= len(blocks[0]) + n_arrays
-    assert (path := tmp_path / "rl_model_replay_buffer_40_steps.pkl").stat().st_size < 10_000
+    path = tmp_path / "rl_model_replay_buffer_40_steps.pkl"
+    assert path.stat().st_size < 10_000
     (loaded := load(tmp_path / "rl_model_40_steps")).load_replay_buffer(path)
     assert_same(arrays_of(loaded.replay_buffer), arrays_of(model.replay_buffer))
 

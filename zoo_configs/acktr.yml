@@ -11,3 +11,48 @@ default: &default
 CartPole-v1:
   <<: *default
   n_timesteps: 2e5
+
+Acrobot-v1:
+  <<: *default
+  n_timesteps: 2e5
+  n_envs: 16
+
+Pendulum-v1:
+  <<: *default
+  n_timesteps: 1e6
+  n_steps: 32
+  gamma: 0.95
+  gae_lambda: 0.9
+  normalize_advantage: true
+
+# Two optimisers. The steps are longer than the published ones, and so the critic needs fewer.
+HalfCheetah-v5: &adaptive
+  n_timesteps: 1e6
+  n_envs: 8
+  n_steps: 256
+  normalize: true
+  gamma: 0.98
+  gae_lambda: 0.95
+  desired_kl: 0.01
+  kfac_kwargs: {kl_clip: 0.05}
+  n_critic_steps: 10
+  critic_kfac_kwargs: {lr: 0.1}
+
+Hopper-v5:
+  <<: *adaptive
+  gamma: 0.995
+  gae_lambda: 0.97
+  desired_kl: 0.004
+  kfac_kwargs: {kl_clip: 0.02}
+
+# The published settings; not tuned. The wrapper skips frames, so it needs a NoFrameskip id.
+PongNoFrameskip-v4: &atari
+  n_timesteps: 1e7
+  n_envs: 32
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  learning_rate: lin_0.25
+  policy: CnnPolicy
+  policy_kwargs: "dict(features_extractor_class=NarrowCNN, net_arch=[])"
+
+atari: *atari

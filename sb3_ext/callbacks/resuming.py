@@ -15,7 +15,14 @@ from sb3_ext.base.errors import InputError
 from sb3_ext.callbacks.checkpoint import CheckpointCallback, arithmetic_of, use_deterministic_torch
 from sb3_ext.callbacks.state import set_callback_states
 from sb3_ext.common.callback_tree import run_before_rollouts, walk
-from sb3_ext.common.checkpoints import companion_path, list_checkpoints, newest_checkpoint, prefix_of, read_checkpoint, run_lock
+from sb3_ext.common.checkpoints import (
+    companion_path,
+    list_checkpoints,
+    newest_checkpoint,
+    prefix_of,
+    read_checkpoint,
+    run_lock,
+)
 from sb3_ext.common.loading import restore_model
 from sb3_ext.common.log_files import reopen_logger, set_pending_values
 from sb3_ext.common.loop_state import set_loop_state

@@ -88,9 +88,13 @@ def build_simulator(difficulty: int, integrator_accuracy: float, generator: Call
     targets.VTgt0.get_vtgt_field_local = lambda self, pose: np.zeros((2, 11, 11))
     opensim.Logger.removeFileSink()
     opensim.Logger.setLevelString("error")
-    with _importable_as("envs.target", targets), patch.object(opensim, "PrescribedController", Controller):
-        with redirect_stdout(io.StringIO()), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*Box bound precision")
-            simulator = Simulator(visualize=False, integrator_accuracy=integrator_accuracy, difficulty=difficulty)
+    with (
+        _importable_as("envs.target", targets),
+        patch.object(opensim, "PrescribedController", Controller),
+        redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", ".*Box bound precision")
+        simulator = Simulator(visualize=False, integrator_accuracy=integrator_accuracy, difficulty=difficulty)
     simulator.footstep = dict(simulator.footstep)  # The class would share it among all envs.
     return simulator

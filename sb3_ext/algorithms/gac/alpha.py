@@ -6,7 +6,7 @@ from typing import Any
 
 from sb3_ext.base.errors import nearest_hint
 
-ALPHA_BANDS = {"energy": (1.0, 1.8), "gaussian": (1.0, 1.8), "mean_action": (1.0, 1.8)}
+ALPHA_BANDS = {"energy": (1.0, 1.8), "gaussian": (2.0, 3.6), "mean_action": (1.0, 1.8)}
 """For each kernel, where alpha is steered to by default."""
 _BLOCK, _BETA_STEP, _LOWEST_BETA, _HIGHEST_BETA = 50, 0.01, 0.3, 4.0
 _LARGEST_LOG_ALPHA = 5.0

@@ -1,0 +1,44 @@
+"""Pictures of learning curves: the median over seeds of the training return, and their range."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from runs import Run
+
+N_POINTS = 25
+AXES = {"step": "steps", "seconds": "wall time in seconds"}
+
+
+class Panel(NamedTuple):
+    """Each label's runs, over one of ``AXES``."""
+
+    title: str
+    runs: dict[str, list[Run]]
+    axis: str = "step"
+
+
+def binned(run: Run, axis: str, points: np.ndarray) -> np.ndarray:
+    """The mean return of the episodes that ended in each interval, read off at ``points``."""
+    times, rewards = np.array([(getattr(episode, axis), episode.reward) for episode in run.episodes]).T
+    bins = np.searchsorted(points, times)
+    means = np.array([(times[bins == each].mean(), rewards[bins == each].mean()) for each in np.unique(bins)])
+    return np.interp(points, *means.T)
+
+
+def draw(panels: list[Panel], path: Path) -> None:
+    n_rows = (len(panels) + 1) // 2
+    figure = Figure((9, 3.1 * n_rows), layout="constrained")
+    for panel, axes in zip(panels, figure.subplots(n_rows, 2).flat, strict=True):
+        for label, runs in panel.runs.items():
+            end = min(max(getattr(episode, panel.axis) for episode in run.episodes) for run in runs)
+            points = np.linspace(0, end, N_POINTS + 1)
+            curves = np.array([binned(run, panel.axis, points) for run in runs])
+            axes.plot(points, np.median(curves, axis=0), label=label)
+            axes.fill_between(points, curves.min(axis=0), curves.max(axis=0), alpha=0.2)
+        axes.set(title=panel.title, xlabel=AXES[panel.axis], ylabel="training return")
+        axes.ticklabel_format(axis="x", scilimits=(-4, 4))
+        axes.legend(loc="lower right")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
