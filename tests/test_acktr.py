@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 from torch.distributions import kl_divergence
 
 from sb3_ext import ACKTR, CheckpointCallback, DualACKTR, NarrowCNN, NonFiniteError, evaluate, load, make_vec_env, resume
-from tests.envs import Clock, NoiseEnv, Shifts, TwoRobots, box
+from tests.envs import TWO_AGENTS, Clock, NoiseEnv, Shifts, TwoRobots, box
 from tests.helpers import Rows, assert_same, collect, value_of, weights
 
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
@@ -123,7 +123,8 @@ def test_the_logged_kl_is_that_of_the_step(action_space, backend):
 )
 def test_the_rate_follows_the_kl_and_no_schedule_overwrites_it(desired_kl, start, rates):
     with pytest.warns(UserWarning, match="adapts itself"):
-        model = small(desired_kl=desired_kl, n_critic_steps=1, learning_rate=LinearSchedule(start, 0, 1))
+        schedule = LinearSchedule(start, 0, 1)
+        model = small(desired_kl=desired_kl, n_critic_steps=1, learning_rate=schedule, kfac_kwargs={"kl_clip": 0.01})
     for rate in rates:
         assert model.learn(32).logger.name_to_value["train/learning_rate"] == pytest.approx(rate)
     assert model.policy.optimizer.critic.param_groups[0]["lr"] == 0.001
@@ -134,7 +135,7 @@ def test_the_critic_is_fitted_to_each_rollout(informed_critic):
     options = {"monte_carlo_targets": True, "informed_critic": informed_critic, "critic_kfac_kwargs": {**WARM, "lr": 0.3}}
     model = small(lambda: Clock(terminates=True), n_steps=20, desired_kl=0.002, n_critic_steps=150, **options).learn(40)
     log = model.logger.name_to_value
-    assert log["train/explained_variance"] < 0.9 < log["train/explained_variance_after"]
+    assert log["train/explained_variance"] < 0.9 < log["train/fitted_explained_variance"]
     assert model.policy.optimizer.critic.param_groups[0]["n_steps"] == 150
 
 
@@ -285,3 +286,58 @@ def test_bad_arguments_are_refused_with_the_cure(kwargs, message):
 def test_it_learns_cartpole_from_its_defaults(kwargs, steps):
     model = ACKTR("MlpPolicy", "CartPole-v1", seed=0, **kwargs).learn(steps)
     assert evaluate(model, "CartPole-v1", n_episodes=10, seed=1).mean_reward > 120  # A random policy scores 22.
+
+
+@both_rules
+def test_the_longest_name_that_the_console_shows_has_keys_that_stay_apart(rule, capsys):
+    agents = {name * 20: spec for name, spec in zip("ab", TWO_AGENTS.values(), strict=True)}
+    small(cls=DualACKTR, agents=agents, verbose=1, **rule).learn(64, log_interval=1)
+    assert f"{'a' * 20}/explained" in capsys.readouterr().out
+
+
+def test_settings_passed_to_load_replace_the_saved_ones_and_the_rest_stay(tmp_path):
+    model = small(**ADAPTIVE).learn(96)
+    model.policy.optimizer.actor.param_groups[0]["momentum"] = 0.5
+    model.save(tmp_path / "model")
+    saved = [{key: value for key, value in group.items() if key != "params"} for group in model.policy.optimizer.param_groups]
+    assert saved[0]["lr"] != 0.03 and saved[0]["kl_clip"] == 0.01
+    for overrides, changes in [
+        ({}, ({}, {})),
+        ({"custom_objects": {"learning_rate": 1e-5}, "desired_kl": 0.02}, ({"lr": 1e-5, "kl_clip": 0.1}, {})),
+        ({"kfac_kwargs": {"damping": 3}, "critic_kfac_kwargs": {"lr": 0.5}}, ({"damping": 3, "momentum": 0.9}, {"lr": 0.5})),
+    ]:
+        groups = load(tmp_path / "model", **overrides).policy.optimizer.param_groups
+        for group, before, changed in zip(groups, saved, changes, strict=True):
+            assert {key: group[key] for key in before} == before | changed
+
+
+@pytest.mark.parametrize(
+    ("saved", "overrides", "message"),
+    [
+        ({}, {"desired_kl": 0.01}, "with desired_kl there are two"),
+        (ADAPTIVE, {"desired_kl": None}, "not that of one KFAC"),
+        ({}, {"informed_critic": True}, "cannot be added to a saved model"),
+        (INFORMED, {"informed_critic": False}, "cannot change the critic"),
+    ],
+)
+def test_a_load_that_changes_the_kind_of_model_is_refused(saved, overrides, message, tmp_path):
+    small(**saved).save(tmp_path / "model")
+    with pytest.raises((TypeError, ValueError), match=message):
+        load(tmp_path / "model", **overrides)
+
+
+def test_an_informed_critic_keeps_the_extractor_of_the_policy_asked_for(tmp_path):
+    small(lambda: NoiseEnv(IMAGE), **INFORMED).save(tmp_path / "model")
+    assert type(load(tmp_path / "model").policy.pi_features_extractor) is FlattenExtractor
+
+
+def test_dropout_is_not_mistaken_for_a_change_of_the_policy():
+    model = small(learning_rate=0.0, **ADAPTIVE)
+    model.policy.mlp_extractor.policy_net.append(th.nn.Dropout(0.5))
+    assert model.learn(32).logger.name_to_value["train/kl"] == 0
+
+
+@pytest.mark.parametrize("options", [{"max_grad_norm": -0.5}, {"n_critic_steps": 2.5}, {"vf_fisher_coef": None}])
+def test_numbers_are_checked_before_the_first_rollout(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be positive"):
+        small(**options)

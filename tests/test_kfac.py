@@ -452,3 +452,47 @@ def test_cuda_takes_the_step_that_the_cpu_takes():
         optimizer.step()
         results.append(model.cpu().state_dict())
     th.testing.assert_close(*results)
+
+
+def fit_once(model, optimizer):
+    with optimizer.statistics_pass() as record:
+        outputs = model(th.randn(30, model.in_features))
+        record((outputs * th.randn_like(outputs)).sum(1))
+    optimizer.zero_grad()
+    (outputs - 1).square().mean().backward()
+    optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:The input factor")
+@pytest.mark.parametrize(("before", "after"), [(float("inf"), 4), (4, 100)])
+def test_factors_follow_a_new_size_limit_on_loading(before, after):
+    model = nn.Linear(8, 2)
+    saved, loaded = (KFAC(model, max_factor_size=limit) for limit in (before, after))
+    fit_once(model, saved)
+    loaded.load_state_dict(saved.state_dict())
+    assert th.equal(loaded.state[model.weight]["input_factor"], saved.state[model.weight]["input_factor"].diag())
+    fit_once(model, loaded)
+    assert ("input_basis" in loaded.state[model.weight]) == (after > 8)
+
+
+def test_freezing_later_is_honoured_and_thawing_later_is_refused():
+    model = nn.Linear(3, 2)
+    fit_once(model, optimizer := KFAC(model))
+    weight, bias = model.weight.clone(), model.bias.requires_grad_(False).clone()
+    fit_once(model, optimizer)
+    assert th.equal(model.bias, bias) and not th.equal(model.weight, weight)
+    optimizer = KFAC(model)
+    model.requires_grad_(True)
+    with pytest.raises(RuntimeError, match="bias was frozen when KFAC was built"):
+        fit_once(model, optimizer)
+
+
+def test_groups_foreign_states_and_a_nan_rate_are_refused():
+    model = nn.Linear(3, 2)
+    with pytest.raises(ValueError, match="one parameter group"):
+        KFAC(model, params=[{"params": model.parameters()}])
+    with pytest.raises(TypeError, match="not that of one KFAC"):
+        KFAC(model).load_state_dict(th.optim.Adam(model.parameters()).state_dict())
+    (optimizer := KFAC(model)).param_groups[0]["lr"] = float("nan")
+    with pytest.raises(NonFiniteError, match="learning rate is nan"):
+        fit_once(model, optimizer)

@@ -34,7 +34,6 @@ HalfCheetah-v5: &adaptive
   gamma: 0.98
   gae_lambda: 0.95
   desired_kl: 0.01
-  kfac_kwargs: {kl_clip: 0.05}
   n_critic_steps: 10
   critic_kfac_kwargs: {lr: 0.1}
 
@@ -43,7 +42,6 @@ Hopper-v5:
   gamma: 0.995
   gae_lambda: 0.97
   desired_kl: 0.004
-  kfac_kwargs: {kl_clip: 0.02}
 
 # The published settings; not tuned. The wrapper skips frames, so it needs a NoFrameskip id.
 PongNoFrameskip-v4: &atari

@@ -46,6 +46,9 @@ class Algorithm(BaseAlgorithm):
     def _load_own_state(self, state: dict[str, Any]) -> None:
         """The inverse of ``_own_state``."""
 
+    def _honour_overrides(self, names: set[str]) -> None:
+        """After a ``load`` that replaced these arguments: undo whatever the saved state has put in their place."""
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *self._option_names]
 

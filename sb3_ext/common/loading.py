@@ -73,6 +73,7 @@ def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) ->
     if env is not None:
         env = for_training(as_vec_env(env), preprocessing)
     replacements = kwargs.get("custom_objects") or {}
+    overridden = {*kwargs, *replacements}
     if aliased := [name for name in manifest.get("aliased", ()) if name not in replacements]:
         replacements = {**resolved_attributes(file.stock_data(), aliased), **replacements}
     kwargs["custom_objects"] = {**schedules_from_plain(manifest.get("schedules", {})), **replacements}
@@ -81,4 +82,5 @@ def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) ->
         setattr(model, SAVED_ENV, {entry: manifest[entry] for entry in ENV_ENTRIES})
     if manifest.get("state"):
         model._load_own_state(manifest["state"])
+        model._honour_overrides(overridden)
     return model

@@ -99,6 +99,7 @@ def env_state(env: VecEnv, crashed_after: float | None = None) -> dict[str, Any]
     :param crashed_after: The seconds that the run had taken, if a simulator has just crashed. The envs are then not asked.
     """
     base = env.unwrapped
+    episodes: list[Any] | None
     if crashed_after is not None:
         episodes = [lost_recording("a simulator had crashed", crashed_after)] * base.num_envs
     else:

@@ -21,6 +21,10 @@ _SIDES = ("input", "output")
 _LOG_STD_CURVATURE = 2.0  # The variance of z^2 - 1, which is a Gaussian's score in its log standard deviation.
 
 
+class NoRuleError(ValueError):
+    """Some parameters belong to no block."""
+
+
 @dataclass(frozen=True, eq=False)
 class ConstantBlock:
     """A parameter whose block is ``curvature`` times the identity."""
@@ -51,7 +55,7 @@ class LayerBlock:
     layer: nn.Module
     weight: th.Tensor
     bias: th.Tensor | None
-    max_factor_size: int
+    max_factor_size: float
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -64,12 +68,13 @@ class LayerBlock:
         weights = (self.weight.grad.add(self.weight, alpha=weight_decay) if weight_decay else self.weight.grad).flatten(1)
         if self.bias is None:
             return weights.clone(memory_format=th.contiguous_format)
-        return th.cat([weights, (th.zeros_like(self.bias) if self.bias.grad is None else self.bias.grad)[:, None]], dim=1)
+        bias = self.bias.grad if self.bias.requires_grad and self.bias.grad is not None else th.zeros_like(self.bias)
+        return th.cat([weights, bias[:, None]], dim=1)
 
     def move(self, direction: th.Tensor, rate: float) -> None:
         """Add ``rate * direction``, which is laid out as ``gradient`` gives it."""
         if self.bias is not None:
-            self.bias.add_(direction[:, -1], alpha=rate)
+            self.bias.add_(direction[:, -1], alpha=rate * self.bias.requires_grad)
             direction = direction[:, :-1]
         self.weight.add_(direction.view(self.weight.shape), alpha=rate)
 
@@ -100,6 +105,15 @@ class LayerBlock:
             state[f"{side}_factor"].lerp_(factor, share)
         return True
 
+    def fit_factors(self, state: State) -> None:
+        """Convert factors that were saved under another ``max_factor_size``, whole or as their diagonal."""
+        for side, size in zip(_SIDES, self.sizes, strict=True):
+            factor = state.get(f"{side}_factor")
+            if factor is not None and (factor.ndim == 1) != (size > self.max_factor_size):
+                state[f"{side}_factor"] = factor.diag().clone()
+                for stale in (f"{side}_basis", "input_eigenvalues"):
+                    state.pop(stale, None)
+
     def refresh(self, state: State) -> list[Eigen]:
         """Decompose both factors."""
         results = []
@@ -129,7 +143,7 @@ def flush_tiny(tensor: th.Tensor) -> th.Tensor:
 
 
 def find_blocks(
-    model: nn.Module, params: Sequence[th.Tensor], curvatures: Mapping[str, float], max_factor_size: int
+    model: nn.Module, params: Sequence[th.Tensor], curvatures: Mapping[str, float], max_factor_size: float
 ) -> list[Block]:
     """A block for each of ``params``, or an error that names those for which there is no rule."""
     names: dict[th.Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
@@ -153,7 +167,7 @@ def find_blocks(
             _warn_if_large(block)
             left = {parameter: own for parameter, own in left.items() if parameter is not weight and parameter is not bias}
     if left:
-        raise ValueError(
+        raise NoRuleError(
             f"KFAC has no rule for {', '.join(_described(model, name) for name in left.values())}. It factors Linear and "
             "ungrouped Conv2d layers that own their weights. Freeze these parameters, or give each a constant curvature, "
             f"as in curvatures={{{next(iter(left.values()))!r}: 1.0}}."

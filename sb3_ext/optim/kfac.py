@@ -26,6 +26,7 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "refresh_interval": ("a whole number from 1", lambda value: value >= 1 and value % 1 == 0),
     "cold_steps": ("a whole number from 0", lambda value: value >= 0 and value % 1 == 0),
 }
+_ONE_GROUP = "KFAC has one trust region, and so one parameter group. Make a second KFAC with params=."
 COUNTERS = ("failed_decompositions", "stale_bases", "skipped_statistics")
 
 
@@ -81,18 +82,32 @@ class KFAC(th.optim.Optimizer):
         }
         if not isinstance(model, nn.Module):
             raise TypeError(f"KFAC needs the layers, so it takes the model itself, not a {type(model).__name__}.")
-        trained = [each for each in (model.parameters() if params is None else params) if each.requires_grad]
+        chosen = list(model.parameters() if params is None else params)
+        if not all(isinstance(each, th.Tensor) for each in chosen):
+            raise ValueError(_ONE_GROUP)
+        trained = [each for each in chosen if each.requires_grad]
+        left_out = set(chosen).difference(trained)
+        self._frozen = {name: each for name, each in model.named_parameters() if each in left_out}
         constants = {name: _checked(f"curvature of {name}", value, _RATE) for name, value in (curvatures or {}).items()}
-        self._blocks = find_blocks(model, trained, constants, int(settings.pop("max_factor_size") or 0))
+        self._blocks = find_blocks(model, trained, constants, settings.pop("max_factor_size") or 0)
         self.decomposition_seconds = 0.0
         super().__init__(trained, {**settings, **dict.fromkeys(("n_steps", *COUNTERS), 0)})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_blocks": self._blocks, "decomposition_seconds": self.decomposition_seconds}
+        return super().__getstate__() | {name: vars(self)[name] for name in ("_blocks", "_frozen", "decomposition_seconds")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not all("kl_clip" in group for group in state_dict.get("param_groups", [{}])):
+            # SB3's load takes a ValueError for the sign of an old DQN.
+            raise TypeError("The saved state is not that of one KFAC. To take over the weights alone, load only the model's.")
+        super().load_state_dict(state_dict)
+        for block in self._blocks:
+            if isinstance(block, LayerBlock):
+                block.fit_factors(self.state.get(block.weight, {}))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
-            raise ValueError("KFAC has one trust region, and so one parameter group. Make a second KFAC with params=.")
+            raise ValueError(_ONE_GROUP)
         super().add_param_group(param_group)
 
     @contextmanager
@@ -145,6 +160,10 @@ class KFAC(th.optim.Optimizer):
         with th.enable_grad():
             loss = None if closure is None else closure()
         group = self.param_groups[0]
+        if not math.isfinite(group["lr"]):
+            raise NonFiniteError(f"KFAC's learning rate is {group['lr']}. No step was taken.")
+        if thawed := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
+            raise RuntimeError(f"{', '.join(thawed)} was frozen when KFAC was built. Build it first, and freeze afterwards.")
         with th.no_grad():
             if gradients := self._gradients(group["weight_decay"]):
                 take_step = self._cold_step if group["n_steps"] < group["cold_steps"] else self._natural_step

@@ -1,11 +1,13 @@
 """ACKTR and DualACKTR."""
 
+import inspect
 import math
 import warnings
+from numbers import Integral, Real
 from typing import Any, ClassVar, Self, cast
 
 import torch as th
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
@@ -20,6 +22,7 @@ from sb3_ext.algorithms.tuned.choice import BackendName
 from sb3_ext.base.agents import Agents
 from sb3_ext.base.parts import Part
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
+from sb3_ext.optim.blocks import NoRuleError
 from sb3_ext.optim.kfac import COUNTERS
 
 # What None stands for: with one optimiser, and with desired_kl.
@@ -34,7 +37,7 @@ _SHORT_ROLLOUT, _ADAPTIVE_BATCH = 20, 2500
 
 
 class ACKTR(A2C):
-    """Actor-critic with a Kronecker-factored trust region (Wu et al., 2017). Arguments not listed here are A2C's.
+    """Actor-critic with a Kronecker-factored trust region (Wu et al., 2017). Arguments not listed here mean the same for A2C.
 
     Where a default is ``None``, the first value below applies, or the second with ``desired_kl``.
 
@@ -44,6 +47,7 @@ class ACKTR(A2C):
     :param ent_coef: 0.01 or 0.
     :param max_grad_norm: 0.5 or 100. It applies to the cold start only.
     :param normalize_advantage: False or true.
+    :param vf_coef: Unused with ``desired_kl``.
     :param vf_fisher_coef: The critic's weight in the Fisher matrix. The curvature at its output is ``4 * vf_fisher_coef**2``.
     :param kfac_kwargs: For ``sb3_ext.optim.KFAC``, such as ``kl_clip`` and ``damping``. With ``desired_kl``, the actor's.
     :param desired_kl: Give the actor and the critic an optimiser each, and adapt the actor's learning rate so that an
@@ -126,6 +130,9 @@ class ACKTR(A2C):
         if self.n_steps is None:
             self.n_steps = _SHORT_ROLLOUT if self.desired_kl is None else math.ceil(_ADAPTIVE_BATCH / self.n_envs)
         if self.informed_critic and self.policy_class in STOCK_POLICIES:
+            if not isinstance(self, DualBase):  # There, each agent gets the extractor that its own space needs.
+                extractor = inspect.signature(self.policy_class).parameters["features_extractor_class"].default
+                self.policy_kwargs = {"features_extractor_class": extractor, **self.policy_kwargs}
             self.policy_class = InformedCriticPolicy
         super()._setup_model()
         if self.desired_kl is not None and self.lr_schedule(1) != self.lr_schedule(0):
@@ -134,9 +141,17 @@ class ACKTR(A2C):
     def _check_arguments(self) -> None:
         if self.use_sde:
             raise ValueError("K-FAC has no rule for gSDE's log_std, so ACKTR cannot use it. Pass use_sde=False, or use PPO.")
-        for name in ("desired_kl", "vf_fisher_coef", "n_critic_steps"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise ValueError(f"{name} must be positive, not {value!r}.")
+        for name, kind in {
+            "desired_kl": Real,
+            "vf_fisher_coef": Real,
+            "max_grad_norm": Real,
+            "n_critic_steps": Integral,
+        }.items():
+            value = getattr(self, name)
+            if not (isinstance(value, kind) and float(value) > 0) and (name, value) != ("desired_kl", None):
+                raise ValueError(f"{name} must be positive{' and whole' * (kind is Integral)}, not {value!r}.")
+        if self.informed_critic and not issubclass(self.rollout_buffer_class or DictRolloutBuffer, DictRolloutBuffer):
+            raise ValueError("informed_critic needs a DictRolloutBuffer, and cannot be added to a saved model. Leave it out.")
         if self.desired_kl is None and self.critic_kfac_kwargs:
             raise ValueError("Only with desired_kl does the critic have its own optimiser. Pass that, or use kfac_kwargs.")
         optimizers.check_settings("kfac_kwargs", self.kfac_kwargs, {"lr": "learning_rate", "max_grad_norm": "max_grad_norm"})
@@ -151,17 +166,22 @@ class ACKTR(A2C):
         for member in policy.agents.values() if isinstance(policy, SplitPolicy) else [policy]:
             if member.optimizer_class is not th.optim.Adam or member.optimizer_kwargs.keys() - {"eps"}:
                 raise ValueError("ACKTR's optimiser is K-FAC. Pass kfac_kwargs in place of optimizer_class and its kwargs.")
-            if self.informed_critic and not isinstance(member, InformedCriticPolicy):
+            if self.informed_critic != isinstance(member, InformedCriticPolicy):
                 raise ValueError(
-                    f"informed_critic cannot change the critic of {type(member).__name__}. Leave one of them out."
+                    f"informed_critic={self.informed_critic} cannot change the critic of {type(member).__name__}. "
+                    "Leave one of them out."
                 )
-            lr = member.optimizer.param_groups[0]["lr"]
-            if self.desired_kl is None:
-                member.optimizer = optimizers.joint_optimizer(member, lr, self.kfac_kwargs)
-            else:
-                pair = optimizers.separate_optimizers(member, lr, self.kfac_kwargs, self.critic_kfac_kwargs)
-                member.optimizer = pair
+            try:
+                member.optimizer = self._optimizer_for(member)
+            except NoRuleError as error:
+                raise ValueError(f"{error} That goes into kfac_kwargs, or critic_kfac_kwargs for a critic's own.") from None
         return policy
+
+    def _optimizer_for(self, policy: ActorCriticPolicy) -> Any:
+        lr = policy.optimizer.param_groups[0]["lr"]
+        if self.desired_kl is None:
+            return optimizers.joint_optimizer(policy, lr, self.kfac_kwargs)
+        return optimizers.separate_optimizers(policy, lr, self.desired_kl, self.kfac_kwargs, self.critic_kfac_kwargs)
 
     def _stored_space(self, policy: ActorCriticPolicy) -> Any:
         return timed_space(policy.observation_space) if self.informed_critic else policy.observation_space
@@ -198,13 +218,17 @@ class ACKTR(A2C):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        """As in SB3. By default it logs after every 100 short rollouts, or after each one of 2,000 steps or more."""
+        """As in SB3. By default it logs about every 2,000 steps."""
         if log_interval == -1:
             log_interval = math.ceil(100 * _SHORT_ROLLOUT / max(self.n_steps * self.n_envs, _SHORT_ROLLOUT))
         if reset_num_timesteps:
             self._decomposition_seconds = 0.0
         name = tb_log_name or type(self).__name__
         return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+
+    def _honour_overrides(self, names: set[str]) -> None:
+        for policy, _ in self._members(self.rollout_buffer):
+            optimizers.restore_settings(policy.optimizer, names)
 
     def _own_state(self) -> dict[str, Any]:
         learners = cast(list[NaturalLearner], self._collector.learners)

@@ -4,6 +4,8 @@ The statistics are those of ``log pi(a|s) - vf_fisher_coef * (V - stopgrad(V + n
 and standard normal noise. No advantage or return enters them.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any, Protocol
 
@@ -59,12 +61,19 @@ class NaturalTorchBackend(TorchBackend):
         optimizer.zero_grad()
         th.nn.functional.mse_loss(values.flatten(), batch.returns).backward()
 
-    def values_and_targets(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        self._policy.set_training_mode(False)  # Dropout's noise would pass for a change of the policy.
         with th.no_grad():
+            yield
+        self._policy.set_training_mode(True)
+
+    def values_and_targets(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
+        with self._measuring():
             return self._policy.predict_values(batch.observations).flatten().cpu().numpy(), batch.returns.cpu().numpy()
 
     def distribution(self, batch: Any) -> Distribution:
-        with th.no_grad():
+        with self._measuring():
             return copy(self._policy.get_distribution(batch.observations))
 
 

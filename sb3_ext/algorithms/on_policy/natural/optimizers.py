@@ -11,7 +11,9 @@ from sb3_ext.optim import KFAC
 
 _SETTINGS = frozenset(inspect.signature(KFAC).parameters) - {"model", "params"}
 _JOINT = {"cold_steps": 10}
-_ACTOR = {"kl_clip": 0.01, "damping": 0.0103, "refresh_interval": 2, "cold_steps": 1}
+# The published damping is 0.01 plus a weight decay of 0.0003 that is not in the actor's loss.
+_ACTOR = {"damping": 0.0103, "refresh_interval": 2, "cold_steps": 1}
+_CLIP_PER_DESIRED_KL = 5  # As published. Under a fixed kl_clip, no learning rate could reach a larger desired_kl.
 _CRITIC = {
     "lr": 0.001,
     "kl_clip": 0.3,
@@ -46,6 +48,11 @@ class ActorCriticKFAC:
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         """Continue from a ``state_dict``."""
+        if "actor" not in state:
+            raise TypeError(
+                "The saved state is that of one optimiser, and with desired_kl there are two. "
+                "To take over the weights alone, use policy.load_state_dict."
+            )
         self.actor.load_state_dict(state["actor"])
         self.critic.load_state_dict(state["critic"])
 
@@ -55,6 +62,18 @@ def kfacs_of(optimizer: Any) -> list[KFAC]:
     if isinstance(optimizer, ActorCriticKFAC):
         return [optimizer.actor, optimizer.critic]
     return [optimizer] if isinstance(optimizer, KFAC) else []
+
+
+def restore_settings(optimizer: Any, arguments: set[str]) -> None:
+    """Return those settings that come from ACKTR's ``arguments`` to what ``optimizer`` was built with."""
+    settings = _SETTINGS - {"max_grad_norm"}
+    own_keys = (
+        {"kfac_kwargs": settings - {"lr"}, "learning_rate": {"lr"}, "agent_kwargs": {"lr"}, "desired_kl": {"kl_clip"}},
+        {"critic_kfac_kwargs": settings},
+    )
+    for kfac, keys in zip(kfacs_of(optimizer), own_keys, strict=False):
+        for argument in arguments & keys.keys():
+            kfac.param_groups[0].update({key: kfac.defaults[key] for key in kfac.defaults.keys() & keys[argument]})
 
 
 def check_settings(name: str, settings: Mapping[str, Any], set_elsewhere: Mapping[str, str]) -> None:
@@ -72,7 +91,11 @@ def joint_optimizer(policy: ActorCriticPolicy, lr: float, settings: Mapping[str,
 
 
 def separate_optimizers(
-    policy: ActorCriticPolicy, lr: float, actor_settings: Mapping[str, Any], critic_settings: Mapping[str, Any]
+    policy: ActorCriticPolicy,
+    lr: float,
+    desired_kl: float,
+    actor_settings: Mapping[str, Any],
+    critic_settings: Mapping[str, Any],
 ) -> ActorCriticKFAC:
     """One optimiser for the critic, and one for all the rest."""
     if not hasattr(policy.mlp_extractor, "value_net"):
@@ -81,7 +104,7 @@ def separate_optimizers(
     critic = {parameter for module in modules for parameter in module.parameters() if parameter.requires_grad}
     if critic.intersection(policy.pi_features_extractor.parameters()):
         raise ValueError("With desired_kl, the actor and the critic cannot share layers. Pass share_features_extractor=False.")
-    actor_settings = {**_ACTOR, "cold_lr": lr / 10, **actor_settings}
+    actor_settings = {**_ACTOR, "cold_lr": lr / 10, "kl_clip": _CLIP_PER_DESIRED_KL * desired_kl, **actor_settings}
     return ActorCriticKFAC(
         KFAC(policy, lr, params=[each for each in policy.parameters() if each not in critic], **actor_settings),
         KFAC(policy, params=[each for each in policy.parameters() if each in critic], **{**_CRITIC, **critic_settings}),

@@ -70,7 +70,7 @@ class AdaptiveRule:
         divergences: th.Tensor = kl_divergence(before, backend.distribution(batch))
         kl = divergences.sum().item() / len(divergences)
         rate = self._adapt(optimizers.actor.param_groups[0], kl)
-        return Update(1, {**_losses(terms), "kl": kl, "learning_rate": rate, "explained_variance_after": fit})
+        return Update(1, {**_losses(terms), "kl": kl, "learning_rate": rate, "fitted_explained_variance": fit})
 
     def _adapt(self, group: dict[str, Any], kl: float) -> float:
         if kl > 2 * self.desired_kl:
