@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from unittest.mock import Mock
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecFrameStack
 from torch import nn
 
 from sb3_ext import GAC, NonFiniteError, evaluate, load, make_vec_env
@@ -174,6 +176,32 @@ def test_a_fixed_alpha_stays(alpha):
     assert log.rows[-1]["train/alpha"] == alpha and "train/beta" not in log.rows[-1]
 
 
+@pytest.mark.parametrize(("n_nominal", "draws_uniform"), [(5, True), (50, False)])
+def test_the_arguments_reach_the_losses(n_nominal, draws_uniform):
+    options = {"kernel": "gaussian", "n_critic_samples": 3, "n_nominal_samples": n_nominal}
+    model = small(reward_scale=7, n_action_samples=5, alpha=0.5, **options)
+    runner = model._attached_backend()
+    runner.critic_gradient, runner.actor_gradient = Mock(wraps=runner.critic_gradient), Mock(wraps=runner.actor_gradient)
+    model.learn(22, OnStep(lambda callback: setattr(model, "alpha", callback.num_timesteps / 100)))
+    _, latents, uniform, loss = runner.actor_gradient.call_args.args
+    assert (runner.critic_gradient.call_args.args[2], latents.shape[1], uniform is not None) == (7, 5, draws_uniform)
+    assert loss == ActorLoss(alpha=0.22, **options)
+
+
+def test_options_passed_to_load_take_effect(tmp_path):
+    small().learn(30).save(tmp_path / "model")
+    loaded = load(tmp_path / "model", eval_latent_scale=0.5, alpha="auto_3", policy_kwargs={"net_arch": [13, 7]})
+    assert (loaded.policy.eval_latent_scale, loaded._alpha.value) == (0.5, pytest.approx(3))
+
+
+def test_a_her_model_loads_without_an_env_and_trains_on_without_its_buffer(tmp_path):
+    small(goal_env(), "MultiInputPolicy", replay_buffer_class=HerReplayBuffer).learn(30).save(tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert -5 <= evaluate(loaded, goal_env, n_episodes=2).mean_reward <= 0
+    loaded.set_env(goal_env())
+    assert 10 + 5 <= loaded.learn(10, reset_num_timesteps=False)._n_updates <= 10 + 10
+
+
 def test_updates_begin_at_learning_starts_while_actions_stay_random(backend):
     model, updates = small(backend=backend, learning_rate=0, learning_starts=10, random_steps=30), []
     nn.init.constant_(model.actor.net[-1].bias, 100)
@@ -273,6 +301,11 @@ def test_a_saved_model_holds_alpha_beta_their_block_and_the_optimisers(tmp_path,
         ({"alpha": "automatic"}, "'auto_1.2'"),
         ({"alpha": -1}, "alpha must be a number from 0"),
         ({"kernel": "gausian"}, "Unknown kernel.*gaussian"),
+        ({"env": NoiseEnv(action_space=box(2, bound=np.finfo(np.float32).max))}, "finite lower and upper bound"),
+        ({"env": VecFrameStack(make_vec_env(NoiseEnv, normalize=True), 2)}, "FrameStackObservation instead"),
+        ({"random_steps": None}, "random_steps must be a whole number from 0"),
+        ({"tau": 5}, "tau must be between 0 and 1"),
+        ({"policy_kwargs": {"latent_dim": 5}}, "Pass latent_dim= to GAC"),
         ({"reward_scale": 0}, "reward_scale must be positive"),
         ({"latent_dim": 0}, "latent_dim must be a whole number"),
         ({"latent_distribution": "normal"}, "'gaussian' or 'uniform'"),

@@ -2,6 +2,7 @@
 
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -30,6 +31,41 @@ def test_the_shaped_reward_is_refused_for_another_env():
     (env := L2MShapedReward(gym.make("Pendulum-v1"))).reset()
     with pytest.raises(ValueError, match="Remove the wrapper"):
         env.step(env.action_space.sample())
+
+
+class Turned:
+    """Stands in for osim-rl's simulator. It faces left and stands still, while its target lies along the world's x."""
+
+    time_limit = 6
+
+    def __init__(self, falls_at):
+        self.falls_at, self.osim_model = falls_at, SimpleNamespace(istep=0)
+        self.vtgt = SimpleNamespace(get_vtgt=lambda _: np.array([[1.0], [0.0]]))
+
+    def step(self, action, project):
+        self.osim_model.istep += 1
+        return None, 0.1, self.is_done() or self.osim_model.istep == self.time_limit, {}
+
+    def is_done(self):
+        return self.osim_model.istep == self.falls_at
+
+    def get_observation(self):
+        return np.zeros(339)
+
+    def get_state_desc(self):
+        still, angles = {"pelvis": [0, 0, 0]}, {"ground_pelvis": [0, 0, np.pi / 2]}
+        return {"body_pos": still, "body_vel": still, "joint_pos": angles, "muscles": {"soleus": {"activation": 0.5}}}
+
+
+@pytest.mark.parametrize(("falls_at", "n_steps", "ends"), [(9, 2, (False, True)), (6, 2, (True, True)), (5, 1, (True, False))])
+def test_a_skip_ends_with_the_episode_and_the_target_turns_with_the_pelvis(falls_at, n_steps, ends, monkeypatch):
+    monkeypatch.setattr(l2m, "build_simulator", lambda *_: Turned(falls_at))
+    env = l2m.L2M2019Env()
+    assert env.step(None)[2:4] == (False, False)
+    obs, reward, terminated, truncated, info = env.step(None)
+    assert (terminated, truncated) == ends
+    assert (reward, info["shaped_reward"]) == pytest.approx((0.1 * n_steps, (10 - 3 - 0.25) * n_steps))
+    assert obs[97:] == pytest.approx([0, -1], abs=1e-7)
 
 
 def started(seed=0, **kwargs):

@@ -1,9 +1,12 @@
 """Replay buffers in checkpoints, and runs whose simulator crashes."""
 
+import io
 import multiprocessing
 import os
+import pickle
 import shutil
 import signal
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 
@@ -11,14 +14,15 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common import env_util
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.vec_env import SubprocVecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
-from sb3_ext import CheckpointCallback, load, make_vec_env, resume
+from sb3_ext import CheckpointCallback, EvalCallback, NonFiniteError, load, make_vec_env, resume
 from sb3_ext.cli import main
 from sb3_ext.common import replay_files
 from tests.contract import FIXTURES, HALF, TOTAL, checkpoints, training_env
-from tests.envs import Fragile, NoiseEnv, box
+from tests.envs import Clock, Fragile, NoiseEnv, box
 from tests.helpers import assert_same, disk_is_full, log_rows, weights
 from tests.test_gac import small
 from tests.test_resume import assert_resumes_exactly
@@ -64,6 +68,24 @@ def test_a_save_at_a_million_transitions_writes_only_what_changed(tmp_path):
     assert path.stat().st_size < 10_000
     (loaded := load(tmp_path / "rl_model_40_steps")).load_replay_buffer(path)
     assert_same(arrays_of(loaded.replay_buffer), arrays_of(model.replay_buffer))
+
+
+def test_blocks_outlive_cleaning_for_any_prefix_or_copy_and_keep_a_users_arrays(tmp_path, small_blocks):
+    model, saver = small(make_vec_env("Pendulum-v1")), CheckpointCallback(10, tmp_path, "a/b", True, keep_last=1)
+    model.replay_buffer.priorities = np.ones((500, 1))
+    model.learn(10, saver)
+    shutil.copy(tmp_path / "a/b_replay_buffer_10_steps.pkl", tmp_path / "a/kept.pkl")
+    model.learn(20, saver, reset_num_timesteps=False)
+    for name, size in {"kept": 10, "b_replay_buffer_30_steps": 30}.items():
+        model.load_replay_buffer(tmp_path / "a" / name)
+        assert (model.replay_buffer.size(), model.replay_buffer.priorities.sum()) == (size, 500)
+    with pytest.raises(ImportError, match="pass its path to load_replay_buffer"):
+        pickle.loads((tmp_path / "a/kept.pkl").read_bytes())
+
+
+def test_checkpoints_without_the_buffer_say_so_at_the_start(tmp_path):
+    with pytest.warns(UserWarning, match="Pass save_replay_buffer=True"):
+        small().learn(1, CheckpointCallback(None, tmp_path))
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(bytes(path.stat().st_size))])
@@ -132,3 +154,24 @@ def test_a_worker_that_dies_is_named_and_leaves_a_checkpoint(tmp_path):
     env.close()
     with pytest.warns(UserWarning, match="a simulator had crashed"):
         assert resume(tmp_path, partial(Fragile, 33), crash_saver(tmp_path)).replay_buffer.size() == 50
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_worker_that_fails_in_an_evaluation_leaves_a_checkpoint_too(tmp_path):
+    with redirect_stderr(io.StringIO()):  # As in a notebook, where it has no file descriptor.
+        env = make_vec_env(partial(Fragile, 3), vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
+    with pytest.raises(RuntimeError, match="the integrator failed"):
+        small(make_vec_env(Clock)).learn(50, [crash_saver(tmp_path), EvalCallback(env, eval_freq=40)])
+    assert load(tmp_path / "rl_model_40_steps")._n_updates == 19
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_nan_leaves_a_checkpoint_that_gets_past_it_unless_it_spoilt_the_normaliser(is_ours, tmp_path):
+    env = partial(Clock, fault=lambda step, result: result.update({"reward": np.nan} if step == 33 else {}))
+    with pytest.raises(NonFiniteError):
+        stack = make_vec_env(env, normalize=True) if is_ours else VecNormalize(env_util.make_vec_env(env))
+        small(stack).learn(50, crash_saver(tmp_path))
+    assert any(tmp_path.glob("*.zip")) == is_ours
+    if is_ours:
+        with pytest.warns(UserWarning, match="a simulator had crashed"):
+            assert np.isfinite(weights(resume(tmp_path, env, crash_saver(tmp_path)))).all()

@@ -1,7 +1,7 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 # gac_published.yml has the published settings, which take many times as long.
 
-# The constructor's settings, with the published warm-up and normalisation.
+# The constructor's settings, with a longer warm-up and the published normalisation.
 default: &default
   n_timesteps: 1e6
   learning_starts: 1000
@@ -57,5 +57,4 @@ L2M2019-v0:
   gradient_steps: 50
   learning_starts: 1000
   random_steps: 4000
-  alpha_min: 1.0
-  alpha_max: 1.5
+  reward_scale: 0.1  # It pays up to 80 for each action.

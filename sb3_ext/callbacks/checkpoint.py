@@ -89,6 +89,10 @@ class CheckpointCallback(stock.CheckpointCallback):
         self._kept: list[int] = []
         self._cleanup = ExitStack()
 
+    @property
+    def _saves_blocks(self) -> bool:
+        return getattr(self.model, "_saves_buffer_in_blocks", False)
+
     def _on_training_start(self) -> None:
         if self.parent is not None:
             return
@@ -103,6 +107,8 @@ class CheckpointCallback(stock.CheckpointCallback):
                 "Give each run its own save_path.",
                 stacklevel=1,
             )
+        if self._saves_blocks and not self.save_replay_buffer:
+            warnings.warn("A resumed run will have an empty replay buffer. Pass save_replay_buffer=True.", stacklevel=1)
         if not start_recording(self.training_env, is_reset=True):
             warnings.warn(
                 f"The envs of a {type(self.training_env.unwrapped).__name__} cannot be recorded, so a resumed run will "
@@ -149,7 +155,7 @@ class CheckpointCallback(stock.CheckpointCallback):
                 self._save_or_warn()
 
     def _on_env_crash(self) -> None:
-        """Our off-policy algorithms call this when ``env.step`` raises. An exact resume would only meet the same crash."""
+        """Our off-policy algorithms call this when an env fails. An exact resume would only meet the same crash."""
         with self._cleanup:
             if self.parent is None:
                 self._save_or_warn(has_crashed=True)
@@ -158,7 +164,8 @@ class CheckpointCallback(stock.CheckpointCallback):
         try:
             self._save(has_crashed)
         except OSError as error:
-            warnings.warn(f"No checkpoint was saved: {error}. The earlier ones are whole, and training goes on.", stacklevel=1)
+            sequel = "" if has_crashed else ", and training goes on"
+            warnings.warn(f"No checkpoint was saved: {error}. The earlier ones are whole{sequel}.", stacklevel=1)
 
     def _training_state(self, has_crashed: bool) -> dict[str, Any]:
         model, loop = self.model, loop_state(self.model)
@@ -193,7 +200,7 @@ class CheckpointCallback(stock.CheckpointCallback):
             for path in (old, companion_path(old, "replay_buffer"), companion_path(old, "vecnormalize")):
                 path.unlink(missing_ok=True)
         if self._known_blocks and self.keep_last is not None:
-            remove_unused_blocks(self._blocks_folder, self._folder.glob("*_replay_buffer_*.pkl"))
+            remove_unused_blocks(self._blocks_folder, self._blocks_folder.parent.glob("*.pkl"))
 
     def _write(self, training: dict[str, Any] | None) -> None:
         path = checkpoint_path(self._folder, self.name_prefix, self.model.num_timesteps)
@@ -202,7 +209,7 @@ class CheckpointCallback(stock.CheckpointCallback):
             "vecnormalize": self.model.get_vec_normalize_env() if self.save_vecnormalize else None,
         }
         for kind, companion in companions.items():
-            if companion is not None and kind == "replay_buffer" and hasattr(self.model, "_saves_buffer_in_blocks"):
+            if companion is not None and kind == "replay_buffer" and self._saves_blocks:
                 write_buffer(companion, companion_path(path, kind), self._blocks_folder, self._known_blocks)
             elif companion is not None:
                 with atomic_file(companion_path(path, kind)) as file:

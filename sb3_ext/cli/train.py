@@ -79,6 +79,9 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         print(f"sb3-ext: error: {error}. {how_to_resume}", file=sys.stderr)
         return 1
+    except Exception as error:
+        error.add_note(how_to_resume)
+        raise
     if stop_signal is not None:
         print(f"Interrupted by {stop_signal.name}, and saved. {how_to_resume}", file=sys.stderr)
         return 128 + stop_signal

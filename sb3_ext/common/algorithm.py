@@ -53,7 +53,7 @@ class Algorithm(BaseAlgorithm):
         return [*super()._excluded_save_params(), *self._option_names]
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of all that training changes in the model. The env and the global generators are not part of it."""
+        """A copy of all that training changes in the model. It has no env, replay buffer or global generator."""
         progress = {name: getattr(self, name) for name in _PROGRESS}
         return deepcopy({"parameters": self.get_parameters(), "progress": progress, "own": self._own_state()})
 

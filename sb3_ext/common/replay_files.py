@@ -20,7 +20,9 @@ from sb3_ext.base.errors import InputError
 from sb3_ext.common.atomic import atomic_file, remove_partial_files, write_atomically
 from sb3_ext.common.model_file import DamagedFileError
 
-_MARK = b"sb3_ext replay buffer\n"
+# To pickle, the first letter asks for a module of this name, and so whoever unpickles the file is told what it is.
+_MARK = b"cThis replay buffer lies in blocks: pass its path to load_replay_buffer of an sb3_ext model\n"
+_FILLED_IN_ORDER = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 FORMAT_VERSION = 1
 BLOCK_BYTES = 2**21
 
@@ -54,8 +56,8 @@ def write_buffer(buffer: Any, path: Path, folder: Path, known_blocks: set[str]) 
     """
     shell, entries = copy.copy(buffer), []
     for number, (place, array) in enumerate(_large_arrays(buffer)):
-        # Rows that were never written are zeros, and reading them would only cost time.
-        used = array if buffer.full or len(array) != buffer.buffer_size else array[: buffer.pos + 1]
+        # Rows of SB3's arrays that were never written are zeros, and reading them would only cost time.
+        used = array[: buffer.pos + 1] if place[0] in _FILLED_IN_ORDER and not buffer.full else array
         names = []
         for index, block in enumerate(_blocks(used, BLOCK_BYTES)):
             names.append(name := f"{number}-{index}-{len(block)}-{zlib.crc32(block.data):08x}.block")

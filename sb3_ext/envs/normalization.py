@@ -155,3 +155,12 @@ class LeanVecNormalize(VecNormalize):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (VecNormalize,), self.__getstate__()
+
+
+def has_finite_statistics(normalizer: VecNormalize | None) -> bool:
+    """Whether a normaliser, if there is one, has taken in no NaN or infinity."""
+    if normalizer is None:
+        return True
+    observed = vars(normalizer).get("obs_rms", {})
+    every = normalizer.ret_rms, *(observed.values() if isinstance(observed, dict) else [observed])
+    return all(np.isfinite(each.var).all() for each in every)

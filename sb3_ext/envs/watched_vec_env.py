@@ -3,6 +3,7 @@
 import faulthandler
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -36,7 +37,8 @@ def _reporting(method: Callable[..., Any], filler: tuple[Any, ...], *args: Any, 
 
 
 def _build_watched(build: Callable[[], gym.Env]) -> gym.Env:
-    faulthandler.enable()  # A crash in a simulator's native code then prints the Python stack.
+    with suppress(OSError, ValueError):  # There may be no standard error to write to.
+        faulthandler.enable(2)  # A crash in a simulator's native code then prints the Python stack.
     env = build()
     # Not a wrapper, which would hide the env from set_attr.
     vars(env).update(
@@ -60,9 +62,18 @@ class WatchedSubprocVecEnv(SubprocVecEnv):
     def reset(self) -> Any:
         return self._watch(super().reset)
 
-    def _watch(self, method: Callable[..., Any], *args: Any) -> Any:
+    def env_method(self, *args: Any, **kwargs: Any) -> Any:
+        return self._watch(super().env_method, *args, **kwargs)
+
+    def get_attr(self, *args: Any, **kwargs: Any) -> Any:
+        return self._watch(super().get_attr, *args, **kwargs)
+
+    def set_attr(self, *args: Any, **kwargs: Any) -> None:
+        self._watch(super().set_attr, *args, **kwargs)
+
+    def _watch(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return method(*args)
+            return method(*args, **kwargs)
         except _RemoteError as error:
             self._end_workers()
             raise WorkerError(f"An env failed in its worker process:\n\n{error}") from None

@@ -28,6 +28,11 @@ class Alpha:
     """
 
     def __init__(self, setting: float | str, kernel: str, lowest: float | None, highest: float | None) -> None:
+        self.configure(setting, kernel, lowest, highest)
+        self._state = _State(math.log(self._start or 1.0))
+
+    def configure(self, setting: float | str, kernel: str, lowest: float | None, highest: float | None) -> None:
+        """Take new settings. An automatic alpha goes on from where it is."""
         if kernel not in ALPHA_BANDS:
             raise ValueError(f"Unknown kernel {kernel!r}. {nearest_hint(kernel, ALPHA_BANDS)}")
         low, high = ALPHA_BANDS[kernel]
@@ -41,7 +46,6 @@ class Alpha:
             self._start = math.nan
         if not (0 < self._start < math.inf or (self._start == 0 and not self.is_adaptive)):
             raise ValueError(f"alpha must be a number from 0, 'auto', or a start such as 'auto_1.2', not {setting!r}.")
-        self._state = _State(math.log(self._start or 1.0))
 
     @property
     def value(self) -> float:

@@ -23,6 +23,8 @@ from sb3_ext.algorithms.tuned.choice import BackendName
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.functional.mmd import KernelName
 
+_LATENT_OPTIONS = ("latent_dim", "latent_distribution", "eval_latent_scale")
+
 
 class GAC(OffPolicyBase[Backend]):
     """The generative actor-critic (arXiv 2105.03733). Arguments not listed here mean what they mean for SB3's SAC.
@@ -56,6 +58,7 @@ class GAC(OffPolicyBase[Backend]):
         *OffPolicyBase._option_names,
         *("kernel", "alpha", "alpha_min", "alpha_max", "reward_scale", "random_steps"),
         *("n_action_samples", "n_critic_samples", "n_nominal_samples"),
+        *_LATENT_OPTIONS,
     )
     _backend_classes = (TorchBackend, TunedBackend)
     policy: GACPolicy
@@ -99,7 +102,6 @@ class GAC(OffPolicyBase[Backend]):
         backend: BackendName = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        latent = {"latent_dim": latent_dim, "latent_distribution": latent_distribution, "eval_latent_scale": eval_latent_scale}
         vec_env: Any = None if env is None else as_vec_env(env)
         if vec_env is not None:
             _check_action_space(vec_env.action_space)
@@ -119,7 +121,7 @@ class GAC(OffPolicyBase[Backend]):
             dict(replay_buffer_kwargs or {}),
             optimize_memory_usage,
             n_steps,
-            {**latent, **(policy_kwargs or {})},
+            dict(policy_kwargs or {}),
             stats_window_size,
             tensorboard_log,
             verbose,
@@ -133,17 +135,27 @@ class GAC(OffPolicyBase[Backend]):
         self.reward_scale, self.random_steps = reward_scale, random_steps
         self.n_action_samples, self.n_critic_samples = n_action_samples, n_critic_samples
         self.n_nominal_samples = n_nominal_samples
+        self.latent_dim, self.latent_distribution, self.eval_latent_scale = latent_dim, latent_distribution, eval_latent_scale
         self.backend, self._is_device_auto = backend, device == "auto"
         if _init_setup_model:
             self._setup_model()
 
     def _setup_model(self) -> None:
         self._check_arguments()
-        self._alpha = Alpha(self.alpha, self.kernel, self.alpha_min, self.alpha_max)
+        self._alpha = Alpha(*self._alpha_arguments())
         super()._setup_model()
 
+    def _alpha_arguments(self) -> tuple[Any, ...]:
+        return self.alpha, self.kernel, self.alpha_min, self.alpha_max
+
+    def _policy_kwargs(self) -> dict[str, Any]:
+        for name in self.policy_kwargs.keys() & _LATENT_OPTIONS:
+            raise ValueError(f"policy_kwargs cannot set {name}. Pass {name}= to GAC instead.")
+        return {**self.policy_kwargs, **{name: getattr(self, name) for name in _LATENT_OPTIONS}}
+
     def _check_arguments(self) -> None:
-        for name, least in {"n_action_samples": 2, "n_critic_samples": 1, "n_nominal_samples": 1, "batch_size": 1}.items():
+        counts = {"n_action_samples": 2, "n_critic_samples": 1, "n_nominal_samples": 1, "batch_size": 1, "random_steps": 0}
+        for name, least in counts.items():
             if not isinstance(value := getattr(self, name), (int, np.integer)) or value < least:
                 why = " The spread of a state's actions is measured between pairs of them." if least == 2 else ""
                 raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.{why}")
@@ -192,6 +204,9 @@ class GAC(OffPolicyBase[Backend]):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Update the critics, the actor, alpha and the targets, ``gradient_steps`` times."""
+        if self._has_lost_its_episodes():
+            return
+        self._alpha.configure(*self._alpha_arguments())  # A callback may have changed them.
         backend = self._attached_backend()
         lr = self._schedule_learning_rate([self.actor.optimizer, self.critic.optimizer])
         history = [self._update(backend, batch_size, lr) for _ in range(gradient_steps)]
@@ -250,11 +265,16 @@ class GAC(OffPolicyBase[Backend]):
     def _load_own_state(self, state: dict[str, Any]) -> None:
         self._alpha.load_state_dict(state["alpha"])
 
+    def _honour_overrides(self, names: set[str]) -> None:
+        if "alpha" in names:
+            self._alpha = Alpha(*self._alpha_arguments())
+
 
 def _check_action_space(space: spaces.Space) -> None:
     if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
         raise ValueError(f"GAC needs continuous actions, a Box of floats, but the env has {space}. Use PPO, ACKTR or DQN.")
-    if not space.is_bounded() or (space.low >= space.high).any():
+    widths = space.high.astype(float) - space.low
+    if not ((widths > 0) & (widths <= np.finfo(np.float32).max)).all():
         raise ValueError(
             f"Continuous action space must have a finite lower and upper bound that differ, but the env has {space}. "
             "Give it bounds, for example with gymnasium.wrappers.TransformAction."

@@ -8,20 +8,22 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import RolloutReturn
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ext.algorithms.off_policy.replay import available_memory, bytes_per_transition
+from sb3_ext.algorithms.off_policy.replay import available_memory, bytes_per_transition, check_normalizer
 from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.finite import is_finite
 from sb3_ext.common.callback_tree import needs_scores, walk
 from sb3_ext.common.replay_files import BlockedBuffer
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
+from sb3_ext.envs.normalization import has_finite_statistics
+from sb3_ext.envs.watched_vec_env import WorkerError
 
 
 class RunsPolicy(Protocol):
@@ -42,9 +44,14 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
     _backend: Backend | None = None
     _is_undisturbed = False  # Whether no code of the user's can reach the policy until learn() ends.
     _is_checked = False
-    _stepping_from: int | None = None
+    _stepping_from: int | None = None  # The step count while the env has control, or has returned what cannot be stored.
+    _callback: BaseCallback | None = None
 
     def _setup_model(self) -> None:
+        for name in ("tau", "gamma"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)!r}.")
+        check_normalizer(self._vec_normalize_env, self.observation_space)
         size = self.buffer_size * bytes_per_transition(
             self.observation_space, self.action_space, not self.optimize_memory_usage
         )
@@ -56,13 +63,30 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
                 warnings.filterwarnings("ignore", "This system does not have apparently enough memory")
                 if self.replay_buffer_kwargs.get("n_steps") == self.n_steps:  # SB3 would warn on loading its own setting.
                     warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored")
-                super()._setup_model()
+                self._make_buffer_and_policy()
         except MemoryError as error:
             raise ValueError(f"{too_large}, which the system refused. Lower buffer_size.") from error
         self._place_policy()
         assert self.replay_buffer is not None
         self.replay_buffer.device = self.device
         self._choose_backend()
+
+    def _make_buffer_and_policy(self) -> None:
+        buffer_class: Any = self.replay_buffer_class or ReplayBuffer
+        if self.env is None and issubclass(buffer_class, HerReplayBuffer):  # SB3 could not even load it to play.
+            spaces = self.observation_space, self.action_space
+            self.replay_buffer = buffer_class(self.buffer_size, *spaces, None, n_envs=self.n_envs, **self.replay_buffer_kwargs)
+        given, self.policy_kwargs = self.policy_kwargs, self._policy_kwargs()
+        super()._setup_model()
+        self.policy_kwargs = given
+
+    def _policy_kwargs(self) -> dict[str, Any]:
+        return self.policy_kwargs
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        if isinstance(self.replay_buffer, HerReplayBuffer):
+            self.replay_buffer.env = self.env
 
     def _attached_backend(self) -> Backend:
         """The back end for the policy as it is now. Looking costs as much as a small update, so it is skipped if it can be."""
@@ -77,8 +101,16 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().learn(*args, **kwargs)
+        except Exception as error:
+            has_env_failed = self._stepping_from == self.num_timesteps or isinstance(error, WorkerError)
+            # SB3's own normaliser takes in a NaN, and would spoil the newest checkpoint.
+            if has_env_failed and self._callback is not None and has_finite_statistics(self._vec_normalize_env):
+                for each in walk(self._callback):
+                    getattr(each, "_on_env_crash", lambda: None)()
+            raise
         finally:
             self._is_undisturbed = self._is_checked = False
+            self._callback = self._stepping_from = None
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         stop_mujoco_profiler()
@@ -86,18 +118,14 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
         self._check_finite("an observation", self._last_obs)
         is_ours = type(self).__module__.startswith("sb3_ext.") and vars(self).keys().isdisjoint(("train", "_on_step"))
         self._is_undisturbed, self._is_checked = is_ours and not needs_scores(callback), False
+        self._callback, self._stepping_from = callback, None
         return total_timesteps, callback
 
-    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
-        self._stepping_from = None
-        try:
-            return super().collect_rollouts(env, callback, *args, **kwargs)
-        except Exception:
-            # Between choosing an action and counting its step, only the env runs.
-            if self._stepping_from == self.num_timesteps:
-                for each in walk(callback):
-                    getattr(each, "_on_env_crash", lambda: None)()
-            raise
+    def _has_lost_its_episodes(self) -> bool:
+        """Whether a trained model was loaded without its HER buffer, which cannot be sampled until an episode has ended."""
+        return (
+            self._n_updates > 0 and isinstance(self.replay_buffer, HerReplayBuffer) and not self.replay_buffer.ep_length.any()
+        )
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
@@ -122,6 +150,7 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
 
     def _check_finite(self, what: str, batch: Any) -> None:
         if not is_finite(batch):
+            self._stepping_from = self.num_timesteps
             raise NonFiniteError(
                 f"At step {self.num_timesteps} the env returned {what} that is not finite (NaN or infinity). It has not "
                 "reached the replay buffer. Look for an unstable simulation or a division by zero in the env."
@@ -154,7 +183,7 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
             getattr(self.replay_buffer, "truncate_last_trajectory", lambda: None)()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_backend", "_is_undisturbed", "_is_checked", "_stepping_from"]
+        return [*super()._excluded_save_params(), "_backend", "_is_undisturbed", "_is_checked", "_stepping_from", "_callback"]
 
 
 def _as_arrays(obs: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.algorithms.tuned.features import flat_features
@@ -51,6 +52,15 @@ def sample_transitions(buffer: ReplayBuffer, batch_size: int, normalizer: VecNor
 
 def _array(tensors: Any) -> Any:
     return {key: _array(each) for key, each in tensors.items()} if isinstance(tensors, dict) else tensors.cpu().numpy()
+
+
+def check_normalizer(normalizer: VecNormalize | None, observation_space: spaces.Space) -> None:
+    """A replay buffer stores what the normaliser was given, so nothing may reshape observations after it."""
+    if normalizer is not None and get_obs_shape(normalizer.observation_space) != get_obs_shape(observation_space):
+        raise ValueError(
+            "A replay buffer cannot store observations that are stacked or transposed outside VecNormalize. "
+            "Wrap each env in gymnasium.wrappers.FrameStackObservation instead, or do not normalise."
+        )
 
 
 def _bytes_of(space: spaces.Space) -> int:

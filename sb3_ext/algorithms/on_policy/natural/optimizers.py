@@ -1,7 +1,7 @@
 """The K-FAC optimisers of an actor-critic policy, with ACKTR's published settings."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -67,7 +67,7 @@ def kfacs_of(optimizer: Any) -> list[KFAC]:
 def restore_settings(optimizer: Any, arguments: set[str]) -> None:
     """Return those settings that come from ACKTR's ``arguments`` to what ``optimizer`` was built with."""
     settings = _SETTINGS - {"max_grad_norm"}
-    own_keys = (
+    own_keys: tuple[dict[str, Set[str]], ...] = (
         {"kfac_kwargs": settings - {"lr"}, "learning_rate": {"lr"}, "agent_kwargs": {"lr"}, "desired_kl": {"kl_clip"}},
         {"critic_kfac_kwargs": settings},
     )
