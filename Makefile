@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 	$(BIN)/sb3-ext eval "$$(ls -dt logs/demo/dual_ppo/* | head -n 1)" --episodes 10
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

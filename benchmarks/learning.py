@@ -84,7 +84,7 @@ def gac_kernels(lab: Lab) -> None:
     own_band = ("alpha_min:None", "alpha_max:None")
     started = {
         (env_id, kernel): lab.start("gac", env_id, "-n", steps, "-params", f"kernel:{kernel}", *own_band, seeds=(100,))
-        for env_id, steps in {"Pendulum-v1": 6000, CHEETAH: 30_000, "Hopper-v5": 40_000}.items()
+        for env_id, steps in {"Pendulum-v1": 6000, CHEETAH: 30_000}.items()
         for kernel in ("energy", "gaussian", "mean_action")
     }
     lab.report(started)
@@ -105,6 +105,21 @@ def gac_on_muscles(lab: Lab) -> None:
         print(f"| {env_id} | Random actions | | {score:,.0f} | | |")
 
 
+def options_on_fetch(lab: Lab) -> None:
+    start, rotated = partial(lab.start, "option_a3c", n_episodes=200), "FetchPickAndPlaceRotated-v0"
+    started = {
+        "Stock": start("FetchPickAndPlace-v4"),
+        "Stock, sparse reward": start("FetchPickAndPlace-v4", "-n", 40_000, "-params", "controller_reward:sparse"),
+        "Rotated block": start(rotated),
+        "Rotated block, yaw control off": start(rotated, "-params", "env_kwargs:dict(yaw_control=False)", seeds=(1,)),
+    }
+    print("\n| Task | Episodes | Success of each seed | Longest run, in minutes |\n" + "| --- " * 4 + "|")
+    for label, futures in started.items():
+        runs = [future.result() for future in futures]
+        successes, seconds = "; ".join(f"{each.success_rate:.1%}" for each in runs), max(r.episodes[-1].seconds for r in runs)
+        print(f"| {label} | {len(runs[0].episodes)} | {successes} | {seconds / 60:.1f} |", flush=True)
+
+
 TASKS = {
     "cheetah": partial(dual_ppo, CHEETAH),
     "mamujoco": partial(dual_ppo, "mamujoco/HalfCheetah-2x3"),
@@ -113,6 +128,7 @@ TASKS = {
     "acktr": acktr_beside_a2c,
     "gac": gac_beside_sac,
     "kernels": gac_kernels,
+    "fetch": options_on_fetch,
     "muscles": gac_on_muscles,
 }
 

@@ -20,9 +20,10 @@ class Episode(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The final model's mean return over unseen episodes, its steps, and the training episodes in order."""
+    """The final model's results over unseen episodes, its steps, and the training episodes in order."""
 
     score: float
+    success_rate: float | None
     steps: int
     episodes: list[Episode]
 
@@ -45,7 +46,7 @@ def run(root: Path, algo: str, env_id: str, seed: int, *options: object, n_episo
             sb3_ext("train", "--resume", folder)
         score_file.write_text(sb3_ext("eval", folder, "--episodes", n_episodes, "--json"))
     result = json.loads(score_file.read_text())
-    return Run(result["mean_reward"], result["timesteps"], read_episodes(folder))
+    return Run(result["mean_reward"], result["success_rate"], result["timesteps"], read_episodes(folder))
 
 
 def read_episodes(folder: Path) -> list[Episode]:

@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.on_policy.a2c import A2C, DualA2C
     from sb3_ext.algorithms.on_policy.acktr import ACKTR, DualACKTR
     from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
+    from sb3_ext.algorithms.options.a3c import OptionA3C
     from sb3_ext.base.agents import AgentSpec
     from sb3_ext.base.errors import NonFiniteError
+    from sb3_ext.base.options import Option
     from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCallback, PhaseTimerCallback
     from sb3_ext.callbacks.resuming import resume
     from sb3_ext.common.evaluation import Evaluation, evaluate
@@ -35,6 +37,8 @@ __all__ = [
     "Evaluation",
     "NarrowCNN",
     "NonFiniteError",
+    "Option",
+    "OptionA3C",
     "PhaseTimerCallback",
     "SplitPolicy",
     "evaluate",
@@ -49,8 +53,10 @@ _MODULES = {
     "algorithms.on_policy.a2c": ("A2C", "DualA2C"),
     "algorithms.on_policy.acktr": ("ACKTR", "DualACKTR"),
     "algorithms.on_policy.ppo": ("PPO", "DualPPO"),
+    "algorithms.options.a3c": ("OptionA3C",),
     "base.agents": ("AgentSpec",),
     "base.errors": ("NonFiniteError",),
+    "base.options": ("Option",),
     "callbacks": ("CheckpointCallback", "EpisodeStatsCallback", "EvalCallback", "PhaseTimerCallback"),
     "callbacks.resuming": ("resume",),
     "common.evaluation": ("Evaluation", "evaluate"),

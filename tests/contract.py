@@ -1,12 +1,11 @@
 """Small runs of any algorithm in the table, for the contract test and the fixtures.
 
-`python -m tests.contract resume NAME FILE OUT` finishes a run in a new process.
-`python -m tests.contract fixtures` writes the fixtures that are missing for today's format, and never rewrites one.
+`python -m tests.contract` writes the fixtures that are missing for today's format, and never rewrites one.
 """
 
 import inspect
 import shutil
-import sys
+import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -15,13 +14,15 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_ext import CheckpointCallback, load, make_vec_env, resume
 from sb3_ext.base.algorithms import ALGORITHMS, OURS, algorithm_class
 from sb3_ext.common import replay_files
 from sb3_ext.common.model_file import FORMAT_VERSION
+from sb3_ext.envs.normalization import statistics_of
 from sb3_ext.zoo.schema import key_types
-from tests.envs import TwoRobots
+from tests.envs import NoiseEnv, TwoRobots
 
 NAMES = [name for name, entry in ALGORITHMS.items() if OURS in entry.packages]
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -38,14 +39,34 @@ SMALL = {
 }
 
 
+def takes_one_raw_env(name):
+    return "n_workers" in key_types(algorithm_class(name))
+
+
+def n_envs(name):
+    return 1 if takes_one_raw_env(name) else N_ENVS
+
+
 def raw_env(name):
-    """Two robots with their own rewards, or CartPole for an algorithm that needs discrete actions."""
+    """Two robots with their own rewards, or an env with the discrete actions that the algorithm needs by default."""
+    if takes_one_raw_env(name):
+        return NoiseEnv(action_space=gym.spaces.Discrete(2), time_limit=8, end_chance=0)
     is_discrete = "exploration_fraction" in inspect.signature(algorithm_class(name)).parameters
     return gym.make("CartPole-v1") if is_discrete else TwoRobots(length=7)
 
 
 def training_env(name):
-    return make_vec_env(lambda: raw_env(name), N_ENVS, normalize=True)
+    return make_vec_env(lambda: raw_env(name), n_envs(name), normalize=not takes_one_raw_env(name))
+
+
+def statistics(env):
+    return None if (normalizer := unwrap_vec_normalize(env)) is None else statistics_of(normalizer)
+
+
+def actions_for(model, obs):
+    """Deterministic ones, for raw observations."""
+    normalizer = model.get_vec_normalize_env()
+    return model.predict(obs if normalizer is None else normalizer.normalize_obs(obs), deterministic=True)[0]
 
 
 def build(name, seed=0, **kwargs):
@@ -56,13 +77,13 @@ def build(name, seed=0, **kwargs):
     return cls("MlpPolicy", training_env(name), seed=seed, **small, **kwargs)
 
 
-def checkpoints(folder):
-    return CheckpointCallback(HALF // N_ENVS, folder, save_replay_buffer=True)
+def checkpoints(name, folder):
+    return CheckpointCallback(HALF // n_envs(name), folder, save_replay_buffer=True)
 
 
 def write_checkpoint(name, folder):
     with TemporaryDirectory() as scratch:
-        model = build(name).learn(TOTAL, checkpoints(scratch))
+        model = build(name).learn(TOTAL, checkpoints(name, scratch))
         folder.mkdir(parents=True)
         for path in Path(scratch).glob(f"*_{HALF}_steps.*"):
             shutil.copy(path, folder)
@@ -80,17 +101,20 @@ def write_fixture(name, folder):
     write_checkpoint(name, folder)
     model = load(folder / f"rl_model_{HALF}_steps.zip", training_env(name))
     obs = np.stack([model.observation_space.sample() for _ in range(5)])
-    np.savez(folder / "expected.npz", obs=obs, actions=model.predict(model.env.normalize_obs(obs), deterministic=True)[0])
+    np.savez(folder / "expected.npz", obs=obs, actions=actions_for(model, obs))
+
+
+def finish(name, file, out):
+    """For a new process."""
+    th.set_num_threads(1)
+    warnings.simplefilter("error", UserWarning)
+    resume(file, training_env(name), checkpoints(name, out.parent / "more")).save(out)
 
 
 if __name__ == "__main__":
     th.set_num_threads(1)
-    if sys.argv[1] == "resume":
-        name, file, out = sys.argv[2:]
-        resume(file, training_env(name), checkpoints(Path(out).parent / "more")).save(out)
-    else:
-        for name in NAMES:
-            if not (folder := FIXTURES / f"format-{FORMAT_VERSION}" / name).exists():
-                write_fixture(name, folder)
-        if not (folder := FIXTURES / f"blocks-{replay_files.FORMAT_VERSION}").exists():
-            write_blocks_fixture(folder)
+    for name in NAMES:
+        if not (folder := FIXTURES / f"format-{FORMAT_VERSION}" / name).exists():
+            write_fixture(name, folder)
+    if not (folder := FIXTURES / f"blocks-{replay_files.FORMAT_VERSION}").exists():
+        write_blocks_fixture(folder)

@@ -100,6 +100,14 @@ class Fragile(Clock):
         return super().step(action)
 
 
+def clock_options():
+    return {
+        "three": {"policy": lambda _: np.ones(2), "max_steps": 3},
+        "even": {"policy": lambda _: np.full(2, 0.5), "is_done": lambda obs: obs[0] % 2 == 0},
+        "late": {"policy": lambda _: np.full(2, -7), "is_done": lambda obs: obs[0] > 8, "max_steps": 4, "min_steps": 3},
+    }
+
+
 CLOCK_AGENTS = {"a": {"obs": "0:2", "action": [0], "reward": "a"}, "b": {"obs": "2:4", "action": [1], "reward": "b"}}
 
 

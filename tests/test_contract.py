@@ -1,9 +1,8 @@
 """What every algorithm of ours must do. One that joins the table is tested here with no new code."""
 
 import shutil
-import subprocess
-import sys
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -13,7 +12,20 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ext import load, make_vec_env, resume
 from sb3_ext.base.algorithms import algorithm_class
 from sb3_ext.common.model_file import FORMAT_VERSION
-from tests.contract import FIXTURES, HALF, N_ENVS, NAMES, TOTAL, build, checkpoints, raw_env, training_env
+from tests.contract import (
+    FIXTURES,
+    HALF,
+    NAMES,
+    TOTAL,
+    actions_for,
+    build,
+    checkpoints,
+    finish,
+    n_envs,
+    raw_env,
+    statistics,
+    training_env,
+)
 from tests.helpers import Rows, assert_same, weights
 
 every_algorithm = pytest.mark.parametrize("name", NAMES)
@@ -56,8 +68,8 @@ def test_it_saves_loads_and_trains_on_in_another_env(name, tmp_path):
     loaded = load(tmp_path / "model")
     assert type(loaded) is type(model)
     assert_same(loaded.state_dict(), model.state_dict())
-    loaded.set_env(make_vec_env(lambda: raw_env(name), N_ENVS))
-    assert_same(vars(loaded.get_vec_normalize_env().obs_rms), vars(model.env.obs_rms))
+    loaded.set_env(make_vec_env(lambda: raw_env(name), n_envs(name)))
+    assert_same(statistics(loaded.env), statistics(model.env))
     assert loaded.learn(HALF, reset_num_timesteps=False).num_timesteps == TOTAL
 
 
@@ -72,26 +84,28 @@ def test_stock_callbacks_run_and_save_complete_files(name, tmp_path):
     model = build(name).learn(100_000, stock, log_interval=None)
     assert model.num_timesteps < 100_000
     assert (tmp_path / "best_model.zip").exists()
-    then = type(model.env).load(tmp_path / "rl_model_vecnormalize_40_steps.pkl", training_env(name).venv)
-    assert_same(vars(load(tmp_path / "rl_model_40_steps", raw_env(name)).env.obs_rms), vars(then.obs_rms))
+    then = training_env(name).unwrapped
+    if model.get_vec_normalize_env() is not None:
+        then = type(model.env).load(tmp_path / "rl_model_vecnormalize_40_steps.pkl", then)
+    assert_same(statistics(load(tmp_path / "rl_model_40_steps", raw_env(name)).env), statistics(then))
 
 
 @every_algorithm
 def test_a_run_equals_its_first_part_continued_in_a_new_process(name, tmp_path):
     unbroken = build(name).learn(TOTAL)
-    build(name).learn(TOTAL, checkpoints(tmp_path))
-    arguments = ["resume", name, tmp_path / f"rl_model_{HALF}_steps.zip", tmp_path / "resumed.zip"]
-    command = [sys.executable, "-W", "error::UserWarning", "-m", "tests.contract", *arguments]
-    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    build(name).learn(TOTAL, checkpoints(name, tmp_path))
+    arguments = name, tmp_path / f"rl_model_{HALF}_steps.zip", tmp_path / "resumed.zip"
+    with ProcessPoolExecutor(1, get_context("forkserver")) as new_process:
+        new_process.submit(finish, *arguments).result()
     resumed = load(tmp_path / "resumed.zip", training_env(name))
     assert_same(resumed.get_parameters(), unbroken.get_parameters())
     assert_same(resumed.state_dict()["own"], unbroken.state_dict()["own"])
-    assert_same(resumed.env.state_dict()["statistics"], unbroken.env.state_dict()["statistics"])
+    assert_same(statistics(resumed.env), statistics(unbroken.env))
 
 
 @every_algorithm
 def test_it_has_a_fixture_in_todays_format(name):
-    assert (FIXTURES / f"format-{FORMAT_VERSION}" / name).is_dir(), "Run `python -m tests.contract fixtures`."
+    assert (FIXTURES / f"format-{FORMAT_VERSION}" / name).is_dir(), "Run `python -m tests.contract`."
 
 
 @pytest.mark.filterwarnings("ignore:Since .* was written")
@@ -99,7 +113,9 @@ def test_it_has_a_fixture_in_todays_format(name):
 def test_every_file_ever_released_loads_and_resumes(folder, tmp_path, recwarn):
     name, expected = folder.name, np.load(folder / "expected.npz")
     model = load(folder / f"rl_model_{HALF}_steps.zip", raw_env(name))
-    actions = model.predict(model.env.normalize_obs(expected["obs"]), deterministic=True)[0]
-    np.testing.assert_allclose(actions, expected["actions"], rtol=1e-4, atol=1e-7)
-    assert resume(shutil.copytree(folder, tmp_path / "run"), training_env(name), checkpoints(tmp_path)).num_timesteps == TOTAL
+    np.testing.assert_allclose(actions_for(model, expected["obs"]), expected["actions"], rtol=1e-4, atol=1e-7)
+    assert (
+        resume(shutil.copytree(folder, tmp_path / "run"), training_env(name), checkpoints(name, tmp_path)).num_timesteps
+        == TOTAL
+    )
     assert not [each for each in recwarn if "new episodes" in str(each.message)]

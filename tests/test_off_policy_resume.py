@@ -114,7 +114,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path, small_blocks,
 @pytest.mark.filterwarnings("ignore:Since .* was written")
 @pytest.mark.parametrize("folder", sorted(FIXTURES.glob("blocks-*")), ids=lambda path: path.name)
 def test_every_buffer_in_blocks_ever_released_resumes(folder, tmp_path):
-    model = resume(shutil.copytree(folder, tmp_path / "run"), training_env("gac"), checkpoints(tmp_path))
+    model = resume(shutil.copytree(folder, tmp_path / "run"), training_env("gac"), checkpoints("gac", tmp_path))
     assert model.num_timesteps == TOTAL
     assert_same(model.replay_buffer.observations[: HALF // 2], np.load(folder / "expected.npz")["stored"])
 

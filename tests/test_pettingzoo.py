@@ -95,7 +95,8 @@ def test_an_update_reads_only_the_steps_that_the_agent_took(cls, stock_cls, opti
         each.train()
     np.testing.assert_allclose(weights(policy), weights(stock), atol=1e-5)
     variance = stock.logger.name_to_value["train/explained_variance"]
-    assert model.logger.name_to_value["train/guest/explained_variance"] == pytest.approx(variance)
+    # It is 1 minus a ratio, and SB3 rounds that ratio to float32.
+    assert 1 - model.logger.name_to_value["train/guest/explained_variance"] == pytest.approx(1 - variance)
 
 
 def test_an_absent_agent_adds_nothing_to_the_statistics():

@@ -427,7 +427,8 @@ def test_what_is_not_a_checkpoint_is_refused(run):
         resume(run[0] / "empty", "Pendulum-v1")
     shutil.copy(run[0] / "plain.zip", run[0] / "other_1_steps.zip")
     with pytest.raises(ValueError, match="several runs: other, rl_model"):
-        finish(run[0])
+        resume(run[0], "Pendulum-v1")
+    assert_same(weights(finish(run[0])), run[1])  # The callback's name_prefix decides.
 
 
 def test_a_users_own_class_must_be_named(tmp_path):

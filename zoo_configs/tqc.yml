@@ -3,3 +3,16 @@
 # sb3-contrib's settings; not tuned.
 default:
   n_timesteps: 1e5
+
+# The end-to-end baseline for option_a3c: 20,000 episodes with hindsight goals. Not tuned.
+FetchPickAndPlace-v4:
+  n_timesteps: 1e6
+  policy: MultiInputPolicy
+  learning_starts: 1000
+  batch_size: 2048
+  gamma: 0.95
+  learning_rate: 1e-3
+  tau: 0.05
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: {n_sampled_goal: 4, goal_selection_strategy: future}
+  policy_kwargs: {net_arch: [512, 512, 512], n_critics: 2}

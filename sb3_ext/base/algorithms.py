@@ -25,6 +25,7 @@ ALGORITHMS = {
     "dual_acktr": Entry("DualACKTR", (OURS,)),
     "acktr": Entry("ACKTR", (OURS,)),
     "gac": Entry("GAC", (OURS,)),
+    "option_a3c": Entry("OptionA3C", (OURS,)),
     "ppo": Entry("PPO", (OURS, SB3)),
     "a2c": Entry("A2C", (OURS, SB3)),
     "ddpg": Entry("DDPG", (SB3,)),

@@ -155,7 +155,7 @@ class CheckpointCallback(stock.CheckpointCallback):
                 self._save_or_warn()
 
     def _on_env_crash(self) -> None:
-        """Our off-policy algorithms call this when an env fails. An exact resume would only meet the same crash."""
+        """See ``report_env_crash``. An exact resume would only meet the same crash."""
         with self._cleanup:
             if self.parent is None:
                 self._save_or_warn(has_crashed=True)

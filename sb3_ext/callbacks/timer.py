@@ -37,12 +37,12 @@ class PhaseTimerCallback(stock.BaseCallback):
     def _time(self, callback: stock.BaseCallback, method_name: str, phase: str, every: str | None = None) -> None:
         method = getattr(callback, method_name)
 
-        def timed() -> Any:
+        def timed(*args: Any) -> Any:
             if every is not None and callback.n_calls % (getattr(callback, every) or 1):
-                return method()  # It will return at once, and the clock would cost more.
+                return method(*args)  # It will return at once, and the clock would cost more.
             interrupted = self._switch(phase)
             try:
-                return method()
+                return method(*args)
             finally:
                 self._switch(interrupted)
                 self._record()

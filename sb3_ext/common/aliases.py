@@ -10,6 +10,7 @@ _PREFIX = "sb3_ext:"
 _HOMES = {
     "NarrowCNN": "sb3_ext.common.extractors",
     "InformedCriticPolicy": "sb3_ext.algorithms.on_policy.natural.informed_critic",
+    "OptionPolicy": "sb3_ext.algorithms.options.policy",
     **dict.fromkeys(("GACPolicy", "GACCnnPolicy", "GACMultiInputPolicy"), "sb3_ext.algorithms.gac.policies"),
 }
 _HOLDERS = ("policy_class", "policy_kwargs", "agent_kwargs")

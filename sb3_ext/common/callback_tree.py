@@ -49,6 +49,12 @@ def needs_scores(callback: stock.BaseCallback) -> bool:
     )
 
 
+def report_env_crash(root: stock.BaseCallback) -> None:
+    """Let our ``CheckpointCallback`` save a run whose env has just failed."""
+    for each in walk(root):
+        getattr(each, "_on_env_crash", lambda: None)()
+
+
 def run_before_rollouts(root: stock.BaseCallback, function: Callable[[], None], *, first: bool = False) -> Callable[[], None]:
     """Call ``function`` at each rollout's start, before any callback hears of it. The result undoes this."""
     if "_before_rollouts" not in vars(root):

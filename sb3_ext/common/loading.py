@@ -16,6 +16,9 @@ from sb3_ext.envs.preprocessing import for_training
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 
+NO_BUFFER: dict[str, Any] = {"replay_buffer_class": None, "replay_buffer_kwargs": {}, "buffer_size": 1}
+"""``custom_objects`` for playing, which needs no replay buffer. One would take memory and, with HER, an env."""
+
 # SB3's own files do not name their algorithm. The first entry whose attribute they hold decides.
 _TELLTALE_ATTRIBUTES = {
     "n_delta": "ars",

@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,10 @@ from sb3_ext.base.errors import nearest_hint
 
 _ATARI = r"ALE/.*|.*NoFrameskip-v\d+"
 _L2M = "L2M2019-v0"
+_OUR_ENVS: dict[str, dict[str, Any]] = {
+    _L2M: {"entry_point": "sb3_ext.envs.l2m:L2M2019Env"},
+    "FetchPickAndPlaceRotated-v0": {"entry_point": "sb3_ext.envs.fetch:RotatedPickAndPlace", "max_episode_steps": 50},
+}
 # The ids that a package registers when imported, the modules that it needs, and the extra that installs them.
 _FAMILIES = (
     (r"(Fetch|Hand|Adroit|PointMaze|AntMaze|FrankaKitchen).*", ("gymnasium_robotics",), "robotics"),
@@ -67,8 +72,8 @@ def find_spec(env_id: str) -> EnvSpec:
         if name not in gym.registry and re.fullmatch(pattern, name):
             for required in modules:
                 _require(required, extra, name)
-    if name == _L2M and name not in gym.registry:
-        gym.register(_L2M, "sb3_ext.envs.l2m:L2M2019Env")
+    if name in _OUR_ENVS and name not in gym.registry:
+        gym.register(name, **_OUR_ENVS[name])
     namespace, base_name, version = parse_env_id(name)
     if version is None and (latest := find_highest_version(namespace, base_name)) is not None:
         name = f"{name}-v{latest}"
@@ -94,6 +99,13 @@ def _make_registered(spec: EnvSpec, **kwargs: Any) -> gym.Env:
         if "mujoco" not in str(spec.entry_point):
             raise
         raise gym.error.DependencyNotInstalled(f"{spec.id} needs MuJoCo. {_install_hint('robotics')}") from error
+    except AssertionError as error:
+        version = getattr(sys.modules.get("mujoco"), "__version__", "0.0")
+        if not spec.id.startswith("Fetch") or tuple(map(int, version.split(".")[:2])) < (3, 12):
+            raise
+        raise gym.error.DependencyNotInstalled(
+            f"Gymnasium-Robotics cannot build {spec.id} on MuJoCo {version}. Run `pip install 'mujoco<3.12'`."
+        ) from error
 
 
 def _make_mpe2(name: str, **kwargs: Any) -> Any:

@@ -22,6 +22,8 @@ from sb3_ext.envs.pettingzoo_env import PettingZooEnv
 from sb3_ext.envs.recorder import EpisodeRecorder
 from sb3_ext.envs.watched_vec_env import WatchedSubprocVecEnv
 
+_BUILD_COPY = "_build_copy"
+
 
 def make_vec_env(
     env_id: str | Callable[..., Any],
@@ -54,7 +56,7 @@ def make_vec_env(
     # Envs in other processes cannot be given a recorder later, and there its cost does not show.
     is_remote = isinstance(vec_env_class, type) and issubclass(vec_env_class, SubprocVecEnv)
 
-    def build(rank: int) -> gym.Env:
+    def build(rank: int, monitor_dir: str | None = monitor_dir) -> gym.Env:
         env = _as_gymnasium(constructor())
         if seed is not None:
             env.action_space.seed(seed + rank)
@@ -68,9 +70,17 @@ def make_vec_env(
 
     env = vec_env_class([partial(build, start_index + index) for index in range(n_envs)], **(vec_env_kwargs or {}))
     env.seed(seed)
+    vars(env)[_BUILD_COPY] = partial(build, start_index, monitor_dir=None)
     if isinstance(normalize, Mapping):
         return normalized(env, **normalize)
     return normalized(env) if normalize else env
+
+
+def copy_builder(env: VecEnv) -> Callable[[], gym.Env]:
+    """A function that builds one more of the envs inside ``env``, without a Monitor file."""
+    if _BUILD_COPY not in vars(env.unwrapped):
+        raise ValueError("Workers cannot copy a live env. Pass an id, a function, or a result of sb3_ext.make_vec_env.")
+    return vars(env.unwrapped)[_BUILD_COPY]
 
 
 def normalized(env: VecEnv, **kwargs: Any) -> VecEnv:

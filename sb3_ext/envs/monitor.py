@@ -7,7 +7,9 @@ from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
-from stable_baselines3.common.vec_env import VecMonitor
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+
+from sb3_ext.envs.carried_state import layers_of
 
 
 class PatientMonitor(Monitor):
@@ -25,6 +27,15 @@ class PatientMonitor(Monitor):
             self.results_writer = ResultsWriter(self.file_to_overwrite, header, self.reset_keywords + self.info_keywords)
             self.file_to_overwrite = None
         return super().reset(**kwargs)
+
+
+def write_episode(env: VecEnv, episode: dict[str, Any]) -> None:
+    """Add an episode that was played elsewhere to the file of the first env's Monitor, on that Monitor's clock."""
+    for first in getattr(env.unwrapped, "envs", [])[:1]:
+        for monitor in (layer for layer in layers_of(first) if isinstance(layer, Monitor)):
+            episode["t"] = round(time.time() - monitor.t_start, 6)
+            if (writer := monitor.results_writer) is not None:
+                writer.write_row({key: episode.get(key, "") for key in writer.logger.fieldnames})
 
 
 def monitor_state(monitor: Monitor | VecMonitor) -> dict[str, Any]:

@@ -78,6 +78,19 @@ def _observation_moments(statistics: dict[str, Any]) -> dict[str, dict[str, Any]
     return {"obs": statistics["obs"]} if "obs" in statistics else statistics.get("obs_by_key", {})
 
 
+def normalize_with(step: dict[str, Any], obs: Any) -> Any:
+    """What the ``VecNormalize`` that ``step`` describes would make of ``obs``."""
+
+    def normalized(values: Any, moments: dict[str, Any]) -> np.ndarray:
+        scores = (values - moments["mean"]) / np.sqrt(moments["var"] + step["epsilon"])
+        return scores.clip(-step["clip_obs"], step["clip_obs"]).astype(np.float32)
+
+    moments = _observation_moments(step["statistics"]) if step["norm_obs"] else {}
+    if isinstance(obs, dict):
+        return {**obs, **{key: normalized(obs[key], each) for key, each in moments.items()}}
+    return normalized(obs, moments["obs"]) if moments else obs
+
+
 def _check_fit(normalizer: VecNormalize, step: dict[str, Any]) -> None:
     saved, found = (
         {key: moments["mean"].shape for key, moments in _observation_moments(statistics).items()}

@@ -16,7 +16,7 @@ from sb3_ext.base.errors import InputError, as_input_errors
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.common.checkpoints import checkpoint_path, list_checkpoints, newest_checkpoint
 from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, evaluate
-from sb3_ext.common.loading import load
+from sb3_ext.common.loading import NO_BUFFER, load
 from sb3_ext.zoo.building import build_raw_env, config_for
 from sb3_ext.zoo.run_folder import RunFolder
 
@@ -64,9 +64,7 @@ def _model_and_env(playback: Playback, n_envs: int, **env_kwargs: Any) -> Iterat
     with as_input_errors():
         settings = replace(playback.folder.settings, vec_env="dummy")
         config = config_for(settings, playback.folder.config)
-        # Playing needs no replay buffer, which would take memory and, with HER, an env.
-        no_buffer: dict[str, Any] = {"replay_buffer_class": None, "replay_buffer_kwargs": {}, "buffer_size": 1}
-        model = load(playback.model_path(), custom_objects=no_buffer)
+        model = load(playback.model_path(), custom_objects=NO_BUFFER)
         env = build_raw_env(settings, config, n_envs, **env_kwargs)
     with closing(env):
         yield model, env

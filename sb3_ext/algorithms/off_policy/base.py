@@ -19,7 +19,7 @@ from sb3_ext.algorithms.off_policy.replay import available_memory, bytes_per_tra
 from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.finite import is_finite
-from sb3_ext.common.callback_tree import needs_scores, walk
+from sb3_ext.common.callback_tree import needs_scores, report_env_crash
 from sb3_ext.common.replay_files import BlockedBuffer
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 from sb3_ext.envs.normalization import has_finite_statistics
@@ -105,8 +105,7 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
             has_env_failed = self._stepping_from == self.num_timesteps or isinstance(error, WorkerError)
             # SB3's own normaliser takes in a NaN, and would spoil the newest checkpoint.
             if has_env_failed and self._callback is not None and has_finite_statistics(self._vec_normalize_env):
-                for each in walk(self._callback):
-                    getattr(each, "_on_env_crash", lambda: None)()
+                report_env_crash(self._callback)
             raise
         finally:
             self._is_undisturbed = self._is_checked = False

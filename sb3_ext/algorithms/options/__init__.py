@@ -1,0 +1,1 @@
+"""A recurrent controller over options, trained by A3C."""

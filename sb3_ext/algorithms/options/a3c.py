@@ -1,0 +1,318 @@
+"""OptionA3C."""
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from statistics import fmean
+from typing import Any, ClassVar, Literal, Self, get_args
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.algorithms.options.cloning import Cloner, take_behaviours
+from sb3_ext.algorithms.options.player import Decision, Episode, Player, RewardName, Settings, Step
+from sb3_ext.algorithms.options.policy import OptionPolicy, row_of
+from sb3_ext.algorithms.options.sets import stored_options
+from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
+from sb3_ext.algorithms.options.workers import Workers, pickled_job
+from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.base.options import Option
+from sb3_ext.common.algorithm import Algorithm
+from sb3_ext.common.callback_tree import report_env_crash
+from sb3_ext.common.log_keys import record_named
+from sb3_ext.envs.factory import as_vec_env, copy_builder
+from sb3_ext.envs.monitor import write_episode
+from sb3_ext.envs.restoring import describe_env
+from sb3_ext.envs.watched_vec_env import WorkerError
+
+_DECISIONS_PER_EPISODE = 10  # The options' statistics cover this many decisions for each episode of the window.
+
+
+class OptionA3C(Algorithm):
+    """An LSTM controller that learns by A3C which option to run next. It runs on the CPU, and reads raw observations.
+
+    ``learn`` first clones the options that ask for it, and then trains the controller. Arguments not listed here mean what
+    they mean for SB3's A2C.
+
+    :param env: One env. For several workers, an id, a function, or a result of ``sb3_ext.make_vec_env``.
+    :param n_steps: The most decisions in one update. An episode's end also brings one.
+    :param options: Names with an ``Option``. By default Fetch's pick-and-place gets ``"fetch"``, its three behaviours, and
+        an env with Discrete actions ``"primitive"``, an option of one step for each action.
+    :param features: From a raw observation to the vector that the networks read. By default it is flattened.
+    :param n_workers: More than one run in their own processes, and step shared weights without a lock.
+    :param discount: An option of k steps is discounted by ``gamma ** k`` with ``"duration"``, and by ``gamma`` with
+        ``"decision"``.
+    :param controller_reward: ``"env"`` is the env's reward. ``"sparse"`` pays 10 if an episode ends with ``is_success``, and
+        else -1. ``"dense"`` pays 1 or -1 there, and 1 the first time in an episode that each option reaches its aim.
+    :param cloning_steps: The first steps of training, in which options are picked at random and the clones learn.
+    :param behaviours: The zip of an earlier model with the same options, whose clones are taken over instead.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict.fromkeys(("MlpPolicy", "MultiInputPolicy"), OptionPolicy)
+    _option_names: ClassVar[tuple[str, ...]] = ("n_workers", "discount", "controller_reward", "cloning_steps")
+    policy: OptionPolicy
+    _cloner: Cloner | None
+
+    def __init__(
+        self,
+        policy: str | type[OptionPolicy],
+        env: GymEnv | str | Callable[[], Any],
+        learning_rate: float | Schedule = 1e-3,
+        n_steps: int = 32,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.9,
+        ent_coef: float = 0.01,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 250.0,
+        *,
+        options: Mapping[str, Option] | str | None = None,
+        features: Callable[[Any], Any] | None = None,
+        n_workers: int = 1,
+        discount: Literal["duration", "decision"] = "duration",
+        controller_reward: RewardName = "env",
+        cloning_steps: int = 5000,
+        behaviours: str | os.PathLike[str] | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        if str(device) not in ("auto", "cpu"):
+            raise ValueError(f"OptionA3C decides one step at a time, and runs on the CPU, not on {device}. Pass device='cpu'.")
+        super().__init__(
+            self._get_policy_from_name(policy) if isinstance(policy, str) else policy,  # SB3 refuses "MlpPolicy" for Dicts.
+            None if env is None else as_vec_env(env),
+            learning_rate,
+            dict(policy_kwargs or {}),
+            stats_window_size,
+            tensorboard_log,
+            verbose,
+            "cpu",
+            seed=seed,
+            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
+        )
+        self.n_steps, self.gamma, self.gae_lambda = n_steps, gamma, gae_lambda
+        self.ent_coef, self.vf_coef, self.max_grad_norm = ent_coef, vf_coef, max_grad_norm
+        self.options: Any = options
+        self.features, self.n_workers, self.discount = features, n_workers, discount
+        self.controller_reward, self.cloning_steps = controller_reward, cloning_steps
+        if _init_setup_model:
+            self._setup_model()
+            if behaviours is not None:
+                take_behaviours(self.policy, behaviours)
+                self._cloner = None
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        if (vec_env := as_vec_env(env)).num_envs != 1:
+            raise ValueError(f"OptionA3C takes one env, not {vec_env.num_envs}. To play several, pass n_workers.")
+        if vec_env is not vec_env.unwrapped:
+            raise ValueError(
+                f"Options read raw observations, so OptionA3C takes no {type(vec_env).__name__}. "
+                "Wrap the env itself, or scale observations for the networks with features=."
+            )
+        return vec_env
+
+    def _setup_model(self) -> None:
+        self._check_arguments()
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        env_id = "" if self.env is None else describe_env(self.env).get("id", "")
+        self.options = stored_options(self.options, env_id, self.action_space)
+        self.policy = self.policy_class(  # type: ignore[assignment]
+            self.observation_space, self.action_space, self.lr_schedule, self.options, self.features, **self.policy_kwargs
+        )
+        self._cloner = Cloner(self.policy) if self.policy.cloned else None
+        self._episode = Episode(self.policy.empty_memory(), set())
+        self._recent: deque[tuple[int, int, bool]] = deque(maxlen=_DECISIONS_PER_EPISODE * self._stats_window_size)
+        if self.n_workers > 1 and self.env is not None and self.num_timesteps == 0:
+            pickled_job(copy_builder(self.env), self.policy)
+
+    def _check_arguments(self) -> None:
+        for name in ("n_steps", "n_workers", "cloning_steps"):
+            if not isinstance(value := getattr(self, name), (int, np.integer)) or value < 1:
+                raise ValueError(f"{name} must be a whole number from 1, not {value!r}.")
+        for name, most in {"gamma": 1, "gae_lambda": 1, "vf_coef": math.inf, "max_grad_norm": math.inf}.items():
+            if not 0 <= getattr(self, name) <= most:
+                raise ValueError(f"{name} must be between 0 and {most}, not {getattr(self, name)!r}.")
+        for name, choices in {"discount": ("duration", "decision"), "controller_reward": get_args(RewardName)}.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+    ) -> tuple[int, BaseCallback]:
+        if reset_num_timesteps or self._last_obs is None:
+            self._episode = Episode(self.policy.empty_memory(), set())
+        if reset_num_timesteps:
+            self._recent.clear()
+        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        if self.num_timesteps == 0:  # An option that does not fit is found now, and not when it is first picked.
+            obs = row_of(self._last_obs, 0)
+            for index in np.flatnonzero(self.policy.allowed(obs)).tolist():
+                self.policy.act_as_given(index, obs)
+        return result
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 20,
+        tb_log_name: str = "OptionA3C",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3. Steps are the env's own, those of cloning included, and ``log_interval`` counts episodes."""
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
+        assert self.env is not None
+        env, on_step = self.env, partial(self._on_step, callback, log_interval)
+        with ExitStack() as stack:
+            workers = None
+            if self.n_workers > 1:
+                pickled_job(build_env := copy_builder(env), self.policy)
+                workers = stack.enter_context(closing(Workers(self.n_workers, build_env, self.policy)))
+            callback.on_training_start(locals(), globals())
+            goes_on = True
+            while goes_on and self.num_timesteps < total_timesteps:
+                callback.on_rollout_start()
+                self._is_in_callback = False
+                try:
+                    if workers is None or self._cloner is not None:
+                        goes_on = self._play_and_train(callback, on_step)
+                    else:
+                        goes_on = self._follow(workers, callback, on_step)
+                except Exception as error:
+                    if not self._is_in_callback or isinstance(error, WorkerError):
+                        report_env_crash(callback)
+                    raise
+        callback.on_training_end()
+        return self
+
+    def _settings(self) -> Settings:
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        if not math.isfinite(rate := self.lr_schedule(self._current_progress_remaining)):
+            raise NonFiniteError(f"The learning rate is {rate} after step {self.num_timesteps}. Correct its schedule.")
+        return Settings(*(rate if name == "learning_rate" else getattr(self, name) for name in Settings._fields))
+
+    def _play_and_train(self, callback: BaseCallback, on_step: Callable[[Step], bool]) -> bool:
+        assert self.env is not None
+
+        def remember(step: Step) -> bool:
+            self._last_obs, self._last_episode_starts = step.new_obs, step.dones
+            return on_step(step)
+
+        settings, cloner = self._settings(), self._cloner
+        player = Player(self.policy, self.env, self._episode, settings, remember, cloner and cloner.observe)
+        if (rollout := player.play(self._last_obs)) is None:
+            return False
+        self._end_rollout(callback, rollout.decisions)
+        if cloner is None:
+            losses = compute_gradient(self.policy.controller, rollout, settings)
+            apply_gradient(self.policy.controller, self.policy.optimizer, settings)
+            self._record_update(losses, settings)
+        else:
+            progress = cloner.n_steps / self.cloning_steps
+            self.logger.record("cloning/loss", cloner.fit(sum(each.length for each in rollout.decisions), progress))
+            self.logger.record("cloning/progress", min(progress, 1.0))
+            if progress >= 1:
+                self._cloner = None
+                if self.verbose >= 1:
+                    print(f"Cloned the options in {self._episode_num} episodes. Training the controller.")
+        return True
+
+    def _follow(self, workers: Workers, callback: BaseCallback, on_step: Callable[[Step], bool]) -> bool:
+        """Go through a worker's rollout as if it had been played here."""
+        assert self.env is not None
+        report = workers.next_report(settings := self._settings())
+        for step in report.steps:
+            if "episode" in step.infos[0]:
+                write_episode(self.env, step.infos[0]["episode"])
+            if not on_step(step):
+                return False
+        self._end_rollout(callback, report.decisions)
+        self._record_update(report.losses, settings)
+        return True
+
+    def _on_step(self, callback: BaseCallback, log_interval: int | None, step: Step) -> bool:
+        self._is_in_callback = True
+        self.num_timesteps += 1
+        self._update_info_buffer(step.infos, step.dones)
+        callback.update_locals(step._asdict())
+        goes_on = bool(callback.on_step())
+        if step.dones[0]:
+            self._episode_num += 1
+            if log_interval is not None and self._episode_num % log_interval == 0:
+                self.dump_logs()
+        self._is_in_callback = False
+        return goes_on
+
+    def _end_rollout(self, callback: BaseCallback, decisions: list[Decision]) -> None:
+        self._recent.extend((each.option, each.length, each.has_succeeded) for each in decisions)
+        self._is_in_callback = True
+        callback.on_rollout_end()
+
+    def _record_update(self, losses: dict[str, float], settings: Settings) -> None:
+        self._n_updates += 1
+        for name, value in losses.items():
+            self.logger.record_mean(f"train/{name}", value)
+        self.logger.record("train/learning_rate", settings.learning_rate)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def dump_logs(self) -> None:
+        """Write the statistics of the latest episodes and decisions."""
+        seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
+        if self.ep_info_buffer:
+            self.logger.record("rollout/ep_rew_mean", fmean(each["r"] for each in self.ep_info_buffer))
+            self.logger.record("rollout/ep_len_mean", fmean(each["l"] for each in self.ep_info_buffer))
+        if self.ep_success_buffer:
+            self.logger.record("rollout/success_rate", fmean(self.ep_success_buffer))
+        for index, name in enumerate(self.policy.names if self._recent else ()):
+            runs = [each for each in self._recent if each[0] == index]
+            record_named(self.logger, "options", name, "use", len(runs) / len(self._recent))
+            if runs:
+                record_named(self.logger, "options", name, "length", fmean(each[1] for each in runs))
+            if runs and self.policy.options[index].is_done is not None:
+                record_named(self.logger, "options", name, "success", fmean(each[2] for each in runs))
+        self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
+        self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
+        self.logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer"], []
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_cloner", "_episode", "_recent", "_is_in_callback"]
+
+    def _own_state(self) -> dict[str, Any]:
+        return {
+            "names": self.policy.names,
+            "cloned": self.policy.cloned,
+            "cloner": self._cloner and self._cloner.state_dict(),
+            "episode": dict(vars(self._episode)),
+            "recent": np.array(self._recent, int),
+        }
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        if (state["names"], state["cloned"]) != (self.policy.names, self.policy.cloned):
+            raise ValueError(f"The saved model has the options {state['names']}. Pass options= with those names and clones.")
+        self._cloner = state["cloner"] and Cloner(self.policy)
+        if self._cloner is not None:
+            self._cloner.load_state_dict(state["cloner"])
+        self._episode = Episode(**state["episode"])
+        self._recent = deque(map(tuple, state["recent"].tolist()), self._recent.maxlen)

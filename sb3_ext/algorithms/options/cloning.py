@@ -1,0 +1,83 @@
+"""Cloning options by DAgger (Ross et al., 2011): the students drive, and their teachers label the states that they reach."""
+
+import io
+import os
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.save_util import load_from_zip_file
+
+from sb3_ext.algorithms.options.models import read_model_file
+from sb3_ext.algorithms.options.policy import OptionPolicy
+
+_LEARNING_RATE, _BATCH_SIZE, _UPDATES_PER_STEP = 3e-3, 128, 1
+
+
+class Cloner:
+    """Keeps every labelled state until cloning is over."""
+
+    def __init__(self, policy: OptionPolicy) -> None:
+        assert policy.behaviours is not None
+        self._policy, self._network = policy, policy.behaviours
+        self._optimizer = th.optim.Adam(self._network.parameters(), _LEARNING_RATE)
+        self._features: list[np.ndarray] = []
+        self._labels: list[np.ndarray] = []
+
+    @property
+    def n_steps(self) -> int:
+        """How many states have been labelled."""
+        return len(self._features)
+
+    def observe(self, active: int, obs: Any) -> None:
+        """Ask the teacher of every cloned option that runs or could start here. The others' labels are NaN."""
+        policy, labels = self._policy, np.full(self._network.shape, np.nan, np.float32)
+        allowed = policy.allowed(obs)
+        for row, index in enumerate(policy.cloned):
+            if index == active or allowed[index]:
+                labels[row] = policy.scale_action(policy.act_as_given(index, obs)[0]).ravel()
+        self._features.append(policy.features(obs))
+        self._labels.append(labels)
+
+    def fit(self, n_new_steps: int, progress: float) -> float:
+        """Train on minibatches of all the states so far, and return their mean squared error."""
+        self._optimizer.param_groups[0]["lr"] = _LEARNING_RATE * max(1 - progress, 0.02)
+        features, labels = (th.from_numpy(np.array(each)) for each in (self._features, self._labels))
+        is_labelled, labels, losses = ~labels.isnan(), labels.nan_to_num(), []
+        for rows in th.from_numpy(np.random.randint(len(features), size=(n_new_steps * _UPDATES_PER_STEP, _BATCH_SIZE))):
+            errors, targets = self._network(features[rows]) - labels[rows], labels[rows]
+            # An action is clipped, so going past a label at the bound is no error. That spares the network the kink.
+            counts = is_labelled[rows] & ((targets.abs() < 1) | (errors * targets < 0))
+            self._optimizer.zero_grad()
+            (loss := (errors * counts).square().mean()).backward()
+            self._optimizer.step()
+            losses.append(loss.item())
+        return float(np.mean(losses))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The labelled states and the optimiser."""
+        return {"features": np.array(self._features), "labels": np.array(self._labels), "adam": self._optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self._features, self._labels = list(state["features"]), list(state["labels"])
+        self._optimizer.load_state_dict(state["adam"])
+
+
+def take_behaviours(policy: OptionPolicy, path: str | os.PathLike[str]) -> None:
+    """Give ``policy`` the finished clones of the model at ``path``."""
+    file = read_model_file(path, "The cloned behaviours")
+    names, state = [policy.names[index] for index in policy.cloned], file.manifest.get("state", {})
+    if file.manifest.get("algorithm") != "option_a3c" or not state["cloned"] or state["cloner"] is not None:
+        raise ValueError(
+            f"{file.name} holds no finished clones. Pass the zip of an OptionA3C that got past its cloning_steps."
+        )
+    cure = "Pass the options, the features and the behaviour_arch that it had, or leave out behaviours= to clone anew."
+    if (saved := [state["names"][index] for index in state["cloned"]]) != names:
+        raise ValueError(f"{file.name} holds the behaviours {saved}, but this model clones {names}. {cure}")
+    weights: Any = load_from_zip_file(io.BytesIO(file.content), load_data=False, device="cpu")[1]["policy"]
+    assert policy.behaviours is not None
+    try:
+        policy.behaviours.load_state_dict({k.partition(".")[2]: v for k, v in weights.items() if k.startswith("behaviours.")})
+    except RuntimeError as error:
+        raise ValueError(f"The behaviours in {file.name} have other sizes than this model's. {cure}") from error

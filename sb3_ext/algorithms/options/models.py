@@ -1,0 +1,61 @@
+"""SB3 models as the policies of options."""
+
+import io
+import os
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.preprocessing import get_obs_shape
+
+from sb3_ext.common.loading import NO_BUFFER, load
+from sb3_ext.common.model_file import ModelFile, model_preprocessing, save_model
+from sb3_ext.common.rng import borrowed_rng
+from sb3_ext.envs.preprocessing import normalize_with
+
+
+def stored_form(name: str, policy: Any) -> Any:
+    """A function as it is. A model, or a model's path, as the bytes of its zip, which then travel with the controller."""
+    if isinstance(policy, BaseAlgorithm):
+        save_model(policy, content := io.BytesIO())
+        return content.getvalue()
+    if isinstance(policy, (str, os.PathLike)):
+        return read_model_file(policy, f"The policy of option {name!r}").content
+    if not callable(policy) and not isinstance(policy, bytes):
+        raise TypeError(f"The policy of option {name!r} is no SB3 model. Pass a function that returns its action.")
+    return policy
+
+
+def read_model_file(path: str | os.PathLike[str], what: str) -> ModelFile:
+    """The zip at ``path``, or an error that says ``what`` needs it."""
+    try:
+        return ModelFile.read(path)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{what} should be in {path}, which is missing. Pass the path of a model's zip.") from None
+
+
+def load_quietly(content: bytes, action_space: spaces.Space, **kwargs: Any) -> Any:
+    """A model to play with. Loading it would otherwise seed the global generators."""
+    with borrowed_rng(0, action_space):
+        return load(io.BytesIO(content), device="cpu", custom_objects=NO_BUFFER, verbose=0, **kwargs)
+
+
+class ModelPolicy:
+    """Plays a saved model deterministically on raw observations, through its own statistics."""
+
+    def __init__(self, name: str, content: bytes, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self._model = model = load_quietly(content, action_space)
+        steps = model_preprocessing(model)
+        self._normalizer = steps.get("normalize")
+        fits = "transpose" in steps or get_obs_shape(model.observation_space) == get_obs_shape(observation_space)
+        if not fits or model.action_space != action_space or "frame_stack" in steps:
+            raise ValueError(
+                f"The model of option {name!r} maps {model.observation_space} to {model.action_space}, but the env has "
+                f"{observation_space} and {action_space}. Pass a function that adapts it."
+            )
+
+    def act(self, obs: Any, state: Any) -> tuple[np.ndarray, Any]:
+        """The action, and the model's own memory, which is ``None`` when the option starts."""
+        obs = obs if self._normalizer is None else normalize_with(self._normalizer, obs)
+        return self._model.predict(obs, state, deterministic=True)

@@ -1,0 +1,166 @@
+"""The hierarchy as one SB3 policy, from raw observations to primitive actions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_ext.algorithms.options.models import ModelPolicy
+from sb3_ext.algorithms.options.networks import Behaviours, Controller, Memory
+from sb3_ext.algorithms.options.sets import option_set
+from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.optim.shared_adam import SharedAdam
+
+_NONE = -1
+
+
+def row_of(batch: Any, index: int) -> Any:
+    """One observation of a batch."""
+    return {key: each[index] for key, each in batch.items()} if isinstance(batch, dict) else batch[index]
+
+
+class OptionPolicy(BasePolicy):
+    """``controller`` picks among ``options``, and ``behaviours`` acts for those that are cloned.
+
+    :param options: As ``sets.stored_options`` gives them.
+    :param features: From a raw observation to the vector that the networks read. By default it is flattened.
+    :param net_arch: The controller's layers before its LSTM.
+    :param behaviour_arch: The layers that the cloned options share.
+    """
+
+    optimizer: SharedAdam
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        options: str | Mapping[str, Any],
+        features: Callable[[Any], Any] | None = None,
+        net_arch: Sequence[int] = (64,),
+        lstm_hidden_size: int = 32,
+        behaviour_arch: Sequence[int] = (128, 128),
+    ) -> None:
+        super().__init__(observation_space, action_space)
+        self._arguments: dict[str, Any] = {"options": options, "features": features, "net_arch": net_arch}
+        self._arguments |= {"lstm_hidden_size": lstm_hidden_size, "behaviour_arch": behaviour_arch}
+        named, own_features = option_set(options, observation_space, action_space)
+        self.names, self.options = list(named), list(named.values())
+        self._features: Callable[[Any], Any] = features or own_features or partial(spaces.flatten, observation_space)
+        self._models = {
+            index: ModelPolicy(name, option.policy, observation_space, action_space)
+            for index, (name, option) in enumerate(named.items())
+            if isinstance(option.policy, bytes)
+        }
+        self.cloned = [index for index, option in enumerate(self.options) if option.clone]
+        if self.cloned and not isinstance(action_space, spaces.Box):
+            raise ValueError(f"Only continuous actions can be cloned, but the env has {action_space}. Pass clone=False.")
+        n_features = np.size(self._features(_example_of(observation_space)))
+        self.controller = Controller(n_features, len(named), net_arch, lstm_hidden_size)
+        self.behaviours = (
+            Behaviours(n_features, len(self.cloned), spaces.flatdim(action_space), behaviour_arch) if self.cloned else None
+        )
+        self.optimizer = SharedAdam(self.controller.parameters(), lr_schedule(1))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        spaces_ = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return {**spaces_, "lr_schedule": self._dummy_schedule, **self._arguments}
+
+    def features(self, obs: Any) -> np.ndarray:
+        """What the networks read of one observation."""
+        features = np.array(self._features(obs), np.float32).ravel()
+        if not np.isfinite(features).all():
+            raise NonFiniteError(
+                "An observation or its features are not finite (NaN or infinity). Look for the cause in the env."
+            )
+        return features
+
+    def allowed(self, obs: Any) -> np.ndarray:
+        """Which options can start at ``obs``."""
+        return np.array([option.can_start is None or bool(option.can_start(obs)) for option in self.options])
+
+    def empty_memory(self) -> Memory:
+        """The controller's memory when an episode starts."""
+        return th.zeros(1, self.controller.lstm.hidden_size), th.zeros(1, self.controller.lstm.hidden_size)
+
+    @th.no_grad()
+    def decide(self, features: np.ndarray, allowed: np.ndarray, memory: Memory, deterministic: bool) -> tuple[int, Memory]:
+        """The index of the next option, and the new memory."""
+        if not allowed.any():
+            raise ValueError("No option can start at this observation. Leave one of them without can_start.")
+        logits, _, memory = self.controller(th.from_numpy(features[None]), th.from_numpy(allowed[None]), memory)
+        noise = 0 if deterministic else np.random.gumbel(size=len(allowed))
+        return int((logits[0].numpy() + noise).argmax()), memory
+
+    def act(self, index: int, obs: Any, state: Any = None) -> tuple[np.ndarray, Any]:
+        """An option's action, and the memory of its policy if that has any."""
+        if index not in self.cloned:
+            return self.act_as_given(index, obs, state)
+        assert self.behaviours is not None
+        with th.no_grad():
+            action = self.behaviours(th.from_numpy(self.features(obs)))[self.cloned.index(index)].numpy()
+        return self._checked(index, self.unscale_action(action.reshape(self.action_space.shape or ()))), None
+
+    def act_as_given(self, index: int, obs: Any, state: Any = None) -> tuple[np.ndarray, Any]:
+        """The same from the policy that the option was given, which for a cloned one is its teacher."""
+        model = self._models.get(index)
+        action, state = (self.options[index].policy(obs), None) if model is None else model.act(obs, state)
+        return self._checked(index, action), state
+
+    def _checked(self, index: int, given: Any) -> np.ndarray:
+        space, action = self.action_space, np.asarray(given)
+        if action.shape == space.shape and action.dtype.kind in "biuf":
+            cast = (action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action).astype(space.dtype)
+            if np.isfinite(cast).all() if isinstance(space, spaces.Box) else (cast == action).all() and space.contains(cast):
+                return cast
+        raise ValueError(f"Option {self.names[index]!r} gave the action {given!r}. Make it return one that fits {space}.")
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """Primitive actions for raw observations. Pass the returned state to the next call.
+
+        For each env, the state holds the LSTM's hidden state and cell, ``(1, n_envs, size)``, then the index of the active
+        option, the steps that it has taken, and its policy's own memory, each ``(n_envs,)``.
+        """
+        is_batch = self.is_vectorized_observation(observation)
+        n_envs = len(next(iter(observation.values())) if isinstance(observation, dict) else observation) if is_batch else 1
+        if state is None:
+            zeros = np.zeros((1, n_envs, self.controller.lstm.hidden_size), np.float32)
+            state = zeros, zeros, np.full(n_envs, _NONE), np.zeros(n_envs, int), np.full(n_envs, None)
+        if len(state[2]) != n_envs:
+            raise ValueError(f"The state is of {len(state[2])} envs, but there are {n_envs} observations. Pass state=None.")
+        hidden, cell, active, n_steps, inner = state = tuple(each.copy() for each in state)
+        if episode_start is not None:
+            starts = np.asarray(episode_start, bool).reshape(n_envs)
+            hidden[:, starts], cell[:, starts], active[starts] = 0, 0, _NONE
+        actions = []
+        for env in range(n_envs):
+            obs = row_of(observation, env) if is_batch else observation
+            if active[env] == _NONE or self.options[active[env]].has_ended(obs, n_steps[env]):
+                memory = th.from_numpy(hidden[:, env]), th.from_numpy(cell[:, env])
+                active[env], memory = self.decide(self.features(obs), self.allowed(obs), memory, deterministic)
+                hidden[:, env], cell[:, env], n_steps[env], inner[env] = memory[0].numpy(), memory[1].numpy(), 0, None
+            action, inner[env] = self.act(int(active[env]), obs, inner[env])
+            n_steps[env] += 1
+            actions.append(action)
+        return np.stack(actions) if is_batch else actions[0], state
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
+        raise NotImplementedError("An action depends on the active option. Call predict, and pass its state along.")
+
+
+def _example_of(space: spaces.Space) -> Any:
+    """An observation, drawn without moving the space's generator."""
+    (copy := deepcopy(space)).seed(0)
+    return copy.sample()

@@ -1,0 +1,192 @@
+"""A3C's processes. They step shared weights without a lock, and report each rollout to the parent.
+
+A worker is never more than one rollout ahead of the parent, so workers wait while a callback takes long. The parent's
+policy is a copy that changes only between callbacks, and so whatever they save or evaluate holds still.
+"""
+
+import faulthandler
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import connection, parent_process, resource_tracker
+from typing import Any, NamedTuple, NoReturn
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+import torch as th
+from stable_baselines3.common.utils import set_random_seed
+
+from sb3_ext.algorithms.options.player import Decision, Episode, Player, Settings, Step
+from sb3_ext.algorithms.options.policy import OptionPolicy
+from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
+from sb3_ext.envs.lean_vec_env import LeanDummyVecEnv
+from sb3_ext.envs.watched_vec_env import WorkerError
+from sb3_ext.optim.shared_adam import SharedAdam
+
+# A terminal or a scheduler sends these to a whole job. The parent answers them, and needs its workers until it has saved.
+_PARENTS_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+_MOST_COPY_ATTEMPTS = 1000
+
+
+class Report(NamedTuple):
+    """A rollout that has been played and learned from."""
+
+    steps: list[Step]
+    decisions: list[Decision]
+    losses: dict[str, float]
+
+
+def pickled_job(build_env: Callable[[], gym.Env], policy: OptionPolicy) -> bytes:
+    """All that a worker needs to build its env and its policy."""
+    parts = {"env factory": build_env, "policy's options or features": (type(policy), policy._get_constructor_parameters())}
+    for name, part in parts.items():
+        try:
+            cloudpickle.dumps(part)
+        except Exception as error:  # Each object refuses in a way of its own.
+            raise TypeError(
+                f"The {name} cannot be pickled for the workers ({error}). Make locks, files and simulators inside the "
+                "function instead of capturing them, or pass n_workers=1."
+            ) from error
+    weights = {name: tensor.numpy() for name, tensor in policy.state_dict().items()}
+    return cloudpickle.dumps((*parts.values(), weights))
+
+
+def _serve(pipe: connection.Connection, shared: SharedAdam, writes: th.Tensor, seed: int) -> None:
+    build_env, (policy_class, arguments), weights = cloudpickle.loads(pipe.recv_bytes())
+    policy, env = policy_class(**arguments), LeanDummyVecEnv([build_env])
+    policy.load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})
+    set_random_seed(seed)
+    env.seed(seed)
+    obs, episode = env.reset(), Episode(policy.empty_memory(), set())
+    steps: list[Step] = []
+
+    def keep(step: Step) -> bool:
+        steps.append(step)
+        return True
+
+    while True:
+        settings = pipe.recv()
+        with th.no_grad():
+            for own, source in zip(policy.controller.parameters(), shared.parameters(), strict=True):
+                own.copy_(source)
+        steps.clear()
+        rollout = Player(policy, env, episode, settings, keep).play(obs)
+        assert rollout is not None
+        obs, losses = steps[-1].new_obs, compute_gradient(policy.controller, rollout, settings)
+        writes += 1  # Odd while the shared tensors are half written.
+        apply_gradient(policy.controller, shared, settings)
+        writes += 1
+        pipe.send(Report(steps, rollout.decisions, losses))
+
+
+def _exit_with_parent() -> None:
+    parent = parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _work(pipe: connection.Connection, *args: Any) -> None:
+    for number in _PARENTS_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    faulthandler.enable(2)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    th.set_num_threads(1)
+    try:
+        _serve(pipe, *args)
+    except Exception:
+        with suppress(OSError):
+            pipe.send(traceback.format_exc())
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A new process inherits the mask, which covers the seconds in which it imports and cannot yet ignore them."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting it would lift the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Workers:
+    """They start at the first call of ``next_report``, from the policy as it is then. ``close`` ends them."""
+
+    def __init__(self, n_workers: int, build_env: Callable[[], gym.Env], policy: OptionPolicy) -> None:
+        self._n_workers, self._build_env, self._policy = n_workers, build_env, policy
+        self._processes: dict[Any, Any] = {}  # By their pipes, with the one that has waited longest first.
+
+    def _start(self, settings: Settings) -> None:
+        context, job = th.multiprocessing.get_context("spawn"), pickled_job(self._build_env, self._policy)
+        self._shared, self._writes = (
+            self._policy.optimizer.shared_copy(),
+            th.zeros(self._n_workers, dtype=th.long).share_memory_(),
+        )
+        first_seed = int(np.random.randint(2**31))
+        for rank in range(self._n_workers):
+            pipe, far_end = context.Pipe()
+            arguments = far_end, self._shared, self._writes[rank], first_seed + rank
+            process = context.Process(target=_work, args=arguments, name=f"worker {rank}", daemon=True)
+            with _signals_held(), far_end:
+                process.start()
+                self._processes[pipe] = process
+        # Not among the arguments, since start() waits for ever on a large one if the process has died.
+        for pipe in self._processes:
+            with suppress(OSError):  # Reading from it will say why.
+                pipe.send_bytes(job)
+                pipe.send(settings)
+
+    def next_report(self, settings: Settings) -> Report:
+        """Wait for a rollout, set its worker going again, and bring the parent's policy up to date."""
+        if not self._processes:
+            self._start(settings)
+        ready = connection.wait(list(self._processes))
+        pipe = next(each for each in self._processes if each in ready)
+        self._processes[pipe] = process = self._processes.pop(pipe)
+        try:
+            report = pipe.recv()
+        except (EOFError, OSError):
+            self._raise_for_death(process)
+        if isinstance(report, str):
+            raise WorkerError(f"A3C's {process.name} failed:\n\n{report}")
+        with suppress(OSError):
+            pipe.send(settings)
+        self._copy_to_parent()
+        return report
+
+    def _raise_for_death(self, process: Any) -> NoReturn:
+        process.join(1)
+        raise WorkerError(
+            f"A3C's {process.name} has died with exit code {process.exitcode}. A negative code is a signal, such as -11 for a "
+            "crash in native code, or -9 when memory ran out. If it died on starting, put the training in your script under "
+            "`if __name__ == '__main__':`."
+        ) from None
+
+    def _copy_to_parent(self) -> None:
+        """Copy again until no step overlapped the copy. Workers never wait for it."""
+        for _ in range(_MOST_COPY_ATTEMPTS):
+            if not ((before := self._writes.clone()) % 2).any():
+                copies = [tensor.clone() for tensor in self._shared.tensors()]
+                if before.equal(self._writes):
+                    for own, copy in zip(self._policy.optimizer.tensors(), copies, strict=True):
+                        own.copy_(copy)
+                    return
+            time.sleep(0.0005)
+        # A worker has died in mid-step, which its pipe will tell. The last whole copy stays.
+
+    def close(self) -> None:
+        """End every process. Their rollouts under way are dropped."""
+        for pipe, process in self._processes.items():
+            process.kill()
+            process.join()
+            pipe.close()
+        self._processes.clear()

@@ -1,0 +1,15 @@
+# Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
+
+# For Discrete actions, each of which is then an option of one step; not tuned.
+default:
+  n_timesteps: 1e5
+
+# 600 episodes, of which the first 100 clone the behaviours.
+FetchPickAndPlace-v4: &fetch
+  n_timesteps: 3e4
+  controller_reward: dense
+  gamma: 0.98
+  learning_rate: lin_3e-3
+
+FetchPickAndPlaceRotated-v0:
+  <<: *fetch
