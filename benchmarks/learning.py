@@ -109,7 +109,7 @@ def options_on_fetch(lab: Lab) -> None:
     start, rotated = partial(lab.start, "option_a3c", n_episodes=200), "FetchPickAndPlaceRotated-v0"
     started = {
         "Stock": start("FetchPickAndPlace-v4"),
-        "Stock, sparse reward": start("FetchPickAndPlace-v4", "-n", 40_000, "-params", "controller_reward:sparse"),
+        "Stock, sparse reward": start("FetchPickAndPlace-v4", "-params", "controller_reward:sparse"),
         "Rotated block": start(rotated),
         "Rotated block, yaw control off": start(rotated, "-params", "env_kwargs:dict(yaw_control=False)", seeds=(1,)),
     }

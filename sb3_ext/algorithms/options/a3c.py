@@ -206,7 +206,7 @@ class OptionA3C(Algorithm):
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         if not math.isfinite(rate := self.lr_schedule(self._current_progress_remaining)):
             raise NonFiniteError(f"The learning rate is {rate} after step {self.num_timesteps}. Correct its schedule.")
-        return Settings(*(rate if name == "learning_rate" else getattr(self, name) for name in Settings._fields))
+        return Settings._make(getattr(self, name) for name in Settings._fields)._replace(learning_rate=rate)
 
     def _play_and_train(self, callback: BaseCallback, on_step: Callable[[Step], bool]) -> bool:
         assert self.env is not None
@@ -216,7 +216,7 @@ class OptionA3C(Algorithm):
             return on_step(step)
 
         settings, cloner = self._settings(), self._cloner
-        player = Player(self.policy, self.env, self._episode, settings, remember, cloner and cloner.observe)
+        player = Player(self.policy, self.env, self._episode, settings, remember, None if cloner is None else cloner.observe)
         if (rollout := player.play(self._last_obs)) is None:
             return False
         self._end_rollout(callback, rollout.decisions)

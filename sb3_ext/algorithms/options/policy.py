@@ -61,7 +61,7 @@ class OptionPolicy(BasePolicy):
         self.cloned = [index for index, option in enumerate(self.options) if option.clone]
         if self.cloned and not isinstance(action_space, spaces.Box):
             raise ValueError(f"Only continuous actions can be cloned, but the env has {action_space}. Pass clone=False.")
-        n_features = np.size(self._features(_example_of(observation_space)))
+        n_features = np.asarray(self._features(_example_of(observation_space))).size
         self.controller = Controller(n_features, len(named), net_arch, lstm_hidden_size)
         self.behaviours = (
             Behaviours(n_features, len(self.cloned), spaces.flatdim(action_space), behaviour_arch) if self.cloned else None
