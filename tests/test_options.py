@@ -1,6 +1,8 @@
 """OptionA3C's controller and options, in one process. `test_workers.py` has A3C proper, and `test_fetch.py` the Fetch kit."""
 
 import json
+import pickle
+import threading
 import zipfile
 from copy import deepcopy
 
@@ -20,7 +22,10 @@ from sb3_ext.functional.semi_markov import advantages_of
 from sb3_ext.optim.shared_adam import SharedAdam
 from tests.envs import Clock, Fragile, NoiseEnv, box, clock_options
 from tests.helpers import OnStep, Rows, assert_same, weights
+from tests.test_cli import train
 from tests.test_resume import assert_resumes_exactly
+
+pytestmark = pytest.mark.filterwarnings("ignore:These steps all go into cloning")
 
 
 def small(env=None, **kwargs):
@@ -161,11 +166,42 @@ def test_it_learns_from_its_defaults_a_task_that_needs_memory():
 
 
 def test_each_options_use_length_and_success_are_logged():
-    log = Rows(model := scripted(small(Clock(9)), "three", "even", "even", "three", "even", "even", "even", "even", "even"))
-    model.learn(18, log_interval=2)
+    log = Rows(
+        model := scripted(
+            small(Clock(9)),
+            "three",
+            "even",
+            "even",
+            "three",
+        )
+    )
+    model.learn(9, log_interval=1)
     logged = {key.removeprefix("options/"): value for key, value in log.rows[0].items() if key.startswith("options/")}
     expected = {"three/use": 0.5, "three/length": 3, "even/use": 0.5, "even/length": 1.5, "even/success": 1, "late/use": 0}
     assert logged == expected
+
+
+def test_a_config_names_options_by_dotted_paths_and_zips(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    PPO("MlpPolicy", "Pendulum-v1").save("swing.zip")
+    options = "options:{swing: {policy: swing.zip, is_done: numpy.any}, rest: {policy: tests.test_options.rest, max_steps: 3}}"
+    policy = load(
+        train("--algo option_a3c --env Pendulum-v1 -n 9 --eval-freq -1 -params", options, "features:numpy.sign")
+        / "Pendulum-v1"
+    ).policy
+    assert (policy.options[0].is_done, policy.options[1].policy, policy.features([3, -2, 0]).tolist()) == (
+        np.any,
+        rest,
+        [1, -1, 0],
+    )
+
+
+def rest(_):
+    return [0.0]
+
+
+def test_an_env_that_workers_could_copy_can_still_be_pickled():
+    assert pickle.loads(pickle.dumps(make_vec_env("CartPole-v1"))).num_envs == 1
 
 
 def test_shared_adam_with_one_worker_is_torchs_adam():
@@ -241,7 +277,12 @@ def test_a_crash_leaves_a_checkpoint_and_a_nan_does_not_reach_the_weights(tmp_pa
         assert np.isfinite(weights(model)).all()
 
 
-@pytest.mark.parametrize("cls", [PPO, RecurrentPPO])
+class Halved(PPO):
+    def predict(self, *args, **kwargs):
+        return super().predict(*args, **kwargs)[0] / 2, None
+
+
+@pytest.mark.parametrize("cls", [PPO, RecurrentPPO, Halved])
 def test_a_model_is_an_option_with_its_statistics_and_memory_and_travels_in_the_zip(cls, tmp_path):
     env = make_vec_env(Clock, normalize=True)
     inner = cls(next(iter(cls.policy_aliases)), env, n_steps=8, batch_size=8, n_epochs=1, seed=0).learn(8)
@@ -264,11 +305,19 @@ def test_behaviours_are_taken_from_a_file_whole_or_not_at_all(tmp_path):
     model = cloned(behaviours=path, seed=1).learn(12)
     assert_same(model.policy.behaviours.state_dict(), donor.policy.behaviours.state_dict())
     assert model._n_updates == 1 and evaluate(model, Clock, 1).mean_reward == 5
+    (copy := cloned()).set_parameters(path)
+    for each in (copy, load(tmp_path / "early", Clock(12), behaviours=path)):
+        assert_same(each.learn(12).policy.behaviours.state_dict(), donor.policy.behaviours.state_dict())
+    with pytest.raises(ValueError, match=r"features function cannot be found"):
+        load(path, custom_objects={"features": None})
+    with pytest.warns(UserWarning, match="the controller learns nothing"):
+        cloned().learn(36)
     with pytest.raises(FileNotFoundError, match=r"cloned behaviours should be in .*absent"):
         cloned(behaviours=tmp_path / "absent")
     for arguments, message in [
         ({"behaviours": tmp_path / "early"}, "no finished clones"),
         ({"options": clock_options()}, r"holds the behaviours \['copy'\], but this model clones \[\]"),
+        ({"features": None}, "other observations or features"),
         ({"policy_kwargs": {"behaviour_arch": [8]}}, "other sizes"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -292,6 +341,10 @@ def test_behaviours_are_taken_from_a_file_whole_or_not_at_all(tmp_path):
         (lambda: {"env": make_vec_env(Clock, 2)}, "pass n_workers"),
         (lambda: {"env": make_vec_env(Clock, normalize=True)}, "raw observations.*features="),
         (lambda: {"env": NoiseEnv(), "controller_reward": "sparse"}, r"needs info\['is_success'\]"),
+        (lambda: {"options": {"a": Option(len, threading.Lock().locked)}}, "Option 'a' cannot be pickled for saving"),
+        (lambda: {"options": {"a": Option(small().predict)}}, "a whole SB3 model"),
+        (lambda: {"env": "Blackjack-v1", "options": None}, "FlattenObservation"),
+        (lambda: {"policy_kwargs": {"net_arch": {"pi": [4]}}}, "one list of widths"),
         (lambda: {"n_workers": 0}, "n_workers must be a whole number"),
         (lambda: {"discount": "step"}, "discount must be one of"),
         (lambda: {"device": "cuda"}, "Pass device='cpu'"),

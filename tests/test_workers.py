@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 import pytest
 
-from sb3_ext import CheckpointCallback, load, make_vec_env, resume
+from sb3_ext import CheckpointCallback, EpisodeStatsCallback, EvalCallback, load, make_vec_env, resume
 from tests.envs import Clock, Fragile
-from tests.helpers import OnStep, log_rows, weights
+from tests.helpers import OnStep, Rows, log_rows, weights
 from tests.test_options import cloned, small
 
 
@@ -48,6 +48,33 @@ def test_two_workers_train_shared_weights_while_callbacks_logs_and_checkpoints_s
     resumed = resume(tmp_path / "rl_model_480_steps", env(), [CheckpointCallback(120, tmp_path), stop])
     assert resumed._n_updates == 38 and len(log_rows(tmp_path / "0.monitor.csv")) == 504 // 12
     assert min(state["step"] for state in resumed.policy.optimizer.state.values()) > min(counts)
+
+
+class Chores(Clock):
+    """It pays for the option "three" alone, and has a subprocess until it is closed."""
+
+    def __init__(self):
+        super().__init__(12)
+        self.helper = subprocess.Popen(["sleep", "60"])
+
+    def step(self, action):
+        obs, _, *ends, _ = super().step(action)
+        return obs, float(action[0] == 1), *ends, {"t": self.t, "helper": self.helper.pid}
+
+    def close(self):
+        self.helper.terminate()
+        self.helper.wait()
+
+
+def test_workers_learn_until_the_total_and_close_their_envs():
+    model, helpers = small(Chores, n_workers=2, n_steps=3, gamma=0.5, learning_rate=0.01, stats_window_size=10), set()
+    log, evaluation = Rows(model), EvalCallback(Clock, n_eval_episodes=1, eval_freq=500, verbose=0)
+    note = OnStep(lambda callback: helpers.add(callback.locals["infos"][0]["helper"]))
+    model.learn(1500, [evaluation, EpisodeStatsCallback(step_keys="t"), note], log_interval=1).env.close()
+    assert 1500 <= model.num_timesteps < 1512 and evaluation.n_calls == model.num_timesteps
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 10  # As workers played it. At random it is 4.5.
+    assert {row["rollout/t/mean"] for row in log.rows if "rollout/t/mean" in row} == {6.5}
+    assert helpers and not any(map(psutil.pid_exists, helpers))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +118,7 @@ def test_no_process_outlives_ctrl_c_or_the_death_of_the_parent(number, tmp_path)
 
 def test_an_env_that_workers_cannot_build_is_refused_at_once():
     lock = threading.Lock()
-    with pytest.raises(TypeError, match=r"env factory cannot be pickled.*n_workers=1"):
+    with pytest.raises(TypeError, match=r"env factory cannot be pickled.*n_workers above 1"):
         small(lambda: Clock(fault=lock.locked), n_workers=2)
     with pytest.raises(ValueError, match="cannot copy a live env"):
         small(Clock(), n_workers=2)

@@ -29,7 +29,7 @@ class Option:
 
     def __post_init__(self) -> None:
         if not (
-            callable(self.policy) or hasattr(self.policy, "predict") or isinstance(self.policy, (str, os.PathLike, bytes))
+            callable(self.policy) or hasattr(self.policy, "predict") or isinstance(self.policy, (str, os.PathLike, tuple))
         ):
             raise TypeError(f"An option's policy must be a function, an SB3 model or a zip's path, not {self.policy!r}.")
         for name in ("is_done", "can_start"):

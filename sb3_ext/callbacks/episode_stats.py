@@ -93,8 +93,9 @@ class EpisodeStatsCallback(BaseCallback):
                 f"{type(self.model).__name__} does not show its callbacks the infos. Remove EpisodeStatsCallback."
             )
         infos, ended = self.locals["infos"], self.locals["dones"].nonzero()[0].tolist()
+        first = self.locals.get("worker", 0)  # A3C's workers take turns as the only env.
         for key in self._step_keys:
-            for env, info in enumerate(infos):
+            for env, info in enumerate(infos, first):
                 if key in info:
                     total, count = self._running.get((env, key), (0.0, 0))
                     self._running[env, key] = total + float(info[key]), count + 1
@@ -102,7 +103,7 @@ class EpisodeStatsCallback(BaseCallback):
             for key in self._keys:
                 self._summaries[key].add(episode_value(infos[env], key))
             for key in self._step_keys:
-                total, count = self._running.pop((env, key), (0.0, 0))
+                total, count = self._running.pop((first + env, key), (0.0, 0))
                 self._summaries[key].add(total / count if count else None)
         # Off-policy algorithms write their logs as an episode ends, before the rollout does.
         if ended and hasattr(self.model, "replay_buffer"):

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 from gymnasium import spaces
@@ -22,7 +23,8 @@ from sb3_ext.envs.pettingzoo_env import PettingZooEnv
 from sb3_ext.envs.recorder import EpisodeRecorder
 from sb3_ext.envs.watched_vec_env import WatchedSubprocVecEnv
 
-_BUILD_COPY = "_build_copy"
+# Beside the VecEnvs and not in them, where a closure would keep them from being pickled.
+_COPY_BUILDERS: WeakKeyDictionary[VecEnv, Callable[[], gym.Env]] = WeakKeyDictionary()
 
 
 def make_vec_env(
@@ -70,7 +72,7 @@ def make_vec_env(
 
     env = vec_env_class([partial(build, start_index + index) for index in range(n_envs)], **(vec_env_kwargs or {}))
     env.seed(seed)
-    vars(env)[_BUILD_COPY] = partial(build, start_index, monitor_dir=None)
+    _COPY_BUILDERS[env] = partial(build, start_index, monitor_dir=None)
     if isinstance(normalize, Mapping):
         return normalized(env, **normalize)
     return normalized(env) if normalize else env
@@ -78,9 +80,9 @@ def make_vec_env(
 
 def copy_builder(env: VecEnv) -> Callable[[], gym.Env]:
     """A function that builds one more of the envs inside ``env``, without a Monitor file."""
-    if _BUILD_COPY not in vars(env.unwrapped):
+    if env.unwrapped not in _COPY_BUILDERS:
         raise ValueError("Workers cannot copy a live env. Pass an id, a function, or a result of sb3_ext.make_vec_env.")
-    return vars(env.unwrapped)[_BUILD_COPY]
+    return _COPY_BUILDERS[env.unwrapped]
 
 
 def normalized(env: VecEnv, **kwargs: Any) -> VecEnv:

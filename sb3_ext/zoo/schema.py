@@ -76,6 +76,10 @@ def interpret(key: str, value: Any, annotation: Any) -> Any:
         return _imports(value)
     if key == "policy":
         return Import(value) if _DOTTED_PATH.fullmatch(_expect(value, str, "a policy's name or dotted path")) else value
+    if key == "features" and value is not None:
+        return _function(value)
+    if key == "options" and isinstance(value, dict):
+        return {name: _option(_mapping(entry)) for name, entry in value.items()}
     if key == "agents" and value is not None:
         return parse_agents(_mapping(value))
     result = _convert(value, annotation)
@@ -86,6 +90,17 @@ def interpret(key: str, value: Any, annotation: Any) -> Any:
     if isinstance(number, (int, float)) and not low <= number <= high:
         raise ValueError(f"must be {f'at least {low}' if high == math.inf else f'between {low} and {high}'}, not {value!r}.")
     return result
+
+
+def _function(value: Any) -> Import:
+    if not isinstance(value, str) or not _DOTTED_PATH.fullmatch(value):
+        raise ValueError(f"must name each function by its dotted path, not as {value!r}.")
+    return Import(value)
+
+
+def _option(entry: dict[str, Any]) -> dict[str, Any]:
+    functions = {"is_done", "can_start"} | (set() if str(entry.get("policy")).endswith(".zip") else {"policy"})
+    return {key: _function(value) if key in functions and value is not None else value for key, value in entry.items()}
 
 
 def _normalizer_settings(settings: dict[str, Any]) -> dict[str, Any]:

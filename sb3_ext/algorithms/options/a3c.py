@@ -3,10 +3,10 @@
 import math
 import os
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from functools import partial
 from statistics import fmean
 from typing import Any, ClassVar, Literal, Self, get_args
 
@@ -18,17 +18,18 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.algorithms.options.cloning import Cloner, take_behaviours
+from sb3_ext.algorithms.options.cloning import Cloner, holds_finished_clones, take_behaviours
 from sb3_ext.algorithms.options.player import Decision, Episode, Player, RewardName, Settings, Step
 from sb3_ext.algorithms.options.policy import OptionPolicy, row_of
-from sb3_ext.algorithms.options.sets import stored_options
+from sb3_ext.algorithms.options.sets import check_picklable, stored_options
 from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
-from sb3_ext.algorithms.options.workers import Workers, pickled_job
+from sb3_ext.algorithms.options.workers import Workers
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.options import Option
 from sb3_ext.common.algorithm import Algorithm
 from sb3_ext.common.callback_tree import report_env_crash
 from sb3_ext.common.log_keys import record_named
+from sb3_ext.common.model_file import ModelFile
 from sb3_ext.envs.factory import as_vec_env, copy_builder
 from sb3_ext.envs.monitor import write_episode
 from sb3_ext.envs.restoring import describe_env
@@ -61,6 +62,7 @@ class OptionA3C(Algorithm):
     _option_names: ClassVar[tuple[str, ...]] = ("n_workers", "discount", "controller_reward", "cloning_steps")
     policy: OptionPolicy
     _cloner: Cloner | None
+    _is_in_callback = False
 
     def __init__(
         self,
@@ -127,6 +129,8 @@ class OptionA3C(Algorithm):
 
     def _setup_model(self) -> None:
         self._check_arguments()
+        if isinstance(self.observation_space, spaces.Tuple):
+            raise ValueError("Tuple observations are not supported. Wrap the env in gymnasium.wrappers.FlattenObservation.")
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
         env_id = "" if self.env is None else describe_env(self.env).get("id", "")
@@ -137,8 +141,16 @@ class OptionA3C(Algorithm):
         self._cloner = Cloner(self.policy) if self.policy.cloned else None
         self._episode = Episode(self.policy.empty_memory(), set())
         self._recent: deque[tuple[int, int, bool]] = deque(maxlen=_DECISIONS_PER_EPISODE * self._stats_window_size)
+        check_picklable(self.features, "features")
+        for name, option in zip(self.policy.names, self.policy.options, strict=True):
+            check_picklable(option, f"Option {name!r}")
         if self.n_workers > 1 and self.env is not None and self.num_timesteps == 0:
-            pickled_job(copy_builder(self.env), self.policy)
+            self._env_factory()
+
+    def _env_factory(self) -> Callable[[], Any]:
+        assert self.env is not None
+        check_picklable(build := copy_builder(self.env), "The env factory", "n_workers above 1")
+        return build
 
     def _check_arguments(self) -> None:
         for name in ("n_steps", "n_workers", "cloning_steps"):
@@ -147,6 +159,8 @@ class OptionA3C(Algorithm):
         for name, most in {"gamma": 1, "gae_lambda": 1, "vf_coef": math.inf, "max_grad_norm": math.inf}.items():
             if not 0 <= getattr(self, name) <= most:
                 raise ValueError(f"{name} must be between 0 and {most}, not {getattr(self, name)!r}.")
+        if not math.isfinite(self.ent_coef):
+            raise ValueError(f"ent_coef must be a finite number, not {self.ent_coef}.")
         for name, choices in {"discount": ("duration", "decision"), "controller_reward": get_args(RewardName)}.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
@@ -163,6 +177,10 @@ class OptionA3C(Algorithm):
             obs = row_of(self._last_obs, 0)
             for index in np.flatnonzero(self.policy.allowed(obs)).tolist():
                 self.policy.act_as_given(index, obs)
+        if self._cloner is not None and self.cloning_steps - self._cloner.n_steps >= total_timesteps:
+            warnings.warn(
+                "These steps all go into cloning, so the controller learns nothing. See cloning_steps.", stacklevel=3
+            )
         return result
 
     def learn(
@@ -178,29 +196,33 @@ class OptionA3C(Algorithm):
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
-        assert self.env is not None
-        env, on_step = self.env, partial(self._on_step, callback, log_interval)
+        env = self.env
         with ExitStack() as stack:
             workers = None
             if self.n_workers > 1:
-                pickled_job(build_env := copy_builder(env), self.policy)
-                workers = stack.enter_context(closing(Workers(self.n_workers, build_env, self.policy)))
+                workers = stack.enter_context(closing(Workers(self.n_workers, self._env_factory(), self.policy)))
             callback.on_training_start(locals(), globals())
-            goes_on = True
-            while goes_on and self.num_timesteps < total_timesteps:
+            while self.num_timesteps < total_timesteps:
                 callback.on_rollout_start()
-                self._is_in_callback = False
-                try:
-                    if workers is None or self._cloner is not None:
-                        goes_on = self._play_and_train(callback, on_step)
-                    else:
-                        goes_on = self._follow(workers, callback, on_step)
-                except Exception as error:
-                    if not self._is_in_callback or isinstance(error, WorkerError):
-                        report_env_crash(callback)
-                    raise
+                episodes_before = self._episode_num
+                if not self._take_rollout(callback, workers):
+                    break
+                if log_interval and self._episode_num > episodes_before and self._episode_num % log_interval == 0:
+                    self.dump_logs()
         callback.on_training_end()
         return self
+
+    def _take_rollout(self, callback: BaseCallback, workers: Workers | None) -> bool:
+        """One rollout and its update. False if a callback stopped it."""
+        self._is_in_callback = False
+        try:
+            if workers is None or self._cloner is not None:
+                return self._play_and_train(callback)
+            return self._follow(workers, callback)
+        except Exception as error:
+            if not self._is_in_callback or isinstance(error, WorkerError):
+                report_env_crash(callback)
+            raise
 
     def _settings(self) -> Settings:
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
@@ -208,12 +230,12 @@ class OptionA3C(Algorithm):
             raise NonFiniteError(f"The learning rate is {rate} after step {self.num_timesteps}. Correct its schedule.")
         return Settings._make(getattr(self, name) for name in Settings._fields)._replace(learning_rate=rate)
 
-    def _play_and_train(self, callback: BaseCallback, on_step: Callable[[Step], bool]) -> bool:
+    def _play_and_train(self, callback: BaseCallback) -> bool:
         assert self.env is not None
 
         def remember(step: Step) -> bool:
             self._last_obs, self._last_episode_starts = step.new_obs, step.dones
-            return on_step(step)
+            return self._on_step(callback, step, worker=0)
 
         settings, cloner = self._settings(), self._cloner
         player = Player(self.policy, self.env, self._episode, settings, remember, None if cloner is None else cloner.observe)
@@ -234,36 +256,35 @@ class OptionA3C(Algorithm):
                     print(f"Cloned the options in {self._episode_num} episodes. Training the controller.")
         return True
 
-    def _follow(self, workers: Workers, callback: BaseCallback, on_step: Callable[[Step], bool]) -> bool:
+    def _follow(self, workers: Workers, callback: BaseCallback) -> bool:
         """Go through a worker's rollout as if it had been played here."""
         assert self.env is not None
         report = workers.next_report(settings := self._settings())
         for step in report.steps:
             if "episode" in step.infos[0]:
                 write_episode(self.env, step.infos[0]["episode"])
-            if not on_step(step):
+            if not self._on_step(callback, step, report.worker):
                 return False
         self._end_rollout(callback, report.decisions)
         self._record_update(report.losses, settings)
         return True
 
-    def _on_step(self, callback: BaseCallback, log_interval: int | None, step: Step) -> bool:
-        self._is_in_callback = True
+    def _on_step(self, callback: BaseCallback, step: Step, worker: int) -> bool:
         self.num_timesteps += 1
+        self._episode_num += int(step.dones[0])
         self._update_info_buffer(step.infos, step.dones)
-        callback.update_locals(step._asdict())
-        goes_on = bool(callback.on_step())
-        if step.dones[0]:
-            self._episode_num += 1
-            if log_interval is not None and self._episode_num % log_interval == 0:
-                self.dump_logs()
-        self._is_in_callback = False
-        return goes_on
+        callback.update_locals({**step._asdict(), "worker": worker})
+        return bool(self._call(callback.on_step))
 
     def _end_rollout(self, callback: BaseCallback, decisions: list[Decision]) -> None:
         self._recent.extend((each.option, each.length, each.has_succeeded) for each in decisions)
-        self._is_in_callback = True
-        callback.on_rollout_end()
+        self._call(callback.on_rollout_end)
+
+    def _call(self, method: Callable[[], Any]) -> Any:
+        self._is_in_callback = True  # It stays so if the callback raises, which is no reason to give up an exact resume.
+        result = method()
+        self._is_in_callback = False
+        return result
 
     def _record_update(self, losses: dict[str, float], settings: Settings) -> None:
         self._n_updates += 1
@@ -293,6 +314,12 @@ class OptionA3C(Algorithm):
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
 
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+        """As in SB3. The clones count as finished, unless they come from a zip that says otherwise."""
+        super().set_parameters(load_path_or_dict, exact_match, device)
+        if isinstance(load_path_or_dict, dict) or holds_finished_clones(ModelFile.read(load_path_or_dict)):
+            self._cloner = None
+
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
 
@@ -301,6 +328,8 @@ class OptionA3C(Algorithm):
 
     def _own_state(self) -> dict[str, Any]:
         return {
+            "has_features": self.features is not None,
+            "example": self.policy.example,
             "names": self.policy.names,
             "cloned": self.policy.cloned,
             "cloner": self._cloner and self._cloner.state_dict(),
@@ -311,8 +340,15 @@ class OptionA3C(Algorithm):
     def _load_own_state(self, state: dict[str, Any]) -> None:
         if (state["names"], state["cloned"]) != (self.policy.names, self.policy.cloned):
             raise ValueError(f"The saved model has the options {state['names']}. Pass options= with those names and clones.")
+        if state["has_features"] and self.features is None:
+            raise ValueError("The saved model's features function cannot be found. Pass it as load(..., features=...).")
         self._cloner = state["cloner"] and Cloner(self.policy)
         if self._cloner is not None:
             self._cloner.load_state_dict(state["cloner"])
         self._episode = Episode(**state["episode"])
         self._recent = deque(map(tuple, state["recent"].tolist()), self._recent.maxlen)
+
+    def _honour_overrides(self, names: set[str]) -> None:
+        if "behaviours" in names:
+            take_behaviours(self.policy, vars(self).pop("behaviours"))
+            self._cloner = None

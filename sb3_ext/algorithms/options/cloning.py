@@ -10,6 +10,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_ext.algorithms.options.models import read_model_file
 from sb3_ext.algorithms.options.policy import OptionPolicy
+from sb3_ext.common.model_file import ModelFile
 
 _LEARNING_RATE, _BATCH_SIZE, _UPDATES_PER_STEP = 3e-3, 128, 1
 
@@ -64,17 +65,27 @@ class Cloner:
         self._optimizer.load_state_dict(state["adam"])
 
 
+def holds_finished_clones(file: ModelFile) -> bool:
+    """Whether ``file`` is that of an OptionA3C with cloned options, saved after their training."""
+    state = file.manifest.get("state", {})
+    return file.manifest.get("algorithm") == "option_a3c" and bool(state["cloned"]) and state["cloner"] is None
+
+
 def take_behaviours(policy: OptionPolicy, path: str | os.PathLike[str]) -> None:
     """Give ``policy`` the finished clones of the model at ``path``."""
     file = read_model_file(path, "The cloned behaviours")
     names, state = [policy.names[index] for index in policy.cloned], file.manifest.get("state", {})
-    if file.manifest.get("algorithm") != "option_a3c" or not state["cloned"] or state["cloner"] is not None:
+    if not holds_finished_clones(file):
         raise ValueError(
             f"{file.name} holds no finished clones. Pass the zip of an OptionA3C that got past its cloning_steps."
         )
     cure = "Pass the options, the features and the behaviour_arch that it had, or leave out behaviours= to clone anew."
     if (saved := [state["names"][index] for index in state["cloned"]]) != names:
         raise ValueError(f"{file.name} holds the behaviours {saved}, but this model clones {names}. {cure}")
+    obs, features = state["example"]
+    own = np.ravel(policy._features(obs)) if policy.observation_space.contains(obs) else np.zeros(0)
+    if own.shape != features.shape or not np.allclose(own, features, atol=1e-6, equal_nan=True):
+        raise ValueError(f"The behaviours in {file.name} read other observations or features than this model's. {cure}")
     weights: Any = load_from_zip_file(io.BytesIO(file.content), load_data=False, device="cpu")[1]["policy"]
     assert policy.behaviours is not None
     try:

@@ -7,23 +7,28 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_obs_shape
 
-from sb3_ext.common.loading import NO_BUFFER, load
+from sb3_ext.base.algorithms import algorithm_class, algorithm_name
+from sb3_ext.common.loading import NO_BUFFER, load, restore_model
 from sb3_ext.common.model_file import ModelFile, model_preprocessing, save_model
 from sb3_ext.common.rng import borrowed_rng
 from sb3_ext.envs.preprocessing import normalize_with
 
 
 def stored_form(name: str, policy: Any) -> Any:
-    """A function as it is. A model, or a model's path, as the bytes of its zip, which then travel with the controller."""
+    """A function as it is. A model, or its path, as the bytes of its zip and its class, unless the zip names that."""
     if isinstance(policy, BaseAlgorithm):
         save_model(policy, content := io.BytesIO())
-        return content.getvalue()
+        known, is_stock = algorithm_name(type(policy))
+        is_named = known is not None and algorithm_class(known, stock=is_stock) is type(policy)
+        return content.getvalue(), None if is_named else type(policy)
     if isinstance(policy, (str, os.PathLike)):
-        return read_model_file(policy, f"The policy of option {name!r}").content
-    if not callable(policy) and not isinstance(policy, bytes):
-        raise TypeError(f"The policy of option {name!r} is no SB3 model. Pass a function that returns its action.")
+        return read_model_file(policy, f"The policy of option {name!r}").content, None
+    is_part_of_model = isinstance(policy, BasePolicy) or isinstance(getattr(policy, "__self__", None), BaseAlgorithm)
+    if is_part_of_model or not (callable(policy) or isinstance(policy, tuple)):
+        raise TypeError(f"The policy of option {name!r} must be a whole SB3 model, or a function that returns an action.")
     return policy
 
 
@@ -35,17 +40,17 @@ def read_model_file(path: str | os.PathLike[str], what: str) -> ModelFile:
         raise FileNotFoundError(f"{what} should be in {path}, which is missing. Pass the path of a model's zip.") from None
 
 
-def load_quietly(content: bytes, action_space: spaces.Space, **kwargs: Any) -> Any:
-    """A model to play with. Loading it would otherwise seed the global generators."""
-    with borrowed_rng(0, action_space):
-        return load(io.BytesIO(content), device="cpu", custom_objects=NO_BUFFER, verbose=0, **kwargs)
-
-
 class ModelPolicy:
     """Plays a saved model deterministically on raw observations, through its own statistics."""
 
-    def __init__(self, name: str, content: bytes, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        self._model = model = load_quietly(content, action_space)
+    def __init__(
+        self, name: str, content: bytes, cls: type | None, observation_space: spaces.Space, action_space: spaces.Space
+    ) -> None:
+        file = io.BytesIO(content)
+        kwargs: dict[str, Any] = {"device": "cpu", "custom_objects": NO_BUFFER, "verbose": 0}
+        with borrowed_rng(0, action_space):  # Loading seeds the global generators.
+            model: Any = load(file, **kwargs) if cls is None else restore_model(cls, ModelFile.read(file), None, **kwargs)
+        self._model = model
         steps = model_preprocessing(model)
         self._normalizer = steps.get("normalize")
         fits = "transpose" in steps or get_obs_shape(model.observation_space) == get_obs_shape(observation_space)

@@ -54,14 +54,19 @@ class OptionPolicy(BasePolicy):
         self.names, self.options = list(named), list(named.values())
         self._features: Callable[[Any], Any] = features or own_features or partial(spaces.flatten, observation_space)
         self._models = {
-            index: ModelPolicy(name, option.policy, observation_space, action_space)
+            index: ModelPolicy(name, option.policy[0], option.policy[1], observation_space, action_space)
             for index, (name, option) in enumerate(named.items())
-            if isinstance(option.policy, bytes)
+            if isinstance(option.policy, tuple)
         }
         self.cloned = [index for index, option in enumerate(self.options) if option.clone]
         if self.cloned and not isinstance(action_space, spaces.Box):
             raise ValueError(f"Only continuous actions can be cloned, but the env has {action_space}. Pass clone=False.")
-        n_features = np.asarray(self._features(_example_of(observation_space))).size
+        if isinstance(net_arch, Mapping):
+            raise ValueError("The controller's policy and value share their layers. Pass net_arch as one list of widths.")
+        obs = _example_of(observation_space)
+        self.example = obs, np.array(self._features(obs), np.float32).ravel()
+        """An observation and its features, which tell one features function from another."""
+        n_features = len(self.example[1])
         self.controller = Controller(n_features, len(named), net_arch, lstm_hidden_size)
         self.behaviours = (
             Behaviours(n_features, len(self.cloned), spaces.flatdim(action_space), behaviour_arch) if self.cloned else None
@@ -133,8 +138,12 @@ class OptionPolicy(BasePolicy):
         For each env, the state holds the LSTM's hidden state and cell, ``(1, n_envs, size)``, then the index of the active
         option, the steps that it has taken, and its policy's own memory, each ``(n_envs,)``.
         """
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ValueError("You have passed a tuple to predict(). Gymnasium's reset() returns (obs, info): pass obs alone.")
+        is_dict = isinstance(observation, dict)
+        observation = {key: np.asarray(each) for key, each in observation.items()} if is_dict else np.asarray(observation)
         is_batch = self.is_vectorized_observation(observation)
-        n_envs = len(next(iter(observation.values())) if isinstance(observation, dict) else observation) if is_batch else 1
+        n_envs = len(next(iter(observation.values())) if is_dict else observation) if is_batch else 1
         if state is None:
             zeros = np.zeros((1, n_envs, self.controller.lstm.hidden_size), np.float32)
             state = zeros, zeros, np.full(n_envs, _NONE), np.zeros(n_envs, int), np.full(n_envs, None)

@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from multiprocessing import connection, parent_process, resource_tracker
 from typing import Any, NamedTuple, NoReturn
 
@@ -30,70 +30,66 @@ from sb3_ext.optim.shared_adam import SharedAdam
 
 # A terminal or a scheduler sends these to a whole job. The parent answers them, and needs its workers until it has saved.
 _PARENTS_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
-_MOST_COPY_ATTEMPTS = 1000
+_MOST_COPY_ATTEMPTS, _STEPS_PER_POLL, _SECONDS_TO_CLOSE = 1000, 8, 3.0
 
 
 class Report(NamedTuple):
     """A rollout that has been played and learned from."""
 
+    worker: int
     steps: list[Step]
     decisions: list[Decision]
     losses: dict[str, float]
 
 
-def pickled_job(build_env: Callable[[], gym.Env], policy: OptionPolicy) -> bytes:
-    """All that a worker needs to build its env and its policy."""
-    parts = {"env factory": build_env, "policy's options or features": (type(policy), policy._get_constructor_parameters())}
-    for name, part in parts.items():
-        try:
-            cloudpickle.dumps(part)
-        except Exception as error:  # Each object refuses in a way of its own.
-            raise TypeError(
-                f"The {name} cannot be pickled for the workers ({error}). Make locks, files and simulators inside the "
-                "function instead of capturing them, or pass n_workers=1."
-            ) from error
+def _job(build_env: Callable[[], gym.Env], policy: OptionPolicy) -> bytes:
     weights = {name: tensor.numpy() for name, tensor in policy.state_dict().items()}
-    return cloudpickle.dumps((*parts.values(), weights))
+    return cloudpickle.dumps((build_env, type(policy), policy._get_constructor_parameters(), weights))
 
 
 def _serve(pipe: connection.Connection, shared: SharedAdam, writes: th.Tensor, seed: int) -> None:
-    build_env, (policy_class, arguments), weights = cloudpickle.loads(pipe.recv_bytes())
-    policy, env = policy_class(**arguments), LeanDummyVecEnv([build_env])
+    build_env, policy_class, arguments, weights = cloudpickle.loads(pipe.recv_bytes())
+    policy = policy_class(**arguments)
     policy.load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})
     set_random_seed(seed)
-    env.seed(seed)
-    obs, episode = env.reset(), Episode(policy.empty_memory(), set())
     steps: list[Step] = []
 
     def keep(step: Step) -> bool:
         steps.append(step)
-        return True
+        return len(steps) % _STEPS_PER_POLL > 0 or not pipe.poll()  # In mid-rollout, only its closing can arrive.
 
-    while True:
-        settings = pipe.recv()
-        with th.no_grad():
-            for own, source in zip(policy.controller.parameters(), shared.parameters(), strict=True):
-                own.copy_(source)
-        steps.clear()
-        rollout = Player(policy, env, episode, settings, keep).play(obs)
-        assert rollout is not None
-        obs, losses = steps[-1].new_obs, compute_gradient(policy.controller, rollout, settings)
-        writes += 1  # Odd while the shared tensors are half written.
-        apply_gradient(policy.controller, shared, settings)
-        writes += 1
-        pipe.send(Report(steps, rollout.decisions, losses))
+    with closing(LeanDummyVecEnv([build_env])) as env:
+        env.seed(seed)
+        obs, episode = env.reset(), Episode(policy.empty_memory(), set())
+        while True:
+            settings = pipe.recv()
+            with th.no_grad():
+                for own, source in zip(policy.controller.parameters(), shared.parameters(), strict=True):
+                    own.copy_(source)
+            steps.clear()
+            if (rollout := Player(policy, env, episode, settings, keep).play(obs)) is None:
+                return
+            obs, losses = steps[-1].new_obs, compute_gradient(policy.controller, rollout, settings)
+            writes += 1  # Odd while the shared tensors are half written.
+            apply_gradient(policy.controller, shared, settings)
+            writes += 1
+            pipe.send((steps, rollout.decisions, losses))
 
 
 def _exit_with_parent() -> None:
     parent = parent_process()
     assert parent is not None
     parent.join()
+    time.sleep(_SECONDS_TO_CLOSE)
     os._exit(1)
 
 
 def _work(pipe: connection.Connection, *args: Any) -> None:
     for number in _PARENTS_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)  # An env's own subprocesses would inherit SIG_IGN, the mask and the pipe.
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _PARENTS_SIGNALS)
+        os.set_inheritable(pipe.fileno(), False)
     faulthandler.enable(2)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     th.set_num_threads(1)
@@ -124,9 +120,10 @@ class Workers:
     def __init__(self, n_workers: int, build_env: Callable[[], gym.Env], policy: OptionPolicy) -> None:
         self._n_workers, self._build_env, self._policy = n_workers, build_env, policy
         self._processes: dict[Any, Any] = {}  # By their pipes, with the one that has waited longest first.
+        self._ranks: dict[Any, int] = {}
 
     def _start(self, settings: Settings) -> None:
-        context, job = th.multiprocessing.get_context("spawn"), pickled_job(self._build_env, self._policy)
+        context, job = th.multiprocessing.get_context("spawn"), _job(self._build_env, self._policy)
         self._shared, self._writes = (
             self._policy.optimizer.shared_copy(),
             th.zeros(self._n_workers, dtype=th.long).share_memory_(),
@@ -138,7 +135,7 @@ class Workers:
             process = context.Process(target=_work, args=arguments, name=f"worker {rank}", daemon=True)
             with _signals_held(), far_end:
                 process.start()
-                self._processes[pipe] = process
+                self._processes[pipe], self._ranks[pipe] = process, rank
         # Not among the arguments, since start() waits for ever on a large one if the process has died.
         for pipe in self._processes:
             with suppress(OSError):  # Reading from it will say why.
@@ -149,7 +146,12 @@ class Workers:
         """Wait for a rollout, set its worker going again, and bring the parent's policy up to date."""
         if not self._processes:
             self._start(settings)
-        ready = connection.wait(list(self._processes))
+        ready: list[Any] = []
+        while not ready:
+            for pipe, process in self._processes.items():
+                if not process.is_alive() and not pipe.poll():  # A process that its env forked may hold the pipe open.
+                    self._raise_for_death(process)
+            ready = connection.wait(list(self._processes), timeout=0.5)
         pipe = next(each for each in self._processes if each in ready)
         self._processes[pipe] = process = self._processes.pop(pipe)
         try:
@@ -161,7 +163,7 @@ class Workers:
         with suppress(OSError):
             pipe.send(settings)
         self._copy_to_parent()
-        return report
+        return Report(self._ranks[pipe], *report)
 
     def _raise_for_death(self, process: Any) -> NoReturn:
         process.join(1)
@@ -184,9 +186,15 @@ class Workers:
         # A worker has died in mid-step, which its pipe will tell. The last whole copy stays.
 
     def close(self) -> None:
-        """End every process. Their rollouts under way are dropped."""
-        for pipe, process in self._processes.items():
-            process.kill()
-            process.join()
-            pipe.close()
-        self._processes.clear()
+        """End every process, after a moment in which it can close its env. Their rollouts under way are dropped."""
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        try:
+            for pipe in self._processes:
+                pipe.close()
+            for process in self._processes.values():
+                process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for process in self._processes.values():
+                process.kill()
+                process.join()
+            self._processes.clear()
