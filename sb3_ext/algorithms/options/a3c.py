@@ -4,11 +4,10 @@ import math
 import os
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from statistics import fmean
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch as th
@@ -18,24 +17,23 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.algorithms.options.checks import check_arguments, check_picklable, single_raw_env
 from sb3_ext.algorithms.options.cloning import Cloner, holds_finished_clones, take_behaviours
 from sb3_ext.algorithms.options.player import Decision, Episode, Player, RewardName, Settings, Step
 from sb3_ext.algorithms.options.policy import OptionPolicy, row_of
-from sb3_ext.algorithms.options.sets import check_picklable, stored_options
+from sb3_ext.algorithms.options.sets import stored_options
 from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
+from sb3_ext.algorithms.options.usage import Usage
 from sb3_ext.algorithms.options.workers import Workers
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.options import Option
 from sb3_ext.common.algorithm import Algorithm
 from sb3_ext.common.callback_tree import report_env_crash
-from sb3_ext.common.log_keys import record_named
 from sb3_ext.common.model_file import ModelFile
 from sb3_ext.envs.factory import as_vec_env, copy_builder
 from sb3_ext.envs.monitor import write_episode
 from sb3_ext.envs.restoring import describe_env
 from sb3_ext.envs.watched_vec_env import WorkerError
-
-_DECISIONS_PER_EPISODE = 10  # The options' statistics cover this many decisions for each episode of the window.
 
 
 class OptionA3C(Algorithm):
@@ -118,19 +116,10 @@ class OptionA3C(Algorithm):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        if (vec_env := as_vec_env(env)).num_envs != 1:
-            raise ValueError(f"OptionA3C takes one env, not {vec_env.num_envs}. To play several, pass n_workers.")
-        if vec_env is not vec_env.unwrapped:
-            raise ValueError(
-                f"Options read raw observations, so OptionA3C takes no {type(vec_env).__name__}. "
-                "Wrap the env itself, or scale observations for the networks with features=."
-            )
-        return vec_env
+        return single_raw_env(env)
 
     def _setup_model(self) -> None:
-        self._check_arguments()
-        if isinstance(self.observation_space, spaces.Tuple):
-            raise ValueError("Tuple observations are not supported. Wrap the env in gymnasium.wrappers.FlattenObservation.")
+        check_arguments(self)
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
         env_id = "" if self.env is None else describe_env(self.env).get("id", "")
@@ -140,7 +129,7 @@ class OptionA3C(Algorithm):
         )
         self._cloner = Cloner(self.policy) if self.policy.cloned else None
         self._episode = Episode(self.policy.empty_memory(), set())
-        self._recent: deque[tuple[int, int, bool]] = deque(maxlen=_DECISIONS_PER_EPISODE * self._stats_window_size)
+        self._usage = Usage(self._stats_window_size)
         check_picklable(self.features, "features")
         for name, option in zip(self.policy.names, self.policy.options, strict=True):
             check_picklable(option, f"Option {name!r}")
@@ -152,26 +141,13 @@ class OptionA3C(Algorithm):
         check_picklable(build := copy_builder(self.env), "The env factory", "n_workers above 1")
         return build
 
-    def _check_arguments(self) -> None:
-        for name in ("n_steps", "n_workers", "cloning_steps"):
-            if not isinstance(value := getattr(self, name), (int, np.integer)) or value < 1:
-                raise ValueError(f"{name} must be a whole number from 1, not {value!r}.")
-        for name, most in {"gamma": 1, "gae_lambda": 1, "vf_coef": math.inf, "max_grad_norm": math.inf}.items():
-            if not 0 <= getattr(self, name) <= most:
-                raise ValueError(f"{name} must be between 0 and {most}, not {getattr(self, name)!r}.")
-        if not math.isfinite(self.ent_coef):
-            raise ValueError(f"ent_coef must be a finite number, not {self.ent_coef}.")
-        for name, choices in {"discount": ("duration", "decision"), "controller_reward": get_args(RewardName)}.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
-
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
         if reset_num_timesteps or self._last_obs is None:
             self._episode = Episode(self.policy.empty_memory(), set())
         if reset_num_timesteps:
-            self._recent.clear()
+            self._usage = Usage(self._stats_window_size)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         if self.num_timesteps == 0:  # An option that does not fit is found now, and not when it is first picked.
             obs = row_of(self._last_obs, 0)
@@ -277,7 +253,7 @@ class OptionA3C(Algorithm):
         return bool(self._call(callback.on_step))
 
     def _end_rollout(self, callback: BaseCallback, decisions: list[Decision]) -> None:
-        self._recent.extend((each.option, each.length, each.has_succeeded) for each in decisions)
+        self._usage.add(decisions)
         self._call(callback.on_rollout_end)
 
     def _call(self, method: Callable[[], Any]) -> Any:
@@ -301,13 +277,7 @@ class OptionA3C(Algorithm):
             self.logger.record("rollout/ep_len_mean", fmean(each["l"] for each in self.ep_info_buffer))
         if self.ep_success_buffer:
             self.logger.record("rollout/success_rate", fmean(self.ep_success_buffer))
-        for index, name in enumerate(self.policy.names if self._recent else ()):
-            runs = [each for each in self._recent if each[0] == index]
-            record_named(self.logger, "options", name, "use", len(runs) / len(self._recent))
-            if runs:
-                record_named(self.logger, "options", name, "length", fmean(each[1] for each in runs))
-            if runs and self.policy.options[index].is_done is not None:
-                record_named(self.logger, "options", name, "success", fmean(each[2] for each in runs))
+        self._usage.record(self.logger, self.policy)
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
         self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
         self.logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")
@@ -324,7 +294,7 @@ class OptionA3C(Algorithm):
         return ["policy", "policy.optimizer"], []
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_cloner", "_episode", "_recent", "_is_in_callback"]
+        return [*super()._excluded_save_params(), "_cloner", "_episode", "_usage", "_is_in_callback"]
 
     def _own_state(self) -> dict[str, Any]:
         return {
@@ -334,7 +304,7 @@ class OptionA3C(Algorithm):
             "cloned": self.policy.cloned,
             "cloner": self._cloner and self._cloner.state_dict(),
             "episode": dict(vars(self._episode)),
-            "recent": np.array(self._recent, int),
+            "recent": self._usage.to_array(),
         }
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
@@ -346,7 +316,7 @@ class OptionA3C(Algorithm):
         if self._cloner is not None:
             self._cloner.load_state_dict(state["cloner"])
         self._episode = Episode(**state["episode"])
-        self._recent = deque(map(tuple, state["recent"].tolist()), self._recent.maxlen)
+        self._usage.load_array(state["recent"])
 
     def _honour_overrides(self, names: set[str]) -> None:
         if "behaviours" in names:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import cloudpickle
 from gymnasium import spaces
 
 from sb3_ext.algorithms.options import fetch_kit
@@ -27,17 +26,6 @@ def stored_options(options: Any, env_id: str, action_space: spaces.Space) -> str
     if isinstance(action_space, spaces.Discrete):
         return PRIMITIVE
     raise ValueError("This env has no options of its own. Pass options={'name': Option(policy, is_done, max_steps), ...}.")
-
-
-def check_picklable(part: Any, what: str, purpose: str = "saving") -> None:
-    """Refuse now what would fail only when training has been done."""
-    try:
-        cloudpickle.dumps(part)
-    except Exception as error:  # Each object refuses in a way of its own.
-        raise TypeError(
-            f"{what} cannot be pickled for {purpose} ({error}). Capture no lock, open file, env or live model: make it inside "
-            "the function, or load the model without its env."
-        ) from error
 
 
 def option_set(

@@ -1,0 +1,52 @@
+"""What OptionA3C refuses before it trains."""
+
+import math
+from typing import Any, get_args
+
+import cloudpickle
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.algorithms.options.player import RewardName
+from sb3_ext.envs.factory import as_vec_env
+
+
+def single_raw_env(env: Any) -> VecEnv:
+    """``env`` as a VecEnv of one env, with no VecEnv wrappers."""
+    if (vec_env := as_vec_env(env)).num_envs != 1:
+        raise ValueError(f"OptionA3C takes one env, not {vec_env.num_envs}. To play several, pass n_workers.")
+    if vec_env is not vec_env.unwrapped:
+        raise ValueError(
+            f"Options read raw observations, so OptionA3C takes no {type(vec_env).__name__}. "
+            "Wrap the env itmodel, or scale observations for the networks with features=."
+        )
+    return vec_env
+
+
+def check_arguments(model: Any) -> None:
+    """The model's numbers, choices and observation space."""
+    for name in ("n_steps", "n_workers", "cloning_steps"):
+        if not isinstance(value := getattr(model, name), (int, np.integer)) or value < 1:
+            raise ValueError(f"{name} must be a whole number from 1, not {value!r}.")
+    for name, most in {"gamma": 1, "gae_lambda": 1, "vf_coef": math.inf, "max_grad_norm": math.inf}.items():
+        if not 0 <= getattr(model, name) <= most:
+            raise ValueError(f"{name} must be between 0 and {most}, not {getattr(model, name)!r}.")
+    if not math.isfinite(model.ent_coef):
+        raise ValueError(f"ent_coef must be a finite number, not {model.ent_coef}.")
+    for name, choices in {"discount": ("duration", "decision"), "controller_reward": get_args(RewardName)}.items():
+        if getattr(model, name) not in choices:
+            raise ValueError(f"{name} must be one of {choices}, not {getattr(model, name)!r}.")
+    if isinstance(model.observation_space, spaces.Tuple):
+        raise ValueError("Tuple observations are not supported. Wrap the env in gymnasium.wrappers.FlattenObservation.")
+
+
+def check_picklable(part: Any, what: str, purpose: str = "saving") -> None:
+    """Refuse now what would fail only when training has been done."""
+    try:
+        cloudpickle.dumps(part)
+    except Exception as error:  # Each object refuses in a way of its own.
+        raise TypeError(
+            f"{what} cannot be pickled for {purpose} ({error}). Capture no lock, open file, env or live model: make it inside "
+            "the function, or load the model without its env."
+        ) from error

@@ -1,0 +1,44 @@
+"""How often each option has lately been picked, how long it ran, and whether it reached its aim."""
+
+from collections import deque
+from collections.abc import Iterable
+from statistics import fmean
+
+import numpy as np
+from stable_baselines3.common.logger import Logger
+
+from sb3_ext.algorithms.options.player import Decision
+from sb3_ext.algorithms.options.policy import OptionPolicy
+from sb3_ext.common.log_keys import record_named
+
+_DECISIONS_PER_EPISODE = 10
+
+
+class Usage:
+    """Covers as many decisions as ``n_episodes`` typically have."""
+
+    def __init__(self, n_episodes: int) -> None:
+        self._recent: deque[tuple[int, int, bool]] = deque(maxlen=_DECISIONS_PER_EPISODE * n_episodes)
+
+    def add(self, decisions: Iterable[Decision]) -> None:
+        """Take in a rollout."""
+        self._recent.extend((each.option, each.length, each.has_succeeded) for each in decisions)
+
+    def record(self, logger: Logger, policy: OptionPolicy) -> None:
+        """Log ``options/<name>/use``, ``length`` and, for an option with an end test, ``success``."""
+        for index, name in enumerate(policy.names if self._recent else ()):
+            runs = [each for each in self._recent if each[0] == index]
+            record_named(logger, "options", name, "use", len(runs) / len(self._recent))
+            if runs:
+                _, lengths, successes = zip(*runs, strict=True)
+                record_named(logger, "options", name, "length", fmean(lengths))
+                if policy.options[index].is_done is not None:
+                    record_named(logger, "options", name, "success", fmean(successes))
+
+    def to_array(self) -> np.ndarray:
+        """A row for each decision."""
+        return np.array(self._recent, int)
+
+    def load_array(self, rows: np.ndarray) -> None:
+        """The inverse of ``to_array``."""
+        self._recent = deque(map(tuple, rows.tolist()), self._recent.maxlen)
