@@ -12,10 +12,14 @@ CartPole-v1:
   <<: *default
   n_timesteps: 2e5
 
+# With short rollouts, one seed in three drifts into a policy that never finds the goal.
 Acrobot-v1:
-  <<: *default
   n_timesteps: 2e5
   n_envs: 16
+  normalize: true
+  desired_kl: 0.004
+  n_critic_steps: 5
+  critic_kfac_kwargs: {lr: 0.1}
 
 Pendulum-v1:
   <<: *default

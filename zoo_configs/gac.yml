@@ -18,7 +18,7 @@ HalfCheetah-v5:
   gamma: 0.98
   tau: 0.01
 
-# These four have their published bands; not tuned.
+# Not tuned. The first three take the published bands, which are lower since they pay less for a step.
 Hopper-v5:
   <<: *default
   alpha_min: 0.3
