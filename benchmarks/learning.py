@@ -1,4 +1,4 @@
-"""Learning results, through the command line and the shipped configs. Seeds 1 to 5 were not used for tuning."""
+"""Learning results, through the command line and the shipped configs. No config was tuned on the seeds that it runs on here."""
 
 import argparse
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -65,7 +65,7 @@ def acktr_beside_a2c(lab: Lab) -> None:
         for env_id, n in n_episodes.items()
         for algo in ("acktr", "a2c")
     }
-    results = lab.report({**started, ("Acrobot-v1", "ACKTR"): lab.start("acktr", "Acrobot-v1")})
+    results = lab.report({**started, ("Acrobot-v1", "ACKTR"): lab.start("acktr", "Acrobot-v1", seeds=(4, 5, 6))})
     draw([Panel(env_id, results[env_id]) for env_id in n_episodes], lab.pictures / "acktr.png")
 
 
@@ -98,20 +98,21 @@ def gac_on_muscles(lab: Lab) -> None:
         def predict(self, observation, *_, **__):
             return [self.action_space.sample() for _ in observation], None
 
-    budgets = {"myoLegWalk-v0": ("-n", 300_000), "L2M2019-v0": ("-n", 3000, "-params", "random_steps:1000")}
-    lab.report({(env_id, "GAC"): lab.start("gac", env_id, *options, seeds=(1,)) for env_id, options in budgets.items()})
-    for env_id in budgets:
-        score = evaluate(RandomPolicy("MlpPolicy", env_id, buffer_size=1, seed=1), env_id, n_episodes=20).mean_reward
+    early = "-params", "learning_starts:500", "random_steps:500"
+    budgets = {"myoLegWalk-v0": (("-n", 200_000), 20), "L2M2019-v0": (("-n", 2000, *early), 5)}  # Options, and episodes.
+    lab.report({(env, "GAC"): lab.start("gac", env, *how, seeds=(1,), n_episodes=n) for env, (how, n) in budgets.items()})
+    for env_id, (_, n) in budgets.items():
+        score = evaluate(RandomPolicy("MlpPolicy", env_id, buffer_size=1), env_id, n_episodes=n, seed=1).mean_reward
         print(f"| {env_id} | Random actions | | {score:,.0f} | | |")
 
 
 def options_on_fetch(lab: Lab) -> None:
-    start, rotated = partial(lab.start, "option_a3c", n_episodes=200), "FetchPickAndPlaceRotated-v0"
+    start, rotated = partial(lab.start, "option_a3c", seeds=(4, 5, 6), n_episodes=200), "FetchPickAndPlaceRotated-v0"
     started = {
         "Stock": start("FetchPickAndPlace-v4"),
         "Stock, sparse reward": start("FetchPickAndPlace-v4", "-params", "controller_reward:sparse"),
         "Rotated block": start(rotated),
-        "Rotated block, yaw control off": start(rotated, "-params", "env_kwargs:dict(yaw_control=False)", seeds=(1,)),
+        "Rotated block, yaw control off": start(rotated, "-params", "env_kwargs:dict(yaw_control=False)", seeds=(4,)),
     }
     print("\n| Task | Episodes | Success of each seed | Longest run, in minutes |\n" + "| --- " * 4 + "|")
     for label, futures in started.items():

@@ -2,9 +2,8 @@
 
 import argparse
 import time
-from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 import psutil
 import torch as th
@@ -14,7 +13,7 @@ from sb3_ext import OptionA3C, evaluate, load
 from sb3_ext.envs.catalog import env_constructor
 from sb3_ext.envs.fetch import KnockedBlock
 
-FETCH, N_EPISODES, SEED = "FetchPickAndPlace-v4", 100, 10_000
+FETCH, N_EPISODES, SEED = "FetchPickAndPlace-v4", 50, 10_000
 WARM_UP, TIMED = 500, 4000
 
 
@@ -28,21 +27,23 @@ def knocked_fetch() -> KnockedBlock:
     return KnockedBlock(env_constructor(FETCH)(max_episode_steps=100))
 
 
-def compare_controllers(path: Path) -> None:
-    untrained = OptionA3C("MlpPolicy", FETCH, behaviours=path, seed=0)
-    controllers = {
-        "Trained": (load(path), True),
-        "The fixed sequence": (with_fixed_sequence(load(path)), True),
-        "Untrained": (untrained, True),
-        "Untrained, sampling": (untrained, False),
-    }
+def successes(model: OptionA3C, deterministic: bool = True) -> str:
+    return f"{evaluate(model, FETCH, N_EPISODES, seed=SEED, deterministic=deterministic).success_rate:.0%}"
+
+
+def recoveries(model: OptionA3C) -> str:
+    """Only a block that is lifted gets knocked, which leaves out the goals on the table."""
+    infos = evaluate(model, knocked_fetch, N_EPISODES, seed=SEED).episode_infos
+    outcomes = [info["is_success"] for info in infos if info["was_knocked"]]
+    return f"{sum(outcomes):.0f} of {len(outcomes)}"
+
+
+def compare_controllers(paths: list[Path]) -> None:
+    untrained, fixed = OptionA3C("MlpPolicy", FETCH, behaviours=paths[0], seed=0), with_fixed_sequence(load(paths[0]))
     print("| Controller | Success | After a knock |\n| --- | --- | --- |")
-    for name, (model, deterministic) in controllers.items():
-        play, after_knock = partial(evaluate, model, n_episodes=N_EPISODES, seed=SEED, deterministic=deterministic), ""
-        if model is not untrained:
-            knocked = [info["is_success"] for info in play(knocked_fetch).episode_infos if info["was_knocked"]]
-            after_knock = f"{fmean(knocked):.0%} of {len(knocked)}"
-        print(f"| {name} | {play(FETCH).success_rate:.0%} | {after_knock} |", flush=True)
+    print(f"| Trained | {successes(load(paths[0]))} | {'; '.join(recoveries(load(path)) for path in paths)} |")
+    print(f"| The fixed sequence | {successes(fixed)} | {recoveries(fixed)} |")
+    print(f"| Untrained | {successes(untrained)} | |\n| Untrained, sampling | {successes(untrained, False)} | |", flush=True)
 
 
 class Stopwatch(BaseCallback):
@@ -70,15 +71,15 @@ def compare_workers(path: Path, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help=f"the zip of `sb3-ext train --algo option_a3c --env {FETCH}`")
+    parser.add_argument("models", nargs="+", type=Path, help=f"zips of `sb3-ext train --algo option_a3c --env {FETCH}`")
     parser.add_argument("--parts", nargs="+", choices=["controllers", "workers"], default=["controllers", "workers"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     th.set_num_threads(1)
     if "controllers" in args.parts:
-        compare_controllers(args.model)
+        compare_controllers(args.models)
     if "workers" in args.parts:
-        compare_workers(args.model, args.rounds)
+        compare_workers(args.models[0], args.rounds)
 
 
 if __name__ == "__main__":

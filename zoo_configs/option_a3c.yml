@@ -10,6 +10,8 @@ FetchPickAndPlace-v4: &fetch
   controller_reward: dense
   gamma: 0.98
   learning_rate: lin_3e-3
+  # With 32 units, some seeds learn the usual order by heart, and then go on retracting after the block has been dropped.
+  policy_kwargs: {lstm_hidden_size: 4}
 
 FetchPickAndPlaceRotated-v0:
   <<: *fetch
