@@ -59,12 +59,11 @@ def ppo_beside_stock(env_id: str, steps: int, lab: Lab) -> None:
 
 
 def acktr_beside_a2c(lab: Lab) -> None:
-    n_episodes = {"CartPole-v1": 20, "Pendulum-v1": 100, CHEETAH: 20, "Hopper-v5": 20}
-    started = {
-        (env_id, algo.upper()): lab.start(algo, env_id, n_episodes=n)
-        for env_id, n in n_episodes.items()
-        for algo in ("acktr", "a2c")
-    }
+    n_episodes, started = {"CartPole-v1": 20, "Pendulum-v1": 100, CHEETAH: 20, "Hopper-v5": 20}, {}
+    for env_id, n in n_episodes.items():
+        started[env_id, "ACKTR"] = lab.start("acktr", env_id, n_episodes=n)
+        seeds = (1, 2, 3) if env_id in ("CartPole-v1", CHEETAH) else (1,)  # The slower baselines get one.
+        started[env_id, "A2C"] = lab.start("a2c", env_id, seeds=seeds, n_episodes=n)
     results = lab.report({**started, ("Acrobot-v1", "ACKTR"): lab.start("acktr", "Acrobot-v1", seeds=(4, 5, 6))})
     draw([Panel(env_id, results[env_id]) for env_id in n_episodes], lab.pictures / "acktr.png")
 
