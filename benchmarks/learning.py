@@ -1,4 +1,4 @@
-"""Learning results, through the command line and the shipped configs. No config was tuned on the seeds that it runs on here."""
+"""Learning results, through the command line and the shipped configs, on seeds that they were not tuned on."""
 
 import argparse
 from concurrent.futures import Future, ThreadPoolExecutor
