@@ -82,7 +82,7 @@ def test_envs_may_run_in_subprocesses():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_trains_from_its_default_section_and_is_scored(algo, capsys):
-    env = "CartPole-v1" if "dqn" in algo else "Pendulum-v1"
+    env = "CartPole-v1" if algo in ("dqn", "qrdqn", "option_a3c") else "Pendulum-v1"
     small = {"ppo_lstm": "n_steps:16", "ars": "n_delta:1", "trpo": "n_steps:128"}.get(algo, "n_envs:1")
     run = train(f"--algo {algo} --env {env} -n 105 -params {small}")
     assert type(load(run / env)) is algorithm_class(algo)
