@@ -14,7 +14,7 @@ import torch as th
 from stable_baselines3.common import callbacks as stock
 
 from sb3_ext.base.plain_data import is_plain
-from sb3_ext.callbacks.signals import STOP_SIGNALS, StopSignals
+from sb3_ext.base.signals import STOP_SIGNALS, StopSignals
 from sb3_ext.callbacks.state import callback_states, initial_attributes
 from sb3_ext.common.atomic import atomic_file, remove_partial_files
 from sb3_ext.common.callback_tree import run_before_rollouts, walk

@@ -21,7 +21,7 @@ class _OldNumpy:
 
     @staticmethod
     def diff(pair: np.ndarray) -> float:
-        """The result is assigned to single entries, which an array of one no longer may be."""
+        """A scalar, since it is assigned to single entries, where NumPy refuses an array."""
         return pair[1] - pair[0]
 
     def __getattr__(self, name: str) -> Any:
@@ -72,7 +72,7 @@ def build_simulator(difficulty: int, integrator_accuracy: float, generator: Call
             super().addActuator(actuator)
 
         def prescribeControlForActuator(self, index: int, function: Any) -> None:
-            super().prescribeControlForActuator(self.latest_name, function)  # It no longer takes an index.
+            super().prescribeControlForActuator(self.latest_name, function)  # OpenSim 4.6 takes the name.
 
     class Simulator(L2M2019Env):
         def get_reward_1(self) -> float:

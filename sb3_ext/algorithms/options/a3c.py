@@ -111,8 +111,11 @@ class OptionA3C(Algorithm):
         if _init_setup_model:
             self._setup_model()
             if behaviours is not None:
-                take_behaviours(self.policy, behaviours)
-                self._cloner = None
+                self._take_behaviours(behaviours)
+
+    def _take_behaviours(self, path: str | os.PathLike[str]) -> None:
+        take_behaviours(self.policy, path)
+        self._cloner = None
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -320,5 +323,4 @@ class OptionA3C(Algorithm):
 
     def _honour_overrides(self, names: set[str]) -> None:
         if "behaviours" in names:
-            take_behaviours(self.policy, vars(self).pop("behaviours"))
-            self._cloner = None
+            self._take_behaviours(vars(self).pop("behaviours"))

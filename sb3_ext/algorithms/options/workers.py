@@ -24,12 +24,11 @@ from stable_baselines3.common.utils import set_random_seed
 from sb3_ext.algorithms.options.player import Decision, Episode, Player, Settings, Step
 from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
+from sb3_ext.base.signals import STOP_SIGNALS
 from sb3_ext.envs.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.watched_vec_env import WorkerError
 from sb3_ext.optim.shared_adam import SharedAdam
 
-# A terminal or a scheduler sends these to a whole job. The parent answers them, and needs its workers until it has saved.
-_PARENTS_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 _MOST_COPY_ATTEMPTS, _STEPS_PER_POLL, _SECONDS_TO_CLOSE = 1000, 8, 3.0
 
 
@@ -85,10 +84,11 @@ def _exit_with_parent() -> None:
 
 
 def _work(pipe: connection.Connection, *args: Any) -> None:
-    for number in _PARENTS_SIGNALS:
+    # A terminal or a scheduler sends these to a whole job. The parent answers them, and needs its workers until it has saved.
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # An env's own subprocesses would inherit SIG_IGN, the mask and the pipe.
     if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _PARENTS_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         os.set_inheritable(pipe.fileno(), False)
     faulthandler.enable(2)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -107,7 +107,7 @@ def _signals_held() -> Iterator[None]:
         yield
         return
     resource_tracker.ensure_running()  # Starting it would lift the mask.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
