@@ -4,15 +4,11 @@ A worker is never more than one rollout ahead of the parent, so workers wait whi
 policy is a copy that changes only between callbacks, and so whatever they save or evaluate holds still.
 """
 
-import faulthandler
-import os
-import signal
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
-from multiprocessing import connection, parent_process, resource_tracker
+from collections.abc import Callable
+from contextlib import closing, suppress
+from multiprocessing import connection
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
@@ -24,7 +20,7 @@ from stable_baselines3.common.utils import set_random_seed
 from sb3_ext.algorithms.options.player import Decision, Episode, Player, Settings, Step
 from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
-from sb3_ext.base.signals import STOP_SIGNALS
+from sb3_ext.base.processes import become_worker, signals_held
 from sb3_ext.envs.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.watched_vec_env import WorkerError
 from sb3_ext.optim.shared_adam import SharedAdam
@@ -75,43 +71,14 @@ def _serve(pipe: connection.Connection, shared: SharedAdam, writes: th.Tensor, s
             pipe.send((steps, rollout.decisions, losses))
 
 
-def _exit_with_parent() -> None:
-    parent = parent_process()
-    assert parent is not None
-    parent.join()
-    time.sleep(_SECONDS_TO_CLOSE)
-    os._exit(1)
-
-
 def _work(pipe: connection.Connection, *args: Any) -> None:
-    # A terminal or a scheduler sends these to a whole job. The parent answers them, and needs its workers until it has saved.
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)  # An env's own subprocesses would inherit SIG_IGN, the mask and the pipe.
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        os.set_inheritable(pipe.fileno(), False)
-    faulthandler.enable(2)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    become_worker(pipe, _SECONDS_TO_CLOSE)
     th.set_num_threads(1)
     try:
         _serve(pipe, *args)
     except Exception:
         with suppress(OSError):
             pipe.send(traceback.format_exc())
-
-
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """A new process inherits the mask, which covers the seconds in which it imports and cannot yet ignore them."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    resource_tracker.ensure_running()  # Starting it would lift the mask.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Workers:
@@ -133,7 +100,7 @@ class Workers:
             pipe, far_end = context.Pipe()
             arguments = far_end, self._shared, self._writes[rank], first_seed + rank
             process = context.Process(target=_work, args=arguments, name=f"worker {rank}", daemon=True)
-            with _signals_held(), far_end:
+            with signals_held(), far_end:
                 process.start()
                 self._processes[pipe], self._ranks[pipe] = process, rank
         # Not among the arguments, since start() waits for ever on a large one if the process has died.
