@@ -39,6 +39,7 @@ benchmark: $(INSTALLED) .venv-sbx/.installed
 	$(BIN)/python benchmarks/speed.py --sbx-python .venv-sbx/bin/python
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/tuning.py
 
 learning: $(INSTALLED)
 	$(BIN)/python benchmarks/learning.py

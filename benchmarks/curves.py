@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from runs import Run
 
 N_POINTS = 25
-AXES = {"step": "steps", "seconds": "wall time in seconds"}
+AXES = {"steps": "steps", "seconds": "wall time in seconds"}
 
 
 class Panel(NamedTuple):
@@ -16,15 +16,7 @@ class Panel(NamedTuple):
 
     title: str
     runs: dict[str, list[Run]]
-    axis: str = "step"
-
-
-def binned(run: Run, axis: str, points: np.ndarray) -> np.ndarray:
-    """The mean return of the episodes that ended in each interval, read off at ``points``."""
-    times, rewards = np.array([(getattr(episode, axis), episode.reward) for episode in run.episodes]).T
-    bins = np.searchsorted(points, times)
-    means = np.array([(times[bins == each].mean(), rewards[bins == each].mean()) for each in np.unique(bins)])
-    return np.interp(points, *means.T)
+    axis: str = "steps"
 
 
 def draw(panels: list[Panel], path: Path) -> None:
@@ -32,9 +24,9 @@ def draw(panels: list[Panel], path: Path) -> None:
     figure = Figure((9, 3.1 * n_rows), layout="constrained")
     for panel, axes in zip(panels, figure.subplots(n_rows, 2).flat, strict=True):
         for label, runs in panel.runs.items():
-            end = min(max(getattr(episode, panel.axis) for episode in run.episodes) for run in runs)
+            end = min(getattr(run.curve, panel.axis)[-1] for run in runs)
             points = np.linspace(0, end, N_POINTS + 1)
-            curves = np.array([binned(run, panel.axis, points) for run in runs])
+            curves = np.array([run.curve.at(panel.axis, points) for run in runs])
             axes.plot(points, np.median(curves, axis=0), label=label)
             axes.fill_between(points, curves.min(axis=0), curves.max(axis=0), alpha=0.2)
         axes.set(title=panel.title, xlabel=AXES[panel.axis], ylabel="training return")

@@ -32,7 +32,7 @@ class Lab:
         results: dict[str, dict[str, list[Run]]] = {}
         for (env_id, label), futures in started.items():
             results.setdefault(env_id, {})[label] = runs = [future.result() for future in futures]
-            scores, minutes = [each.score for each in runs], median(each.episodes[-1].seconds for each in runs) / 60
+            scores, minutes = [each.score for each in runs], median(each.curve.seconds[-1] for each in runs) / 60
             each_seed = "; ".join(f"{score:,.0f}" for score in scores)
             print(
                 f"| {env_id} | {label} | {runs[0].steps:,} | {median(scores):,.0f} | {each_seed} | {minutes:.1f} |", flush=True
@@ -52,7 +52,7 @@ def ppo_beside_stock(env_id: str, steps: int, lab: Lab) -> None:
     for label, options in (("stock", ["--stock"]), ("ours", [])):
         curves = []
         for result in map(Future.result, lab.start("ppo", env_id, "-n", steps, *options, seeds=(1, 2, 3, 4, 5))):
-            fifths = [[e.reward for e in result.episodes if (e.step - 1) // window == point] for point in range(N_POINTS)]
+            fifths = [result.curve.returns[(result.curve.steps - 1) // window == point] for point in range(N_POINTS)]
             curves.append([*map(fmean, fifths), result.score])
         cells = (f"{median(seeds):.0f} ({min(seeds):.0f} to {max(seeds):.0f})" for seeds in zip(*curves, strict=True))
         print(f"| {label} | {' | '.join(cells)} |", flush=True)
@@ -116,8 +116,8 @@ def options_on_fetch(lab: Lab) -> None:
     print("\n| Task | Episodes | Success of each seed | Longest run, in minutes |\n" + "| --- " * 4 + "|")
     for label, futures in started.items():
         runs = [future.result() for future in futures]
-        successes, seconds = "; ".join(f"{each.success_rate:.1%}" for each in runs), max(r.episodes[-1].seconds for r in runs)
-        print(f"| {label} | {len(runs[0].episodes)} | {successes} | {seconds / 60:.1f} |", flush=True)
+        successes, seconds = "; ".join(f"{each.success_rate:.1%}" for each in runs), max(r.curve.seconds[-1] for r in runs)
+        print(f"| {label} | {len(runs[0].curve.returns)} | {successes} | {seconds / 60:.1f} |", flush=True)
 
 
 TASKS = {

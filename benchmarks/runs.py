@@ -1,6 +1,5 @@
 """Training and scoring one run through the command line, and reading its episodes."""
 
-import csv
 import json
 import os
 import subprocess
@@ -10,22 +9,16 @@ from typing import NamedTuple
 
 from trainer import ONE_THREAD
 
-
-class Episode(NamedTuple):
-    """A training episode: when it ended, in steps over all envs and in seconds, and its raw return."""
-
-    step: int
-    seconds: float
-    reward: float
+from sb3_ext.zoo.curves import Curve, training_curve
 
 
 class Run(NamedTuple):
-    """The final model's results over unseen episodes, its steps, and the training episodes in order."""
+    """The final model's results over unseen episodes, its steps, and the training episodes."""
 
     score: float
     success_rate: float | None
     steps: int
-    episodes: list[Episode]
+    curve: Curve
 
 
 def sb3_ext(*arguments: object) -> str:
@@ -46,14 +39,4 @@ def run(root: Path, algo: str, env_id: str, seed: int, *options: object, n_episo
             sb3_ext("train", "--resume", folder)
         score_file.write_text(sb3_ext("eval", folder, "--episodes", n_episodes, "--json"))
     result = json.loads(score_file.read_text())
-    return Run(result["mean_reward"], result["success_rate"], result["timesteps"], read_episodes(folder))
-
-
-def read_episodes(folder: Path) -> list[Episode]:
-    monitors, episodes = list(folder.glob("*.monitor.csv")), []
-    for monitor in monitors:
-        step = 0
-        for row in csv.DictReader(monitor.read_text().splitlines()[1:]):
-            step += int(row["l"]) * len(monitors)
-            episodes.append(Episode(step, float(row["t"]), float(row["r"])))
-    return sorted(episodes)
+    return Run(result["mean_reward"], result["success_rate"], result["timesteps"], training_curve(folder))

@@ -1,5 +1,7 @@
 import csv
 import errno
+import multiprocessing
+import sys
 
 import numpy as np
 import torch as th
@@ -71,3 +73,16 @@ def log_rows(path):
     lines = [line for line in path.read_text().splitlines() if not line.startswith("#")]
     clocks = ("t", "time/fps", "time/time_elapsed", "time/decomposition_seconds")
     return [{key: value for key, value in row.items() if key not in clocks} for row in csv.DictReader(lines)]
+
+
+def start_command(*arguments):
+    """`sb3-ext` in a new process, without the seconds of importing torch."""
+    process = multiprocessing.get_context("forkserver").Process(target=_run_command, args=([*map(str, arguments)],))
+    process.start()
+    return process
+
+
+def _run_command(arguments):
+    from sb3_ext.cli import main
+
+    sys.exit(main(arguments))

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import gymnasium as gym
 import imageio.v2 as imageio
+import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import yaml
@@ -16,7 +18,7 @@ from sb3_ext import evaluate, load
 from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
 from sb3_ext.cli import main
 from tests.envs import Clock, TwoRobots
-from tests.helpers import assert_same, weights
+from tests.helpers import assert_same, log_rows, weights
 
 gym.register("test/TwoRobots-v0", lambda length=10: TwoRobots(length))
 gym.register(
@@ -126,7 +128,10 @@ def test_wrappers_callbacks_noise_and_her_are_built(capsys):
         ("train --env CartPole-v1 -n 0", "n_timesteps must be at least 1"),
         ("train --env CartPole-v1 --device cpux", "cpux"),
         ("train --env CartPole-v1 -params learning_rat:1", "Did you mean 'learning_rate'?"),
-        ("train --env CartPole-v1 -params policy_kwargs:dict(arch=[1])", "unexpected keyword argument 'arch'"),
+        (
+            "train --env CartPole-v1 -params policy_kwargs:dict(arch=[1])",
+            "policy_kwargs has no setting 'arch'. Did you mean 'net_arch'?",
+        ),
         ("train --env CartPole-v1 -params env_wrapper:no.Wrapper", "Cannot import no.Wrapper"),
         ("train --env CartPole-v1 --algo sac", "only supports"),
         ("train --env Pendulum-v1 -params backend:tuned use_sde:true", "it uses gSDE"),
@@ -136,7 +141,24 @@ def test_wrappers_callbacks_noise_and_her_are_built(capsys):
         ("train --env CartPole-v1 -params normalize:dict(clip_obs='x')", "must be a number"),
         ("train", "Pass --env"),
         ("train --resume logs", "is not a run folder"),
+        ("train --env CartPole-v1 --seed 5e9", "--seed must be below"),
+        ("train --env CartPole-v1 -conf config.py", "configs are never run"),
+        ("train --env CartPole-v1 -i missing.zip", "there is no file"),
+        ("train --env CartPole-v1 --trial-id 0", "There is no logs/ppo/study_CartPole-v1/study.db"),
+        ("train --env CartPole-v1 --study-name mine", "Add --trial-id"),
         ("eval logs", "is not a run folder"),
+        ("eval", "Name one run"),
+        ("eval --env CartPole-v1", "logs/ppo has no run of CartPole-v1"),
+        ("check mine.yml", "Pass --algo"),
+        ("plot logs", "holds no run"),
+        ("plot logs -o curves.txt", "End the name with .png"),
+        ("tune", "Pass --env"),
+        ("tune --env ../../x", "Malformed environment ID"),
+        ("tune --env CartPole-v1 --n-jobs 0", "--n-jobs must be at least 1"),
+        ("tune --env CartPole-v1 --algo sac", "only supports"),
+        ("tune --env CartPole-v1 -params gama:0.9", "Did you mean 'gamma'?"),
+        ("tune --env CartPole-v1 -params env_wrapper:no.Wrapper", "Cannot import no.Wrapper"),
+        ("tune --env CartPole-v1 -params search_space:dict(gamma=[2])", "gamma must be between 0 and 1"),
     ],
 )
 def test_bad_input_gives_one_line_and_status_2_and_leaves_no_run(arguments, message, capsys):
@@ -169,11 +191,70 @@ def test_enjoy_films_without_a_screen(env, kwargs, video):
     assert frames[0].std() > 1
 
 
+def test_a_run_is_found_by_the_zoos_flags_and_played_for_so_many_steps(capsys):
+    arguments = "--env Pendulum-v1 --save-freq 64 --env-kwargs max_episode_steps:10 -params n_envs:1 n_steps:64"
+    first, second = train(f"{arguments} -n 64"), train(f"{arguments} -n 128 -uuid")
+    assert re.fullmatch(r"Pendulum-v1_2_[0-9a-f-]{36}", second.name)
+    assert scores("--env=Pendulum-v1", capsys, "--algo", "ppo", "-f", "logs") == scores(second, capsys)
+    assert scores("--env=Pendulum-v1", capsys, "--exp-id", "1") == scores(first, capsys)
+    assert scores(second, capsys, "--load-last-checkpoint")["timesteps"] == 128
+    assert main(["eval", "--env", "Pendulum-v1", "--exp-id", "7"]) == 2
+    assert "Its runs are: 1, 2." in capsys.readouterr().err
+    returns = [scores(first, capsys, "--episodes", "1", "--seed", seed)["mean_reward"] for seed in "01"]
+    for flags, message in {
+        "-n 25": f"{sum(returns) / 2:.2f}",
+        "--n-envs 2": f"{sum(returns) / 2:.2f}",
+        "-n 5": "No episode",
+    }.items():
+        assert main(["enjoy", str(first), "--no-render", "--seed", "0", *flags.split()]) == 0
+        assert message in capsys.readouterr().out
+
+
+def test_evaluation_may_have_env_arguments_of_its_own():
+    run = train(
+        "--env Pendulum-v1 -n 64 --env-kwargs max_episode_steps:9 --eval-env-kwargs max_episode_steps:3 --log-interval -2"
+    )
+    assert set(np.load(run / "evaluations.npz")["ep_lengths"].flat) == {3}
+    assert {row["l"] for row in log_rows(run / "0.monitor.csv")} == {"9"}
+    assert "rollout/" not in (run / "progress.csv").read_text()
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "acktr", "dqn", "qrdqn"])
+def test_the_atari_sections_train_on_stacked_frames_that_are_skipped_once(algo):
+    small = "buffer_size:50" if "dqn" in algo else "n_steps:4"
+    run = train(f"--algo {algo} --env ALE/Pong-v5 -n 4 --eval-freq -1 -params n_envs:1 {small}")
+    assert load(run / "ALE-Pong-v5").observation_space.shape == (4, 84, 84)
+    assert yaml.safe_load((run / "ALE-Pong-v5/config.yml").read_text())["env_kwargs"] == {"frameskip": 1}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_stock_algorithm_that_diverges_says_so(capsys):
+    assert main(["train", "--algo", "a2c", "--stock", "--env", "test/Exploding-v0", "-params", "n_envs:1"]) == 1
+    assert "Training diverged" in capsys.readouterr().err
+
+
+def test_tracking_logs_to_wandb_and_a_resumed_run_keeps_its_id(monkeypatch, capsys):
+    wandb = pytest.importorskip("wandb")
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": ".", "CONFIG_DIR": "."}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    try:
+        run = train("--env CartPole-v1 -n 128 --save-freq 64 --track --wandb-project-name mine -params n_envs:1 n_steps:64")
+        for name in ("CartPole-v1.zip", "rl_model_128_steps.zip"):
+            (run / name).unlink()
+        assert main(["train", "--resume", str(run)]) == 0
+    finally:
+        wandb.teardown()
+    assert "sb3-ext: warning" not in capsys.readouterr().err
+    logs = list(run.glob("wandb/offline-run-*/*.wandb"))
+    assert {log.name for log in logs} == {f"run-{(run / 'CartPole-v1/wandb_id.txt').read_text()}.wandb"}
+    assert all(word in log.read_bytes() for log in logs for word in (b"mine", b"rollout/ep_rew_mean", b"saved_hyperparams"))
+
+
 def test_enjoy_explains_that_there_is_no_screen():
     result = command("enjoy", "anything")
     assert (result.returncode, "--video" in result.stderr) == (2, True)
 
 
 def test_help_does_not_import_torch():
-    script = "import sys, sb3_ext.cli\ntry: sb3_ext.cli.main(['train', '--help'])\nfinally: print('torch' in sys.modules)"
+    script = "import sys, sb3_ext.cli\ntry: sb3_ext.cli.main(['tune', '--help'])\nfinally: print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("False\n")

@@ -1,5 +1,6 @@
 """Configs are data: read as people write them, checked early, and never run."""
 
+import ast
 import re
 
 import numpy as np
@@ -10,9 +11,10 @@ from stable_baselines3 import TD3, HerReplayBuffer
 from sb3_ext import PPO, AgentSpec, DualPPO
 from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
 from sb3_ext.base.errors import InputError
+from sb3_ext.cli import main
 from sb3_ext.zoo.config import parse_assignments, read_config, shipped_config
 from sb3_ext.zoo.schema import Import
-from sb3_ext.zoo.values import parse_value
+from sb3_ext.zoo.values import ALLOWED_NAMES, parse_value, spell_value
 from sb3_ext.zoo.yaml_file import dump_yaml, parse_yaml, read_mapping
 
 CLEAN = """\
@@ -108,6 +110,20 @@ def test_agents_are_read_and_an_unquoted_slice_is_no_number(read):
         (section("learning_rat: 1"), ":3: PPO has no setting 'learning_rat'. Did you mean 'learning_rate'?"),
         (section("normalise: true"), "Did you mean 'normalize'?"),
         (section("agents: {}"), "PPO has no setting 'agents'"),
+        (section("policy: MlpPolcy"), ":3: policy 'MlpPolcy' is unknown. Did you mean 'MlpPolicy'?"),
+        (section("policy_kwargs: {net_ark: []}"), ":3: policy_kwargs has no setting 'net_ark'. Did you mean 'net_arch'?"),
+        (section("ent_coef: .nan"), "ent_coef must be a number"),
+        (
+            section("search_space:", "  gamma: [0.9]", "  gama: [0.9]"),
+            ":5: search_space cannot vary 'gama'. Did you mean 'gamma'?",
+        ),
+        (section("search_space: {n_timesteps: [1]}"), "cannot vary 'n_timesteps'"),
+        (section("search_space: {gamma: {low: 0, high: 2}}"), "gamma must be between 0 and 1, not 2."),
+        (section("search_space: {gamma: {low: 1, high: 0}}"), "low at most high"),
+        (section("search_space: {gamma: {low: 0, high: 1, log: true}}"), "true with low above 0"),
+        (section("search_space: {gamma: 0.9}"), "needs a list of choices"),
+        (section("search_space: {policy_kwargs.net_ark: [[8]]}"), "Did you mean 'net_arch'?"),
+        (section("search_space: [gamma]"), ":3: search_space needs indented"),
         (section("gamma: 99"), ":3: gamma must be between 0 and 1, not 99."),
         (section("gamma: .nan"), "gamma must be between 0 and 1"),
         (section("n_steps: 1.5"), "n_steps must be a whole number"),
@@ -127,6 +143,9 @@ def test_agents_are_read_and_an_unquoted_slice_is_no_number(read):
         ("", "is empty"),
         (CLEAN.encode("latin-1"), ":1: is not UTF-8 text"),
         ("a: &a [*a]\n", "expands to more than"),
+        pytest.param("a: " + "[" * 900_000, "expands to more than", id="deep"),
+        pytest.param("a: &a " + "x" * 10_000 + "\nb: [" + "*a," * 200 + "]", "expands to more than", id="long"),
+        pytest.param("#" * 1_000_001, "is larger than", id="large"),
         ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)), "expands to more than"),
     ],
 )
@@ -198,6 +217,56 @@ def test_any_plain_value_survives_being_written_and_read():
     for value in (random_value(rng) for _ in range(300)):
         assert parse_value(repr(value)) == value
         assert parse_yaml(dump_yaml({"key": value}).decode(), "test") == {"key": value}
+
+
+def test_any_parsed_value_can_be_spelled_again():
+    rng = np.random.default_rng(1)
+    for value in (random_value(rng) for _ in range(300)):
+        value = {"plain": value, "class": list(ALLOWED_NAMES.values())[rng.integers(len(ALLOWED_NAMES))], "tuple": (value,)}
+        assert parse_value(spell_value(value)) == value
+    assert parse_value(spell_value([float("-inf"), ()])) == [float("-inf"), ()]
+
+
+@pytest.mark.filterwarnings("ignore:invalid escape")
+def test_mangled_text_gives_pythons_value_or_a_value_error():
+    rng, n_parsed = np.random.default_rng(2), 0
+    pieces = [*"()[]{},:='\"-+*._ \\\0#", "dict", "nn.ReLU", "lambda", "1e5", "print", "__import__", "é"]
+    for _ in range(3000):
+        text = repr(random_value(rng, depth=1))
+        start = rng.integers(len(text) + 1)
+        text = text[:start] + pieces[rng.integers(len(pieces))] + text[start + rng.integers(3) :]
+        try:
+            value = parse_value(text)
+        except ValueError:
+            continue
+        n_parsed += 1
+        if "dict(" not in text and "nn.ReLU" not in text:
+            assert value == ast.literal_eval(text.strip())
+    assert n_parsed > 100
+
+
+def test_a_section_for_another_version_of_the_env_is_pointed_out(read):
+    with pytest.warns(UserWarning, match="has a section for Pendulum-v0 but none for Pendulum-v1, so 'default' is used"):
+        read("Pendulum-v0:\n  n_timesteps: 1\n" + section())
+
+
+def test_check_lists_each_mistake_once_and_imports_nothing(tmp_path, capsys):
+    path = tmp_path / "ppo.yml"
+    path.write_text("base: &base\n  env_wrapper: never.Imported\nA-v0:\n  <<: *base\n  n_timesteps: 1e5\n")
+    assert main(["check", str(path)]) == 0
+    path.write_text("A-v0: &a\n  gamma: 2\nB-v0:\n  <<: *a\n  n_step: 1\nC-v0: 3\n")
+    assert main(["check", str(path), "--algo", "a2c"]) == 2
+    assert [line.partition("ppo.yml:")[2] for line in capsys.readouterr().err.splitlines()] == [
+        "2: gamma must be between 0 and 1, not 2.",
+        "5: A2C has no setting 'n_step'. Did you mean 'n_steps'?",
+        "6: the section 'C-v0' needs indented `key: value` lines.",
+    ]
+
+
+@pytest.mark.parametrize("task", ["Reach", "Push", "Slide", "PickAndPlace"])
+def test_each_fetch_task_has_a_config_with_hindsight(task):
+    values = read_config(shipped_config("tqc"), algorithm_class("tqc"), f"Fetch{task}-v4").values
+    assert values["replay_buffer_class"] is HerReplayBuffer
 
 
 def test_the_config_that_rl_zoo_saves_with_a_run_is_read(read):

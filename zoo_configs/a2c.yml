@@ -42,3 +42,14 @@ Hopper-v5:
   learning_rate: lin_2e-3
   gamma: 0.99
   gae_lambda: 0.95
+
+# The usual settings for A2C on pixels; not tuned. The wrapper skips the frames.
+atari:
+  n_timesteps: 1e7
+  n_envs: 16
+  env_kwargs: {frameskip: 1}
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  ent_coef: 0.01
+  policy_kwargs: "dict(optimizer_class=RMSpropTFLike, optimizer_kwargs=dict(eps=1e-5))"

@@ -47,7 +47,7 @@ Hopper-v5:
   gae_lambda: 0.97
   desired_kl: 0.004
 
-# The published settings; not tuned. The wrapper skips frames, so it needs a NoFrameskip id.
+# The published settings; not tuned. The wrapper skips frames, so the env must not.
 PongNoFrameskip-v4: &atari
   n_timesteps: 1e7
   n_envs: 32
@@ -57,4 +57,6 @@ PongNoFrameskip-v4: &atari
   policy: CnnPolicy
   policy_kwargs: "dict(features_extractor_class=NarrowCNN, net_arch=[])"
 
-atari: *atari
+atari:
+  <<: *atari
+  env_kwargs: {frameskip: 1}

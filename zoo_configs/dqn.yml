@@ -3,3 +3,13 @@
 # SB3's settings; not tuned.
 default:
   n_timesteps: 1e5
+
+# The same on pixels, with a buffer of 5.6 GB; not tuned. The wrapper skips the frames.
+atari:
+  n_timesteps: 1e7
+  env_kwargs: {frameskip: 1}
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  buffer_size: 1e5
+  learning_starts: 5e4

@@ -14,3 +14,18 @@ Pendulum-v1:
   gamma: 0.9
   learning_rate: 1e-3
   normalize: true
+
+# The usual settings for PPO on pixels; not tuned. The wrapper skips the frames.
+atari:
+  n_timesteps: 1e7
+  n_envs: 8
+  env_kwargs: {frameskip: 1}
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  n_steps: 128
+  n_epochs: 3
+  batch_size: 256
+  learning_rate: lin_2.5e-4
+  clip_range: lin_0.1
+  ent_coef: 0.01

@@ -5,7 +5,7 @@ default:
   n_timesteps: 1e5
 
 # The end-to-end baseline for option_a3c: 20,000 episodes with hindsight goals. Not tuned.
-FetchPickAndPlace-v4:
+FetchPickAndPlace-v4: &fetch
   n_timesteps: 1e6
   policy: MultiInputPolicy
   learning_starts: 1000
@@ -16,3 +16,13 @@ FetchPickAndPlace-v4:
   replay_buffer_class: HerReplayBuffer
   replay_buffer_kwargs: {n_sampled_goal: 4, goal_selection_strategy: future}
   policy_kwargs: {net_arch: [512, 512, 512], n_critics: 2}
+
+FetchPush-v4: *fetch
+
+FetchSlide-v4: *fetch
+
+FetchReach-v4:
+  <<: *fetch
+  n_timesteps: 2e4
+  batch_size: 256
+  policy_kwargs: {net_arch: [64, 64]}

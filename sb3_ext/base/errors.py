@@ -1,6 +1,7 @@
 """Errors of our own, and wording that several messages share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -24,6 +25,11 @@ def as_input_errors() -> Iterator[None]:
         raise
     except (ValueError, TypeError, AssertionError, RuntimeError, ImportError, OSError, gymnasium.error.Error) as error:
         raise InputError(str(error) or repr(error)) from error
+
+
+def without_password(text: str) -> str:
+    """``text`` with the password hidden, if it is or ends in a database's URL."""
+    return re.sub(r"(?i)([?&]password=)[^&]*", r"\1***", re.sub(r"(://[^:/@]*):.*@", r"\1:***@", text))
 
 
 def nearest_hint(name: object, valid_names: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -39,3 +40,22 @@ class StopSignals:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self._previous = {}
+
+
+@contextlib.contextmanager
+def collected_signals() -> Iterator[list[signal.Signals]]:
+    """Lend a list that the stop signals are added to, instead of stopping the process. A second Ctrl-C still does."""
+    received: list[signal.Signals] = []
+
+    def handle(number: int, _: FrameType | None) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(signal.Signals(number))
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {each: signal.signal(each, handle) for each in STOP_SIGNALS if is_main_thread}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -9,23 +9,26 @@ import warnings
 from collections.abc import Sequence
 
 from sb3_ext import __version__
-from sb3_ext.base.errors import InputError, NonFiniteError
-from sb3_ext.cli import enjoy, evaluate, train
+from sb3_ext.base.errors import InputError, NonFiniteError, without_password
+from sb3_ext.cli import check, enjoy, evaluate, plot, train, tune, zoo
 
-_COMMANDS = {"train": train, "eval": evaluate, "enjoy": enjoy}
+_COMMANDS = {"train": train, "eval": evaluate, "enjoy": enjoy, "check": check, "tune": tune, "plot": plot, "zoo": zoo}
+_OPTIMIZE = ("-optimize", "--optimize-hyperparameters")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0 on success, 2 for bad input, 1 if training failed, and 128 + n after signal n."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="sb3-ext", description="Train, score and watch RL agents, as with RL Zoo.")
+    parser = argparse.ArgumentParser(prog="sb3-ext", description="Train, tune, score and watch RL agents, as with RL Zoo.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         # Abbreviated flags would break whenever a flag is added.
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
+    if list(argv[:1]) == ["train"] and set(argv) & set(_OPTIMIZE):  # RL Zoo's way to tune.
+        argv = ["tune", *(word for word in argv[1:] if word not in _OPTIMIZE)]
     args = parser.parse_args(argv)
-    args.command_line = shlex.join(["sb3-ext", *argv])
+    args.command_line = shlex.join(["sb3-ext", *map(without_password, argv)])
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # As under `python -m`, a config may name modules in the working folder.

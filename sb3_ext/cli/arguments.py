@@ -1,11 +1,19 @@
 """Argument types and flags that several commands share."""
 
 import argparse
+import secrets
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from sb3_ext.base.algorithms import ALGORITHMS
+from sb3_ext.base.errors import InputError
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.playback import Playback
+    from sb3_ext.zoo.run_folder import RunSettings
+
+_PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY:VALUE"}
 
 
 def whole_number(text: str) -> int:
@@ -32,24 +40,99 @@ def seed_number(text: str) -> int:
     return number
 
 
-def add_playback_arguments(parser: argparse.ArgumentParser, default_episodes: int) -> None:
+def _add_common_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> None:
+    add = parser.add_argument
+    add("--algo", type=str.lower, help=f"one of {', '.join(ALGORITHMS)} (default: ppo)")
+    add("--env", help="a Gymnasium id, mpe2/<module> or mamujoco/<Scenario>-<split>")
+    add("--env-kwargs", help=env_kwargs_help, **_PAIRS)
+    add("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help="import these to register envs")
+    add("--device", default="auto", help="a torch device (default: %(default)s)")
+    add("--num-threads", type=whole_number, default=-1, metavar="N", help="torch's threads")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
+    """The flags that ``train`` and ``tune`` share. As in RL Zoo, -1 means the default."""
+    _add_common_arguments(parser, "replace the config's env_kwargs")
+    add = parser.add_argument
+    add("-n", "--n-timesteps", type=whole_number, default=-1, metavar="N", help=steps_help)
+    add("-f", "--log-folder", type=Path, default=Path("logs"), metavar="DIR", help="default: %(default)s")
+    add("--seed", type=whole_number, default=-1, help="default: a random one, which is saved")
+    add("-conf", "--conf-file", type=Path, metavar="FILE", help="a YAML config (default: the shipped one)")
+    add("-params", "--hyperparams", help="replace values of the config", **_PAIRS)
+    add("--vec-env", choices=("dummy", "subproc"), default="dummy", help="run the envs in this process, or one in each")
+    add("--stock", action="store_true", help="use SB3's own class where we have one of the same name")
+    add("--eval-env-kwargs", help="change env_kwargs for evaluation", **_PAIRS)
+    add("--n-eval-envs", type=positive_number, metavar="N", help="default: one for each episode, up to 10")
+    add("--verbose", type=int, default=1, help="0 is quiet, 1 prints logs, and 2 adds tracebacks (default: %(default)s)")
+    add("-P", "--progress", action="store_true", help="show a progress bar")
+
+
+def add_study_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that name a study."""
+    parser.add_argument("--study-name", metavar="NAME", help="default: the env's id")
+    parser.add_argument(
+        "--storage", metavar="URL", help="a database, or a .log journal (default: SQLite in the study's folder)"
+    )
+
+
+def settings_from(args: argparse.Namespace) -> "RunSettings":
+    """What the flags say about a new run."""
+    from sb3_ext.zoo.config import parse_assignments
+    from sb3_ext.zoo.run_folder import RunSettings
+
+    if args.seed >= 2**32:
+        raise InputError(f"--seed must be below {2**32}, not {args.seed}.")
+    parse_assignments(args.eval_env_kwargs)
+    settings = RunSettings(**{each.name: getattr(args, each.name) for each in fields(RunSettings) if each.name in args})
+    return replace(settings, algo=args.algo or "ppo", seed=args.seed if args.seed >= 0 else secrets.randbelow(2**31))
+
+
+def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
+    """What the flags replace in the config."""
+    from sb3_ext.zoo.config import parse_assignments
+
+    overrides = parse_assignments(args.hyperparams)
+    if args.n_timesteps != -1:
+        overrides["n_timesteps"] = args.n_timesteps
+    if args.env_kwargs:
+        overrides["env_kwargs"] = parse_assignments(args.env_kwargs)
+    return overrides
+
+
+def add_playback_arguments(parser: argparse.ArgumentParser, episodes_help: str) -> None:
     """The flags that say which run plays, and how."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, such as logs/ppo/CartPole-v1_1")
-    parser.add_argument("--episodes", type=positive_number, default=default_episodes, metavar="N", help="default: %(default)s")
-    parser.add_argument("--seed", type=seed_number, default=1_000_000, help="of the episodes (default: %(default)s)")
+    add = parser.add_argument
+    add("run", type=Path, nargs="?", metavar="RUN", help="a run's folder, such as logs/ppo/CartPole-v1_1")
+    _add_common_arguments(parser, "change the run's env_kwargs")
+    add("-f", "--folder", type=Path, default=Path("logs"), metavar="DIR", help="without RUN, where to look (default: logs)")
+    add("--exp-id", type=whole_number, default=0, metavar="N", help="without RUN, the run's number (default: 0, the latest)")
+    add("--episodes", type=positive_number, metavar="N", help=episodes_help)
+    add("--n-envs", type=positive_number, metavar="N", help="envs that play side by side")
+    add("--seed", type=seed_number, default=1_000_000, help="of the episodes (default: %(default)s)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--deterministic", action="store_true", help="take the likeliest action (the default)")
     mode.add_argument("--stochastic", action="store_true", help="sample actions")
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--load-best", action="store_true", help="play the model that evaluated best, not the final one")
     model.add_argument("--load-checkpoint", type=whole_number, metavar="STEPS", help="play the checkpoint after so many steps")
+    model.add_argument("--load-last-checkpoint", action="store_true", help="play the newest checkpoint")
 
 
 def playback_from(args: argparse.Namespace) -> "Playback":
     """What those flags say."""
+    if (args.run is None) == (args.env is None):
+        raise InputError("Name one run: either its folder, or as in RL Zoo with --algo, --env, -f and --exp-id.")
+    from sb3_ext.zoo.config import parse_assignments
     from sb3_ext.zoo.playback import Playback
-    from sb3_ext.zoo.run_folder import RunFolder
+    from sb3_ext.zoo.run_folder import RunFolder, find_run
 
-    return Playback(
-        RunFolder.open(args.run), args.episodes, args.seed, not args.stochastic, args.load_best, args.load_checkpoint
+    folder = RunFolder.open(args.run or find_run(args.folder, args.algo or "ppo", args.env, args.exp_id))
+    folder.settings = replace(
+        folder.settings,
+        vec_env="dummy",
+        device=args.device,
+        num_threads=args.num_threads,
+        gym_packages=[*folder.settings.gym_packages, *args.gym_packages],
     )
+    which: Any = "best" if args.load_best else "last checkpoint" if args.load_last_checkpoint else args.load_checkpoint
+    return Playback(folder, args.seed, not args.stochastic, which, args.n_envs, parse_assignments(args.env_kwargs))

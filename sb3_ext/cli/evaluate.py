@@ -10,7 +10,8 @@ from sb3_ext.cli.arguments import add_playback_arguments, playback_from
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The run, the episodes and the form of the output."""
-    add_playback_arguments(parser, default_episodes=20)
+    add_playback_arguments(parser, episodes_help="default: %(default)s")
+    parser.set_defaults(episodes=20)
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
 
 
@@ -19,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
     from sb3_ext.zoo.playback import score
 
     with redirect_stdout(sys.stderr):  # Envs and models print too.
-        results = score(playback_from(args))
+        results = score(playback_from(args), args.episodes)
     if args.json:
         print(json.dumps(results))
         return

@@ -1,20 +1,26 @@
 """Train an algorithm on an env, into a new run folder, or resume a run."""
 
 import argparse
-import secrets
+import os
 import shlex
 import sys
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.base.algorithms import ALGORITHMS
 from sb3_ext.base.errors import InputError, as_input_errors
-from sb3_ext.cli.arguments import positive_number, whole_number
+from sb3_ext.cli.arguments import (
+    add_run_arguments,
+    add_study_arguments,
+    overrides_from,
+    positive_number,
+    settings_from,
+    whole_number,
+)
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.config import Config
-    from sb3_ext.zoo.run_folder import RunFolder
+    from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 
 _MACHINE_SETTINGS = ("device", "num_threads")
 
@@ -22,23 +28,14 @@ _MACHINE_SETTINGS = ("device", "num_threads")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """RL Zoo's flags. As there, -1 means the default."""
     add = parser.add_argument
-    pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY:VALUE"}
-    add("--algo", type=str.lower, help=f"one of {', '.join(ALGORITHMS)} (default: ppo)")
+    add_run_arguments(parser, steps_help="replaces the config's n_timesteps; with -i, the additional steps")
     add("--resume", type=Path, metavar="RUN", help="continue a run to its original total, in its own folder")
-    add("--env", help="a Gymnasium id, mpe2/<module> or mamujoco/<Scenario>-<split>")
-    add("-n", "--n-timesteps", type=whole_number, default=-1, metavar="N", help="replaces the config's n_timesteps")
-    add("-f", "--log-folder", type=Path, default=Path("logs"), metavar="DIR", help="default: %(default)s")
-    add("--seed", type=whole_number, default=-1, help="default: a random one, which is printed and saved")
-    add("-conf", "--conf-file", type=Path, metavar="FILE", help="a YAML config (default: the shipped one)")
-    add("-params", "--hyperparams", help="replace values of the config", **pairs)
-    add("--env-kwargs", help="replace the config's env_kwargs", **pairs)
-    add("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help="import these to register envs")
-    add("--vec-env", choices=("dummy", "subproc"), default="dummy", help="run the envs in this process, or one in each")
-    add("--stock", action="store_true", help="use SB3's own class where we have one of the same name")
-    add("--device", default="auto", help="a torch device (default: %(default)s)")
-    add("--num-threads", type=whole_number, default=-1, metavar="N", help="torch's threads")
+    add("-i", "--trained-agent", type=_absolute, metavar="ZIP", help="start a new run from a saved model")
+    add("--trial-id", type=whole_number, metavar="N", help="train the config of a study's trial")
+    add_study_arguments(parser)
+    add("-uuid", "--uuid", action="store_true", help="end the folder's name with a UUID")
     add("-tb", "--tensorboard-log", metavar="DIR", help="log to TensorBoard")
-    add("--log-interval", type=whole_number, default=-1, metavar="N", help="as in the algorithm's learn()")
+    add("--log-interval", type=whole_number, default=-1, metavar="N", help="as in the algorithm's learn(); -2 logs nothing")
     steps: dict[str, Any] = {"type": whole_number, "metavar": "STEPS"}
     add(
         "--eval-freq",
@@ -46,12 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **steps,
     )
     add("--eval-episodes", type=positive_number, default=5, metavar="N", help="default: %(default)s")
-    add("--n-eval-envs", type=positive_number, metavar="N", help="default: one for each episode, up to 10")
     add("--save-freq", help="-1 saves only on a signal and at the end (default: every minute)", **steps)
     add("--keep-checkpoints", type=whole_number, metavar="K", help="-1 keeps all (default: 3, or all with --save-freq)")
     add("--deterministic-torch", action="store_true", help="needed for exact resume on CUDA, at some cost in speed")
-    add("--verbose", type=int, default=1, help="0 is quiet, 1 prints logs, and 2 adds tracebacks (default: %(default)s)")
-    add("-P", "--progress", action="store_true", help="show a progress bar")
+    add("--save-replay-buffer", action="store_true", help="write replay_buffer.pkl beside the final model, for -i")
+    add("--track", action="store_true", help="log to Weights & Biases")
+    add("--wandb-project-name", default="sb3", metavar="NAME", help="default: %(default)s")
+    add("--wandb-entity", metavar="NAME")
+    add("--wandb-group", metavar="NAME")
+    add("-tags", "--wandb-tags", nargs="+", action="extend", default=[], metavar="TAG")
+
+
+def _absolute(path: str) -> str | None:
+    return os.path.abspath(path) if path else None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -69,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     path = str(folder.path.absolute() if str(folder.path).startswith("-") else folder.path)
     how_to_resume = f"Resume with: {shlex.join(['sb3-ext', 'train', '--resume', path])}"
     try:
-        stop_signal = train(folder, config, is_new=args.resume is None, verbose=args.verbose, progress=args.progress)
+        _, stop_signal = train(folder, config, is_new=args.resume is None, verbose=args.verbose, progress=args.progress)
     except KeyboardInterrupt:
         print(f"Interrupted. {how_to_resume}", file=sys.stderr)
         raise
@@ -89,28 +93,30 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _overrides(args: argparse.Namespace) -> dict[str, Any]:
-    from sb3_ext.zoo.config import parse_assignments
-
-    overrides = parse_assignments(args.hyperparams)
-    if args.n_timesteps != -1:
-        overrides["n_timesteps"] = args.n_timesteps
-    if args.env_kwargs:
-        overrides["env_kwargs"] = parse_assignments(args.env_kwargs)
-    return overrides
-
-
 def _new_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
-    from sb3_ext.zoo.building import config_for
-    from sb3_ext.zoo.config import shipped_config
-    from sb3_ext.zoo.run_folder import RunFolder, RunSettings
+    from sb3_ext.zoo.run_folder import RunFolder
 
-    args.algo = args.algo or "ppo"
-    if args.seed < 0:
-        args.seed = secrets.randbelow(2**31)
-    settings = RunSettings(**{field.name: getattr(args, field.name) for field in fields(RunSettings)})
-    config = config_for(settings, args.conf_file or shipped_config(args.algo), _overrides(args))
+    settings = settings_from(args)
+    config = _config(args, settings, None)
     return RunFolder.create(args.log_folder, settings, config.written, args.command_line), config
+
+
+def _config(args: argparse.Namespace, settings: "RunSettings", default_path: Path | None) -> "Config":
+    from sb3_ext.zoo.building import config_for, prepare
+    from sb3_ext.zoo.config import config_from, shipped_config
+
+    if args.trial_id is None:
+        if args.storage or args.study_name:
+            raise InputError("--storage and --study-name name a study. Add --trial-id N to train one of its trials.")
+        return config_for(settings, args.conf_file or default_path or shipped_config(settings.algo), overrides_from(args))
+    from sb3_ext.zoo.tuning.storage import StudyPlace
+    from sb3_ext.zoo.tuning.study import trial_config
+
+    if args.conf_file:
+        raise InputError("A trial has a complete config. Leave out -conf, or --trial-id.")
+    algorithm = prepare(settings)
+    written = trial_config(StudyPlace.of(args.log_folder, settings, args.study_name, args.storage), args.trial_id)
+    return config_from(written | overrides_from(args), algorithm, f"trial {args.trial_id}")
 
 
 def _earlier_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
@@ -122,15 +128,15 @@ def _earlier_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     folder = RunFolder.open(args.resume)
+    if folder.zoo_arguments is not None:
+        raise InputError(f"RL Zoo wrote {folder.path}, without the state that resuming needs. Train its model on with -i.")
     saved = asdict(folder.settings)
     given = {name: getattr(args, name) for name in saved if getattr(args, name) != parser.get_default(name)}
     folder.settings = replace(folder.settings, **{name: given.pop(name) for name in _MACHINE_SETTINGS if name in given})
     changes = differences(saved, saved | given)
     config = config_for(folder.settings, folder.config)
     if not changes:
-        changes = differences(
-            config.written, config_for(folder.settings, args.conf_file or folder.config, _overrides(args)).written
-        )
+        changes = differences(config.written, _config(args, folder.settings, folder.config).written)
     if changes:
         raise InputError(
             f"A run resumes as it was started, but {'; '.join(changes)}. Pass --resume alone, or start a new run."

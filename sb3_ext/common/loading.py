@@ -43,12 +43,15 @@ def load(path: ZipPath, env: Any = None, device: th.device | str = "auto", **kwa
     :param kwargs: As in SB3's ``load``.
     """
     file = ModelFile.read(path)
-    if (name := file.manifest["algorithm"] if file.manifest else _recognise(file)) is None:
+    if (name := algorithm_in(file)) is None:
         raise ValueError(f"{file.name} holds none of the algorithms that sb3_ext knows. Load it with its own class's load().")
     return restore_model(algorithm_class(name, stock=file.manifest.get("stock", False)), file, env, device=device, **kwargs)
 
 
-def _recognise(file: ModelFile) -> str | None:
+def algorithm_in(file: ModelFile) -> str | None:
+    """The name of the algorithm that a file holds, if it is in our table."""
+    if file.manifest:
+        return file.manifest["algorithm"]
     data = file.stock_data()
     if "RecurrentActorCritic" in str(data.get("policy_class")):
         return "ppo_lstm"  # Only the description of its policy tells it from PPO.

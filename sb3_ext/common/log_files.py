@@ -47,7 +47,7 @@ def logger_state(logger: Logger, folder: Path) -> dict[str, Any]:
         for key, value in logger.name_to_value.items()
         if is_plain(value)
     }
-    outputs = [_describe(output, folder) for output in logger.output_formats]
+    outputs = [_describe(output, folder) for output in logger.output_formats if not hasattr(output, "_reopens_itself")]
     # Without files, SB3's logger has a temporary folder that is not worth a place in a checkpoint.
     has_files = any("path" in output for output in outputs)
     places = {"folder": os.path.abspath(folder), "dir": _place(str(logger.dir or folder), folder)} if has_files else {}

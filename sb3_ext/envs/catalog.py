@@ -34,10 +34,12 @@ _FAMILIES = (
 
 def is_atari(env_id: str) -> bool:
     """Whether ``env_id`` names an Atari game."""
-    return re.fullmatch(_ATARI, env_id.rpartition(":")[2]) is not None
+    name = env_id.rpartition(":")[2]
+    return bool(re.fullmatch(_ATARI, name)) or (name in gym.registry and "AtariEnv" in str(gym.registry[name].entry_point))
 
 
-def _install_hint(extra: str) -> str:
+def install_hint(extra: str) -> str:
+    """The sentence that tells how to install one of our extras."""
     return f"Install the {extra!r} extra: run `pip install '.[{extra}]'` in the sb3_ext checkout."
 
 
@@ -45,7 +47,7 @@ def _require(module: str, extra: str, env_id: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise ImportError(f"{env_id} needs {module}, which cannot be imported ({error}). {_install_hint(extra)}") from error
+        raise ImportError(f"{env_id} needs {module}, which cannot be imported ({error}). {install_hint(extra)}") from error
 
 
 def env_constructor(env_id: str) -> Callable[..., Any]:
@@ -98,7 +100,7 @@ def _make_registered(spec: EnvSpec, **kwargs: Any) -> gym.Env:
     except gym.error.DependencyNotInstalled as error:
         if "mujoco" not in str(spec.entry_point):
             raise
-        raise gym.error.DependencyNotInstalled(f"{spec.id} needs MuJoCo. {_install_hint('robotics')}") from error
+        raise gym.error.DependencyNotInstalled(f"{spec.id} needs MuJoCo. {install_hint('robotics')}") from error
     except AssertionError as error:
         version = getattr(sys.modules.get("mujoco"), "__version__", "0.0")
         if not spec.id.startswith("Fetch") or tuple(map(int, version.split(".")[:2])) < (3, 12):

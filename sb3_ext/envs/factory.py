@@ -59,7 +59,7 @@ def make_vec_env(
     is_remote = isinstance(vec_env_class, type) and issubclass(vec_env_class, SubprocVecEnv)
 
     def build(rank: int, monitor_dir: str | None = monitor_dir) -> gym.Env:
-        env = _as_gymnasium(constructor())
+        env = as_gymnasium(constructor())
         if seed is not None:
             env.action_space.seed(seed + rank)
         file = None if monitor_dir is None else os.path.join(monitor_dir, f"{rank}.{Monitor.EXT}")
@@ -101,9 +101,10 @@ def as_vec_env(env: Any, n_envs: int = 1) -> VecEnv:
         return make_vec_env(
             env, n_envs, seed=secrets.randbits(31)
         )  # Without a seed, SB3 would draw from the global generator.
-    single = _as_gymnasium(env)
+    single = as_gymnasium(env)
     return LeanDummyVecEnv([lambda: single if is_wrapped(single, Monitor) else Monitor(single)])
 
 
-def _as_gymnasium(env: Any) -> gym.Env:
+def as_gymnasium(env: Any) -> gym.Env:
+    """A Gymnasium env from a PettingZoo parallel env, an env of the old ``gym``, or one that already is."""
     return PettingZooEnv(env) if not isinstance(env, gym.Env) and hasattr(env, "possible_agents") else _patch_env(env)

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
@@ -20,16 +21,18 @@ from sb3_ext.callbacks import CheckpointCallback, EvalCallback
 from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS
 from sb3_ext.envs.catalog import env_constructor
 from sb3_ext.envs.factory import make_vec_env, normalized
-from sb3_ext.zoo.config import Config, read_config
+from sb3_ext.zoo.config import Config, parse_assignments, read_config
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, env_file_name
 from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports
+from sb3_ext.zoo.tracking import TrackingCallback
+from sb3_ext.zoo.trained_agent import load_to_train
 
 DEFAULT_SAVE_SECONDS = 60
 DEFAULT_KEPT_CHECKPOINTS = 3
 
 
-def config_for(settings: RunSettings, path: Path, overrides: dict[str, Any] | None = None) -> Config:
-    """Check that the run's algorithm and env exist, and read its config."""
+def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
+    """Import the run's packages, set its threads, check that its device and env exist, and return its algorithm."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     try:
         get_device(settings.device)
@@ -38,7 +41,14 @@ def config_for(settings: RunSettings, path: Path, overrides: dict[str, Any] | No
     for package in settings.gym_packages:
         import_module(package)
     env_constructor(settings.env)
-    return read_config(path, algorithm, settings.env, overrides)
+    if settings.num_threads > 0:
+        th.set_num_threads(settings.num_threads)
+    return algorithm
+
+
+def config_for(settings: RunSettings, path: Path, overrides: dict[str, Any] | None = None) -> Config:
+    """``prepare`` the run, and read its config."""
+    return read_config(path, prepare(settings), settings.env, overrides)
 
 
 def _wrap(env: Any, wrappers: list[Import]) -> Any:
@@ -68,10 +78,20 @@ def build_raw_env(
     return _wrap(env, values.get("vec_env_wrapper", []))
 
 
+def build_evaluation_env(settings: RunSettings, config: Config) -> VecEnv:
+    """The raw env on which the run is evaluated while it trains."""
+    n_envs = settings.n_eval_envs or min(settings.eval_episodes, MAX_EVALUATION_ENVS)
+    return build_raw_env(settings, config, n_envs, **parse_assignments(settings.eval_env_kwargs))
+
+
 def build_training_env(settings: RunSettings, config: Config, monitor_dir: Path | None) -> VecEnv:
-    """The run's whole env stack, in RL Zoo's order."""
+    """The run's whole env stack."""
+    return with_preprocessing(build_raw_env(settings, config, config.values.get("n_envs", 1), monitor_dir), config)
+
+
+def with_preprocessing(env: VecEnv, config: Config) -> VecEnv:
+    """A raw env under the config's normaliser and frame stack, in RL Zoo's order."""
     values = config.values
-    env = build_raw_env(settings, config, values.get("n_envs", 1), monitor_dir)
     if (normalize := values.get("normalize", False)) is not False:
         env = normalized(env, **{"gamma": values.get("gamma", 0.99), **({} if normalize is True else normalize)})
     if n_stack := values.get("frame_stack"):
@@ -80,14 +100,22 @@ def build_training_env(settings: RunSettings, config: Config, monitor_dir: Path 
 
 
 def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int) -> BaseAlgorithm:
-    """A new model. Without a ``policy`` in the config, it gets the MLP that fits the observations."""
+    """A new model, or the run's ``trained_agent``. Without a ``policy``, a new one gets the MLP that fits the observations."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     kwargs = with_imports({key: value for key, value in config.values.items() if key not in RUN_KEYS | NOISE_KEYS})
-    prefix = "MultiInput" if isinstance(env.observation_space, spaces.Dict) else "Mlp"
-    kwargs.setdefault("policy", next((name for name in algorithm.policy_aliases if name.startswith(prefix)), "MlpPolicy"))
     if config.values.get("noise_type"):
         kwargs["action_noise"] = _action_noise(config, env.action_space)
-    return algorithm(env=env, seed=settings.seed, device=settings.device, verbose=verbose, **kwargs)
+    kwargs |= {"seed": settings.seed, "device": settings.device, "verbose": verbose}
+    if settings.trained_agent:
+        return load_to_train(algorithm, Path(settings.trained_agent), env, kwargs)
+    kwargs.setdefault("policy", default_policy(algorithm, env.observation_space))
+    return algorithm(env=env, **kwargs)
+
+
+def default_policy(algorithm: type[BaseAlgorithm], observation_space: gym.Space) -> str:
+    """The name of the algorithm's MLP for these observations."""
+    prefix = "MultiInput" if isinstance(observation_space, spaces.Dict) else "Mlp"
+    return next((name for name in algorithm.policy_aliases if name.startswith(prefix)), "MlpPolicy")
 
 
 def _action_noise(config: Config, space: gym.Space) -> ActionNoise:
@@ -107,7 +135,7 @@ def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
 
 
 def build_callbacks(folder: RunFolder, config: Config, verbose: int) -> list[BaseCallback]:
-    """The run's checkpoints, its evaluation unless that is off, and the callbacks that the config lists."""
+    """The run's checkpoints, its evaluation and tracking unless they are off, and the callbacks that the config lists."""
     settings, n_envs, total = folder.settings, config.values.get("n_envs", 1), config.values["n_timesteps"]
     is_timed, save_freq = settings.save_freq is None, settings.save_freq or -1
     keep = settings.keep_checkpoints or (DEFAULT_KEPT_CHECKPOINTS if is_timed else -1)
@@ -132,10 +160,9 @@ def build_callbacks(folder: RunFolder, config: Config, verbose: int) -> list[Bas
     ]
     eval_freq = max(total // 20, min(total, 25_000)) if settings.eval_freq is None else settings.eval_freq
     if eval_freq > 0:
-        n_eval_envs = settings.n_eval_envs or min(settings.eval_episodes, MAX_EVALUATION_ENVS)
         callbacks.append(
             EvalCallback(
-                build_raw_env(settings, config, n_eval_envs),
+                build_evaluation_env(settings, config),
                 n_eval_episodes=settings.eval_episodes,
                 eval_freq=max(eval_freq // n_envs, 1),
                 log_path=folder.path,
@@ -143,4 +170,11 @@ def build_callbacks(folder: RunFolder, config: Config, verbose: int) -> list[Bas
                 verbose=verbose,
             )
         )
-    return [*callbacks, *(each.load()(**with_imports(each.kwargs)) for each in config.values.get("callback", []))]
+    if settings.track:
+        callbacks.append(TrackingCallback(folder, config))
+    return [*callbacks, *build_listed_callbacks(config)]
+
+
+def build_listed_callbacks(config: Config) -> list[BaseCallback]:
+    """The callbacks that the config lists."""
+    return [each.load()(**with_imports(each.kwargs)) for each in config.values.get("callback", [])]

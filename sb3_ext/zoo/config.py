@@ -1,16 +1,22 @@
 """A run's config: one section of a YAML file, with overrides from the command line, validated."""
 
 import json
+import re
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sb3_ext.base.errors import InputError, nearest_hint
 from sb3_ext.envs.catalog import is_atari
-from sb3_ext.zoo.schema import interpret, key_types
+from sb3_ext.zoo.schema import interpret_for, key_types
+from sb3_ext.zoo.search_space import SEARCH_SPACE, parse_dimension
 from sb3_ext.zoo.values import parse_value
 from sb3_ext.zoo.yaml_file import Section, parse_yaml, plain, read_mapping
+
+Entries = dict[Any, tuple[Any, str]]
+"""Each key's value, and the place where it was written."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,12 @@ class Config:
     """As the user wrote it: plain data, which trains the same run again."""
     values: dict[str, Any]
     """What that stands for."""
+    search_space: dict[str, Any] = field(default_factory=dict)
+    """Its changes to what ``tune`` searches. They are no part of a run."""
+
+    def with_whole_numbers(self) -> dict[str, Any]:
+        """``written``, with ``100000`` for ``1e5`` where a count is meant."""
+        return self.written | {key: value for key, value in self.values.items() if type(value) is int}
 
 
 def shipped_config(algo: str) -> Path:
@@ -33,39 +45,97 @@ def shipped_config(algo: str) -> Path:
 
 def read_config(path: Path, algorithm: type, env_id: str, overrides: Mapping[str, Any] | None = None) -> Config:
     """The section of ``path`` for ``env_id``, or else its ``atari`` or ``default`` one. A run's own config is one section."""
-    section = _choose_section(read_mapping(path), path, env_id)
-    entries = {key: (value, f"{path}:{section.lines[key]}") for key, value in section.items()}
-    entries |= {key: (value, "command line") for key, value in (overrides or {}).items()}
-    types, values = key_types(algorithm), {}
-    for key, (value, where) in entries.items():
-        if key not in types:
-            raise InputError(f"{where}: {algorithm.__name__} has no setting {key!r}. {nearest_hint(key, types)}")
-        try:
-            values[key] = interpret(key, value, types[key])
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{where}: {key} {error}") from None
-    if "n_timesteps" not in values:
+    entries = _entries(_choose_section(read_mapping(path), path, env_id), path)
+    config = _validated(entries | _placed(overrides or {}, "command line"), algorithm)
+    if "n_timesteps" not in config.values:
         raise InputError(f"{path}: the section for {env_id} has no n_timesteps. Add it, or pass -n.")
-    if values.get("noise_type") and "noise_std" not in values:
-        raise InputError(f"{entries['noise_type'][1]}: noise_type needs a noise_std. Add one, such as 0.1.")
-    return Config({key: plain(value) for key, (value, _) in entries.items()}, values)
+    return config
+
+
+def config_from(written: Mapping[str, Any], algorithm: type, where: str) -> Config:
+    """A config from plain data that no file holds. ``where`` names it in errors."""
+    return _validated(_placed(written, where), algorithm)
+
+
+def mistakes_in(path: Path, algorithm: type) -> list[str]:
+    """A line for each mistake in any section of a file. One that several sections share through an anchor comes once."""
+    file, mistakes = read_mapping(path), []
+    for name, section in [(None, file)] if "n_timesteps" in file else file.items():
+        if isinstance(section, Section):
+            mistakes += _interpreted(_entries(section, path), algorithm)[1]
+        else:
+            mistakes.append(_not_a_section(file, path, name))
+    return list(dict.fromkeys(mistakes))
+
+
+def _entries(section: Section, path: Path) -> Entries:
+    entries = {key: (value, f"{path}:{section.lines[key]}") for key, value in section.items()}
+    if isinstance(space := section.get(SEARCH_SPACE), Section):  # Each dimension has a line of its own.
+        del entries[SEARCH_SPACE]
+        entries |= {(SEARCH_SPACE, name): entry for name, entry in _entries(space, path).items()}
+    return entries
+
+
+def _placed(written: Mapping[str, Any], where: str) -> Entries:
+    entries: Entries = {key: (value, where) for key, value in written.items()}
+    if isinstance(space := written.get(SEARCH_SPACE), dict):
+        del entries[SEARCH_SPACE]
+        entries |= {(SEARCH_SPACE, name): (dimension, where) for name, dimension in space.items()}
+    return entries
+
+
+def _validated(entries: Entries, algorithm: type) -> Config:
+    config, mistakes = _interpreted(entries, algorithm)
+    if mistakes:
+        raise InputError(mistakes[0])
+    return config
+
+
+def _interpreted(entries: Entries, algorithm: type) -> tuple[Config, list[str]]:
+    types, config, mistakes = key_types(algorithm), Config({}, {}), []
+    # The policy comes first, since it decides what policy_kwargs may hold.
+    for key, (value, where) in sorted(entries.items(), key=lambda entry: entry[0] != "policy"):
+        try:
+            if isinstance(key, tuple):
+                config.search_space[key[1]] = parse_dimension(key[1], plain(value), algorithm, config.values.get("policy"))
+            elif key in types:
+                config.values[key] = interpret_for(algorithm, key, value, config.values.get("policy"))
+            elif key == SEARCH_SPACE:
+                raise ValueError("needs indented `setting: [choices]` lines.")
+            else:
+                hint = nearest_hint(key, [*types, SEARCH_SPACE])
+                mistakes.append(f"{where}: {algorithm.__name__} has no setting {key!r}. {hint}")
+        except (TypeError, ValueError) as error:
+            mistakes.append(f"{where}: {key[0] if isinstance(key, tuple) else key} {error}")
+    if config.values.get("noise_type") and "noise_std" not in entries:
+        mistakes.append(f"{entries['noise_type'][1]}: noise_type needs a noise_std. Add one, such as 0.1.")
+    config.written.update({key: plain(value) for key, (value, _) in entries.items() if key in config.values})
+    return config, mistakes
+
+
+def _not_a_section(file: Section, path: Path, name: Any) -> str:
+    return f"{path}:{file.lines[name]}: the section {name!r} needs indented `key: value` lines."
 
 
 def _choose_section(file: Section, path: Path, env_id: str) -> Section:
     if "n_timesteps" in file:
         return file
-    if env_id not in file:
-        for name in file:
-            if str(name).lower() == env_id.lower():
-                raise InputError(
-                    f"{path}:{file.lines[name]}: the section {name!r} differs from {env_id!r} in case. Rename it."
-                )
+    for name in () if env_id in file else file:
+        if str(name).lower() == env_id.lower():
+            raise InputError(f"{path}:{file.lines[name]}: the section {name!r} differs from {env_id!r} in case. Rename it.")
     for name in (env_id, *(["atari"] if is_atari(env_id) else []), "default"):
-        if name in file:
-            if not isinstance(file[name], Section):
-                raise InputError(f"{path}:{file.lines[name]}: the section {name!r} needs indented `key: value` lines.")
-            return file[name]
+        if name not in file:
+            continue
+        if not isinstance(file[name], Section):
+            raise InputError(_not_a_section(file, path, name))
+        if name == "default" and (other := next((each for each in file if _is_other_version(str(each), env_id)), None)):
+            warnings.warn(f"{path} has a section for {other} but none for {env_id}, so 'default' is used.", stacklevel=1)
+        return file[name]
     raise InputError(f"{path}: has no section for {env_id!r}, and no 'default'. {nearest_hint(env_id, map(str, file))}")
+
+
+def _is_other_version(name: str, env_id: str) -> bool:
+    return name != env_id and re.sub(r"-v\d+$", "", name) == re.sub(r"-v\d+$", "", env_id)
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import uuid
 import warnings
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -33,6 +34,15 @@ class RunSettings:
     save_freq: int | None = None
     keep_checkpoints: int | None = None
     deterministic_torch: bool = False
+    trained_agent: str | None = None
+    save_replay_buffer: bool = False
+    eval_env_kwargs: list[str] = field(default_factory=list)
+    uuid: bool = False
+    track: bool = False
+    wandb_project_name: str = "sb3"
+    wandb_entity: str | None = None
+    wandb_group: str | None = None
+    wandb_tags: list[str] = field(default_factory=list)
 
 
 def env_file_name(env_id: str) -> str:
@@ -40,16 +50,36 @@ def env_file_name(env_id: str) -> str:
     return re.sub(r"[^\w.+-]", "-", env_id).lstrip(".")
 
 
-class RunFolder:
-    """``<log folder>/<algo>/<env>_<n>/``."""
+def _numbered_runs(parent: Path, env_id: str) -> list[tuple[int, Path]]:
+    pattern = rf"{re.escape(env_file_name(env_id))}_(\d+)(_[0-9a-f-]{{36}})?"
+    return sorted((int(match[1]), path) for path in parent.glob("*") if (match := re.fullmatch(pattern, path.name)))
 
-    def __init__(self, path: Path, settings: RunSettings) -> None:
-        self.path, self.settings = path, settings
+
+def find_run(log_folder: Path, algo: str, env_id: str, number: int) -> Path:
+    """The run with this number. As in RL Zoo, 0 is the latest, and -1 is the algorithm's folder itself."""
+    if number < 0:
+        return log_folder / algo
+    runs = _numbered_runs(log_folder / algo, env_id)
+    if not (matches := [path for each, path in runs if number in (0, each)]):
+        others = f"Its runs are: {', '.join(str(each) for each, _ in runs)}." if runs else "Check -f, --algo and --env."
+        raise InputError(f"{log_folder / algo} has no run {f'{number} ' if number else ''}of {env_id}. {others}")
+    return matches[-1]
+
+
+class RunFolder:
+    """``<log folder>/<algo>/<env>_<n>/``.
+
+    :param zoo_arguments: If RL Zoo wrote the folder, its ``args.yml``.
+    """
+
+    def __init__(self, path: Path, settings: RunSettings, zoo_arguments: dict[str, Any] | None = None) -> None:
+        self.path, self.settings, self.zoo_arguments = path, settings, zoo_arguments
         name = env_file_name(settings.env)
         self.model = path / f"{name}.zip"
         self.best_model = path / "best_model.zip"
         self.config = path / name / "config.yml"
         self.normalizer = path / name / "vecnormalize.pkl"
+        self.replay_buffer = path / "replay_buffer.pkl"
 
     @classmethod
     def create(cls, log_folder: Path, settings: RunSettings, config: dict[str, Any], command: str) -> "RunFolder":
@@ -60,8 +90,8 @@ class RunFolder:
         write_atomically(draft.config.with_name("command.txt"), f"{command}\n".encode(errors="backslashreplace"))
         write_atomically(draft.config.with_name("args.yml"), dump_yaml(asdict(settings)))
         while True:
-            names = (re.fullmatch(rf"{re.escape(name)}_(\d+)", path.name) for path in parent.iterdir())
-            path = parent / f"{name}_{max((int(match[1]) for match in names if match), default=0) + 1}"
+            number = max((number for number, _ in _numbered_runs(parent, settings.env)), default=0) + 1
+            path = parent / (f"{name}_{number}_{uuid.uuid4()}" if settings.uuid else f"{name}_{number}")
             try:
                 return cls(draft.path.rename(path), settings)
             except OSError:
@@ -70,12 +100,24 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
-        """The folder of an earlier run."""
+        """The folder of an earlier run, of ours or of RL Zoo's."""
         found = sorted(path.glob("*/args.yml"))
         if len(found) != 1:
             raise InputError(f"{path} is not a run folder. Pass the one that train printed, such as logs/ppo/CartPole-v1_1.")
-        saved = plain(read_mapping(found[0]))
+        saved = plain(read_mapping(found[0], skip_objects=True))
+        if not (isinstance(saved.get("algo"), str) and isinstance(saved.get("env"), str) and "seed" in saved):
+            raise InputError(f"{found[0]} does not name the run's algo, env and seed. Restore it from a copy.")
+        if "stock" not in saved:
+            settings = RunSettings(saved["algo"], saved["env"], saved["seed"], gym_packages=saved.get("gym_packages") or [])
+            return cls(path, settings, saved)
         return cls(path, RunSettings(**{each.name: saved[each.name] for each in fields(RunSettings) if each.name in saved}))
+
+    def written_config(self) -> dict[str, Any]:
+        """The run's config as plain data, not validated. RL Zoo keeps ``--env-kwargs`` apart from it."""
+        written = plain(read_mapping(self.config, skip_objects=self.zoo_arguments is not None))
+        if env_kwargs := (self.zoo_arguments or {}).get("env_kwargs"):
+            written["env_kwargs"] = env_kwargs
+        return written
 
     def is_finished(self) -> bool:
         """Whether the final model is there and whole. A damaged one can be written again from the last checkpoint."""

@@ -8,6 +8,7 @@ import types
 import typing
 from collections import abc
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal
 
 from stable_baselines3.common.utils import LinearSchedule
@@ -47,27 +48,53 @@ RUN_KEYS: dict[str, Any] = {
 }
 NOISE_KEYS: dict[str, Any] = {"noise_type": Literal["normal", "ornstein-uhlenbeck"] | None, "noise_std": float}
 _SET_BY_FLAGS = {"self", "env", "seed", "device", "verbose", "tensorboard_log", "action_noise", "_init_setup_model"}
+_SHARES = "gamma gae_lambda tau exploration_fraction exploration_initial_eps exploration_final_eps"
+_COUNTS = """n_timesteps n_envs n_steps n_epochs batch_size buffer_size frame_stack train_freq target_update_interval
+    policy_delay n_delta n_top n_workers stats_window_size"""
+_SIZES = """learning_rate clip_range clip_range_vf max_grad_norm vf_coef noise_std learning_starts target_kl delta_std
+    target_policy_noise target_noise_clip clip_obs clip_reward"""
 _RANGES = {
-    **dict.fromkeys(("gamma", "gae_lambda", "tau", "exploration_initial_eps", "exploration_final_eps"), (0, 1)),
-    **dict.fromkeys(
-        ("n_timesteps", "n_envs", "n_steps", "n_epochs", "batch_size", "buffer_size", "frame_stack"), (1, math.inf)
-    ),
-    **dict.fromkeys(("learning_rate", "clip_range", "clip_range_vf", "max_grad_norm", "vf_coef", "noise_std"), (0, math.inf)),
+    **dict.fromkeys(_SHARES.split(), (0, 1)),
+    **dict.fromkeys(_COUNTS.split(), (1, math.inf)),
+    **dict.fromkeys(_SIZES.split(), (0, math.inf)),
+    "gradient_steps": (-1, math.inf),
 }
 _DOTTED_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 
 
-def key_types(algorithm: type) -> dict[str, Any]:
-    """Every key that a config for ``algorithm`` may hold, with its type."""
+@cache
+def _arguments_of(child: type) -> dict[str, Any]:
+    """A constructor's arguments with their types, and those of the parents to which it passes ``**kwargs``."""
     arguments: dict[str, Any] = {}
-    for cls in algorithm.__mro__:
+    for cls in child.__mro__:
         parameters = inspect.signature(vars(cls)["__init__"]).parameters.values() if "__init__" in vars(cls) else ()
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         arguments = {each.name: each.annotation for each in named} | arguments
         if parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters):
             break
+    return arguments
+
+
+def key_types(algorithm: type) -> dict[str, Any]:
+    """Every key that a config for ``algorithm`` may hold, with its type."""
+    arguments = _arguments_of(algorithm)
     noise = NOISE_KEYS if "action_noise" in arguments else {}
     return RUN_KEYS | noise | {name: kind for name, kind in arguments.items() if name not in _SET_BY_FLAGS}
+
+
+def interpret_for(algorithm: Any, key: str, value: Any, policy: Any) -> Any:
+    """``interpret`` for a key of ``algorithm``, with ``policy_kwargs`` checked against ``policy`` unless that is a path."""
+    value, aliases = interpret(key, value, key_types(algorithm)[key]), algorithm.policy_aliases
+    if key == "policy" and isinstance(value, str) and value not in aliases:
+        if (recurrent := value.replace("Policy", "LstmPolicy")) not in aliases:  # RL Zoo says MlpPolicy for RecurrentPPO.
+            raise ValueError(f"{value!r} is unknown. {nearest_hint(value, aliases)}")
+        return recurrent
+    if key == "policy_kwargs" and value and (policy is None or (isinstance(policy, str) and policy in aliases)):
+        classes = aliases.values() if policy is None else [aliases[policy]]
+        names = {name for cls in classes for name in _arguments_of(cls)} - {"self", "observation_space", "action_space"}
+        for name in (name for name in value if name not in names):
+            raise ValueError(f"has no setting {name!r}. {nearest_hint(name, names)}")
+    return value
 
 
 def interpret(key: str, value: Any, annotation: Any) -> Any:
@@ -88,6 +115,8 @@ def interpret(key: str, value: Any, annotation: Any) -> Any:
     low, high = _RANGES.get(key, (-math.inf, math.inf))
     number = result.start if isinstance(result, LinearSchedule) else result
     if isinstance(number, (int, float)) and not low <= number <= high:
+        if low == -math.inf:
+            raise ValueError(f"must be a number, not {value!r}.")
         raise ValueError(f"must be {f'at least {low}' if high == math.inf else f'between {low} and {high}'}, not {value!r}.")
     return result
 

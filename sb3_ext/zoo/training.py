@@ -1,34 +1,36 @@
-"""Training a config in a run folder, from the start or from its newest checkpoint."""
+"""Training a config: in a run folder, from the start or from its newest checkpoint, or without writing anything."""
 
 import pickle
 import shutil
 import signal
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
 
-from sb3_ext.base.errors import as_input_errors
+from sb3_ext.base.errors import NonFiniteError, as_input_errors
 from sb3_ext.callbacks import EvalCallback
 from sb3_ext.callbacks.resuming import resume
-from sb3_ext.common.atomic import remove_partial_files, write_atomically
+from sb3_ext.common.atomic import atomic_file, remove_partial_files, write_atomically
 from sb3_ext.common.checkpoints import list_checkpoints, run_lock
 from sb3_ext.common.model_file import save_model
-from sb3_ext.zoo.building import build_callbacks, build_logger, build_model, build_training_env
+from sb3_ext.zoo.building import build_callbacks, build_listed_callbacks, build_logger, build_model, build_training_env
 from sb3_ext.zoo.config import Config
-from sb3_ext.zoo.run_folder import RunFolder
+from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 
 
-def train(folder: RunFolder, config: Config, *, is_new: bool, verbose: int, progress: bool) -> signal.Signals | None:
-    """Train to the config's total, and write the final model. If a signal stops the run first, return that signal.
+def train(
+    folder: RunFolder, config: Config, *, is_new: bool, verbose: int, progress: bool, more: Sequence[BaseCallback] = ()
+) -> tuple[BaseAlgorithm, signal.Signals | None]:
+    """Train to the config's total, and write the final model. If a signal stops the run first, return that signal too.
 
     :param is_new: Whether the folder was made just now, and so goes again if the run cannot be built.
+    :param more: Callbacks beside the run's own.
     """
     settings = folder.settings
-    if settings.num_threads > 0:
-        th.set_num_threads(settings.num_threads)
     with run_lock(folder.path), ExitStack() as closing:
         remove_partial_files(folder.path)
         has_checkpoints = bool(list_checkpoints(folder.path, "rl_model"))
@@ -36,37 +38,94 @@ def train(folder: RunFolder, config: Config, *, is_new: bool, verbose: int, prog
             if is_new:
                 on_failure.callback(shutil.rmtree, folder.path)
             env = build_training_env(settings, config, folder.path)
-            closing.callback(_close, env)
-            callbacks: list[Any] = build_callbacks(folder, config, verbose)
+            closing.callback(close_env, env)
+            callbacks: list[Any] = [*build_callbacks(folder, config, verbose), *more]
             for evaluation in (each for each in callbacks if isinstance(each, EvalCallback)):
-                closing.callback(_close, evaluation.eval_env)
+                closing.callback(close_env, evaluation.eval_env)
             model = None if has_checkpoints else build_model(settings, config, env, verbose)
             on_failure.pop_all()
         if model is None:
             print(f"Resuming {folder.path}", flush=True)
-            model = resume(folder.path, env, callbacks, progress_bar=progress, device=settings.device, verbose=verbose)
+            with _naming_divergence():
+                model = resume(folder.path, env, callbacks, progress_bar=progress, device=settings.device, verbose=verbose)
+            closing.callback(_close_logger, model)
         else:
             print(
                 f"Training {type(model).__name__} on {settings.env} with seed {settings.seed}, into {folder.path}", flush=True
             )
             model.set_logger(build_logger(folder, model))
-            logging: dict[str, Any] = {"log_interval": settings.log_interval} if settings.log_interval > 0 else {}
-            model.learn(config.values["n_timesteps"], callbacks, progress_bar=progress, **logging)
-        if hasattr(model, "_logger"):
-            model.logger.close()
+            closing.callback(_close_logger, model)
+            _learn(model, settings, config, callbacks, progress)
         if (stop_signal := callbacks[0].stop_signal) is None:
-            _write_final_model(folder.model, folder.normalizer, model)
-    return stop_signal
+            _write_final_model(folder, model)
+    return model, stop_signal
 
 
-def _close(env: Any) -> None:
+@contextmanager
+def unsaved_model(settings: RunSettings, config: Config) -> Iterator[tuple[BaseAlgorithm, list[BaseCallback]]]:
+    """The model that ``train`` would start from and the config's callbacks, with no folder and no logs."""
+    with ExitStack() as closing:
+        with as_input_errors():
+            env = build_training_env(settings, config, None)
+            closing.callback(close_env, env)
+            callbacks = build_listed_callbacks(config)
+            model = build_model(settings, config, env, verbose=0)
+        model.set_logger(Logger(None, []))
+        yield model, callbacks
+
+
+def train_unsaved(settings: RunSettings, config: Config, more: Sequence[BaseCallback]) -> BaseAlgorithm:
+    """The model that ``train`` would end with."""
+    with unsaved_model(settings, config) as (model, callbacks):
+        _learn(model, settings, config, [*callbacks, *more], progress=False)
+    return model
+
+
+def _learn(model: BaseAlgorithm, settings: RunSettings, config: Config, callbacks: list[Any], progress: bool) -> None:
+    arguments: dict[str, Any] = {"progress_bar": progress, "reset_num_timesteps": not settings.trained_agent}
+    if settings.log_interval > 0 or settings.log_interval < -1:
+        arguments["log_interval"] = settings.log_interval if settings.log_interval > 0 else None
+    with _naming_divergence():
+        model.learn(config.values["n_timesteps"], callbacks, **arguments)
+    check_weights(model)
+
+
+def check_weights(model: BaseAlgorithm) -> None:
+    """Our algorithms stop before a NaN reaches their weights. SB3's own may train on with them."""
+    if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
+        raise NonFiniteError(
+            f"Training diverged: the weights are not finite at step {model.num_timesteps}. Lower the learning rate."
+        )
+
+
+@contextmanager
+def _naming_divergence() -> Iterator[None]:
+    """In SB3's own algorithms, the first sign of divergence is that torch refuses a distribution's parameters."""
+    try:
+        yield
+    except ValueError as error:
+        if "to satisfy the constraint" not in str(error):
+            raise
+        raise NonFiniteError("Training diverged: the policy's outputs are not finite. Lower the learning rate.") from error
+
+
+def close_env(env: Any) -> None:
+    """Close a VecEnv whose workers may have died."""
     try:
         env.close()
     except (EOFError, OSError):
-        pass  # A worker has died, and the error that says why is already on its way.
+        pass  # The error that says why is already on its way.
 
 
-def _write_final_model(path: Path, normalizer_path: Path, model: BaseAlgorithm) -> None:
+def _close_logger(model: BaseAlgorithm) -> None:
+    if hasattr(model, "_logger"):
+        model.logger.close()
+
+
+def _write_final_model(folder: RunFolder, model: BaseAlgorithm) -> None:
     if (normalizer := model.get_vec_normalize_env()) is not None:
-        write_atomically(normalizer_path, pickle.dumps(normalizer))
-    save_model(model, path)  # Last, since it marks the run as finished.
+        write_atomically(folder.normalizer, pickle.dumps(normalizer))
+    if folder.settings.save_replay_buffer and (buffer := getattr(model, "replay_buffer", None)) is not None:
+        with atomic_file(folder.replay_buffer) as file:
+            pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
+    save_model(model, folder.model)  # Last, since it marks the run as finished.

@@ -1,6 +1,7 @@
 """Python-style values, such as ``dict(net_arch=[64, 64], activation_fn=nn.ReLU)``: parsed, never evaluated."""
 
 import ast
+from collections import Counter
 from typing import Any
 
 import torch as th
@@ -58,11 +59,26 @@ def parse_value(text: str) -> Any:
         raise ValueError(f"cannot be parsed ({getattr(error, 'msg', 'it nests too deeply')}). Check its brackets.") from None
 
 
+def spell_value(value: Any) -> str:
+    """The inverse of ``parse_value``."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {spell_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(spell_value, value))}]"
+    if isinstance(value, tuple):
+        return f"({''.join(f'{spell_value(item)}, ' for item in value).rstrip()})"
+    if isinstance(value, type):
+        return next(name for name, cls in ALLOWED_NAMES.items() if cls is value)
+    return repr(value).replace("inf", "1e999") if isinstance(value, float) else repr(value)
+
+
 def _convert(node: ast.expr | None) -> Any:
     match node:
         case ast.Constant(value=bool() | int() | float() | str() | None as value):
             return value
-        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=ast.Constant(value=int() | float() as number)):
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=ast.Constant(value=int() | float() as number)) if (
+            not isinstance(number, bool)
+        ):
             return -number if isinstance(sign, ast.USub) else number
         case ast.List(elts=items):
             return [_convert(item) for item in items]
@@ -86,6 +102,6 @@ def _convert(node: ast.expr | None) -> Any:
 
 
 def _mapping(keys: list[Any], values: list[ast.expr]) -> dict[Any, Any]:
-    if repeated := [key for index, key in enumerate(keys) if key in keys[:index]]:
+    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
         raise ValueError(f"repeats the key {repeated[0]!r}. Remove one of them.")
     return {key: _convert(value) for key, value in zip(keys, values, strict=True)}

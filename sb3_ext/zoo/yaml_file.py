@@ -12,6 +12,7 @@ from sb3_ext.base.errors import InputError
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 20
+_TOO_LARGE = f"expands to more than {MAX_VALUES:,} values, {MAX_BYTES:,} characters or {MAX_DEPTH} levels. Simplify it."
 _INT, _FLOAT, _MERGE, _TIME = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "merge", "timestamp"))
 
 
@@ -27,6 +28,22 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag not in (_INT, _FLOAT, _TIME)]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def __init__(self, text: str, source: str) -> None:
+        super().__init__(text)
+        self._source, self._n_values = source, 0
+
+    def fetch_more_tokens(self) -> None:
+        # The scanner reads far ahead, at a cost that grows with the square of the depth.
+        if self.flow_level + len(self.indents) > 2 * MAX_DEPTH:
+            raise InputError(f"{self._source}: {_TOO_LARGE}")
+        super().fetch_more_tokens()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._n_values += not isinstance(parent, yaml.MappingNode) or index is not None
+        if self._n_values > MAX_VALUES:
+            raise InputError(f"{self._source}: {_TOO_LARGE}")
+        return super().compose_node(parent, index)
 
     def construct_section(self, node: yaml.MappingNode) -> Section:
         section = Section(self.construct_mapping(node, deep=True))
@@ -47,14 +64,24 @@ _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
 _Loader.add_constructor("tag:yaml.org,2002:python/object/apply:collections.OrderedDict", _Loader.construct_ordered_dict)
 
 
+class _RunLoader(_Loader):
+    """RL Zoo dumps whatever a run's flags evaluated to. Tuples become lists, and other objects ``None``."""
+
+
+_RunLoader.add_multi_constructor(
+    "tag:yaml.org,2002:python/", lambda loader, kind, node: loader.construct_sequence(node, True) if kind == "tuple" else None
+)
+
+
 def _check_tree(root: yaml.Node, source: str) -> None:
     """Refuse repeated keys, and aliases that would expand without bound."""
-    pending, n_values = [(root, 0)], 0
+    pending, n_values, n_characters = [(root, 0)], 0, 0
     while pending:
         node, depth = pending.pop()
         n_values += 1
-        if n_values > MAX_VALUES or depth > MAX_DEPTH:
-            raise InputError(f"{source}: expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels. Simplify it.")
+        n_characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if n_values > MAX_VALUES or n_characters > MAX_BYTES or depth > MAX_DEPTH:
+            raise InputError(f"{source}: {_TOO_LARGE}")
         if isinstance(node, yaml.SequenceNode):
             pending += [(child, depth + 1) for child in node.value]
         elif isinstance(node, yaml.MappingNode):
@@ -69,10 +96,13 @@ def _check_tree(root: yaml.Node, source: str) -> None:
                 pending.append((child, depth + 1))
 
 
-def parse_yaml(text: str, source: str) -> Any:
-    """The data in ``text``, or ``None`` if it holds none. ``source`` names it in errors."""
+def parse_yaml(text: str, source: str, *, skip_objects: bool = False) -> Any:
+    """The data in ``text``, or ``None`` if it holds none. ``source`` names it in errors.
+
+    :param skip_objects: Read Python objects as ``None`` instead of refusing them. They are never built.
+    """
     try:
-        loader = _Loader(text)
+        loader = (_RunLoader if skip_objects else _Loader)(text, source)
         if (root := loader.get_single_node()) is None:
             return None
         _check_tree(root, source)
@@ -86,8 +116,10 @@ def parse_yaml(text: str, source: str) -> Any:
         raise InputError(f"{source}: is not valid YAML: {' '.join(str(error).split())}.") from None
 
 
-def read_mapping(path: Path) -> Section:
+def read_mapping(path: Path, *, skip_objects: bool = False) -> Section:
     """The mapping in a YAML file, saved as UTF-8 or, with a byte-order mark, as UTF-16."""
+    if path.suffix == ".py":
+        raise InputError(f"{path}: is Python, and configs are never run. Write its settings as YAML.")
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -97,7 +129,7 @@ def read_mapping(path: Path) -> Section:
         raise InputError(f"{path}: is larger than {MAX_BYTES:,} bytes, so it is not a config.")
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        data = parse_yaml(content.decode("utf-16" if is_utf16 else "utf-8-sig"), str(path))
+        data = parse_yaml(content.decode("utf-16" if is_utf16 else "utf-8-sig"), str(path), skip_objects=skip_objects)
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         raise InputError(f"{path}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None

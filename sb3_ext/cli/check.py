@@ -1,0 +1,31 @@
+"""Validate every section of a config, building and importing nothing that it names."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
+from sb3_ext.base.errors import InputError, as_input_errors
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The file and its algorithm."""
+    parser.add_argument("file", type=Path, metavar="FILE", help="a YAML config")
+    parser.add_argument("--algo", type=str.lower, help="default: the one that the file is named after")
+    parser.add_argument("--stock", action="store_true", help="check against SB3's own class")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print a line for each mistake."""
+    if args.algo is None and args.file.stem not in ALGORITHMS:
+        raise InputError(f"{args.file} is not named after an algorithm. Pass --algo.")
+    from sb3_ext.zoo.config import mistakes_in
+
+    with as_input_errors():
+        algorithm = algorithm_class(args.algo or args.file.stem, stock=args.stock)
+    mistakes = mistakes_in(args.file, algorithm)
+    for mistake in mistakes:
+        print(f"sb3-ext: error: {' '.join(mistake.splitlines())}", file=sys.stderr)
+    if not mistakes:
+        print(f"{args.file} is valid for {algorithm.__name__}.")
+    return 2 if mistakes else 0

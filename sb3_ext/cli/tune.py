@@ -1,0 +1,154 @@
+"""Search for an algorithm's best settings on an env, and write them as a config."""
+
+import argparse
+import os
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.cli.arguments import (
+    add_run_arguments,
+    add_study_arguments,
+    overrides_from,
+    positive_number,
+    settings_from,
+    whole_number,
+)
+
+if TYPE_CHECKING:
+    from sb3_ext.zoo.run_folder import RunSettings
+    from sb3_ext.zoo.tuning.plan import Plan
+    from sb3_ext.zoo.tuning.search import Candidate
+    from sb3_ext.zoo.tuning.study import Study
+
+# What makes scores comparable, beside the config.
+_STUDY_FLAGS = ("env", "stock", "n_timesteps", "n_seeds", "n_evaluations", "eval_episodes", "eval_env_kwargs")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """RL Zoo's flags for tuning, and ours for seeds and finalists."""
+    add_run_arguments(parser, steps_help="the steps of a trial (default: the config's n_timesteps)")
+    add_study_arguments(parser)
+    add = parser.add_argument
+    count: dict[str, Any] = {"type": positive_number, "metavar": "N"}
+    add("--n-trials", default=40, help="of the whole study, over all jobs and restarts (default: %(default)s)", **count)
+    add("--max-total-trials", help="the same, and it takes precedence", **count)
+    add("--n-jobs", type=whole_number, default=1, metavar="N", help="processes; -1 is one for each core (default: 1)")
+    add("--sampler", choices=("tpe", "random"), default="tpe", help="default: %(default)s")
+    add("--pruner", choices=("median", "halving", "none"), default="median", help="default: %(default)s")
+    add("--n-startup-trials", type=whole_number, default=10, metavar="N", help="random and unpruned ones (default: 10)")
+    add("--n-evaluations", default=4, help="scores of a training, the final one included (default: %(default)s)", **count)
+    add("--eval-episodes", default=10, help="episodes of each score (default: %(default)s)", **count)
+    add("--n-seeds", default=1, help="trainings of a trial, whose mean is its score (default: %(default)s)", **count)
+    add("--n-finalists", default=3, help="best trials that are rerun at the end (default: %(default)s)", **count)
+    add("--n-final-seeds", default=3, help="unseen seeds on which they are rerun (default: %(default)s)", **count)
+    add("--optimization-log-path", type=Path, metavar="DIR", help="keep each trial as a run, under DIR/trial_<n>")
+    add("--no-optim-plots", action="store_true", help="leave out the plots")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Check everything, then run the study to its budget. Whenever it stops early, say how to go on."""
+    if args.env is None:
+        raise InputError("Pass --env, the env to tune on.")
+    if args.n_jobs == 0 or args.n_jobs < -1 or args.n_startup_trials < 0:
+        raise InputError("--n-jobs must be at least 1, or -1 for every core, and --n-startup-trials at least 0.")
+    from sb3_ext.zoo.tuning.pool import start_importing
+
+    start_importing(["sb3_ext.zoo.tuning.trial", "torch._dynamo"])  # Torch's optimisers import the second.
+    from sb3_ext.zoo.tuning.search import StudyStoppedError, TrialCrashedError
+    from sb3_ext.zoo.tuning.storage import StudyPlace
+    from sb3_ext.zoo.tuning.study import Strategy, Study
+
+    n_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    n_jobs = n_cores if args.n_jobs == -1 else args.n_jobs
+    with as_input_errors():
+        settings = replace(settings_from(args), eval_freq=-1, save_freq=-1)
+        if settings.num_threads < 1 and n_jobs > 1:
+            settings = replace(settings, num_threads=max(n_cores // n_jobs, 1))
+        plan = _plan(args, settings)
+    place = StudyPlace.of(args.log_folder, settings, args.study_name, args.storage)
+    try:
+        with place.naming_failures():
+            with as_input_errors():
+                study = Study(place, plan, Strategy(settings.seed, args.sampler, args.pruner, args.n_startup_trials))
+            candidates = _search(args, study, settings, n_jobs)
+            return _conclude(args, study, candidates)
+    except StudyStoppedError as stop:
+        print(f"Interrupted by {stop.stop_signal.name}. Continue with: {args.command_line}", file=sys.stderr)
+        return 128 + stop.stop_signal
+    except TrialCrashedError as error:
+        print(f"{error} Once that is fixed, the same command continues it.", file=sys.stderr)
+        return 1
+
+
+def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
+    from sb3_ext.zoo.building import build_evaluation_env, prepare
+    from sb3_ext.zoo.config import read_config, shipped_config
+    from sb3_ext.zoo.search_space import fitted, space_for
+    from sb3_ext.zoo.training import unsaved_model
+    from sb3_ext.zoo.tuning.plan import Plan
+
+    algorithm, path, overrides = prepare(settings), args.conf_file or shipped_config(settings.algo), overrides_from(args)
+    budgeted = read_config(path, algorithm, settings.env, overrides)
+    given = overrides_from(argparse.Namespace(**{**vars(args), "n_timesteps": -1}))
+    try:
+        start = read_config(path, algorithm, settings.env, given)
+    except InputError:  # Only -n gives it a length.
+        start = budgeted
+    budget = budgeted.values["n_timesteps"]
+    if not (space := space_for(settings.algo, algorithm, start.search_space, fixed=given)):
+        raise InputError("Every setting is fixed, so there is nothing to search. Add a search_space to the config.")
+    with unsaved_model(settings, budgeted):  # So that most mistakes show before there is a study.
+        build_evaluation_env(settings, budgeted).close()
+    asked = {"algo": settings.algo, **{f"--{name.replace('_', '-')}": getattr(args, name) for name in _STUDY_FLAGS}}
+    written = start.with_whole_numbers()
+    asked |= {key: value for key, value in written.items() if args.conf_file or key in given}
+    asked |= {f"search_space's {name}": dimension or "fixed" for name, dimension in start.search_space.items()}
+    space = fitted(space, budget, start.values.get("n_envs", 1))
+    return Plan(asked, settings.algo, settings.env, written, space, budget, args.n_seeds, args.n_evaluations, settings.seed)
+
+
+def _search(args: argparse.Namespace, study: "Study", settings: "RunSettings", n_jobs: int) -> list["Candidate"]:
+    """Run the trials and the reruns. If no trial is complete, there are no candidates."""
+    from sb3_ext.base.signals import collected_signals
+    from sb3_ext.cli.tune_output import StudyProgress
+    from sb3_ext.zoo.tuning.pool import Pool
+    from sb3_ext.zoo.tuning.report import write_table
+    from sb3_ext.zoo.tuning.search import Search, ranked_trials
+    from sb3_ext.zoo.tuning.trial import run_job
+
+    n_trials = args.max_total_trials or args.n_trials
+    with (
+        collected_signals() as signals,
+        closing(Pool(n_jobs, run_job)) as pool,
+        closing(
+            StudyProgress(study, n_trials, is_quiet=args.verbose < 1, has_bar=args.verbose >= 1 or args.progress)
+        ) as progress,
+    ):
+        search = Search(study, pool, settings, signals)
+        try:
+            search.run_trials(n_trials, args.optimization_log_path, progress.show_trial)
+        finally:
+            write_table(study)
+        return search.rerun(args.n_finalists, args.n_final_seeds, progress.show_reruns) if ranked_trials(study) else []
+
+
+def _conclude(args: argparse.Namespace, study: "Study", candidates: list["Candidate"]) -> int:
+    from sb3_ext.cli.tune_output import print_results
+    from sb3_ext.zoo.tuning import report
+
+    winner = max(candidates, key=lambda candidate: candidate.mean, default=None)  # The starting config wins a tie.
+    if winner is None or None in winner.scores:
+        what = "no trial was completed" if winner is None else "every finalist failed on some seed"
+        print(f"sb3-ext: error: {what}; see {study.place.report}. Check the env, or narrow the search_space.", file=sys.stderr)
+        return 1
+    with as_input_errors():
+        report.write_best(study, winner)
+        if not args.no_optim_plots:
+            report.draw_history(study)
+            report.draw_importance(study)
+    print_results(study, candidates, winner, with_tables=args.verbose >= 1, is_stock=args.stock, packages=args.gym_packages)
+    return 0

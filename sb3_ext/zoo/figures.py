@@ -1,0 +1,17 @@
+"""Saving a figure."""
+
+import io
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from sb3_ext.common.atomic import write_atomically
+
+FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    """Write ``figure`` in the format that the name's suffix says. The file appears only once it is whole."""
+    content = io.BytesIO()
+    figure.savefig(content, format=path.suffix[1:].lower(), dpi=120)
+    write_atomically(path, content.getvalue())

@@ -1,0 +1,98 @@
+"""Our algorithms, configs and env ids inside the real RL Zoo.
+
+Importing ``rl_zoo3`` replaces Gymnasium's ``TimeLimit`` for the whole process, so nothing else in the package does it.
+"""
+
+import argparse
+import sys
+from contextlib import closing
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gymnasium as gym
+
+from sb3_ext.base.algorithms import ALGORITHMS, OURS, algorithm_class
+from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.common.extractors import NarrowCNN
+from sb3_ext.envs.catalog import env_constructor, install_hint
+from sb3_ext.envs.factory import as_gymnasium
+from sb3_ext.zoo.building import build_raw_env, config_for, default_policy
+from sb3_ext.zoo.config import config_from, shipped_config
+from sb3_ext.zoo.run_folder import RunSettings
+from sb3_ext.zoo.schema import with_imports
+from sb3_ext.zoo.search_space import space_for, with_sample
+from sb3_ext.zoo.tuning.sampling import decoded, suggest
+from sb3_ext.zoo.yaml_file import dump_yaml
+
+
+def hand_over(script: str, flags: list[str]) -> None:
+    """Run ``rl_zoo3.train`` or ``rl_zoo3.enjoy`` with ``flags``."""
+    try:
+        module = import_module(f"rl_zoo3.{script}")
+    except ImportError as error:
+        raise InputError(f"rl_zoo3 cannot be imported ({error}). {install_hint('zoo')}") from error
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    peek.add_argument("--algo", default="ppo")
+    peek.add_argument("--env", default="CartPole-v1")
+    peek.add_argument("-conf", "--conf-file")
+    peek.add_argument("--gym-packages", nargs="+", default=[])
+    peek.add_argument("--stock", action="store_true")
+    args, _ = peek.parse_known_args(flags)
+    new_names = _register_algorithms(args.stock)
+    flags = [flag for flag in flags if flag != "--stock"]
+    with TemporaryDirectory() as scratch:
+        with as_input_errors():
+            _register_env(args.env, args.gym_packages)
+            if script == "train" and args.algo in new_names and args.conf_file is None:
+                path = Path(scratch, f"{args.algo}.yml")
+                path.write_bytes(dump_yaml({args.env: _shipped_section(RunSettings(args.algo, args.env, seed=0))}))
+                flags += ["--conf-file", str(path)]
+        argv, sys.argv = sys.argv, [f"sb3-ext zoo {script}", *flags]
+        try:
+            getattr(module, script)()
+        finally:
+            sys.argv = argv
+
+
+def _register_algorithms(keep_stock: bool) -> list[str]:
+    """RL Zoo has no hook for plug-ins, but reads these tables when it runs. Returns the names that it does not have."""
+    from rl_zoo3 import ALGOS, exp_manager, hyperparams_opt
+
+    ours = [name for name, entry in ALGORITHMS.items() if OURS in entry.packages]
+    new_names = [name for name in ours if ALGORITHMS[name].packages == (OURS,)]
+    ALGOS.update({name: algorithm_class(name, stock=keep_stock and name not in new_names) for name in ours})
+    for name in new_names:
+        hyperparams_opt.HYPERPARAMS_SAMPLER[name] = partial(_sample, name)
+        hyperparams_opt.HYPERPARAMS_CONVERTER[name] = partial(_arguments_from, name)
+    exp_manager.NarrowCNN = NarrowCNN  # It evaluates policy_kwargs among that module's names.
+    return new_names
+
+
+def _sample(algo: str, trial: Any, *_: Any) -> dict[str, Any]:
+    suggest(trial, space_for(algo, algorithm_class(algo), {}))
+    return _arguments_from(algo, trial.params)
+
+
+def _arguments_from(algo: str, params: dict[str, Any]) -> dict[str, Any]:
+    algorithm = algorithm_class(algo)
+    sample = decoded(params, space_for(algo, algorithm, {}))
+    return with_imports(config_from(with_sample({}, sample, algorithm), algorithm, "trial").values)
+
+
+def _register_env(env_id: str, packages: list[str]) -> None:
+    for package in packages:
+        import_module(package)
+    constructor = env_constructor(env_id)
+    if env_id.startswith(("mpe2/", "mamujoco/")) and env_id not in gym.registry:
+        gym.register(env_id, lambda **kwargs: as_gymnasium(constructor(**kwargs)), disable_env_checker=True)
+
+
+def _shipped_section(settings: RunSettings) -> dict[str, Any]:
+    """RL Zoo needs a policy's name, and takes ``5e5`` for no whole number."""
+    config = config_for(settings, shipped_config(settings.algo))
+    with closing(build_raw_env(settings, config, 1)) as env:
+        policy = default_policy(algorithm_class(settings.algo), env.observation_space)
+    return {"policy": policy, **config.with_whole_numbers()}

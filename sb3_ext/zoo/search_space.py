@@ -1,0 +1,100 @@
+"""What ``tune`` searches, as plain data. Error messages continue a sentence that starts with ``search_space``.
+
+A space maps a setting's name to a list of choices, or to a range: ``{"low": ..., "high": ..., "log": ...}``.
+A dotted name, such as ``policy_kwargs.net_arch``, reaches into a mapping.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from sb3_ext.base.errors import nearest_hint
+from sb3_ext.zoo.schema import interpret_for, key_types
+from sb3_ext.zoo.values import parse_value, spell_value
+from sb3_ext.zoo.yaml_file import plain, read_mapping
+
+SEARCH_SPACE = "search_space"
+SHIPPED_SPACES = Path(__file__).with_name("search_spaces.yml")
+LEAST_UPDATES = 8
+"""A trial is long enough for this many rollouts, target updates or warm-ups."""
+
+Space = dict[str, Any]
+
+_STEPS_OF_EACH_ENV = ("n_steps", "train_freq")
+_STEPS_OF_ALL_ENVS = ("learning_starts", "target_update_interval")
+
+
+def parse_dimension(name: Any, dimension: Any, algorithm: type, policy: Any = None) -> Any:
+    """A valid list of choices, a valid range, or ``None``, which keeps a setting out of the search."""
+    types, key = key_types(algorithm), str(name).partition(".")[0]
+    del types["n_timesteps"]
+    if key not in types:
+        raise ValueError(f"cannot vary {name!r}. {nearest_hint(key, types)}")
+
+    def meaning(value: Any) -> Any:
+        try:
+            result = interpret_for(algorithm, key, with_setting({}, name, value)[key], policy)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"holds a bad value: {key} {error}") from None
+        return result if name == key and isinstance(result, (int, float)) else value
+
+    if dimension is None:
+        return None
+    if isinstance(dimension, list) and dimension:
+        return [meaning(choice) for choice in dimension]
+    if not isinstance(dimension, dict) or not {"low", "high"} <= dimension.keys() <= {"low", "high", "log"}:
+        raise ValueError(f"needs a list of choices, {{low: ..., high: ..., log: ...}} or null for {name}, not {dimension!r}.")
+    low, high, log = meaning(dimension["low"]), meaning(dimension["high"]), dimension.get("log", False)
+    if not all(type(bound) in (int, float) and math.isfinite(bound) for bound in (low, high)) or low > high:
+        raise ValueError(f"needs two numbers for {name}, with low at most high, not {low!r} and {high!r}.")
+    if not isinstance(log, bool) or (log and low <= 0):
+        raise ValueError(f"needs log to be false for {name}, or true with low above 0.")
+    return {"low": low, "high": high, "log": log}
+
+
+def space_for(algo: str, algorithm: type, changes: Space, fixed: Collection[str] = ()) -> Space:
+    """The shipped space with a config's changes. ``fixed`` keys stay out of the shipped part, and so do their entries."""
+    shipped = plain(read_mapping(SHIPPED_SPACES)[algo])
+    space = {name: parse_dimension(name, each, algorithm) for name, each in shipped.items() if name.split(".")[0] not in fixed}
+    return {name: dimension for name, dimension in (space | changes).items() if dimension is not None and name not in fixed}
+
+
+def fitted(space: Space, budget: int, n_envs: int) -> Space:
+    """``space`` without the periods that are too long for a trial of ``budget`` steps."""
+    most_envs = space.get("n_envs", [n_envs])
+    most_envs = most_envs["high"] if isinstance(most_envs, dict) else max(most_envs)
+    limits = dict.fromkeys(_STEPS_OF_ALL_ENVS, max(budget // LEAST_UPDATES, 1))
+    # Advantages cannot be normalised over a single step.
+    limits |= dict.fromkeys(_STEPS_OF_EACH_ENV, max(budget // LEAST_UPDATES // most_envs, 2))
+    return {name: _at_most(dimension, limits[name]) if name in limits else dimension for name, dimension in space.items()}
+
+
+def _at_most(dimension: Any, limit: int) -> Any:
+    if isinstance(dimension, dict):
+        return {**dimension, "low": min(dimension["low"], limit), "high": min(dimension["high"], limit)}
+    return [choice for choice in dimension if not isinstance(choice, int) or choice <= limit] or [limit]
+
+
+def with_setting(config: Mapping[Any, Any], name: str, value: Any) -> dict[str, Any]:
+    """A copy of a config as it is written, with one setting replaced. The other entries of its mapping stay."""
+    key, dot, rest = name.partition(".")
+    if not dot:
+        return {**config, key: value}
+    inner = config.get(key)
+    if isinstance(inner, str) and inner.lstrip().startswith(("dict", "{")):
+        return {**config, key: spell_value(with_setting(parse_value(inner), rest, value))}
+    return {**config, key: with_setting(inner if isinstance(inner, dict) else {}, rest, value)}
+
+
+def with_sample(start: Mapping[str, Any], sample: Mapping[str, Any], algorithm: type) -> dict[str, Any]:
+    """The starting config with sampled settings. A schedule stays one, and a minibatch is at most a whole rollout."""
+    config = dict(start)
+    for name, value in sample.items():
+        is_schedule = str(start.get(name)).lower().startswith("lin_") and type(value) in (int, float)
+        config = with_setting(config, name, f"lin_{value}" if is_schedule else value)
+    if "batch_size" in sample and "n_steps" in config and issubclass(algorithm, OnPolicyAlgorithm):
+        config["batch_size"] = min(sample["batch_size"], config["n_steps"] * config.get("n_envs", 1))
+    return config

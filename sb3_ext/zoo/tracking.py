@@ -1,0 +1,67 @@
+"""Sending a run's logs to Weights & Biases."""
+
+import secrets
+from dataclasses import asdict
+from numbers import Real
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import KVWriter
+
+from sb3_ext.common.atomic import write_atomically
+from sb3_ext.envs.catalog import install_hint
+from sb3_ext.zoo.config import Config
+from sb3_ext.zoo.run_folder import RunFolder
+
+_STEP = "global_step"  # RL Zoo's name, so that its charts fit.
+
+
+class _Writer(KVWriter):
+    _reopens_itself = True
+
+    def __init__(self, run: Any) -> None:
+        self._run = run
+
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+        self._run.log({_STEP: step, **{key: value for key, value in key_values.items() if isinstance(value, Real)}})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class TrackingCallback(BaseCallback):
+    """Adds W&B to the model's logger. A resumed run goes on in the same W&B run."""
+
+    _needs_scores = False
+    _is_stateless = True
+
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        super().__init__()
+        try:
+            import wandb
+        except ImportError as error:
+            raise ImportError(f"--track needs wandb, which cannot be imported ({error}). {install_hint('wandb')}") from error
+        settings, id_file = folder.settings, folder.config.with_name("wandb_id.txt")
+        if not id_file.exists():
+            write_atomically(id_file, secrets.token_hex(8).encode())
+        try:
+            self._run = wandb.init(
+                id=id_file.read_text().strip(),
+                resume="allow",
+                name=f"{settings.env}__{settings.algo}__{settings.seed}",
+                project=settings.wandb_project_name,
+                entity=settings.wandb_entity,
+                group=settings.wandb_group,
+                tags=settings.wandb_tags,
+                config={**asdict(settings), "saved_hyperparams": config.written},
+                dir=folder.path,
+            )
+        except wandb.Error as error:
+            raise RuntimeError(f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+        self._run.define_metric("*", step_metric=_STEP)
+
+    def _on_training_start(self) -> None:
+        self.logger.output_formats.append(_Writer(self._run))
+
+    def _on_step(self) -> bool:
+        return True

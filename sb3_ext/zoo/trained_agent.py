@@ -1,0 +1,95 @@
+"""A saved model as the start of a new run, and the statistics that RL Zoo keeps apart from its models."""
+
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+
+from sb3_ext.base.algorithms import algorithm_name
+from sb3_ext.base.errors import InputError
+from sb3_ext.common.checkpoints import companion_path
+from sb3_ext.common.loading import algorithm_in, restore_model
+from sb3_ext.common.model_file import DamagedFileError, ModelFile
+from sb3_ext.envs.normalization import set_statistics, statistics_of
+from sb3_ext.envs.preprocessing import preprocessing_of
+from sb3_ext.zoo.run_folder import RunFolder
+
+# Only a constructor acts on these, so a loaded model keeps its own.
+_BUILT_IN = ("policy", "policy_kwargs", "use_sde", "use_rms_prop", "rms_prop_eps", "stats_window_size", "zero_policy")
+
+
+def adopt_zoo_statistics(env: VecEnv, folder: RunFolder, model_path: Path) -> None:
+    """Give the normaliser of ``env``, if it has one, the statistics for a model that does not hold its own."""
+    if (normalizer := unwrap_vec_normalize(env)) is None:
+        return
+    if not folder.normalizer.exists():
+        raise InputError(f"{model_path} was trained with normalisation, but {folder.normalizer} is missing. Restore it.")
+    try:
+        saved = pickle.loads(folder.normalizer.read_bytes())
+    except Exception as error:  # What pickle raises depends on which bytes are wrong.
+        raise DamagedFileError(str(folder.normalizer), error) from error
+    if not isinstance(saved, VecNormalize):
+        raise DamagedFileError(str(folder.normalizer), "it holds no VecNormalize")
+    set_statistics(normalizer, statistics_of(saved))
+    # RL Zoo writes that file with each best model, and again at the end.
+    if model_path.name != (folder.model if folder.model.exists() else folder.best_model).name:
+        warnings.warn(
+            f"RL Zoo kept no statistics for {model_path.name}. With those of another moment, it may play much worse.",
+            stacklevel=1,
+        )
+
+
+def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwargs: dict[str, Any]) -> BaseAlgorithm:
+    """The model in ``path`` on ``env``, with ``kwargs`` in place of its own settings, and its replay buffer if it has one."""
+    if not (path.is_file() or Path(f"{path}.zip").is_file()):
+        raise InputError(f"-i needs a model's zip, but there is no file {path}.")
+    file = ModelFile.read(path)
+    path = Path(file.name)
+    if (held := algorithm_in(file)) != algorithm_name(algorithm)[0]:
+        raise InputError(f"{path} holds no {algorithm.__name__}." + (f" Pass --algo {held}." if held else ""))
+    _match_preprocessing(file, env)
+    settings = {key: value for key, value in kwargs.items() if key not in _BUILT_IN}
+    model = restore_model(algorithm, file, env, tensorboard_log=None, **settings)
+    if ignored := [key for key in _BUILT_IN if key in kwargs and not _has_setting(model, key, kwargs[key])]:
+        warnings.warn(f"{path.name} keeps its own {' and '.join(ignored)}. The config's have no effect with -i.", stacklevel=1)
+    if getattr(model, "replay_buffer", None) is not None:
+        _fill_buffer(model, path)
+    return model
+
+
+def _match_preprocessing(file: ModelFile, env: VecEnv) -> None:
+    path, has_normalizer = Path(file.name), "normalize" in preprocessing_of(env)
+    folder = RunFolder.open(path.parent) if len(list(path.parent.glob("*/args.yml"))) == 1 else None
+    if file.manifest:
+        had_normalizer = "normalize" in file.manifest["preprocessing"]
+    else:
+        had_normalizer = folder is not None and bool(folder.written_config().get("normalize"))
+    if had_normalizer != has_normalizer:
+        state, cure = ("was trained with", "true") if had_normalizer else ("has no statistics for", "false")
+        raise InputError(f"{path} {state} normalisation. Pass its run's config with -conf, or -params normalize:{cure}.")
+    if not file.manifest and folder is not None:
+        adopt_zoo_statistics(env, folder, path)
+
+
+def _has_setting(model: BaseAlgorithm, key: str, value: Any) -> bool:
+    if key == "policy":
+        return model.policy_aliases.get(value, value) is model.policy_class
+    if key == "policy_kwargs":
+        return all(model.policy_kwargs.get(name) == each for name, each in (value or {}).items())
+    return getattr(model, key, getattr(model, f"_{key}", None)) == value
+
+
+def _fill_buffer(model: Any, path: Path) -> None:
+    for candidate in (companion_path(path, "replay_buffer"), path.with_name("replay_buffer.pkl")):
+        if candidate.exists():
+            model.load_replay_buffer(candidate)
+            if (n_envs := model.replay_buffer.n_envs) != model.n_envs:
+                raise InputError(f"{candidate} holds the steps of {n_envs} envs. Pass -params n_envs:{n_envs}.")
+            return
+    warnings.warn(
+        f"There is no replay buffer beside {path.name} (--save-replay-buffer), so the run warms up again.", stacklevel=1
+    )
+    model.learning_starts += model.num_timesteps

@@ -1,0 +1,140 @@
+"""Running a study's trials, and then its finalists again."""
+
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from optuna.trial import FrozenTrial, TrialState
+
+from sb3_ext.base.errors import InputError
+from sb3_ext.zoo.run_folder import RunSettings
+from sb3_ext.zoo.tuning.pool import Message, Pool
+from sb3_ext.zoo.tuning.study import Failure, Study, config_of, derived_seed, is_spent
+from sb3_ext.zoo.tuning.trial import Job
+
+LEAST_RERUN_EPISODES = 20
+_POLL_SECONDS = 0.5
+_FAILURES: dict[str, Failure] = {"death": "died", "mistake": "error", "crash": "error"}
+
+
+class StudyStoppedError(Exception):
+    """A signal has stopped the study."""
+
+    def __init__(self, stop_signal: signal.Signals) -> None:
+        self.stop_signal = stop_signal
+
+
+class TrialCrashedError(Exception):
+    """An env or a callback has raised an error, whose traceback is the message."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A finalist, or without a ``trial`` the starting config, with its score on each unseen seed. A failure has ``None``."""
+
+    trial: FrozenTrial | None
+    config: dict[str, Any]
+    scores: list[float | None]
+
+    @property
+    def name(self) -> str:
+        """How the output calls it."""
+        return "the starting config" if self.trial is None else f"trial {self.trial.number}"
+
+    @property
+    def mean(self) -> float:
+        """The mean score, or minus infinity if any seed failed."""
+        return fmean(float("-inf") if score is None else score for score in self.scores)
+
+
+def ranked_trials(study: Study) -> list[FrozenTrial]:
+    """The complete trials, best first."""
+    return sorted((each for each in study.trials() if each.state == TrialState.COMPLETE), key=lambda each: -(each.value or 0))
+
+
+class Search:
+    """Feeds a pool from a study.
+
+    :param signals: Grows when the user asks to stop.
+    """
+
+    def __init__(self, study: Study, pool: Pool, settings: RunSettings, signals: list[signal.Signals]) -> None:
+        self._study, self._pool, self._settings, self._signals = study, pool, settings, signals
+
+    def _job(self, config: dict[str, Any], seeds: list[int], episode_seed: int) -> Job:
+        return Job(self._settings, {**config, "n_timesteps": self._study.plan.budget}, seeds, episode_seed)
+
+    def _stop_if_asked(self) -> None:
+        if self._signals:
+            raise StudyStoppedError(self._signals[0])
+
+    def run_trials(self, n_trials: int, log_folder: Path | None, on_finished: Callable[[FrozenTrial], None]) -> None:
+        """Return once ``n_trials`` are spent, by this process or by others."""
+        study, pool, plan = self._study, self._pool, self._study.plan
+        try:
+            while pool.keys or sum(map(is_spent, study.trials())) < n_trials:
+                self._stop_if_asked()
+                while pool.has_room and (trial := study.start_trial(n_trials)) is not None:
+                    job = self._job(config_of(trial), trial.user_attrs["seeds"], derived_seed("trial episodes", plan.seed))
+                    folder = log_folder and log_folder / f"trial_{trial.number}"
+                    pool.submit(trial, replace(job, n_evaluations=plan.n_evaluations, log_folder=folder))
+                study.keep_alive(pool.keys)
+                for message in pool.messages(_POLL_SECONDS):
+                    if message.kind == "question":
+                        pool.answer(message.key, study.should_go_on(message.key, *message.content))
+                    else:
+                        on_finished(self._finish(message))
+        finally:
+            for trial in pool.keys:
+                study.finish(trial, None, "interrupted")
+
+    def _finish(self, message: Message) -> FrozenTrial:
+        trial, kind, content = message
+        if kind == "result":
+            return self._study.finish(trial, content.score, content.divergence and "diverged", content.divergence)
+        # A signal to the whole job may have ended the trial's envs.
+        finished = self._study.finish(trial, None, "interrupted" if self._signals else _FAILURES[kind], content)
+        self._raise_errors(message, f"trial {trial.number}")
+        return finished
+
+    def _raise_errors(self, message: Message, name: str) -> None:
+        self._stop_if_asked()
+        if message.kind == "mistake":
+            raise InputError(f"The study has stopped, since {name} cannot be built: {message.content}")
+        if message.kind == "crash":
+            raise TrialCrashedError(f"{message.content}sb3-ext: error: the study has stopped, since {name} raised this error.")
+
+    def rerun(self, n_finalists: int, n_seeds: int, on_progress: Callable[[int, int], None]) -> list[Candidate]:
+        """The starting config and the best trials, on unseen seeds and episodes. The study keeps their scores."""
+        study, pool, plan = self._study, self._pool, self._study.plan
+        finalists = ranked_trials(study)[:n_finalists]
+        candidates = [Candidate(None, plan.start, []), *(Candidate(each, config_of(each), []) for each in finalists)]
+        seeds = [derived_seed("rerun", plan.seed, index) for index in range(n_seeds)]
+        settings = replace(self._settings, eval_episodes=max(self._settings.eval_episodes, LEAST_RERUN_EPISODES))
+        jobs = {
+            _rerun_key(each, seed): replace(
+                self._job(each.config, [seed], derived_seed("rerun episodes", plan.seed)), settings=settings
+            )
+            for each in candidates
+            for seed in seeds
+        }
+        retried: set[str] = set()
+        while missing := [key for key in jobs if key not in study.optuna.user_attrs] + pool.keys:
+            self._stop_if_asked()
+            on_progress(len(jobs) - len(set(missing)), len(jobs))
+            for key in (key for key in missing if pool.has_room and key not in pool.keys):
+                pool.submit(key, jobs[key])
+            for message in pool.messages(_POLL_SECONDS):
+                self._raise_errors(message, f"the {message.key}")
+                if message.kind == "result" or message.key in retried:
+                    study.optuna.set_user_attr(message.key, message.content.score if message.kind == "result" else None)
+                retried.add(message.key)
+        scores = study.optuna.user_attrs
+        return [replace(each, scores=[scores[_rerun_key(each, seed)] for seed in seeds]) for each in candidates]
+
+
+def _rerun_key(candidate: Candidate, seed: int) -> str:
+    return f"rerun of {candidate.name} on seed {seed}"

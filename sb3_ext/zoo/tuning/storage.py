@@ -1,0 +1,86 @@
+"""Where a study and its results are kept."""
+
+import re
+import sqlite3
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import filelock
+import optuna
+from optuna.storages.journal import JournalFileBackend
+from sqlalchemy.exc import SQLAlchemyError
+
+from sb3_ext.base.errors import InputError, without_password
+from sb3_ext.zoo.run_folder import RunSettings, env_file_name
+
+HEARTBEAT_SECONDS = 10
+GRACE_SECONDS = 60
+"""A trial whose heartbeat is this old is dead."""
+
+_SQLITE = re.compile(r"sqlite(\+\w+)?:///")
+_LONGEST_NAME = 100
+
+
+@dataclass(frozen=True)
+class StudyPlace:
+    """A study's name, the folder for its results, and its storage: a file, or a server's URL."""
+
+    name: str
+    folder: Path
+    storage: Path | str
+
+    @classmethod
+    def of(cls, log_folder: Path, settings: RunSettings, name: str | None, storage: str | None) -> "StudyPlace":
+        """What the flags say. Any name gives a folder of its own inside ``log_folder``."""
+        name = name or env_file_name(settings.env)
+        file_name = env_file_name(name)[:_LONGEST_NAME]
+        if file_name != name:
+            file_name += f"-{zlib.crc32(name.encode(errors='replace')):08x}"
+        folder = log_folder / settings.algo / f"study_{file_name}"
+        if storage is None:
+            return cls(name, folder, folder / "study.db")
+        if match := _SQLITE.match(storage):
+            return cls(name, folder, Path(storage[match.end() :]))
+        return cls(name, folder, storage if "://" in storage else Path(storage))
+
+    def __str__(self) -> str:
+        return f"the study {self.name!r} in {without_password(str(self.storage))}"
+
+    @property
+    def report(self) -> Path:
+        """The table of all trials, where RL Zoo puts it."""
+        return self.folder.with_name(f"report_{self.folder.name.removeprefix('study_')}.csv")
+
+    def lock(self) -> filelock.BaseFileLock:
+        """Held while trials are counted and one is started, so that several commands keep to one budget."""
+        path = Path(f"{self.storage}.turn") if isinstance(self.storage, Path) else self.folder / ".turn"
+        return filelock.FileLock(path)
+
+    def open(self) -> optuna.storages.BaseStorage:
+        """Connect, and create the storage if it is new."""
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+        warnings.filterwarnings("ignore", "Heartbeat of storage is supposed")  # Study.keep_alive records them.
+        database = partial(optuna.storages.RDBStorage, heartbeat_interval=HEARTBEAT_SECONDS, grace_period=GRACE_SECONDS)
+        if isinstance(self.storage, str):
+            return database(self.storage, engine_kwargs={"pool_pre_ping": True})
+        self.storage.parent.mkdir(parents=True, exist_ok=True)
+        if self.storage.suffix == ".log":
+            return optuna.storages.JournalStorage(JournalFileBackend(str(self.storage)))
+        # Not through the URL, in which a path's ? and % would have meanings.
+        connect = partial(sqlite3.connect, self.storage.absolute(), timeout=GRACE_SECONDS, check_same_thread=False)
+        return database("sqlite:///study", engine_kwargs={"creator": connect})
+
+    @contextmanager
+    def naming_failures(self) -> Iterator[None]:
+        """Turn a storage's own errors into one line."""
+        try:
+            yield
+        except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+            cause = getattr(error, "orig", None) or getattr(error.__cause__, "orig", None) or error
+            raise InputError(f"Cannot use {self}: {without_password(str(cause).splitlines()[0])}. Check --storage.") from None

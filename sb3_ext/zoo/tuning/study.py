@@ -1,0 +1,197 @@
+"""The books of a study: which trials count towards its budget, which have died, and which one comes next.
+
+All of it follows from the trials in the storage, so a process may be killed between any two writes.
+"""
+
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import optuna
+import psutil
+from optuna.trial import FrozenTrial, TrialState
+
+from sb3_ext.base.errors import InputError, nearest_hint
+from sb3_ext.common.versions import differences
+from sb3_ext.zoo.tuning.plan import Plan
+from sb3_ext.zoo.tuning.sampling import decoded, make_pruner, make_sampler, suggest
+from sb3_ext.zoo.tuning.storage import HEARTBEAT_SECONDS, StudyPlace
+from sb3_ext.zoo.yaml_file import dump_yaml, parse_yaml, plain
+
+Failure = Literal["diverged", "died", "interrupted", "error"]
+
+_PLAN = "sb3_ext"
+# Trials, reruns and episodes draw their seeds from ranges of their own, all far from those that people type.
+_SEED_RANGES = {"sampler": 1, "trial": 2, "trial episodes": 3, "rerun": 4, "rerun episodes": 5}
+_RANGE_SIZE = 2**28
+
+
+def derived_seed(purpose: str, *numbers: int) -> int:
+    """A seed that follows from ``numbers``, and equals none that has another purpose."""
+    index = _SEED_RANGES[purpose]
+    return index * _RANGE_SIZE + int(np.random.SeedSequence([index, *numbers]).generate_state(1)[0]) % _RANGE_SIZE
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """How this process searches. Others on the same study may differ."""
+
+    seed: int
+    sampler: str
+    pruner: str
+    n_startup_trials: int
+
+
+def failure_of(trial: FrozenTrial) -> Failure | None:
+    """Why a trial failed, if it did. One that was killed could not say."""
+    return trial.user_attrs.get("failure", "died") if trial.state == TrialState.FAIL else None
+
+
+def _is_owed_a_retry(trial: FrozenTrial) -> bool:
+    return failure_of(trial) == "interrupted" or (failure_of(trial) == "died" and not trial.user_attrs.get("has_died"))
+
+
+def is_spent(trial: FrozenTrial) -> bool:
+    """Whether a trial has used up its place in the budget. A mistake that stopped the study has not."""
+    return trial.state.is_finished() and failure_of(trial) != "error" and not _is_owed_a_retry(trial)
+
+
+def config_of(trial: FrozenTrial | optuna.Trial) -> dict[str, Any]:
+    """A trial's complete config."""
+    return plain(parse_yaml(trial.user_attrs["config"], f"trial {trial.number}"))
+
+
+def _this_process() -> dict[str, Any]:
+    namespace = Path("/proc/self/ns/pid")  # Containers may share a host's name, but not its process ids.
+    machine = socket.gethostname() + (f" {os.readlink(namespace)}" if namespace.is_symlink() else "")
+    return {"machine": machine, "pid": os.getpid(), "started": psutil.Process().create_time()}
+
+
+def _is_known_dead(owner: dict[str, Any] | None) -> bool:
+    """Heartbeats tell of any machine, but only after their grace period."""
+    if owner is None:
+        return True  # A trial gets its owner under the lock that the caller now holds.
+    if owner["machine"] != _this_process()["machine"]:
+        return False
+    try:
+        process = psutil.Process(owner["pid"])
+        return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - owner["started"]) > HEARTBEAT_SECONDS
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Study:
+    """An Optuna study that is created with ``plan``, or continued with the plan that it has."""
+
+    def __init__(self, place: StudyPlace, plan: Plan, strategy: Strategy) -> None:
+        self.place, self._strategy, self._lock, self._beaten_at = place, strategy, place.lock(), 0.0
+        with self._lock:
+            self._storage = place.open()
+            self.optuna = self._create_or_load()
+            if (text := self.optuna.user_attrs.get(_PLAN)) is None and self.trials():
+                raise InputError(f"Another tool made {place}, so its trials cannot be compared. Pass another --study-name.")
+            saved = None if text is None else Plan.from_text(text, str(place))
+            if saved is not None and (changes := differences(saved.asked, plan.asked)):
+                if not all(failure_of(trial) in ("error", "interrupted") for trial in self.trials()):
+                    raise InputError(
+                        f"Since {place} was started, {'; '.join(changes)}. Undo that to go on, or pass a new --study-name."
+                    )
+                optuna.delete_study(study_name=place.name, storage=self._storage)  # It holds no result.
+                self.optuna, saved = self._create_or_load(), None
+            if saved is None:
+                self.optuna.set_user_attr(_PLAN, plan.to_text())
+        self.plan = saved or plan
+        self.optuna.pruner = make_pruner(strategy.pruner, strategy.n_startup_trials, self.plan.n_evaluations)
+
+    def _create_or_load(self) -> optuna.Study:
+        return optuna.create_study(
+            storage=self._storage, study_name=self.place.name, direction="maximize", load_if_exists=True
+        )
+
+    def trials(self) -> list[FrozenTrial]:
+        """Every trial, in the order of their numbers. They are not copies."""
+        return self.optuna.get_trials(deepcopy=False)
+
+    def start_trial(self, n_trials: int) -> optuna.Trial | None:
+        """A retry that is owed, or else a new trial, unless the spent and the running ones fill the budget."""
+        with self._lock:
+            self._fail_dead_trials()
+            trials = self.trials()
+            if sum(is_spent(each) or each.state == TrialState.RUNNING for each in trials) >= n_trials:
+                return None
+            retried = {each.user_attrs.get("retry_of") for each in trials}
+            if owed := next((each for each in trials if _is_owed_a_retry(each) and each.number not in retried), None):
+                has_died = failure_of(owed) == "died" or owed.user_attrs.get("has_died", False)
+                kept = {key: value for key, value in owed.user_attrs.items() if key == "seeds"}
+                self.optuna.enqueue_trial(owed.params, {**kept, "retry_of": owed.number, "has_died": has_died})
+            strategy = self._strategy
+            # A stream for each trial, so that no job, machine or restart repeats another's.
+            seed = derived_seed("sampler", strategy.seed, len(trials))
+            self.optuna.sampler = make_sampler(strategy.sampler, seed, strategy.n_startup_trials)
+            trial = self.optuna.ask()
+            self._beat(trial)
+            trial.set_user_attr("owner", _this_process())
+            suggest(trial, self.plan.space)
+            trial.set_user_attr("config", dump_yaml(self.plan.config_with(decoded(trial.params, self.plan.space))).decode())
+            if "seeds" not in trial.user_attrs:
+                seeds = [derived_seed("trial", strategy.seed, trial.number, index) for index in range(self.plan.n_seeds)]
+                trial.set_user_attr("seeds", seeds)
+            return trial
+
+    def _fail_dead_trials(self) -> None:
+        optuna.storages.fail_stale_trials(self.optuna)
+        for trial in self.trials():
+            if trial.state == TrialState.RUNNING and _is_known_dead(trial.user_attrs.get("owner")):
+                self.optuna.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+
+    def _beat(self, trial: optuna.Trial) -> None:
+        if isinstance(self._storage, optuna.storages.RDBStorage):
+            self._storage.record_heartbeat(trial._trial_id)
+
+    def keep_alive(self, trials: list[optuna.Trial]) -> None:
+        """Record a heartbeat for these trials if one is due. Call it every second or so."""
+        if time.monotonic() - self._beaten_at >= HEARTBEAT_SECONDS:
+            self._beaten_at = time.monotonic()
+            for trial in trials:
+                self._beat(trial)
+
+    def should_go_on(self, trial: optuna.Trial, step: int, score: float) -> bool:
+        """Record a score on the way, and ask the pruner."""
+        try:
+            trial.report(score, step)
+        except optuna.exceptions.UpdateFinishedTrialError:
+            return False  # This machine slept, and another has taken the trial for dead.
+        return not trial.should_prune()
+
+    def finish(self, trial: optuna.Trial, score: float | None, failure: Failure | None, message: str = "") -> FrozenTrial:
+        """End a trial: as failed, or else as complete with its ``score``, or else as pruned."""
+        state = TrialState.FAIL if failure else TrialState.PRUNED if score is None else TrialState.COMPLETE
+        with self._lock:
+            try:
+                if failure:
+                    trial.set_user_attr("failure", failure)
+                    trial.set_user_attr("message", message)
+            except optuna.exceptions.UpdateFinishedTrialError:
+                pass
+            return self.optuna.tell(trial, score, state, skip_if_finished=True)
+
+
+def trial_config(place: StudyPlace, number: int) -> dict[str, Any]:
+    """The complete config of a trial of an earlier study."""
+    if isinstance(place.storage, Path) and not place.storage.exists():
+        raise InputError(f"There is no {place.storage}. Pass the -f, --study-name and --storage that tune was given.")
+    with place.naming_failures():
+        storage = place.open()
+        if place.name not in (names := optuna.get_all_study_names(storage)):
+            raise InputError(f"There is no such study as {place}. {nearest_hint(place.name, names)}")
+        study = optuna.load_study(study_name=place.name, storage=storage)
+        trials = {trial.number: trial for trial in study.get_trials(deepcopy=False) if "config" in trial.user_attrs}
+    if not trials:
+        raise InputError(f"sb3-ext tune has run no trial of {place}. For RL Zoo's studies, use `sb3-ext zoo train`.")
+    if number not in trials:
+        raise InputError(f"There is no trial {number} of {place}. Its trials go from {min(trials)} to {max(trials)}.")
+    return config_of(trials[number])

@@ -1,0 +1,113 @@
+"""What a worker does: train a config as ``train`` would, and score it."""
+
+import io
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_ext.base.errors import NonFiniteError, as_input_errors
+from sb3_ext.common.evaluation import evaluate
+from sb3_ext.zoo.building import build_evaluation_env, prepare
+from sb3_ext.zoo.config import Config, config_from
+from sb3_ext.zoo.run_folder import RunFolder, RunSettings
+from sb3_ext.zoo.training import check_weights, close_env, train, train_unsaved
+
+
+@dataclass(frozen=True)
+class Job:
+    """One training of ``config`` for each of ``seeds``.
+
+    :param n_evaluations: The scores of each training, the final one included.
+    :param log_folder: Where to keep each training as a run, if anywhere.
+    """
+
+    settings: RunSettings
+    config: dict[str, Any]
+    seeds: list[int]
+    episode_seed: int
+    n_evaluations: int = 1
+    log_folder: Path | None = None
+
+
+class Outcome(NamedTuple):
+    """The mean final score, or else how training diverged. With neither, the job was pruned."""
+
+    score: float | None = None
+    divergence: str | None = None
+
+
+class _PrunedError(Exception):
+    pass
+
+
+class _AtMilestones(BaseCallback):
+    """Calls ``function(k, model)`` between rollouts, once ``k / n`` of the steps are done, for ``0 < k < n``."""
+
+    _needs_scores = False
+    _is_stateless = True
+
+    def __init__(self, n: int, function: Callable[[int, BaseAlgorithm], None]) -> None:
+        super().__init__()
+        self._n, self._function, self._reached = n, function, 0
+
+    def _on_rollout_start(self) -> None:
+        if (reached := self.model.num_timesteps * self._n // self.model._total_timesteps) > self._reached:
+            self._reached = reached
+            self._function(reached, self.model)
+
+    def _on_step(self) -> bool:
+        return True
+
+
+def run_job(job: Job, should_go_on: Callable[[tuple[int, float]], bool]) -> Outcome:
+    """Train and score. ``should_go_on`` gets the number of each score on the way, and the mean over the seeds so far."""
+    finals: list[float] = []
+    with ExitStack() as closing:
+        with as_input_errors():
+            config = config_from(job.config, prepare(job.settings), "a trial's config")
+            env = build_evaluation_env(job.settings, config)
+        closing.callback(close_env, env)
+
+        def score(model: BaseAlgorithm) -> float:
+            check_weights(model)
+            mean = evaluate(model, env, job.settings.eval_episodes, seed=job.episode_seed).mean_reward
+            if not math.isfinite(mean):
+                raise NonFiniteError(f"The mean return at step {model.num_timesteps} is {mean}.")
+            return mean
+
+        def report(milestone: int, latest: float) -> None:
+            if not should_go_on((len(finals) * job.n_evaluations + milestone, fmean([*finals, latest]))):
+                raise _PrunedError
+
+        try:
+            for seed in job.seeds:
+                milestones = _AtMilestones(job.n_evaluations, lambda milestone, model: report(milestone, score(model)))
+                final = score(_train(job, seed, config, milestones))
+                if len(finals) < len(job.seeds) - 1:
+                    report(job.n_evaluations, final)
+                finals.append(final)
+        except _PrunedError:
+            return Outcome()
+        except NonFiniteError as error:
+            return Outcome(divergence=str(error))
+    return Outcome(fmean(finals))
+
+
+def _train(job: Job, seed: int, config: Config, callback: BaseCallback) -> BaseAlgorithm:
+    settings = replace(job.settings, seed=seed)
+    if job.log_folder is None:
+        return train_unsaved(settings, config, [callback])
+    with as_input_errors():
+        folder = RunFolder.create(job.log_folder, settings, config.written, "sb3-ext tune")
+    with redirect_stdout(io.StringIO()):
+        model, stop_signal = train(folder, config, is_new=True, verbose=0, progress=False, more=[callback])
+    if stop_signal is not None:
+        raise SystemExit(128 + stop_signal)
+    return model

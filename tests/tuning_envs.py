@@ -1,0 +1,39 @@
+"""Envs that a study's workers register, through --gym-packages."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+
+class Level(gym.Env):
+    """Pays `level` at each step, so that a trial's score is known. With `fault`, it fails where `level` is negative."""
+
+    observation_space = gym.spaces.Box(-1, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, level=0.0, fault=None):
+        self.level, self.fault = level, fault
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        reward = self.level
+        if self.level < 0 and self.fault == "nan":
+            reward = float("nan")
+        elif self.level < 0 and self.fault == "raise" and not Path("repaired").exists():
+            raise ValueError("The simulator is broken.")
+        elif self.level < 0 and self.fault == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif self.fault == "wait" and not Path("repaired").exists():
+            Path(f"waiting_{os.getpid()}").touch()
+            time.sleep(100)
+        return np.zeros(1, np.float32), reward, True, False, {}
+
+
+gym.register("Level-v0", Level, disable_env_checker=True)
