@@ -1,15 +1,22 @@
 """Algorithms that Stable-Baselines3 lacks, as drop-in subclasses."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sb3_ext.base.env_ids import register_envs
+
 __version__ = "0.2.0"
+
+if "gymnasium" in sys.modules:  # Otherwise sb3_ext.envs does it, so that `sb3-ext --help` need not wait for Gymnasium.
+    register_envs()
 
 if TYPE_CHECKING:
     from sb3_ext.algorithms.gac.gac import GAC
     from sb3_ext.algorithms.on_policy.a2c import A2C, DualA2C
     from sb3_ext.algorithms.on_policy.acktr import ACKTR, DualACKTR
     from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
+    from sb3_ext.algorithms.on_policy.team.cross_play import cross_play
     from sb3_ext.algorithms.options.a3c import OptionA3C
     from sb3_ext.base.agents import AgentSpec
     from sb3_ext.base.errors import NonFiniteError
@@ -41,6 +48,7 @@ __all__ = [
     "OptionA3C",
     "PhaseTimerCallback",
     "SplitPolicy",
+    "cross_play",
     "evaluate",
     "load",
     "make_vec_env",
@@ -53,6 +61,7 @@ _MODULES = {
     "algorithms.on_policy.a2c": ("A2C", "DualA2C"),
     "algorithms.on_policy.acktr": ("ACKTR", "DualACKTR"),
     "algorithms.on_policy.ppo": ("PPO", "DualPPO"),
+    "algorithms.on_policy.team.cross_play": ("cross_play",),
     "algorithms.options.a3c": ("OptionA3C",),
     "base.agents": ("AgentSpec",),
     "base.errors": ("NonFiniteError",),

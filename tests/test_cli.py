@@ -178,7 +178,7 @@ def test_a_run_that_diverges_says_where(capsys):
     ("env", "kwargs", "video"),
     [
         ("mpe2/simple_speaker_listener_v4", "max_cycles:6", "films/my film.gif"),
-        ("HalfCheetah-v5", "max_episode_steps:6", "-pipe:1 $x.mp4"),
+        ("sb3_ext/ScratchAssist-v0", "max_episode_steps:6", "-pipe:1 $x.mp4"),
         ("mamujoco/HalfCheetah-2x3", "max_episode_steps:6", "film.mp4"),
     ],
 )

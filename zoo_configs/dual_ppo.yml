@@ -24,3 +24,33 @@ HalfCheetah-v5:
     front: {obs: "0:17", action: "3:6"}
 
 mamujoco/HalfCheetah-2x3: *cheetah
+
+sb3_ext/ScratchAssist-v0: &scratch
+  n_timesteps: 1e6
+  n_envs: 16
+  n_steps: 200
+  batch_size: 400
+  n_epochs: 10
+  gamma: 0.95
+  gae_lambda: 0.9
+  learning_rate: lin_1e-3
+  normalize: true
+  policy_kwargs: {log_std_init: -0.5}
+
+sb3_ext/ScratchAssistStatic-v0: *scratch
+
+sb3_ext/ScratchAssistTwoRobots-v0: *scratch
+
+# The settings of Assistive Gym's own trainer, for any assistive_gym/ id, whose value loss has a factor of 1/2.
+# Not run on the real simulator.
+assistive_gym:
+  n_timesteps: 1e7
+  n_envs: 8
+  n_steps: 200
+  n_rollouts: 32
+  batch_size: 200
+  n_epochs: 10
+  learning_rate: lin_3e-4
+  vf_coef: 0.25
+  clip_range_vf: 0.2
+  normalize: true

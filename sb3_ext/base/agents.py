@@ -30,8 +30,8 @@ class AgentSpec:
     reward: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "obs", _plain_selection(self.obs, "obs"))
-        object.__setattr__(self, "action", _plain_selection(self.action, "action"))
+        object.__setattr__(self, "obs", plain_selection(self.obs, "obs"))
+        object.__setattr__(self, "action", plain_selection(self.action, "action"))
         if self.reward is not None and not isinstance(self.reward, str):
             raise TypeError(f"reward must name a key of `info`, or be None for the shared reward, not {self.reward!r}.")
 
@@ -43,7 +43,7 @@ def _is_index(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _plain_selection(selection: Any, field: str) -> Selection:
+def plain_selection(selection: Any, field: str) -> Selection:
     """The same selection in types that JSON and YAML keep."""
     if isinstance(selection, str):
         return selection

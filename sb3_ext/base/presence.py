@@ -1,4 +1,4 @@
-"""The ``info`` keys by which an env says that agents join late or leave early. A VecEnv has only one ``done``."""
+"""The ``info`` keys that we give a meaning. Two say that agents join late or leave early, as a VecEnv has one ``done``."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,6 +10,9 @@ ABSENT_KEY = "absent_agents"
 
 ENDED_KEY = "ended_agents"
 """In the info of ``step``: the agents whose last step this was, each with whether a time limit cut it short."""
+
+STATS_KEY = "episode_stats"
+"""In the info of an episode's last step: named numbers, whose means an evaluation reports."""
 
 
 def absent_agents(

@@ -98,6 +98,8 @@ class EvalCallback(stock.EvalCallback):
             self.logger.record("eval/success_rate", result.success_rate)
         for name, mean_return in result.agent_rewards.items():
             record_named(self.logger, "eval", name, "mean_reward", mean_return)
+        for name, mean in result.episode_stats.items():
+            record_named(self.logger, "eval", name, "mean", mean)
         for key in self.episode_keys:
             summary = EpisodeSummary(key, self.n_eval_episodes)
             for info in result.episode_infos:

@@ -32,3 +32,5 @@ def run(args: argparse.Namespace) -> None:
         print(f"  {name}: {mean_return:.2f}")
     if results["success_rate"] is not None:
         print(f"Success rate {results['success_rate']:.0%}")
+    for name, mean in results.get("episode_stats", {}).items():
+        print(f"{name} {mean:.4g}")

@@ -107,7 +107,7 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
     written = start.with_whole_numbers()
     asked |= {key: value for key, value in written.items() if args.conf_file or key in given}
     asked |= {f"search_space's {name}": dimension or "fixed" for name, dimension in start.search_space.items()}
-    space = fitted(space, budget, start.values.get("n_envs", 1))
+    space = fitted(space, budget, start.values.get("n_rollouts") or start.values.get("n_envs", 1))
     return Plan(asked, settings.algo, settings.env, written, space, budget, args.n_seeds, args.n_evaluations, settings.seed)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.base.presence import STATS_KEY
 from sb3_ext.common.model_file import model_preprocessing
 from sb3_ext.common.rng import borrowed_rng
 from sb3_ext.common.split_policy import SplitPolicy
@@ -49,11 +50,19 @@ class Evaluation:
         return float(np.mean(successes)) if successes else None
 
     @property
+    def episode_stats(self) -> dict[str, float]:
+        """The mean of each number in ``info["episode_stats"]`` at the last step, if the env reports any."""
+        return _means([info.get(STATS_KEY, {}) for info in self.episode_infos])
+
+    @property
     def agent_rewards(self) -> dict[str, float]:
         """Each agent's mean return, over the episodes in which it took part. Empty for a model without agents."""
-        episodes = self.episode_agent_rewards
-        names = dict.fromkeys(name for returns in episodes for name in returns)
-        return {name: float(np.mean([returns[name] for returns in episodes if name in returns])) for name in names}
+        return _means(self.episode_agent_rewards)
+
+
+def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for values in episodes for name in values)
+    return {name: float(np.mean([values[name] for values in episodes if name in values])) for name in names}
 
 
 def evaluate(
@@ -101,6 +110,7 @@ def _play(
     quotas = np.array([(n_episodes + index) // env.num_envs for index in range(env.num_envs)])
     returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
     team = Team(model.policy.split.specs) if isinstance(model.policy, SplitPolicy) else None
+    predict: Any = model._predictor_for(env) if hasattr(model, "_predictor_for") else model.predict
     result = Evaluation()
     obs, state, dones = env.reset(), None, np.ones(env.num_envs, dtype=bool)
     if team is not None:
@@ -109,7 +119,7 @@ def _play(
         if on_step is not None:
             on_step(env)
         masks = {"action_masks": np.stack(env.env_method("action_masks"))} if takes_masks else {}
-        actions, state = model.predict(obs, state, dones, deterministic, **masks)  # type: ignore[arg-type]
+        actions, state = predict(obs, state, dones, deterministic, **masks)
         obs, rewards, dones, infos = env.step(actions)
         agent_returns = {} if team is None else team.step(env, rewards, dones, infos).finished
         returns += rewards

@@ -42,7 +42,7 @@ def set_rng_state(state: dict[str, Any], action_space: spaces.Space | None = Non
 
 
 @contextmanager
-def borrowed_rng(seed: int, action_space: spaces.Space) -> Iterator[None]:
+def borrowed_rng(seed: int, action_space: spaces.Space | None) -> Iterator[None]:
     """Seed the generators for a block, and leave them as they were."""
     before = rng_state(action_space)
     try:

@@ -11,10 +11,14 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext.base.agents import Agents
 from sb3_ext.base.split import Split
 from sb3_ext.common.extractors import default_extractor
+from sb3_ext.common.partners import Partner
+from sb3_ext.common.sharing import check_alike, groups_of
+from sb3_ext.common.views import Moment, View
 
 STOCK_POLICIES = (ActorCriticPolicy, ActorCriticCnnPolicy, MultiInputActorCriticPolicy)
 _STOCK_BY_EXTRACTOR = dict(zip((FlattenExtractor, NatureCNN, CombinedExtractor), STOCK_POLICIES, strict=True))
@@ -36,8 +40,9 @@ def _clip(low: np.ndarray, high: np.ndarray, actions: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(actions, low), high)
 
 
-def _class_for(policy_class: type[ActorCriticPolicy], space: spaces.Space) -> type[ActorCriticPolicy]:
-    return _STOCK_BY_EXTRACTOR[default_extractor(space)] if policy_class in STOCK_POLICIES else policy_class
+def stock_class_for(space: spaces.Space) -> type[ActorCriticPolicy]:
+    """The one of SB3's three policies that suits ``space``."""
+    return _STOCK_BY_EXTRACTOR[default_extractor(space)]
 
 
 def _check_action_space(name: str, space: Any, use_sde: bool) -> None:
@@ -81,6 +86,8 @@ class SplitPolicy(BasePolicy):
     :param agents: Names with an ``AgentSpec``, or the same as a dict.
     :param agent_kwargs: For some agents, values that replace ``lr_schedule``, ``policy_class`` or ``policy_kwargs``.
     :param n_frames: How many frames a flat observation stacks. The agents' indices address one frame.
+    :param horizons: For the agents with a time feature, the steps of a whole episode.
+    :param shared_weights: Named groups of like agents, each of which has one policy.
     :param policy_class: The agents' class. Any of SB3's three stands for the one that an agent's own space needs.
     :param policy_kwargs: For every agent's constructor.
     """
@@ -94,21 +101,41 @@ class SplitPolicy(BasePolicy):
         *,
         agent_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
         n_frames: int = 1,
+        horizons: Mapping[str, int | None] | None = None,
+        shared_weights: Mapping[str, Sequence[str]] | None = None,
         policy_class: type[ActorCriticPolicy] = ActorCriticPolicy,
         **policy_kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space)
         self.split = Split(agents, observation_space, action_space, n_frames)
         self._arguments = {"agent_kwargs": agent_kwargs, "n_frames": n_frames, "policy_class": policy_class, **policy_kwargs}
+        self._arguments |= {"horizons": horizons, "shared_weights": shared_weights}
+        self.views = {name: View(part, (horizons or {}).get(name)) for name, part in self.split.observations.items()}
+        self.groups = groups_of(shared_weights, list(self.views))
+        self.frozen: set[str] = set()
+        self.partners: dict[str, Partner] = {}
+        self.agent_arguments: dict[str, dict[str, Any]] = {}
+        shared, policies = {"lr_schedule": lr_schedule, "policy_class": policy_class, **policy_kwargs}, dict[str, Any]()
+        for group, names in self.groups.items():
+            arguments = {name: {**shared, **(agent_kwargs or {}).get(name, {})} for name in names}
+            check_alike(group, {name: (self.views[name], self.split.actions[name].space, arguments[name]) for name in names})
+            policies |= dict.fromkeys(names, self._build_agents(names, arguments[names[0]]))
         # A list, since torch would not take every agent's name for a module's.
-        self.members = th.nn.ModuleList()
-        for name in self.split.specs:
-            own_obs, own_action = self.split.observations[name].space, self.split.actions[name].space
-            kwargs = {"lr_schedule": lr_schedule, "policy_class": policy_class, **policy_kwargs}
-            kwargs.update((agent_kwargs or {}).get(name, {}))
-            _check_action_space(name, own_action, kwargs.get("use_sde", False))
-            self.members.append(_class_for(kwargs.pop("policy_class"), own_obs)(own_obs, own_action, **kwargs))
+        self.members = th.nn.ModuleList(policies[name] for name in self.views)
         self.optimizer = AgentOptimizers(self.members)  # type: ignore[assignment, arg-type]
+
+    def _build_agents(self, names: list[str], kwargs: dict[str, Any]) -> ActorCriticPolicy:
+        policy_class, lr_schedule = kwargs.pop("policy_class"), kwargs.pop("lr_schedule")
+        own_obs, own_action = self.views[names[0]].space, self.split.actions[names[0]].space
+        _check_action_space(names[0], own_action, kwargs.get("use_sde", False))
+        self.agent_arguments |= dict.fromkeys(names, kwargs)
+        policy_class = stock_class_for(own_obs) if policy_class in STOCK_POLICIES else policy_class
+        return policy_class(own_obs, own_action, lr_schedule=lr_schedule, **kwargs)
+
+    @property
+    def reads_raw(self) -> bool:
+        """Whether any agent needs the observations as they were before the normaliser."""
+        return bool(self.partners) or any(view.scaling is not None for view in self.views.values())
 
     @property
     def agents(self) -> Mapping[str, ActorCriticPolicy]:
@@ -116,6 +143,8 @@ class SplitPolicy(BasePolicy):
         return MappingProxyType(dict(zip(self.split.specs, self.members, strict=True)))  # type: ignore[arg-type]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
+        if self.reads_raw:
+            raise TypeError("A policy's own file has no room for partners or an agent's statistics. Use model.save().")
         agents = {name: dict(vars(spec)) for name, spec in self.split.specs.items()}
         both_spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
         return {**both_spaces, "lr_schedule": self._dummy_schedule, "agents": agents, **self._arguments}
@@ -127,20 +156,21 @@ class SplitPolicy(BasePolicy):
 
     def reset_noise(self, n_envs: int = 1) -> None:
         """Draw new gSDE noise for every agent."""
-        for policy in self.agents.values():
-            policy.reset_noise(n_envs)
+        for names in self.groups.values():
+            self.agents[names[0]].reset_noise(n_envs * len(names))
 
-    def _predict_each(self, observation: PyTorchObs, deterministic: bool) -> list[th.Tensor]:
-        parts = self.split.observations
-        return [
-            policy._predict(parts[name].take(observation), deterministic).reshape(-1, *(policy.action_space.shape or ()))
-            for name, policy in self.agents.items()
-        ]
+    def _sample(self, name: str, own_obs: PyTorchObs, deterministic: bool) -> th.Tensor:
+        policy = self.agents[name]
+        return policy._predict(own_obs, deterministic).reshape(-1, *(policy.action_space.shape or ()))
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         if isinstance(self.action_space, spaces.Dict):
             raise TypeError("Dict actions do not fit in one tensor. Call predict(), or each policy in `agents`.")
-        actions = self._predict_each(observation, deterministic)
+        if self.reads_raw or any(view.horizon for view in self.views.values()):
+            raise TypeError(
+                "Some agents need more than this tensor: the time, or raw observations. Call the model's predict()."
+            )
+        actions = [self._sample(name, view.part.take(observation), deterministic) for name, view in self.views.items()]
         if self.split.is_undivided:
             return actions[0]
         joint = actions[0].new_empty((len(actions[0]), *(self.action_space.shape or ())))
@@ -160,12 +190,41 @@ class SplitPolicy(BasePolicy):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """The joint action for one observation or a batch. A Dict action is a dict, and a batch an array of dicts."""
+        if self.reads_raw:
+            raise TypeError(
+                "Some agents read raw observations, which only the model can work out. Call the model's predict()."
+            )
+        return self.predict_with(lambda _: None, observation, state, episode_start, deterministic)
+
+    def as_batch(self, observation: Any) -> tuple[Any, bool]:
+        """One observation or many as a batch of arrays, and whether it was one already."""
         if isinstance(observation, tuple):
-            return super().predict(observation, state, episode_start, deterministic)  # SB3 explains the usual mistake.
+            super().predict(observation)  # type: ignore[arg-type]  # SB3 explains the usual mistake.
+        tensors, is_batch = self.obs_to_tensor(observation)
+        if isinstance(tensors, dict):
+            return {key: tensor.cpu().numpy() for key, tensor in tensors.items()}, is_batch
+        return tensors.cpu().numpy(), is_batch
+
+    def predict_with(
+        self, raw_of: Callable[[Any], Any], observation: Any, state: Any, episode_start: np.ndarray | None, deterministic: bool
+    ) -> tuple[np.ndarray, Any]:
+        """``predict``, with a function from the batch to its raw form. A state holds the time and the partners' memories."""
         self.set_training_mode(False)
-        obs_tensor, is_batch = self.obs_to_tensor(observation)
-        with th.no_grad():
-            samples = self._predict_each(obs_tensor, deterministic)
-        pairs = zip(self.agents.values(), samples, strict=True)
-        actions = self.split.join([env_action_map(policy, len(batch))(batch.cpu().numpy()) for policy, batch in pairs])
-        return (actions if is_batch else actions[0]), state
+        obs, is_batch = self.as_batch(observation)
+        n_envs = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+        starts = np.broadcast_to(np.asarray(False if episode_start is None else episode_start, bool), n_envs)
+        is_timed = any(each.horizon for each in (*self.views.values(), *(each.view for each in self.partners.values())))
+        steps, memories = state if state is not None and (is_timed or self.partners) else (np.zeros(n_envs, int), {})
+        moment, actions, memories = Moment(obs, raw_of(obs), steps * ~starts), [], dict(memories)
+        for name, view in self.views.items():
+            if name in self.partners:
+                own, memories[name] = self.partners[name].act(moment, memories.get(name), starts, deterministic)
+            else:
+                with th.no_grad():
+                    samples = self._sample(name, obs_as_tensor(view.take(moment), self.device), deterministic)
+                own = env_action_map(self.agents[name], n_envs)(samples.cpu().numpy())
+            actions.append(own)
+        if is_timed or any(memory is not None for memory in memories.values()):
+            state = moment.steps + 1, memories
+        joint = self.split.join(actions)
+        return (joint if is_batch else joint[0]), state

@@ -13,14 +13,11 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env_id
 
+from sb3_ext.base.env_ids import L2M, register_envs
 from sb3_ext.base.errors import nearest_hint
+from sb3_ext.envs.assistive.assistive_gym import AssistiveGymEnv
 
 _ATARI = r"ALE/.*|.*NoFrameskip-v\d+"
-_L2M = "L2M2019-v0"
-_OUR_ENVS: dict[str, dict[str, Any]] = {
-    _L2M: {"entry_point": "sb3_ext.envs.l2m:L2M2019Env"},
-    "FetchPickAndPlaceRotated-v0": {"entry_point": "sb3_ext.envs.fetch:RotatedPickAndPlace", "max_episode_steps": 50},
-}
 # The ids that a package registers when imported, the modules that it needs, and the extra that installs them.
 _FAMILIES = (
     (r"(Fetch|Hand|Adroit|PointMaze|AntMaze|FrankaKitchen).*", ("gymnasium_robotics",), "robotics"),
@@ -28,7 +25,7 @@ _FAMILIES = (
     (r"(MiniGrid|BabyAI)-.*", ("minigrid",), "minigrid"),
     (r"dm_control/.*", ("dm_control", "shimmy"), "dm-control"),
     (r"myo[A-Z].*", ("myosuite",), "myo"),
-    (_L2M, ("opensim", "osim.env"), "l2m"),
+    (L2M, ("opensim", "osim.env"), "l2m"),
 )
 
 
@@ -62,6 +59,9 @@ def env_constructor(env_id: str) -> Callable[..., Any]:
     if family == "mamujoco":
         _require("gymnasium_robotics", "multiagent", env_id)
         return partial(_make_mamujoco, *_check_mamujoco(name))
+    if family == "assistive_gym":
+        _assistive_gym_class(name)
+        return partial(_make_assistive_gym, name)
     return partial(_make_registered, find_spec(env_id))
 
 
@@ -74,8 +74,9 @@ def find_spec(env_id: str) -> EnvSpec:
         if name not in gym.registry and re.fullmatch(pattern, name):
             for required in modules:
                 _require(required, extra, name)
-    if name in _OUR_ENVS and name not in gym.registry:
-        gym.register(name, **_OUR_ENVS[name])
+    if name.startswith("sb3_ext/ScratchAssist"):
+        _require("mujoco", "robotics", name)
+    register_envs(name)
     namespace, base_name, version = parse_env_id(name)
     if version is None and (latest := find_highest_version(namespace, base_name)) is not None:
         name = f"{name}-v{latest}"
@@ -112,6 +113,24 @@ def _make_registered(spec: EnvSpec, **kwargs: Any) -> gym.Env:
 
 def _make_mpe2(name: str, **kwargs: Any) -> Any:
     return import_module(f"mpe2.{name}").parallel_env(**{"render_mode": "rgb_array", **kwargs})
+
+
+def _assistive_gym_class(name: str) -> Any:
+    """By its class, since the co-op ids are registered only with Ray."""
+    try:
+        classes = vars(import_module("assistive_gym.envs"))
+    except ImportError as error:
+        raise ImportError(
+            f"assistive_gym cannot be imported ({error}). sb3_ext/ScratchAssist-v0 needs only MuJoCo."
+        ) from error
+    tasks = [each.removesuffix("Env") for each in classes if each.endswith("Env")]
+    if (task := re.sub(r"-v\d+$", "", name)) not in tasks:
+        raise gym.error.NameNotFound(f"Assistive Gym has no environment {task!r}. {nearest_hint(task, tasks)}")
+    return classes[f"{task}Env"]
+
+
+def _make_assistive_gym(name: str, max_episode_steps: int = 200, **kwargs: Any) -> gym.Env:
+    return AssistiveGymEnv(_assistive_gym_class(name)(**kwargs), max_episode_steps)
 
 
 def _check_mamujoco(name: str) -> tuple[str, str]:

@@ -69,6 +69,13 @@ class _Seat:
         return action + self._action_start
 
 
+def _time_limit_of(parallel_env: Any) -> int | None:
+    """PettingZoo has no place for it. These are MPE's and MaMuJoCo's."""
+    base = getattr(parallel_env, "unwrapped", parallel_env)
+    spec = getattr(getattr(base, "single_agent_env", None), "spec", None)
+    return getattr(base, "max_cycles", None) or getattr(spec, "max_episode_steps", None)
+
+
 class PettingZooEnv(gym.Env):
     """A PettingZoo parallel env as one Gymnasium env that publishes its agents to the Dual algorithms.
 
@@ -88,6 +95,7 @@ class PettingZooEnv(gym.Env):
         self.metadata = {"render_modes": [], **getattr(parallel_env, "metadata", {})}
         # MaMuJoCo keeps its render mode on the env that it wraps.
         self.render_mode = getattr(getattr(parallel_env, "single_agent_env", parallel_env), "render_mode", None)
+        self.max_episode_steps = _time_limit_of(parallel_env)
         self._seats = {agent: _Seat(parallel_env, agent) for agent in parallel_env.possible_agents}
         self._present: list[_Seat] = []
         entries = [entry for seat in self._seats.values() for entry in seat.observation_spaces.items()]
@@ -161,8 +169,34 @@ class PettingZooEnv(gym.Env):
                 info["is_success"] = all(successes)
         return info
 
+    def state(self) -> np.ndarray:
+        """The parallel env's global state."""
+        return self.parallel_env.state()
+
     def render(self) -> Any:
         return self.parallel_env.render()
 
     def close(self) -> None:
         self.parallel_env.close()
+
+
+class ObserveState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
+    """Add the env's ``state()`` to a Dict observation, under the key ``"state"``, for ``central_critic="state"``."""
+
+    def __init__(self, env: gym.Env) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.ObservationWrapper.__init__(self, env)
+        if not isinstance(env.observation_space, spaces.Dict) or "state" in env.observation_space.spaces:
+            raise ValueError(f"ObserveState needs a Dict observation without a 'state', not {env.observation_space}.")
+        env.unwrapped.reset()  # Not every env declares the space of its state.
+        try:
+            shape = self._state().shape
+        except (AttributeError, NotImplementedError) as error:
+            raise ValueError(f"{env.unwrapped} has no state(). Pass central_critic=True to use all observations.") from error
+        self.observation_space = spaces.Dict([*env.observation_space.items(), ("state", spaces.Box(-np.inf, np.inf, shape))])
+
+    def _state(self) -> np.ndarray:
+        return np.array(self.env.unwrapped.state(), np.float32)  # type: ignore[attr-defined]
+
+    def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
+        return {**observation, "state": self._state()}

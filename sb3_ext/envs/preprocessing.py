@@ -74,7 +74,8 @@ def _add_missing_wrappers(env: VecEnv, steps: Preprocessing) -> VecEnv:
     return env
 
 
-def _observation_moments(statistics: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def observation_moments(statistics: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The moments of each normalised key, or of a flat observation under ``"obs"``."""
     return {"obs": statistics["obs"]} if "obs" in statistics else statistics.get("obs_by_key", {})
 
 
@@ -85,7 +86,7 @@ def normalize_with(step: dict[str, Any], obs: Any) -> Any:
         scores = (values - moments["mean"]) / np.sqrt(moments["var"] + step["epsilon"])
         return scores.clip(-step["clip_obs"], step["clip_obs"]).astype(np.float32)
 
-    moments = _observation_moments(step["statistics"]) if step["norm_obs"] else {}
+    moments = observation_moments(step["statistics"]) if step["norm_obs"] else {}
     if isinstance(obs, dict):
         return {**obs, **{key: normalized(obs[key], each) for key, each in moments.items()}}
     return normalized(obs, moments["obs"]) if moments else obs
@@ -93,7 +94,7 @@ def normalize_with(step: dict[str, Any], obs: Any) -> Any:
 
 def _check_fit(normalizer: VecNormalize, step: dict[str, Any]) -> None:
     saved, found = (
-        {key: moments["mean"].shape for key, moments in _observation_moments(statistics).items()}
+        {key: moments["mean"].shape for key, moments in observation_moments(statistics).items()}
         for statistics in (step["statistics"], statistics_of(normalizer))
     )
     if saved != found:
@@ -108,7 +109,7 @@ def for_training(env: VecEnv, steps: Preprocessing) -> VecEnv:
     normalizer = unwrap_vec_normalize(env)
     if normalizer is not None and (step := steps.get("normalize")) and normalizer.norm_obs == step["norm_obs"]:
         _check_fit(normalizer, step)
-        saved, own = (_observation_moments(each) for each in (step["statistics"], statistics_of(normalizer)))
+        saved, own = (observation_moments(each) for each in (step["statistics"], statistics_of(normalizer)))
         # A reset alone adds one observation from each env.
         if normalizer.ret_rms.count < 1 and all(_is_new(moments, normalizer.num_envs) for moments in own.values()):
             set_statistics(normalizer, step["statistics"])

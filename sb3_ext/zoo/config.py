@@ -44,7 +44,7 @@ def shipped_config(algo: str) -> Path:
 
 
 def read_config(path: Path, algorithm: type, env_id: str, overrides: Mapping[str, Any] | None = None) -> Config:
-    """The section of ``path`` for ``env_id``, or else its ``atari`` or ``default`` one. A run's own config is one section."""
+    """The section of ``path`` for ``env_id``, or else its family's, or ``default``. A run's own config is one section."""
     entries = _entries(_choose_section(read_mapping(path), path, env_id), path)
     config = _validated(entries | _placed(overrides or {}, "command line"), algorithm)
     if "n_timesteps" not in config.values:
@@ -123,7 +123,8 @@ def _choose_section(file: Section, path: Path, env_id: str) -> Section:
     for name in () if env_id in file else file:
         if str(name).lower() == env_id.lower():
             raise InputError(f"{path}:{file.lines[name]}: the section {name!r} differs from {env_id!r} in case. Rename it.")
-    for name in (env_id, *(["atari"] if is_atari(env_id) else []), "default"):
+    families = ["atari"] * is_atari(env_id) + ["assistive_gym"] * env_id.startswith("assistive_gym/")
+    for name in (env_id, *families, "default"):
         if name not in file:
             continue
         if not isinstance(file[name], Section):

@@ -13,12 +13,14 @@ import imageio.v2 as imageio
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.algorithms.on_policy.team.cross_play import cross_play
 from sb3_ext.base.errors import InputError, as_input_errors
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.common.checkpoints import checkpoint_path, list_checkpoints, newest_checkpoint
-from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, evaluate
+from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, evaluate
 from sb3_ext.common.loading import NO_BUFFER, load
 from sb3_ext.common.model_file import SAVED_ENV
+from sb3_ext.common.split_policy import SplitPolicy
 from sb3_ext.zoo.building import build_raw_env, prepare, with_preprocessing
 from sb3_ext.zoo.config import config_from
 from sb3_ext.zoo.run_folder import RunFolder
@@ -102,7 +104,17 @@ def score(playback: Playback, n_episodes: int) -> dict[str, Any]:
         "agent_rewards": result.agent_rewards,
         "timesteps": model.num_timesteps,
         "train_episodes": playback.folder.count_training_episodes(),
+        **({"episode_stats": result.episode_stats} if result.episode_stats else {}),
     }
+
+
+def score_pairs(playbacks: list[Playback], agent: str | None, n_episodes: int) -> tuple[str, list[list[Evaluation]]]:
+    """The agent that was swapped, by default the first, and the ``cross_play`` of the runs on the first one's env."""
+    with _model_and_env(playbacks[0], min(n_episodes, MAX_EVALUATION_ENVS)) as (model, env), as_input_errors():
+        if not isinstance(model.policy, SplitPolicy):
+            raise InputError(f"{playbacks[0].folder.path} holds a single policy. Pass runs of a Dual algorithm.")
+        agent, paths = agent or next(iter(model.policy.agents)), [each.model_path() for each in playbacks]
+        return agent, cross_play(agent, paths, paths, env, n_episodes, seed=playbacks[0].seed)
 
 
 def _play(playback: Playback, length: Length, model: BaseAlgorithm, env: VecEnv, draw: Callable[[VecEnv], Any]) -> list[float]:

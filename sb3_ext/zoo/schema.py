@@ -50,7 +50,7 @@ NOISE_KEYS: dict[str, Any] = {"noise_type": Literal["normal", "ornstein-uhlenbec
 _SET_BY_FLAGS = {"self", "env", "seed", "device", "verbose", "tensorboard_log", "action_noise", "_init_setup_model"}
 _SHARES = "gamma gae_lambda tau exploration_fraction exploration_initial_eps exploration_final_eps"
 _COUNTS = """n_timesteps n_envs n_steps n_epochs batch_size buffer_size frame_stack train_freq target_update_interval
-    policy_delay n_delta n_top n_workers stats_window_size"""
+    policy_delay n_delta n_top n_workers n_rollouts stats_window_size"""
 _SIZES = """learning_rate clip_range clip_range_vf max_grad_norm vf_coef noise_std learning_starts target_kl delta_std
     target_policy_noise target_noise_clip clip_obs clip_reward"""
 _RANGES = {
@@ -107,6 +107,8 @@ def interpret(key: str, value: Any, annotation: Any) -> Any:
         return _function(value)
     if key == "options" and isinstance(value, dict):
         return {name: _option(_mapping(entry)) for name, entry in value.items()}
+    if key == "partners" and value is not None:
+        return {name: each if str(each).endswith(".zip") else _function(each) for name, each in _mapping(value).items()}
     if key == "agents" and value is not None:
         return parse_agents(_mapping(value))
     result = _convert(value, annotation)
@@ -172,6 +174,8 @@ def _convert(value: Any, annotation: Any) -> Any:
         return LinearSchedule(start, 0.0, 1.0)
     if tuple in kinds and isinstance(value, (list, tuple)):
         return tuple(value)
+    if abc.Sequence in kinds and isinstance(value, (list, tuple)):
+        return list(value)
     if kinds & {dict, abc.Mapping} and (isinstance(value, dict) or word.lstrip().startswith(("dict", "{"))):
         return _settings(_mapping(value))
     if type in kinds and isinstance(value, str):
@@ -188,6 +192,7 @@ def _describe(kinds: set[Any], choices: list[Any]) -> str:
         float: "a number",
         abc.Callable: "a schedule such as lin_0.001",
         tuple: "a list",
+        abc.Sequence: "a list",
         dict: "a mapping or 'dict(...)'",
         abc.Mapping: "a mapping or 'dict(...)'",
         type: "a class's name",

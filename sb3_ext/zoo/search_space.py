@@ -96,5 +96,6 @@ def with_sample(start: Mapping[str, Any], sample: Mapping[str, Any], algorithm: 
         is_schedule = str(start.get(name)).lower().startswith("lin_") and type(value) in (int, float)
         config = with_setting(config, name, f"lin_{value}" if is_schedule else value)
     if "batch_size" in sample and "n_steps" in config and issubclass(algorithm, OnPolicyAlgorithm):
-        config["batch_size"] = min(sample["batch_size"], config["n_steps"] * config.get("n_envs", 1))
+        n_rollouts = config.get("n_rollouts") or config.get("n_envs", 1)
+        config["batch_size"] = min(sample["batch_size"], config["n_steps"] * n_rollouts)
     return config

@@ -18,7 +18,10 @@ from sb3_ext.envs.preprocessing import preprocessing_of
 from sb3_ext.zoo.run_folder import RunFolder
 
 # Only a constructor acts on these, so a loaded model keeps its own.
-_BUILT_IN = ("policy", "policy_kwargs", "use_sde", "use_rms_prop", "rms_prop_eps", "stats_window_size", "zero_policy")
+_BUILT_IN = (
+    *("policy", "policy_kwargs", "use_sde", "zero_policy", "central_critic", "shared_weights", "time_feature"),
+    *("use_rms_prop", "rms_prop_eps", "stats_window_size"),
+)
 
 
 def adopt_zoo_statistics(env: VecEnv, folder: RunFolder, model_path: Path) -> None:

@@ -10,10 +10,10 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 
 from sb3_ext.algorithms.on_policy.backend import Loss
 from sb3_ext.algorithms.on_policy.base import OnPolicyBase
-from sb3_ext.algorithms.on_policy.dual import AgentKwargs, DualBase
+from sb3_ext.algorithms.on_policy.dual import DualBase
 from sb3_ext.algorithms.on_policy.rules import A2CRule
+from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
-from sb3_ext.base.agents import Agents
 
 
 class A2C(sb3.A2C, OnPolicyBase):
@@ -85,25 +85,8 @@ class A2C(sb3.A2C, OnPolicyBase):
         self._train_with(A2CRule(loss, self.max_grad_norm))
 
 
-class DualA2C(A2C, DualBase):
-    """A2C with one actor, critic and optimiser for each of two or more agents. It takes all of ``A2C``'s arguments.
-
-    :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
-    :param agent_kwargs: For some agents, their own ``learning_rate``, ``policy`` or ``policy_kwargs``.
-    """
-
-    def __init__(
-        self,
-        policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str,
-        *args: Any,
-        agents: Agents | None = None,
-        agent_kwargs: AgentKwargs | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.agents = agents
-        self.agent_kwargs = agent_kwargs
-        super().__init__(policy, env, *args, **kwargs)
+class DualA2C(DualArguments, A2C, DualBase):
+    """A2C with one actor, critic and optimiser for each of two or more agents. See ``__init__`` for its arguments."""
 
     def learn(
         self,

@@ -3,6 +3,7 @@
 import inspect
 import math
 import warnings
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self, cast
 
@@ -13,14 +14,13 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 
 from sb3_ext.algorithms.on_policy.a2c import A2C
 from sb3_ext.algorithms.on_policy.backend import Loss
-from sb3_ext.algorithms.on_policy.dual import AgentKwargs, DualBase
+from sb3_ext.algorithms.on_policy.dual import DualBase
 from sb3_ext.algorithms.on_policy.natural import optimizers
 from sb3_ext.algorithms.on_policy.natural.informed_critic import InformedCriticPolicy, timed_space
 from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
 from sb3_ext.algorithms.on_policy.natural.rules import AdaptiveRule, JointRule
+from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
-from sb3_ext.base.agents import Agents
-from sb3_ext.base.parts import Part
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
 from sb3_ext.optim.blocks import NoRuleError
 from sb3_ext.optim.kfac import COUNTERS
@@ -152,6 +152,8 @@ class ACKTR(A2C):
                 raise ValueError(f"{name} must be positive{' and whole' * (kind is Integral)}, not {value!r}.")
         if self.informed_critic and not issubclass(self.rollout_buffer_class or DictRolloutBuffer, DictRolloutBuffer):
             raise ValueError("informed_critic needs a DictRolloutBuffer, and cannot be added to a saved model. Leave it out.")
+        if self.informed_critic and getattr(self, "central_critic", False):
+            raise ValueError("informed_critic and central_critic each replace the critic. Leave one of them out.")
         if self.desired_kl is None and self.critic_kfac_kwargs:
             raise ValueError("Only with desired_kl does the critic have its own optimiser. Pass that, or use kfac_kwargs.")
         optimizers.check_settings("kfac_kwargs", self.kfac_kwargs, {"lr": "learning_rate", "max_grad_norm": "max_grad_norm"})
@@ -184,10 +186,10 @@ class ACKTR(A2C):
         return optimizers.separate_optimizers(policy, lr, self.desired_kl, self.kfac_kwargs, self.critic_kfac_kwargs)
 
     def _stored_space(self, policy: ActorCriticPolicy) -> Any:
-        return timed_space(policy.observation_space) if self.informed_critic else policy.observation_space
+        return timed_space(policy.observation_space) if self.informed_critic else super()._stored_space(policy)
 
-    def _make_learner(self, name: str | None, view: Part) -> NaturalLearner:
-        return NaturalLearner(name, view, self.monte_carlo_targets, self.informed_critic)
+    def _make_learner(self, name: str | None, views: Mapping[Any, Any]) -> NaturalLearner:
+        return NaturalLearner(name, views, self.monte_carlo_targets, self.informed_critic)
 
     def _schedule_learning_rates(self) -> None:
         if self.desired_kl is None:
@@ -220,13 +222,14 @@ class ACKTR(A2C):
     ) -> Self:
         """As in SB3. By default it logs about every 2,000 steps."""
         if log_interval == -1:
-            log_interval = math.ceil(100 * _SHORT_ROLLOUT / max(self.n_steps * self.n_envs, _SHORT_ROLLOUT))
+            log_interval = math.ceil(100 * _SHORT_ROLLOUT / max(self._rollout_length() * self.n_envs, _SHORT_ROLLOUT))
         if reset_num_timesteps:
             self._decomposition_seconds = 0.0
         name = tb_log_name or type(self).__name__
         return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
 
     def _honour_overrides(self, names: set[str]) -> None:
+        super()._honour_overrides(names)
         for policy, _ in self._members(self.rollout_buffer):
             optimizers.restore_settings(policy.optimizer, names)
 
@@ -240,24 +243,7 @@ class ACKTR(A2C):
             learner.load_state_dict(own)
 
 
-class DualACKTR(ACKTR, DualBase):
-    """ACKTR with one actor, critic and K-FAC for each of two or more agents. It takes all of ``ACKTR``'s arguments.
-
-    :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
-    :param agent_kwargs: For some agents, their own ``learning_rate``, ``policy`` or ``policy_kwargs``.
-    """
+class DualACKTR(DualArguments, ACKTR, DualBase):
+    """ACKTR with one actor, critic and K-FAC for each of two or more agents. See ``__init__`` for its arguments."""
 
     _option_names: ClassVar[tuple[str, ...]] = tuple(dict.fromkeys((*ACKTR._option_names, *DualBase._option_names)))
-
-    def __init__(
-        self,
-        policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str,
-        *args: Any,
-        agents: Agents | None = None,
-        agent_kwargs: AgentKwargs | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.agents = agents
-        self.agent_kwargs = agent_kwargs
-        super().__init__(policy, env, *args, **kwargs)

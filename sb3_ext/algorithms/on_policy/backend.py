@@ -8,6 +8,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 
+ROWS_PER_PASS = 256
+"""Bounds the scratch memory of a pass over a whole rollout."""
+
 Observations = np.ndarray | dict[str, np.ndarray]
 
 
@@ -76,6 +79,9 @@ class Backend(Protocol):
     def gradient(self, minibatch: Any, loss: Loss) -> LossTerms:
         """Leave the gradient of ``loss`` in each parameter's ``grad``."""
 
+    def log_probs(self, rows: np.ndarray) -> np.ndarray:
+        """The log-probabilities that the policy now gives the actions in ``rows`` of the update's buffer."""
+
     def clip_gradient(self, max_norm: float) -> float:
         """Scale the gradient to at most ``max_norm``, and return the norm that it had."""
 
@@ -87,6 +93,11 @@ def shuffled_batches(rows: np.ndarray, batch_size: int | None) -> Iterator[np.nd
     """``rows`` in random order, drawn and cut as SB3's buffers do."""
     rows, size = np.random.permutation(rows), batch_size or len(rows)
     return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def passes(rows: np.ndarray) -> list[np.ndarray]:
+    """``rows`` in order, cut to ``ROWS_PER_PASS``."""
+    return [rows[start : start + ROWS_PER_PASS] for start in range(0, len(rows), ROWS_PER_PASS)]
 
 
 def flat_column(buffer: RolloutBuffer, array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """SB3's on-policy base class on our collector and back ends."""
 
-from operator import itemgetter
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any, Self
 
@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.algorithms.on_policy.learner import Learner
-from sb3_ext.algorithms.on_policy.outcomes import Outcomes
-from sb3_ext.algorithms.on_policy.rules import UpdateRule
+from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
+from sb3_ext.algorithms.on_policy.seating import Seating
 from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
 from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.base.parts import Part
@@ -49,29 +49,33 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
         self.rollout_buffer_class = type(buffer)
         return buffer
 
-    def _buffer_for(self, policy: ActorCriticPolicy) -> RolloutBuffer:
+    def _buffer_for(self, policy: ActorCriticPolicy, n_agents: int = 1) -> RolloutBuffer:
         space = self._stored_space(policy)
         default_class = DictRolloutBuffer if isinstance(space, spaces.Dict) else RolloutBuffer
         return (self.rollout_buffer_class or default_class)(
-            self.n_steps,
+            self._rollout_length(),
             space,
             policy.action_space,
             device=self.device,
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
-            n_envs=self.n_envs,
+            n_envs=self.n_envs * n_agents,
             **self.rollout_buffer_kwargs,
         )
+
+    def _rollout_length(self) -> int:
+        """The steps that each env takes between two updates."""
+        return self.n_steps
 
     def _stored_space(self, policy: ActorCriticPolicy) -> spaces.Space:
         """The space of what the policy's learner observes."""
         return policy.observation_space
 
-    def _make_learner(self, name: str | None, view: Part) -> Learner:
-        return Learner(name, view)
+    def _make_learner(self, name: str | None, views: Mapping[Any, Any]) -> Learner:
+        return Learner(name, views)
 
     def _make_collector(self) -> Collector:
-        return Collector([self._make_learner(None, Part(self.observation_space, []))], itemgetter(0), Outcomes())
+        return Collector([self._make_learner(None, {None: Part(self.observation_space, [])})], Seating())
 
     def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
         """Each learner's policy and buffer."""
@@ -102,7 +106,7 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if resets_env:
             assert self.env is not None
-            self._collector.outcomes.restart(self.env)
+            self._collector.seating.restart(self.env)
         return setup
 
     def learn(
@@ -122,7 +126,7 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
         callback.on_training_start(locals(), globals())
         assert self.env is not None
         while self.num_timesteps < total_timesteps and self.collect_rollouts(
-            self.env, callback, self.rollout_buffer, self.n_steps
+            self.env, callback, self.rollout_buffer, self._rollout_length()
         ):
             self._iteration += 1
             self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
@@ -154,18 +158,23 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
         self._attach_learners(self.rollout_buffer)
         self._schedule_learning_rates()
         n_updates, values = 0, dict[str, list[float]]()
-        for learner in self._collector.learners:
-            if learner.start_update(self.num_timesteps):
-                update = rule.update(learner)
-                n_updates = max(n_updates, update.n_updates)
-                metrics = {**update.metrics, **learner.diagnostics()}
-                self._record_agent(learner, metrics)
-                for key, value in metrics.items():
-                    values.setdefault(key, []).append(value)
+        for learner, update in self._updates(rule):
+            n_updates = max(n_updates, update.n_updates)
+            metrics = {**update.metrics, **learner.diagnostics()}
+            self._record_agent(learner, metrics)
+            for key, value in metrics.items():
+                values.setdefault(key, []).append(value)
         for key, per_agent in values.items():
             self.logger.record(f"train/{key}", fmean(per_agent))
         self._n_updates += n_updates
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _learning(self) -> list[Learner]:
+        """The learners that updates may change."""
+        return [*self._collector.learners]
+
+    def _updates(self, rule: UpdateRule) -> Iterator[tuple[Learner, Update]]:
+        return ((each, rule.update(each)) for each in self._learning() if each.start_update(self.num_timesteps))
 
     def _schedule_learning_rates(self) -> None:
         self._update_learning_rate(self.policy.optimizer)

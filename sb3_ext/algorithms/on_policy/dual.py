@@ -1,10 +1,11 @@
 """What turns an on-policy algorithm into its Dual form: one policy, buffer and optimiser for each agent."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, ClassVar
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -12,23 +13,27 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 
-from sb3_ext.algorithms.on_policy.base import OnPolicyBase
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.algorithms.on_policy.learner import Learner
-from sb3_ext.algorithms.on_policy.outcomes import TeamOutcomes
-from sb3_ext.base.agents import EVERYTHING, Agents, AgentSpec, parse_agents
+from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
+from sb3_ext.algorithms.on_policy.team.arguments import AgentKwargs, central_part, is_count, rollout_length, time_limit_of
+from sb3_ext.algorithms.on_policy.team.happo import sequential_updates
+from sb3_ext.algorithms.on_policy.team.roster import Roster
+from sb3_ext.algorithms.on_policy.team.seating import CentralView, TeamSeating
+from sb3_ext.base.agents import EVERYTHING, Agents, AgentSpec, Selection, parse_agents, plain_selection
 from sb3_ext.base.errors import nearest_hint
+from sb3_ext.common.central_critic import CENTRAL, CentralCriticPolicy
+from sb3_ext.common.extra_inputs import space_with
 from sb3_ext.common.log_keys import record_named
-from sb3_ext.common.split_policy import SplitPolicy
+from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
 from sb3_ext.envs.discovery import count_frames, discover_agents
 from sb3_ext.envs.factory import as_vec_env
 
-AgentKwargs = Mapping[str, Mapping[str, Any]]
-_OVERRIDES = ("learning_rate", "policy", "policy_kwargs")
+_OVERRIDES = ("learning_rate", "policy", "policy_kwargs", "time_feature")
 
 
 class SplitBuffer:
-    """A Dual model's ``rollout_buffer``. ``agents[name]`` is a stock SB3 buffer."""
+    """A Dual model's ``rollout_buffer``. ``agents[name]`` is a stock SB3 buffer, which agents with one policy share."""
 
     def __init__(self, agents: dict[str, RolloutBuffer]) -> None:
         self.agents = agents
@@ -39,18 +44,27 @@ class SplitBuffer:
             buffer.reset()
 
 
-class DualBase(OnPolicyBase):
+class DualBase(Roster):
     """Goes last among a Dual algorithm's bases, so that SB3's constructor passes through it."""
 
-    _option_names: ClassVar[tuple[str, ...]] = (*OnPolicyBase._option_names, "agents", "_n_frames")
-    policy: SplitPolicy  # type: ignore[assignment]
+    _option_names: ClassVar[tuple[str, ...]] = (
+        *Roster._option_names,
+        *("agents", "central_critic", "sequential_updates", "shared_weights", "time_feature", "n_rollouts"),
+        *("_n_frames", "_time_limit"),
+    )
     agents: Agents | None
     agent_kwargs: AgentKwargs | None
+    central_critic: bool | Selection
+    sequential_updates: bool
+    shared_weights: Mapping[str, Sequence[str]] | None
+    time_feature: bool | int
+    n_rollouts: int | None
 
     def __init__(
         self, policy: Any, env: GymEnv | str | None, *, supported_action_spaces: tuple[type, ...], **kwargs: Any
     ) -> None:
         self._n_frames: int | None = None
+        self._time_limit: int | None = None
         action_spaces = (*supported_action_spaces, spaces.Dict)
         vec_env: Any = None if env is None else as_vec_env(env)
         # A class, since SB3 refuses the name "MlpPolicy" for Dict observations.
@@ -74,7 +88,14 @@ class DualBase(OnPolicyBase):
                 self.agents = self._agents_of_env()
         assert self.agents is not None
         self.agents = parse_agents(self.agents)
+        if not isinstance(self.central_critic, bool):
+            self.central_critic = plain_selection(self.central_critic, "central_critic")
+        self._central = central_part(self.central_critic, self.observation_space, self._n_frames)
         super()._setup_model()
+        if self.sequential_updates and (groups := [names for names in self.policy.groups.values() if len(names) > 1]):
+            raise ValueError(
+                f"sequential_updates needs a policy for each agent, but {groups[0]} share one. Leave out one option."
+            )
         if self.verbose >= 1:
             print(self.policy.split.describe())
 
@@ -93,6 +114,13 @@ class DualBase(OnPolicyBase):
         assert self.agents is not None and self._n_frames is not None
         overrides = {name: self._policy_arguments(name, kwargs) for name, kwargs in (self.agent_kwargs or {}).items()}
         self._lr_schedules = {name: own["lr_schedule"] for name, own in overrides.items() if "lr_schedule" in own}
+        shared: dict[str, Any] = {"policy_class": self.policy_class, "use_sde": self.use_sde, **self._policy_kwargs()}
+        if self._central is not None:
+            for arguments in (each for each in (shared, *overrides.values()) if "policy_class" in each):
+                if (own := arguments["policy_class"]) not in STOCK_POLICIES:
+                    raise ValueError(f"central_critic cannot change the critic of {own.__name__}. Leave one of them out.")
+                arguments["policy_class"] = CentralCriticPolicy
+            shared["n_central"] = spaces.flatdim(self._central.space)
         return SplitPolicy(
             self.observation_space,
             self.action_space,
@@ -100,10 +128,19 @@ class DualBase(OnPolicyBase):
             self.agents,
             agent_kwargs=overrides,
             n_frames=self._n_frames,
-            policy_class=self.policy_class,  # type: ignore[arg-type]
-            use_sde=self.use_sde,
-            **self._policy_kwargs(),
+            horizons={name: self._horizon_of(name) for name in self.agents},
+            shared_weights=self.shared_weights,
+            **shared,
         )
+
+    def _horizon_of(self, name: str) -> int | None:
+        asked = (self.agent_kwargs or {}).get(name, {}).get("time_feature", self.time_feature)
+        if asked is True:
+            self._time_limit = self._time_limit or time_limit_of(self.env)
+            return self._time_limit
+        if asked is not False and not is_count(asked):
+            raise ValueError(f"time_feature must be True, False or a number of steps, not {asked!r}.")
+        return int(asked) or None
 
     def _policy_arguments(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         assert self.agents is not None
@@ -125,17 +162,42 @@ class DualBase(OnPolicyBase):
             arguments["lr_schedule"] = FloatSchedule(overrides["learning_rate"])
         return arguments
 
+    def _rollout_length(self) -> int:
+        return rollout_length(self.n_steps, self.n_rollouts, self.n_envs)
+
+    def _stored_space(self, policy: ActorCriticPolicy) -> spaces.Space:
+        if not isinstance(policy, CentralCriticPolicy):
+            return policy.observation_space
+        return space_with(policy.observation_space, CENTRAL, spaces.Box(-np.inf, np.inf, (vars(policy)["n_central"],)))
+
     def _make_rollout_buffer(self) -> Any:
-        return SplitBuffer({name: self._buffer_for(policy) for name, policy in self.policy.agents.items()})
+        buffers: dict[str, RolloutBuffer] = {}
+        for names in self.policy.groups.values():
+            buffers |= dict.fromkeys(names, self._buffer_for(self.policy.agents[names[0]], len(names)))
+        return SplitBuffer({name: buffers[name] for name in self.policy.agents})
 
     def _make_collector(self) -> Collector:
-        split = self.policy.split
-        self._outcomes = TeamOutcomes(split.specs, self._stats_window_size)
-        learners = [self._make_learner(name, view) for name, view in split.observations.items()]
-        return Collector(learners, split.join, self._outcomes)
+        seating = TeamSeating(self.policy, self._central, self.n_envs, self._stats_window_size)
+        self._outcomes = seating.outcomes
+        views = {name: view if self._central is None else CentralView(view) for name, view in self.policy.views.items()}
+        learners = [
+            self._make_learner(group, {name: views[name] for name in names}) for group, names in self.policy.groups.items()
+        ]
+        for learner in learners if self._rollout_length() > self.n_steps else ():
+            learner.segment_length = self.n_steps
+        return Collector(learners, seating)
 
     def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
-        return [(policy, rollout_buffer.agents[name]) for name, policy in self.policy.agents.items()]
+        agents = self.policy.agents
+        return [(agents[first], rollout_buffer.agents[first]) for first, *_ in self.policy.groups.values()]
+
+    def _learning(self) -> list[Learner]:
+        return [learner for learner in self._collector.learners if not self.policy.frozen.issuperset(learner.agents)]
+
+    def _updates(self, rule: UpdateRule) -> Iterator[tuple[Learner, Update]]:
+        if self.sequential_updates:
+            return sequential_updates(self._learning(), rule, self.num_timesteps)
+        return super()._updates(rule)
 
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
@@ -162,7 +224,9 @@ class DualBase(OnPolicyBase):
         super().dump_logs(iteration)
 
     def _options(self) -> dict[str, Any]:
-        return {**super()._options(), "agents": {name: vars(spec) for name, spec in self.policy.split.specs.items()}}
+        agents = {name: vars(spec) for name, spec in self.policy.split.specs.items()}
+        groups = {group: list(names) for group, names in (self.shared_weights or {}).items()}
+        return {**super()._options(), "agents": agents, "shared_weights": groups or None}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_outcomes", "_lr_schedules"]
+        return [*super()._excluded_save_params(), "_outcomes", "_lr_schedules", "_central"]

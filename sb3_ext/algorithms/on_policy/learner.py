@@ -1,6 +1,7 @@
-"""One agent in training: its policy, its buffer, and the back end that runs them."""
+"""One policy in training, with its buffer and the back end that runs them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,6 @@ from sb3_ext.algorithms.on_policy.backend import Backend, Decision, LossTerms, O
 from sb3_ext.algorithms.on_policy.torch_backend import TorchBackend
 from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
 from sb3_ext.base.errors import NonFiniteError
-from sb3_ext.base.parts import Part
 from sb3_ext.common.split_policy import env_action_map
 
 
@@ -22,11 +22,20 @@ def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
     return utils.explained_variance(values.astype(np.float64), returns.astype(np.float64))
 
 
+def _bootstrap_segments(buffer: RolloutBuffer, length: int) -> None:
+    """Make each rollout in the buffer bootstrap from its own last value, by taking out what GAE carried over from the next."""
+    advantages = buffer.advantages.reshape(-1, length, buffer.n_envs)
+    decays = buffer.gamma * buffer.gae_lambda * (1.0 - np.roll(buffer.episode_starts, -1, axis=0).reshape(advantages.shape))
+    carried = np.cumprod(decays[:-1, ::-1], axis=1)[:, ::-1] * advantages[1:, :1]
+    advantages[:-1] -= carried
+    buffer.returns = buffer.advantages + buffer.values
+
+
 class Learner:
     """Nothing in this class outlives an update, so it has no state to save.
 
-    :param name: The agent's name, or ``None`` for the only policy of a model without agents.
-    :param view: The part of the joint observation that the agent sees.
+    :param name: Of its agent or its group of agents, or ``None`` for the only policy of a model without agents.
+    :param views: For each agent that it acts for, what that reads. Its batches hold their envs side by side.
     """
 
     backend_classes: ClassVar[tuple[type[TorchBackend], type[TunedBackend]]] = (TorchBackend, TunedBackend)
@@ -34,14 +43,15 @@ class Learner:
     buffer: RolloutBuffer
     backend: Backend
 
-    def __init__(self, name: str | None, view: Part) -> None:
-        self.name = name
-        self.view = view
+    def __init__(self, name: str | None, views: Mapping[Any, Any]) -> None:
+        self.name, self.agents, self._views = name, list(views), list(views.values())
         self._present: np.ndarray | None = None
         self.timesteps = 0
+        self.segment_length: int | None = None
+        """If the buffer holds several rollouts one after the other, the steps of each."""
 
     def __str__(self) -> str:
-        return "the policy" if self.name is None else f"agent {self.name!r}"
+        return "the policy" if self.name is None else f"{'agent' if len(self.agents) == 1 else 'group'} {self.name!r}"
 
     def attach(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, tuned: bool) -> None:
         """Work on ``policy`` and ``buffer`` as they are now. Users may have replaced or rebound any part of them."""
@@ -57,13 +67,22 @@ class Learner:
         self.to_env = env_action_map(self.policy, self.buffer.n_envs)
         self.backend.start_rollout(n_steps, self.buffer.n_envs)
 
-    def observe(self, obs: Any, starts: np.ndarray) -> Observations:
-        """What the policy reads of the env's observations. ``starts`` says where they begin one of the agent's episodes."""
-        return self.view.take(obs)
+    def take(self, moment: Any) -> Observations:
+        """What its agents see of a ``Seating``'s moment."""
+        if len(self._views) == 1:
+            return self._views[0].take(moment)
+        batches = [view.take(moment) for view in self._views]
+        if isinstance(batches[0], dict):
+            return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+        return np.concatenate(batches)
 
-    def observe_end(self, obs: Any, env: int) -> Observations:
-        """The same for a batch of one: the last observation of the episode that the step under way ended in ``env``."""
-        return self.view.take(obs)
+    def observe(self, moment: Any, starts: np.ndarray) -> Observations:
+        """What the policy reads. ``starts`` says where that begins an episode."""
+        return self.take(moment)
+
+    def observe_end(self, moment: Any, member: int, column: int) -> Observations:
+        """The same for a batch of one: the end of the episode of one of its agents, in a ``column`` of the buffer."""
+        return self._views[member].take(moment)
 
     def record(
         self, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray, present: np.ndarray | None
@@ -78,10 +97,13 @@ class Learner:
     def finish_rollout(self, last_obs: Observations, last_dones: np.ndarray) -> None:
         """Compute the advantages and returns."""
         self.backend.finish_rollout(self.buffer, last_obs, last_dones)
+        if self.segment_length is not None:
+            _bootstrap_segments(self.buffer, self.segment_length)
         if self._present is not None:
             self.buffer.advantages[~self._present] = self.buffer.returns[~self._present] = 0.0
 
-    def _rows(self) -> np.ndarray | None:
+    def rows(self) -> np.ndarray | None:
+        """The rows of the buffer to learn from, counted env by env, or ``None`` for all."""
         return None if self._present is None else np.flatnonzero(self._present.T)
 
     def start_update(self, timesteps: int) -> bool:
@@ -93,7 +115,7 @@ class Learner:
                 f"The learning rate of {self} is {rate} after step {timesteps}, and has not reached the weights. "
                 "Correct its schedule: the progress remaining may fall slightly below 0."
             )
-        rows = self._rows()
+        rows = self.rows()
         if rows is not None and not len(rows):
             return False
         self.backend.start_update(self.buffer, rows)
@@ -112,7 +134,7 @@ class Learner:
 
     def diagnostics(self) -> dict[str, Any]:
         """What every update rule logs."""
-        rows = self._rows()
+        rows = self.rows()
         values, returns = (
             flat_column(self.buffer, column).reshape(-1) for column in (self.buffer.values, self.buffer.returns)
         )

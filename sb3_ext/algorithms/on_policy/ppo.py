@@ -11,10 +11,10 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.algorithms.on_policy.backend import Loss
 from sb3_ext.algorithms.on_policy.base import OnPolicyBase
-from sb3_ext.algorithms.on_policy.dual import AgentKwargs, DualBase
+from sb3_ext.algorithms.on_policy.dual import DualBase
 from sb3_ext.algorithms.on_policy.rules import PPORule
+from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
-from sb3_ext.base.agents import Agents
 
 
 class PPO(sb3.PPO, OnPolicyBase):
@@ -98,25 +98,8 @@ class PPO(sb3.PPO, OnPolicyBase):
             self.logger.record("train/clip_range_vf", clip_range_vf)
 
 
-class DualPPO(PPO, DualBase):
-    """PPO with one actor, critic and optimiser for each of two or more agents. It takes all of ``PPO``'s arguments.
-
-    :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
-    :param agent_kwargs: For some agents, their own ``learning_rate``, ``policy`` or ``policy_kwargs``.
-    """
-
-    def __init__(
-        self,
-        policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str,
-        *args: Any,
-        agents: Agents | None = None,
-        agent_kwargs: AgentKwargs | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.agents = agents
-        self.agent_kwargs = agent_kwargs
-        super().__init__(policy, env, *args, **kwargs)
+class DualPPO(DualArguments, PPO, DualBase):
+    """PPO with one actor, critic and optimiser for each of two or more agents. See ``__init__`` for its arguments."""
 
     def learn(
         self,

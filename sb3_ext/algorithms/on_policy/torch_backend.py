@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import obs_as_tensor
 
-from sb3_ext.algorithms.on_policy.backend import Decision, Loss, LossTerms, Observations, shuffled_batches
+from sb3_ext.algorithms.on_policy.backend import Decision, Loss, LossTerms, Observations, passes, shuffled_batches
 from sb3_ext.functional import losses
 
 
@@ -88,6 +88,13 @@ class TorchBackend:
         total.backward()
         # One transfer, since each makes a GPU wait.
         return LossTerms(*th.stack([total, policy_loss, value_loss, entropy_loss, approx_kl, clip_fraction]).tolist())
+
+    def log_probs(self, rows: np.ndarray) -> np.ndarray:
+        self._policy.set_training_mode(False)  # As when it acted.
+        with th.no_grad():
+            log_probs = th.cat([self._evaluate(self._buffer._get_samples(each))[1] for each in passes(rows)])
+        self._policy.set_training_mode(True)
+        return log_probs.cpu().numpy()
 
     def clip_gradient(self, max_norm: float) -> float:
         return th.nn.utils.clip_grad_norm_(self._policy.parameters(), max_norm).item()

@@ -10,19 +10,20 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ext.algorithms.on_policy.backend import Decision, Loss, LossTerms, Observations, flat_column, shuffled_batches
+from sb3_ext.algorithms.on_policy.backend import Decision, Loss, LossTerms, Observations, flat_column, passes, shuffled_batches
 from sb3_ext.algorithms.tuned.features import flat_features
 from sb3_ext.algorithms.tuned.parameters import FlatParameters, layout_of
+from sb3_ext.common.central_critic import CENTRAL
+from sb3_ext.common.extra_inputs import split_extra
 from sb3_ext.kernels import losses
 from sb3_ext.kernels.distributions import Bernoulli, Categorical, Distribution, Gaussian
-
-_ROWS_PER_PASS = 256  # Bounds the scratch memory of the pass over a whole rollout.
 
 
 class _Rollout(NamedTuple):
     """A buffer's columns in float32, with a row for each transition."""
 
     features: np.ndarray
+    critic_features: np.ndarray
     actions: np.ndarray
     values: np.ndarray
     log_probs: np.ndarray
@@ -67,6 +68,12 @@ class TunedBackend:
             and self._layouts == [layout_of(modules) for modules in actor_and_critic(policy)]
         )
 
+    def _features(self, obs: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """What the actor reads, and what the critic does."""
+        own, central = split_extra(obs, CENTRAL)
+        features = flat_features(own, self._observation_space, n_rows)
+        return features, features if central is None else np.concatenate([features, central.reshape(n_rows, -1)], axis=1)
+
     def start_rollout(self, n_steps: int, n_envs: int) -> None:
         draw = np.random.standard_normal if isinstance(self._distribution, Gaussian) else np.random.random
         self._noise = draw((n_steps, n_envs, self._n_actions))
@@ -75,18 +82,18 @@ class TunedBackend:
     def act(self, obs: Observations, step: int, with_scores: bool) -> Decision:
         if with_scores:  # The callback that reads them may also have changed the weights.
             self._parameters.reclaim_weights()
-        features, rows = flat_features(obs, self._observation_space, len(self._envs)), self._envs
-        outputs = self.actor.forward(features, rows)
+        rows, own = self._envs, split_extra(obs, CENTRAL)[0] if isinstance(obs, dict) else obs
+        outputs = self.actor.forward(flat_features(own, self._observation_space, len(rows)), rows)
         samples = self._distribution.sample(outputs, self._noise[step])
         actions = samples if len(self._action_shape) == 1 else samples.reshape(len(rows), *self._action_shape)
         if not with_scores:
             return Decision(actions, None, None)
         log_probs, _ = self._distribution.score(outputs, samples.astype(np.float32), rows)
-        return Decision(actions, th.from_numpy(self.critic.forward(features, rows)), th.from_numpy(log_probs))
+        return Decision(actions, th.from_numpy(self.predict_values(obs)[:, None]), th.from_numpy(log_probs))
 
     def predict_values(self, obs: Observations) -> np.ndarray:
         n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
-        return self.critic.forward(flat_features(obs, self._observation_space, n_rows), np.arange(n_rows)).reshape(-1)
+        return self.critic.forward(self._features(obs, n_rows)[1], np.arange(n_rows)).reshape(-1)
 
     def store(
         self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray
@@ -109,12 +116,11 @@ class TunedBackend:
     def finish_rollout(self, buffer: RolloutBuffer, last_obs: Observations, last_dones: np.ndarray) -> None:
         self._parameters.reclaim_weights()
         n_rows = buffer.values.size
-        features = flat_features(buffer.observations, self._observation_space, n_rows)
+        features, critic_features = self._features(buffer.observations, n_rows)
         actions = _float32(buffer.actions, n_rows, self._n_actions)
-        for start in range(0, n_rows, _ROWS_PER_PASS):
-            rows = np.arange(start, min(start + _ROWS_PER_PASS, n_rows))
+        for rows in passes(np.arange(n_rows)):
             buffer.log_probs.flat[rows] = self._distribution.score(self.actor.forward(features, rows), actions, rows)[0]
-            buffer.values.flat[rows] = self.critic.forward(features, rows)
+            buffer.values.flat[rows] = self.critic.forward(critic_features, rows)
         losses.generalised_advantages(
             buffer.rewards,
             buffer.values,
@@ -134,7 +140,7 @@ class TunedBackend:
         )
         columns = (buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
         self._rollout = _Rollout(
-            flat_features(obs, self._observation_space, n_rows),
+            *self._features(obs, n_rows),
             _float32(flat_column(buffer, buffer.actions), n_rows, self._n_actions),
             *(_float32(flat_column(buffer, column), n_rows) for column in columns),
         )
@@ -164,12 +170,16 @@ class TunedBackend:
 
     def _value_gradient(self, rows: np.ndarray, coefficient: float, clip_range: float | None) -> float:
         rollout = self._rollout
-        values = self.critic.forward(rollout.features, rows)
+        values = self.critic.forward(rollout.critic_features, rows)
         d_values = np.empty(values.shape, np.float32)
         clip_range = math.inf if clip_range is None else clip_range
         value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range, coefficient, d_values)
         self.critic.backward(d_values, self._parameters.gradient)
         return value_loss
+
+    def log_probs(self, rows: np.ndarray) -> np.ndarray:
+        features, actions, score = self._rollout.features, self._rollout.actions, self._distribution.score
+        return np.concatenate([score(self.actor.forward(features, each), actions, each)[0] for each in passes(rows)])
 
     def clip_gradient(self, max_norm: float) -> float:
         return self._parameters.clip_gradient(max_norm)

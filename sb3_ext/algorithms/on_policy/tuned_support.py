@@ -10,9 +10,10 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from sb3_ext.algorithms.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.algorithms.on_policy.tuned_backend import actor_and_critic
 from sb3_ext.algorithms.tuned import support
+from sb3_ext.common.central_critic import CentralCriticPolicy
 from sb3_ext.common.split_policy import STOCK_POLICIES
 
-_MODULES = support.MLP_MODULES | {*STOCK_POLICIES, MlpExtractor}
+_MODULES = support.MLP_MODULES | {*STOCK_POLICIES, CentralCriticPolicy, MlpExtractor}
 _DISTRIBUTIONS = (
     distributions.DiagGaussianDistribution,
     distributions.CategoricalDistribution,
@@ -37,7 +38,7 @@ def why_not_tuned(policy: Any, buffer: RolloutBuffer) -> str | None:
     return (
         support.why_not_observations(policy.observation_space)
         or support.why_not_mlp(actor, n_inputs, n_outputs)
-        or support.why_not_mlp(critic, n_inputs, 1)
+        or support.why_not_mlp(critic, n_inputs + vars(policy).get("n_central", 0), 1)
         or support.why_not_unaltered(policy.action_dist, _DISTRIBUTIONS)
         or support.why_not_unaltered(buffer, (RolloutBuffer, DictRolloutBuffer))
         or (support.why_not_parameters if kfacs_of(policy.optimizer) else support.why_not_optimizer)(

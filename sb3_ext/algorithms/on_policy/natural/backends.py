@@ -98,7 +98,7 @@ class NaturalTunedBackend(TunedBackend):
         return _calls(self.critic, actor_and_critic(self._policy)[1], scores)
 
     def values_and_targets(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.critic.forward(self._rollout.features, batch)[:, 0], self._rollout.returns[batch]
+        return self.critic.forward(self._rollout.critic_features, batch)[:, 0], self._rollout.returns[batch]
 
     def distribution(self, batch: np.ndarray) -> Distribution:
         outputs, policy = th.from_numpy(self.actor.forward(self._rollout.features, batch)), self._policy

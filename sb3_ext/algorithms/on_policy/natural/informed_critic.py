@@ -10,27 +10,21 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.torch_layers import MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_ext.common.extra_inputs import space_with, split_extra, with_extra
 from sb3_ext.common.extractors import default_extractor
 
-_TIME, _WHOLE = "_steps_into_episode", "_observation"
+_TIME = "_steps_into_episode"
 _STEPS_PER_UNIT = 10
 
 
 def timed_space(space: spaces.Space) -> spaces.Dict:
     """The space of ``with_time``'s results."""
-    members = dict(space.spaces) if isinstance(space, spaces.Dict) else {_WHOLE: space}
-    return spaces.Dict({**members, _TIME: spaces.Box(0, np.inf, (1,))})
+    return space_with(space, _TIME, spaces.Box(0, np.inf, (1,)))
 
 
 def with_time(obs: Any, steps: np.ndarray) -> dict[str, np.ndarray]:
     """A batch of observations, with the number of steps that each one's episode has taken, ``(batch,)``."""
-    return {**(obs if isinstance(obs, dict) else {_WHOLE: obs}), _TIME: steps.astype(np.float32)[:, None]}
-
-
-def _without_time(obs: Any) -> tuple[Any, th.Tensor | None]:
-    if not isinstance(obs, dict) or _TIME not in obs:
-        return obs, None
-    return obs[_WHOLE] if _WHOLE in obs else {key: value for key, value in obs.items() if key != _TIME}, obs[_TIME]
+    return with_extra(obs, _TIME, steps.astype(np.float32)[:, None])
 
 
 class InformedCriticPolicy(ActorCriticPolicy):
@@ -51,10 +45,10 @@ class InformedCriticPolicy(ActorCriticPolicy):
         self.mlp_extractor.value_net, self.mlp_extractor.latent_dim_vf = wider.value_net, wider.latent_dim_vf
 
     def get_distribution(self, obs: Any) -> Distribution:
-        return super().get_distribution(_without_time(obs)[0])
+        return super().get_distribution(split_extra(obs, _TIME)[0])
 
     def _values(self, obs: Any, distribution: Any) -> th.Tensor:
-        obs, steps = _without_time(obs)
+        obs, steps = split_extra(obs, _TIME)
         features, inner = BaseModel.extract_features(self, obs, self.vf_features_extractor), distribution.distribution
         if isinstance(self.action_space, spaces.Box):
             description = [inner.mean, inner.stddev]

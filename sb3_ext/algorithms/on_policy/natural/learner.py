@@ -1,5 +1,6 @@
 """An agent that ACKTR trains."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,14 @@ from sb3_ext.algorithms.on_policy.backend import Observations
 from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.natural.backends import NaturalTorchBackend, NaturalTunedBackend
 from sb3_ext.algorithms.on_policy.natural.informed_critic import with_time
-from sb3_ext.base.parts import Part
 
 
-def monte_carlo_returns(buffer: RolloutBuffer) -> np.ndarray:
-    """The discounted returns, bootstrapped only where the rollout or a time limit cuts an episode: GAE with lambda 1."""
+def monte_carlo_returns(buffer: RolloutBuffer, segment_length: int | None = None) -> np.ndarray:
+    """The discounted returns, bootstrapped only where a rollout or a time limit cuts an episode: GAE with lambda 1."""
     # With d the TD errors, A(lambda) = d + gamma lambda A'(lambda), so A(1) = A(lambda) + gamma (A'(1) - lambda A'(lambda)).
     own, full = buffer.advantages, buffer.advantages.astype(np.float64)
     discounts = buffer.gamma * (1.0 - buffer.episode_starts.astype(np.float64))
+    discounts[:: segment_length or len(own)] = 0.0
     for step in range(len(own) - 2, -1, -1):
         full[step] += discounts[step + 1] * (full[step + 1] - buffer.gae_lambda * own[step + 1])
     return (full + buffer.values).astype(np.float32)
@@ -31,19 +32,20 @@ class NaturalLearner(Learner):
 
     backend_classes = (NaturalTorchBackend, NaturalTunedBackend)
 
-    def __init__(self, name: str | None, view: Part, monte_carlo_targets: bool, is_timed: bool) -> None:
-        super().__init__(name, view)
+    def __init__(self, name: str | None, views: Mapping[Any, Any], monte_carlo_targets: bool, is_timed: bool) -> None:
+        super().__init__(name, views)
         self._monte_carlo_targets, self._is_timed = monte_carlo_targets, is_timed
         self._steps = np.zeros(0, np.int64)  # For each env, the steps that the episode under way has taken.
 
-    def observe(self, obs: Any, starts: np.ndarray) -> Observations:
+    def observe(self, moment: Any, starts: np.ndarray) -> Observations:
         if not self._is_timed:
-            return self.view.take(obs)
+            return self.take(moment)
         self._steps = np.where(starts, 0, self._steps if len(self._steps) == len(starts) else 0)
-        return with_time(self.view.take(obs), self._steps)
+        return with_time(self.take(moment), self._steps)
 
-    def observe_end(self, obs: Any, env: int) -> Observations:
-        return with_time(self.view.take(obs), self._steps[env : env + 1] + 1) if self._is_timed else self.view.take(obs)
+    def observe_end(self, moment: Any, member: int, column: int) -> Observations:
+        obs = super().observe_end(moment, member, column)
+        return with_time(obs, self._steps[column : column + 1] + 1) if self._is_timed else obs
 
     def record(self, *step: Any) -> None:
         super().record(*step)
@@ -53,7 +55,7 @@ class NaturalLearner(Learner):
     def finish_rollout(self, last_obs: Observations, last_dones: np.ndarray) -> None:
         super().finish_rollout(last_obs, last_dones)
         if self._monte_carlo_targets:
-            self.buffer.returns = monte_carlo_returns(self.buffer)
+            self.buffer.returns = monte_carlo_returns(self.buffer, self.segment_length)
 
     def state_dict(self) -> dict[str, Any]:
         """What carries over from one rollout to the next."""

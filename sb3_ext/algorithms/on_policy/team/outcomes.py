@@ -2,48 +2,17 @@
 
 import warnings
 from collections import deque
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_ext.algorithms.on_policy.seating import Outcome
 from sb3_ext.base.agents import AgentSpec
 from sb3_ext.common.team import Team
 from sb3_ext.envs.normalization import moments_from_state, moments_state, scale_rewards
-
-
-class Outcome(NamedTuple):
-    """One agent's step. The arrays are ``(n_envs,)``, and ``present`` is ``None`` if it acted in every env."""
-
-    rewards: np.ndarray
-    ended: np.ndarray
-    present: np.ndarray | None
-
-
-class Outcomes:
-    """For a single policy, the env's own rewards and episodes."""
-
-    def restart(self, env: VecEnv) -> None:
-        """Begin new episodes, just after ``env.reset()``."""
-
-    def episode_starts(self, env_starts: np.ndarray) -> list[np.ndarray]:
-        """For each agent, where its next step begins an episode."""
-        return [env_starts]
-
-    def read(
-        self, env: VecEnv, normalizer: VecNormalize | None, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
-    ) -> list[Outcome]:
-        """Each agent's share of what ``env.step`` just returned. A shared reward is ``rewards`` itself, not a copy."""
-        return [Outcome(rewards, dones, None)]
-
-    def state_dict(self) -> dict[str, Any]:
-        """Whatever carries over from step to step."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a ``state_dict``."""
 
 
 class RewardScaler:
@@ -75,8 +44,8 @@ class RewardScaler:
         self.moments, self.returns = moments_from_state(state["moments"]), state["returns"].copy()
 
 
-class TeamOutcomes(Outcomes):
-    """For several agents, who may have their own rewards, and join or leave within an episode.
+class TeamOutcomes:
+    """Agents may have their own rewards, and join or leave within an episode.
 
     :param window: How many of each agent's latest raw returns ``recent_returns`` keeps.
     """
@@ -87,16 +56,25 @@ class TeamOutcomes(Outcomes):
         self.recent_returns: dict[str, deque[float]] = {name: deque(maxlen=window) for name in agents}
 
     def restart(self, env: VecEnv) -> None:
+        """Begin new episodes, just after ``env.reset()``."""
         self._team.restart(env)
         for scaler in self.scalers.values():
             scaler.returns = np.zeros(env.num_envs)
 
-    def episode_starts(self, env_starts: np.ndarray) -> list[np.ndarray]:
-        return list(self._team.starts)
+    def episode_starts(self) -> np.ndarray:
+        """Where each agent's next step begins an episode, ``(n_agents, n_envs)``."""
+        return self._team.starts
 
     def read(
-        self, env: VecEnv, normalizer: VecNormalize | None, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
+        self,
+        env: VecEnv,
+        normalizer: VecNormalize | None,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+        frozen: Collection[str],
     ) -> list[Outcome]:
+        """Each agent's share of what ``env.step`` just returned. A ``frozen`` one is absent, and its own reward stays raw."""
         step = self._team.step(env, rewards if normalizer is None else normalizer.old_reward, dones, infos)
         if step.present is not None and type(normalizer) is VecNormalize and normalizer.norm_obs and normalizer.training:
             warnings.warn(
@@ -110,12 +88,15 @@ class TeamOutcomes(Outcomes):
         outcomes = []
         for agent, name in enumerate(self.recent_returns):
             ended, present = step.ended[agent], None if step.present is None else step.present[agent]
-            scaler = self.scalers.get(name)
-            own = rewards if scaler is None else scaler.scale(Outcome(step.rewards[agent], ended, present), normalizer)
+            scaler, scaling = self.scalers.get(name), normalizer
+            if name in frozen:
+                present, scaling = np.zeros_like(ended), None
+            own = rewards if scaler is None else scaler.scale(Outcome(step.rewards[agent], ended, present), scaling)
             outcomes.append(Outcome(own, ended, present))
         return outcomes
 
     def state_dict(self) -> dict[str, Any]:
+        """The episodes under way, the scalers and the recent returns."""
         return {
             "team": self._team.state_dict(),
             "scalers": {name: scaler.state_dict() for name, scaler in self.scalers.items()},
@@ -123,6 +104,7 @@ class TeamOutcomes(Outcomes):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
         self._team.load_state_dict(state["team"])
         for name, scaler in self.scalers.items():
             scaler.load_state_dict(state["scalers"][name])

@@ -1,0 +1,1 @@
+"""What only a team of agents needs: its options, its seating, sequential updates, partners and export."""

@@ -1,0 +1,81 @@
+"""One agent of a team as a stock ``PPO``, and its weights in another policy."""
+
+import io
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import stable_baselines3 as sb3
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_ext.algorithms.on_policy.natural.informed_critic import InformedCriticPolicy
+from sb3_ext.common import extractors, portable
+from sb3_ext.common.atomic import write_atomically
+from sb3_ext.common.central_critic import CentralCriticPolicy
+from sb3_ext.common.rng import borrowed_rng
+from sb3_ext.common.scaling import Scaling
+from sb3_ext.common.split_policy import STOCK_POLICIES, stock_class_for
+
+_WITH_OWN_CRITIC = (CentralCriticPolicy, InformedCriticPolicy)
+_CRITIC = ("mlp_extractor.value_net.", "value_net.")
+
+
+def _actor_design(policy: ActorCriticPolicy) -> list[Any]:
+    layers = policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net
+    settings = policy.features_extractor_class, policy.features_extractor_kwargs, policy.normalize_images, policy.dist_kwargs
+    return [*map(repr, layers), *settings, policy.share_features_extractor or not [*layers[0].parameters()]]
+
+
+def have_like_actors(first: Any, second: Any) -> bool:
+    """Whether two policies for the same spaces would act alike, given the same weights."""
+    are_known = all(type(policy) in (*STOCK_POLICIES, *_WITH_OWN_CRITIC) for policy in (first, second))
+    return are_known and _actor_design(first) == _actor_design(second)
+
+
+def copy_weights(source: ActorCriticPolicy, target: ActorCriticPolicy) -> None:
+    """Copy the actor, and the critic if that is alike too."""
+    state, own = source.state_dict(), target.state_dict()
+    if isinstance(target.features_extractor, portable.NormalisingExtractor):
+        state = {key.replace("features_extractor.", "features_extractor.inner.", 1): value for key, value in state.items()}
+    critics = [{key: value.shape for key, value in each.items() if key.startswith(_CRITIC)} for each in (state, own)]
+    kept = {} if critics[0] == critics[1] else {key: own[key] for key in critics[1]}
+    target.load_state_dict({key: value for key, value in state.items() if not (kept and key.startswith(_CRITIC))} | kept)
+
+
+def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO:
+    """A ``PPO`` without an env, whose policy does what the agent's does after ``scaling``."""
+    policy, kwargs = model.policy.agents[name], dict(model.policy.agent_arguments[name])
+    policy_class, use_sde = type(policy), kwargs.pop("use_sde", False)
+    if policy_class in _WITH_OWN_CRITIC:
+        policy_class = stock_class_for(policy.observation_space)
+        kwargs = {key: value for key, value in kwargs.items() if key != "n_central"}
+        kwargs["share_features_extractor"] = policy.share_features_extractor
+    if scaling.moments is not None:
+        inner = {"inner_class": policy.features_extractor_class, "inner_kwargs": policy.features_extractor_kwargs}
+        kwargs.update(features_extractor_class=portable.NormalisingExtractor, features_extractor_kwargs=inner | vars(scaling))
+        if not policy.net_arch:
+            kwargs["net_arch"] = []  # SB3's default depends on the extractor's class.
+    settings = {"gamma": model.gamma, "gae_lambda": model.gae_lambda, "use_sde": use_sde, "device": "cpu"}
+    stock = sb3.PPO(policy_class, None, policy_kwargs=kwargs, _init_setup_model=False, **settings)  # type: ignore[arg-type]
+    stock.observation_space, stock.action_space, stock.n_envs = policy.observation_space, policy.action_space, 1
+    with borrowed_rng(0, model.action_space):  # So that training goes on as it would have.
+        try:
+            stock._setup_model()
+        except TypeError as error:
+            raise ValueError(
+                f"The {policy_class.__name__} of agent {name!r} must take a features_extractor_class to be exported: {error}"
+            ) from error
+    copy_weights(policy, stock.policy)
+    return stock
+
+
+def write_stock_model(stock: sb3.PPO, path: Path) -> None:
+    """Save with any class of ours inside the file, so that it loads without this package."""
+    content = io.BytesIO()
+    with ExitStack() as stack:
+        for module in (extractors, portable):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        stock.save(content)
+    write_atomically(path if path.suffix else Path(f"{path}.zip"), content.getvalue())
