@@ -7,8 +7,11 @@ from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
+import gymnasium as gym
 from curves import Panel, draw
 from runs import Run, run
+
+from sb3_ext.cli.tables import brief
 
 CHEETAH = "HalfCheetah-v5"
 N_POINTS = 5
@@ -33,9 +36,10 @@ class Lab:
         for (env_id, label), futures in started.items():
             results.setdefault(env_id, {})[label] = runs = [future.result() for future in futures]
             scores, minutes = [each.score for each in runs], median(each.curve.seconds[-1] for each in runs) / 60
-            each_seed = "; ".join(f"{score:,.0f}" for score in scores)
+            each_seed = "; ".join(map(brief, scores))
             print(
-                f"| {env_id} | {label} | {runs[0].steps:,} | {median(scores):,.0f} | {each_seed} | {minutes:.1f} |", flush=True
+                f"| {env_id} | {label} | {runs[0].steps:,} | {brief(median(scores))} | {each_seed} | {minutes:.1f} |",
+                flush=True,
             )
         return results
 
@@ -120,9 +124,52 @@ def options_on_fetch(lab: Lab) -> None:
         print(f"| {label} | {len(runs[0].curve.returns)} | {successes} | {seconds / 60:.1f} |", flush=True)
 
 
+def random_success(env_id: str, n_episodes: int) -> float:
+    env, successes = gym.make(env_id), 0
+    env.action_space.seed(1)
+    for seed in range(n_episodes):
+        env.reset(seed=seed)
+        while not any((step := env.step(env.action_space.sample()))[2:4]):
+            pass
+        successes += step[4]["is_success"]
+    return successes / n_episodes
+
+
+def scratch_assist(lab: Lab) -> None:
+    forms = {"": ("dual_ppo", (1, 2, 3)), "Static": ("ppo", (1, 2, 3)), "TwoRobots": ("dual_ppo", (1,))}
+    started = {
+        (env_id := f"sb3_ext/ScratchAssist{form}-v0"): lab.start(algo, env_id, seeds=seeds, n_episodes=100)
+        for form, (algo, seeds) in forms.items()
+    }
+    print("\n| Env | Success of each seed | Mean force | Peak force | Minutes | Random success |\n" + "| --- " * 6 + "|")
+    for env_id, futures in started.items():
+        runs = [future.result() for future in futures]
+        forces = (median(each.episode_stats[f"{kind}_force_on_human"] for each in runs) for kind in ("mean", "peak"))
+        cells = ["; ".join(f"{each.success_rate:.0%}" for each in runs), *(f"{force:.1f} N" for force in forces)]
+        cells += [f"{max(each.curve.seconds[-1] for each in runs) / 60:.1f}", f"{random_success(env_id, 100):.0%}"]
+        print(f"| {env_id} | {' | '.join(cells)} |", flush=True)
+
+
+def kinds_of_team(lab: Lab) -> None:
+    kinds = {
+        "Independent": ("central_critic:false",),
+        "Central critic": ("central_critic:true",),
+        "HAPPO": ("central_critic:true", "sequential_updates:true"),
+    }
+    budgets = {"mpe2/simple_speaker_listener_v4": ((), 200), "mamujoco/HalfCheetah-2x3": (("-n", 500_000), 20)}
+    started = {
+        (env_id, kind): lab.start("dual_ppo", env_id, *budget, "-params", *params, n_episodes=n_episodes)
+        for env_id, (budget, n_episodes) in budgets.items()
+        for kind, params in kinds.items()
+    }
+    lab.report(started)
+
+
 TASKS = {
     "cheetah": partial(dual_ppo, CHEETAH),
     "mamujoco": partial(dual_ppo, "mamujoco/HalfCheetah-2x3"),
+    "scratch": scratch_assist,
+    "teams": kinds_of_team,
     "cartpole": partial(ppo_beside_stock, "CartPole-v1", 61_440),
     "pendulum": partial(ppo_beside_stock, "Pendulum-v1", 102_400),
     "acktr": acktr_beside_a2c,

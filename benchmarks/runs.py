@@ -17,6 +17,7 @@ class Run(NamedTuple):
 
     score: float
     success_rate: float | None
+    episode_stats: dict[str, float]
     steps: int
     curve: Curve
 
@@ -39,4 +40,10 @@ def run(root: Path, algo: str, env_id: str, seed: int, *options: object, n_episo
             sb3_ext("train", "--resume", folder)
         score_file.write_text(sb3_ext("eval", folder, "--episodes", n_episodes, "--json"))
     result = json.loads(score_file.read_text())
-    return Run(result["mean_reward"], result["success_rate"], result["timesteps"], training_curve(folder))
+    return Run(
+        result["mean_reward"],
+        result["success_rate"],
+        result.get("episode_stats", {}),
+        result["timesteps"],
+        training_curve(folder),
+    )

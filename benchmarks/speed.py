@@ -46,6 +46,22 @@ OFF_POLICY = [
     Entrant("sbx.SAC", 240),
     Entrant("sb3_ext.GAC", 10, {**PUBLISHED_ESTIMATOR, "learning_starts": 5}, "with the published estimator"),
 ]
+TEAM_OPTIONS = {
+    "central_critic": True,
+    "sequential_updates": True,
+    "time_feature": True,
+    "n_rollouts": 16,
+    "frozen": ["agent_1"],
+    "shared_weights": {"legs": ["agent_0", "agent_1"]},
+}
+
+
+def teams(*options: str) -> list[Entrant]:
+    """Plain DualPPO, then with each option alone, then as HAPPO."""
+    each = [{name: TEAM_OPTIONS[name]} for name in options] + [{"central_critic": True, "sequential_updates": True}]
+    return [Entrant("sb3_ext.DualPPO+ours", 2 * ROLLOUT, own, " and ".join(own)) for own in ({}, *each)]
+
+
 OUR_PPO = (STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours")
 # An env, its numbers of copies, and the entrants, of which the first is the baseline.
 GROUPS = {
@@ -54,6 +70,9 @@ GROUPS = {
     "a2c": ("CartPole-v1", (1, 8), on_policy("stable_baselines3.A2C", "sb3_ext.A2C")),
     "acktr": ("CartPole-v1", (8,), [*acktr(16_000), Entrant("sb3_ext.ACKTR+ours", 16_000)]),
     "pong": ("PongNoFrameskip-v4", (16,), acktr(3200)),
+    "speaker": ("mpe2/simple_speaker_listener_v4", (8,), teams("central_critic")),
+    "mamujoco": ("mamujoco/HalfCheetah-2x3", (8,), teams(*TEAM_OPTIONS)),
+    "scratch": ("sb3_ext/ScratchAssist-v0", (1,), on_policy("sb3_ext.DualPPO+ours", "simulator")),
     "gac": ("HalfCheetah-v5", (1,), OFF_POLICY),
 }
 

@@ -17,6 +17,8 @@ class Simulator:
     def __init__(self, env_id: str, n_envs: int) -> None:
         import gymnasium as gym
 
+        import sb3_ext  # noqa: F401 (it registers our envs)
+
         self.env, self.num_timesteps = self, 0
         self.envs = [gym.make(env_id) for _ in range(n_envs)]
         self.actions = [self.envs[0].action_space.sample() for _ in range(ROLLOUT)]
@@ -59,13 +61,14 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
     name, _, stack = trainer.partition("+")
     package, _, class_name = name.partition(".")
     module, policy = __import__(package), "CnnPolicy" if "NoFrameskip" in env_id else "MlpPolicy"
-    if class_name.startswith("Dual"):
+    if class_name.startswith("Dual") and "/" not in env_id:
         options["agents"] = AGENTS
     if class_name.endswith("PPO"):
         options["n_steps"] = ROLLOUT // n_envs
     if (class_name, policy) == ("ACKTR", "CnnPolicy"):
         options["policy_kwargs"] = {"features_extractor_class": module.NarrowCNN, "net_arch": []}
-    env = build_env(env_id, n_envs, stack == "ours", env_id.startswith("HalfCheetah") and class_name.endswith("PPO"))
+    normalize = class_name.startswith("Dual") or (env_id.startswith("HalfCheetah") and class_name.endswith("PPO"))
+    env = build_env(env_id, n_envs, stack == "ours", normalize)
     return getattr(module, class_name)(policy, env, seed=0, device="cpu", **options)
 
 

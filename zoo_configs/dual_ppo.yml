@@ -25,8 +25,21 @@ HalfCheetah-v5:
 
 mamujoco/HalfCheetah-2x3: *cheetah
 
-sb3_ext/ScratchAssist-v0: &scratch
+# A pair first settles on two words for the three landmarks, at a return of about -12, and may take long to find the third.
+mpe2/simple_speaker_listener_v4:
   n_timesteps: 1e6
+  n_envs: 16
+  n_steps: 100
+  batch_size: 400
+  gamma: 0.95
+  ent_coef: 0.01
+  learning_rate: lin_2e-3
+  normalize: true
+  central_critic: true
+
+# ppo.yml has the static form, with the same settings.
+sb3_ext/ScratchAssist-v0: &scratch
+  n_timesteps: 5e5
   n_envs: 16
   n_steps: 200
   batch_size: 400
@@ -36,8 +49,6 @@ sb3_ext/ScratchAssist-v0: &scratch
   learning_rate: lin_1e-3
   normalize: true
   policy_kwargs: {log_std_init: -0.5}
-
-sb3_ext/ScratchAssistStatic-v0: *scratch
 
 sb3_ext/ScratchAssistTwoRobots-v0: *scratch
 

@@ -15,6 +15,18 @@ Pendulum-v1:
   learning_rate: 1e-3
   normalize: true
 
+# The settings of the cooperative form in dual_ppo.yml.
+sb3_ext/ScratchAssistStatic-v0:
+  n_timesteps: 5e5
+  n_envs: 16
+  n_steps: 200
+  batch_size: 400
+  gamma: 0.95
+  gae_lambda: 0.9
+  learning_rate: lin_1e-3
+  normalize: true
+  policy_kwargs: {log_std_init: -0.5}
+
 # The usual settings for PPO on pixels; not tuned. The wrapper skips the frames.
 atari:
   n_timesteps: 1e7
