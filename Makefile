@@ -13,8 +13,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/sb3-ext train --algo dual_ppo --env HalfCheetah-v5 -n 160000 --seed 0 -f logs/demo --eval-freq -1 --verbose 0 --progress
-	$(BIN)/sb3-ext eval "$$(ls -dt logs/demo/dual_ppo/* | head -n 1)" --episodes 10
+	$(BIN)/sb3-ext train --algo dual_ppo --env sb3_ext/ScratchAssist-v0 --seed 0 -f logs/demo --eval-freq -1 --verbose 0 --progress
+	$(BIN)/sb3-ext eval "$$(ls -dt logs/demo/dual_ppo/* | head -n 1)" --episodes 100
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q
