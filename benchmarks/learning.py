@@ -156,7 +156,7 @@ def kinds_of_team(lab: Lab) -> None:
         "Central critic": ("central_critic:true",),
         "HAPPO": ("central_critic:true", "sequential_updates:true"),
     }
-    budgets = {"mpe2/simple_speaker_listener_v4": ((), 200), "mamujoco/HalfCheetah-2x3": (("-n", 500_000), 20)}
+    budgets = {"mpe2/simple_speaker_listener_v4": ((), 200), "mamujoco/HalfCheetah-2x3": (("-n", 300_000), 20)}
     started = {
         (env_id, kind): lab.start("dual_ppo", env_id, *budget, "-params", *params, n_episodes=n_episodes)
         for env_id, (budget, n_episodes) in budgets.items()
@@ -165,11 +165,25 @@ def kinds_of_team(lab: Lab) -> None:
     lab.report(started)
 
 
+def with_memory(lab: Lab) -> None:
+    cartpole, maze = "sb3_ext/CartPoleNoVel-v1", "MiniGrid-MemoryS7-v0"
+    started = {
+        (cartpole, "GRU"): lab.start("ppo", cartpole),
+        (cartpole, "GRU in bf16"): lab.start("ppo", cartpole, "-params", "precision:bf16", seeds=(1,)),
+        (cartpole, "No memory"): lab.start("ppo", cartpole, "-params", "policy:MlpPolicy", seeds=(1,)),
+        (maze, "GRU"): lab.start("ppo", maze, n_episodes=200),
+        (maze, "No memory"): lab.start("ppo", maze, "-params", "policy:MultiInputPolicy", n_episodes=200),
+    }
+    for label, runs in lab.report(started)[maze].items():
+        print(f"Success of {label} on {maze}: {'; '.join(f'{each.success_rate:.0%}' for each in runs)}")
+
+
 TASKS = {
     "cheetah": partial(dual_ppo, CHEETAH),
     "mamujoco": partial(dual_ppo, "mamujoco/HalfCheetah-2x3"),
     "scratch": scratch_assist,
     "teams": kinds_of_team,
+    "memory": with_memory,
     "cartpole": partial(ppo_beside_stock, "CartPole-v1", 61_440),
     "pendulum": partial(ppo_beside_stock, "Pendulum-v1", 102_400),
     "acktr": acktr_beside_a2c,

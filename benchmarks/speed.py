@@ -62,6 +62,18 @@ def teams(*options: str) -> list[Entrant]:
     return [Entrant("sb3_ext.DualPPO+ours", 2 * ROLLOUT, own, " and ".join(own)) for own in ({}, *each)]
 
 
+def recurrent(n_steps: int, batch_size: int) -> list[Entrant]:
+    """One memory of 64 units for the actor and the critic, in each."""
+    shared = {"n_steps": n_steps, "batch_size": batch_size}
+    stock = {
+        "policy": "MlpLstmPolicy",
+        "policy_kwargs": {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False},
+    }
+    ours = (Entrant("sb3_ext.PPO", ROLLOUT, {**shared, "policy": name}, name) for name in ("MlpLstmPolicy", "MlpGruPolicy"))
+    return [Entrant("sb3_contrib.RecurrentPPO", ROLLOUT // 2, shared | stock), *ours]
+
+
+ON_PIXELS = {"n_steps": 64, "batch_size": 256, "n_epochs": 4}
 OUR_PPO = (STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours")
 # An env, its numbers of copies, and the entrants, of which the first is the baseline.
 GROUPS = {
@@ -73,6 +85,16 @@ GROUPS = {
     "speaker": ("mpe2/simple_speaker_listener_v4", (8,), teams("central_critic")),
     "mamujoco": ("mamujoco/HalfCheetah-2x3", (8,), teams(*TEAM_OPTIONS)),
     "scratch": ("sb3_ext/ScratchAssist-v0", (1,), on_policy("sb3_ext.DualPPO+ours", "simulator")),
+    "memory": ("sb3_ext/CartPoleNoVel-v1", (8,), recurrent(32, 256)),
+    "long_memory": ("sb3_ext/CartPoleNoVel-v1", (8,), recurrent(128, 128)),
+    "pixels": (
+        "PongNoFrameskip-v4",
+        (8,),
+        [
+            Entrant(STOCK, 512, ON_PIXELS),
+            *(Entrant("sb3_ext.PPO", 512, {**ON_PIXELS, "precision": p}, p) for p in ("float32", "bf16")),
+        ],
+    ),
     "gac": ("HalfCheetah-v5", (1,), OFF_POLICY),
 }
 

@@ -47,6 +47,8 @@ def build_env(env_id: str, n_envs: int, is_ours: bool, normalize: bool) -> Any:
         import ale_py  # noqa: F401
 
         return vec_env.VecFrameStack(env_util.make_atari_env(env_id, n_envs), 4)
+    if env_id.startswith("sb3_ext/"):
+        import sb3_ext.envs  # noqa: F401
     env = env_util.make_vec_env(env_id, n_envs)
     return vec_env.VecNormalize(env) if normalize else env
 
@@ -64,12 +66,12 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
     if class_name.startswith("Dual") and "/" not in env_id:
         options["agents"] = AGENTS
     if class_name.endswith("PPO"):
-        options["n_steps"] = ROLLOUT // n_envs
+        options.setdefault("n_steps", ROLLOUT // n_envs)
     if (class_name, policy) == ("ACKTR", "CnnPolicy"):
         options["policy_kwargs"] = {"features_extractor_class": module.NarrowCNN, "net_arch": []}
     normalize = class_name.startswith("Dual") or (env_id.startswith("HalfCheetah") and class_name.endswith("PPO"))
     env = build_env(env_id, n_envs, stack == "ours", normalize)
-    return getattr(module, class_name)(policy, env, seed=0, device="cpu", **options)
+    return getattr(module, class_name)(options.pop("policy", policy), env, seed=0, device="cpu", **options)
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCallback, PhaseTimerCallback
     from sb3_ext.callbacks.resuming import resume
     from sb3_ext.common.evaluation import Evaluation, evaluate
-    from sb3_ext.common.extractors import NarrowCNN
+    from sb3_ext.common.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
     from sb3_ext.common.loading import load
     from sb3_ext.common.split_policy import SplitPolicy
     from sb3_ext.envs.factory import make_vec_env
@@ -42,11 +42,13 @@ __all__ = [
     "EpisodeStatsCallback",
     "EvalCallback",
     "Evaluation",
+    "ImageAndVectorExtractor",
     "NarrowCNN",
     "NonFiniteError",
     "Option",
     "OptionA3C",
     "PhaseTimerCallback",
+    "SmallCNN",
     "SplitPolicy",
     "cross_play",
     "evaluate",
@@ -69,7 +71,7 @@ _MODULES = {
     "callbacks": ("CheckpointCallback", "EpisodeStatsCallback", "EvalCallback", "PhaseTimerCallback"),
     "callbacks.resuming": ("resume",),
     "common.evaluation": ("Evaluation", "evaluate"),
-    "common.extractors": ("NarrowCNN",),
+    "common.extractors": ("ImageAndVectorExtractor", "NarrowCNN", "SmallCNN"),
     "common.loading": ("load",),
     "common.split_policy": ("SplitPolicy",),
     "envs.factory": ("make_vec_env",),

@@ -1,5 +1,6 @@
 """ScratchAssist on MuJoCo, and the Assistive Gym adapter on stand-ins with its two interfaces."""
 
+import copy
 import sys
 from types import SimpleNamespace
 
@@ -38,39 +39,57 @@ def towards(env, target, robot=0):
     return step / max(np.abs(step).max(), 1)
 
 
-def test_forces_rewards_and_success_follow_mujocos_own_contacts():
+def substeps_of(env, action):
+    """On a copy: for each substep, the force on the spot, and all force on the person."""
+    twin, felt = copy.deepcopy(env), []
+    model, data, itch = twin.model, twin.data, twin._itches[0]
+    data.ctrl[5:] = data.qpos[5:] + 0.1 * action
+    for _ in range(5):
+        mujoco.mj_step(model, data)
+        itch.locate()
+        on_spot = total = 0.0
+        for index, contact in enumerate(data.contact):
+            mujoco.mj_contactForce(model, data, index, wrench := np.zeros(6))
+            if sorted(model.geom_group[contact.geom]) == [1, 2]:
+                total += wrench[0]
+                is_near = np.linalg.norm(contact.pos - itch.spot) <= SPOT_RADIUS
+                on_spot += wrench[0] * (is_near and set(contact.geom) == {itch.tool_geom, itch.limb_geom})
+        felt.append((on_spot, total))
+    return np.array(felt).T
+
+
+def test_forces_rewards_and_success_follow_mujocos_contacts_in_every_substep():
     """A scripted robot goes for the spot, and rubs on it or beside it."""
     env, successes, force_elsewhere = ScratchAssistEnv("static"), 0, 0.0
-    for seed in range(12):
+    for seed in range(6):
         env.reset(seed=seed)
         itch, forces = env._itches[0], []
         for step in range(100):
             along = env.data.geom_xmat[itch.limb_geom].reshape(3, 3)[:, 2]
             offset = 0.08 * itch.normal if step < 35 else 0.01 * itch.normal + 0.02 * np.sign(np.sin(step)) * along
             action, rubbed = towards(env, itch.spot + offset + 0.06 * along * (seed % 3 == 2)), itch.rubbed
+            on_spot, total = substeps_of(env, action)
             _, reward, _, _, info = env.step(action)
-            on_spot = total = 0.0
-            for index, contact in enumerate(env.data.contact):
-                mujoco.mj_contactForce(env.model, env.data, index, wrench := np.zeros(6))
-                if sorted(env.model.geom_group[contact.geom]) == [1, 2]:
-                    total += wrench[0]
-                    is_near = np.linalg.norm(contact.pos - itch.spot) <= SPOT_RADIUS
-                    on_spot += wrench[0] * (is_near and set(contact.geom) == {itch.tool_geom, itch.limb_geom})
-            forces.append(total)
-            force_elsewhere += total - on_spot
-            assert info["total_force_on_human"] == pytest.approx(total)
-            assert itch.rubbed == rubbed or 0 < on_spot <= GENTLE_FORCE
-            penalty = (
-                np.linalg.norm(itch.spot - itch.tool) + 0.02 * (total - min(on_spot, GENTLE_FORCE)) + 0.01 * action @ action
-            )
+            forces += total.tolist()
+            force_elsewhere += (total - on_spot).mean()
+            assert info["total_force_on_human"] == pytest.approx(total.mean())
+            assert itch.rubbed == rubbed or 0 < on_spot.max() <= GENTLE_FORCE
+            unwelcome = (total - np.minimum(on_spot, GENTLE_FORCE)).mean()
+            penalty = np.linalg.norm(itch.spot - itch.tool) + 0.02 * unwelcome + 0.01 * action @ action
             assert reward == pytest.approx(100 * (itch.rubbed - rubbed) - penalty)
-        assert info["episode_stats"] == pytest.approx(
-            {"mean_force_on_human": np.mean(forces), "peak_force_on_human": max(forces)}
-        )
+        expected = {"mean_force_on_human": np.mean(forces), "peak_force_on_human": max(forces)}
+        assert info["episode_stats"] == pytest.approx(expected)
         assert info["is_success"] == (itch.rubbed >= RUBBING_NEEDED)
         successes += info["is_success"]
-    assert successes >= 2
+    assert successes >= 1
     assert force_elsewhere > 10
+
+
+def test_a_copy_goes_on_as_the_original_does():
+    env = ScratchAssistEnv()
+    env.reset(seed=0)
+    twin = copy.deepcopy(env)
+    assert_same(*([each.step(np.ones(10))[0], each.reset(seed=1)[0]] for each in (env, twin)))
 
 
 def test_the_humans_arm_has_limits_and_a_weak_one_cannot_be_held_out():

@@ -177,13 +177,14 @@ def test_policy_losses_match_autograd(standardise, n_rows):
 
 
 @pytest.mark.parametrize("clip_range", [None, 0.7])
-def test_value_loss_matches_autograd(clip_range):
+@pytest.mark.parametrize("huber", [False, True])
+def test_value_loss_matches_autograd(clip_range, huber):
     rng = np.random.default_rng(0)
     values, old_values, returns, rows = normal(rng, 40, 1), normal(rng, 60), normal(rng, 60), rng.permutation(60)[:40]
     gradient = np.empty_like(values)
-    loss = losses.value_loss(values, old_values, returns, rows, clip_range or np.inf, 0.3, gradient)
+    loss = losses.value_loss(values, old_values, returns, rows, clip_range or np.inf, huber, 0.3, gradient)
     x = leaf(values)
-    expected = reference.value_loss(x[:, 0], leaf(old_values[rows]), leaf(returns[rows]), clip_range)
+    expected = reference.value_loss(x[:, 0], leaf(old_values[rows]), leaf(returns[rows]), clip_range, huber)
     assert_close(loss, expected, 1e-6)
     assert_close(gradient, th.autograd.grad(0.3 * expected, x)[0], 1e-7)
 

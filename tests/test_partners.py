@@ -3,6 +3,8 @@
 import json
 import multiprocessing
 import sys
+import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -189,6 +191,24 @@ def test_a_policy_class_of_the_users_is_exported_and_can_come_back():
     np.testing.assert_allclose(actions(other, RAW)[:, 0], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("central_critic", [False, True])
+def test_a_like_agent_brings_its_critic_if_that_fits_and_learns_with_a_new_optimiser(central_critic):
+    source, model = team(1, central_critic=True), team(central_critic=central_critic)
+    kept = (source if central_critic else model).policy.agents["robot1"].value_net.weight.detach().clone()
+    model.replace_agent("robot1", source)
+    assert_same(model.policy.agents["robot1"].value_net.weight.detach(), kept)
+    source.export_agent("robot1", "robot.zip")
+    model.replace_agent("robot1", "robot.zip")
+    np.testing.assert_allclose(actions(model, RAW)[:, 0], actions(source, RAW)[:, 0], atol=1e-5)
+    model.unfreeze("robot1")
+    assert {state["step"].item() for state in model.learn(32).policy.agents["robot1"].optimizer.state.values()} == {4}
+    model.save("model")
+    with pytest.warns(UserWarning, match=r"\['robot1'\] need more of that file than its weights"):
+        model.set_parameters("model.zip")
+    with pytest.raises(ValueError, match="was built with shared_weights=None"):
+        DualPPO.load("model", shared_weights={"both": ["robot1", "robot2"]})
+
+
 def test_an_agent_keeps_its_time_feature_in_another_team():
     source = team(1, time_feature=7)
     model = team(partners={"robot1": source})
@@ -237,6 +257,9 @@ def test_mistakes_name_the_agents_and_their_spaces_and_change_nothing():
         (lambda: model.replace_agent("robot2", other), r"no agent 'robot2'. Pass one of \['left', 'right'\]"),
         (lambda: model.replace_agent("robot2", sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=1)), r"controls Discrete\(2\)"),
         (lambda: model.replace_agent("robot2", lambda obs: [0, 0]), r"'robot2' returned \[0, 0\].*Box"),
+        (lambda: model.replace_agent("robot2", lambda obs: (np.zeros(1), None)), "Pass the model itself"),
+        (lambda: model.replace_agent("robot2", partial(print, threading.Lock())), "must be picklable"),
+        (lambda: cross_play("robot1", "model.zip", [model], Drifting), "must each be a list"),
         (lambda: model.replace_agent("robot2", 3), "a model, a zip's path or a function"),
         (lambda: model.replace_agent("human", other), "no agent 'human'"),
         (lambda: model.freeze("robot1", "robot2"), r"every agent, \['robot1', 'robot2'\]"),

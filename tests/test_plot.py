@@ -27,7 +27,7 @@ def test_the_interval_is_scipys_percentile_bootstrap():
 
 def write_run(offset, n_episodes=200, algo="ppo", **config):
     """Two envs, in which the episode that ends at step s returns `s + offset`, after `s / 100` seconds."""
-    folder = RunFolder.create(Path("logs"), RunSettings(algo, "Env-v0", 0), {"n_timesteps": 1, **config}, "")
+    folder = RunFolder.create(Path("logs"), RunSettings(algo, "Env-v0", offset), {"n_timesteps": 1, **config}, "")
     rows = "".join(f"{20 * k + offset},10,{k / 5}\n" for k in range(1, n_episodes + 1))
     for rank in range(2):
         (folder.path / f"{rank}.monitor.csv").write_text(f"#{{}}\nr,l,t\n{rows}12.")  # A kill has cut the last row short.
@@ -56,3 +56,8 @@ def test_real_runs_are_plotted_from_their_evaluations(capsys):
     expected = np.mean([np.load(run / "evaluations.npz")["results"][-1] for run in runs])
     assert f" {expected:.4g} " in capsys.readouterr().out
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+    train(f"--env CartPole-v1 -n 256 -i {runs[0]}/CartPole-v1.zip -params n_envs:1 n_steps:64")
+    assert [(group.label, len(group.curves)) for group in read_groups([Path("logs")], False)] == [
+        ("ppo", 2),
+        ("ppo (continued)", 1),
+    ]

@@ -77,6 +77,7 @@ def test_its_run_folders_are_scored_plotted_and_trained_on(written_by_the_zoo, c
     assert scores(run, capsys, "--seed", "5")["mean_reward"] == pytest.approx(expected, rel=1e-5)
     assert main(["enjoy", "--env", "Pendulum-v1", "--no-render", "--load-checkpoint", "256"]) == 0
     assert "RL Zoo kept no statistics for rl_model_256_steps.zip" in capsys.readouterr().err
+    assert main(["check", f"{run}/Pendulum-v1/config.yml", "--algo", "ppo"]) == 0
     assert main(["plot", str(run)]) == 0
     assert "ppo (RL Zoo)" in capsys.readouterr().out
     assert main(["train", "--resume", str(run)]) == 2

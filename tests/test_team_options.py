@@ -180,6 +180,12 @@ def test_n_rollouts_fixes_the_batch_and_each_rollout_bootstraps_alone(algorithm,
         assert buffer.returns[t, env] - buffer.values[t, env] == pytest.approx(sums[1.0 if kwargs else 0.8], abs=1e-4)
 
 
+def test_each_of_several_rollouts_draws_its_own_gsde_noise():
+    model, noises = DualA2C("MlpPolicy", NoiseEnv(), agents=TWO_AGENTS, n_rollouts=3, use_sde=True, **SMALL), []
+    model.learn(24, OnStep(lambda _: noises.append(model.policy.agents["left"].action_dist.exploration_mat.sum().item())))
+    assert np.flatnonzero(np.diff(noises)).tolist() == [7, 15]
+
+
 def half_the_first(obs):
     return 0.5 * obs[:1] + np.random.normal(0, 0.1, 1)
 

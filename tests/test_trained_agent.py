@@ -64,6 +64,8 @@ def test_the_replay_buffer_comes_along_or_the_run_warms_up_again(capsys):
     assert "warning" not in capsys.readouterr().err
     assert continued("CartPole-v1.zip") == (40, 70)
     assert "no replay buffer beside" in capsys.readouterr().err
+    train(f"{arguments} buffer_size:500 -i {first}/rl_model_40_steps.zip")
+    assert "keeps its own size and kind" in capsys.readouterr().err
 
 
 def test_no_setting_is_silently_ignored(capsys):
@@ -79,3 +81,10 @@ def test_no_setting_is_silently_ignored(capsys):
     assert list(Path("logs").glob("*/*")) == [first.parent]
     train(f"{PENDULUM} policy_kwargs:dict(net_arch=[8]) -n 128 -i {first}")
     assert "keeps its own policy_kwargs" in capsys.readouterr().err
+    assert load(train(f"{PENDULUM} -n 128 --stock -i {first}") / "Pendulum-v1").num_timesteps == 256
+
+
+def test_a_setting_that_leaves_no_place_for_saved_state_is_refused(capsys):
+    arguments = "--algo sac --env Pendulum-v1 -n 2 --eval-freq -1 -params buffer_size:10"
+    assert main(["train", *f"{arguments} ent_coef:0.1 -i {train(arguments)}/Pendulum-v1.zip".split()]) == 2
+    assert "leaves no place" in capsys.readouterr().err

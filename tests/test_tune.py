@@ -200,7 +200,36 @@ def test_a_changed_study_is_refused_with_the_difference(capsys):
     tune(f"{LEVEL} --study-name foreign --storage sqlite:///foreign.db", status=2)
     Path("broken.db").write_text("This is no database. " * 100)
     tune(f"{LEVEL} --storage broken.db", status=2)
-    assert "file is not a database" in capsys.readouterr().err
+    assert "broken.db is not a database" in capsys.readouterr().err
+    Path("notes.log").write_text("Some notes.")
+    tune(f"{LEVEL} --storage notes.log", status=2)
+    assert (Path("notes.log").read_text(), list(Path().glob("notes.log?*"))) == ("Some notes.", [])
+
+
+def test_a_journal_whose_last_record_is_torn_continues():
+    write_config()
+    tune(f"{LEVEL} --n-trials 1 --storage study.log")
+    with open("study.log", "a") as file:
+        file.write('{"op_code":8,"worker_id":"ab')
+    tune(f"{LEVEL} --n-trials 2 --storage study.log")
+    assert len(trials("study.log")) == 2
+
+
+def test_a_starting_config_that_overshoots_the_budget_is_pointed_out(capsys):
+    write_config()
+    tune(f"{LEVEL} --n-trials 1 -params n_steps:64 --eval-freq 5")
+    errors = capsys.readouterr().err
+    assert ("far more than the 16 steps" in errors, "--eval-freq has no effect" in errors) == (True, True)
+    assert fitted({"n_delta": [4, 8, 16]}, 30_000, 1, episode_steps=200) == {"n_delta": [4, 8]}
+
+
+def test_hindsight_keeps_its_warm_up():
+    arguments = "replay_buffer_class:HerReplayBuffer learning_starts:60 buffer_size:100 policy_kwargs:dict(net_arch=[4])"
+    Path("her.yml").write_text(
+        "default:\n  n_timesteps: 64\n" + "".join(f"  {x.replace(':', ': ')}\n" for x in arguments.split())
+    )
+    tune(f"tune --algo sac --env FetchReach-v4 -conf her.yml --n-trials 1 {QUICK}")
+    assert "learning_starts" not in trials("logs/sac/study_FetchReach-v4/study.db")[0].params
 
 
 @pytest.mark.parametrize("name", ["../../../out", "/tmp/a?b%20", "..", "$x^$[bold]" * 40])

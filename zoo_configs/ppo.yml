@@ -41,3 +41,70 @@ atari:
   learning_rate: lin_2.5e-4
   clip_range: lin_0.1
   ent_coef: 0.01
+
+# These have memory. ppo_recurrent.yml has the same for any env and any Atari game.
+sb3_ext/CartPoleNoVel-v1:
+  n_timesteps: 2e5
+  n_envs: 16
+  policy: MlpGruPolicy
+  n_steps: 32
+  batch_size: 256
+  gamma: 0.98
+  gae_lambda: 0.8
+  learning_rate: lin_2e-3
+  normalize: true
+  policy_kwargs: {net_arch: [64], activation_fn: nn.ReLU}
+
+# Its images hold small codes and not colours, so they are not divided by 255.
+MiniGrid-MemoryS7-v0:
+  n_timesteps: 6e5
+  n_envs: 32
+  env_wrapper: sb3_ext.envs.MiniGridView
+  policy: MultiInputGruPolicy
+  n_steps: 32
+  batch_size: 256
+  n_epochs: 4
+  ent_coef: 0.03
+  learning_rate: lin_1e-3
+  policy_kwargs:
+    features_extractor_class: ImageAndVectorExtractor
+    features_extractor_kwargs: {cnn_output_dim: 64}
+    normalize_images: false
+    net_arch: [64]
+
+# ppo_recurrent.yml's, with the rooms and the best return. Not tuned.
+ALE/MontezumaRevenge-v5:
+  n_timesteps: 1e7
+  n_envs: 16
+  env_kwargs: {frameskip: 1}
+  env_wrapper:
+    - sb3_ext.envs.VisitedRooms
+    - stable_baselines3.common.atari_wrappers.AtariWrapper: {terminal_on_life_loss: false}
+  callback:
+    - sb3_ext.EpisodeStatsCallback: {keys: [visited_rooms, r]}
+  policy: CnnGruPolicy
+  policy_kwargs: {memory_size: 512}
+  n_steps: 128
+  n_epochs: 12
+  n_sampled_envs: 4
+  huber_value_loss: true
+  vf_coef: 1
+  normalize_advantage: false
+  learning_rate: lin_2.5e-4
+  clip_range: 0.1
+  ent_coef: 0.01
+
+# The published settings; not run on the real tower. Pass --env-kwargs environment_filename:PATH and --vec-env subproc.
+sb3_ext/ObstacleTower-v0:
+  n_timesteps: 1e7
+  n_envs: 32
+  callback:
+    - sb3_ext.EpisodeStatsCallback: {keys: [floor, r]}
+  policy: MultiInputGruPolicy
+  policy_kwargs: {memory_size: 512, features_extractor_kwargs: {cnn_output_dim: 512}, net_arch: []}
+  n_steps: 512
+  batch_size: 2048
+  n_epochs: 8
+  learning_rate: 1e-4
+  clip_range: 0.1
+  ent_coef: 0.001

@@ -7,6 +7,8 @@ _SCRATCH: dict[str, Any] = {"entry_point": "sb3_ext.envs.assistive.scratch:Scrat
 _ENVS: dict[str, dict[str, Any]] = {
     L2M: {"entry_point": "sb3_ext.envs.l2m:L2M2019Env"},
     "FetchPickAndPlaceRotated-v0": {"entry_point": "sb3_ext.envs.fetch:RotatedPickAndPlace", "max_episode_steps": 50},
+    "sb3_ext/CartPoleNoVel-v1": {"entry_point": "sb3_ext.envs.partial:CartPoleWithoutVelocities", "max_episode_steps": 500},
+    "sb3_ext/ObstacleTower-v0": {"entry_point": "sb3_ext.envs.obstacle_tower:launch"},
     "sb3_ext/ScratchAssist-v0": _SCRATCH,
     "sb3_ext/ScratchAssistStatic-v0": {**_SCRATCH, "kwargs": {"form": "static"}},
     "sb3_ext/ScratchAssistTwoRobots-v0": {**_SCRATCH, "kwargs": {"form": "two_robots"}},

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -25,6 +26,11 @@ def as_input_errors() -> Iterator[None]:
         raise
     except (ValueError, TypeError, AssertionError, RuntimeError, ImportError, OSError, gymnasium.error.Error) as error:
         raise InputError(str(error) or repr(error)) from error
+
+
+def is_count(value: object) -> bool:
+    """Whether an argument is a whole number from 1 up."""
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
 def without_password(text: str) -> str:

@@ -127,6 +127,8 @@ def playback_from(args: argparse.Namespace) -> "Playback":
     from sb3_ext.zoo.run_folder import RunFolder, find_run
 
     folder = RunFolder.open(args.run or find_run(args.folder, args.algo or "ppo", args.env, args.exp_id))
+    if args.algo not in (None, folder.settings.algo):
+        raise InputError(f"{folder.path} is a run of {folder.settings.algo}. Leave out --algo.")
     folder.settings = replace(
         folder.settings,
         vec_env="dummy",

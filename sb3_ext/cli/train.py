@@ -84,7 +84,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"sb3-ext: error: {error}. {how_to_resume}", file=sys.stderr)
         return 1
     except Exception as error:
-        error.add_note(how_to_resume)
+        if folder.path.exists():
+            error.add_note(how_to_resume)
         raise
     if stop_signal is not None:
         print(f"Interrupted by {stop_signal.name}, and saved. {how_to_resume}", file=sys.stderr)
@@ -115,7 +116,7 @@ def _config(args: argparse.Namespace, settings: "RunSettings", default_path: Pat
     if args.conf_file:
         raise InputError("A trial has a complete config. Leave out -conf, or --trial-id.")
     algorithm = prepare(settings)
-    written = trial_config(StudyPlace.of(args.log_folder, settings, args.study_name, args.storage), args.trial_id)
+    written = trial_config(StudyPlace.of(args.log_folder, settings, args.study_name, args.storage), args.trial_id, settings)
     return config_from(written | overrides_from(args), algorithm, f"trial {args.trial_id}")
 
 

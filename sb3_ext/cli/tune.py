@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from sb3_ext.zoo.tuning.study import Study
 
 # What makes scores comparable, beside the config.
-_STUDY_FLAGS = ("env", "stock", "n_timesteps", "n_seeds", "n_evaluations", "eval_episodes", "eval_env_kwargs")
+_STUDY_FLAGS = ("env", "stock", "n_timesteps", "n_seeds", "n_evaluations", "eval_episodes", "n_eval_envs", "eval_env_kwargs")
+_IDLE_FLAGS = (("--eval-freq",), ("--save-freq",), ("--log-interval",), ("-tb", "--tensorboard-log"))
+_IDLE_SWITCHES = (("-uuid", "--uuid"), ("--save-replay-buffer",))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--n-final-seeds", default=3, help="unseen seeds on which they are rerun (default: %(default)s)", **count)
     add("--optimization-log-path", type=Path, metavar="DIR", help="keep each trial as a run, under DIR/trial_<n>")
     add("--no-optim-plots", action="store_true", help="leave out the plots")
+    # RL Zoo's -optimize takes these too, and does nothing with them.
+    for names in (*_IDLE_FLAGS, *_IDLE_SWITCHES):
+        add(*names, dest="idle", action=_Idle, nargs=0 if names in _IDLE_SWITCHES else None, help=argparse.SUPPRESS)
+
+
+class _Idle(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        print(f"sb3-ext: warning: {option_string} has no effect on tuning.", file=sys.stderr)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -73,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         with place.naming_failures():
             with as_input_errors():
+                place.check_storage()
+                place.folder.mkdir(parents=True, exist_ok=True)
                 study = Study(place, plan, Strategy(settings.seed, args.sampler, args.pruner, args.n_startup_trials))
             candidates = _search(args, study, settings, n_jobs)
             return _conclude(args, study, candidates)
@@ -85,6 +97,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
+    from stable_baselines3 import HerReplayBuffer
+
+    from sb3_ext.envs.restoring import describe_env
     from sb3_ext.zoo.building import build_evaluation_env, prepare
     from sb3_ext.zoo.config import read_config, shipped_config
     from sb3_ext.zoo.search_space import fitted, space_for
@@ -99,15 +114,18 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
     except InputError:  # Only -n gives it a length.
         start = budgeted
     budget = budgeted.values["n_timesteps"]
-    if not (space := space_for(settings.algo, algorithm, start.search_space, fixed=given)):
+    has_hindsight = start.values.get("replay_buffer_class") is HerReplayBuffer  # It cannot learn before an episode has ended.
+    fixed = [*given, *["learning_starts"] * (has_hindsight and "learning_starts" not in start.search_space)]
+    if not (space := space_for(settings.algo, algorithm, start.search_space, fixed)):
         raise InputError("Every setting is fixed, so there is nothing to search. Add a search_space to the config.")
-    with unsaved_model(settings, budgeted):  # So that most mistakes show before there is a study.
+    with unsaved_model(settings, budgeted) as (model, _):  # So that most mistakes show before there is a study.
         build_evaluation_env(settings, budgeted).close()
+        episode_steps = describe_env(model.env).get("time limit")  # type: ignore[arg-type]
     asked = {"algo": settings.algo, **{f"--{name.replace('_', '-')}": getattr(args, name) for name in _STUDY_FLAGS}}
     written = start.with_whole_numbers()
     asked |= {key: value for key, value in written.items() if args.conf_file or key in given}
     asked |= {f"search_space's {name}": dimension or "fixed" for name, dimension in start.search_space.items()}
-    space = fitted(space, budget, start.values.get("n_rollouts") or start.values.get("n_envs", 1))
+    space = fitted(space, budget, start.values.get("n_rollouts") or start.values.get("n_envs", 1), episode_steps)
     return Plan(asked, settings.algo, settings.env, written, space, budget, args.n_seeds, args.n_evaluations, settings.seed)
 
 

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Self
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.loading import restore_model
 from sb3_ext.common.model_file import ModelFile, ZipPath, model_preprocessing, save_model
-from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.factory import as_vec_env, check_no_text
 from sb3_ext.envs.preprocessing import for_training
 
 _PROGRESS = (
@@ -34,6 +35,11 @@ class Algorithm(BaseAlgorithm):
     """
 
     _option_names: ClassVar[tuple[str, ...]] = ()
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        check_no_text(getattr(env, "observation_space", None))
+        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
 
     def _options(self) -> dict[str, Any]:
         """Attributes that ``load`` must set before the model is built, as plain data."""

@@ -8,7 +8,12 @@ from stable_baselines3.common.save_util import json_to_data
 
 _PREFIX = "sb3_ext:"
 _HOMES = {
-    "NarrowCNN": "sb3_ext.common.extractors",
+    **dict.fromkeys(("NarrowCNN", "SmallCNN", "ImageAndVectorExtractor"), "sb3_ext.common.extractors"),
+    **{
+        f"{inputs}{network}Policy": "sb3_ext.common.memory.policies"
+        for inputs in ("Mlp", "Cnn", "MultiInput")
+        for network in ("Gru", "Lstm")
+    },
     "InformedCriticPolicy": "sb3_ext.algorithms.on_policy.natural.informed_critic",
     "OptionPolicy": "sb3_ext.algorithms.options.policy",
     **dict.fromkeys(("GACPolicy", "GACCnnPolicy", "GACMultiInputPolicy"), "sb3_ext.algorithms.gac.policies"),

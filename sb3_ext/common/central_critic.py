@@ -15,6 +15,19 @@ from sb3_ext.common.extractors import default_extractor
 CENTRAL = "_central"
 
 
+def widen_critic(policy: ActorCriticPolicy, n_inputs: int) -> None:
+    """Build the critic's hidden layers again, for ``n_inputs``."""
+    wider = MlpExtractor(n_inputs, policy.net_arch, policy.activation_fn, policy.device)
+    policy.mlp_extractor.value_net, policy.mlp_extractor.latent_dim_vf = wider.value_net, wider.latent_dim_vf
+
+
+def central_values(policy: ActorCriticPolicy, features: th.Tensor, central: th.Tensor | None) -> th.Tensor:
+    """The values, ``(batch, 1)``, of a widened critic."""
+    if central is None:
+        raise ValueError("A central critic needs more than its agent's observation. Read values from the rollout buffer.")
+    return policy.value_net(policy.mlp_extractor.forward_critic(th.cat([features, central], dim=1)))
+
+
 class CentralCriticPolicy(ActorCriticPolicy):
     """Its critic reads the agent's own features, and after them the ``n_central`` numbers under the extra key ``CENTRAL``.
 
@@ -24,14 +37,13 @@ class CentralCriticPolicy(ActorCriticPolicy):
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Space, lr_schedule: Schedule, n_central: int, **kwargs: Any
     ) -> None:
-        vars(self)["n_central"] = n_central  # SB3's constructor builds the networks.
+        self.n_central = n_central
         kwargs.setdefault("features_extractor_class", default_extractor(observation_space))
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
 
     def _build_mlp_extractor(self) -> None:
         super()._build_mlp_extractor()
-        wider = MlpExtractor(self.features_dim + vars(self)["n_central"], self.net_arch, self.activation_fn, self.device)
-        self.mlp_extractor.value_net, self.mlp_extractor.latent_dim_vf = wider.value_net, wider.latent_dim_vf
+        widen_critic(self, self.features_dim + self.n_central)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         sharing = {"share_features_extractor": self.share_features_extractor}
@@ -40,22 +52,17 @@ class CentralCriticPolicy(ActorCriticPolicy):
     def get_distribution(self, obs: Any) -> Distribution:
         return super().get_distribution(split_extra(obs, CENTRAL)[0])
 
-    def _values(self, features: th.Tensor, central: th.Tensor | None) -> th.Tensor:
-        if central is None:
-            raise ValueError("A central critic needs more than its agent's observation. Read values from the rollout buffer.")
-        return self.value_net(self.mlp_extractor.forward_critic(th.cat([features, central], dim=1)))
-
     def _distribution_and_values(self, obs: Any) -> tuple[Distribution, th.Tensor]:
         own, central = split_extra(obs, CENTRAL)
         features: Any = self.extract_features(own)
         for_actor, for_critic = (features, features) if self.share_features_extractor else features
-        return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(for_actor)), self._values(
-            for_critic, central
+        return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(for_actor)), central_values(
+            self, for_critic, central
         )
 
     def predict_values(self, obs: Any) -> th.Tensor:
         own, central = split_extra(obs, CENTRAL)
-        return self._values(BaseModel.extract_features(self, own, self.vf_features_extractor), central)
+        return central_values(self, BaseModel.extract_features(self, own, self.vf_features_extractor), central)
 
     def forward(self, obs: Any, deterministic: bool = False) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         distribution, values = self._distribution_and_values(obs)

@@ -110,7 +110,7 @@ def _play(
     quotas = np.array([(n_episodes + index) // env.num_envs for index in range(env.num_envs)])
     returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
     team = Team(model.policy.split.specs) if isinstance(model.policy, SplitPolicy) else None
-    predict: Any = model._predictor_for(env) if hasattr(model, "_predictor_for") else model.predict
+    predict: Any = model._predictor_for(env, team) if hasattr(model, "_predictor_for") else model.predict
     result = Evaluation()
     obs, state, dones = env.reset(), None, np.ones(env.num_envs, dtype=bool)
     if team is not None:

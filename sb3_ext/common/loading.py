@@ -75,6 +75,9 @@ def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) ->
         raise ValueError(
             f"{file.name} holds the agents {list(options.get('agents', ()))}. Keep their names, or leave out agents=."
         )
+    for name in (name for name in getattr(cls, "_structural_options", ()) if name in kwargs):
+        if (kwargs[name] or None) != (options.get(name) or None):
+            raise ValueError(f"{file.name} was built with {name}={options.get(name)!r}, which its weights need. Leave it out.")
     warn_of_new_versions(file.name, manifest.get("simulators", {}), "The env may behave differently.")
     if env is not None:
         env = for_training(as_vec_env(env), preprocessing)
@@ -86,7 +89,7 @@ def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) ->
     model = BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **{**options, **kwargs})  # type: ignore[attr-defined]
     if env is None and manifest:
         setattr(model, SAVED_ENV, {entry: manifest[entry] for entry in ENV_ENTRIES})
-    if manifest.get("state"):
+    if manifest.get("state") and hasattr(model, "_load_own_state"):  # SB3's class has no use for it.
         model._load_own_state(manifest["state"])
         model._honour_overrides(overridden)
     return model

@@ -1,6 +1,7 @@
 """Something from outside that acts for an agent: another model's policy, or a function."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ class Partner:
         self.name, self.view, self.action_space, self.actor, self.file = name, view, action_space, actor, file
         self.memory: Any = None
         """A recurrent policy's state in the training envs."""
+        self.n_state_arrays = 0
+        if isinstance(actor, BasePolicy):
+            self.n_state_arrays = len(actor.predict(deepcopy(actor.observation_space).sample(), deterministic=True)[1] or ())
 
     def act(self, moment: Moment, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
         """A batch of actions that the env may take, and the memory for the next step."""
@@ -38,13 +42,15 @@ class Partner:
         return np.array([self._checked(self.actor(row)) for row in rows]), None
 
     def _checked(self, given: Any) -> np.ndarray:
-        space, action = self.action_space, np.asarray(given)
+        is_from_predict = isinstance(given, tuple) and len(given) == 2 and not np.isscalar(given[1])
+        space, action = self.action_space, np.asarray(None if is_from_predict else given)
         if action.shape == space.shape and action.dtype.kind in "biuf" and np.isfinite(action).all():
             if isinstance(space, spaces.Box):
                 return np.minimum(np.maximum(action, space.low), space.high).astype(space.dtype)
             if ((whole := action.astype(space.dtype)) == action).all() and space.contains(whole):
                 return whole
-        raise InputError(f"The function for agent {self.name!r} returned {given!r}, but must return one action in {space}.")
+        cure = " Pass the model itself, not its predict." if is_from_predict else ""
+        raise InputError(f"The function for agent {self.name!r} returned {given!r}, not one action in {space}.{cure}")
 
     def reset_noise(self, n_envs: int) -> None:
         """Draw new gSDE noise, if the policy has any."""

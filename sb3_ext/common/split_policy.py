@@ -1,7 +1,7 @@
 """One stock SB3 policy for each agent, behind the interface of a single policy."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from itertools import islice
 from types import MappingProxyType
 from typing import Any
 
@@ -15,29 +15,15 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext.base.agents import Agents
 from sb3_ext.base.split import Split
+from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.extractors import default_extractor
+from sb3_ext.common.memory.policies import RECURRENT_POLICIES, RecurrentPolicy, recurrent_class_for, starts_of
 from sb3_ext.common.partners import Partner
 from sb3_ext.common.sharing import check_alike, groups_of
 from sb3_ext.common.views import Moment, View
 
 STOCK_POLICIES = (ActorCriticPolicy, ActorCriticCnnPolicy, MultiInputActorCriticPolicy)
 _STOCK_BY_EXTRACTOR = dict(zip((FlattenExtractor, NatureCNN, CombinedExtractor), STOCK_POLICIES, strict=True))
-
-
-def env_action_map(policy: BasePolicy, n_envs: int) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from a batch of the policy's samples to what an env may take: actions within the bounds of a Box."""
-    space = policy.action_space
-    if not isinstance(space, spaces.Box):
-        return np.asarray
-    if policy.squash_output:
-        return policy.unscale_action
-    # On a few numbers, np.clip and broadcasting each take longer than the arithmetic.
-    low, high = (np.repeat(bound[None], n_envs, axis=0) for bound in (space.low, space.high))
-    return partial(_clip, low, high)
-
-
-def _clip(low: np.ndarray, high: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    return np.minimum(np.maximum(actions, low), high)
 
 
 def stock_class_for(space: spaces.Space) -> type[ActorCriticPolicy]:
@@ -129,7 +115,10 @@ class SplitPolicy(BasePolicy):
         own_obs, own_action = self.views[names[0]].space, self.split.actions[names[0]].space
         _check_action_space(names[0], own_action, kwargs.get("use_sde", False))
         self.agent_arguments |= dict.fromkeys(names, kwargs)
-        policy_class = stock_class_for(own_obs) if policy_class in STOCK_POLICIES else policy_class
+        if policy_class in STOCK_POLICIES:
+            policy_class = stock_class_for(own_obs)
+        elif policy_class in RECURRENT_POLICIES.values():
+            policy_class = recurrent_class_for(policy_class, own_obs)
         return policy_class(own_obs, own_action, lr_schedule=lr_schedule, **kwargs)
 
     @property
@@ -166,9 +155,9 @@ class SplitPolicy(BasePolicy):
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         if isinstance(self.action_space, spaces.Dict):
             raise TypeError("Dict actions do not fit in one tensor. Call predict(), or each policy in `agents`.")
-        if self.reads_raw or any(view.horizon for view in self.views.values()):
+        if self.reads_raw or self.has_state:
             raise TypeError(
-                "Some agents need more than this tensor: the time, or raw observations. Call the model's predict()."
+                "Some agents need more than this tensor: time, memory or raw observations. Call the model's predict()."
             )
         actions = [self._sample(name, view.part.take(observation), deterministic) for name, view in self.views.items()]
         if self.split.is_undivided:
@@ -206,25 +195,60 @@ class SplitPolicy(BasePolicy):
         return tensors.cpu().numpy(), is_batch
 
     def predict_with(
-        self, raw_of: Callable[[Any], Any], observation: Any, state: Any, episode_start: np.ndarray | None, deterministic: bool
+        self,
+        raw_of: Callable[[Any], Any],
+        observation: Any,
+        state: Any,
+        episode_start: np.ndarray | None,
+        deterministic: bool,
+        agent_starts: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
-        """``predict``, with a function from the batch to its raw form. A state holds the time and the partners' memories."""
+        """``predict``, with a function from the batch to its raw form.
+
+        :param agent_starts: Where each agent's own episode starts, ``(n_agents, n_envs)``, if some join late.
+        """
         self.set_training_mode(False)
         obs, is_batch = self.as_batch(observation)
         n_envs = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
-        starts = np.broadcast_to(np.asarray(False if episode_start is None else episode_start, bool), n_envs)
-        is_timed = any(each.horizon for each in (*self.views.values(), *(each.view for each in self.partners.values())))
-        steps, memories = state if state is not None and (is_timed or self.partners) else (np.zeros(n_envs, int), {})
-        moment, actions, memories = Moment(obs, raw_of(obs), steps * ~starts), [], dict(memories)
-        for name, view in self.views.items():
-            if name in self.partners:
-                own, memories[name] = self.partners[name].act(moment, memories.get(name), starts, deterministic)
-            else:
-                with th.no_grad():
-                    samples = self._sample(name, obs_as_tensor(view.take(moment), self.device), deterministic)
-                own = env_action_map(self.agents[name], n_envs)(samples.cpu().numpy())
+        steps, memories = self._unpacked(state if self.has_state else None, n_envs)
+        starts = starts_of(episode_start if self.has_state else None, n_envs)
+        moment, actions = Moment(obs, raw_of(obs), steps * ~starts), []
+        for index, name in enumerate(self.views):
+            own_starts = starts if agent_starts is None else agent_starts[index]
+            own, memories[name] = self._act(name, moment, memories[name], own_starts, deterministic)
             actions.append(own)
-        if is_timed or any(memory is not None for memory in memories.values()):
-            state = moment.steps + 1, memories
+        if self.has_state:
+            state = moment.steps + 1, *(part for memory in memories.values() for part in memory or ())
         joint = self.split.join(actions)
         return (joint if is_batch else joint[0]), state
+
+    def _act(self, name: str, moment: Moment, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
+        if name in self.partners:
+            return self.partners[name].act(moment, memory, starts, deterministic)
+        policy, obs = self.agents[name], self.views[name].take(moment)
+        if isinstance(policy, RecurrentPolicy):
+            return policy.predict(obs, memory, starts, deterministic)
+        with th.no_grad():
+            samples = self._sample(name, obs_as_tensor(obs, self.device), deterministic)
+        return env_action_map(policy, len(starts))(samples.cpu().numpy()), None
+
+    def _state_counts(self) -> dict[str, int]:
+        return {name: getattr(self.partners.get(name, policy), "n_state_arrays", 0) for name, policy in self.agents.items()}
+
+    @property
+    def has_state(self) -> bool:
+        """Whether ``predict`` has a state: the episodes' steps so far, and then each agent's memory."""
+        views = *self.views.values(), *(partner.view for partner in self.partners.values())
+        return any(view.horizon for view in views) or any(self._state_counts().values())
+
+    def _unpacked(self, state: Any, n_envs: int) -> tuple[np.ndarray, dict[str, Any]]:
+        if state is None:
+            return np.zeros(n_envs, int), dict.fromkeys(self.views)
+        counts = self._state_counts()
+        if not isinstance(state, (tuple, list)) or len(state) != 1 + sum(counts.values()) or np.shape(state[0]) != (n_envs,):
+            raise ValueError(
+                f"For {n_envs} env(s), state must be a tuple of {1 + sum(counts.values())} arrays, of which the first has the "
+                f"shape {(n_envs,)}. Pass what the last predict() on these envs returned, or None to start afresh."
+            )
+        parts = iter(state[1:])
+        return state[0], {name: tuple(islice(parts, count)) or None for name, count in counts.items()}

@@ -4,9 +4,21 @@ from sb3_ext.base.env_ids import register_envs
 from sb3_ext.envs.assistive.assistive_gym import AssistiveGymEnv
 from sb3_ext.envs.factory import make_vec_env
 from sb3_ext.envs.l2m import L2MShapedReward
+from sb3_ext.envs.obstacle_tower import ObstacleTowerEnv
+from sb3_ext.envs.partial import MiniGridView, VisitedRooms
 from sb3_ext.envs.pettingzoo_env import ObserveState, PettingZooEnv
 from sb3_ext.envs.split_agents import SplitAgents
 
-__all__ = ["AssistiveGymEnv", "L2MShapedReward", "ObserveState", "PettingZooEnv", "SplitAgents", "make_vec_env"]
+__all__ = [
+    "AssistiveGymEnv",
+    "L2MShapedReward",
+    "MiniGridView",
+    "ObserveState",
+    "ObstacleTowerEnv",
+    "PettingZooEnv",
+    "SplitAgents",
+    "VisitedRooms",
+    "make_vec_env",
+]
 
 register_envs()

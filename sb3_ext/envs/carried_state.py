@@ -72,6 +72,8 @@ class CarriedState:
         self._layers: list[Any] = [layer for layer in layers_of(env) if not isinstance(layer, Monitor)]
         self._declaring = [layer for layer in self._layers if hasattr(layer, "load_state_dict")]
         self._initial = [vars(layer).copy() for layer in self._layers]
+        # An Atari emulator has a generator of its own for sticky actions, and plays on when only a life is lost.
+        self._emulator = getattr(self._layers[-1], "ale", None)
         self.find_generators()
 
     def find_generators(self) -> None:
@@ -84,6 +86,7 @@ class CarriedState:
             "generators": {path: _generator_state(generator) for path, generator in self._live_generators()},
             "declared": [layer.state_dict() for layer in self._declaring],
             "attributes": [vars(layer).copy() for layer in self._layers],
+            "emulator": self._emulator and np.frombuffer(self._emulator.cloneState(include_rng=True).serialize(), np.uint8),
         }
 
     def _live_generators(self) -> Iterator[tuple[str, Any]]:
@@ -105,6 +108,8 @@ class CarriedState:
             vars(layer).update(numbers)
         for layer, declared in zip(self._declaring, state["declared"], strict=True):
             layer.load_state_dict(declared)
+        if self._emulator is not None and state.get("emulator") is not None:
+            self._emulator.restoreState(type(self._emulator.cloneState())(state["emulator"].tobytes()))
         for path, generator in self._live_generators():
             if path in state["generators"]:
                 _set_generator_state(generator, state["generators"][path])

@@ -66,6 +66,7 @@ def make_vec_env(
         env = PatientMonitor(env, file, **(monitor_kwargs or {}))
         if wrapper_class is not None:
             env = wrapper_class(env, **(wrapper_kwargs or {}))
+        check_no_text(env.observation_space)
         if is_remote:
             EpisodeRecorder(env)
         return env
@@ -102,7 +103,19 @@ def as_vec_env(env: Any, n_envs: int = 1) -> VecEnv:
             env, n_envs, seed=secrets.randbits(31)
         )  # Without a seed, SB3 would draw from the global generator.
     single = as_gymnasium(env)
+    check_no_text(single.observation_space)
     return LeanDummyVecEnv([lambda: single if is_wrapped(single, Monitor) else Monitor(single)])
+
+
+def check_no_text(space: Any, where: str = "The observation") -> None:
+    """Refuse text, which no VecEnv can hold and no policy read."""
+    for key, member in space.items() if isinstance(space, spaces.Dict) else ():
+        check_no_text(member, f"The observation's {key!r}")
+    if isinstance(space, spaces.Text) or getattr(getattr(space, "dtype", None), "kind", "") in ("U", "S"):
+        raise ValueError(
+            f"{where} is text ({type(space).__name__}), which no policy can read. Remove it with Gymnasium's "
+            "FilterObservation, or for MiniGrid with the wrapper sb3_ext.envs.MiniGridView."
+        )
 
 
 def as_gymnasium(env: Any) -> gym.Env:

@@ -29,8 +29,10 @@ def clipped_surrogate_loss(
         return loss, (ratios - 1 - log_ratios).mean(), ((ratios - 1).abs() > clip_range).float().mean()
 
 
-def value_loss(values: th.Tensor, old_values: th.Tensor, returns: th.Tensor, clip_range: float | None) -> th.Tensor:
-    """``mean((V - R)^2)``, with ``V`` held within ``clip_range`` of its old value if that is given."""
+def value_loss(
+    values: th.Tensor, old_values: th.Tensor, returns: th.Tensor, clip_range: float | None, huber: bool = False
+) -> th.Tensor:
+    """``mean((V - R)^2)`` or the Huber loss with threshold 1, with ``V`` held within any ``clip_range`` of its old value."""
     if clip_range is not None:
         values = old_values + (values - old_values).clamp(-clip_range, clip_range)
-    return th.nn.functional.mse_loss(values, returns)
+    return (th.nn.functional.huber_loss if huber else th.nn.functional.mse_loss)(values, returns)

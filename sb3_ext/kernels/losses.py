@@ -73,6 +73,7 @@ def value_loss(
     returns: np.ndarray,
     rows: np.ndarray,
     clip_range: float,
+    huber: bool,
     coefficient: float,
     d_values: np.ndarray,
 ) -> float:
@@ -82,8 +83,13 @@ def value_loss(
         old = old_values[rows[i]]
         is_held = abs(values[i, 0] - old) > clip_range
         error = (old + math.copysign(clip_range, values[i, 0] - old) if is_held else values[i, 0]) - returns[rows[i]]
-        loss += error * error
-        d_values[i, 0] = 0.0 if is_held else 2.0 * coefficient * share * error
+        if huber:
+            slope = min(max(error, -1.0), 1.0)
+            loss += slope * (error - 0.5 * slope)
+            d_values[i, 0] = 0.0 if is_held else coefficient * share * slope
+        else:
+            loss += error * error
+            d_values[i, 0] = 0.0 if is_held else 2.0 * coefficient * share * error
     return loss * share
 
 

@@ -102,6 +102,7 @@ def _run_folders(paths: Sequence[Path]) -> Iterator[RunFolder]:
 def read_groups(paths: Sequence[Path], of_evaluations: bool) -> list[Group]:
     """The runs in and below ``paths``. A label names the algorithm, and the settings that set its configs apart."""
     groups: list[tuple[tuple[str, str], dict[str, Any], list[Curve]]] = []
+    identities: list[Any] = []
     for folder in _run_folders(paths):
         curve = (evaluation_curve if of_evaluations else training_curve)(folder.path)
         if not len(curve.returns):
@@ -111,7 +112,12 @@ def read_groups(paths: Sequence[Path], of_evaluations: bool) -> list[Group]:
             continue
         settings = folder.settings
         maker = " (RL Zoo)" if folder.zoo_arguments is not None else " (stock)" if settings.stock else ""
-        key, config = (settings.env, settings.algo + maker), folder.written_config()
+        origin = " (continued)" if settings.trained_agent or (folder.zoo_arguments or {}).get("trained_agent") else ""
+        key, config = (settings.env, settings.algo + maker + origin), folder.written_config()
+        config |= {"eval_env_kwargs": settings.eval_env_kwargs} if of_evaluations and settings.eval_env_kwargs else {}
+        if (identity := (key, config, settings.seed, settings.trained_agent)) in identities:
+            warnings.warn(f"{folder.path} repeats another run's seed, so the intervals are too narrow.", stacklevel=1)
+        identities.append(identity)
         if (curves := next((curves for *kind, curves in groups if kind == [key, config]), None)) is None:
             groups.append((key, config, curves := []))
         curves.append(curve)

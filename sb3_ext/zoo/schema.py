@@ -50,7 +50,7 @@ NOISE_KEYS: dict[str, Any] = {"noise_type": Literal["normal", "ornstein-uhlenbec
 _SET_BY_FLAGS = {"self", "env", "seed", "device", "verbose", "tensorboard_log", "action_noise", "_init_setup_model"}
 _SHARES = "gamma gae_lambda tau exploration_fraction exploration_initial_eps exploration_final_eps"
 _COUNTS = """n_timesteps n_envs n_steps n_epochs batch_size buffer_size frame_stack train_freq target_update_interval
-    policy_delay n_delta n_top n_workers n_rollouts stats_window_size"""
+    policy_delay n_delta n_top n_workers n_rollouts n_sampled_envs sequence_length stats_window_size"""
 _SIZES = """learning_rate clip_range clip_range_vf max_grad_norm vf_coef noise_std learning_starts target_kl delta_std
     target_policy_noise target_noise_clip clip_obs clip_reward"""
 _RANGES = {
@@ -108,7 +108,7 @@ def interpret(key: str, value: Any, annotation: Any) -> Any:
     if key == "options" and isinstance(value, dict):
         return {name: _option(_mapping(entry)) for name, entry in value.items()}
     if key == "partners" and value is not None:
-        return {name: each if str(each).endswith(".zip") else _function(each) for name, each in _mapping(value).items()}
+        return {name: _partner(source) for name, source in _mapping(value).items()}
     if key == "agents" and value is not None:
         return parse_agents(_mapping(value))
     result = _convert(value, annotation)
@@ -127,6 +127,12 @@ def _function(value: Any) -> Import:
     if not isinstance(value, str) or not _DOTTED_PATH.fullmatch(value):
         raise ValueError(f"must name each function by its dotted path, not as {value!r}.")
     return Import(value)
+
+
+def _partner(source: Any) -> Any:
+    if not str(source).endswith(".zip") and not _DOTTED_PATH.fullmatch(str(source)):
+        raise ValueError(f"must give each agent a model's .zip or a function's dotted path, not {source!r}.")
+    return source if source.endswith(".zip") else Import(source)
 
 
 def _option(entry: dict[str, Any]) -> dict[str, Any]:

@@ -62,13 +62,15 @@ def space_for(algo: str, algorithm: type, changes: Space, fixed: Collection[str]
     return {name: dimension for name, dimension in (space | changes).items() if dimension is not None and name not in fixed}
 
 
-def fitted(space: Space, budget: int, n_envs: int) -> Space:
-    """``space`` without the periods that are too long for a trial of ``budget`` steps."""
+def fitted(space: Space, budget: int, n_envs: int, episode_steps: int | None = None) -> Space:
+    """``space`` without the periods that are too long for a trial of ``budget`` steps, in episodes of ``episode_steps``."""
     most_envs = space.get("n_envs", [n_envs])
     most_envs = most_envs["high"] if isinstance(most_envs, dict) else max(most_envs)
     limits = dict.fromkeys(_STEPS_OF_ALL_ENVS, max(budget // LEAST_UPDATES, 1))
     # Advantages cannot be normalised over a single step.
     limits |= dict.fromkeys(_STEPS_OF_EACH_ENV, max(budget // LEAST_UPDATES // most_envs, 2))
+    if episode_steps is not None:  # ARS plays two episodes for each direction.
+        limits |= dict.fromkeys(("n_delta", "n_top"), max(budget // LEAST_UPDATES // (2 * episode_steps), 1))
     return {name: _at_most(dimension, limits[name]) if name in limits else dimension for name, dimension in space.items()}
 
 

@@ -55,7 +55,12 @@ def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwarg
         raise InputError(f"{path} holds no {algorithm.__name__}." + (f" Pass --algo {held}." if held else ""))
     _match_preprocessing(file, env)
     settings = {key: value for key, value in kwargs.items() if key not in _BUILT_IN}
-    model = restore_model(algorithm, file, env, tensorboard_log=None, **settings)
+    try:
+        model = restore_model(algorithm, file, env, tensorboard_log=None, **settings)
+    except (AttributeError, KeyError) as error:  # Such as SAC's, when ent_coef is no longer learned.
+        raise InputError(
+            f"The config leaves no place for part of {path} ({error}). Pass its run's config with -conf."
+        ) from error
     if ignored := [key for key in _BUILT_IN if key in kwargs and not _has_setting(model, key, kwargs[key])]:
         warnings.warn(f"{path.name} keeps its own {' and '.join(ignored)}. The config's have no effect with -i.", stacklevel=1)
     if getattr(model, "replay_buffer", None) is not None:
@@ -85,10 +90,20 @@ def _has_setting(model: BaseAlgorithm, key: str, value: Any) -> bool:
     return getattr(model, key, getattr(model, f"_{key}", None)) == value
 
 
+def _design_of(buffer: Any) -> list[Any]:
+    names = "buffer_size", "n_steps", "optimize_memory_usage", "n_sampled_goal", "goal_selection_strategy"
+    return [type(buffer), *(getattr(buffer, name, None) for name in names)]
+
+
 def _fill_buffer(model: Any, path: Path) -> None:
     for candidate in (companion_path(path, "replay_buffer"), path.with_name("replay_buffer.pkl")):
         if candidate.exists():
+            asked = model.replay_buffer
             model.load_replay_buffer(candidate)
+            if _design_of(asked) != _design_of(model.replay_buffer):
+                warnings.warn(
+                    f"{candidate.name} keeps its own size and kind. The config's have no effect with -i.", stacklevel=1
+                )
             if (n_envs := model.replay_buffer.n_envs) != model.n_envs:
                 raise InputError(f"{candidate} holds the steps of {n_envs} envs. Pass -params n_envs:{n_envs}.")
             return

@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers, torch_layers
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
 from sb3_ext.base.errors import nearest_hint
-from sb3_ext.common.extractors import NarrowCNN
+from sb3_ext.common.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
 
 _ACTIVATIONS = (
     "ELU",
@@ -41,7 +41,7 @@ _SB3_CLASSES = (
 ALLOWED_NAMES: dict[str, type] = {
     **{f"nn.{name}": getattr(th.nn, name) for name in _ACTIVATIONS},
     **{f"optim.{name}": getattr(th.optim, name) for name in _OPTIMIZERS},
-    **{cls.__name__: cls for cls in (*_SB3_CLASSES, NarrowCNN)},
+    **{cls.__name__: cls for cls in (*_SB3_CLASSES, NarrowCNN, SmallCNN, ImageAndVectorExtractor)},
 }
 _WORDS = {"true": True, "false": False, "null": None}
 

@@ -2,12 +2,14 @@
 
 import codecs
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from sb3_ext.base.errors import InputError
+from sb3_ext.zoo.values import ALLOWED_NAMES
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
@@ -62,15 +64,18 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor(_INT, lambda _, node: int(node.value.replace("_", "")))
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
 _Loader.add_constructor("tag:yaml.org,2002:python/object/apply:collections.OrderedDict", _Loader.construct_ordered_dict)
+# These two come from values of RL Zoo's -params. A class stays a name, and only one of the allow-list.
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", partial(_Loader.construct_sequence, deep=True))
+for _name, _class in ALLOWED_NAMES.items():
+    _tag = f"tag:yaml.org,2002:python/name:{_class.__module__}.{_class.__name__}"
+    _Loader.add_constructor(_tag, lambda *_, name=_name: name)
 
 
 class _RunLoader(_Loader):
-    """RL Zoo dumps whatever a run's flags evaluated to. Tuples become lists, and other objects ``None``."""
+    """RL Zoo dumps whatever a run's flags evaluated to. Any other object becomes ``None``."""
 
 
-_RunLoader.add_multi_constructor(
-    "tag:yaml.org,2002:python/", lambda loader, kind, node: loader.construct_sequence(node, True) if kind == "tuple" else None
-)
+_RunLoader.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: None)
 
 
 def _check_tree(root: yaml.Node, source: str) -> None:

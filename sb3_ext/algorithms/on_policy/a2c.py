@@ -1,19 +1,21 @@
 """A2C and DualA2C."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
 from sb3_ext.algorithms.on_policy.backend import Loss
 from sb3_ext.algorithms.on_policy.base import OnPolicyBase
 from sb3_ext.algorithms.on_policy.dual import DualBase
+from sb3_ext.algorithms.on_policy.precision import Precision
 from sb3_ext.algorithms.on_policy.rules import A2CRule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.common.memory.policies import RECURRENT_POLICIES
 
 
 class A2C(sb3.A2C, OnPolicyBase):
@@ -21,7 +23,12 @@ class A2C(sb3.A2C, OnPolicyBase):
 
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
+    :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``.
+    :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
+    :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
     """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {**sb3.A2C.policy_aliases, **RECURRENT_POLICIES}
 
     def __init__(
         self,
@@ -50,8 +57,12 @@ class A2C(sb3.A2C, OnPolicyBase):
         _init_setup_model: bool = True,
         *,
         backend: BackendName = "auto",
+        sequence_length: int | None = None,
+        huber_value_loss: bool = False,
+        precision: Precision = "float32",
     ) -> None:
-        self.backend = backend
+        self.backend, self.precision = backend, precision
+        self.sequence_length, self.huber_value_loss = sequence_length, huber_value_loss
         self._is_device_auto = device == "auto"
         super().__init__(
             policy,
@@ -81,7 +92,9 @@ class A2C(sb3.A2C, OnPolicyBase):
 
     def train(self) -> None:
         """Update the policy from the rollout buffer."""
-        loss = Loss(float(self.ent_coef), float(self.vf_coef), bool(self.normalize_advantage))
+        loss = Loss(
+            float(self.ent_coef), float(self.vf_coef), bool(self.normalize_advantage), huber=bool(self.huber_value_loss)
+        )
         self._train_with(A2CRule(loss, self.max_grad_norm))
 
 

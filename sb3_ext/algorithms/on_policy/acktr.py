@@ -21,6 +21,7 @@ from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
 from sb3_ext.algorithms.on_policy.natural.rules import AdaptiveRule, JointRule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
 from sb3_ext.optim.blocks import NoRuleError
 from sb3_ext.optim.kfac import COUNTERS
@@ -166,6 +167,10 @@ class ACKTR(A2C):
         policy: Any = super()._make_policy()
         # A policy gives its optimiser only parameters, and K-FAC needs the layers.
         for member in policy.agents.values() if isinstance(policy, SplitPolicy) else [policy]:
+            if isinstance(member, RecurrentPolicy):
+                raise ValueError(
+                    f"K-FAC has no rule for memory, so ACKTR cannot train {type(member).__name__}. Use PPO or A2C."
+                )
             if member.optimizer_class is not th.optim.Adam or member.optimizer_kwargs.keys() - {"eps"}:
                 raise ValueError("ACKTR's optimiser is K-FAC. Pass kfac_kwargs in place of optimizer_class and its kwargs.")
             if self.informed_critic != isinstance(member, InformedCriticPolicy):

@@ -1,7 +1,7 @@
 """What the collector and the update rules ask of a back end. Each agent has its own."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -34,6 +34,7 @@ class Loss:
     normalize_advantage: bool
     clip_range: float | None = None
     clip_range_vf: float | None = None
+    huber: bool = False
 
 
 class LossTerms(NamedTuple):
@@ -47,6 +48,29 @@ class LossTerms(NamedTuple):
     clip_fraction: float
 
 
+@dataclass
+class Session:
+    """A learner's settings for its back end, and what must outlive one: back ends are rebuilt whenever a policy changes."""
+
+    dtype: th.dtype = th.float32
+    sequence_length: int = 1
+    memory: th.Tensor | None = None
+    """A recurrent policy's state after its latest step."""
+    sequence_states: list[th.Tensor] = field(default_factory=list)
+    """Its state at the start of each sequence of the rollout."""
+    loss_scaler: Any = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """What carries over from one rollout to the next."""
+        return {"memory": self.memory, "loss_scaler": self.loss_scaler and self.loss_scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self.memory = state["memory"]
+        if self.loss_scaler and state["loss_scaler"]:
+            self.loss_scaler.load_state_dict(state["loss_scaler"])
+
+
 class Backend(Protocol):
     """Runs one SB3 policy, which stays the only owner of its weights and its optimiser's state."""
 
@@ -56,11 +80,11 @@ class Backend(Protocol):
     def start_rollout(self, n_steps: int, n_envs: int) -> None:
         """Get ready to act."""
 
-    def act(self, obs: Observations, step: int, with_scores: bool) -> Decision:
+    def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
         """Sample the actions of step ``step`` of the rollout. Asking for scores must not change them."""
 
-    def predict_values(self, obs: Observations) -> np.ndarray:
-        """The values of a batch, ``(batch,)``."""
+    def predict_values(self, obs: Observations, column: int | None = None) -> np.ndarray:
+        """The values, ``(batch,)``, of the next observation of every env, or of the one in a ``column`` of the buffer."""
 
     def store(
         self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray
@@ -75,6 +99,9 @@ class Backend(Protocol):
 
     def minibatches(self, batch_size: int | None) -> Iterator[Any]:
         """One pass in random order, in the form that ``gradient`` takes. ``None`` gives one batch of everything."""
+
+    def minibatch_of(self, rows: np.ndarray) -> Any:
+        """These rows in the same form."""
 
     def gradient(self, minibatch: Any, loss: Loss) -> LossTerms:
         """Leave the gradient of ``loss`` in each parameter's ``grad``."""

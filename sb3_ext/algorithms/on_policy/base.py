@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -12,29 +13,68 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.algorithms.on_policy.checks import check_fits_in_memory, naming_small_images, sequence_length_for, step_bytes
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.algorithms.on_policy.learner import Learner
+from sb3_ext.algorithms.on_policy.precision import DTYPES, Precision, check_precision
 from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
 from sb3_ext.algorithms.on_policy.seating import Seating
 from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
 from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.base.parts import Part
+from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 
 
 class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
     """Goes after SB3's class among an algorithm's bases, so that SB3's ``super()`` calls arrive here."""
 
+    _option_names: ClassVar[tuple[str, ...]] = (*TwoBackends._option_names, "sequence_length", "huber_value_loss", "precision")
+    sequence_length: int | None
+    huber_value_loss: bool
+    precision: Precision
+
     def _setup_model(self) -> None:
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        self.policy = self._make_policy()
+        with naming_small_images():
+            self.policy = self._make_policy()
         self._place_policy()
+        if self.env is not None:  # Without one, the buffer will never be filled.
+            self._check_settings()
         self.rollout_buffer = self._make_rollout_buffer()
         self._collector = self._make_collector()
+        for learner in self._collector.learners:
+            learner.session.dtype, learner.session.sequence_length = DTYPES[self.precision], self._sequence_length()
+            learner.session.loss_scaler = (
+                th.amp.GradScaler(self.device.type) if self.precision == "fp16" and self.env else None
+            )
         self._choose_backend(self.rollout_buffer)
         if not self._is_device_auto:
             self._maybe_recommend_cpu()
+
+    def _acting_policies(self) -> list[ActorCriticPolicy]:
+        """Each agent's policy."""
+        return [self.policy]
+
+    def _check_settings(self) -> None:
+        check_precision(self.precision, self.device)
+        each_step = sum(step_bytes(self._stored_space(policy), policy.action_space) for policy in self._acting_policies())
+        check_fits_in_memory(each_step * self._rollout_length() * self.n_envs, self._rollout_length(), self.n_envs)
+
+    def _minibatch_size(self) -> int | None:
+        """The rows of a minibatch, unless it always holds whole rollouts."""
+        return None
+
+    def _sequence_length(self) -> int:
+        if any(isinstance(policy, RecurrentPolicy) for policy in self._acting_policies()):
+            return sequence_length_for(self.sequence_length, self.n_steps, self._minibatch_size())
+        if self.sequence_length is not None:
+            raise ValueError("sequence_length is for a policy with memory. Leave it out, or use one such as MlpGruPolicy.")
+        return self.n_steps
+
+    def _is_small_mlp(self) -> bool:
+        return self.precision != "fp16" and super()._is_small_mlp()
 
     def _make_policy(self) -> ActorCriticPolicy:
         return self.policy_class(  # type: ignore[return-value]
@@ -82,6 +122,8 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
         return [(self.policy, rollout_buffer)]
 
     def _why_not_tuned(self, buffer: Any) -> str | None:
+        if self.precision != "float32":
+            return f"the tuned back end cannot run precision={self.precision!r}"
         members = self._members(self.rollout_buffer if buffer is None else buffer)
         for learner, member in zip(self._collector.learners, members, strict=True):
             if reason := why_not_tuned(*member):

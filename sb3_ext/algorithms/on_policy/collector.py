@@ -35,13 +35,13 @@ class Collector:
         callback.update_locals({"self": model, "env": env, "callback": callback, "n_rollout_steps": n_steps})
 
         for step in range(n_steps):
-            if model.use_sde and model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
+            if model.use_sde and _is_noise_due(step, model.n_steps, model.sde_sample_freq):
                 model.policy.reset_noise(env.num_envs)
             obs, views, decisions, env_actions = model._last_obs, [], [], []
             moment = seating.moment(obs)
             for index, learner in enumerate(learners):
                 views.append(view := learner.observe(moment, starts[index]))
-                decisions.append(decision := learner.backend.act(view, step, with_scores))
+                decisions.append(decision := learner.backend.act(view, step, starts[index], with_scores))
                 env_actions.append(learner.to_env(decision.actions))
             clipped_actions = seating.env_actions(env_actions, moment, model._last_episode_starts)  # type: ignore[arg-type]
             new_obs, rewards, dones, infos = env.step(clipped_actions)
@@ -120,16 +120,23 @@ class Collector:
                 continue
             if not is_finite(view := learner.observe_end(self.seating.last_moment(last_obs, env), member, column)):
                 raise non_finite_error("a last observation", [view], [learner], model.num_timesteps)
-            bonus[column] = model.gamma * learner.backend.predict_values(view)[0]
+            bonus[column] = model.gamma * learner.backend.predict_values(view, column)[0]
         return bonus
 
     def state_dict(self) -> dict[str, Any]:
         """What carries over from one rollout to the next."""
-        return {"outcomes": self.seating.state_dict()}
+        return {"outcomes": self.seating.state_dict(), "sessions": [each.session.state_dict() for each in self.learners]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
         self.seating.load_state_dict(state["outcomes"])
+        for learner, session in zip(self.learners, state.get("sessions", ()), strict=False):
+            learner.session.load_state_dict(session)
+
+
+def _is_noise_due(step: int, n_steps: int, frequency: int) -> bool:
+    """Whether gSDE draws anew. With ``n_rollouts``, a new rollout begins every ``n_steps``."""
+    return step % n_steps % frequency == 0 if frequency > 0 else step > 0 and step % n_steps == 0
 
 
 def _map(obs: Any, function: Callable[..., np.ndarray]) -> Any:

@@ -16,15 +16,16 @@ from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
-from sb3_ext.algorithms.on_policy.team.arguments import AgentKwargs, central_part, is_count, rollout_length, time_limit_of
+from sb3_ext.algorithms.on_policy.team.arguments import AgentKwargs, central_part, rollout_length, time_limit_of
 from sb3_ext.algorithms.on_policy.team.happo import sequential_updates
 from sb3_ext.algorithms.on_policy.team.roster import Roster
 from sb3_ext.algorithms.on_policy.team.seating import CentralView, TeamSeating
 from sb3_ext.base.agents import EVERYTHING, Agents, AgentSpec, Selection, parse_agents, plain_selection
-from sb3_ext.base.errors import nearest_hint
+from sb3_ext.base.errors import is_count, nearest_hint
 from sb3_ext.common.central_critic import CENTRAL, CentralCriticPolicy
 from sb3_ext.common.extra_inputs import space_with
 from sb3_ext.common.log_keys import record_named
+from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
 from sb3_ext.envs.discovery import count_frames, discover_agents
 from sb3_ext.envs.factory import as_vec_env
@@ -52,6 +53,7 @@ class DualBase(Roster):
         *("agents", "central_critic", "sequential_updates", "shared_weights", "time_feature", "n_rollouts"),
         *("_n_frames", "_time_limit"),
     )
+    _structural_options: ClassVar[tuple[str, ...]] = ("central_critic", "shared_weights", "time_feature")
     agents: Agents | None
     agent_kwargs: AgentKwargs | None
     central_critic: bool | Selection
@@ -117,9 +119,10 @@ class DualBase(Roster):
         shared: dict[str, Any] = {"policy_class": self.policy_class, "use_sde": self.use_sde, **self._policy_kwargs()}
         if self._central is not None:
             for arguments in (each for each in (shared, *overrides.values()) if "policy_class" in each):
-                if (own := arguments["policy_class"]) not in STOCK_POLICIES:
+                if (own := arguments["policy_class"]) in STOCK_POLICIES:
+                    arguments["policy_class"] = CentralCriticPolicy
+                elif not issubclass(own, RecurrentPolicy):
                     raise ValueError(f"central_critic cannot change the critic of {own.__name__}. Leave one of them out.")
-                arguments["policy_class"] = CentralCriticPolicy
             shared["n_central"] = spaces.flatdim(self._central.space)
         return SplitPolicy(
             self.observation_space,
@@ -166,9 +169,14 @@ class DualBase(Roster):
         return rollout_length(self.n_steps, self.n_rollouts, self.n_envs)
 
     def _stored_space(self, policy: ActorCriticPolicy) -> spaces.Space:
-        if not isinstance(policy, CentralCriticPolicy):
+        if self._central is None:
             return policy.observation_space
-        return space_with(policy.observation_space, CENTRAL, spaces.Box(-np.inf, np.inf, (vars(policy)["n_central"],)))
+        return space_with(
+            policy.observation_space, CENTRAL, spaces.Box(-np.inf, np.inf, (spaces.flatdim(self._central.space),))
+        )
+
+    def _acting_policies(self) -> list[ActorCriticPolicy]:
+        return list(self.policy.agents.values())
 
     def _make_rollout_buffer(self) -> Any:
         buffers: dict[str, RolloutBuffer] = {}

@@ -10,11 +10,13 @@ from stable_baselines3.common import utils
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ext.algorithms.on_policy.backend import Backend, Decision, LossTerms, Observations, flat_column
+from sb3_ext.algorithms.on_policy.backend import Backend, Decision, LossTerms, Observations, Session, flat_column
+from sb3_ext.algorithms.on_policy.recurrent_backend import RecurrentBackend
 from sb3_ext.algorithms.on_policy.torch_backend import TorchBackend
 from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
 from sb3_ext.base.errors import NonFiniteError
-from sb3_ext.common.split_policy import env_action_map
+from sb3_ext.common.actions import env_action_map
+from sb3_ext.common.memory.policies import RecurrentPolicy
 
 
 def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
@@ -32,7 +34,7 @@ def _bootstrap_segments(buffer: RolloutBuffer, length: int) -> None:
 
 
 class Learner:
-    """Nothing in this class outlives an update, so it has no state to save.
+    """Only its ``session`` outlives an update.
 
     :param name: Of its agent or its group of agents, or ``None`` for the only policy of a model without agents.
     :param views: For each agent that it acts for, what that reads. Its batches hold their envs side by side.
@@ -46,7 +48,7 @@ class Learner:
     def __init__(self, name: str | None, views: Mapping[Any, Any]) -> None:
         self.name, self.agents, self._views = name, list(views), list(views.values())
         self._present: np.ndarray | None = None
-        self.timesteps = 0
+        self.timesteps, self.session = 0, Session()
         self.segment_length: int | None = None
         """If the buffer holds several rollouts one after the other, the steps of each."""
 
@@ -56,10 +58,10 @@ class Learner:
     def attach(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, tuned: bool) -> None:
         """Work on ``policy`` and ``buffer`` as they are now. Users may have replaced or rebound any part of them."""
         self.policy, self.buffer = policy, buffer
-        backend_class = self.backend_classes[tuned]
+        backend_class = RecurrentBackend if isinstance(policy, RecurrentPolicy) else self.backend_classes[tuned]
         backend = getattr(self, "backend", None)
         if type(backend) is not backend_class or not backend.is_current(policy):
-            self.backend = backend_class(policy)
+            self.backend = backend_class(policy, self.session)
 
     def start_rollout(self, n_steps: int) -> None:
         """Get ready to fill the buffer."""
@@ -120,6 +122,12 @@ class Learner:
             return False
         self.backend.start_update(self.buffer, rows)
         return True
+
+    def sample_envs(self, n_envs: int) -> Any:
+        """A minibatch of all the steps of ``n_envs`` of the buffer's envs, drawn without replacement."""
+        rows = np.arange(self.buffer.values.size) if (present := self.rows()) is None else present
+        env_of = rows // self.buffer.buffer_size
+        return self.backend.minibatch_of(rows[np.isin(env_of, np.random.permutation(np.unique(env_of))[:n_envs])])
 
     def descend(self, terms: LossTerms, max_grad_norm: float) -> None:
         """Clip the gradient that gave ``terms``, and apply it if all is finite."""

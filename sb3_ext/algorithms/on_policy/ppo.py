@@ -1,20 +1,24 @@
 """PPO and DualPPO."""
 
-from typing import Any, Self
+import warnings
+from typing import Any, ClassVar, Self
 
 import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.algorithms.on_policy.backend import Loss
 from sb3_ext.algorithms.on_policy.base import OnPolicyBase
 from sb3_ext.algorithms.on_policy.dual import DualBase
+from sb3_ext.algorithms.on_policy.precision import Precision
 from sb3_ext.algorithms.on_policy.rules import PPORule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.base.errors import is_count
+from sb3_ext.common.memory.policies import RECURRENT_POLICIES
 
 
 class PPO(sb3.PPO, OnPolicyBase):
@@ -22,7 +26,15 @@ class PPO(sb3.PPO, OnPolicyBase):
 
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
+    :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``,
+        or ``batch_size`` if that is less.
+    :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
+    :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
+    :param n_sampled_envs: Make each epoch one gradient step, on the whole rollouts of so many envs drawn at random.
     """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {**sb3.PPO.policy_aliases, **RECURRENT_POLICIES}
+    _option_names: ClassVar[tuple[str, ...]] = (*OnPolicyBase._option_names, "n_sampled_envs")
 
     def __init__(
         self,
@@ -54,45 +66,68 @@ class PPO(sb3.PPO, OnPolicyBase):
         _init_setup_model: bool = True,
         *,
         backend: BackendName = "auto",
+        sequence_length: int | None = None,
+        huber_value_loss: bool = False,
+        precision: Precision = "float32",
+        n_sampled_envs: int | None = None,
     ) -> None:
-        self.backend = backend
+        self.backend, self.precision = backend, precision
+        self.sequence_length, self.huber_value_loss = sequence_length, huber_value_loss
+        self.n_sampled_envs = n_sampled_envs
         self._is_device_auto = device == "auto"
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            batch_size=batch_size,
-            n_epochs=n_epochs,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            clip_range=clip_range,
-            clip_range_vf=clip_range_vf,
-            normalize_advantage=normalize_advantage,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            target_kl=target_kl,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-        )
+        with warnings.catch_warnings():
+            # SB3 checks batch_size against n_steps of each env, which is not what these two options cut up.
+            if n_sampled_envs is not None or getattr(self, "n_rollouts", None) is not None:
+                warnings.filterwarnings("ignore", "You have specified a mini-batch size")
+            super().__init__(
+                policy,
+                env,
+                learning_rate=learning_rate,
+                n_steps=n_steps,
+                batch_size=batch_size,
+                n_epochs=n_epochs,
+                gamma=gamma,
+                gae_lambda=gae_lambda,
+                clip_range=clip_range,
+                clip_range_vf=clip_range_vf,
+                normalize_advantage=normalize_advantage,
+                ent_coef=ent_coef,
+                vf_coef=vf_coef,
+                max_grad_norm=max_grad_norm,
+                use_sde=use_sde,
+                sde_sample_freq=sde_sample_freq,
+                rollout_buffer_class=rollout_buffer_class,
+                rollout_buffer_kwargs=rollout_buffer_kwargs,
+                target_kl=target_kl,
+                stats_window_size=stats_window_size,
+                tensorboard_log=tensorboard_log,
+                policy_kwargs=dict(policy_kwargs or {}),
+                verbose=verbose,
+                seed=seed,
+                device=device,
+                _init_setup_model=_init_setup_model,
+            )
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if self.n_sampled_envs is not None and not (is_count(self.n_sampled_envs) and self.n_sampled_envs <= self.n_envs):
+            raise ValueError(f"n_sampled_envs must be from 1 to the {self.n_envs} envs, not {self.n_sampled_envs!r}.")
+
+    def _minibatch_size(self) -> int | None:
+        return self.batch_size if self.n_sampled_envs is None else None
 
     def train(self) -> None:
         """Update the policy from the rollout buffer."""
         progress = self._current_progress_remaining
         clip_range = FloatSchedule(self.clip_range)(progress)
         clip_range_vf = None if self.clip_range_vf is None else FloatSchedule(self.clip_range_vf)(progress)
-        loss = Loss(float(self.ent_coef), float(self.vf_coef), bool(self.normalize_advantage), clip_range, clip_range_vf)
-        self._train_with(PPORule(loss, self.max_grad_norm, self.n_epochs, self.batch_size, self.target_kl, self.verbose))
+        coefficients = float(self.ent_coef), float(self.vf_coef)
+        loss = Loss(*coefficients, bool(self.normalize_advantage), clip_range, clip_range_vf, bool(self.huber_value_loss))
+        self._train_with(
+            PPORule(
+                loss, self.max_grad_norm, self.n_epochs, self.batch_size, self.target_kl, self.verbose, self.n_sampled_envs
+            )
+        )
         self.logger.record("train/clip_range", clip_range)
         if clip_range_vf is not None:
             self.logger.record("train/clip_range_vf", clip_range_vf)
@@ -100,6 +135,8 @@ class PPO(sb3.PPO, OnPolicyBase):
 
 class DualPPO(DualArguments, PPO, DualBase):
     """PPO with one actor, critic and optimiser for each of two or more agents. See ``__init__`` for its arguments."""
+
+    _option_names: ClassVar[tuple[str, ...]] = tuple(dict.fromkeys((*PPO._option_names, *DualBase._option_names)))
 
     def learn(
         self,

@@ -46,6 +46,8 @@ class PPORule:
     batch_size: int
     target_kl: float | None
     verbose: int
+    n_sampled_envs: int | None = None
+    """If given, an epoch is one step on the whole rollouts of so many envs."""
 
     def update(self, learner: Learner) -> Update:
         history: list[LossTerms] = []
@@ -68,7 +70,8 @@ class PPORule:
         return Update(epoch + 1, metrics)
 
     def _run_epoch(self, learner: Learner, history: list[LossTerms]) -> bool:
-        for minibatch in learner.backend.minibatches(self.batch_size):
+        n_envs = self.n_sampled_envs
+        for minibatch in learner.backend.minibatches(self.batch_size) if n_envs is None else [learner.sample_envs(n_envs)]:
             terms = learner.backend.gradient(minibatch, self.loss)
             history.append(terms)
             if self.target_kl is not None and terms.approx_kl > 1.5 * self.target_kl:

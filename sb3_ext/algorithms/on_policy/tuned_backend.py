@@ -10,7 +10,16 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ext.algorithms.on_policy.backend import Decision, Loss, LossTerms, Observations, flat_column, passes, shuffled_batches
+from sb3_ext.algorithms.on_policy.backend import (
+    Decision,
+    Loss,
+    LossTerms,
+    Observations,
+    Session,
+    flat_column,
+    passes,
+    shuffled_batches,
+)
 from sb3_ext.algorithms.tuned.features import flat_features
 from sb3_ext.algorithms.tuned.parameters import FlatParameters, layout_of
 from sb3_ext.common.central_critic import CENTRAL
@@ -44,7 +53,7 @@ def _float32(array: np.ndarray, *shape: int) -> np.ndarray:
 class TunedBackend:
     """See ``Backend``. ``tuned_support.why_not_tuned`` says which policies it can run."""
 
-    def __init__(self, policy: ActorCriticPolicy) -> None:
+    def __init__(self, policy: ActorCriticPolicy, session: Session) -> None:
         self._policy = policy
         self._parameters = FlatParameters(policy.optimizer)
         networks = actor_and_critic(policy)
@@ -79,7 +88,7 @@ class TunedBackend:
         self._noise = draw((n_steps, n_envs, self._n_actions))
         self._envs = np.arange(n_envs)
 
-    def act(self, obs: Observations, step: int, with_scores: bool) -> Decision:
+    def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
         if with_scores:  # The callback that reads them may also have changed the weights.
             self._parameters.reclaim_weights()
         rows, own = self._envs, split_extra(obs, CENTRAL)[0] if isinstance(obs, dict) else obs
@@ -91,7 +100,7 @@ class TunedBackend:
         log_probs, _ = self._distribution.score(outputs, samples.astype(np.float32), rows)
         return Decision(actions, th.from_numpy(self.predict_values(obs)[:, None]), th.from_numpy(log_probs))
 
-    def predict_values(self, obs: Observations) -> np.ndarray:
+    def predict_values(self, obs: Observations, column: int | None = None) -> np.ndarray:
         n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
         return self.critic.forward(self._features(obs, n_rows)[1], np.arange(n_rows)).reshape(-1)
 
@@ -149,6 +158,9 @@ class TunedBackend:
     def minibatches(self, batch_size: int | None) -> Iterator[np.ndarray]:
         return shuffled_batches(self._rows, batch_size)
 
+    def minibatch_of(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
     def gradient(self, minibatch: np.ndarray, loss: Loss) -> LossTerms:
         rows, rollout, gradient = minibatch, self._rollout, self._parameters.gradient
         outputs = self.actor.forward(rollout.features, rows)
@@ -164,16 +176,16 @@ class TunedBackend:
                 log_probs, rollout.log_probs, rollout.advantages, rows, loss.normalize_advantage, loss.clip_range, d_log_probs
             )
         self.actor.backward(self._distribution.backward(outputs, rollout.actions, rows, d_log_probs, -loss.ent_coef), gradient)
-        value_loss = self._value_gradient(rows, loss.vf_coef, loss.clip_range_vf)
+        value_loss = self._value_gradient(rows, loss.vf_coef, loss.clip_range_vf, loss.huber)
         total = policy_loss - loss.ent_coef * entropy + loss.vf_coef * value_loss
         return LossTerms(total, policy_loss, value_loss, -entropy, approx_kl, clip_fraction)
 
-    def _value_gradient(self, rows: np.ndarray, coefficient: float, clip_range: float | None) -> float:
+    def _value_gradient(self, rows: np.ndarray, coefficient: float, clip_range: float | None, huber: bool = False) -> float:
         rollout = self._rollout
         values = self.critic.forward(rollout.critic_features, rows)
         d_values = np.empty(values.shape, np.float32)
         clip_range = math.inf if clip_range is None else clip_range
-        value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range, coefficient, d_values)
+        value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range, huber, coefficient, d_values)
         self.critic.backward(d_values, self._parameters.gradient)
         return value_loss
 

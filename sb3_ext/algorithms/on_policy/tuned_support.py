@@ -38,7 +38,7 @@ def why_not_tuned(policy: Any, buffer: RolloutBuffer) -> str | None:
     return (
         support.why_not_observations(policy.observation_space)
         or support.why_not_mlp(actor, n_inputs, n_outputs)
-        or support.why_not_mlp(critic, n_inputs + vars(policy).get("n_central", 0), 1)
+        or support.why_not_mlp(critic, n_inputs + getattr(policy, "n_central", 0), 1)
         or support.why_not_unaltered(policy.action_dist, _DISTRIBUTIONS)
         or support.why_not_unaltered(buffer, (RolloutBuffer, DictRolloutBuffer))
         or (support.why_not_parameters if kfacs_of(policy.optimizer) else support.why_not_optimizer)(

@@ -1,6 +1,7 @@
 """ScratchAssist: a robot must reach and rub a spot on a seated person's arm."""
 
 import math
+import operator
 from typing import Any, Literal, get_args
 
 import gymnasium as gym
@@ -40,34 +41,49 @@ class _Itch:
     def __init__(self, model: Any, data: Any, robot: int, limb: str, random: np.random.Generator) -> None:
         length, radius, middle, half_width = LIMBS[limb]
         angle = middle + random.uniform(-half_width, half_width)
-        self._normal_on_limb = np.array([math.cos(angle), math.sin(angle), 0.0])
-        self._spot_on_limb = radius * self._normal_on_limb - [0, 0, length * random.uniform(0.3, 0.9)]
+        self._normal_on_limb = x, y, _ = math.cos(angle), math.sin(angle), 0.0
+        self.spot_on_limb = radius * x, radius * y, -length * random.uniform(0.3, 0.9)
         self.tool_geom, self.limb_geom = model.geom(f"tool{robot}").id, model.geom(limb).id
-        self.tool, self._origin, self._axes = (
-            data.geom_xpos[self.tool_geom],
-            data.body(limb).xpos,
-            data.body(limb).xmat.reshape(3, 3),
-        )
-        self._last_touch: np.ndarray | None = None
-        self.rubbed = self.force_on_spot = self.force_elsewhere = 0.0
+        self._data, self._limb = data, model.body(limb).id
+        self._last_touch: list[float] | None = None
+        self.rubbed = 0.0
+        self.start_step()
+
+    def on_limb(self, point: np.ndarray) -> list[float]:
+        """A point of the world in the limb's frame. In plain floats, since it runs in every substep of a contact."""
+        origin, axes = self._data.xpos[self._limb].tolist(), self._data.xmat[self._limb].tolist()
+        x, y, z = map(operator.sub, point.tolist(), origin)
+        return [x * axes[axis] + y * axes[3 + axis] + z * axes[6 + axis] for axis in range(3)]
 
     def locate(self) -> None:
-        """Follow the limb."""
-        self.spot, self.normal = self._origin + self._axes @ self._spot_on_limb, self._axes @ self._normal_on_limb
+        """Follow the limb and the tool."""
+        axes, self.tool = self._data.xmat[self._limb].reshape(3, 3), self._data.geom_xpos[self.tool_geom].copy()
+        self.spot, self.normal = self._data.xpos[self._limb] + axes @ self.spot_on_limb, axes @ self._normal_on_limb
         self.gap = self.spot - self.tool
-        self.gap_on_limb = self.gap @ self._axes
+        self.gap_on_limb = self.gap @ axes
+
+    def start_step(self) -> None:
+        """Forget the last step's forces, which are means over its substeps."""
+        self.force = self._unwelcome_force = self._stroke = self._hardest_press = 0.0
+
+    def feel(self, on_spot: float, elsewhere: float) -> None:
+        """Take in the forces of one substep."""
+        self.force += (on_spot + elsewhere) / _SUBSTEPS
+        self._unwelcome_force += (elsewhere + max(on_spot - GENTLE_FORCE, 0.0)) / _SUBSTEPS
+        self._hardest_press = max(self._hardest_press, on_spot)
+        touch = self.on_limb(self._data.geom_xpos[self.tool_geom]) if on_spot > 0 else None
+        if touch is not None and self._last_touch is not None:
+            x, y, along = map(operator.sub, touch, self._last_touch)
+            self._stroke += math.hypot(
+                along, y * self._normal_on_limb[0] - x * self._normal_on_limb[1]
+            )  # Pressing in is none.
+        self._last_touch = touch
 
     def earn(self) -> float:
-        """The reward for the step that has just been felt, without the cost of the action."""
-        is_rubbing = 0 < self.force_on_spot <= GENTLE_FORCE
-        stroke = 0.0
-        if is_rubbing and self._last_touch is not None:
-            moved = self.gap_on_limb - self._last_touch
-            stroke = min(math.sqrt(max(moved @ moved - (moved @ self._normal_on_limb) ** 2, 0.0)), _LONGEST_STROKE)
-        self._last_touch = self.gap_on_limb if is_rubbing else None
+        """The reward for the step, without the cost of the action."""
+        stroke = min(self._stroke, _LONGEST_STROKE) if self._hardest_press <= GENTLE_FORCE else 0.0
         self.rubbed += stroke
-        unwelcome_force = self.force_elsewhere + max(self.force_on_spot - GENTLE_FORCE, 0.0)
-        return _RUBBING_PAY * stroke - math.sqrt(self.gap @ self.gap) - _FORCE_COST * unwelcome_force
+        return _RUBBING_PAY * stroke - math.sqrt(self.gap @ self.gap) - _FORCE_COST * self._unwelcome_force
 
 
 class ScratchAssistEnv(gym.Env):
@@ -89,7 +105,7 @@ class ScratchAssistEnv(gym.Env):
         self.model = mujoco.MjModel.from_xml_string(scene_xml(self._n_robots))
         self.data = mujoco.MjData(self.model)
         self._groups, self._bodies, self._wrench = self.model.geom_group.tolist(), self.model.geom_bodyid.tolist(), np.zeros(6)
-        self._landmarks = self.data.body("forearm").xpos, self.data.site("wrist").xpos
+        self._elbow, self._wrist = self.model.body("forearm").id, self.model.site("wrist").id
         self._last_body_of_first_robot = self._bodies[self.model.geom("tool0").id]
         sizes = {"robot1": _N_ROBOT_OBSERVATIONS, "robot2": _N_ROBOT_OBSERVATIONS}
         if form != "two_robots":
@@ -123,16 +139,17 @@ class ScratchAssistEnv(gym.Env):
         limbs = ["forearm", "upper_arm"] if self._n_robots == 2 else [list(LIMBS)[random.integers(len(LIMBS))]]
         self._itches = [_Itch(model, data, robot, limb, random) for robot, limb in enumerate(limbs)]
         self._n_steps, self._impulse, self._peak_force = 0, 0.0, 0.0
-        return self._observe(self._feel()), {}
+        for itch in self._itches:
+            itch.locate()
+        return self._observe(0.0), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        if np.shape(action) != self.action_space.shape:
-            raise ValueError(f"An action must have the shape {self.action_space.shape}, not {np.shape(action)}.")
+        if np.shape(action) != self.action_space.shape or math.isnan(np.sum(action)):
+            raise ValueError(f"An action must be numbers in the shape {self.action_space.shape}, not {action!r}.")
         action = np.minimum(np.maximum(action, -1.0), 1.0)
         self.data.ctrl[self._driven] = self.data.qpos[self._driven] + _JOINT_STEP * action
-        mujoco.mj_step(self.model, self.data, _SUBSTEPS)
-        force = self._feel()
-        self._n_steps, self._impulse, self._peak_force = self._n_steps + 1, self._impulse + force, max(self._peak_force, force)
+        force = self._simulate()
+        self._n_steps, self._impulse = self._n_steps + 1, self._impulse + force
         efforts = np.square(action).reshape(self._n_robots, -1).sum(axis=1).tolist()
         rewards = [itch.earn() - _ACTION_COST * effort for itch, effort in zip(self._itches, efforts, strict=True)]
         info: dict[str, Any] = {
@@ -144,33 +161,51 @@ class ScratchAssistEnv(gym.Env):
             info["reward_robot1"], info["reward_robot2"] = rewards
         return self._observe(force), sum(rewards) / len(rewards), False, False, info
 
-    def _feel(self) -> float:
-        """Sort the robots' contacts with the person into those on a spot and the rest, and return their normal force."""
+    def _simulate(self) -> float:
+        """Step, and return the mean force on the person. Every substep is felt, or policies learn to hit between them."""
+        for itch in self._itches:
+            itch.start_step()
+        for _ in range(_SUBSTEPS):
+            mujoco.mj_step(self.model, self.data)
+            forces = self._contact_forces()
+            for itch, own in zip(self._itches, forces, strict=True):
+                itch.feel(*own)
+            self._peak_force = max(self._peak_force, sum(map(sum, forces)))
         for itch in self._itches:
             itch.locate()
-            itch.force_on_spot = itch.force_elsewhere = 0.0
-        contacts: Any = self.data.contact if self.data.ncon else None
-        for index, geoms in enumerate(() if contacts is None else contacts.geom.tolist()):
+        return sum(itch.force for itch in self._itches)
+
+    def _contact_forces(self) -> list[list[float]]:
+        """Each robot's normal force on the person: on its spot, and elsewhere."""
+        forces = [[0.0, 0.0] for _ in self._itches]
+        if not self.data.ncon:
+            return forces
+        contacts = self.data.contact
+        for index, geoms in enumerate(contacts.geom.tolist()):
             person, robot = sorted(geoms, key=self._groups.__getitem__)
             if (self._groups[person], self._groups[robot]) != (_PERSON, _ROBOT):
                 continue
-            itch = self._itches[self._bodies[robot] > self._last_body_of_first_robot]
+            itch = self._itches[whose := self._bodies[robot] > self._last_body_of_first_robot]
+            is_on_limb = (robot, person) == (itch.tool_geom, itch.limb_geom)
+            is_on_spot = is_on_limb and math.dist(itch.on_limb(contacts.pos[index]), itch.spot_on_limb) <= SPOT_RADIUS
             mujoco.mj_contactForce(self.model, self.data, index, self._wrench)
-            if (robot, person) == (itch.tool_geom, itch.limb_geom) and math.dist(
-                contacts.pos[index], itch.spot
-            ) <= SPOT_RADIUS:
-                itch.force_on_spot += self._wrench.item(0)
-            else:
-                itch.force_elsewhere += self._wrench.item(0)
-        return sum(itch.force_on_spot + itch.force_elsewhere for itch in self._itches)
+            forces[whose][not is_on_spot] += self._wrench.item(0)
+        return forces
 
     def _observe(self, force: float) -> np.ndarray:
         angles, speeds, parts = self.data.qpos, self.data.qvel, list[Any]()
         for robot, itch in enumerate(self._itches, start=1):
             joints = slice(robot * N_JOINTS, (robot + 1) * N_JOINTS)
             about_spot = itch.spot, itch.normal, itch.gap, itch.gap_on_limb
-            parts += angles[joints], speeds[joints], *about_spot, itch.tool, *self._landmarks
-            parts.append((itch.force_on_spot + itch.force_elsewhere,))
+            parts += (
+                angles[joints],
+                speeds[joints],
+                *about_spot,
+                itch.tool,
+                self.data.xpos[self._elbow],
+                self.data.site_xpos[self._wrist],
+            )
+            parts.append((itch.force,))
         if self.form == "cooperative":
             parts += angles[:N_JOINTS], speeds[:N_JOINTS], *about_spot, (force, self.strength)
         return np.concatenate(parts)

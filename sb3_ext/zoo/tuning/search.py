@@ -77,11 +77,11 @@ class Search:
         try:
             while pool.keys or sum(map(is_spent, study.trials())) < n_trials:
                 self._stop_if_asked()
+                study.keep_alive(pool.keys)  # First, or after a pause this process would take its own trials for dead.
                 while pool.has_room and (trial := study.start_trial(n_trials)) is not None:
                     job = self._job(config_of(trial), trial.user_attrs["seeds"], derived_seed("trial episodes", plan.seed))
                     folder = log_folder and log_folder / f"trial_{trial.number}"
                     pool.submit(trial, replace(job, n_evaluations=plan.n_evaluations, log_folder=folder))
-                study.keep_alive(pool.keys)
                 for message in pool.messages(_POLL_SECONDS):
                     if message.kind == "question":
                         pool.answer(message.key, study.should_go_on(message.key, *message.content))

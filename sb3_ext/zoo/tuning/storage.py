@@ -1,5 +1,7 @@
 """Where a study and its results are kept."""
 
+import json
+import os
 import re
 import sqlite3
 import warnings
@@ -61,6 +63,22 @@ class StudyPlace:
         path = Path(f"{self.storage}.turn") if isinstance(self.storage, Path) else self.folder / ".turn"
         return filelock.FileLock(path)
 
+    def check_storage(self) -> None:
+        """Refuse a file of some other kind, before anything is written to it or beside it."""
+        if not isinstance(self.storage, Path) or not self.storage.exists():
+            return
+        kind, magic = ("an Optuna journal", b'{"op_code"') if self.storage.suffix == ".log" else ("a database", b"SQLite")
+        with self.storage.open("rb") as file:
+            if not magic.startswith(file.read(len(magic))):
+                raise InputError(f"{self.storage} is not {kind}. Pass another --storage.")
+
+    def mend(self) -> None:
+        """Drop what a kill left of a journal's last record. Hold the lock."""
+        if isinstance(self.storage, Path) and self.storage.suffix == ".log" and self.storage.exists():
+            content = self.storage.read_bytes()
+            if not content.endswith(b"\n"):
+                os.truncate(self.storage, content.rfind(b"\n") + 1)
+
     def open(self) -> optuna.storages.BaseStorage:
         """Connect, and create the storage if it is new."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -81,6 +99,6 @@ class StudyPlace:
         """Turn a storage's own errors into one line."""
         try:
             yield
-        except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+        except (SQLAlchemyError, optuna.exceptions.StorageInternalError, json.JSONDecodeError) as error:
             cause = getattr(error, "orig", None) or getattr(error.__cause__, "orig", None) or error
             raise InputError(f"Cannot use {self}: {without_password(str(cause).splitlines()[0])}. Check --storage.") from None

@@ -6,6 +6,7 @@ All of it follows from the trials in the storage, so a process may be killed bet
 import os
 import socket
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ext.base.errors import InputError, nearest_hint
 from sb3_ext.common.versions import differences
+from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.tuning.plan import Plan
 from sb3_ext.zoo.tuning.sampling import decoded, make_pruner, make_sampler, suggest
 from sb3_ext.zoo.tuning.storage import HEARTBEAT_SECONDS, StudyPlace
@@ -90,6 +92,7 @@ class Study:
     def __init__(self, place: StudyPlace, plan: Plan, strategy: Strategy) -> None:
         self.place, self._strategy, self._lock, self._beaten_at = place, strategy, place.lock(), 0.0
         with self._lock:
+            place.mend()
             self._storage = place.open()
             self.optuna = self._create_or_load()
             if (text := self.optuna.user_attrs.get(_PLAN)) is None and self.trials():
@@ -154,8 +157,9 @@ class Study:
 
     def keep_alive(self, trials: list[optuna.Trial]) -> None:
         """Record a heartbeat for these trials if one is due. Call it every second or so."""
-        if time.monotonic() - self._beaten_at >= HEARTBEAT_SECONDS:
-            self._beaten_at = time.monotonic()
+        # By the wall clock, which also runs while the machine sleeps.
+        if time.time() - self._beaten_at >= HEARTBEAT_SECONDS:
+            self._beaten_at = time.time()
             for trial in trials:
                 self._beat(trial)
 
@@ -180,10 +184,11 @@ class Study:
             return self.optuna.tell(trial, score, state, skip_if_finished=True)
 
 
-def trial_config(place: StudyPlace, number: int) -> dict[str, Any]:
+def trial_config(place: StudyPlace, number: int, settings: RunSettings) -> dict[str, Any]:
     """The complete config of a trial of an earlier study."""
     if isinstance(place.storage, Path) and not place.storage.exists():
         raise InputError(f"There is no {place.storage}. Pass the -f, --study-name and --storage that tune was given.")
+    place.check_storage()
     with place.naming_failures():
         storage = place.open()
         if place.name not in (names := optuna.get_all_study_names(storage)):
@@ -194,4 +199,7 @@ def trial_config(place: StudyPlace, number: int) -> dict[str, Any]:
         raise InputError(f"sb3-ext tune has run no trial of {place}. For RL Zoo's studies, use `sb3-ext zoo train`.")
     if number not in trials:
         raise InputError(f"There is no trial {number} of {place}. Its trials go from {min(trials)} to {max(trials)}.")
+    plan = Plan.from_text(study.user_attrs[_PLAN], str(place))
+    if (plan.algo, plan.env) != (settings.algo, settings.env):
+        warnings.warn(f"That trial was of {plan.algo} on {plan.env}, not {settings.algo} on {settings.env}.", stacklevel=1)
     return config_of(trials[number])

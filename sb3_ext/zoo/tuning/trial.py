@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from sb3_ext.zoo.building import build_evaluation_env, prepare
 from sb3_ext.zoo.config import Config, config_from
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 from sb3_ext.zoo.training import check_weights, close_env, train, train_unsaved
+
+_MOST_OVERSHOOT = 1.25
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ def run_job(job: Job, should_go_on: Callable[[tuple[int, float]], bool]) -> Outc
         try:
             for seed in job.seeds:
                 milestones = _AtMilestones(job.n_evaluations, lambda milestone, model: report(milestone, score(model)))
-                final = score(_train(job, seed, config, milestones))
+                final = score(model := _train(job, seed, config, milestones))
+                _warn_of_overshoot(model.num_timesteps, config.values["n_timesteps"])
                 if len(finals) < len(job.seeds) - 1:
                     report(job.n_evaluations, final)
                 finals.append(final)
@@ -98,6 +102,15 @@ def run_job(job: Job, should_go_on: Callable[[tuple[int, float]], bool]) -> Outc
         except NonFiniteError as error:
             return Outcome(divergence=str(error))
     return Outcome(fmean(finals))
+
+
+def _warn_of_overshoot(steps: int, budget: int) -> None:
+    if steps > _MOST_OVERSHOOT * budget:
+        warnings.warn(
+            f"Some trainings took far more than the {budget:,} steps of a trial, since they end only with a whole rollout. "
+            "That favours them over the others. Raise -n.",
+            stacklevel=1,
+        )
 
 
 def _train(job: Job, seed: int, config: Config, callback: BaseCallback) -> BaseAlgorithm:

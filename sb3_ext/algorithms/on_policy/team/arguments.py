@@ -1,7 +1,6 @@
 """The arguments that every Dual class adds to its parent's, and what they come to."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 from gymnasium import spaces
@@ -11,6 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.base.agents import EVERYTHING, Agents, Selection
+from sb3_ext.base.errors import is_count
 from sb3_ext.base.parts import Part, select
 
 AgentKwargs = Mapping[str, Mapping[str, Any]]
@@ -50,14 +50,11 @@ class DualArguments:
         self.agents, self.agent_kwargs = agents, agent_kwargs
         self.central_critic, self.sequential_updates, self.shared_weights = central_critic, sequential_updates, shared_weights
         self.time_feature, self.n_rollouts = time_feature, n_rollouts
+        if sequential_updates not in (True, False):
+            raise ValueError(f"sequential_updates must be True or False, not {sequential_updates!r}.")
         super().__init__(policy, env, *args, **kwargs)  # type: ignore[call-arg]
         if partners or frozen:
             self._set_roster(partners, frozen)  # type: ignore[attr-defined]
-
-
-def is_count(value: Any) -> bool:
-    """Whether ``value`` is a whole number from 1 up."""
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
 def central_part(selection: Any, space: spaces.Space, n_frames: int) -> Part | None:

@@ -28,6 +28,8 @@ def cross_play(
     :param teams: Dual models or their paths. They stay as they are.
     :param env: As for ``evaluate``.
     """
+    if not all(isinstance(each, (list, tuple)) for each in (sources, teams)):
+        raise TypeError("sources and teams must each be a list, also if there is only one.")
     files = [_team_file(team, agent) for team in teams]
     table: list[list[Evaluation]] = []
     for source in sources:

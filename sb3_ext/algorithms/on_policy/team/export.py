@@ -13,6 +13,7 @@ from sb3_ext.algorithms.on_policy.natural.informed_critic import InformedCriticP
 from sb3_ext.common import extractors, portable
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.common.central_critic import CentralCriticPolicy
+from sb3_ext.common.memory.policies import RECURRENT_POLICIES
 from sb3_ext.common.rng import borrowed_rng
 from sb3_ext.common.scaling import Scaling
 from sb3_ext.common.split_policy import STOCK_POLICIES, stock_class_for
@@ -21,23 +22,30 @@ _WITH_OWN_CRITIC = (CentralCriticPolicy, InformedCriticPolicy)
 _CRITIC = ("mlp_extractor.value_net.", "value_net.")
 
 
+def _is_normalising(policy: Any) -> bool:
+    # By name, since a file holds the class by value.
+    return type(getattr(policy, "features_extractor", None)).__name__ == portable.NormalisingExtractor.__name__
+
+
 def _actor_design(policy: ActorCriticPolicy) -> list[Any]:
-    layers = policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net
+    layers = policy.pi_features_extractor, getattr(policy, "memory", None), policy.mlp_extractor.policy_net, policy.action_net
     settings = policy.features_extractor_class, policy.features_extractor_kwargs, policy.normalize_images, policy.dist_kwargs
     return [*map(repr, layers), *settings, policy.share_features_extractor or not [*layers[0].parameters()]]
 
 
 def have_like_actors(first: Any, second: Any) -> bool:
     """Whether two policies for the same spaces would act alike, given the same weights."""
-    are_known = all(type(policy) in (*STOCK_POLICIES, *_WITH_OWN_CRITIC) for policy in (first, second))
+    are_known = all(
+        type(policy) in (*STOCK_POLICIES, *_WITH_OWN_CRITIC, *RECURRENT_POLICIES.values()) for policy in (first, second)
+    )
     return are_known and _actor_design(first) == _actor_design(second)
 
 
 def copy_weights(source: ActorCriticPolicy, target: ActorCriticPolicy) -> None:
     """Copy the actor, and the critic if that is alike too."""
     state, own = source.state_dict(), target.state_dict()
-    if isinstance(target.features_extractor, portable.NormalisingExtractor):
-        state = {key.replace("features_extractor.", "features_extractor.inner.", 1): value for key, value in state.items()}
+    prefixes = [f"features_extractor.{'inner.' * _is_normalising(each)}" for each in (source, target)]
+    state = {key.replace(prefixes[0], prefixes[1], 1): value for key, value in state.items()}
     critics = [{key: value.shape for key, value in each.items() if key.startswith(_CRITIC)} for each in (state, own)]
     kept = {} if critics[0] == critics[1] else {key: own[key] for key in critics[1]}
     target.load_state_dict({key: value for key, value in state.items() if not (kept and key.startswith(_CRITIC))} | kept)
@@ -56,6 +64,21 @@ def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO:
         kwargs.update(features_extractor_class=portable.NormalisingExtractor, features_extractor_kwargs=inner | vars(scaling))
         if not policy.net_arch:
             kwargs["net_arch"] = []  # SB3's default depends on the extractor's class.
+    return _stock_model(model, policy, policy_class, {**kwargs, "use_sde": use_sde}, f"agent {name!r}")
+
+
+def without_extractor(model: Any) -> tuple[sb3.PPO, Scaling] | None:
+    """If ``model`` is an exported agent with statistics: the same without its normalising extractor, and what that did."""
+    if not _is_normalising(model.policy):
+        return None
+    own = dict(model.policy.features_extractor_kwargs)
+    inner = {"features_extractor_class": own.pop("inner_class"), "features_extractor_kwargs": own.pop("inner_kwargs")}
+    kwargs = {**model.policy_kwargs, **inner, "use_sde": model.use_sde}
+    return _stock_model(model, model.policy, type(model.policy), kwargs, "the source"), Scaling(**own)
+
+
+def _stock_model(model: Any, policy: ActorCriticPolicy, policy_class: Any, kwargs: dict[str, Any], whose: str) -> sb3.PPO:
+    use_sde = kwargs.pop("use_sde")
     settings = {"gamma": model.gamma, "gae_lambda": model.gae_lambda, "use_sde": use_sde, "device": "cpu"}
     stock = sb3.PPO(policy_class, None, policy_kwargs=kwargs, _init_setup_model=False, **settings)  # type: ignore[arg-type]
     stock.observation_space, stock.action_space, stock.n_envs = policy.observation_space, policy.action_space, 1
@@ -64,7 +87,7 @@ def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO:
             stock._setup_model()
         except TypeError as error:
             raise ValueError(
-                f"The {policy_class.__name__} of agent {name!r} must take a features_extractor_class to be exported: {error}"
+                f"The {policy_class.__name__} of {whose} must take a features_extractor_class to be exported: {error}"
             ) from error
     copy_weights(policy, stock.policy)
     return stock

@@ -2,25 +2,29 @@
 
 import io
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext.algorithms.on_policy.base import OnPolicyBase
+from sb3_ext.algorithms.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.algorithms.on_policy.team import export
 from sb3_ext.base.errors import nearest_hint
 from sb3_ext.common.loading import NO_BUFFER, load
-from sb3_ext.common.model_file import model_preprocessing, save_model
+from sb3_ext.common.memory.policies import RecurrentPolicy
+from sb3_ext.common.model_file import ModelFile, model_preprocessing, save_model
 from sb3_ext.common.partners import Partner
 from sb3_ext.common.rng import borrowed_rng
 from sb3_ext.common.scaling import Scaling, newest_raw
 from sb3_ext.common.split_policy import SplitPolicy
+from sb3_ext.common.team import Team
 from sb3_ext.common.views import Moment, View, layout_of
 
 
@@ -46,7 +50,7 @@ class Roster(OnPolicyBase):
         for name in (name for name in self._known(names) if name in self.policy.partners):
             raise ValueError(
                 f"Agent {name!r} was replaced by a function or by another kind of network, which cannot learn here. "
-                "Replace it with an actor-critic of this agent's own architecture."
+                "Only an agent outside any group can, after it is replaced by an actor of its own architecture."
             )
         self._check_roster(self.policy.frozen - set(names))
         self.policy.frozen -= set(names)
@@ -65,8 +69,10 @@ class Roster(OnPolicyBase):
         self._known([name])
         if name in self.policy.partners:
             raise ValueError(f"Agent {name!r} was replaced by a function or by another kind of model. Use that one itself.")
-        if self.policy.views[name].horizon is not None:
-            raise ValueError(f"Agent {name!r} has a time feature, which stock PPO cannot give it. Train it without one.")
+        has_memory = isinstance(self.policy.agents[name], RecurrentPolicy)
+        if has_memory or self.policy.views[name].horizon is not None:
+            what = "memory" if has_memory else "a time feature"
+            raise ValueError(f"Agent {name!r} has {what}, which stock PPO cannot give it. Train it without.")
         export.write_stock_model(export.as_stock_model(self, name, self._scaling_of(name)), Path(path))
 
     def _known(self, names: Sequence[str]) -> Sequence[str]:
@@ -77,7 +83,7 @@ class Roster(OnPolicyBase):
     def _check_roster(self, frozen: set[str], replaced: str | None = None) -> None:
         if frozen == set(self.policy.agents):
             raise ValueError(
-                f"That would freeze every agent, {list(self.policy.agents)}. Leave one to learn, or unfreeze one first."
+                f"That would freeze every agent, {list(self.policy.agents)}. Unfreeze one first, or pass frozen=[]."
             )
         for group, names in self.policy.groups.items():
             if len({name in frozen for name in names if name not in (*self.policy.partners, replaced)}) > 1:
@@ -100,14 +106,17 @@ class Roster(OnPolicyBase):
         """As ``replace_agent``, but it may leave no agent to learn."""
         policy, own_view = self.policy, self.policy.views[name]
         with borrowed_rng(0, self.action_space):  # Loading a model seeds the generators.
+            if isinstance(source, (str, os.PathLike)):
+                source = load(source, device=self.device, custom_objects=NO_BUFFER)
             partner = self._partner_from(name, source, source_agent)
+        donor: Any = partner.actor
+        if isinstance(source, Roster) and (source_agent or name) not in source.policy.partners:
+            donor = source.policy.agents[source_agent or name]  # Its copy in the partner may lack the critic.
         is_alone = any(names == [name] for names in policy.groups.values())
-        if (
-            is_alone
-            and partner.view.horizon == own_view.horizon
-            and export.have_like_actors(partner.actor, policy.agents[name])
-        ):
-            export.copy_weights(partner.actor, policy.agents[name])  # type: ignore[arg-type]
+        if is_alone and partner.view.horizon == own_view.horizon and export.have_like_actors(donor, policy.agents[name]):
+            export.copy_weights(donor, policy.agents[name])
+            if not kfacs_of(optimizer := policy.agents[name].optimizer):  # K-FAC's factors fade by themselves.
+                optimizer.state.clear()
             own_view.scaling = partner.view.scaling
             policy.partners.pop(name, None)
         else:
@@ -116,17 +125,22 @@ class Roster(OnPolicyBase):
         self._partner_functions = {name: each.actor for name, each in policy.partners.items() if each.file is None}
 
     def _partner_from(self, name: str, source: Any, source_agent: str | None) -> Partner:
-        if isinstance(source, (str, os.PathLike)):
-            source = load(source, device=self.device, custom_objects=NO_BUFFER)
         if isinstance(source, Roster):
             return self._partner_from_team(name, source, source_agent or name)
         if source_agent is not None:
             raise ValueError(f"source_agent={source_agent!r} needs a Dual model, not {source!r}. Leave it out.")
         if isinstance(source, BaseAlgorithm):
-            scaling = Scaling.of(model_preprocessing(source), source.observation_space)
+            own = source, Scaling.of(model_preprocessing(source), source.observation_space)
+            source, scaling = (own[1].moments is None and export.without_extractor(source)) or own
             return self._seated(name, as_file(source), scaling, None, f"The {type(source).__name__}")
         if isinstance(source, BasePolicy) or not callable(source):
             raise TypeError(f"Agent {name!r} can be replaced by a model, a zip's path or a function, not by {source!r:.100}.")
+        try:
+            cloudpickle.dumps(source)
+        except Exception as error:  # Each object refuses in a way of its own.
+            raise TypeError(
+                f"The function for agent {name!r} must be picklable, to be saved with the model: {error}"
+            ) from error
         return self._seated(name, source, Scaling(), None, "The function")
 
     def _partner_from_team(self, name: str, team: "Roster", their_name: str) -> Partner:
@@ -181,6 +195,14 @@ class Roster(OnPolicyBase):
         if names & {"partners", "frozen"}:
             self._set_roster(vars(self).pop("partners", None), vars(self).pop("frozen", None))
 
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        """As in SB3, which takes weights alone: no agent's own statistics, and no partners."""
+        if isinstance(load_path_or_dict, (str, os.PathLike)):
+            roster = ModelFile.read(load_path_or_dict).manifest.get("state", {}).get("roster", {})
+            if names := sorted({*roster.get("scalings", ()), *roster.get("partners", ())}):
+                warnings.warn(f"The agents {names} need more of that file than its weights. Use load() instead.", stacklevel=2)
+        super().set_parameters(load_path_or_dict, exact_match, device)
+
     def predict(
         self,
         observation: np.ndarray | dict[str, np.ndarray],
@@ -188,21 +210,21 @@ class Roster(OnPolicyBase):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, Any]:
-        """As in SB3. With a time feature or a recurrent partner, pass ``state`` and ``episode_start`` as for an LSTM."""
+        """As in SB3. With memory or a time feature, pass ``state`` and ``episode_start``."""
         if not self.policy.reads_raw:
             return super().predict(observation, state, episode_start, deterministic)
         return self.policy.predict_with(self._joint_scaling().invert, observation, state, episode_start, deterministic)
 
-    def _predictor_for(self, env: VecEnv) -> Any:
-        """``predict`` for the newest observations of ``env``, whose normaliser still has them raw and unclipped."""
-        if not self.policy.reads_raw:
+    def _predictor_for(self, env: VecEnv, team: Team) -> Any:
+        """``predict`` for the newest observations of ``env``, which it still has raw, and for agents who join late."""
+        if not (self.policy.reads_raw or self.policy.has_state) or type(self).predict is not Roster.predict:
             return self.predict
         normalizer, scaling = unwrap_vec_normalize(env), self._joint_scaling()
 
         def raw_of(obs: Any) -> Any:
             return scaling.invert(obs) if (raw := newest_raw(obs, normalizer)) is None else raw
 
-        return partial(self.policy.predict_with, raw_of)
+        return lambda *arguments: self.policy.predict_with(raw_of, *arguments, agent_starts=team.starts)  # type: ignore[misc]
 
     def _own_state(self) -> dict[str, Any]:
         policy = self.policy

@@ -1,0 +1,71 @@
+"""Settings that would otherwise fail late, or in words that do not say what to do."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from gymnasium import spaces
+
+from sb3_ext.base.errors import is_count
+
+_FLOATS_OF_A_STEP = 6  # The reward, return, start, value, log-probability and advantage.
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class ImageTooSmallError(RuntimeError, ValueError):
+    """SB3 passes on torch's ``RuntimeError``."""
+
+
+@contextmanager
+def naming_small_images() -> Iterator[None]:
+    """Add the cure to torch's complaint that a convolution does not fit."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "Kernel size can't be greater" not in str(error):
+            raise
+        raise ImageTooSmallError(
+            f"{error}. The image is too small for the CNN: NatureCNN needs 36 by 36. In policy_kwargs, set "
+            "features_extractor_class to sb3_ext.SmallCNN, or for a Dict to sb3_ext.ImageAndVectorExtractor."
+        ) from error
+
+
+def sequence_length_for(asked: int | None, n_steps: int, batch_size: int | None) -> int:
+    """The steps through which a gradient flows back: by default, as many as a rollout and a minibatch allow."""
+    if asked is not None and not is_count(asked):
+        raise ValueError(f"sequence_length must be a whole number from 1 up, not {asked!r}.")
+    length = asked or min(n_steps, batch_size or n_steps)
+    if n_steps % length or (batch_size or length) % length:
+        sizes = f"n_steps={n_steps}" + (f" and batch_size={batch_size}" if batch_size else "")
+        raise ValueError(
+            f"A recurrent policy learns from whole sequences of {length} steps, and {sizes} must each be a multiple of that. "
+            f"Change them, or pass sequence_length={math.gcd(n_steps, batch_size or length)}."
+        )
+    return length
+
+
+def _bytes_of(space: Any) -> int:
+    if isinstance(space, spaces.Dict):
+        return sum(map(_bytes_of, space.values()))
+    return math.prod(space.shape) * space.dtype.itemsize
+
+
+def step_bytes(observation_space: spaces.Space, action_space: spaces.Space) -> int:
+    """What a rollout buffer takes for one step of one env."""
+    return _bytes_of(observation_space) + _bytes_of(action_space) + 4 * _FLOATS_OF_A_STEP
+
+
+def check_fits_in_memory(n_bytes: int, n_steps: int, n_envs: int) -> None:
+    """The system hands out pages only as they are filled, so it would kill the run in the middle of its first rollout."""
+    limit = psutil.virtual_memory().total
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limit = min(limit, int(Path(path).read_text()))
+    if n_bytes > limit:
+        raise ValueError(
+            f"The rollout buffer needs {n_bytes / 1e9:,.1f} GB for {n_steps:,} steps of {n_envs} envs, but the memory is "
+            f"{limit / 1e9:,.1f} GB. Lower n_steps or the number of envs, or keep images as uint8."
+        )

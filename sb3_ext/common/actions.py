@@ -1,0 +1,24 @@
+"""From a policy's samples to an env's actions."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+
+
+def env_action_map(policy: BasePolicy, n_envs: int) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from a batch of the policy's samples to what an env may take: actions within the bounds of a Box."""
+    space = policy.action_space
+    if not isinstance(space, spaces.Box):
+        return np.asarray
+    if policy.squash_output:
+        return policy.unscale_action
+    # On a few numbers, np.clip and broadcasting each take longer than the arithmetic.
+    low, high = (np.repeat(bound[None], n_envs, axis=0) for bound in (space.low, space.high))
+    return partial(_clip, low, high)
+
+
+def _clip(low: np.ndarray, high: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(actions, low), high)

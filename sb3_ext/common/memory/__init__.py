@@ -1,0 +1,1 @@
+"""Policies with memory, and running a recurrent network over whole sequences."""

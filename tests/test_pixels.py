@@ -1,0 +1,207 @@
+"""Images, mixed precision, Atari, MiniGrid, and Obstacle Tower on a stand-in."""
+
+import sys
+import tracemalloc
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+
+from sb3_ext import A2C, PPO, CheckpointCallback, ImageAndVectorExtractor, SmallCNN, load, make_vec_env, resume
+from sb3_ext.algorithms.on_policy import base
+from sb3_ext.algorithms.on_policy.backend import Loss
+from sb3_ext.cli import main
+from sb3_ext.envs import MiniGridView, VisitedRooms
+from tests.envs import NoiseEnv, box
+from tests.helpers import assert_same, collect, log_rows, weights
+from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
+
+HAS_CUDA = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
+
+
+def image(*shape):
+    return spaces.Box(0, 255, shape, np.uint8)
+
+
+def test_the_buffer_keeps_bytes_and_an_update_makes_no_copy_of_it():
+    space = spaces.Dict(visual=image(3, 64, 64), vector=box(2))
+    model = PPO("MultiInputGruPolicy", make_vec_env(lambda: NoiseEnv(space), 8), n_steps=64, batch_size=16, n_epochs=1)
+    model.learn(1)  # Imports and compiles.
+    tracemalloc.start()
+    model.learn(1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert model.rollout_buffer.observations["visual"].dtype == np.uint8
+    assert 1 <= peak / (8 * 64 * (3 * 64 * 64 + 8)) <= 1.2
+
+
+@pytest.mark.parametrize("side", [1, 4, 7, 13, 35])
+def test_the_small_cnn_takes_any_small_image(side):
+    assert SmallCNN(image(3, side, side + 1))(th.zeros(2, 3, side, side + 1)).shape == (2, 64)
+
+
+def test_each_image_of_a_dict_gets_the_cnn_that_fits_it():
+    space = spaces.Dict(large=image(3, 36, 36), small=image(3, 7, 7), vector=box(2))
+    extractor = ImageAndVectorExtractor(space, cnn_output_dim=5)
+    assert [type(each).__name__ for each in extractor.extractors.values()] == ["NatureCNN", "SmallCNN", "Flatten"]
+    assert (
+        extractor({key: th.zeros(1, *each.shape) for key, each in space.items()}).shape
+        == (1, extractor.features_dim)
+        == (1, 12)
+    )
+
+
+def test_bad_observations_are_refused_with_the_cure():
+    with pytest.raises(RuntimeError, match=r"too small for the CNN.*sb3_ext\.SmallCNN"):
+        PPO("CnnPolicy", NoiseEnv(image(7, 7, 3)))
+    for build in (lambda: make_vec_env("MiniGrid-MemoryS7-v0"), lambda: PPO("MultiInputGruPolicy", "MiniGrid-MemoryS7-v0")):
+        with pytest.raises(ValueError, match=r"'mission' is text.*MiniGridView"):
+            build()
+    with pytest.raises(ValueError, match="is text"):
+        A2C("MlpPolicy", NoiseEnv(spaces.Text(5)))
+    with pytest.raises(ValueError, match=r"needs 42,400\.0 GB for 1,000,000,000 steps of 2 envs"):
+        A2C("CnnPolicy", make_vec_env(lambda: NoiseEnv(image(84, 84, 3)), 2), n_steps=10**9)
+    with pytest.raises(ValueError, match=r"'fp16' needs a CUDA device.*Pass 'bf16'"):
+        PPO("MlpPolicy", NoiseEnv(), precision="fp16", device="cpu")
+
+
+def pixels():
+    return make_vec_env(lambda: NoiseEnv(image(36, 36, 1)), 2)
+
+
+def gradient_of(model):
+    learner = model._collector.learners[0]
+    learner.attach(model.policy, model.rollout_buffer, tuned=False)
+    learner.start_update(0)
+    terms = learner.backend.gradient(learner.backend.minibatch_of(np.arange(16)), Loss(0.01, 0.5, False, 0.2))
+    return terms, th.cat([each.grad.flatten() for each in model.policy.parameters()])
+
+
+@pytest.mark.parametrize(("policy", "use_sde"), [("CnnPolicy", False), ("CnnPolicy", True), ("CnnGruPolicy", False)])
+def test_bf16_rounds_only_the_hidden_layers_and_gives_nearly_the_same_gradient(policy, use_sde):
+    model = PPO(policy, pixels(), n_steps=8, batch_size=16, precision="bf16", use_sde=use_sde, device="cpu", seed=0)
+    dtypes = {"hidden": set(), "head": set()}
+    for kind, layer in (("hidden", model.policy.features_extractor.cnn), ("head", model.policy.action_net)):
+        layer.register_forward_hook(lambda _, __, output, kind=kind: dtypes[kind].add(output.dtype))
+    collect(model)
+    terms, mixed = gradient_of(model)
+    assert (dtypes, mixed.dtype, th.is_autocast_enabled("cpu")) == (
+        {"hidden": {th.bfloat16}, "head": {th.float32}},
+        th.float32,
+        False,
+    )
+    assert terms.approx_kl < 1e-4
+    model._collector.learners[0].session.dtype = th.float32
+    assert 0 < (mixed - (full := gradient_of(model)[1])).norm() < 0.15 * full.norm()
+
+
+@pytest.mark.parametrize(
+    ("precision", "device"),
+    [
+        ("bf16", "cpu"),
+        ("fp16", "cpu"),
+        pytest.param("bf16", "cuda", marks=HAS_CUDA),
+        pytest.param("fp16", "cuda", marks=HAS_CUDA),
+    ],
+)
+def test_a_mixed_run_resumes_exactly_and_fp16_skips_the_steps_that_overflow(precision, device, monkeypatch):
+    monkeypatch.setattr(base, "check_precision", lambda *_: None)  # A CPU can do fp16, only slowly.
+    saver = CheckpointCallback(16, ".", deterministic_torch=device == "cuda")
+    model = PPO(
+        "MlpGruPolicy",
+        make_vec_env(NoiseEnv, 2),
+        n_steps=8,
+        batch_size=8,
+        vf_coef=100,
+        precision=precision,
+        device=device,
+        seed=0,
+    )
+    start = weights(model)
+    model.learn(64, saver)
+    resumed = resume("rl_model_32_steps.zip", make_vec_env(NoiseEnv, 2), CheckpointCallback(16, "."), device=device)
+    assert_same(weights(resumed), weights(model))
+    assert np.isfinite(weights(model)).all() and (weights(model) != start).any()
+    if precision == "fp16":
+        assert model._collector.learners[0].session.loss_scaler.get_scale() < 2**16
+    assert load("rl_model_32_steps.zip", device="cpu").precision == precision
+
+
+def test_minigrid_reports_success_and_trains_from_its_config(capsys):
+    env = MiniGridView(gym.make("minigrid:MiniGrid-Empty-5x5-v0"))
+    env.reset(seed=0)
+    assert [env.step(action)[4]["is_success"] for action in (2, 2, 1, 2, 2)] == [False] * 4 + [True]
+    run = train("--env MiniGrid-MemoryS7-v0 -n 1 --eval-freq -1 --env-kwargs max_steps:5 -params n_envs:8")
+    assert 0 <= scores(run, capsys)["success_rate"] <= 1
+
+
+def test_rooms_are_read_from_the_games_memory():
+    env = VisitedRooms(gym.make("ale_py:ALE/MontezumaRevenge-v5"))
+    assert env.reset(seed=0)[1]["visited_rooms"] == [1]
+    env.unwrapped.ale.setRAM(3, 0)
+    assert env.step(0)[4]["visited_rooms"] == [0, 1]
+    assert env.reset()[1]["episode_stats"] == {"rooms": 1}
+    with pytest.raises(ValueError, match="only Montezuma's Revenge"):
+        VisitedRooms(gym.make("ALE/Pong-v5"))
+
+
+def test_montezumas_revenge_trains_on_single_frames_logs_its_rooms_and_resumes_exactly(capsys):
+    small = "n_envs:2 n_sampled_envs:1 n_steps:16 n_epochs:2 policy_kwargs:dict(memory_size=8)"
+    game = "--env ALE/MontezumaRevenge-v5 --env-kwargs frameskip:1 max_episode_steps:110"
+    run = train(f"{game} -n 96 --save-freq 32 --eval-freq -1 -params {small}")
+    final, row = load(run / "ALE-MontezumaRevenge-v5"), log_rows(run / "progress.csv")[-1]
+    assert (final.observation_space.shape, row["rollout/visited_rooms/union"], row["rollout/r/max"]) == (
+        (1, 84, 84),
+        "[1]",
+        "0.0",
+    )
+    for name in ("ALE-MontezumaRevenge-v5.zip", "rl_model_96_steps.zip"):
+        (run / name).unlink()
+    assert main(["train", "--resume", str(run), "--verbose", "0"]) == 0
+    assert "sb3-ext: warning" not in capsys.readouterr().err
+    assert_same(weights(load(run / "ALE-MontezumaRevenge-v5")), weights(final))
+
+
+class UnityWorkerInUseException(Exception):
+    pass
+
+
+class TowerStandIn:
+    """`obstacle_tower_env.ObstacleTowerEnv`. It climbs a floor every other step, and pays 1 at every step, as a puzzle may."""
+
+    def __init__(self, environment_filename=None, worker_id=0, retro=True, realtime_mode=False):
+        if worker_id % 2:
+            raise UnityWorkerInUseException(worker_id)
+        assert (environment_filename, retro) == ("tower", False)
+        self.observation_space, self.action_space = SimpleNamespace(spaces=()), SimpleNamespace(nvec=np.array([3, 3, 2, 3]))
+
+    def seed(self, seed):
+        assert 0 <= seed < 100
+
+    def _observe(self):
+        return np.full((168, 168, 3), 0.5), np.int64(1), np.float32(3000 - self.t), self.t // 2
+
+    def reset(self):
+        self.t = 0
+        return self._observe()
+
+    def step(self, action):
+        self.t += 1
+        return self._observe(), 1.0, self.t == 7, {"brain_info": object(), "total_keys": 1, "current_floor": self.t // 2}
+
+    def close(self):
+        pass
+
+
+def test_obstacle_tower_trains_from_its_config_and_eval_reports_the_floors_in_info(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "obstacle_tower_env", SimpleNamespace(ObstacleTowerEnv=TowerStandIn))
+    obs, _ = gym.make("sb3_ext/ObstacleTower-v0", environment_filename="tower").reset()
+    assert_same(obs, {"visual": np.full((84, 84, 3), 128), "vector": np.float32([0.2, 0.3])})
+    small = "n_envs:2 n_steps:8 batch_size:16 n_epochs:1 policy_kwargs:dict(memory_size=8)"
+    run = train(f"--env sb3_ext/ObstacleTower-v0 -n 16 --eval-freq -1 --env-kwargs environment_filename:tower -params {small}")
+    results = scores(run, capsys)
+    assert (results["mean_reward"], results["episode_stats"]) == (7, {"floor": 3})
+    assert log_rows(run / "progress.csv")[-1]["rollout/floor/mean"] == "3.0"

@@ -1,0 +1,28 @@
+# PPO with memory, for `--algo ppo -conf`. Not tuned.
+
+default:
+  n_timesteps: 1e6
+  n_envs: 16
+  policy: MlpGruPolicy
+  n_steps: 64
+  batch_size: 256
+  normalize: true
+
+# Single frames. An epoch is one step on the whole rollouts of a few envs. The wrapper skips the frames.
+atari:
+  n_timesteps: 1e7
+  n_envs: 16
+  env_kwargs: {frameskip: 1}
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper: {terminal_on_life_loss: false}
+  policy: CnnGruPolicy
+  policy_kwargs: {memory_size: 512}
+  n_steps: 128
+  n_epochs: 12
+  n_sampled_envs: 4
+  huber_value_loss: true
+  vf_coef: 1
+  normalize_advantage: false
+  learning_rate: lin_2.5e-4
+  clip_range: 0.1
+  ent_coef: 0.01
