@@ -134,6 +134,9 @@ def test_minigrid_reports_success_and_trains_from_its_config(capsys):
     env = MiniGridView(gym.make("minigrid:MiniGrid-Empty-5x5-v0"))
     env.reset(seed=0)
     assert [env.step(action)[4]["is_success"] for action in (2, 2, 1, 2, 2)] == [False] * 4 + [True]
+    flags = MiniGridView(env.env, one_hot=True).reset(seed=0)[0]["image"].reshape(7, 7, 20)
+    assert_same(np.stack([part.argmax(2) for part in np.split(flags, [11, 17], 2)], 2), env.reset(seed=0)[0]["image"])
+    PPO("MultiInputGruPolicy", env, n_steps=8, batch_size=8, n_epochs=1).learn(8)
     run = train("--env MiniGrid-MemoryS7-v0 -n 1 --eval-freq -1 --env-kwargs max_steps:5 -params n_envs:8")
     assert 0 <= scores(run, capsys)["success_rate"] <= 1
 

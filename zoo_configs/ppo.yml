@@ -51,26 +51,25 @@ sb3_ext/CartPoleNoVel-v1:
   batch_size: 256
   gamma: 0.98
   gae_lambda: 0.8
-  learning_rate: lin_2e-3
+  learning_rate: lin_1e-3
+  clip_range: lin_0.2
   normalize: true
   policy_kwargs: {net_arch: [64], activation_fn: nn.ReLU}
 
-# Its images hold small codes and not colours, so they are not divided by 255.
+# It guesses, with half the episodes right, until after about 250,000 steps it starts to look at the cue. On the image, with
+# SmallCNN, it was still guessing after 600,000.
 MiniGrid-MemoryS7-v0:
-  n_timesteps: 6e5
+  n_timesteps: 7e5
   n_envs: 32
-  env_wrapper: sb3_ext.envs.MiniGridView
+  env_wrapper:
+    - sb3_ext.envs.MiniGridView: {one_hot: true}
   policy: MultiInputGruPolicy
   n_steps: 32
   batch_size: 256
   n_epochs: 4
-  ent_coef: 0.03
-  learning_rate: lin_1e-3
-  policy_kwargs:
-    features_extractor_class: ImageAndVectorExtractor
-    features_extractor_kwargs: {cnn_output_dim: 64}
-    normalize_images: false
-    net_arch: [64]
+  ent_coef: 0.02
+  learning_rate: lin_1.3e-3
+  policy_kwargs: {net_arch: [64], activation_fn: nn.ReLU}
 
 # ppo_recurrent.yml's, with the rooms and the best return. Not tuned.
 ALE/MontezumaRevenge-v5:

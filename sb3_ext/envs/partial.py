@@ -1,5 +1,6 @@
 """Tasks that need memory: CartPole without velocities, and wrappers for MiniGrid and Montezuma's Revenge."""
 
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from sb3_ext.base.presence import STATS_KEY
 
 _ROOM_ADDRESS = 3
+_CELL_CODES = (11, 6, 3)  # How many objects, colours and states MiniGrid has.
 
 
 class CartPoleWithoutVelocities(CartPoleEnv):
@@ -30,17 +32,31 @@ class CartPoleWithoutVelocities(CartPoleEnv):
 
 
 class MiniGridView(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
-    """A MiniGrid env without its ``mission``, which is text. An episode ``is_success`` if it ends with a reward."""
+    """A MiniGrid env without its ``mission``, which is text. An episode ``is_success`` if it ends with a reward.
 
-    def __init__(self, env: gym.Env) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self)
+    :param one_hot: Give the view as a flat vector with a flag for each cell's object, colour and state. In the image they
+        are codes, and a key differs from a ball by 1 in 255.
+    """
+
+    def __init__(self, env: gym.Env, one_hot: bool = False) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, one_hot=one_hot)
         gym.ObservationWrapper.__init__(self, env)
         if not isinstance(env.observation_space, spaces.Dict) or "mission" not in env.observation_space.spaces:
             raise ValueError(f"MiniGridView needs a Dict observation with a 'mission', not {env.observation_space}.")
-        self.observation_space = spaces.Dict({key: space for key, space in env.observation_space.items() if key != "mission"})
+        members = {key: space for key, space in env.observation_space.items() if key != "mission"}
+        self._offsets = None
+        if one_hot:
+            n_cells = math.prod(members["image"].shape[:2])  # type: ignore[index]
+            self._offsets = np.cumsum([0, *_CELL_CODES * n_cells])
+            members["image"] = spaces.MultiBinary(int(self._offsets[-1]))
+        self.observation_space = spaces.Dict(members)
 
     def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in observation.items() if key != "mission"}
+        result = {key: value for key, value in observation.items() if key != "mission"}
+        if self._offsets is not None:
+            result["image"] = np.zeros(self._offsets[-1], np.int8)
+            result["image"][self._offsets[:-1] + observation["image"].reshape(-1)] = 1
+        return result
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = super().step(action)
