@@ -149,7 +149,7 @@ def test_the_huber_loss_reaches_both_back_ends(backend):
 
 
 IMAGE = spaces.Box(0, 255, (7, 7, 3), np.uint8)
-SPACES = {"Mlp": box(4), "Cnn": IMAGE, "Multi": spaces.Dict(image=IMAGE, vector=box(2), mode=spaces.Discrete(3))}
+SPACES = {"Mlp": box(4), "Cnn": IMAGE, "Multi": spaces.Dict(image=IMAGE, vector=box(2), mode=spaces.MultiDiscrete([2, 3]))}
 
 
 @pytest.mark.parametrize("policy", RECURRENT_POLICIES)
@@ -204,6 +204,37 @@ def test_a_late_agents_memory_starts_when_it_joins_in_evaluation_too():
     assert [state > 0 for state in states] == [False, False, False, True, True, True]
 
 
+def test_so_does_a_late_partners_in_training():
+    source, states = DualA2C("MlpLstmPolicy", make_vec_env(Shifts), **SMALL), []
+    model = DualA2C("MlpGruPolicy", make_vec_env(Shifts), agent_kwargs={"early": {"policy": "MlpPolicy"}}, **SMALL)
+    source.policy.agents["late"].memory.bias_ih_l0.data.fill_(1.0)  # So that placeholders would leave a trace.
+    model.replace_agent("late", source)
+    network = model.policy.partners["late"].actor.memory
+    network.register_forward_pre_hook(lambda _, inputs: states.append(inputs[1][0].abs().sum().item()))
+    collect(model)
+    assert [state > 0 for state in states[:6]] == [False, False, False, True, True, True]
+
+
+def test_a_loaded_model_plays_anywhere_and_is_checked_when_it_learns(tmp_path):
+    PPO("MlpGruPolicy", make_vec_env(NoiseEnv, 4), n_sampled_envs=4, **SMALL).save(tmp_path / "model")
+    for kwargs, message in (({}, "from 1 to the 1 envs"), ({"precision": "fp16"}, "needs a CUDA device")):
+        model = PPO.load(tmp_path / "model", NoiseEnv(), device="cpu", **kwargs)
+        assert model.predict(np.zeros(4))[0].shape == (2,)
+        with pytest.raises(ValueError, match=message):
+            model.learn(8)
+
+
+def test_a_subclass_finds_the_buffer_flat_after_an_update_as_in_sb3(backend):
+    class Auxiliary(A2C):
+        def train(self):
+            super().train()
+            shapes.append((self.rollout_buffer.observations.shape, self.rollout_buffer.advantages.shape))
+
+    shapes = []
+    Auxiliary("MlpPolicy", make_vec_env(NoiseEnv, 2), n_steps=8, backend=backend).learn(16)
+    assert shapes == [((16, 4), (16, 1))]
+
+
 class Recall(gym.Env):
     """Shows a bit, and two steps later pays for naming it."""
 
@@ -249,7 +280,8 @@ def test_predict_zeroes_the_memory_where_an_episode_starts_and_checks_its_state(
         (PPO, "MlpPolicy", {"sequence_length": 2}, "for a policy with memory"),
         (PPO, "MlpPolicy", {"n_sampled_envs": 2}, "from 1 to the 1 envs"),
         (PPO, "CnnGruPolicy", {}, "A CNN needs an image"),
-        (ACKTR, "MlpGruPolicy", {}, "ACKTR cannot train MlpGruPolicy"),
+        (PPO, "MlpLstmPolicy", {"precision": "half"}, "no precision 'half'"),
+        (ACKTR, "MlpGruPolicy", {"desired_kl": 0.002}, "ACKTR cannot train MlpGruPolicy"),
         (DualACKTR, "MlpPolicy", {"agent_kwargs": {"robot2": {"policy": "MlpLstmPolicy"}}}, "cannot train MlpLstmPolicy"),
     ],
 )

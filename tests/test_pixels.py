@@ -43,6 +43,16 @@ def test_the_small_cnn_takes_any_small_image(side):
     assert SmallCNN(image(3, side, side + 1))(th.zeros(2, 3, side, side + 1)).shape == (2, 64)
 
 
+def test_a_small_image_may_be_scaled_already():
+    model = PPO("CnnGruPolicy", NoiseEnv(spaces.Box(0, 1, (3, 10, 10))), policy_kwargs={"normalize_images": False})
+    assert type(model.policy.features_extractor) is SmallCNN
+
+
+def test_a_shipped_variant_is_found_by_its_name():
+    run = train("--env CartPole-v1 -conf ppo_recurrent.yml -n 1 --eval-freq -1 -params n_envs:4 n_epochs:1")
+    assert type(load(run / "CartPole-v1").policy).__name__ == "MlpGruPolicy"
+
+
 def test_each_image_of_a_dict_gets_the_cnn_that_fits_it():
     space = spaces.Dict(large=image(3, 36, 36), small=image(3, 7, 7), vector=box(2))
     extractor = ImageAndVectorExtractor(space, cnn_output_dim=5)

@@ -42,7 +42,7 @@ atari:
   clip_range: lin_0.1
   ent_coef: 0.01
 
-# These have memory. ppo_recurrent.yml has the same for any env and any Atari game.
+# These have memory. ppo_recurrent.yml has the same for other envs and any Atari game.
 sb3_ext/CartPoleNoVel-v1:
   n_timesteps: 2e5
   n_envs: 16
@@ -68,7 +68,8 @@ MiniGrid-MemoryS7-v0:
   batch_size: 256
   n_epochs: 4
   ent_coef: 0.02
-  learning_rate: lin_1.3e-3
+  learning_rate: lin_1e-3
+  normalize: {norm_reward: false}
   policy_kwargs: {net_arch: [64], activation_fn: nn.ReLU}
 
 # ppo_recurrent.yml's, with the rooms and the best return. Not tuned.

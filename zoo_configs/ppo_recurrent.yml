@@ -1,5 +1,6 @@
-# PPO with memory, for `--algo ppo -conf`. Not tuned.
+# PPO with memory, for `--algo ppo -conf ppo_recurrent.yml`. Not tuned.
 
+# For observations that are numbers.
 default:
   n_timesteps: 1e6
   n_envs: 16

@@ -104,12 +104,12 @@ def _new_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
 
 def _config(args: argparse.Namespace, settings: "RunSettings", default_path: Path | None) -> "Config":
     from sb3_ext.zoo.building import config_for, prepare
-    from sb3_ext.zoo.config import config_from, shipped_config
+    from sb3_ext.zoo.config import config_from, config_path
 
     if args.trial_id is None:
         if args.storage or args.study_name:
             raise InputError("--storage and --study-name name a study. Add --trial-id N to train one of its trials.")
-        return config_for(settings, args.conf_file or default_path or shipped_config(settings.algo), overrides_from(args))
+        return config_for(settings, config_path(args.conf_file or default_path, settings.algo), overrides_from(args))
     from sb3_ext.zoo.tuning.storage import StudyPlace
     from sb3_ext.zoo.tuning.study import trial_config
 

@@ -101,12 +101,12 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
 
     from sb3_ext.envs.restoring import describe_env
     from sb3_ext.zoo.building import build_evaluation_env, prepare
-    from sb3_ext.zoo.config import read_config, shipped_config
+    from sb3_ext.zoo.config import config_path, read_config
     from sb3_ext.zoo.search_space import fitted, space_for
     from sb3_ext.zoo.training import unsaved_model
     from sb3_ext.zoo.tuning.plan import Plan
 
-    algorithm, path, overrides = prepare(settings), args.conf_file or shipped_config(settings.algo), overrides_from(args)
+    algorithm, path, overrides = prepare(settings), config_path(args.conf_file, settings.algo), overrides_from(args)
     budgeted = read_config(path, algorithm, settings.env, overrides)
     given = overrides_from(argparse.Namespace(**{**vars(args), "n_timesteps": -1}))
     try:

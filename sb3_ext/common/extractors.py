@@ -39,7 +39,10 @@ class SmallCNN(BaseFeaturesExtractor):
 
     def __init__(self, observation_space: spaces.Box, features_dim: int = 64, normalized_image: bool = False) -> None:
         if not is_image_space(observation_space, normalized_image=normalized_image):
-            raise ValueError(f"A CNN needs an image, a 3-D Box of bytes from 0 to 255, not {observation_space}. Use an MLP.")
+            raise ValueError(
+                f"A CNN needs an image, a 3-D Box of bytes from 0 to 255, not {observation_space}. Keep a normaliser off an "
+                "image (norm_obs=False). For one that is scaled already, pass the extractor normalized_image=True."
+            )
         super().__init__(observation_space, features_dim)
         channels, *sides = observation_space.shape
         stride, padding = 2 if min(sides) > 12 else 1, 1 if min(sides) < 5 else 0

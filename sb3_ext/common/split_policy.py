@@ -114,6 +114,9 @@ class SplitPolicy(BasePolicy):
         policy_class, lr_schedule = kwargs.pop("policy_class"), kwargs.pop("lr_schedule")
         own_obs, own_action = self.views[names[0]].space, self.split.actions[names[0]].space
         _check_action_space(names[0], own_action, kwargs.get("use_sde", False))
+        shared_class = self._arguments["policy_class"]
+        if issubclass(shared_class, RecurrentPolicy) and not issubclass(policy_class, RecurrentPolicy):
+            kwargs = {key: value for key, value in kwargs.items() if key not in ("memory_size", "n_memory_layers")}
         self.agent_arguments |= dict.fromkeys(names, kwargs)
         if policy_class in STOCK_POLICIES:
             policy_class = stock_class_for(own_obs)

@@ -109,7 +109,8 @@ def as_vec_env(env: Any, n_envs: int = 1) -> VecEnv:
 
 def check_no_text(space: Any, where: str = "The observation") -> None:
     """Refuse text, which no VecEnv can hold and no policy read."""
-    for key, member in space.items() if isinstance(space, spaces.Dict) else ():
+    members = space.spaces if isinstance(space, (spaces.Dict, spaces.Tuple)) else {}
+    for key, member in members.items() if isinstance(members, Mapping) else enumerate(members):
         check_no_text(member, f"The observation's {key!r}")
     if isinstance(space, spaces.Text) or getattr(getattr(space, "dtype", None), "kind", "") in ("U", "S"):
         raise ValueError(

@@ -48,13 +48,13 @@ class MiniGridView(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         if one_hot:
             n_cells = math.prod(members["image"].shape[:2])  # type: ignore[index]
             self._offsets = np.cumsum([0, *_CELL_CODES * n_cells])
-            members["image"] = spaces.MultiBinary(int(self._offsets[-1]))
+            members["image"] = spaces.Box(0, 1, (int(self._offsets[-1]),))  # Floats, so that they can be normalised.
         self.observation_space = spaces.Dict(members)
 
     def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
         result = {key: value for key, value in observation.items() if key != "mission"}
         if self._offsets is not None:
-            result["image"] = np.zeros(self._offsets[-1], np.int8)
+            result["image"] = np.zeros(self._offsets[-1], np.float32)
             result["image"][self._offsets[:-1] + observation["image"].reshape(-1)] = 1
         return result
 

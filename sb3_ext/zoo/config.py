@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sb3_ext.base.algorithms import ALGORITHMS
 from sb3_ext.base.errors import InputError, nearest_hint
 from sb3_ext.envs.catalog import is_atari
 from sb3_ext.zoo.schema import interpret_for, key_types
@@ -41,6 +42,18 @@ def shipped_config(algo: str) -> Path:
     # A wheel carries the folder inside the package, and a checkout beside it.
     folder = package / "zoo_configs" if (package / "zoo_configs").is_dir() else package.parent / "zoo_configs"
     return folder / f"{algo}.yml"
+
+
+def config_path(given: Path | None, algo: str) -> Path:
+    """The file that ``-conf`` means. A bare name that is not in the working folder may be that of a shipped variant."""
+    if given is None:
+        return shipped_config(algo)
+    shipped = shipped_config(algo).parent / given.name
+    return (
+        shipped
+        if len(given.parts) == 1 and not given.exists() and given.stem not in ALGORITHMS and shipped.exists()
+        else given
+    )
 
 
 def read_config(path: Path, algorithm: type, env_id: str, overrides: Mapping[str, Any] | None = None) -> Config:

@@ -63,7 +63,7 @@ class A2C(sb3.A2C, OnPolicyBase):
     ) -> None:
         self.backend, self.precision = backend, precision
         self.sequence_length, self.huber_value_loss = sequence_length, huber_value_loss
-        self._is_device_auto = device == "auto"
+        self._is_device_auto, self._is_new = device == "auto", _init_setup_model
         super().__init__(
             policy,
             env,

@@ -140,6 +140,12 @@ class ACKTR(A2C):
             warnings.warn("With desired_kl the learning rate adapts itself, so its schedule only starts it.", stacklevel=1)
 
     def _check_arguments(self) -> None:
+        own = [
+            each.get("policy") for each in (getattr(self, "agent_kwargs", None) or {}).values() if isinstance(each, Mapping)
+        ]
+        for cls in (self.policy_aliases.get(each, each) for each in (self.policy_class, *own)):  # type: ignore[arg-type]
+            if isinstance(cls, type) and issubclass(cls, RecurrentPolicy):
+                raise ValueError(f"K-FAC has no rule for memory, so ACKTR cannot train {cls.__name__}. Use PPO or A2C.")
         if self.use_sde:
             raise ValueError("K-FAC has no rule for gSDE's log_std, so ACKTR cannot use it. Pass use_sde=False, or use PPO.")
         for name, kind in {
@@ -167,10 +173,6 @@ class ACKTR(A2C):
         policy: Any = super()._make_policy()
         # A policy gives its optimiser only parameters, and K-FAC needs the layers.
         for member in policy.agents.values() if isinstance(policy, SplitPolicy) else [policy]:
-            if isinstance(member, RecurrentPolicy):
-                raise ValueError(
-                    f"K-FAC has no rule for memory, so ACKTR cannot train {type(member).__name__}. Use PPO or A2C."
-                )
             if member.optimizer_class is not th.optim.Adam or member.optimizer_kwargs.keys() - {"eps"}:
                 raise ValueError("ACKTR's optimiser is K-FAC. Pass kfac_kwargs in place of optimizer_class and its kwargs.")
             if self.informed_critic != isinstance(member, InformedCriticPolicy):

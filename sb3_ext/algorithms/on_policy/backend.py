@@ -127,6 +127,14 @@ def passes(rows: np.ndarray) -> list[np.ndarray]:
     return [rows[start : start + ROWS_PER_PASS] for start in range(0, len(rows), ROWS_PER_PASS)]
 
 
+def flatten(buffer: RolloutBuffer) -> None:
+    """Give a full buffer a row for each transition. Only sampling does that, and its draw must not count."""
+    if not buffer.generator_ready:
+        generator_state = np.random.get_state()
+        next(buffer.get(1))
+        np.random.set_state(generator_state)
+
+
 def flat_column(buffer: RolloutBuffer, array: np.ndarray) -> np.ndarray:
     """One of the buffer's arrays with a row for each transition, env by env. SB3 does this in place when it samples."""
     return array if buffer.generator_ready else buffer.swap_and_flatten(array)

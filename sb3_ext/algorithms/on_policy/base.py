@@ -13,14 +13,17 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.algorithms.on_policy.backend import flatten
 from sb3_ext.algorithms.on_policy.checks import check_fits_in_memory, naming_small_images, sequence_length_for, step_bytes
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.algorithms.on_policy.learner import Learner
-from sb3_ext.algorithms.on_policy.precision import DTYPES, Precision, check_precision
+from sb3_ext.algorithms.on_policy.precision import Precision, check_precision, dtype_of
 from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
 from sb3_ext.algorithms.on_policy.seating import Seating
+from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
 from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
 from sb3_ext.algorithms.tuned.choice import TwoBackends
+from sb3_ext.algorithms.tuned.support import why_not_observations
 from sb3_ext.base.parts import Part
 from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
@@ -33,6 +36,7 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
     sequence_length: int | None
     huber_value_loss: bool
     precision: Precision
+    _is_new: bool
 
     def _setup_model(self) -> None:
         self._setup_lr_schedule()
@@ -40,15 +44,11 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
         with naming_small_images():
             self.policy = self._make_policy()
         self._place_policy()
-        if self.env is not None:  # Without one, the buffer will never be filled.
+        if self._is_new:  # A loaded model may only have to play, so it is checked when it learns.
             self._check_settings()
         self.rollout_buffer = self._make_rollout_buffer()
         self._collector = self._make_collector()
-        for learner in self._collector.learners:
-            learner.session.dtype, learner.session.sequence_length = DTYPES[self.precision], self._sequence_length()
-            learner.session.loss_scaler = (
-                th.amp.GradScaler(self.device.type) if self.precision == "fp16" and self.env else None
-            )
+        self._configure_sessions()
         self._choose_backend(self.rollout_buffer)
         if not self._is_device_auto:
             self._maybe_recommend_cpu()
@@ -59,8 +59,17 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
 
     def _check_settings(self) -> None:
         check_precision(self.precision, self.device)
+        if self.rollout_buffer_class not in (None, RolloutBuffer, DictRolloutBuffer):
+            return  # It may keep its data elsewhere.
         each_step = sum(step_bytes(self._stored_space(policy), policy.action_space) for policy in self._acting_policies())
         check_fits_in_memory(each_step * self._rollout_length() * self.n_envs, self._rollout_length(), self.n_envs)
+
+    def _configure_sessions(self) -> None:
+        """Before each rollout too, since users change settings at any time."""
+        dtype, sequence_length = dtype_of(self.precision), self._sequence_length()
+        for session in (learner.session for learner in self._collector.learners):
+            session.dtype, session.sequence_length = dtype, sequence_length
+            session.loss_scaler = (session.loss_scaler or th.amp.GradScaler(self.device.type)) if dtype is th.float16 else None
 
     def _minibatch_size(self) -> int | None:
         """The rows of a minibatch, unless it always holds whole rollouts."""
@@ -143,6 +152,7 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
+        self._check_settings()
         stop_mujoco_profiler()
         resets_env = reset_num_timesteps or self._last_obs is None
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
@@ -187,6 +197,7 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
         assert self._last_obs is not None, "No previous observation was provided"
+        self._configure_sessions()
         self._attach_learners(rollout_buffer)
         callback.update_locals({"rollout_buffer": rollout_buffer})
         if not self._collector.collect(self, env, callback, n_rollout_steps):
@@ -206,6 +217,13 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
             self._record_agent(learner, metrics)
             for key, value in metrics.items():
                 values.setdefault(key, []).append(value)
+        # SB3's update leaves its buffer flat, and a subclass's train() may go on from there. It takes a copy of the buffer.
+        is_extended = "train" in vars(self) or not type(self).train.__module__.startswith("sb3_ext.")
+        for learner in self._collector.learners:
+            if is_extended or not (
+                isinstance(learner.backend, TunedBackend) or why_not_observations(learner.buffer.observation_space)
+            ):
+                flatten(learner.buffer)
         for key, per_agent in values.items():
             self.logger.record(f"train/{key}", fmean(per_agent))
         self._n_updates += n_updates
@@ -225,7 +243,7 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
         """Log one agent's own metrics. A single policy has only SB3's keys."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_collector", "_iteration"]
+        return [*super()._excluded_save_params(), "_collector", "_iteration", "_is_new"]
 
     def _own_state(self) -> dict[str, Any]:
         return {"collector": self._collector.state_dict()}

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from sb3_ext.base.errors import is_count
 
 _FLOATS_OF_A_STEP = 6  # The reward, return, start, value, log-probability and advantage.
+_SHORTEST_ADVISED = 8
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -40,9 +41,10 @@ def sequence_length_for(asked: int | None, n_steps: int, batch_size: int | None)
     length = asked or min(n_steps, batch_size or n_steps)
     if n_steps % length or (batch_size or length) % length:
         sizes = f"n_steps={n_steps}" + (f" and batch_size={batch_size}" if batch_size else "")
+        divisor = math.gcd(n_steps, batch_size or length)
         raise ValueError(
             f"A recurrent policy learns from whole sequences of {length} steps, and {sizes} must each be a multiple of that. "
-            f"Change them, or pass sequence_length={math.gcd(n_steps, batch_size or length)}."
+            f"Change them{f', or pass sequence_length={divisor}' if divisor >= _SHORTEST_ADVISED else ''}."
         )
     return length
 

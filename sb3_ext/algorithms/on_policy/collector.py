@@ -43,7 +43,7 @@ class Collector:
                 views.append(view := learner.observe(moment, starts[index]))
                 decisions.append(decision := learner.backend.act(view, step, starts[index], with_scores))
                 env_actions.append(learner.to_env(decision.actions))
-            clipped_actions = seating.env_actions(env_actions, moment, model._last_episode_starts)  # type: ignore[arg-type]
+            clipped_actions = seating.env_actions(env_actions, moment)
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             model.num_timesteps += env.num_envs
             outcomes = seating.read(env, rewards, dones, infos)

@@ -74,7 +74,7 @@ class PPO(sb3.PPO, OnPolicyBase):
         self.backend, self.precision = backend, precision
         self.sequence_length, self.huber_value_loss = sequence_length, huber_value_loss
         self.n_sampled_envs = n_sampled_envs
-        self._is_device_auto = device == "auto"
+        self._is_device_auto, self._is_new = device == "auto", _init_setup_model
         with warnings.catch_warnings():
             # SB3 checks batch_size against n_steps of each env, which is not what these two options cut up.
             if n_sampled_envs is not None or getattr(self, "n_rollouts", None) is not None:
@@ -111,7 +111,9 @@ class PPO(sb3.PPO, OnPolicyBase):
     def _check_settings(self) -> None:
         super()._check_settings()
         if self.n_sampled_envs is not None and not (is_count(self.n_sampled_envs) and self.n_sampled_envs <= self.n_envs):
-            raise ValueError(f"n_sampled_envs must be from 1 to the {self.n_envs} envs, not {self.n_sampled_envs!r}.")
+            raise ValueError(
+                f"n_sampled_envs must be from 1 to the {self.n_envs} envs, not {self.n_sampled_envs!r}. Lower it."
+            )
 
     def _minibatch_size(self) -> int | None:
         return self.batch_size if self.n_sampled_envs is None else None

@@ -10,13 +10,18 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_ext.base.errors import nearest_hint
 
 Precision = Literal["float32", "bf16", "fp16"]
-DTYPES = {"float32": th.float32, "bf16": th.bfloat16, "fp16": th.float16}
+_DTYPES = {"float32": th.float32, "bf16": th.bfloat16, "fp16": th.float16}
+
+
+def dtype_of(precision: str) -> th.dtype:
+    """What a precision's name stands for."""
+    if precision not in _DTYPES:
+        raise ValueError(f"There is no precision {precision!r}. {nearest_hint(precision, _DTYPES)}")
+    return _DTYPES[precision]
 
 
 def check_precision(precision: str, device: th.device) -> None:
     """Refuse what ``device`` cannot train with."""
-    if precision not in DTYPES:
-        raise ValueError(f"There is no precision {precision!r}. {nearest_hint(precision, DTYPES)}")
     if precision == "fp16" and device.type != "cuda":
         raise ValueError(f"precision='fp16' needs a CUDA device, not {device}. Pass 'bf16', which needs no loss scaling.")
     if precision == "bf16" and device.type == "cuda" and not th.cuda.is_bf16_supported():

@@ -68,7 +68,7 @@ class RecurrentBackend(TorchBackend):
 
     def minibatches(self, batch_size: int | None) -> Iterator[_Sequences]:
         sequences = np.unique(self._rows // self._length)
-        return map(self._sequences, shuffled_batches(sequences, batch_size and batch_size // self._length))
+        return map(self._sequences, shuffled_batches(sequences, batch_size and max(batch_size // self._length, 1)))
 
     def minibatch_of(self, rows: np.ndarray) -> _Sequences:
         return self._sequences(np.unique(rows // self._length))

@@ -33,7 +33,7 @@ class Seating:
         """The same for a batch of one: the observation with which the last step ended an episode in ``env``."""
         return obs
 
-    def env_actions(self, actions: Sequence[np.ndarray], moment: Any, env_starts: np.ndarray) -> np.ndarray:
+    def env_actions(self, actions: Sequence[np.ndarray], moment: Any) -> np.ndarray:
         """What the env takes, from each learner's actions. Call it once for each step."""
         return actions[0]
 

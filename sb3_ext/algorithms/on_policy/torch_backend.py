@@ -13,7 +13,16 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 from stable_baselines3.common.utils import obs_as_tensor
 
-from sb3_ext.algorithms.on_policy.backend import Decision, Loss, LossTerms, Observations, Session, passes, shuffled_batches
+from sb3_ext.algorithms.on_policy.backend import (
+    Decision,
+    Loss,
+    LossTerms,
+    Observations,
+    Session,
+    flatten,
+    passes,
+    shuffled_batches,
+)
 from sb3_ext.algorithms.on_policy.precision import hidden_layers_in
 from sb3_ext.algorithms.tuned.support import why_not_unaltered
 from sb3_ext.functional import losses
@@ -61,11 +70,6 @@ class TorchBackend:
         self._buffer, self._rows = buffer, np.arange(buffer.values.size) if rows is None else rows
         # SB3 samples from a flattened copy, for which a buffer of images needs twice its memory.
         self._reads_in_place = not buffer.generator_ready and not why_not_unaltered(buffer, (RolloutBuffer, DictRolloutBuffer))
-        if not self._reads_in_place:
-            # Only sampling flattens a buffer, as _get_samples needs it. That draw must not count.
-            generator_state = np.random.get_state()
-            next(buffer.get(1))
-            np.random.set_state(generator_state)
 
     def minibatches(self, batch_size: int | None) -> Iterator[Any]:
         if not self._reads_in_place and len(self._rows) == self._buffer.values.size:
@@ -75,6 +79,7 @@ class TorchBackend:
     def minibatch_of(self, rows: np.ndarray) -> Any:
         buffer: Any = self._buffer
         if not self._reads_in_place or buffer.generator_ready:
+            flatten(buffer)
             return buffer._get_samples(rows)
         places = np.divmod(rows, buffer.buffer_size)[::-1]
         columns = buffer.actions, buffer.values, buffer.log_probs, buffer.advantages, buffer.returns

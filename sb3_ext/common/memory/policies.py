@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
-from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
@@ -15,12 +15,15 @@ from torch import nn
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.central_critic import CENTRAL, central_values, widen_critic
 from sb3_ext.common.extra_inputs import split_extra
-from sb3_ext.common.extractors import ImageAndVectorExtractor, cnn_for
+from sb3_ext.common.extractors import ImageAndVectorExtractor, SmallCNN, cnn_for
 from sb3_ext.common.memory.sequences import advance, unroll
 
 
 class RecurrentPolicy(ActorCriticPolicy):
     """The actor and the critic share the extractor and the memory. Other arguments are those of SB3's policies.
+
+    Training calls ``extract_features``, ``distribution_after`` and ``values_after``, and never SB3's ``forward`` or
+    ``evaluate_actions``.
 
     :param memory_size: The units of each recurrent layer.
     :param n_memory_layers: How many there are.
@@ -43,9 +46,14 @@ class RecurrentPolicy(ActorCriticPolicy):
     ) -> None:
         if not kwargs.get("share_features_extractor", True):
             raise ValueError("A recurrent policy has one memory for actor and critic. Leave out share_features_extractor.")
+        for name in kwargs.keys() & {"lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm"}:
+            raise TypeError(f"{name} is sb3-contrib's. Here there is one memory: set memory_size and n_memory_layers.")
         self.memory_size, self.n_memory_layers, self.n_central = memory_size, n_memory_layers, n_central
         self.n_state_arrays = 2 if self.network_class is nn.LSTM else 1
         kwargs.setdefault("features_extractor_class", self._default_extractor(observation_space))
+        if kwargs["features_extractor_class"] is SmallCNN and not kwargs.get("normalize_images", True):
+            # SB3 does this for its own extractors.
+            kwargs["features_extractor_kwargs"] = {"normalized_image": True, **(kwargs.get("features_extractor_kwargs") or {})}
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
 
     def _default_extractor(self, space: spaces.Space) -> type:
@@ -54,7 +62,7 @@ class RecurrentPolicy(ActorCriticPolicy):
         return cnn_for(space) if self.reads_images else FlattenExtractor
 
     def _build_mlp_extractor(self) -> None:
-        self.memory = self.network_class(self.features_dim, self.memory_size, self.n_memory_layers)
+        self.memory = self.network_class(int(self.features_dim), self.memory_size, self.n_memory_layers)
         for name, parameter in self.memory.named_parameters() if self.ortho_init else ():
             (nn.init.zeros_ if name.startswith("bias") else nn.init.orthogonal_)(parameter)
         self.mlp_extractor = MlpExtractor(self.memory_size, self.net_arch, self.activation_fn, self.device)
@@ -70,7 +78,7 @@ class RecurrentPolicy(ActorCriticPolicy):
         return self.value_net.weight.new_zeros(self.n_state_arrays, self.n_memory_layers, n_envs, self.memory_size)
 
     def _features(self, obs: Any) -> th.Tensor:
-        return BaseModel.extract_features(self, split_extra(obs, CENTRAL)[0], self.features_extractor)
+        return self.extract_features(split_extra(obs, CENTRAL)[0])  # type: ignore[return-value]
 
     def step(self, obs: Any, state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """What the memory puts out after one observation of each env, and its new state."""

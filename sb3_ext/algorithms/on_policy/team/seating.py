@@ -72,10 +72,11 @@ class TeamSeating(Seating):
     def last_moment(self, obs: Any, env: int) -> Moment:
         return self._moment(obs, None, self._steps_at_end[env : env + 1])
 
-    def env_actions(self, actions: Sequence[np.ndarray], moment: Moment, env_starts: np.ndarray) -> np.ndarray:
+    def env_actions(self, actions: Sequence[np.ndarray], moment: Moment) -> np.ndarray:
         self._partner_actions = {}
         for name, partner in self._policy.partners.items():
-            self._partner_actions[name], partner.memory = partner.act(moment, partner.memory, env_starts, deterministic=False)
+            starts = self.outcomes.episode_starts()[self._names.index(name)]
+            self._partner_actions[name], partner.memory = partner.act(moment, partner.memory, starts, deterministic=False)
         return self.join(actions)
 
     def join(self, actions: Sequence[np.ndarray]) -> np.ndarray:
