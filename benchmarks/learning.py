@@ -171,8 +171,8 @@ def with_memory(lab: Lab) -> None:
         (cartpole, "GRU"): lab.start("ppo", cartpole),
         (cartpole, "GRU in bf16"): lab.start("ppo", cartpole, "-params", "precision:bf16", seeds=(1,)),
         (cartpole, "No memory"): lab.start("ppo", cartpole, "-params", "policy:MlpPolicy", seeds=(1,)),
-        (maze, "GRU"): lab.start("ppo", maze, n_episodes=200),
-        (maze, "No memory"): lab.start("ppo", maze, "-params", "policy:MultiInputPolicy", seeds=(1,), n_episodes=200),
+        (maze, "GRU"): lab.start("ppo", maze, seeds=(4, 5, 6), n_episodes=200),
+        (maze, "No memory"): lab.start("ppo", maze, "-params", "policy:MultiInputPolicy", seeds=(4,), n_episodes=200),
     }
     for label, runs in lab.report(started)[maze].items():
         print(f"Success of {label} on {maze}: {'; '.join(f'{each.success_rate:.0%}' for each in runs)}")

@@ -15,6 +15,18 @@ Pendulum-v1:
   learning_rate: 1e-3
   normalize: true
 
+# The settings of dual_ppo.yml.
+HalfCheetah-v5:
+  n_timesteps: 1e6
+  n_envs: 8
+  n_steps: 256
+  batch_size: 128
+  gamma: 0.98
+  gae_lambda: 0.92
+  learning_rate: lin_5e-4
+  normalize: true
+  policy_kwargs: {log_std_init: -1, activation_fn: nn.ReLU, ortho_init: false}
+
 # The settings of the cooperative form in dual_ppo.yml.
 sb3_ext/ScratchAssistStatic-v0:
   n_timesteps: 5e5
@@ -56,19 +68,19 @@ sb3_ext/CartPoleNoVel-v1:
   normalize: true
   policy_kwargs: {net_arch: [64], activation_fn: nn.ReLU}
 
-# It guesses, with half the episodes right, until after about 250,000 steps it starts to look at the cue. On the image, with
-# SmallCNN, it was still guessing after 600,000.
+# It guesses, with half the episodes right, until it starts to look at the cue. With a third of this learning rate, or on the
+# image with SmallCNN, some runs never start.
 MiniGrid-MemoryS7-v0:
-  n_timesteps: 7e5
+  n_timesteps: 3e5
   n_envs: 32
   env_wrapper:
     - sb3_ext.envs.MiniGridView: {one_hot: true}
   policy: MultiInputGruPolicy
   n_steps: 32
   batch_size: 256
-  n_epochs: 4
-  ent_coef: 0.02
-  learning_rate: lin_1e-3
+  n_epochs: 6
+  ent_coef: 0.03
+  learning_rate: lin_3e-3
   normalize: {norm_reward: false}
   policy_kwargs: {net_arch: [64], activation_fn: nn.ReLU}
 
