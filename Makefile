@@ -10,6 +10,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps imitation==1.0.1
 	touch $@
 
 demo: $(INSTALLED)
@@ -40,6 +41,7 @@ benchmark: $(INSTALLED) .venv-sbx/.installed
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/tuning.py
+	$(BIN)/python benchmarks/loading.py
 
 learning: $(INSTALLED)
 	$(BIN)/python benchmarks/learning.py

@@ -7,41 +7,12 @@ from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
-import gymnasium as gym
 from curves import Panel, draw
-from runs import Run, run
-
-from sb3_ext.cli.tables import brief
+from from_demonstrations import gail_beside_cloning
+from lab import Lab, random_episodes
 
 CHEETAH = "HalfCheetah-v5"
 N_POINTS = 5
-
-
-class Lab:
-    """Starts runs in the background, and reports them."""
-
-    def __init__(self, root: Path, pool: ThreadPoolExecutor, pictures: Path) -> None:
-        self._submit, self.pictures = partial(pool.submit, run, root), pictures
-
-    def start(
-        self, algo: str, env_id: str, *options: object, seeds: tuple[int, ...] = (1, 2, 3), n_episodes: int = 20
-    ) -> list[Future[Run]]:
-        return [self._submit(algo, env_id, seed, *options, n_episodes=n_episodes) for seed in seeds]
-
-    @staticmethod
-    def report(started: dict[tuple[str, str], list[Future[Run]]]) -> dict[str, dict[str, list[Run]]]:
-        """Print a row for each env and label, and return their runs."""
-        print("\n| Env | Trainer | Steps | Median score | Each seed | Minutes |\n" + "| --- " * 6 + "|")
-        results: dict[str, dict[str, list[Run]]] = {}
-        for (env_id, label), futures in started.items():
-            results.setdefault(env_id, {})[label] = runs = [future.result() for future in futures]
-            scores, minutes = [each.score for each in runs], median(each.curve.seconds[-1] for each in runs) / 60
-            each_seed = "; ".join(map(brief, scores))
-            print(
-                f"| {env_id} | {label} | {runs[0].steps:,} | {brief(median(scores))} | {each_seed} | {minutes:.1f} |",
-                flush=True,
-            )
-        return results
 
 
 def dual_ppo(env_id: str, lab: Lab) -> None:
@@ -125,14 +96,7 @@ def options_on_fetch(lab: Lab) -> None:
 
 
 def random_success(env_id: str, n_episodes: int) -> float:
-    env, successes = gym.make(env_id), 0
-    env.action_space.seed(1)
-    for seed in range(n_episodes):
-        env.reset(seed=seed)
-        while not any((step := env.step(env.action_space.sample()))[2:4]):
-            pass
-        successes += step[4]["is_success"]
-    return successes / n_episodes
+    return fmean(info["is_success"] for _, info in random_episodes(env_id, n_episodes))
 
 
 def scratch_assist(lab: Lab) -> None:
@@ -184,6 +148,7 @@ TASKS = {
     "scratch": scratch_assist,
     "teams": kinds_of_team,
     "memory": with_memory,
+    "gail": gail_beside_cloning,
     "cartpole": partial(ppo_beside_stock, "CartPole-v1", 61_440),
     "pendulum": partial(ppo_beside_stock, "Pendulum-v1", 102_400),
     "acktr": acktr_beside_a2c,

@@ -20,6 +20,7 @@ class Run(NamedTuple):
     episode_stats: dict[str, float]
     steps: int
     curve: Curve
+    folder: Path
 
 
 def sb3_ext(*arguments: object) -> str:
@@ -46,4 +47,5 @@ def run(root: Path, algo: str, env_id: str, seed: int, *options: object, n_episo
         result.get("episode_stats", {}),
         result["timesteps"],
         training_curve(folder),
+        folder,
     )

@@ -24,7 +24,7 @@ class Entrant(NamedTuple):
 
 
 def on_policy(*names: str) -> list[Entrant]:
-    return [Entrant(name, ROLLOUT * (1 if name.startswith(("stable", "sbx")) else 4)) for name in names]
+    return [Entrant(name, ROLLOUT * (1 if name.startswith(("stable", "sbx", "imitation")) else 4)) for name in names]
 
 
 def acktr(steps: int) -> list[Entrant]:
@@ -95,6 +95,8 @@ GROUPS = {
             *(Entrant("sb3_ext.PPO", 512, {**ON_PIXELS, "precision": p}, p) for p in ("float32", "bf16")),
         ],
     ),
+    "gail": ("HalfCheetah-v5", (1, 8), on_policy("imitation.GAIL", "sb3_ext.GAIL", "sb3_ext.GAIL+ours")),
+    "gail_cartpole": ("CartPole-v1", (1, 8), on_policy("imitation.GAIL", "sb3_ext.GAIL", "sb3_ext.GAIL+ours")),
     "gac": ("HalfCheetah-v5", (1,), OFF_POLICY),
 }
 

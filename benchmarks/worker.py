@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -36,6 +37,48 @@ class Simulator:
         self.num_timesteps += steps
 
 
+def random_trajectories(env: Any) -> list[dict[str, Any]]:
+    """What they show does not change the time that training takes."""
+    import numpy as np
+
+    rng, shape = np.random.default_rng(0), env.observation_space.shape
+    acts = np.array([env.action_space.sample() for _ in range(1000)])
+    return [{"obs": rng.normal(size=(1001, *shape)).astype(np.float32), "acts": acts, "terminal": False} for _ in range(10)]
+
+
+class ImitationGAIL:
+    """imitation's GAIL on SB3's PPO, with our discriminator's size, batches and number of updates. It has no penalty."""
+
+    def __init__(self, env: Any) -> None:
+        import torch as th
+        from imitation.algorithms.adversarial.gail import GAIL
+        from imitation.data.types import Trajectory
+        from imitation.rewards.reward_nets import BasicRewardNet
+        from imitation.util.logger import configure
+        from stable_baselines3 import PPO
+
+        self._generator = PPO("MlpPolicy", env, n_steps=ROLLOUT // env.num_envs, seed=0, device="cpu")
+        self._trainer = GAIL(
+            demonstrations=[Trajectory(infos=None, **each) for each in random_trajectories(env)],
+            demo_batch_size=128,
+            venv=env,
+            gen_algo=self._generator,
+            reward_net=BasicRewardNet(env.observation_space, env.action_space, hid_sizes=(100, 100), activation=th.nn.Tanh),
+            n_disc_updates_per_round=5 * ROLLOUT // 128,
+            allow_variable_horizon=True,
+            log_dir=(folder := tempfile.mkdtemp()),
+            custom_logger=configure(folder, []),
+        )
+        self.env = self._generator.env
+
+    @property
+    def num_timesteps(self) -> int:
+        return self._generator.num_timesteps
+
+    def learn(self, steps: int, reset_num_timesteps: bool) -> None:
+        self._trainer.train(steps)
+
+
 def build_env(env_id: str, n_envs: int, is_ours: bool, normalize: bool) -> Any:
     if is_ours:
         from sb3_ext import make_vec_env
@@ -65,12 +108,16 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
     module, policy = __import__(package), "CnnPolicy" if "NoFrameskip" in env_id else "MlpPolicy"
     if class_name.startswith("Dual") and "/" not in env_id:
         options["agents"] = AGENTS
-    if class_name.endswith("PPO"):
+    if class_name.endswith(("PPO", "GAIL")):
         options.setdefault("n_steps", ROLLOUT // n_envs)
     if (class_name, policy) == ("ACKTR", "CnnPolicy"):
         options["policy_kwargs"] = {"features_extractor_class": module.NarrowCNN, "net_arch": []}
     normalize = class_name.startswith("Dual") or (env_id.startswith("HalfCheetah") and class_name.endswith("PPO"))
     env = build_env(env_id, n_envs, stack == "ours", normalize)
+    if name == "imitation.GAIL":
+        return ImitationGAIL(env)
+    if class_name == "GAIL":
+        options |= {"demonstrations": random_trajectories(env), "warmup_rollouts": 0}
     return getattr(module, class_name)(options.pop("policy", policy), env, seed=0, device="cpu", **options)
 
 

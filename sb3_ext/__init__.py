@@ -12,7 +12,9 @@ if "gymnasium" in sys.modules:  # Otherwise sb3_ext.envs does it, so that `sb3-e
     register_envs()
 
 if TYPE_CHECKING:
+    from sb3_ext.algorithms.cloning import clone_behaviour
     from sb3_ext.algorithms.gac.gac import GAC
+    from sb3_ext.algorithms.gail.gail import GAIL
     from sb3_ext.algorithms.on_policy.a2c import A2C, DualA2C
     from sb3_ext.algorithms.on_policy.acktr import ACKTR, DualACKTR
     from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from sb3_ext.base.options import Option
     from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCallback, PhaseTimerCallback
     from sb3_ext.callbacks.resuming import resume
+    from sb3_ext.common.demonstrations.data import Demonstrations
+    from sb3_ext.common.demonstrations.recording import record
     from sb3_ext.common.evaluation import Evaluation, evaluate
     from sb3_ext.common.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
     from sb3_ext.common.loading import load
@@ -33,9 +37,11 @@ __all__ = [
     "A2C",
     "ACKTR",
     "GAC",
+    "GAIL",
     "PPO",
     "AgentSpec",
     "CheckpointCallback",
+    "Demonstrations",
     "DualA2C",
     "DualACKTR",
     "DualPPO",
@@ -50,16 +56,20 @@ __all__ = [
     "PhaseTimerCallback",
     "SmallCNN",
     "SplitPolicy",
+    "clone_behaviour",
     "cross_play",
     "evaluate",
     "load",
     "make_vec_env",
+    "record",
     "resume",
 ]
 
 # Imported on first use, so that `sb3-ext --help` does not wait for torch.
 _MODULES = {
+    "algorithms.cloning": ("clone_behaviour",),
     "algorithms.gac.gac": ("GAC",),
+    "algorithms.gail.gail": ("GAIL",),
     "algorithms.on_policy.a2c": ("A2C", "DualA2C"),
     "algorithms.on_policy.acktr": ("ACKTR", "DualACKTR"),
     "algorithms.on_policy.ppo": ("PPO", "DualPPO"),
@@ -70,6 +80,8 @@ _MODULES = {
     "base.options": ("Option",),
     "callbacks": ("CheckpointCallback", "EpisodeStatsCallback", "EvalCallback", "PhaseTimerCallback"),
     "callbacks.resuming": ("resume",),
+    "common.demonstrations.data": ("Demonstrations",),
+    "common.demonstrations.recording": ("record",),
     "common.evaluation": ("Evaluation", "evaluate"),
     "common.extractors": ("ImageAndVectorExtractor", "NarrowCNN", "SmallCNN"),
     "common.loading": ("load",),

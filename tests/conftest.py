@@ -1,7 +1,10 @@
 from multiprocessing import forkserver
 
+import numpy as np
 import pytest
 import torch as th
+
+from sb3_ext import Demonstrations
 
 th.set_num_threads(1)
 # Most of a new process's seconds go into these imports. The fork server holds nothing else of the test that asks for one.
@@ -17,3 +20,12 @@ def fork_server():
 @pytest.fixture(params=["tuned", "torch"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def needed(algo, tmp_path):
+    """The values of a config that ``algo`` cannot do without, on Pendulum."""
+    if algo != "gail":
+        return {}
+    Demonstrations([{"obs": np.ones((5, 3)), "acts": np.ones((4, 1)), "terminal": False}]).save(tmp_path / "expert.npz")
+    return {"demonstrations": str(tmp_path / "expert.npz")}

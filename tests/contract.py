@@ -34,6 +34,8 @@ SMALL = {
     "n_epochs": 2,
     "learning_starts": 32,
     "buffer_size": 1000,
+    "warmup_epochs": 3,
+    "discriminator_arch": [8],
     "learning_rate": LinearSchedule(1e-3, 0, 1),
     "policy_kwargs": {"net_arch": [8]},
 }
@@ -69,12 +71,20 @@ def actions_for(model, obs):
     return model.predict(obs if normalizer is None else normalizer.normalize_obs(obs), deterministic=True)[0]
 
 
+def required(name):
+    """The arguments that have no default."""
+    if "demonstrations" not in key_types(algorithm_class(name)):
+        return {}
+    rng = np.random.default_rng(0)
+    return {"demonstrations": [{"obs": rng.random((8, 4)), "acts": rng.random((7, 2)), "terminal": n % 2} for n in range(3)]}
+
+
 def build(name, seed=0, **kwargs):
     cls = algorithm_class(name)
     small = {key: value for key, value in SMALL.items() if key in key_types(cls)}
     if "buffer_size" in small:
         small.pop("n_steps", None)  # Off-policy, it would ask for n-step returns.
-    return cls("MlpPolicy", training_env(name), seed=seed, **small, **kwargs)
+    return cls("MlpPolicy", training_env(name), seed=seed, **small, **required(name), **kwargs)
 
 
 def checkpoints(name, folder):

@@ -86,3 +86,8 @@ def _run_command(arguments):
     from sb3_ext.cli import main
 
     sys.exit(main(arguments))
+
+
+def assignments(values):
+    """As the command line takes them."""
+    return " ".join(f"{key}:{value}" for key, value in values.items())

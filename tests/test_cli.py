@@ -18,7 +18,7 @@ from sb3_ext import evaluate, load
 from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
 from sb3_ext.cli import main
 from tests.envs import Clock, TwoRobots
-from tests.helpers import assert_same, log_rows, weights
+from tests.helpers import assert_same, assignments, log_rows, weights
 
 gym.register("test/TwoRobots-v0", lambda length=10: TwoRobots(length))
 gym.register(
@@ -83,10 +83,10 @@ def test_envs_may_run_in_subprocesses():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_every_algorithm_trains_from_its_default_section_and_is_scored(algo, capsys):
+def test_every_algorithm_trains_from_its_default_section_and_is_scored(algo, needed, capsys):
     env = "CartPole-v1" if algo in ("dqn", "qrdqn", "option_a3c") else "Pendulum-v1"
     small = {"ppo_lstm": "n_steps:16", "ars": "n_delta:1", "trpo": "n_steps:128"}.get(algo, "n_envs:1")
-    run = train(f"--algo {algo} --env {env} -n 105 -params {small}")
+    run = train(f"--algo {algo} --env {env} -n 105 -params {small} {assignments(needed)}")
     assert type(load(run / env)) is algorithm_class(algo)
     assert scores(run, capsys)["timesteps"] >= 105
 

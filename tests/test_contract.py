@@ -23,6 +23,7 @@ from tests.contract import (
     finish,
     n_envs,
     raw_env,
+    required,
     statistics,
     training_env,
 )
@@ -33,7 +34,7 @@ every_algorithm = pytest.mark.parametrize("name", NAMES)
 
 @every_algorithm
 def test_it_builds_from_its_defaults_and_predicts(name):
-    model = algorithm_class(name)("MlpPolicy", raw_env(name))
+    model = algorithm_class(name)("MlpPolicy", raw_env(name), **required(name))
     assert isinstance(model, BaseAlgorithm)
     obs = model.observation_space.sample()
     assert model.action_space.contains(model.predict(obs)[0])

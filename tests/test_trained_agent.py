@@ -7,7 +7,7 @@ import pytest
 from sb3_ext import load
 from sb3_ext.base.algorithms import ALGORITHMS
 from sb3_ext.cli import main
-from tests.helpers import assert_same, log_rows, weights
+from tests.helpers import assert_same, assignments, log_rows, weights
 from tests.test_cli import in_empty_folder, train  # noqa: F401
 
 PENDULUM = "--env Pendulum-v1 --eval-freq -1 -params n_envs:2 n_steps:64"
@@ -37,10 +37,12 @@ def test_such_a_run_resumes_exactly(last_kept):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_every_algorithm_goes_on_from_its_own_model(algo):
+def test_every_algorithm_goes_on_from_its_own_model(algo, needed):
     env = "CartPole-v1" if algo in ("dqn", "qrdqn", "option_a3c") else "Pendulum-v1"
     small = {"ppo_lstm": "n_steps:4", "ars": "n_delta:1", "trpo": "n_steps:16"}.get(algo, "n_envs:1")
-    arguments = f"--algo {algo} --env {env} -n 8 --eval-freq -1 --env-kwargs max_episode_steps:4 -params {small}"
+    arguments = (
+        f"--algo {algo} --env {env} -n 8 --eval-freq -1 --env-kwargs max_episode_steps:4 -params {small} {assignments(needed)}"
+    )
     arguments += " buffer_size:100" if algo in ("gac", "ddpg", "dqn", "sac", "td3", "crossq", "qrdqn", "tqc") else ""
     first = train(arguments) / env
     assert load(train(f"{arguments} -i {first}") / env).num_timesteps >= load(first).num_timesteps + 8

@@ -261,7 +261,7 @@ def test_a_released_study_opens_and_continues():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_every_sample_of_a_shipped_space_fits_the_budget_and_builds(algo):
+def test_every_sample_of_a_shipped_space_fits_the_budget_and_builds(algo, needed):
     algorithm, env = algorithm_class(algo), "CartPole-v1" if algo in ("dqn", "qrdqn", "option_a3c") else "Pendulum-v1"
     start, study = read_config(shipped_config(algo), algorithm, "default"), optuna.create_study()
     study.sampler, n_envs = optuna.samplers.RandomSampler(0), start.values.get("n_envs", 1)
@@ -269,7 +269,9 @@ def test_every_sample_of_a_shipped_space_fits_the_budget_and_builds(algo):
         space = fitted(space_for(algo, algorithm, {}), budget, n_envs)
         for _ in range(10):
             suggest(trial := study.ask(), space)
-            config = config_from(with_sample(start.written, decoded(trial.params, space), algorithm), algorithm, "sample")
+            config = config_from(
+                with_sample(start.written | needed, decoded(trial.params, space), algorithm), algorithm, "sample"
+            )
             values = config.values
             longest = max(values.get("n_steps", 1) * n_envs, values.get("learning_starts", 0))
             assert longest * LEAST_UPDATES <= budget

@@ -56,13 +56,14 @@ atari:
 
 # These have memory. ppo_recurrent.yml has the same for other envs and any Atari game.
 sb3_ext/CartPoleNoVel-v1:
-  n_timesteps: 2e5
-  n_envs: 16
+  n_timesteps: 3e5
+  n_envs: 32
   policy: MlpGruPolicy
-  n_steps: 32
-  batch_size: 256
-  gamma: 0.98
-  gae_lambda: 0.8
+  n_steps: 64
+  batch_size: 512
+  n_epochs: 8
+  gae_lambda: 0.9
+  vf_coef: 0.1
   learning_rate: lin_1e-3
   clip_range: lin_0.2
   normalize: true

@@ -24,6 +24,7 @@ ALGORITHMS = {
     "dual_a2c": Entry("DualA2C", (OURS,)),
     "dual_acktr": Entry("DualACKTR", (OURS,)),
     "acktr": Entry("ACKTR", (OURS,)),
+    "gail": Entry("GAIL", (OURS,)),
     "gac": Entry("GAC", (OURS,)),
     "option_a3c": Entry("OptionA3C", (OURS,)),
     "ppo": Entry("PPO", (OURS, SB3)),

@@ -104,6 +104,9 @@ class ConcatenatedPart(Part):
             )
         super().__init__(space, keys)
 
+    def take(self, joint: Any) -> Any:
+        return np.concatenate([joint[key].reshape(len(joint[key]), -1) for key in self._members], axis=1)
+
     def put(self, joint: Any, batch: Any) -> None:
         start = 0
         for key, member in self._members.items():

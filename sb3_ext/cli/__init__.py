@@ -10,12 +10,13 @@ from collections.abc import Sequence
 
 from sb3_ext import __version__
 from sb3_ext.base.errors import InputError, NonFiniteError, without_password
-from sb3_ext.cli import check, cross_play, enjoy, evaluate, plot, train, tune, zoo
+from sb3_ext.cli import check, cross_play, enjoy, evaluate, plot, record, train, tune, zoo
 
 _COMMANDS = {
     "train": train,
     "eval": evaluate,
     "enjoy": enjoy,
+    "record": record,
     "crossplay": cross_play,
     "check": check,
     "tune": tune,

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
@@ -22,3 +24,11 @@ def env_action_map(policy: BasePolicy, n_envs: int) -> Callable[[np.ndarray], np
 
 def _clip(low: np.ndarray, high: np.ndarray, actions: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(actions, low), high)
+
+
+def unit_actions(actions: Any, space: spaces.Box) -> Any:
+    """An array or a tensor of actions, scaled so that the bounds of ``space`` become exactly -1 and 1."""
+    low, width = space.low, np.where(space.high > space.low, space.high - space.low, 1)
+    if isinstance(actions, th.Tensor):
+        return 2 * (actions - actions.new_tensor(low)) / actions.new_tensor(width) - 1
+    return 2 * ((actions - low) / width) - 1

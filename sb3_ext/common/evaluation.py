@@ -3,7 +3,7 @@
 import inspect
 import secrets
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +65,14 @@ def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
     return {name: float(np.mean([values[name] for values in episodes if name in values])) for name in names}
 
 
+def evaluation_env(env: Any, n_episodes: int) -> AbstractContextManager[VecEnv]:
+    """A VecEnv to play on. It is closed afterwards if it was built here."""
+    if n_episodes < 1:
+        raise ValueError(f"n_episodes must be at least 1, not {n_episodes}.")
+    vec_env = as_vec_env(env, n_envs=min(n_episodes, MAX_EVALUATION_ENVS))
+    return closing(vec_env) if isinstance(env, str) or callable(env) else nullcontext(vec_env)
+
+
 def evaluate(
     model: BaseAlgorithm,
     env: Any,
@@ -84,13 +92,9 @@ def evaluate(
     :param seed: Seeds the envs and the sampling of actions.
     :param on_step: Called with the VecEnv before each step, for instance to render it.
     """
-    if n_episodes < 1:
-        raise ValueError(f"n_episodes must be at least 1, not {n_episodes}.")
     with ExitStack() as stack:
         stack.enter_context(borrowed_rng(secrets.randbits(32) if seed is None else seed, model.action_space))
-        vec_env = as_vec_env(env, n_envs=min(n_episodes, MAX_EVALUATION_ENVS))
-        if isinstance(env, str) or callable(env):
-            stack.callback(vec_env.close)
+        vec_env = stack.enter_context(evaluation_env(env, n_episodes))
         if seed is not None:
             vec_env.seed(seed)
         if vec_env.action_space.shape != model.action_space.shape:

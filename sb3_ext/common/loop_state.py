@@ -3,11 +3,13 @@
 import time
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 
+from sb3_ext.base.batches import map_entries
 from sb3_ext.common.rng import rng_state, set_rng_state
 
 _SDE_NOISE = ("exploration_mat", "exploration_matrices")
@@ -27,6 +29,16 @@ def _array(tensor: th.Tensor) -> Any:
     return tensor.detach().cpu().numpy()
 
 
+def _with_strides(array: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
+    """Pickle forgets how a transposed image lies in memory, by which torch chooses a convolution, and so its rounding."""
+    if array.strides == strides or min(strides) <= 0 or not array.size:
+        return array
+    n_bytes = array.itemsize + sum(stride * (size - 1) for stride, size in zip(strides, array.shape, strict=True))
+    laid_out = np.ndarray(array.shape, array.dtype, np.empty(n_bytes, np.uint8).data, strides=strides)
+    laid_out[...] = array
+    return laid_out
+
+
 def loop_state(model: BaseAlgorithm) -> dict[str, Any]:
     """As plain data, for any SB3 or sb3-contrib model. Take it in ``on_rollout_start``."""
     return {
@@ -34,6 +46,7 @@ def loop_state(model: BaseAlgorithm) -> dict[str, Any]:
         "seconds": (time.time_ns() - model.start_time) / 1e9,
         "timesteps_at_start": model._num_timesteps_at_start,
         "iteration": getattr(model, "_iteration", None),
+        "strides": None if model._last_obs is None else map_entries(lambda obs: obs.strides, model._last_obs),
         "sde_noise": [[_array(getattr(each, name)) for name in _SDE_NOISE] for each in _sde_distributions(model)],
         "action_noise": [noise.noise_prev.copy() for noise in _drifting_noises(model)],
         "memory": [[_array(tensor) for tensor in pair] for pair in getattr(model, "_last_lstm_states", ())],
@@ -46,6 +59,10 @@ def set_loop_state(model: Any, state: dict[str, Any]) -> None:
     model._num_timesteps_at_start = state["timesteps_at_start"]
     if state["iteration"] is not None:
         model._iteration = state["iteration"]
+    if isinstance(strides := state.get("strides"), dict):
+        model._last_obs.update({key: _with_strides(model._last_obs[key], own) for key, own in strides.items()})
+    elif strides is not None:
+        model._last_obs = _with_strides(model._last_obs, strides)
     for distribution, arrays in zip(_sde_distributions(model), state["sde_noise"], strict=True):
         for name, array in zip(_SDE_NOISE, arrays, strict=True):
             setattr(distribution, name, th.tensor(array, device=model.device))

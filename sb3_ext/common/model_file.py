@@ -36,13 +36,14 @@ ZipPath = str | os.PathLike[str] | io.BufferedIOBase
 class DamagedFileError(InputError):
     """A file is not as it was written."""
 
-    def __init__(self, name: str, cause: object) -> None:
+    def __init__(self, name: str, cause: object, is_model: bool = True) -> None:
         self.summary = f"{name} is truncated or damaged ({cause})"
-        super().__init__(name, str(cause))
+        super().__init__(name, str(cause), is_model)
 
     def __str__(self) -> str:
         # SB3's wording comes first.
-        wording = f"Error: the file {self.args[0]} wasn't a zip-file: " if not self.args[0].endswith(".pkl") else ""
+        name, _, is_model = self.args
+        wording = f"Error: the file {name} wasn't a zip-file: " if is_model and not name.endswith(".pkl") else ""
         return f"{wording}{self.summary}. Use another copy."
 
 

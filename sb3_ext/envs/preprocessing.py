@@ -34,20 +34,23 @@ def wrappers_of(env: VecEnv) -> Iterator[VecEnvWrapper]:
         env = env.venv
 
 
+def preprocessors_of(env: VecEnv) -> list[VecNormalize | VecFrameStack | VecTransposeImage]:
+    """Its normalisers, frame stacks and transposers, innermost first."""
+    return [each for each in wrappers_of(env) if isinstance(each, (VecNormalize, VecFrameStack, VecTransposeImage))][::-1]
+
+
 def preprocessing_of(env: VecEnv) -> Preprocessing:
     """Describe the wrappers of ``env`` as they are now. A second one of a kind gets a ``+`` after its name."""
     steps: Preprocessing = {}
-    for wrapper in reversed(list(wrappers_of(env))):
+    for wrapper in preprocessors_of(env):
         if isinstance(wrapper, VecNormalize):
             settings = {name: getattr(wrapper, name) for name in ("training", *SETTINGS)}
             kind, step = "normalize", {**settings, "statistics": statistics_of(wrapper)}
         elif isinstance(wrapper, VecFrameStack):
             stack = wrapper.stacked_obs
             kind, step = "frame_stack", {"n_stack": stack.n_stack, "channels_order": _channels_order(stack)}
-        elif isinstance(wrapper, VecTransposeImage):
-            kind, step = "transpose", {"skip": wrapper.skip}
         else:
-            continue
+            kind, step = "transpose", {"skip": wrapper.skip}
         steps[kind + "+" * sum(name.startswith(kind) for name in steps)] = step
     return steps
 

@@ -67,7 +67,8 @@ def _mix_four(
 
 
 @helper
-def _linear(params: np.ndarray, layer: np.ndarray, values: np.ndarray, source: int, target: int) -> None:
+def linear(params: np.ndarray, layer: np.ndarray, values: np.ndarray, source: int, target: int) -> None:
+    """One layer on one block, from the offset ``source`` of ``values`` to ``target``."""
     n_in, n_out, weight, bias = layer[0], layer[1], layer[2], layer[3]
     for i in range(0, n_out, 4):
         j, k, m = min(i + 1, n_out - 1), min(i + 2, n_out - 1), min(i + 3, n_out - 1)
@@ -103,7 +104,7 @@ def _forward(
                 values[block, unit, lane] = inputs[row, unit]
         for depth in range(len(layers)):
             target = source + layers[depth, 0] * LANES
-            _linear(params, layers[depth], values, source, target)
+            linear(params, layers[depth], values, source, target)
             if depth < len(layers) - 1:
                 for unit in range(layers[depth, 1]):
                     x = load(values, target + unit * LANES)
@@ -115,9 +116,8 @@ def _forward(
 
 
 @helper
-def _linear_transposed(
-    params: np.ndarray, layer: np.ndarray, deltas: np.ndarray, source: int, target: int, first: int
-) -> None:
+def linear_transposed(params: np.ndarray, layer: np.ndarray, deltas: np.ndarray, source: int, target: int, first: int) -> None:
+    """The same backwards, for the inputs from ``first`` on."""
     n_in, n_out, weight = layer[0], layer[1], layer[2]
     for i in range(first, n_in, 4):
         j, k, m = min(i + 1, n_in - 1), min(i + 2, n_in - 1), min(i + 3, n_in - 1)
@@ -142,7 +142,7 @@ def _propagate(
         source = ((block + 1) * n_units - n_outputs) * LANES
         for depth in range(len(layers) - 1, 0, -1):
             target = source - layers[depth, 0] * LANES
-            _linear_transposed(params, layers[depth], deltas, source, target, 0)
+            linear_transposed(params, layers[depth], deltas, source, target, 0)
             for unit in range(layers[depth, 0]):
                 at = target + unit * LANES
                 y = load(values, at)
@@ -154,7 +154,7 @@ def _propagate(
 def _propagate_to_inputs(params: np.ndarray, layers: np.ndarray, n_rows: int, first: int, deltas: np.ndarray) -> None:
     for block in range((n_rows + LANES - 1) // LANES):
         target = block * deltas.shape[1] * LANES
-        _linear_transposed(params, layers[0], deltas, target + layers[0, 0] * LANES, target, first)
+        linear_transposed(params, layers[0], deltas, target + layers[0, 0] * LANES, target, first)
 
 
 @helper
@@ -188,9 +188,10 @@ def _add_column_gradients(
 
 
 @kernel
-def _weight_gradient(
+def weight_gradient(
     layers: np.ndarray, n_rows: int, values: np.ndarray, deltas: np.ndarray, rows: np.ndarray, gradient: np.ndarray
 ) -> None:
+    """Each layer's ``deltas`` times the ``values`` that it read, summed over the batch. ``rows`` is scratch."""
     size, n_blocks, inputs = values.shape[1] * LANES, (n_rows + LANES - 1) // LANES, 0
     for depth in range(len(layers)):
         n_in, n_out, weight, bias = layers[depth, 0], layers[depth, 1], layers[depth, 2], layers[depth, 3]
@@ -260,7 +261,7 @@ class Mlp:
         :param gradient: Laid out like the weights. This network's entries are overwritten.
         """
         self.propagate(d_outputs)
-        _weight_gradient(self._layers, self._n_rows, self._values, self._deltas, self._transposed, gradient)
+        weight_gradient(self._layers, self._n_rows, self._values, self._deltas, self._transposed, gradient)
 
     def propagate(self, d_outputs: np.ndarray) -> None:
         """The first half of ``backward``: the gradient at each layer's output, but none for the weights."""

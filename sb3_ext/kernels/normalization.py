@@ -90,3 +90,12 @@ def normalize_rewards(
         if ended[i]:
             returns[i] = 0.0
     return mean, var, count
+
+
+@kernel
+def running_returns(rewards: np.ndarray, starts: np.ndarray, gamma: float, carried: np.ndarray, returns: np.ndarray) -> None:
+    """``R = gamma * R + reward`` at each of ``(n_steps, n_envs)``, from 0 at episode ``starts``. ``carried`` advances."""
+    for step in range(rewards.shape[0]):
+        for env in range(rewards.shape[1]):
+            carried[env] = (0.0 if starts[step, env] else gamma * carried[env]) + rewards[step, env]
+            returns[step, env] = carried[env]

@@ -1,4 +1,4 @@
-"""Scoring, showing and filming the model of a run."""
+"""Scoring, recording, showing and filming the model of a run."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +17,8 @@ from sb3_ext.algorithms.on_policy.team.cross_play import cross_play
 from sb3_ext.base.errors import InputError, as_input_errors
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.common.checkpoints import checkpoint_path, list_checkpoints, newest_checkpoint
+from sb3_ext.common.demonstrations.data import Demonstrations
+from sb3_ext.common.demonstrations.recording import record
 from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, evaluate
 from sb3_ext.common.loading import NO_BUFFER, load
 from sb3_ext.common.model_file import SAVED_ENV
@@ -106,6 +108,12 @@ def score(playback: Playback, n_episodes: int) -> dict[str, Any]:
         "train_episodes": playback.folder.count_training_episodes(),
         **({"episode_stats": result.episode_stats} if result.episode_stats else {}),
     }
+
+
+def demonstrate(playback: Playback, n_episodes: int) -> Demonstrations:
+    """The episodes that ``score`` plays."""
+    with _model_and_env(playback, min(n_episodes, MAX_EVALUATION_ENVS)) as (model, env):
+        return record(model, env, n_episodes, seed=playback.seed, deterministic=playback.deterministic)
 
 
 def score_pairs(playbacks: list[Playback], agent: str | None, n_episodes: int) -> tuple[str, list[list[Evaluation]]]:

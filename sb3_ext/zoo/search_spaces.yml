@@ -20,6 +20,11 @@ ppo: &ppo
   clip_range: [0.1, 0.2, 0.3, 0.4]
   policy_kwargs.activation_fn: *activation
 dual_ppo: *ppo
+gail:
+  <<: *ppo
+  discriminator_learning_rate: {low: 1e-4, high: 3e-3, log: true}
+  discriminator_epochs: [1, 2, 5]
+  gradient_penalty: {low: 0.1, high: 10, log: true}
 ppo_lstm:
   <<: *ppo
   policy_kwargs.lstm_hidden_size: [32, 64, 128, 256]

@@ -21,7 +21,6 @@ from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
 from sb3_ext.algorithms.on_policy.natural.rules import AdaptiveRule, JointRule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
-from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
 from sb3_ext.optim.blocks import NoRuleError
 from sb3_ext.optim.kfac import COUNTERS
@@ -35,6 +34,7 @@ _DEFAULTS = {
     "normalize_advantage": (False, True),
 }
 _SHORT_ROLLOUT, _ADAPTIVE_BATCH = 20, 2500
+JOINT_DEFAULTS = {"n_steps": _SHORT_ROLLOUT, **{name: pair[0] for name, pair in _DEFAULTS.items()}}
 
 
 class ACKTR(A2C):
@@ -143,11 +143,8 @@ class ACKTR(A2C):
         own = [
             each.get("policy") for each in (getattr(self, "agent_kwargs", None) or {}).values() if isinstance(each, Mapping)
         ]
-        for cls in (self.policy_aliases.get(each, each) for each in (self.policy_class, *own)):  # type: ignore[arg-type]
-            if isinstance(cls, type) and issubclass(cls, RecurrentPolicy):
-                raise ValueError(f"K-FAC has no rule for memory, so ACKTR cannot train {cls.__name__}. Use PPO or A2C.")
-        if self.use_sde:
-            raise ValueError("K-FAC has no rule for gSDE's log_std, so ACKTR cannot use it. Pass use_sde=False, or use PPO.")
+        classes = (self.policy_aliases.get(each, each) for each in (self.policy_class, *own))  # type: ignore[arg-type]
+        optimizers.check_has_rules(classes, self.use_sde)
         for name, kind in {
             "desired_kl": Real,
             "vf_fisher_coef": Real,
@@ -173,8 +170,7 @@ class ACKTR(A2C):
         policy: Any = super()._make_policy()
         # A policy gives its optimiser only parameters, and K-FAC needs the layers.
         for member in policy.agents.values() if isinstance(policy, SplitPolicy) else [policy]:
-            if member.optimizer_class is not th.optim.Adam or member.optimizer_kwargs.keys() - {"eps"}:
-                raise ValueError("ACKTR's optimiser is K-FAC. Pass kfac_kwargs in place of optimizer_class and its kwargs.")
+            optimizers.check_has_default_optimizer(member)
             if self.informed_critic != isinstance(member, InformedCriticPolicy):
                 raise ValueError(
                     f"informed_critic={self.informed_critic} cannot change the critic of {type(member).__name__}. "

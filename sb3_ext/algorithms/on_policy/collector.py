@@ -1,6 +1,6 @@
 """The one on-policy rollout loop. A single policy is a team of one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.algorithms.on_policy.guards import non_finite_error
 from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.seating import Outcome, Seating
+from sb3_ext.base.batches import map_entries, rows_of
 from sb3_ext.base.finite import is_finite
 from sb3_ext.base.presence import ENDED_KEY
 from sb3_ext.common.callback_tree import needs_scores
@@ -71,6 +72,7 @@ class Collector:
         return True
 
     def _finish(self, model: OnPolicyAlgorithm, callback: BaseCallback, ended: list[np.ndarray], with_scores: bool) -> None:
+        self.seating.finish_rollout([each.buffer for each in self.learners])
         moment = self.seating.moment(model._last_obs)
         views = {each: each.observe(moment, own) for each, own in zip(self.learners, ended, strict=True)}
         for learner, own_ended in zip(self.learners, ended, strict=True):
@@ -113,9 +115,9 @@ class Collector:
             if not info.get(ENDED_KEY, {}).get(learner.agents[member], info.get("TimeLimit.truncated", False)):
                 continue
             if not dones[env]:  # The agent left alone, and its last observation is still in its place.
-                last_obs = _map(new_obs, lambda batch, env=env: batch[env : env + 1])
+                last_obs = rows_of(new_obs, slice(env, env + 1))
             elif (terminal_obs := info.get("terminal_observation")) is not None:
-                last_obs = _map(terminal_obs, lambda value: np.array(value)[None])
+                last_obs = map_entries(lambda value: np.array(value)[None], terminal_obs)
             else:
                 continue
             if not is_finite(view := learner.observe_end(self.seating.last_moment(last_obs, env), member, column)):
@@ -137,7 +139,3 @@ class Collector:
 def _is_noise_due(step: int, n_steps: int, frequency: int) -> bool:
     """Whether gSDE draws anew. With ``n_rollouts``, a new rollout begins every ``n_steps``."""
     return step % n_steps % frequency == 0 if frequency > 0 else step > 0 and step % n_steps == 0
-
-
-def _map(obs: Any, function: Callable[..., np.ndarray]) -> Any:
-    return {key: function(value) for key, value in obs.items()} if isinstance(obs, dict) else function(obs)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 
@@ -48,6 +49,9 @@ class Seating:
     def read(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> list[Outcome]:
         """Each learner's share of what ``env.step`` just returned. A shared reward is ``rewards`` itself, not a copy."""
         return [Outcome(rewards, dones, None)]
+
+    def finish_rollout(self, buffers: Sequence[RolloutBuffer]) -> None:
+        """The last chance to change the rewards of the learners' full buffers, before advantages are computed."""
 
     def agent_rewards(self) -> dict[str, np.ndarray]:
         """The rewards that were last read, by agent."""

@@ -20,11 +20,12 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.algorithms.options.checks import check_arguments, check_picklable, single_raw_env
 from sb3_ext.algorithms.options.cloning import Cloner, holds_finished_clones, take_behaviours
 from sb3_ext.algorithms.options.player import Decision, Episode, Player, RewardName, Settings, Step
-from sb3_ext.algorithms.options.policy import OptionPolicy, row_of
+from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.algorithms.options.sets import stored_options
 from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
 from sb3_ext.algorithms.options.usage import Usage
 from sb3_ext.algorithms.options.workers import Workers
+from sb3_ext.base.batches import rows_of
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.options import Option
 from sb3_ext.common.algorithm import Algorithm
@@ -153,7 +154,7 @@ class OptionA3C(Algorithm):
             self._usage = Usage(self._stats_window_size)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         if self.num_timesteps == 0:  # An option that does not fit is found now, and not when it is first picked.
-            obs = row_of(self._last_obs, 0)
+            obs = rows_of(self._last_obs, 0)
             for index in np.flatnonzero(self.policy.allowed(obs)).tolist():
                 self.policy.act_as_given(index, obs)
         if self._cloner is not None and self.cloning_steps - self._cloner.n_steps >= total_timesteps:

@@ -8,9 +8,11 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file
 
+from sb3_ext.algorithms.cloning import descend
 from sb3_ext.algorithms.options.models import read_model_file
 from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.common.model_file import ModelFile
+from sb3_ext.functional.imitation import cloning_errors
 
 _LEARNING_RATE, _BATCH_SIZE, _UPDATES_PER_STEP = 3e-3, 128, 1
 
@@ -44,16 +46,10 @@ class Cloner:
         """Train on minibatches of all the states so far, and return their mean squared error."""
         self._optimizer.param_groups[0]["lr"] = _LEARNING_RATE * max(1 - progress, 0.02)
         features, labels = (th.from_numpy(np.array(each)) for each in (self._features, self._labels))
-        is_labelled, labels, losses = ~labels.isnan(), labels.nan_to_num(), []
-        for rows in th.from_numpy(np.random.randint(len(features), size=(n_new_steps * _UPDATES_PER_STEP, _BATCH_SIZE))):
-            errors, targets = self._network(features[rows]) - labels[rows], labels[rows]
-            # An action is clipped, so going past a label at the bound is no error. That spares the network the kink.
-            counts = is_labelled[rows] & ((targets.abs() < 1) | (errors * targets < 0))
-            self._optimizer.zero_grad()
-            (loss := (errors * counts).square().mean()).backward()
-            self._optimizer.step()
-            losses.append(loss.item())
-        return float(np.mean(losses))
+        is_labelled, labels = ~labels.isnan(), labels.nan_to_num()
+        batches = th.from_numpy(np.random.randint(len(features), size=(n_new_steps * _UPDATES_PER_STEP, _BATCH_SIZE)))
+        errors = (cloning_errors(self._network(features[rows]), labels[rows]) * is_labelled[rows] for rows in batches)
+        return float(np.mean(descend(self._optimizer, (each.square().mean() for each in errors))))
 
     def state_dict(self) -> dict[str, Any]:
         """The labelled states and the optimiser."""

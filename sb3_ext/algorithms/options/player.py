@@ -9,7 +9,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.options.networks import Memory
-from sb3_ext.algorithms.options.policy import OptionPolicy, row_of
+from sb3_ext.algorithms.options.policy import OptionPolicy
+from sb3_ext.base.batches import rows_of
 from sb3_ext.base.errors import NonFiniteError
 
 RewardName = Literal["env", "dense", "sparse"]
@@ -89,7 +90,7 @@ class Player:
         """From a VecEnv's ``obs``, until ``n_steps`` options or the episode have ended. ``None`` if it was stopped."""
         policy, first_memory = self.policy, self.episode.memory
         decisions: list[Decision] = []
-        self._obs, self._has_episode_ended = row_of(obs, 0), False
+        self._obs, self._has_episode_ended = rows_of(obs, 0), False
         while len(decisions) < self.settings.n_steps and not self._has_episode_ended:
             features, allowed = policy.features(self._obs), policy.allowed(self._obs)
             option, self.episode.memory = policy.decide(features, allowed, self.episode.memory, deterministic=False)
@@ -110,7 +111,7 @@ class Player:
             new_obs, rewards, dones, infos = self.env.step(actions := action[None])
             step = Step(actions, new_obs, rewards, dones, infos, self.policy.names[index])
             length, info, self._has_episode_ended = length + 1, step.infos[0], bool(step.dones[0])
-            self._obs = info["terminal_observation"] if self._has_episode_ended else row_of(step.new_obs, 0)
+            self._obs = info["terminal_observation"] if self._has_episode_ended else rows_of(step.new_obs, 0)
             has_ended = self._has_episode_ended or option.has_ended(self._obs, length)
             has_succeeded = has_ended and option.has_succeeded(self._obs)
             is_milestone = has_succeeded and index not in self.episode.milestones

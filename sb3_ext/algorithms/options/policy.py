@@ -13,16 +13,12 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ext.algorithms.options.models import ModelPolicy
 from sb3_ext.algorithms.options.networks import Behaviours, Controller, Memory
-from sb3_ext.algorithms.options.sets import option_set
+from sb3_ext.algorithms.options.sets import PRIMITIVE, option_set
+from sb3_ext.base.batches import rows_of
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.optim.shared_adam import SharedAdam
 
 _NONE = -1
-
-
-def row_of(batch: Any, index: int) -> Any:
-    """One observation of a batch."""
-    return {key: each[index] for key, each in batch.items()} if isinstance(batch, dict) else batch[index]
 
 
 class OptionPolicy(BasePolicy):
@@ -51,6 +47,7 @@ class OptionPolicy(BasePolicy):
         self._arguments: dict[str, Any] = {"options": options, "features": features, "net_arch": net_arch}
         self._arguments |= {"lstm_hidden_size": lstm_hidden_size, "behaviour_arch": behaviour_arch}
         named, own_features = option_set(options, observation_space, action_space)
+        self.has_primitive_options = options == PRIMITIVE
         self.names, self.options = list(named), list(named.values())
         self._features: Callable[[Any], Any] = features or own_features or partial(spaces.flatten, observation_space)
         self._models = {
@@ -155,7 +152,7 @@ class OptionPolicy(BasePolicy):
             hidden[:, starts], cell[:, starts], active[starts] = 0, 0, _NONE
         actions = []
         for env in range(n_envs):
-            obs = row_of(observation, env) if is_batch else observation
+            obs = rows_of(observation, env) if is_batch else observation
             if active[env] == _NONE or self.options[active[env]].has_ended(obs, n_steps[env]):
                 memory = th.from_numpy(hidden[:, env]), th.from_numpy(cell[:, env])
                 active[env], memory = self.decide(self.features(obs), self.allowed(obs), memory, deterministic)

@@ -66,11 +66,15 @@ class FlatWeights:
             if tensor.data_ptr() != address:
                 tensor.data = self._adopt(self.weights, tensor, tensor.data)
 
-    def mlp(self, modules: Sequence[Any]) -> Mlp:
+    def mlp_arguments(self, modules: Sequence[Any]) -> tuple[np.ndarray, list[Layer], float]:
         """The kernels' form of linear layers with one kind of activation between them."""
         starts = self._starts
         layers = [Layer(m.weight.shape[1], m.weight.shape[0], starts[m.weight], starts[m.bias]) for m in modules[::2]]
-        return Mlp(self.weights, layers, (slope_of(modules[1]) or 0.0) if len(modules) > 1 else 0.0)
+        return self.weights, layers, (slope_of(modules[1]) or 0.0) if len(modules) > 1 else 0.0
+
+    def mlp(self, modules: Sequence[Any]) -> Mlp:
+        """Those layers, ready to run."""
+        return Mlp(*self.mlp_arguments(modules))
 
     def mirror(self, sources: Sequence[th.Tensor], targets: Sequence[th.Tensor]) -> "FlatWeights":
         """Lay out a target network's tensors as their ``sources`` lie here, so that they can ``follow``."""

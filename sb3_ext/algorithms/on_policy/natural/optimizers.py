@@ -1,12 +1,14 @@
 """The K-FAC optimisers of an actor-critic policy, with ACKTR's published settings."""
 
 import inspect
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext.base.errors import nearest_hint
+from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.optim import KFAC
 
 _SETTINGS = frozenset(inspect.signature(KFAC).parameters) - {"model", "params"}
@@ -83,6 +85,21 @@ def check_settings(name: str, settings: Mapping[str, Any], set_elsewhere: Mappin
             raise ValueError(f"{name} cannot set {key!r}. Pass {set_elsewhere[key]}= instead.")
         if key not in _SETTINGS:
             raise ValueError(f"{name} has no setting {key!r}. {nearest_hint(key, _SETTINGS)}")
+
+
+def check_has_rules(policy_classes: Iterable[Any], use_sde: bool) -> None:
+    """Refuse by name what K-FAC cannot train."""
+    for cls in policy_classes:
+        if isinstance(cls, type) and issubclass(cls, RecurrentPolicy):
+            raise ValueError(f"K-FAC has no rule for memory, so ACKTR cannot train {cls.__name__}. Use PPO or A2C.")
+    if use_sde:
+        raise ValueError("K-FAC has no rule for gSDE's log_std, so ACKTR cannot use it. Pass use_sde=False, or use PPO.")
+
+
+def check_has_default_optimizer(policy: ActorCriticPolicy) -> None:
+    """K-FAC is about to replace it, so one that the user chose would be ignored."""
+    if policy.optimizer_class is not th.optim.Adam or policy.optimizer_kwargs.keys() - {"eps"}:
+        raise ValueError("ACKTR's optimiser is K-FAC. Pass kfac_kwargs in place of optimizer_class and its kwargs.")
 
 
 def joint_optimizer(policy: ActorCriticPolicy, lr: float, settings: Mapping[str, Any]) -> KFAC:

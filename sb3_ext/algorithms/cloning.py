@@ -1,0 +1,150 @@
+"""Behaviour cloning: fitting a policy to given actions."""
+
+import math
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_ext.algorithms.gac.policies import GACPolicy
+from sb3_ext.algorithms.options.policy import OptionPolicy
+from sb3_ext.base.batches import rows_of
+from sb3_ext.base.errors import NonFiniteError, is_count
+from sb3_ext.common.actions import unit_actions
+from sb3_ext.common.demonstrations.data import Source, as_demonstrations
+from sb3_ext.common.demonstrations.expert import Expert
+from sb3_ext.common.memory.policies import RecurrentPolicy
+from sb3_ext.common.split_policy import SplitPolicy
+from sb3_ext.common.views import Moment
+from sb3_ext.functional.imitation import cloning_errors
+
+_TARGETS = {"actor": "actor_target", "q_net": "q_net_target"}
+
+
+def descend(optimizer: th.optim.Optimizer, losses: Iterable[th.Tensor]) -> list[float]:
+    """Take a step on each loss as it is computed, and return their values."""
+    values = []
+    for loss in losses:
+        values.append(loss.item())
+        if not math.isfinite(values[-1]):
+            raise NonFiniteError(
+                "The cloning loss is not finite (NaN or infinity). Normalise observations, or lower the rate."
+            )
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return values
+
+
+def clone_behaviour(
+    model: BaseAlgorithm, demonstrations: Source, n_updates: int = 3000, *, batch_size: int = 128, learning_rate: float = 3e-3
+) -> float:
+    """Train the model's actor to take the demonstrated actions. The model can then play, or go on with ``learn``.
+
+    Continuous actions are fitted by their squared error, which leaves exploration as it was, and others by cross-entropy.
+    The env's normaliser takes in the demonstrations first, unless it is frozen.
+
+    :param demonstrations: Anything that ``Demonstrations`` takes.
+    :param batch_size: A policy with memory gets whole episodes, until they hold at least so many steps.
+    :param learning_rate: Of an Adam of its own. It falls linearly to 0.
+    :return: The mean loss of the last tenth of the updates.
+    """
+    if not (is_count(n_updates) and is_count(batch_size) and 0 < learning_rate < math.inf):
+        raise ValueError(
+            f"n_updates, batch_size and learning_rate must be positive, not {n_updates, batch_size, learning_rate}."
+        )
+    if model.env is None:
+        raise ValueError("Cloning reads demonstrations through the wrappers of the model's env. Pass env= to load().")
+    policy, expert = model.policy, Expert(as_demonstrations(demonstrations), model.env)
+    _check_can_clone(policy)
+    expert.show_to_normalizers()
+    optimizer = th.optim.Adam(policy.parameters(), learning_rate)
+    has_memory = any(isinstance(module, (RecurrentPolicy, OptionPolicy)) for module in policy.modules())
+
+    def losses() -> Iterator[th.Tensor]:
+        for update in range(n_updates):
+            optimizer.param_groups[0]["lr"] = learning_rate * (1 - update / n_updates)
+            steps = (
+                _whole_episodes(expert, batch_size) if has_memory else np.random.randint(expert.bounds[-1], size=batch_size)
+            )
+            yield _team_loss(policy, expert, steps) if isinstance(policy, SplitPolicy) else _own_loss(policy, expert, steps)
+
+    policy.set_training_mode(True)
+    history = descend(optimizer, losses())
+    policy.set_training_mode(False)
+    for name, target in _TARGETS.items():
+        if hasattr(policy, target):
+            getattr(policy, target).load_state_dict(getattr(policy, name).state_dict())
+    return fmean(history[-max(n_updates // 10, 1) :])
+
+
+def _check_can_clone(policy: Any) -> None:
+    if isinstance(policy, OptionPolicy):
+        if not policy.has_primitive_options:
+            raise TypeError("Demonstrations hold actions, and no choices of options. Clone an option with Option(clone=True).")
+    elif hasattr(policy, "lstm_actor") or not (
+        isinstance(policy, (ActorCriticPolicy, SplitPolicy, DQNPolicy)) or isinstance(policy.action_space, spaces.Box)
+    ):
+        raise TypeError(
+            f"{type(policy).__name__} of {type(policy).__module__} cannot be cloned. Use a policy of sb3_ext or SB3."
+        )
+
+
+def _whole_episodes(expert: Expert, batch_size: int) -> np.ndarray:
+    pieces: list[np.ndarray] = []
+    while sum(map(len, pieces)) < batch_size:
+        number = np.random.randint(len(expert.terminal))
+        pieces.append(np.arange(*expert.bounds[number : number + 2]))
+    return np.concatenate(pieces)
+
+
+def _own_loss(policy: Any, expert: Expert, steps: np.ndarray) -> th.Tensor:
+    return _loss(policy, expert.observations(steps), expert.actions(steps), expert.times_at(steps) == 0)
+
+
+def _team_loss(team: SplitPolicy, expert: Expert, steps: np.ndarray) -> th.Tensor:
+    raw = expert.observations(steps, normalized=False) if team.reads_raw else None
+    moment, actions = Moment(expert.observations(steps), raw, expert.times_at(steps)), expert.actions(steps)
+    losses = [
+        _loss(policy, team.views[name].take(moment), team.split.actions[name].take(actions), moment.steps == 0)
+        for name, policy in team.agents.items()
+        if name not in team.frozen
+    ]
+    return th.stack(losses).mean()
+
+
+def _loss(policy: Any, obs: Any, actions: np.ndarray, starts: np.ndarray) -> th.Tensor:
+    space, outputs = policy.action_space, _outputs(policy, obs, starts)
+    if not isinstance(space, spaces.Box):
+        labels = th.as_tensor(actions, dtype=th.float32, device=policy.device)
+        return -outputs.log_prob(labels.flatten(1) if labels.ndim > 1 else labels).mean()
+    outputs = (outputs if isinstance(outputs, th.Tensor) else outputs.mode()).reshape(actions.shape)
+    scaled = outputs if policy.squash_output else unit_actions(outputs, space)
+    return cloning_errors(scaled, th.as_tensor(unit_actions(actions, space)).to(scaled)).square().mean()
+
+
+def _outputs(policy: Any, obs: Any, starts: np.ndarray) -> Any:
+    """A distribution over actions, or the actions of a policy that has none."""
+    if isinstance(policy, OptionPolicy):
+        features = th.from_numpy(np.array([policy.features(rows_of(obs, row)) for row in range(len(starts))]))
+        allowed = th.ones(1, len(policy.options), dtype=th.bool)
+        episodes = features.tensor_split(np.flatnonzero(starts)[1:].tolist())
+        logits = th.cat([policy.controller(each, allowed, policy.empty_memory())[0] for each in episodes])
+        return th.distributions.Categorical(logits=logits)
+    tensors = obs_as_tensor(obs, policy.device)
+    if isinstance(policy, RecurrentPolicy):
+        return policy.distribution_after(policy.unroll(tensors, policy.initial_state(1), starts[None]))
+    if isinstance(policy, ActorCriticPolicy):
+        return policy.get_distribution(tensors)
+    if isinstance(policy, DQNPolicy):
+        return th.distributions.Categorical(logits=policy.q_net(tensors))
+    if isinstance(policy, GACPolicy):
+        return policy.actor(tensors, th.from_numpy(policy.draw_latents(len(starts), 1)).to(policy.device))
+    return policy._predict(tensors, deterministic=True)

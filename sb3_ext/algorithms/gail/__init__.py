@@ -1,0 +1,1 @@
+"""GAIL: its discriminator, the reward that comes from it, and the algorithm."""

@@ -1,0 +1,221 @@
+"""GAIL."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from statistics import fmean
+from typing import Any, ClassVar, Self, get_args
+
+import numpy as np
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+
+from sb3_ext.algorithms.cloning import clone_behaviour
+from sb3_ext.algorithms.gail.adversary import Adversary
+from sb3_ext.algorithms.gail.backends import why_not_tuned
+from sb3_ext.algorithms.gail.discriminator import Discriminator, Pairs
+from sb3_ext.algorithms.gail.seating import UnrewardedSeating
+from sb3_ext.algorithms.gail.updates import AnyRule, RuleName
+from sb3_ext.algorithms.on_policy.collector import Collector
+from sb3_ext.base.batches import map_entries, rows_of
+from sb3_ext.common.actions import env_action_map
+from sb3_ext.common.demonstrations.data import Source, as_demonstrations, from_stored_form, stored_form
+from sb3_ext.common.demonstrations.expert import Expert
+from sb3_ext.functional.imitation import RewardForm
+
+_LEAST_COUNTS = {"subsample": 1, "discriminator_batch_size": 1, "discriminator_epochs": 0}
+_LEAST_COUNTS |= {"warmup_epochs": 0, "warmup_rollouts": 0, "cloning_updates": 0}
+
+
+class GAIL(AnyRule):
+    """Generative adversarial imitation learning (Ho and Ermon, 2016). Other arguments are those of ``PPO``.
+
+    After each rollout a discriminator learns to tell it from the demonstrations, and then gives it its rewards. The env's
+    own reward is only logged.
+
+    :param demonstrations: Anything that ``Demonstrations`` takes.
+    :param n_demonstrations: Use only so many episodes, drawn at random.
+    :param subsample: Use only every so many steps of each, from a random offset.
+    :param update_rule: ``"a2c"`` and ``"acktr"`` bring their own optimisers and defaults, and ignore PPO's own settings.
+    :param kfac_kwargs: As for ``ACKTR``.
+    :param reward_form: With ``D`` the discriminator's belief in the expert: ``"logit"`` is ``log D - log(1 - D)``,
+        ``"positive"`` is ``-log(1 - D)``, and ``"negative"`` is ``log D``.
+    :param absorbing_states: Learn what the time after a termination is worth (Kostrikov et al., 2019). Without this it
+        is worth 0, and the reward's sign alone makes the policy survive or give up.
+    :param scale_rewards: Divide rewards by the running deviation of their discounted sums.
+    :param gradient_penalty: The weight of the penalty on the discriminator's slope.
+    :param warmup_epochs: Replaces ``discriminator_epochs`` during the first ``warmup_rollouts``.
+    :param freeze_normalizer: Stop the env's ``VecNormalize`` from learning after those rollouts.
+    :param cloning_updates: Begin with so many updates of ``clone_behaviour``, on all the demonstrations.
+    """
+
+    _option_names: ClassVar[tuple[str, ...]] = (
+        *AnyRule._option_names,
+        *_LEAST_COUNTS,
+        *("n_demonstrations", "reward_form", "absorbing_states", "scale_rewards", "gradient_penalty", "freeze_normalizer"),
+        *("discriminator_arch", "discriminator_learning_rate"),
+    )
+    discriminator: Discriminator
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        demonstrations: Source | None = None,
+        *,
+        n_demonstrations: int | None = None,
+        subsample: int = 1,
+        update_rule: RuleName = "ppo",
+        kfac_kwargs: dict[str, Any] | None = None,
+        reward_form: RewardForm = "logit",
+        absorbing_states: bool = True,
+        scale_rewards: bool = True,
+        discriminator_arch: Sequence[int] = (100, 100),
+        discriminator_learning_rate: float = 1e-3,
+        discriminator_batch_size: int = 128,
+        discriminator_epochs: int = 5,
+        gradient_penalty: float = 10.0,
+        warmup_epochs: int = 100,
+        warmup_rollouts: int = 10,
+        freeze_normalizer: bool = False,
+        cloning_updates: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        self.demonstrations, self.n_demonstrations, self.subsample = demonstrations, n_demonstrations, subsample
+        self.reward_form, self.absorbing_states, self.scale_rewards = reward_form, absorbing_states, scale_rewards
+        self.discriminator_arch, self.discriminator_learning_rate = discriminator_arch, discriminator_learning_rate
+        self.discriminator_batch_size, self.discriminator_epochs = discriminator_batch_size, discriminator_epochs
+        self.gradient_penalty, self.freeze_normalizer = gradient_penalty, freeze_normalizer
+        self.warmup_epochs, self.warmup_rollouts, self.cloning_updates = warmup_epochs, warmup_rollouts, cloning_updates
+        self._stored_demonstrations: dict[str, Any] | None = None
+        super().__init__(policy, env, update_rule=update_rule, kfac_kwargs=kfac_kwargs, **kwargs)
+
+    def _setup_model(self) -> None:
+        self._check_arguments()
+        self._adversary, self._has_cloned = Adversary(self._stats_window_size), False
+        super()._setup_model()
+        self._subsample_seed = int(np.random.randint(2**31))
+        if self._is_new or (self.demonstrations is not None and self.env is not None):
+            self._meet_expert()
+
+    def _check_arguments(self) -> None:
+        counts = _LEAST_COUNTS if self.n_demonstrations is None else {**_LEAST_COUNTS, "n_demonstrations": 1}
+        for name, least in counts.items():
+            if not isinstance(value := getattr(self, name), Integral) or int(value) < least:
+                raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.")
+        for name in ("gradient_penalty", "discriminator_learning_rate"):
+            if not isinstance(value := getattr(self, name), Real) or not 0 <= float(value) < math.inf:
+                raise ValueError(f"{name} must be a number from 0, not {value!r}.")
+        arch = self.discriminator_arch
+        if not isinstance(arch, (list, tuple)) or not all(isinstance(width, Integral) and int(width) > 0 for width in arch):
+            raise ValueError(f"discriminator_arch must list the widths of hidden layers, not {arch!r}.")
+        if self.reward_form not in get_args(RewardForm):
+            raise ValueError(f"reward_form must be 'logit', 'positive' or 'negative', not {self.reward_form!r}.")
+        if self.absorbing_states and not self.gamma < 1:
+            raise ValueError(
+                f"An absorbing state has no finite value at gamma={self.gamma}. Lower it, or pass absorbing_states=False."
+            )
+
+    def _make_collector(self) -> Collector:
+        arch, rate = self.discriminator_arch, self.discriminator_learning_rate
+        self.discriminator = Discriminator(self.observation_space, self.action_space, arch, rate).to(self.device)
+        return Collector(super()._make_collector().learners, UnrewardedSeating(self._relabel))
+
+    def _why_not_tuned(self, buffer: Any) -> str | None:
+        reason = why_not_tuned(self.discriminator)
+        return super()._why_not_tuned(buffer) or (reason and f"the tuned back end cannot run the discriminator: {reason}")
+
+    def _meet_expert(self) -> None:
+        """Read the demonstrations, and check them against the env as it is now."""
+        if self.demonstrations is None and self._stored_demonstrations is None:
+            raise ValueError(
+                "GAIL needs demonstrations. Record some with `sb3-ext record`, and set demonstrations to the file."
+            )
+        stored: Any = self._stored_demonstrations
+        self.demonstrations = (
+            from_stored_form(stored) if self.demonstrations is None else as_demonstrations(self.demonstrations)
+        )
+        assert self.env is not None
+        self._expert = Expert(self.demonstrations, self.env)
+        rng = np.random.default_rng(self._subsample_seed)
+        self._expert_steps, self._n_expert_ends = self._expert.subsample(self.n_demonstrations, self.subsample, rng)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._check_arguments()
+        self._meet_expert()
+        if self.cloning_updates and not self._has_cloned and not self._adversary.n_rollouts:
+            clone_behaviour(self, self.demonstrations, self.cloning_updates)  # type: ignore[arg-type]
+            self._has_cloned = True
+        return super()._setup_learn(*args, **kwargs)
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "GAIL",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def _expert_pairs(self) -> Pairs:
+        expert, steps = self._expert, self._expert_steps
+        n_absorbing = self._n_expert_ends if self.absorbing_states else 0
+        return Pairs(lambda rows: (expert.observations(steps[rows]), expert.actions(steps[rows])), len(steps), n_absorbing)
+
+    def _rollout_pairs(self, buffer: RolloutBuffer, terminated: np.ndarray) -> Pairs:
+        obs = map_entries(lambda array: array.reshape(terminated.size, *array.shape[2:]), buffer.observations)
+        actions = env_action_map(self.policy, 1)(buffer.actions.reshape(terminated.size, *self.action_space.shape or ()))
+        n_absorbing = int(terminated.sum()) if self.absorbing_states else 0
+        return Pairs(lambda rows: (rows_of(obs, rows), actions[rows]), terminated.size, n_absorbing)
+
+    def _relabel(self, buffer: RolloutBuffer, ended: np.ndarray, terminated: np.ndarray) -> None:
+        """Update the discriminator, and add its rewards to the bootstraps that the buffer holds."""
+        adversary, rollout, starts = self._adversary, self._rollout_pairs(buffer, terminated), buffer.episode_starts != 0
+        self._fit_discriminator(rollout)
+        rewards, absorbing_reward = adversary.rewards(rollout, self.reward_form)
+        adversary.count_episodes(rewards := rewards.reshape(ended.shape), starts, ended)
+        if self.absorbing_states:
+            rewards = rewards + terminated * (absorbing_reward * self.gamma / (1 - self.gamma))
+            self.logger.record("train/absorbing_reward", absorbing_reward)
+        buffer.rewards += adversary.scaled(rewards, starts, self.gamma) if self.scale_rewards else rewards
+        if adversary.episode_returns:
+            self.logger.record("rollout/ep_learned_rew_mean", fmean(adversary.episode_returns))
+
+    def _fit_discriminator(self, rollout: Pairs) -> None:
+        adversary = self._adversary
+        adversary.attach(self.discriminator, tuned=self.backend != "torch" and not why_not_tuned(self.discriminator))
+        for group in self.discriminator.optimizer.param_groups:
+            group["lr"] = float(self.discriminator_learning_rate)
+        n_epochs = self.warmup_epochs if adversary.n_rollouts < self.warmup_rollouts else self.discriminator_epochs
+        verdicts = adversary.fit(self._expert_pairs(), rollout, n_epochs, self.discriminator_batch_size, self.gradient_penalty)
+        for name, values in zip(("loss", "penalty", "accuracy"), zip(*verdicts, strict=True), strict=False):
+            self.logger.record(f"train/discriminator_{name}", fmean(values))
+        if self.freeze_normalizer and self._vec_normalize_env is not None and adversary.n_rollouts >= self.warmup_rollouts:
+            self._vec_normalize_env.training = False
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        state_dicts, tensors = super()._get_torch_save_params()
+        return [*state_dicts, "discriminator", "discriminator.optimizer"], tensors
+
+    def _excluded_save_params(self) -> list[str]:
+        own = ["demonstrations", "_stored_demonstrations", "_adversary", "_has_cloned", "_subsample_seed"]
+        return [*super()._excluded_save_params(), *own, "_expert", "_expert_steps", "_n_expert_ends"]
+
+    def _own_state(self) -> dict[str, Any]:
+        if self.demonstrations is not None:
+            self.demonstrations = as_demonstrations(self.demonstrations)
+            self._stored_demonstrations = stored_form(self.demonstrations)
+        own = {"demonstrations": self._stored_demonstrations, "subsample_seed": self._subsample_seed}
+        return {**super()._own_state(), **own, "adversary": self._adversary.state_dict(), "has_cloned": self._has_cloned}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        super()._load_own_state(state)
+        self._adversary.load_state_dict(state["adversary"])
+        self._subsample_seed, self._has_cloned = state["subsample_seed"], state["has_cloned"]
+        self._stored_demonstrations = stored = state["demonstrations"]
+        if self.demonstrations is None and "arrays" in stored:  # A file elsewhere is not needed to play.
+            self.demonstrations = from_stored_form(stored)

@@ -1,0 +1,19 @@
+"""Observations and actions that are either one array or a dict of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def map_entries(function: Callable[[Any], Any], batch: Any) -> Any:
+    """``function`` of an array, or of each array in a dict."""
+    return {key: function(value) for key, value in batch.items()} if isinstance(batch, dict) else function(batch)
+
+
+def rows_of(batch: Any, rows: Any) -> Any:
+    """``batch[rows]``, or the same of each entry."""
+    return {key: value[rows] for key, value in batch.items()} if isinstance(batch, dict) else batch[rows]
+
+
+def entries_of(batch: Any) -> dict[str | None, Any]:
+    """The entries of a dict or of a Dict space. Anything else is the one entry ``None``."""
+    return dict(batch.items()) if hasattr(batch, "items") else {None: batch}

@@ -1,0 +1,1 @@
+"""Demonstrations: checking them, their files, recording them, and showing them to a model."""

@@ -1,0 +1,44 @@
+"""The losses and rewards of learning from demonstrations."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch as th
+import torch.nn.functional as F
+
+RewardForm = Literal["logit", "positive", "negative"]
+
+
+def cloning_errors(outputs: th.Tensor, labels: th.Tensor) -> th.Tensor:
+    """``outputs - labels``, for actions scaled to ``[-1, 1]``.
+
+    An action is clipped, so going past a label at the bound is no error. That spares the network the kink.
+    """
+    errors = outputs - labels
+    return errors * ((labels.abs() < 1) | (errors * labels < 0))
+
+
+def discriminator_loss(expert_logits: th.Tensor, policy_logits: th.Tensor) -> th.Tensor:
+    """``-mean log D(expert) - mean log(1 - D(policy))``, with ``D = sigmoid(logit)`` (Ho and Ermon, 2016)."""
+    return F.softplus(-expert_logits).mean() + F.softplus(policy_logits).mean()
+
+
+def gradient_penalty(
+    logits_of: Callable[..., th.Tensor], expert: Sequence[th.Tensor], policy: Sequence[th.Tensor], shares: th.Tensor
+) -> th.Tensor:
+    """``mean (|grad f(x)| - 1)^2`` at ``x = share * expert + (1 - share) * policy`` (Gulrajani et al., 2017).
+
+    :param expert: The inputs of ``logits_of``, each ``(batch, ...)``. The norm is over all of them.
+    :param shares: One for each row, ``(batch,)``.
+    """
+    mixed = [
+        th.lerp(theirs, own, shares.view(-1, *[1] * (own.ndim - 1))).requires_grad_()
+        for own, theirs in zip(expert, policy, strict=True)
+    ]
+    gradients = th.autograd.grad(logits_of(*mixed).sum(), mixed, create_graph=True)
+    return (th.cat([each.flatten(1) for each in gradients], dim=1).norm(dim=1) - 1).square().mean()
+
+
+def imitation_reward(logits: th.Tensor, form: RewardForm) -> th.Tensor:
+    """``log D - log(1 - D)``, ``-log(1 - D)`` or ``log D``. Each is finite, since none goes through ``D`` itself."""
+    return logits if form == "logit" else F.softplus(logits) if form == "positive" else -F.softplus(-logits)
