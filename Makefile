@@ -42,9 +42,11 @@ benchmark: $(INSTALLED) .venv-sbx/.installed
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/tuning.py
 	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/replay.py
 
 learning: $(INSTALLED)
 	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/sparse.py
 
 soak: $(INSTALLED)
 	$(BIN)/python benchmarks/soak.py

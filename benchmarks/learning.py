@@ -12,6 +12,7 @@ from from_demonstrations import gail_beside_cloning
 from lab import Lab, random_episodes
 
 CHEETAH = "HalfCheetah-v5"
+SWINGUP, RUNNING = "dm_control/cartpole-swingup-v0", "dm_control/cheetah-run-v0"
 N_POINTS = 5
 
 
@@ -142,6 +143,14 @@ def with_memory(lab: Lab) -> None:
         print(f"Success of {label} on {maze}: {'; '.join(f'{each.success_rate:.0%}' for each in runs)}")
 
 
+def dqn_and_ddpg(lab: Lab) -> None:
+    started = {(env_id, "DQN"): lab.start("dqn", env_id) for env_id in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")}
+    started["Pendulum-v1", "DDPG"] = lab.start("ddpg", "Pendulum-v1", n_episodes=100)
+    started[SWINGUP, "DDPG"] = lab.start("ddpg", SWINGUP)
+    started[RUNNING, "DDPG"] = lab.start("ddpg", RUNNING, seeds=(1,))
+    lab.report(started)
+
+
 TASKS = {
     "cheetah": partial(dual_ppo, CHEETAH),
     "mamujoco": partial(dual_ppo, "mamujoco/HalfCheetah-2x3"),
@@ -149,6 +158,7 @@ TASKS = {
     "teams": kinds_of_team,
     "memory": with_memory,
     "gail": gail_beside_cloning,
+    "dqn": dqn_and_ddpg,
     "cartpole": partial(ppo_beside_stock, "CartPole-v1", 61_440),
     "pendulum": partial(ppo_beside_stock, "Pendulum-v1", 102_400),
     "acktr": acktr_beside_a2c,

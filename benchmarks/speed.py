@@ -73,6 +73,7 @@ def recurrent(n_steps: int, batch_size: int) -> list[Entrant]:
     return [Entrant("sb3_contrib.RecurrentPPO", ROLLOUT // 2, shared | stock), *ours]
 
 
+EVERY_DQN_OPTION = dict.fromkeys(("double_q", "dueling", "prioritized_replay", "param_noise"), True)
 ON_PIXELS = {"n_steps": 64, "batch_size": 256, "n_epochs": 4}
 OUR_PPO = (STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours")
 # An env, its numbers of copies, and the entrants, of which the first is the baseline.
@@ -97,6 +98,16 @@ GROUPS = {
     ),
     "gail": ("HalfCheetah-v5", (1, 8), on_policy("imitation.GAIL", "sb3_ext.GAIL", "sb3_ext.GAIL+ours")),
     "gail_cartpole": ("CartPole-v1", (1, 8), on_policy("imitation.GAIL", "sb3_ext.GAIL", "sb3_ext.GAIL+ours")),
+    "dqn": (
+        "CartPole-v1",
+        (1,),
+        [
+            Entrant("stable_baselines3.DQN", 2000),
+            *(Entrant(name, 8000) for name in ("sb3_ext.DQN", "sb3_ext.DQN+ours")),
+            *(Entrant(name, 6000, EVERY_DQN_OPTION, "with every option") for name in ("sb3_ext.DQN", "sb3_ext.DQN+ours")),
+        ],
+    ),
+    "ddpg": ("HalfCheetah-v5", (1,), [Entrant("stable_baselines3.DDPG", 120), Entrant("sb3_ext.DDPG", 200)]),
     "gac": ("HalfCheetah-v5", (1,), OFF_POLICY),
 }
 

@@ -13,8 +13,11 @@ if "gymnasium" in sys.modules:  # Otherwise sb3_ext.envs does it, so that `sb3-e
 
 if TYPE_CHECKING:
     from sb3_ext.algorithms.cloning import clone_behaviour
+    from sb3_ext.algorithms.ddpg.ddpg import DDPG
+    from sb3_ext.algorithms.dqn.dqn import DQN
     from sb3_ext.algorithms.gac.gac import GAC
     from sb3_ext.algorithms.gail.gail import GAIL
+    from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
     from sb3_ext.algorithms.on_policy.a2c import A2C, DualA2C
     from sb3_ext.algorithms.on_policy.acktr import ACKTR, DualACKTR
     from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
 __all__ = [
     "A2C",
     "ACKTR",
+    "DDPG",
+    "DQN",
     "GAC",
     "GAIL",
     "PPO",
@@ -54,6 +59,7 @@ __all__ = [
     "Option",
     "OptionA3C",
     "PhaseTimerCallback",
+    "PrioritizedReplayBuffer",
     "SmallCNN",
     "SplitPolicy",
     "clone_behaviour",
@@ -68,8 +74,11 @@ __all__ = [
 # Imported on first use, so that `sb3-ext --help` does not wait for torch.
 _MODULES = {
     "algorithms.cloning": ("clone_behaviour",),
+    "algorithms.ddpg.ddpg": ("DDPG",),
+    "algorithms.dqn.dqn": ("DQN",),
     "algorithms.gac.gac": ("GAC",),
     "algorithms.gail.gail": ("GAIL",),
+    "algorithms.off_policy.prioritized": ("PrioritizedReplayBuffer",),
     "algorithms.on_policy.a2c": ("A2C", "DualA2C"),
     "algorithms.on_policy.acktr": ("ACKTR", "DualACKTR"),
     "algorithms.on_policy.ppo": ("PPO", "DualPPO"),

@@ -14,6 +14,7 @@ from tests.helpers import assert_same, weights
 WIDE = spaces.Box(np.float32([0, -4]), np.float32([2, 4]))
 TEACHERS = {
     "box": (WIDE, lambda obs: np.stack([1 + 2 * obs[:, 0], 3 * obs[:, 2]], axis=1).clip(WIDE.low, WIDE.high)),
+    "huge": (box(2, bound=1e9), lambda obs: 2 * obs[:, [0, 2]]),
     "discrete": (spaces.Discrete(2), lambda obs: (obs[:, 0] > 0).astype(int)),
     "multi": (spaces.MultiDiscrete([2, 3]), lambda obs: (obs[:, [0, 2]] > 0) * np.array([1, 2])),
     "binary": (spaces.MultiBinary(2), lambda obs: obs[:, [0, 2]] > 0),
@@ -117,7 +118,7 @@ def test_what_cannot_be_cloned_is_refused(tmp_path):
     with pytest.raises(TypeError, match="cannot be cloned"):
         clone_behaviour(sb3_contrib.RecurrentPPO("MlpLstmPolicy", NoiseEnv()), given)
     (model := PPO("MlpPolicy", NoiseEnv())).save(tmp_path / "model")
-    with pytest.raises(ValueError, match="must be positive"):
+    with pytest.raises(ValueError, match="n_updates must be a whole number"):
         clone_behaviour(model, given, 0)
     with pytest.raises(ValueError, match="Pass env= to load"):
         clone_behaviour(load(tmp_path / "model"), given)

@@ -277,6 +277,6 @@ def test_the_config_that_rl_zoo_saves_with_a_run_is_read(read):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_shipped_section_is_valid(algo):
     assert "default" in read_mapping(shipped_config(algo))
-    for path in (shipped_config(algo), *shipped_config(algo).parent.glob(f"{algo}_[pr]*.yml")):
+    for path in (shipped_config(algo), *shipped_config(algo).parent.glob(f"{algo}_[epr]*.yml")):
         for name in read_mapping(path):
             assert read_config(path, algorithm_class(algo), name).values["n_timesteps"] > 0

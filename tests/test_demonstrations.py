@@ -17,7 +17,7 @@ import torch as th
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
+from stable_baselines3.common.vec_env import VecCheckNan, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_ext import GAIL, PPO, Demonstrations, evaluate, make_vec_env, record
 from sb3_ext.base.batches import map_entries, rows_of
@@ -148,6 +148,21 @@ def test_every_format_ever_released_opens(version):
     ]
 
 
+def test_a_list_of_files_is_merged(tmp_path):
+    path = write_ours(tmp_path / "first.npz", episodes())
+    assert_same(list(Demonstrations([path, Demonstrations(path), *episodes()])), episodes() * 3)
+
+
+def test_a_wrapper_that_demonstrations_cannot_pass_is_named():
+    class Unknown(VecEnvWrapper):
+        reset = step_wait = None
+
+    inside = VecCheckNan(VecNormalize(Unknown(make_vec_env(NoiseEnv))))
+    with pytest.warns(UserWarning, match="cannot pass through Unknown") as caught:
+        Expert(Demonstrations(episodes()), Unknown(inside))
+    assert len(caught) == 1
+
+
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     with pytest.raises(ValueError, match="Upgrade sb3_ext"):
         Demonstrations(write_legacy(tmp_path / "new.npz", episodes(), sb3_ext_format=FORMAT_VERSION + 1))
@@ -218,6 +233,7 @@ def test_faults_in_files_are_named_alike(tmp_path):
     ("env", "given", "message"),
     [
         (NoiseEnv(box(3)), episodes(), r"obs has rows of shape \(4,\), but the env has Box"),
+        (NoiseEnv(action_space=spaces.MultiDiscrete([2, 2], start=[1, 1])), episodes(), "policies count from 0"),
         (NoiseEnv(), with_dicts(episodes()), "obs has the keys"),
         (NoiseEnv(action_space=spaces.Discrete(2)), episodes(), r"acts has rows of shape \(2,\)"),
         (NoiseEnv(action_space=spaces.MultiBinary(2)), episodes(), "Episode 0 .* acts lies outside MultiBinary"),
@@ -296,14 +312,15 @@ def test_subsampling_keeps_evenly_spaced_steps_of_whole_episodes(seed):
         assert times.tolist() == [times[0] + 20 * index for index in range(max(lengths[number] // 20, 1))]
 
 
-def test_loading_takes_little_more_than_twice_the_raw_bytes(tmp_path):
-    given = [Episode(np.zeros((1001, 17), np.float32), np.zeros((1000, 6), np.float32), False)] * 100
+@pytest.mark.parametrize("length", [20, 1000])
+def test_loading_takes_little_more_than_twice_the_raw_bytes(length, tmp_path):
+    given = [Episode(np.zeros((length + 1, 4), np.float32), np.zeros(length, int), False)] * (100_000 // length)
     path = write_ours(tmp_path / "demos.npz", given)
     tracemalloc.start()
     assert Demonstrations(path).n_steps == 100_000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2.5 * 100 * (given[0].obs.nbytes + given[0].acts.nbytes)
+    assert peak < 2.5 * len(given) * (given[0].obs.nbytes + given[0].acts.nbytes)
 
 
 def test_the_command_records_a_run_and_gail_trains_on_the_file(tmp_path, monkeypatch, capsys):

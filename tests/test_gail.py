@@ -5,6 +5,7 @@ import copy
 import gymnasium as gym
 import numpy as np
 import pytest
+import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -34,6 +35,11 @@ def shown(env=NoiseEnv):
 def gail(env=NoiseEnv, normalize=False, policy=None, **kwargs):
     vec_env = make_vec_env(env, 2, normalize=normalize)
     return GAIL(policy or policy_for(env), vec_env, **{"demonstrations": shown(env), **SMALL, **kwargs})
+
+
+def learned(model):
+    state = model.state_dict()
+    return state["parameters"], state["own"]
 
 
 def by_definition(network, expert, policy, shares):
@@ -113,11 +119,11 @@ def test_a_rollouts_rewards_are_the_updated_discriminators_and_time_limits_are_b
     def reward(vector):
         return th.nn.functional.softplus(model.discriminator(th.tensor(vector, dtype=th.float32)[None])).item()
 
-    learned, rewards, discounted = np.zeros((3, 32, 2))
+    unscaled, rewards, discounted = np.zeros((3, 32, 2))
     for step, env in np.ndindex(32, 2):
-        learned[step, env] = reward([*buffer.observations[step, env], *buffer.actions[step, env].clip(-1, 1), 0])
+        unscaled[step, env] = reward([*buffer.observations[step, env], *buffer.actions[step, env].clip(-1, 1), 0])
         tail = sum(0.9**k for k in range(1, 300)) * reward([0] * 6 + [1]) * (terminates and absorbing and step % 5 == 4)
-        rewards[step, env] = learned[step, env] + tail
+        rewards[step, env] = unscaled[step, env] + tail
         discounted[step, env] = rewards[step, env] + 0.9 * discounted[step - 1, env] * (step % 5 > 0)
     (moments := RunningMeanStd()).update(discounted.ravel())
     expected = rewards / np.sqrt(moments.var + 1e-8)
@@ -126,7 +132,7 @@ def test_a_rollouts_rewards_are_the_updated_discriminators_and_time_limits_are_b
     np.testing.assert_allclose(buffer.returns[4], expected[4], rtol=1e-4, atol=1e-6)
     model.dump_logs()
     assert log.rows[-1]["rollout/ep_rew_mean"] == 5
-    assert log.rows[-1]["rollout/ep_learned_rew_mean"] == pytest.approx(learned[:30].sum() / 12, rel=1e-4)
+    assert log.rows[-1]["rollout/ep_learned_rew_mean"] == pytest.approx(unscaled[:30].sum() / 12, rel=1e-4)
 
 
 def test_the_discriminator_sees_clipped_actions_from_both_sides_and_absorbing_states_for_terminations():
@@ -144,16 +150,16 @@ def test_the_discriminator_sees_clipped_actions_from_both_sides_and_absorbing_st
 
 @pytest.mark.parametrize("update_rule", ["ppo", "a2c", "acktr"])
 def test_the_envs_reward_changes_nothing(update_rule, backend):
-    rng = np.random.default_rng(0)
+    rng, demonstrations = np.random.default_rng(0), shown(lambda: gym.make("CartPole-v1"))
 
     def trained(reward):
         def env():
             return gym.wrappers.TransformReward(gym.make("CartPole-v1", max_episode_steps=15), reward)
 
-        return gail(env, normalize=True, update_rule=update_rule, backend=backend).learn(256)
+        return gail(env, normalize=True, update_rule=update_rule, backend=backend, demonstrations=demonstrations).learn(256)
 
     plain, noisy = trained(float), trained(lambda _: 1e3 * rng.normal())
-    assert_same(plain.get_parameters(), noisy.get_parameters())
+    assert_same(learned(plain), learned(noisy))
     assert plain.ep_info_buffer[-1]["r"] != noisy.ep_info_buffer[-1]["r"]
 
 
@@ -243,16 +249,35 @@ def test_it_trains_and_resumes_exactly_in_any_spaces(kind, tmp_path):
     assert model.active_backend == backend
     assert not any(th.equal(before[name], each) for name, each in model.discriminator.state_dict().items() if "weight" in name)
     resumed = resume(tmp_path / "rl_model_64_steps.zip", make_vec_env(env, 2))
-    assert_same(resumed.get_parameters(), model.get_parameters())
+    assert_same(learned(resumed), learned(model))
 
 
 @pytest.mark.parametrize("update_rule", ["a2c", "acktr"])
 @pytest.mark.filterwarnings("ignore:The run had CheckpointCallback")
 def test_the_other_rules_resume_exactly(update_rule, tmp_path):
     model = gail(update_rule=update_rule, n_steps=4).learn(192, CheckpointCallback(48, tmp_path))
-    assert_same(resume(tmp_path / "rl_model_96_steps.zip", make_vec_env(NoiseEnv, 2)).get_parameters(), model.get_parameters())
+    assert_same(learned(resume(tmp_path / "rl_model_96_steps.zip", make_vec_env(NoiseEnv, 2))), learned(model))
     with pytest.raises(ValueError, match="was built with update_rule"):
         load(tmp_path / "rl_model_96_steps.zip", update_rule="ppo")
+
+
+def test_a_ppo_and_a_gail_open_each_others_files(tmp_path):
+    (model := gail().learn(64)).save(tmp_path / "gail")
+    for algorithm in (sb3.PPO, PPO):
+        assert_same(weights(loaded := algorithm.load(tmp_path / "gail", NoiseEnv())), weights(model))
+        loaded.learn(32).save(tmp_path / "ppo")
+        imitator = GAIL.load(tmp_path / "ppo", NoiseEnv(), demonstrations=shown(), warmup_epochs=1)
+        assert_same(weights(imitator), weights(loaded))
+        assert imitator.learn(32).num_timesteps == 32
+    assert load(tmp_path / "gail", discriminator_arch=(16,)).discriminator.net[0].out_features == 16
+    with pytest.raises(ValueError, match=r"was built with discriminator_arch=\[16\]"):
+        load(tmp_path / "gail", discriminator_arch=[8])
+
+
+def test_the_discriminator_sees_actions_between_huge_bounds():
+    wide = [Episode(np.ones((3, 4)), np.full((2, 2), 0.5), False)]
+    model = GAIL("MlpPolicy", NoiseEnv(action_space=box(2, bound=3e38)), wide)
+    assert model.discriminator.inputs(model._expert_pairs(), np.arange(1))[0].tolist() == [[1, 1, 1, 1, 0.5, 0.5, 0]]
 
 
 def test_a_large_file_is_referred_to_and_checked(tmp_path, monkeypatch):
@@ -271,7 +296,7 @@ def test_a_large_file_is_referred_to_and_checked(tmp_path, monkeypatch):
 
 
 def test_a_callback_or_a_hook_changes_no_training_and_is_never_skipped():
-    assert_same(gail().learn(128, OnStep()).get_parameters(), gail().learn(128).get_parameters())
+    assert_same(learned(gail().learn(128, OnStep())), learned(gail().learn(128)))
     model, calls = gail(), []
     model.discriminator.net[0].register_forward_hook(lambda *_: calls.append(1))
     assert model.learn(64).active_backend == "torch"
@@ -288,6 +313,7 @@ def test_a_callback_or_a_hook_changes_no_training_and_is_never_skipped():
         ({"discriminator_arch": [0]}, "discriminator_arch must list"),
         ({"reward_form": "airl"}, "reward_form must be"),
         ({"update_rule": "trpo"}, "update_rule must be"),
+        ({"absorbing_states": "false"}, "must be True or False"),
         ({"gamma": 1.0}, "no finite value at gamma=1"),
         ({"kfac_kwargs": {"kl_clip": 1}}, "kfac_kwargs are for"),
         ({"update_rule": "acktr", "policy": "MlpGruPolicy"}, "no rule for memory"),

@@ -32,6 +32,8 @@ def test_we_train_from_what_it_saved(env_id, tmp_path):
         before = weights(model)
         assert_same(fields(model.demonstrations), fields(trajectories))
         assert not np.array_equal(weights(model.learn(64)), before)
+        # It calls them all terminal, but only CartPole's are.
+        assert model._expert_pairs().n_absorbing == len(trajectories) * (env_id == "CartPole-v1")
 
 
 def test_its_dict_observations_are_read():

@@ -16,7 +16,8 @@ import sb3_ext
 from sb3_ext.functional import losses as reference
 from sb3_ext.kernels import losses
 from sb3_ext.kernels.distributions import Bernoulli, Categorical, Gaussian
-from sb3_ext.kernels.mlp import TANH, Layer, Mlp
+from sb3_ext.kernels.layers import TANH
+from sb3_ext.kernels.mlp import Layer, Mlp
 from sb3_ext.kernels.optimizers import adam_step, clip_norm, rmsprop_step
 
 

@@ -18,7 +18,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from sb3_ext import A2C, PPO, DualA2C, DualPPO, make_vec_env
+from sb3_ext import A2C, DDPG, DQN, PPO, DualA2C, DualPPO, make_vec_env
 from tests.envs import TWO_AGENTS, Clock, NoiseEnv, box
 from tests.helpers import OnStep, Rows, assert_same, collect, weights
 
@@ -101,14 +101,14 @@ def test_the_torch_back_end_follows_stock_through_a_whole_run(cls, options):
     np.testing.assert_allclose(weights(train(cls, backend="torch")), weights(train(getattr(sb3, cls.__name__))), atol=1e-5)
 
 
-@pytest.mark.parametrize("cls", [PPO, A2C])
+@pytest.mark.parametrize("cls", [PPO, A2C, DQN, DDPG])
 def test_constructor_is_stocks_with_keyword_only_additions(cls):
     ours, stock = (inspect.signature(each).parameters for each in (cls, getattr(sb3, cls.__name__)))
     positional = [(name, each.default) for name, each in ours.items() if each.kind is not each.KEYWORD_ONLY]
     assert positional == [(name, each.default) for name, each in stock.items()]
-    model = cls("MlpPolicy", "CartPole-v1", policy_kwargs=(policy_kwargs := {}))
+    model = cls("MlpPolicy", "Pendulum-v1" if cls is DDPG else "CartPole-v1", policy_kwargs=(policy_kwargs := {}))
     assert isinstance(model, getattr(sb3, cls.__name__))
-    assert type(model.policy) is ActorCriticPolicy
+    assert type(model.policy) is getattr(sb3, cls.__name__).policy_aliases["MlpPolicy"]
     assert policy_kwargs == {}
 
 
@@ -122,6 +122,11 @@ def test_private_sb3_methods_have_the_signatures_that_we_rely_on():
         BaseAlgorithm._update_current_progress_remaining: "self num_timesteps total_timesteps",
         BaseAlgorithm._excluded_save_params: "self",
         BaseAlgorithm._get_policy_from_name: "self policy_name",
+        sb3.DQN._on_step: "self",
+        sb3.DQN._sample_action: "self learning_starts action_noise n_envs",
+        sb3.DQN._store_transition: "self replay_buffer buffer_action new_obs reward dones infos",
+        RolloutBuffer._normalize_obs: "obs env",
+        RolloutBuffer._normalize_reward: "reward env",
         VecEnv._reset_seeds: "self",
         _patch_env: "env",
         RolloutBuffer._get_samples: "self batch_inds env",

@@ -5,3 +5,29 @@ default:
   n_timesteps: 1e5
   noise_type: normal
   noise_std: 0.1
+
+Pendulum-v1:
+  n_timesteps: 2e4
+  gamma: 0.98
+  learning_starts: 1000
+  learning_rate: lin_1e-3
+  noise_type: normal
+  noise_std: 0.3
+  noise_schedule: lin_1
+  noise_floor: 0.3
+  policy_kwargs: {net_arch: [64, 64]}
+
+dm_control/cartpole-swingup-v0: &dm_control
+  n_timesteps: 1e5
+  learning_starts: 5000
+  batch_size: 128
+  learning_rate: lin_5e-4
+  critic_learning_rate: lin_1e-3
+  critic_max_grad_norm: 1
+  noise_type: ornstein-uhlenbeck
+  noise_std: 1
+  noise_schedule: lin_1
+  noise_floor: 0.1
+  policy_kwargs: {net_arch: [64, 64]}
+
+dm_control/cheetah-run-v0: *dm_control

@@ -4,7 +4,27 @@
 default:
   n_timesteps: 1e5
 
-# The same on pixels, with a buffer of 5.6 GB; not tuned. The wrapper skips the frames.
+CartPole-v1: &every_option
+  n_timesteps: 1e5
+  double_q: true
+  dueling: true
+  prioritized_replay: true
+  param_noise: true
+  n_steps: 3
+  learning_rate: lin_1e-3
+  buffer_size: 1e5
+  learning_starts: 1000
+  batch_size: 64
+  target_update_interval: 500
+  exploration_fraction: 0.2
+
+Acrobot-v1: *every_option
+
+MountainCar-v0:
+  <<: *every_option
+  normalize: {norm_reward: false}
+
+# SB3's settings on pixels, with a buffer of 5.6 GB; not tuned. The wrapper skips the frames.
 atari:
   n_timesteps: 1e7
   env_kwargs: {frameskip: 1}

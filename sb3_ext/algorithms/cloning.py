@@ -17,7 +17,7 @@ from sb3_ext.algorithms.gac.policies import GACPolicy
 from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.base.batches import rows_of
 from sb3_ext.base.errors import NonFiniteError, is_count
-from sb3_ext.common.actions import unit_actions
+from sb3_ext.common.actions import action_units
 from sb3_ext.common.demonstrations.data import Source, as_demonstrations
 from sb3_ext.common.demonstrations.expert import Expert
 from sb3_ext.common.memory.policies import RecurrentPolicy
@@ -56,10 +56,11 @@ def clone_behaviour(
     :param learning_rate: Of an Adam of its own. It falls linearly to 0.
     :return: The mean loss of the last tenth of the updates.
     """
-    if not (is_count(n_updates) and is_count(batch_size) and 0 < learning_rate < math.inf):
-        raise ValueError(
-            f"n_updates, batch_size and learning_rate must be positive, not {n_updates, batch_size, learning_rate}."
-        )
+    for name, count in {"n_updates": n_updates, "batch_size": batch_size}.items():
+        if not is_count(count):
+            raise ValueError(f"{name} must be a whole number from 1, not {count!r}.")
+    if not 0 < learning_rate < math.inf:
+        raise ValueError(f"learning_rate must be positive, not {learning_rate!r}.")
     if model.env is None:
         raise ValueError("Cloning reads demonstrations through the wrappers of the model's env. Pass env= to load().")
     policy, expert = model.policy, Expert(as_demonstrations(demonstrations), model.env)
@@ -126,8 +127,10 @@ def _loss(policy: Any, obs: Any, actions: np.ndarray, starts: np.ndarray) -> th.
         labels = th.as_tensor(actions, dtype=th.float32, device=policy.device)
         return -outputs.log_prob(labels.flatten(1) if labels.ndim > 1 else labels).mean()
     outputs = (outputs if isinstance(outputs, th.Tensor) else outputs.mode()).reshape(actions.shape)
-    scaled = outputs if policy.squash_output else unit_actions(outputs, space)
-    return cloning_errors(scaled, th.as_tensor(unit_actions(actions, space)).to(scaled)).square().mean()
+    if policy.squash_output:
+        return (outputs - outputs.new_tensor(policy.scale_action(actions))).square().mean()
+    labels, low, high, scale = map(outputs.new_tensor, (actions, space.low, space.high, action_units(space)[1]))
+    return (cloning_errors(outputs, labels, low, high) / scale).square().mean()
 
 
 def _outputs(policy: Any, obs: Any, starts: np.ndarray) -> Any:

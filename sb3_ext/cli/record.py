@@ -1,6 +1,7 @@
 """Record the model of a run as demonstrations for GAIL or cloning."""
 
 import argparse
+import os
 from pathlib import Path
 from statistics import fmean
 
@@ -22,6 +23,10 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{args.output} is a folder. Pass the name of a file, such as {args.output / 'expert.npz'}.")
     if args.output.exists() and not args.overwrite:
         raise InputError(f"{args.output} exists. Choose another name, or pass --overwrite.")
+    if not (folder := next(each for each in args.output.absolute().parents if each.exists())).is_dir() or not os.access(
+        folder, os.W_OK
+    ):
+        raise InputError(f"Cannot write {args.output}, since {folder} is no folder that you may write to. Choose another.")
     from sb3_ext.zoo.playback import demonstrate
 
     demonstrations = demonstrate(playback_from(args), args.episodes)

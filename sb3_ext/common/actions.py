@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
+
+_WIDEST_BOUNDS = 2000
 
 
 def env_action_map(policy: BasePolicy, n_envs: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -26,9 +26,9 @@ def _clip(low: np.ndarray, high: np.ndarray, actions: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(actions, low), high)
 
 
-def unit_actions(actions: Any, space: spaces.Box) -> Any:
-    """An array or a tensor of actions, scaled so that the bounds of ``space`` become exactly -1 and 1."""
-    low, width = space.low, np.where(space.high > space.low, space.high - space.low, 1)
-    if isinstance(actions, th.Tensor):
-        return 2 * (actions - actions.new_tensor(low)) / actions.new_tensor(width) - 1
-    return 2 * ((actions - low) / width) - 1
+def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """A centre and a scale that map the bounds to -1 and 1. Huge ones stand in for no bounds, and give 0 and 1."""
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    is_bounded = (low < high) & (high - low <= _WIDEST_BOUNDS)
+    centre, scale = np.where(is_bounded, (low + high) / 2, 0), np.where(is_bounded, (high - low) / 2, 1)
+    return centre.astype(np.float32), scale.astype(np.float32)

@@ -5,7 +5,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
-_SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf")
+_SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf", "noise_schedule", "critic_learning_rate")
 REPLACED_LR_SCHEDULE = "_replaced_lr_schedule"
 """Where a checkpoint keeps an ``lr_schedule`` that a callback put in place, since ``load`` builds a new one."""
 

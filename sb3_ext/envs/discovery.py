@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_ext.base.agents import Agents, AgentSpec
+from sb3_ext.base.errors import is_count
 from sb3_ext.base.parts import flat_size
 from sb3_ext.envs.preprocessing import wrappers_of
 
@@ -91,3 +92,11 @@ def _two_robots(info: dict[str, Any], sizes: dict[str, int]) -> Agents:
         "robot1": AgentSpec(slice(0, obs), slice(0, action), "reward_robot1"),
         "robot2": AgentSpec(slice(obs, 2 * obs), slice(action, 2 * action), "reward_robot2"),
     }
+
+
+def time_limit_of(env: VecEnv) -> int | None:
+    """The steps after which ``env`` cuts an episode short, if it does."""
+    for name in ("_max_episode_steps", "max_episode_steps"):
+        if env.has_attr(name) and is_count(limit := env.get_attr(name, 0)[0]):
+            return int(limit)
+    return None

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 RewardForm = Literal["logit", "positive", "negative"]
 
 
-def cloning_errors(outputs: th.Tensor, labels: th.Tensor) -> th.Tensor:
-    """``outputs - labels``, for actions scaled to ``[-1, 1]``.
+def cloning_errors(outputs: th.Tensor, labels: th.Tensor, low: th.Tensor | float, high: th.Tensor | float) -> th.Tensor:
+    """``outputs - labels``, for actions between ``low`` and ``high``.
 
     An action is clipped, so going past a label at the bound is no error. That spares the network the kink.
     """
     errors = outputs - labels
-    return errors * ((labels.abs() < 1) | (errors * labels < 0))
+    return errors * th.where(errors > 0, labels < high, labels > low)
 
 
 def discriminator_loss(expert_logits: th.Tensor, policy_logits: th.Tensor) -> th.Tensor:

@@ -1,13 +1,6 @@
-"""Forward and backward passes of a multi-layer perceptron whose weights lie in one flat array.
+"""Forward and backward passes of a multi-layer perceptron whose weights lie in one flat array."""
 
-The batch is cut into blocks of ``LANES`` rows, and the scratch arrays have the shape ``(blocks, units, LANES)``:
-one vector holds one unit's value for a whole block, and ``units`` runs over the inputs and then every layer.
-A row's result therefore never depends on the size of its batch, or on its place in it.
-
-Loops take several units at a time. Past the end of a layer they repeat its last unit, which rewrites the same
-value, so that layers of any width share one code path.
-"""
-
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,12 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_ext.kernels.jit import helper, kernel
-from sb3_ext.kernels.simd import LANES, Vector, broadcast, load, splat, store, total, transpose, where_less
+from sb3_ext.kernels.layers import (
+    BLOCKS_IN_CACHE,
+    activate,
+    activation_slope,
+    linear,
+    linear_transposed,
+    normalise,
+    normalise_backward,
+    weight_gradient,
+)
+from sb3_ext.kernels.simd import LANES, load, splat, store
 
-TANH = -1.0
-"""The ``slope`` that stands for tanh. Any other is a LeakyReLU's negative slope, and 0 is ReLU."""
-
-_BLOCKS_IN_CACHE = 16  # This many blocks of LANES inputs take 16 KiB, and stay in the first-level cache.
+_NO_NOISE = np.zeros((0, 0), np.float32)
 
 
 class Layer(NamedTuple):
@@ -41,43 +41,13 @@ def aligned_zeros(*shape: int) -> np.ndarray:
 
 
 @helper
-def _tanh(x: Vector) -> Vector:
-    # A minimax fit of tanh(x) / x on [0, 9], good to 2e-8 before rounding. Beyond 9, tanh is 1 in float32.
-    x = where_less(x, -9.0, -9.0, x)
-    x = where_less(9.0, x, 9.0, x)
-    s = x * x
-    numerator = (((1.34198283e-08 * s + 2.0661267e-05) * s + 0.00349899634) * s + 0.133839805) * s + 1.0
-    denominator = (((7.80473195e-07 * s + 0.000329103881) * s + 0.0258902074) * s + 0.46717302) * s + 1.0
-    return x * numerator / denominator
-
-
-@helper
-def _mix_four(
-    params: np.ndarray, starts: tuple[int, ...], stride: int, source: np.ndarray, at: int, n_terms: int
-) -> tuple[Vector, Vector, Vector, Vector]:
-    """For each of four ``starts``, the sum over k of ``params[start + k * stride]`` times the k-th vector from ``at``."""
-    a = b = c = d = splat(0.0)
-    for k in range(n_terms):
-        x = load(source, at + k * LANES)
-        a += broadcast(params, starts[0] + k * stride) * x
-        b += broadcast(params, starts[1] + k * stride) * x
-        c += broadcast(params, starts[2] + k * stride) * x
-        d += broadcast(params, starts[3] + k * stride) * x
-    return a, b, c, d
-
-
-@helper
-def linear(params: np.ndarray, layer: np.ndarray, values: np.ndarray, source: int, target: int) -> None:
-    """One layer on one block, from the offset ``source`` of ``values`` to ``target``."""
-    n_in, n_out, weight, bias = layer[0], layer[1], layer[2], layer[3]
-    for i in range(0, n_out, 4):
-        j, k, m = min(i + 1, n_out - 1), min(i + 2, n_out - 1), min(i + 3, n_out - 1)
-        starts = (weight + i * n_in, weight + j * n_in, weight + k * n_in, weight + m * n_in)
-        a, b, c, d = _mix_four(params, starts, 1, values, source, n_in)
-        store(values, target + i * LANES, a + broadcast(params, bias + i))
-        store(values, target + j * LANES, b + broadcast(params, bias + j))
-        store(values, target + k * LANES, c + broadcast(params, bias + k))
-        store(values, target + m * LANES, d + broadcast(params, bias + m))
+def _add_weight_noise(values: np.ndarray, first: int, n_in: int, noise: np.ndarray) -> None:
+    """To one row's outputs of a layer. Unit noise on its weights and biases would move each by ``sqrt(|x|^2 + 1)``."""
+    square = 1.0
+    for unit in range(n_in):
+        square += values[first + unit] ** 2
+    for unit in range(len(noise)):
+        values[first + n_in + unit] += math.sqrt(square) * noise[unit]
 
 
 @kernel
@@ -87,7 +57,9 @@ def _forward(
     slope: float,
     inputs: np.ndarray,
     rows: np.ndarray,
+    noise: np.ndarray,
     values: np.ndarray,
+    norms: np.ndarray,
     outputs: np.ndarray,
 ) -> None:
     n_units, n_outputs = values.shape[1], outputs.shape[1]
@@ -102,35 +74,34 @@ def _forward(
             row = rows[first + lane]
             for unit in range(inputs.shape[1]):
                 values[block, unit, lane] = inputs[row, unit]
+        first_unit, kept = 0, 0
         for depth in range(len(layers)):
-            target = source + layers[depth, 0] * LANES
+            n_in, n_out = layers[depth, 0], layers[depth, 1]
+            target = source + n_in * LANES
             linear(params, layers[depth], values, source, target)
+            for lane in range(n_lanes if len(noise) else 0):
+                column = first_unit + n_in - inputs.shape[1]
+                _add_weight_noise(values[block, :, lane], first_unit, n_in, noise[first + lane, column : column + n_out])
             if depth < len(layers) - 1:
-                for unit in range(layers[depth, 1]):
-                    x = load(values, target + unit * LANES)
-                    store(values, target + unit * LANES, _tanh(x) if slope == TANH else where_less(x, 0.0, slope * x, x))
-            source = target
+                if norms.shape[1]:
+                    normalise(values, target, n_out, norms[block], kept)
+                    kept += (1 + n_out) * LANES
+                activate(values, target, n_out, slope)
+            source, first_unit = target, first_unit + n_in
         for lane in range(n_lanes):
             for unit in range(n_outputs):
                 outputs[first + lane, unit] = values[block, n_units - n_outputs + unit, lane]
 
 
-@helper
-def linear_transposed(params: np.ndarray, layer: np.ndarray, deltas: np.ndarray, source: int, target: int, first: int) -> None:
-    """The same backwards, for the inputs from ``first`` on."""
-    n_in, n_out, weight = layer[0], layer[1], layer[2]
-    for i in range(first, n_in, 4):
-        j, k, m = min(i + 1, n_in - 1), min(i + 2, n_in - 1), min(i + 3, n_in - 1)
-        a, b, c, d = _mix_four(params, (weight + i, weight + j, weight + k, weight + m), n_in, deltas, source, n_out)
-        store(deltas, target + i * LANES, a)
-        store(deltas, target + j * LANES, b)
-        store(deltas, target + k * LANES, c)
-        store(deltas, target + m * LANES, d)
-
-
 @kernel
 def _propagate(
-    params: np.ndarray, layers: np.ndarray, slope: float, d_outputs: np.ndarray, values: np.ndarray, deltas: np.ndarray
+    params: np.ndarray,
+    layers: np.ndarray,
+    slope: float,
+    d_outputs: np.ndarray,
+    values: np.ndarray,
+    norms: np.ndarray,
+    deltas: np.ndarray,
 ) -> None:
     n_units = values.shape[1]
     n_rows, n_outputs = d_outputs.shape
@@ -139,14 +110,16 @@ def _propagate(
             row = block * LANES + lane
             for unit in range(n_outputs):
                 deltas[block, n_units - n_outputs + unit, lane] = d_outputs[row, unit] if row < n_rows else 0.0
-        source = ((block + 1) * n_units - n_outputs) * LANES
+        source, kept = ((block + 1) * n_units - n_outputs) * LANES, norms.shape[1]
         for depth in range(len(layers) - 1, 0, -1):
             target = source - layers[depth, 0] * LANES
             linear_transposed(params, layers[depth], deltas, source, target, 0)
             for unit in range(layers[depth, 0]):
                 at = target + unit * LANES
-                y = load(values, at)
-                store(deltas, at, load(deltas, at) * (1.0 - y * y if slope == TANH else where_less(0.0, y, 1.0, slope)))
+                store(deltas, at, load(deltas, at) * activation_slope(load(values, at), slope))
+            if norms.shape[1]:
+                kept -= (1 + layers[depth, 0]) * LANES
+                normalise_backward(deltas, target, layers[depth, 0], norms[block], kept)
             source = target
 
 
@@ -157,70 +130,16 @@ def _propagate_to_inputs(params: np.ndarray, layers: np.ndarray, n_rows: int, fi
         linear_transposed(params, layers[0], deltas, target + layers[0, 0] * LANES, target, first)
 
 
-@helper
-def _add_lanes(array: np.ndarray, at: int, vector: Vector, n_lanes: int, spare: np.ndarray) -> None:
-    if n_lanes == LANES:
-        store(array, at, load(array, at) + vector)
-    else:
-        store(spare, 0, vector)
-        for lane in range(n_lanes):
-            array[at + lane] += spare[lane]
-
-
-@helper
-def _add_column_gradients(
-    layer: np.ndarray, column: int, rows: np.ndarray, n_blocks: int, deltas: np.ndarray, at: int, gradient: np.ndarray
-) -> None:
-    """For up to ``LANES`` columns of the weight. Their inputs are in ``rows``, a vector each, after a spare one."""
-    n_in, n_out, size = layer[0], layer[1], deltas.shape[1] * LANES
-    n_lanes = min(LANES, n_in - column)
-    for i in range(0, n_out, 4):
-        j, k, m = min(i + 1, n_out - 1), min(i + 2, n_out - 1), min(i + 3, n_out - 1)
-        a = b = c = d = splat(0.0)
-        for block in range(n_blocks):
-            start = at + block * size
-            starts = (start + i * LANES, start + j * LANES, start + k * LANES, start + m * LANES)
-            sums = _mix_four(deltas, starts, 1, rows, (1 + block * LANES) * LANES, LANES)
-            a, b, c, d = a + sums[0], b + sums[1], c + sums[2], d + sums[3]
-        for offset, vector in enumerate((a, b, c, d)):
-            if i + offset < n_out:
-                _add_lanes(gradient, layer[2] + (i + offset) * n_in + column, vector, n_lanes, rows)
-
-
-@kernel
-def weight_gradient(
-    layers: np.ndarray, n_rows: int, values: np.ndarray, deltas: np.ndarray, rows: np.ndarray, gradient: np.ndarray
-) -> None:
-    """Each layer's ``deltas`` times the ``values`` that it read, summed over the batch. ``rows`` is scratch."""
-    size, n_blocks, inputs = values.shape[1] * LANES, (n_rows + LANES - 1) // LANES, 0
-    for depth in range(len(layers)):
-        n_in, n_out, weight, bias = layers[depth, 0], layers[depth, 1], layers[depth, 2], layers[depth, 3]
-        outputs = inputs + n_in * LANES
-        for unit in range(n_out):
-            lanes = splat(0.0)
-            for block in range(n_blocks):
-                lanes += load(deltas, block * size + outputs + unit * LANES)
-            gradient[bias + unit] = total(lanes)
-        gradient[weight : weight + n_out * n_in] = 0.0
-        for first in range(0, n_blocks, _BLOCKS_IN_CACHE):
-            count = min(_BLOCKS_IN_CACHE, n_blocks - first)
-            for column in range(0, n_in, LANES):
-                for block in range(count):
-                    at = (first + block) * size + inputs + column * LANES
-                    transpose(rows, (1 + block * LANES) * LANES, values, at, n_in - column)
-                _add_column_gradients(layers[depth], column, rows, count, deltas, first * size + outputs, gradient)
-        inputs = outputs
-
-
 class Mlp:
     """Linear layers with one activation between them, and none after the last.
 
     :param params: The flat float32 weights. They are read in place on every pass.
     :param layers: The layers, first to last.
     :param slope: The activation: ``TANH``, 0 for ReLU, or a LeakyReLU's negative slope.
+    :param is_normed: Whether a ``LayerNorm`` without gains comes before each activation.
     """
 
-    def __init__(self, params: np.ndarray, layers: Sequence[Layer], slope: float) -> None:
+    def __init__(self, params: np.ndarray, layers: Sequence[Layer], slope: float, is_normed: bool = False) -> None:
         if any(first.n_out != second.n_in for first, second in pairwise(layers)):
             raise ValueError(f"Each layer must take the outputs of the one before, which these do not: {layers}.")
         self._params = params
@@ -228,30 +147,37 @@ class Mlp:
         self._slope = float(slope)
         self._n_inputs, self._n_outputs = layers[0].n_in, layers[-1].n_out
         self._unit_starts = np.cumsum([0, self._n_inputs, *(layer.n_out for layer in layers)])
-        self._n_rows = 0
-        self._transposed = aligned_zeros((1 + _BLOCKS_IN_CACHE * LANES) * LANES)
+        self._n_rows, self.n_neurons = 0, sum(layer.n_out for layer in layers)
+        self._n_norms = sum(1 + layer.n_out for layer in layers[:-1]) * is_normed
+        self._transposed = aligned_zeros((1 + BLOCKS_IN_CACHE * LANES) * LANES)
         self._reserve(LANES)
 
     def _reserve(self, n_rows: int) -> None:
         shape = (-(-n_rows // LANES), self._unit_starts[-1], LANES)
         self._values, self._deltas = aligned_zeros(*shape), aligned_zeros(*shape)
+        self._norms = aligned_zeros(shape[0], self._n_norms * LANES)
         self._capacity = shape[0] * LANES
+        self._every_row = np.arange(self._capacity)
 
-    def forward(self, inputs: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+    def forward(self, inputs: np.ndarray, rows: np.ndarray | None = None, noise: np.ndarray = _NO_NOISE) -> np.ndarray:
         """Run ``inputs[rows]`` through the network, and remember each layer's values for ``backward``.
 
         :param inputs: ``(n, n_inputs)``, float32.
         :param rows: Indices into ``inputs``, ``(batch,)``, if not all of them run.
+        :param noise: Normal numbers of deviation ``sigma``, ``(batch, n_neurons)``. Each row's outputs are then distributed
+            as if it had its own such noise on every weight and bias (Kingma et al., 2015). It has no ``backward``.
         :return: ``(batch, n_outputs)``.
         """
         if inputs.shape[1] != self._n_inputs:
             raise ValueError(f"The network takes {self._n_inputs} inputs, but was given {inputs.shape[1]}.")
-        rows = np.arange(len(inputs)) if rows is None else rows
-        self._n_rows = n_rows = len(rows)
+        self._n_rows = n_rows = len(inputs if rows is None else rows)
+        if noise is not _NO_NOISE and noise.shape != (n_rows, self.n_neurons):
+            raise ValueError(f"The noise must have the shape {(n_rows, self.n_neurons)}, not {noise.shape}.")
         if n_rows > self._capacity:
             self._reserve(n_rows)
+        rows = self._every_row[:n_rows] if rows is None else rows
         outputs = np.empty((n_rows, self._n_outputs), np.float32)
-        _forward(self._params, self._layers, self._slope, inputs, rows, self._values, outputs)
+        _forward(self._params, self._layers, self._slope, inputs, rows, noise, self._values, self._norms, outputs)
         return outputs
 
     def backward(self, d_outputs: np.ndarray, gradient: np.ndarray) -> None:
@@ -267,7 +193,7 @@ class Mlp:
         """The first half of ``backward``: the gradient at each layer's output, but none for the weights."""
         if d_outputs.shape != (self._n_rows, self._n_outputs):
             raise ValueError(f"The last forward pass gave {(self._n_rows, self._n_outputs)} outputs, not {d_outputs.shape}.")
-        _propagate(self._params, self._layers, self._slope, d_outputs, self._values, self._deltas)
+        _propagate(self._params, self._layers, self._slope, d_outputs, self._values, self._norms, self._deltas)
 
     def input_gradients(self, first: int) -> np.ndarray:
         """The gradient at the inputs from ``first`` on, in the last ``propagate``, ``(batch, n_inputs - first)``."""

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from sb3_ext.kernels.jit import kernel
-from sb3_ext.kernels.mlp import TANH, Layer, Mlp, aligned_zeros, linear, linear_transposed, weight_gradient
-from sb3_ext.kernels.simd import LANES, load, splat, store, where_less
+from sb3_ext.kernels.layers import TANH, activation_slope, linear, linear_transposed, weight_gradient
+from sb3_ext.kernels.mlp import Layer, Mlp, aligned_zeros
+from sb3_ext.kernels.simd import LANES, load, splat, store
 
 
 @kernel
@@ -39,7 +40,7 @@ def _carry_tangents(
             for unit in range(layers[depth, 1]):
                 at = target + unit * LANES
                 y, tangent = load(values, at), load(tangents, at)
-                store(tangents, at, tangent * (1.0 - y * y if slope == TANH else where_less(0.0, y, 1.0, slope)))
+                store(tangents, at, tangent * activation_slope(y, slope))
                 store(bends, at, -2.0 * y * load(deltas, at) * tangent)
             source = target
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.base.algorithms import ALGORITHMS
+from sb3_ext.base.algorithms import ALGORITHMS, algorithm_name
 from sb3_ext.base.errors import InputError, nearest_hint
 from sb3_ext.envs.catalog import is_atari
 from sb3_ext.zoo.schema import interpret_for, key_types
@@ -58,7 +58,11 @@ def config_path(given: Path | None, algo: str) -> Path:
 
 def read_config(path: Path, algorithm: type, env_id: str, overrides: Mapping[str, Any] | None = None) -> Config:
     """The section of ``path`` for ``env_id``, or else its family's, or ``default``. A run's own config is one section."""
-    entries = _entries(_choose_section(read_mapping(path), path, env_id), path)
+    file = read_mapping(path)
+    entries = _entries(_choose_section(file, path, env_id), path)
+    name, is_stock = algorithm_name(algorithm)
+    if is_stock and name and path == shipped_config(name) and _interpreted(entries, algorithm)[1]:
+        entries = _entries(file["default"], path)  # The env's own section needs our class.
     config = _validated(entries | _placed(overrides or {}, "command line"), algorithm)
     if "n_timesteps" not in config.values:
         raise InputError(f"{path}: the section for {env_id} has no n_timesteps. Add it, or pass -n.")

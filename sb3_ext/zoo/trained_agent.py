@@ -20,7 +20,7 @@ from sb3_ext.zoo.run_folder import RunFolder
 # Only a constructor acts on these, so a loaded model keeps its own.
 _BUILT_IN = (
     *("policy", "policy_kwargs", "use_sde", "zero_policy", "central_critic", "shared_weights", "time_feature"),
-    *("use_rms_prop", "rms_prop_eps", "stats_window_size"),
+    *("use_rms_prop", "rms_prop_eps", "stats_window_size", "dueling", "layer_norm", "update_rule", "discriminator_arch"),
 )
 
 
@@ -87,7 +87,8 @@ def _has_setting(model: BaseAlgorithm, key: str, value: Any) -> bool:
         return model.policy_aliases.get(value, value) is model.policy_class
     if key == "policy_kwargs":
         return all(model.policy_kwargs.get(name) == each for name, each in (value or {}).items())
-    return getattr(model, key, getattr(model, f"_{key}", None)) == value
+    own = getattr(model, key, getattr(model, f"_{key}", None))
+    return (list(own) if isinstance(own, tuple) else own) == value
 
 
 def _design_of(buffer: Any) -> list[Any]:

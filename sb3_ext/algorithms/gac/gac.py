@@ -188,13 +188,9 @@ class GAC(OffPolicyBase[Backend]):
 
     def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
         random_steps = max(learning_starts, self.random_steps)
-        has_own_predict = getattr(self.predict, "__func__", None) is not BaseAlgorithm.predict
-        if (
-            self.num_timesteps < random_steps
-            or has_own_predict
-            or type(backend := self._attached_backend()) is not TunedBackend
-        ):
+        if self.num_timesteps < random_steps or not self._acts_on_kernels(BaseAlgorithm.predict):
             return super()._choose_action(random_steps, action_noise, n_envs)
+        backend: Any = self._attached_backend()
         actions = backend.act(self._last_obs, self.policy.draw_latents(n_envs, 1)).reshape(
             n_envs, *self.action_space.shape or ()
         )

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.utils import get_parameters_by_name, polyak_update
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.algorithms.gac.backend import ActorLoss
 from sb3_ext.algorithms.gac.policies import GACPolicy
+from sb3_ext.algorithms.off_policy.targets import discounts_of, follow
 from sb3_ext.functional.mmd import mmd
 
 
@@ -28,8 +28,7 @@ class TorchBackend:
     def sample(self, buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Any:
         self._policy.set_training_mode(True)
         batch = buffer.sample(batch_size, env=normalizer)
-        discounts: Any = gamma if getattr(batch, "discounts", None) is None else batch.discounts
-        return batch, (1 - batch.dones) * discounts
+        return batch, discounts_of(batch, gamma)
 
     def critic_gradient(self, batch: Any, latents: np.ndarray, reward_scale: float) -> float:
         policy, (samples, discounts) = self._policy, batch
@@ -62,7 +61,4 @@ class TorchBackend:
         self._policy.actor.optimizer.step()
 
     def update_targets(self, tau: float) -> None:
-        critic, target = self._policy.critic, self._policy.critic_target
-        polyak_update(critic.parameters(), target.parameters(), tau)
-        if next(critic.buffers(), None) is not None:
-            polyak_update(get_parameters_by_name(critic, ["running_"]), get_parameters_by_name(target, ["running_"]), 1.0)
+        follow(self._policy.critic_target, self._policy.critic, tau)

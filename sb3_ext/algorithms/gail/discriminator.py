@@ -12,7 +12,7 @@ from torch import nn
 
 from sb3_ext.algorithms.tuned.features import flat_features
 from sb3_ext.base.batches import entries_of
-from sb3_ext.common.actions import unit_actions
+from sb3_ext.common.actions import action_units
 from sb3_ext.common.extractors import cnn_for
 
 Inputs = list[np.ndarray]
@@ -45,6 +45,7 @@ class Discriminator(nn.Module):
     ) -> None:
         super().__init__()
         self._action_space, members = action_space, entries_of(observation_space)
+        self._action_units = action_units(action_space) if isinstance(action_space, spaces.Box) else None
         self._images = {key: space for key, space in members.items() if is_image_space(space)}
         self._others = {key: space for key, space in members.items() if key not in self._images}
         self.cnns = nn.ModuleList(cnn_for(space)(space, _IMAGE_FEATURES) for space in self._images.values())
@@ -57,8 +58,8 @@ class Discriminator(nn.Module):
         """Those of the given pairs."""
         obs, actions = pairs.fetch(numbers % pairs.n_steps)
         obs, n_rows, is_absorbing = entries_of(obs), len(numbers), numbers >= pairs.n_steps
-        if isinstance(self._action_space, spaces.Box):
-            actions = unit_actions(actions, self._action_space)
+        if self._action_units is not None:
+            actions = (actions - self._action_units[0]) / self._action_units[1]
         columns = [flat_features(obs[key], space, n_rows) for key, space in self._others.items()]
         columns += [flat_features(actions, self._action_space, n_rows), is_absorbing[:, None]]
         inputs = [np.concatenate(columns, axis=1, dtype=np.float32), *(obs[key] for key in self._images)]

@@ -57,6 +57,7 @@ class GAIL(AnyRule):
         *("n_demonstrations", "reward_form", "absorbing_states", "scale_rewards", "gradient_penalty", "freeze_normalizer"),
         *("discriminator_arch", "discriminator_learning_rate"),
     )
+    _structural_options = ("update_rule", "discriminator_arch")
     discriminator: Discriminator
 
     def __init__(
@@ -108,6 +109,9 @@ class GAIL(AnyRule):
         for name in ("gradient_penalty", "discriminator_learning_rate"):
             if not isinstance(value := getattr(self, name), Real) or not 0 <= float(value) < math.inf:
                 raise ValueError(f"{name} must be a number from 0, not {value!r}.")
+        for name in ("absorbing_states", "scale_rewards", "freeze_normalizer"):
+            if getattr(self, name) not in (True, False):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         arch = self.discriminator_arch
         if not isinstance(arch, (list, tuple)) or not all(isinstance(width, Integral) and int(width) > 0 for width in arch):
             raise ValueError(f"discriminator_arch must list the widths of hidden layers, not {arch!r}.")
@@ -197,25 +201,26 @@ class GAIL(AnyRule):
         if self.freeze_normalizer and self._vec_normalize_env is not None and adversary.n_rollouts >= self.warmup_rollouts:
             self._vec_normalize_env.training = False
 
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        state_dicts, tensors = super()._get_torch_save_params()
-        return [*state_dicts, "discriminator", "discriminator.optimizer"], tensors
-
     def _excluded_save_params(self) -> list[str]:
-        own = ["demonstrations", "_stored_demonstrations", "_adversary", "_has_cloned", "_subsample_seed"]
+        own = ["discriminator", "demonstrations", "_stored_demonstrations", "_adversary", "_has_cloned", "_subsample_seed"]
         return [*super()._excluded_save_params(), *own, "_expert", "_expert_steps", "_n_expert_ends"]
 
     def _own_state(self) -> dict[str, Any]:
         if self.demonstrations is not None:
             self.demonstrations = as_demonstrations(self.demonstrations)
             self._stored_demonstrations = stored_form(self.demonstrations)
-        own = {"demonstrations": self._stored_demonstrations, "subsample_seed": self._subsample_seed}
+        own: dict[str, Any] = {"demonstrations": self._stored_demonstrations, "subsample_seed": self._subsample_seed}
+        own |= {"discriminator": self.discriminator.state_dict(), "optimizer": self.discriminator.optimizer.state_dict()}
         return {**super()._own_state(), **own, "adversary": self._adversary.state_dict(), "has_cloned": self._has_cloned}
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
         super()._load_own_state(state)
+        if "adversary" not in state:  # It is a PPO's.
+            return
+        self.discriminator.load_state_dict(state["discriminator"])
+        self.discriminator.optimizer.load_state_dict(state["optimizer"])
         self._adversary.load_state_dict(state["adversary"])
         self._subsample_seed, self._has_cloned = state["subsample_seed"], state["has_cloned"]
         self._stored_demonstrations = stored = state["demonstrations"]
-        if self.demonstrations is None and "arrays" in stored:  # A file elsewhere is not needed to play.
+        if self.demonstrations is None and "arrays" in (stored or ()):  # A file elsewhere is not needed to play.
             self.demonstrations = from_stored_form(stored)

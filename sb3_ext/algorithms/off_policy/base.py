@@ -13,11 +13,20 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.type_aliases import GymEnv, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.algorithms.off_policy.replay import available_memory, bytes_per_transition, check_normalizer
+from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
+from sb3_ext.algorithms.off_policy.replay import (
+    KNOWN_BUFFERS,
+    STOCK_BUFFERS,
+    available_memory,
+    bytes_per_transition,
+    check_normalizer,
+    describe_shape,
+)
 from sb3_ext.algorithms.tuned.choice import TwoBackends
-from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.base.errors import InputError, NonFiniteError
 from sb3_ext.base.finite import is_finite
 from sb3_ext.common.callback_tree import needs_scores, report_env_crash
 from sb3_ext.common.replay_files import BlockedBuffer
@@ -37,7 +46,7 @@ Backend = TypeVar("Backend", bound=RunsPolicy)
 
 
 class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
-    """SB3's loop runs unchanged. A subclass gives its torch and tuned back ends, ``_choose_action`` and ``train``."""
+    """A subclass gives its torch and tuned back ends, ``_choose_action`` and ``train``."""
 
     _backend_classes: tuple[Any, Any]
     _saves_buffer_in_blocks = True
@@ -98,6 +107,11 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
         assert self._backend is not None
         return self._backend
 
+    def _acts_on_kernels(self, stock_predict: Any) -> bool:
+        """Whether the tuned back end may stand in for ``predict``, which the user may have replaced."""
+        is_stock = getattr(self.predict, "__func__", None) is stock_predict
+        return is_stock and type(self._attached_backend()) is self._backend_classes[True]
+
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().learn(*args, **kwargs)
@@ -119,6 +133,47 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
         self._is_undisturbed, self._is_checked = is_ours and not needs_scores(callback), False
         self._callback, self._stepping_from = callback, None
         return total_timesteps, callback
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        # SB3's loop first visits every module to set its mode, which takes as long as an update on kernels. They have no mode.
+        is_on_kernels = self._is_checked and type(self._backend) is self._backend_classes[True]
+        if not is_on_kernels or train_freq.unit is not TrainFrequencyUnit.STEP:
+            return super().collect_rollouts(
+                env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval
+            )
+        callback.on_rollout_start()
+        n_envs, first_episode = env.num_envs, self._episode_num
+        for step in range(1, train_freq.frequency + 1):
+            actions, buffer_actions = self._sample_action(learning_starts, action_noise, n_envs)
+            new_obs, rewards, dones, infos = env.step(actions)
+            self.num_timesteps += n_envs
+            callback.update_locals({"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos})
+            if not callback.on_step():
+                return RolloutReturn(step * n_envs, self._episode_num - first_episode, continue_training=False)
+            self._update_info_buffer(infos, dones)
+            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            for index in dones.nonzero()[0].tolist():
+                self._end_episode(index, action_noise, log_interval)
+        callback.on_rollout_end()
+        return RolloutReturn(train_freq.frequency * n_envs, self._episode_num - first_episode, continue_training=True)
+
+    def _end_episode(self, env: int, action_noise: Any, log_interval: int | None) -> None:
+        self._episode_num += 1
+        if action_noise is not None:
+            action_noise.reset(**({"indices": [env]} if self.n_envs > 1 else {}))
+        if log_interval is not None and self._episode_num % log_interval == 0:
+            self.dump_logs()
 
     def _has_lost_its_episodes(self) -> bool:
         """Whether a trained model was loaded without its HER buffer, which cannot be sampled until an episode has ended."""
@@ -145,7 +200,12 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
         for info in infos:
             if (last := info.get("terminal_observation")) is not None:
                 self._check_finite("a last observation", _as_arrays(last))
-        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        is_plain = self._vec_normalize_env is None and type(new_obs) is np.ndarray and type(replay_buffer) in KNOWN_BUFFERS
+        if is_plain and True not in dones.tolist():  # SB3 would make a deep copy, to put last observations into.
+            replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
+            self._last_original_obs, self._last_obs = self._last_obs, new_obs
+        else:
+            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     def _check_finite(self, what: str, batch: Any) -> None:
         if not is_finite(batch):
@@ -164,7 +224,10 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
 
     def _schedule_learning_rate(self, optimizers: list[Any]) -> float:
         self._update_learning_rate(optimizers)
-        if not math.isfinite(rate := float(optimizers[0].param_groups[0]["lr"])):
+        return self._checked_rate(float(optimizers[0].param_groups[0]["lr"]))
+
+    def _checked_rate(self, rate: float) -> float:
+        if not math.isfinite(rate):
             raise NonFiniteError(
                 f"The learning rate is {rate} after step {self.num_timesteps}, and has not reached the weights. "
                 "Correct its schedule: the progress remaining may fall slightly below 0."
@@ -173,6 +236,23 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """As in SB3. It also reads the file beside a checkpoint, whose arrays lie in a folder of blocks."""
+        own = self.replay_buffer
+        try:
+            self._read_replay_buffer(path, truncate_last_traj)
+            loaded: Any = self.replay_buffer
+            if own is not None and describe_shape(loaded) != describe_shape(own):
+                raise InputError(
+                    f"The saved replay buffer has {describe_shape(loaded)}, but the model needs {describe_shape(own)}. "
+                    "Load it into a model with the same env and n_envs."
+                )
+        except BaseException:
+            self.replay_buffer = own
+            raise
+        if isinstance(own, PrioritizedReplayBuffer) and type(loaded) in STOCK_BUFFERS and not loaded.optimize_memory_usage:
+            own._take_over(loaded)
+            self.replay_buffer = own
+
+    def _read_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool) -> None:
         if not isinstance(path, (str, os.PathLike)) or (blocked := BlockedBuffer.read(Path(path))) is None:
             return super().load_replay_buffer(path, truncate_last_traj)
         arrays = blocked.read_arrays()

@@ -16,7 +16,7 @@ from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
-from sb3_ext.algorithms.on_policy.team.arguments import AgentKwargs, central_part, rollout_length, time_limit_of
+from sb3_ext.algorithms.on_policy.team.arguments import AgentKwargs, central_part, required_time_limit, rollout_length
 from sb3_ext.algorithms.on_policy.team.happo import sequential_updates
 from sb3_ext.algorithms.on_policy.team.roster import Roster
 from sb3_ext.algorithms.on_policy.team.seating import CentralView, TeamSeating
@@ -139,7 +139,7 @@ class DualBase(Roster):
     def _horizon_of(self, name: str) -> int | None:
         asked = (self.agent_kwargs or {}).get(name, {}).get("time_feature", self.time_feature)
         if asked is True:
-            self._time_limit = self._time_limit or time_limit_of(self.env)
+            self._time_limit = self._time_limit or required_time_limit(self.env)
             return self._time_limit
         if asked is not False and not is_count(asked):
             raise ValueError(f"time_feature must be True, False or a number of steps, not {asked!r}.")

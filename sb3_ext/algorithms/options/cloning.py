@@ -48,7 +48,7 @@ class Cloner:
         features, labels = (th.from_numpy(np.array(each)) for each in (self._features, self._labels))
         is_labelled, labels = ~labels.isnan(), labels.nan_to_num()
         batches = th.from_numpy(np.random.randint(len(features), size=(n_new_steps * _UPDATES_PER_STEP, _BATCH_SIZE)))
-        errors = (cloning_errors(self._network(features[rows]), labels[rows]) * is_labelled[rows] for rows in batches)
+        errors = (cloning_errors(self._network(features[rows]), labels[rows], -1, 1) * is_labelled[rows] for rows in batches)
         return float(np.mean(descend(self._optimizer, (each.square().mean() for each in errors))))
 
     def state_dict(self) -> dict[str, Any]:

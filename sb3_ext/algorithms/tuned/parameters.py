@@ -7,7 +7,8 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ext.kernels.mlp import TANH, Layer, Mlp, aligned_zeros
+from sb3_ext.kernels.layers import NORM_EPSILON, TANH
+from sb3_ext.kernels.mlp import Layer, Mlp, aligned_zeros
 from sb3_ext.kernels.optimizers import adam_step, clip_norm, polyak_step, rmsprop_step
 from sb3_ext.kernels.simd import LANES
 
@@ -24,12 +25,28 @@ def slope_of(activation: nn.Module) -> float | None:
     return TANH if kind is nn.Tanh else 0.0 if kind is nn.ReLU else None
 
 
+def without_norms(modules: Sequence[Any]) -> list[Any]:
+    """The other modules, if every activation follows a ``LayerNorm`` that kernels have. Otherwise all of them."""
+    are_plain = all(
+        type(norm) is nn.LayerNorm
+        and not norm.elementwise_affine
+        and (norm.eps, norm.normalized_shape) == (NORM_EPSILON, (getattr(linear, "out_features", None),))
+        for linear, norm in zip(modules[::3], modules[1::3], strict=False)
+    )
+    return [each for index, each in enumerate(modules) if index % 3 != 1 or not are_plain or len(modules) % 3 != 1]
+
+
 def layout_of(modules: Sequence[nn.Module]) -> list[object]:
     """What an ``Mlp`` of alternating linear layers and activations was built from. It must be rebuilt if this changes."""
     return [[*map(id, module._parameters.values())] or slope_of(module) for module in modules]
 
 
-def _parameters_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
+def parameters_of(networks: Sequence[Sequence[nn.Module]]) -> list[Any]:
+    """Those that the modules of some networks hold themselves, in order."""
+    return [each for modules in networks for module in modules for each in module._parameters.values() if each is not None]
+
+
+def _optimised_by(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
@@ -73,8 +90,9 @@ class FlatWeights:
         return self.weights, layers, (slope_of(modules[1]) or 0.0) if len(modules) > 1 else 0.0
 
     def mlp(self, modules: Sequence[Any]) -> Mlp:
-        """Those layers, ready to run."""
-        return Mlp(*self.mlp_arguments(modules))
+        """Those layers, ready to run. Each activation may have a ``LayerNorm`` before it."""
+        plain = without_norms(modules)
+        return Mlp(*self.mlp_arguments(plain), is_normed=len(plain) < len(modules))
 
     def mirror(self, sources: Sequence[th.Tensor], targets: Sequence[th.Tensor]) -> "FlatWeights":
         """Lay out a target network's tensors as their ``sources`` lie here, so that they can ``follow``."""
@@ -94,7 +112,7 @@ class FlatParameters(FlatWeights):
     """
 
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
-        super().__init__(_parameters_of(optimizer))
+        super().__init__(_optimised_by(optimizer))
         self._optimizer = optimizer
         self.gradient = aligned_zeros(len(self.weights))
         self._moments = {name: aligned_zeros(len(self.weights)) for name in MOMENTS.get(type(optimizer), ())}
@@ -112,7 +130,7 @@ class FlatParameters(FlatWeights):
     def _current_addresses(self) -> list[int]:
         # The first entry changes when this object is deep-copied, which separates the arrays from their views.
         addresses = [self.weights.ctypes.data]
-        for tensor in _parameters_of(self._optimizer):
+        for tensor in _optimised_by(self._optimizer):
             gradient = tensor.grad
             addresses += (tensor.data_ptr(), 0 if gradient is None else gradient.data_ptr())
             if self._moments:

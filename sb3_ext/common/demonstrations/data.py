@@ -2,10 +2,11 @@
 
 import os
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any, Union
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from sb3_ext.common.demonstrations import npz
 from sb3_ext.common.demonstrations.episodes import Episode, EpisodeError, arrays_of, checked_episode, length_of
 from sb3_ext.common.demonstrations.readers import locate, read_episodes
 
-Source = Union[str, os.PathLike[str], Iterable[Any]]  # noqa: UP007
+Source = str | os.PathLike[str] | Sequence[Any] | Iterable[Any]
+_EPISODES_PER_CHUNK = 256
 _MOST_BYTES_IN_A_MODEL = 2**24
 
 
@@ -25,21 +27,22 @@ class Demonstrations(Sequence[Episode]):
 
     :param source: A file of ``sb3-ext record``, imitation's folder or ``.npz`` file, a ``.pt`` file of padded tensors, or
         a local Minari dataset's id or folder. Or the episodes themselves: objects or dicts with those fields, or Minari's.
+        A list of paths, or of other ``Demonstrations``, is merged.
     """
 
     def __init__(self, source: Source) -> None:
         self._path = locate(source) if isinstance(source, (str, os.PathLike)) else None
         if self._path is None and (isinstance(source, (Mapping, Episode)) or not isinstance(source, Iterable)):
             raise TypeError(f"Demonstrations are a path or a list of episodes, not a {type(source).__name__}.")
-        given: Any = source if self._path is None else read_episodes(self._path)
-        episodes = [checked_episode(each, number) for number, each in enumerate(given)]
-        if not episodes:
+        # Joined as they come, since a short episode's objects outweigh its numbers.
+        episodes, chunks, lengths, terminal = _checked(_episodes_of(source)), [], list[int](), list[bool]()
+        while chunk := list(islice(episodes, _EPISODES_PER_CHUNK)):
+            lengths += map(length_of, chunk)
+            terminal += (episode.terminal for episode in chunk)
+            chunks.append(_joined(chunk))
+        if not chunks:
             raise InputError("The demonstrations hold no episode. Record some with `sb3-ext record`.")
-        _check_alike(episodes)
-        self._bounds = np.cumsum([0, *map(length_of, episodes)])
-        self._terminal = np.array([episode.terminal for episode in episodes])
-        obs, acts, _, rews = zip(*episodes, strict=True)
-        self._joined = Episode(_joined(obs), _joined(acts), False, None if any(r is None for r in rews) else _joined(rews))
+        self._bounds, self._terminal, self._joined = np.cumsum([0, *lengths]), np.array(terminal), _joined(chunks)
 
     @property
     def n_steps(self) -> int:
@@ -101,16 +104,31 @@ def from_stored_form(stored: dict[str, Any]) -> Demonstrations:
     return demonstrations
 
 
-def _check_alike(episodes: list[Episode]) -> None:
-    first = {name: array.shape[1:] for name, array in arrays_of(episodes[0])}
-    for number, episode in enumerate(episodes):
+def _episodes_of(source: Any) -> Iterator[Any]:
+    for each in read_episodes(locate(source)) if isinstance(source, (str, os.PathLike)) else source:
+        yield from _episodes_of(each) if isinstance(each, (str, os.PathLike, Demonstrations)) else [each]
+
+
+def _checked(given: Iterator[Any]) -> Iterator[Episode]:
+    """Each is valid, and like the first."""
+    first = None
+    for number, each in enumerate(given):
+        episode = checked_episode(each, number)
         own = {name: array.shape[1:] for name, array in arrays_of(episode)}
-        for name in (name for name in first | own if own.get(name) != first.get(name)):
+        if own != (first := first or own):
+            name = next(name for name in first | own if own.get(name) != first.get(name))
             here, there = ("is missing" if name not in each else f"has rows of shape {each[name]}" for each in (own, first))
             raise EpisodeError(number, name, f"{here}, but in episode 0 it {there}. Take all episodes from one env.")
+        yield episode
 
 
-def _joined(fields: Sequence[Any]) -> Any:
-    if isinstance(fields[0], dict):
-        return {key: np.concatenate([each[key] for each in fields]) for key in fields[0]}
-    return np.concatenate(fields)
+def _joined(episodes: list[Episode]) -> Episode:
+    """Their fields end to end."""
+
+    def join(fields: Sequence[Any]) -> Any:
+        if isinstance(fields[0], dict):
+            return {key: np.concatenate([each[key] for each in fields]) for key in fields[0]}
+        return None if any(each is None for each in fields) else np.concatenate(fields)
+
+    obs, acts, _, rews = zip(*episodes, strict=True)
+    return Episode(join(obs), join(acts), False, join(rews))

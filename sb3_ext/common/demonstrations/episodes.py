@@ -116,10 +116,8 @@ def first_row_outside(array: np.ndarray, space: Any) -> int | None:
     if isinstance(space, spaces.Box):
         if not is_image_space(space) or array.dtype == np.uint8:
             return None
-        low, size = 0, 256
-    elif isinstance(space, spaces.MultiBinary):
-        low, size = 0, 2
+        size = 256
     else:
-        low, size = space.start, space.n if isinstance(space, spaces.Discrete) else space.nvec
-    is_outside = (array < low) | (array >= low + size) | (array != array.round() if array.dtype.kind == "f" else False)
+        size = 2 if isinstance(space, spaces.MultiBinary) else space.n if isinstance(space, spaces.Discrete) else space.nvec
+    is_outside = (array < 0) | (array >= size) | (array != array.round() if array.dtype.kind == "f" else False)
     return int(np.argwhere(is_outside)[0, 0]) if is_outside.any() else None

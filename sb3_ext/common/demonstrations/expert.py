@@ -1,15 +1,18 @@
 """Demonstrations as a model would have seen them: through the wrappers of its own env, with their statistics of now."""
 
+import warnings
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecCheckNan, VecEnv, VecFrameStack, VecMonitor, VecNormalize, VecVideoRecorder
 
 from sb3_ext.base.batches import entries_of, map_entries, rows_of
 from sb3_ext.common.demonstrations.data import Demonstrations
 from sb3_ext.common.demonstrations.episodes import EpisodeError, field_name, first_row_outside, shape_fits
-from sb3_ext.envs.preprocessing import preprocessors_of
+from sb3_ext.envs.discovery import time_limit_of
+from sb3_ext.envs.preprocessing import preprocessors_of, wrappers_of
 
 _ROWS_PER_UPDATE = 4096
 
@@ -18,10 +21,13 @@ class Expert:
     """A step is known by its number, counted through all episodes. Frames are stacked only for the steps asked for."""
 
     def __init__(self, demonstrations: Demonstrations, env: VecEnv) -> None:
-        self.bounds, self.terminal = demonstrations._bounds, demonstrations._terminal
+        self.bounds = demonstrations._bounds
+        # imitation calls every finished episode terminal, also one that a time limit cut off.
+        self.terminal = demonstrations._terminal & (np.diff(self.bounds) != time_limit_of(env))
         self._obs, self._acts = demonstrations._joined[:2]
         self._wrappers, self._space = self._wrappers_to_apply(env)
         self._action_space = env.action_space
+        _warn_of_skipped(env, self._wrappers)
         self._check("obs", self._obs, self._space, self.bounds + np.arange(len(self.bounds)))
         self._check("acts", self._acts, self._action_space, self.bounds)
 
@@ -49,6 +55,8 @@ class Expert:
         if misfit := self._misfit(field, values, space):
             raise EpisodeError(0, misfit[0], f"{misfit[1]}, but the env has {space}. {cure}")
         for key, member in entries_of(space).items():
+            if np.any(getattr(member, "start", 0)):
+                raise ValueError(f"The env has {member}, but SB3's policies count from 0. Shift that space in a wrapper.")
             if (row := first_row_outside(entries_of(values)[key], member)) is not None:
                 number = int(np.searchsorted(starts, row, "right")) - 1
                 raise EpisodeError(
@@ -104,6 +112,17 @@ class Expert:
         counts = np.maximum(lengths // stride, 1)
         steps = np.concatenate([first + stride * np.arange(count) for first, count in zip(firsts, counts, strict=True)])
         return steps, int(np.ceil(self.terminal[numbers].sum() * len(steps) / lengths.sum()))
+
+
+def _warn_of_skipped(env: VecEnv, applied: list[Any]) -> None:
+    outside = takewhile(lambda wrapper: wrapper is not applied[0], wrappers_of(env)) if applied else ()
+    for wrapper in outside:
+        if wrapper not in applied and not isinstance(wrapper, (VecMonitor, VecCheckNan, VecVideoRecorder)):
+            warnings.warn(
+                f"Demonstrations cannot pass through {type(wrapper).__name__}. If it changes observations or actions, put it "
+                f"inside {type(applied[0]).__name__}, and record them anew.",
+                stacklevel=1,
+            )
 
 
 def _as_members(batch: Any, space: Any, clip: bool = False) -> Any:

@@ -32,10 +32,10 @@ def locate(name: str | os.PathLike[str]) -> Path:
     raise FileNotFoundError(f"There are no demonstrations at {os.fspath(name)}. Pass {_KINDS} that is on this machine.")
 
 
-def read_episodes(path: Path) -> list[Any]:
+def read_episodes(path: Path) -> Iterator[Any]:
     """The episodes at ``path``, not yet checked."""
     try:
-        return list(_read_folder(path) if path.is_dir() else _read_file(path))
+        yield from _read_folder(path) if path.is_dir() else _read_file(path)
     except (InputError, ImportError, PermissionError):
         raise
     except Exception as error:  # What each library raises depends on which bytes are wrong.
@@ -62,7 +62,9 @@ def _read_torch(path: Path) -> Iterator[Episode]:
     try:
         data = th.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError):
-        raise InputError(f"{path} is damaged, or holds pickled objects, which are never read. Pass {_KINDS}.") from None
+        raise InputError(
+            f"{path} is damaged, of another kind, or holds pickled objects, which are never read. Pass {_KINDS}."
+        ) from None
     for field in ("states", "actions", "lengths"):
         if not isinstance(data, dict) or not isinstance(data.get(field), th.Tensor):
             raise InputError(f"{path} has no tensor {field!r}. Save a dict of states, actions and lengths.")

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.base.agents import EVERYTHING, Agents, Selection
 from sb3_ext.base.errors import is_count
 from sb3_ext.base.parts import Part, select
+from sb3_ext.envs.discovery import time_limit_of
 
 AgentKwargs = Mapping[str, Mapping[str, Any]]
 
@@ -73,12 +74,11 @@ def central_part(selection: Any, space: spaces.Space, n_frames: int) -> Part | N
     return part
 
 
-def time_limit_of(env: VecEnv | None) -> int:
-    """The steps after which ``env`` cuts an episode short."""
-    for name in ("_max_episode_steps", "max_episode_steps"):
-        if env is not None and env.has_attr(name) and is_count(limit := env.get_attr(name, 0)[0]):
-            return int(limit)
-    raise ValueError("time_feature=True needs the env's time limit, but it has none. Pass a number of steps instead.")
+def required_time_limit(env: VecEnv | None) -> int:
+    """The horizon of ``time_feature=True``."""
+    if env is None or (limit := time_limit_of(env)) is None:
+        raise ValueError("time_feature=True needs the env's time limit, but it has none. Pass a number of steps instead.")
+    return limit
 
 
 def rollout_length(n_steps: int, n_rollouts: int | None, n_envs: int) -> int:

@@ -1,0 +1,1 @@
+"""DDPG and its two back ends."""

@@ -1,0 +1,1 @@
+"""DQN: its networks, its two back ends, and parameter noise."""

@@ -1,0 +1,86 @@
+"""Exploring by noise on the weights (Plappert et al., 2018)."""
+
+import math
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.dqn.policies import QNetwork
+
+from sb3_ext.algorithms.dqn.backend import Backend
+from sb3_ext.base.batches import rows_of
+
+_FIRST_SIGMA, _SIGMA_CHANGE = 0.01, 1.01
+_LEAST_SIGMA, _LARGEST_SIGMA = 1e-8, 1e3  # From either it can come back in a few thousand steps.
+
+
+def distance_of_epsilon(epsilon: float, n_actions: int) -> float:
+    """The KL divergence from a greedy policy to its epsilon-greedy form."""
+    return -math.log(1 - epsilon + epsilon / n_actions)
+
+
+class _Copy:
+    """A network that an env acts with."""
+
+    def __init__(self, source: QNetwork) -> None:
+        self.source, self.network = source, deepcopy(source).requires_grad_(False)
+        self.network.set_training_mode(False)
+        self._own, self._sources = ([*each.parameters(), *each.buffers()] for each in (self.network, source))
+        layers = (module for module in self.network.modules() if isinstance(module, th.nn.Linear))
+        self._perturbed = [tensor for layer in layers for tensor in layer.parameters()]
+
+    @th.no_grad()
+    def redraw(self, sigma: float) -> None:
+        for own, source in zip(self._own, self._sources, strict=True):
+            own.copy_(source)
+        for tensor in self._perturbed:
+            tensor.add_(th.randn_like(tensor), alpha=sigma)
+
+
+class ParameterNoise:
+    """Each env acts greedily with a noisy copy of the network, which stays as it is until its episode ends."""
+
+    def __init__(self) -> None:
+        self.sigma = _FIRST_SIGMA
+        self._copies: dict[int, _Copy] = {}
+        self._in_episode: set[int] = set()
+        self._loaded: dict[int, dict[str, th.Tensor]] = {}
+
+    def end_episodes(self, envs: list[int] | None = None) -> None:
+        """Those of ``envs``, or of all."""
+        self._in_episode.difference_update(list(self._in_episode) if envs is None else envs)
+
+    def act(self, backend: Backend, source: QNetwork, obs: Any, n_envs: int) -> np.ndarray:
+        """An action for each env."""
+        actions = np.empty(n_envs, np.int64)
+        for env in range(n_envs):
+            actions[env] = backend.greedy_actions(self._network_of(env, source), rows_of(obs, slice(env, env + 1)), 1)[0]
+        return actions
+
+    def _network_of(self, env: int, source: QNetwork) -> QNetwork:
+        if (copy := self._copies.get(env)) is None or copy.source is not source:
+            copy = self._copies[env] = _Copy(source)
+            if (weights := self._loaded.pop(env, None)) is None:
+                self._in_episode.discard(env)
+            else:
+                copy.network.load_state_dict(weights)
+        if env not in self._in_episode:
+            copy.redraw(self.sigma)
+            self._in_episode.add(env)
+        return copy.network
+
+    def adapt(self, distance: float, threshold: float) -> None:
+        """Steer the noise so that it moves the policy by about ``threshold``."""
+        sigma = self.sigma * _SIGMA_CHANGE if distance < threshold else self.sigma / _SIGMA_CHANGE
+        self.sigma = min(max(sigma, _LEAST_SIGMA), _LARGEST_SIGMA)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The scale, and the weights of each episode under way."""
+        weights = {env: dict(copy.network.state_dict()) for env, copy in self._copies.items()} | self._loaded
+        return {"sigma": self.sigma, "weights": {env: weights[env] for env in sorted(self._in_episode)}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self.sigma, self._loaded, self._in_episode = state["sigma"], dict(state["weights"]), set(state["weights"])
+        self._copies = {}

@@ -1,0 +1,64 @@
+"""SB3's DQN policy with a dueling head or layer norms."""
+
+from functools import partial
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.torch_layers import create_mlp
+from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
+from torch import nn
+
+from sb3_ext.functional.q_learning import dueling_values
+
+STOCK_POLICIES = (DQNPolicy, CnnPolicy, MultiInputPolicy)
+_STREAM_AFTER_CNN = [256]
+
+
+class DuelingHead(nn.Module):
+    """Two streams on the same features: one for the state's value, and one for each action's advantage."""
+
+    def __init__(self, value: nn.Sequential, advantage: nn.Sequential) -> None:
+        super().__init__()
+        self.value, self.advantage = value, advantage
+
+    def forward(self, features: th.Tensor) -> th.Tensor:
+        return dueling_values(self.value(features), self.advantage(features))
+
+
+class ShapedQNetwork(QNetwork):
+    """See ``ShapedPolicy``."""
+
+    def __init__(self, *, dueling: bool, layer_norm: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.dueling, self.layer_norm = dueling, layer_norm
+        arch = self.net_arch or _STREAM_AFTER_CNN if dueling else self.net_arch
+        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=False)] * layer_norm
+
+        def stream(n_outputs: int) -> nn.Sequential:
+            return nn.Sequential(
+                *create_mlp(self.features_dim, n_outputs, arch, self.activation_fn, post_linear_modules=norms)
+            )
+
+        n_actions = int(self.action_space.n)
+        self.q_net = DuelingHead(stream(1), stream(n_actions)) if dueling else stream(n_actions)  # type: ignore[assignment]
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**super()._get_constructor_parameters(), "dueling": self.dueling, "layer_norm": self.layer_norm}
+
+
+class ShapedPolicy(DQNPolicy):
+    """Other arguments are those of SB3's ``DQNPolicy``.
+
+    :param dueling: Give the value and the advantages a ``net_arch`` each, or one layer of 256 if that is empty.
+    :param layer_norm: Put a ``LayerNorm`` without gains before each activation of ``net_arch``.
+    """
+
+    def __init__(self, *args: Any, dueling: bool = False, layer_norm: bool = False, **kwargs: Any) -> None:
+        self._shape = {"dueling": dueling, "layer_norm": layer_norm}
+        super().__init__(*args, **kwargs)
+
+    def make_q_net(self) -> QNetwork:
+        return ShapedQNetwork(**self._update_features_extractor(self.net_args), **self._shape).to(self.device)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**super()._get_constructor_parameters(), **self._shape}
