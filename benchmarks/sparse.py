@@ -18,9 +18,9 @@ class GoalOnly(gym.Wrapper):
 
 
 class BlindCliffwalk(gym.Env):
-    """From Schaul et al. (2016). In each state one action leads on, and the other ends the episode. Only the last step pays."""
+    """From Schaul et al. (2016). One action leads on, and the other ends the episode. Only the last step pays."""
 
-    def __init__(self, length: int = 12) -> None:
+    def __init__(self, length: int = 14) -> None:
         self.observation_space, self.action_space = gym.spaces.Discrete(length), gym.spaces.Discrete(2)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -40,14 +40,14 @@ SHARED = {"learning_rate": 5e-4, "learning_starts": 1000, "target_update_interva
 TASKS = {
     "MountainCar that pays only at the flag": (
         lambda: GoalOnly(gym.make("MountainCar-v0")),
-        100_000,
+        60_000,
         {"layer_norm": True, "n_steps": 5, "gamma": 0.98, "exploration_fraction": 0.5},
         "param_noise",
     ),
-    "Blind Cliffwalk of 12 states": (
+    "Blind Cliffwalk of 14 states": (
         BlindCliffwalk,
-        50_000,
-        {"exploration_final_eps": 1.0, "gamma": 0.92},
+        100_000,
+        {"exploration_final_eps": 1.0, "gamma": 0.93, "train_freq": 16},
         "prioritized_replay",
     ),
 }

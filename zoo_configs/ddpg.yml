@@ -19,6 +19,9 @@ Pendulum-v1:
 
 dm_control/cartpole-swingup-v0: &dm_control
   n_timesteps: 1e5
+  env_wrapper: gymnasium.wrappers.FlattenObservation  # SB3 has no n-step returns for a Dict.
+  normalize: {norm_reward: false}
+  n_steps: 5
   learning_starts: 5000
   batch_size: 128
   learning_rate: lin_5e-4
@@ -30,4 +33,5 @@ dm_control/cartpole-swingup-v0: &dm_control
   noise_floor: 0.1
   policy_kwargs: {net_arch: [64, 64]}
 
+# Not tuned.
 dm_control/cheetah-run-v0: *dm_control
