@@ -34,9 +34,8 @@ def main() -> None:
     print("| Transitions | Microseconds | Ratio | MB of the trees |\n" + "| --- " * 4 + "|")
     for index, buffer in enumerate(buffers):
         own, ratio = median(each[index] for each in rounds), median(each[index] / each[0] for each in rounds)
-        print(
-            f"| {buffer.dones.size:,} | {own * 1e6:.0f} | {ratio:.2f} | {(buffer._sums.nbytes + buffer._mins.nbytes) / 1e6:.1f} |"
-        )
+        megabytes = (buffer._sums.nbytes + buffer._mins.nbytes) / 1e6
+        print(f"| {buffer.dones.size:,} | {own * 1e6:.0f} | {ratio:.2f} | {megabytes:.1f} |")
 
 
 if __name__ == "__main__":

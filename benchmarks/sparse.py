@@ -1,55 +1,67 @@
-"""Two tasks that pay only at a goal: one where DQN needs parameter noise, and one where it needs prioritized replay."""
+"""Two tasks with sparse rewards: one where DQN needs parameter noise, and one where it needs prioritized replay."""
 
 import argparse
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch as th
 
 from sb3_ext import DQN, evaluate, make_vec_env
 
 
-class GoalOnly(gym.Wrapper):
-    """Pays 1 when the episode terminates, and nothing else."""
+class Chain(gym.Env):
+    """From Osband et al. (2016). The near end of a line pays a trifle, and the far end 1. There are nine steps to spare."""
 
-    def step(self, action: Any) -> Any:
-        obs, _, terminated, truncated, info = self.env.step(action)
-        return obs, float(terminated), terminated, truncated, info
+    def __init__(self, length: int = 40) -> None:
+        self._length = length
+        self.observation_space, self.action_space = gym.spaces.Box(0, 1, (length,)), gym.spaces.Discrete(2)
 
-
-class BlindCliffwalk(gym.Env):
-    """From Schaul et al. (2016). One action leads on, and the other ends the episode. Only the last step pays."""
-
-    def __init__(self, length: int = 14) -> None:
-        self.observation_space, self.action_space = gym.spaces.Discrete(length), gym.spaces.Discrete(2)
+    def _observe(self) -> np.ndarray:
+        return (np.arange(self._length) <= self._place).astype(np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
-        self._state = 0
-        return 0, {}
+        self._place, self._steps = 1, 0
+        return self._observe(), {}
 
     def step(self, action: Any) -> Any:
-        is_right, is_last = action == self._state % 2, self._state == self.observation_space.n - 1
-        self._state += bool(is_right and not is_last)
-        return self._state, float(is_right and is_last), bool(is_last or not is_right), False, {}
+        self._place, self._steps = min(max(self._place + 2 * int(action) - 1, 0), self._length - 1), self._steps + 1
+        is_at_goal = self._place == self._length - 1
+        reward = 1.0 if is_at_goal else 0.001 * (self._place == 0)
+        return self._observe(), reward, False, self._steps == self._length + 9, {"is_success": is_at_goal}
+
+
+class Lock(gym.Env):
+    """A code of bits, of which only the whole pays. It shows how many were entered, and whether all were right."""
+
+    def __init__(self, length: int = 10) -> None:
+        self._length = length
+        self.observation_space, self.action_space = gym.spaces.Discrete(2 * length + 2), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self._steps, self._is_right = 0, True
+        return 1, {}
+
+    def step(self, action: Any) -> Any:
+        self._is_right, self._steps = self._is_right and bool(action == self._steps % 2), self._steps + 1
+        is_over = self._steps == self._length
+        return (
+            2 * self._steps + self._is_right,
+            float(is_over and self._is_right),
+            is_over,
+            False,
+            {"is_success": self._is_right},
+        )
 
 
 SHARED = {"learning_rate": 5e-4, "learning_starts": 1000, "target_update_interval": 500, "double_q": True}
-# The env, its steps, the settings that both sides share, and the option. On the cliff all actions are random, as published,
-# so both sides learn from like data.
+# The env, its steps, the settings that both sides share, and the option. At the lock all actions are random, as on the
+# Blind Cliffwalk of Schaul et al. (2016), so both sides learn from like data.
 TASKS = {
-    "MountainCar that pays only at the flag": (
-        lambda: GoalOnly(gym.make("MountainCar-v0")),
-        60_000,
-        {"layer_norm": True, "n_steps": 5, "gamma": 0.98, "exploration_fraction": 0.5},
-        "param_noise",
-    ),
-    "Blind Cliffwalk of 14 states": (
-        BlindCliffwalk,
-        100_000,
-        {"exploration_final_eps": 1.0, "gamma": 0.93, "train_freq": 16},
-        "prioritized_replay",
-    ),
+    "A chain of 40 states": (Chain, 30_000, {"layer_norm": True, "exploration_fraction": 0.5}, "param_noise"),
+    "A lock of 10 bits": (Lock, 50_000, {"exploration_final_eps": 1.0}, "prioritized_replay"),
 }
 
 
@@ -63,9 +75,8 @@ def main() -> None:
         for is_on in (True, False):
             scores = []
             for seed in seeds:
-                vec_env = make_vec_env(env, normalize=option == "param_noise" and {"norm_reward": False})
-                model = DQN("MlpPolicy", vec_env, seed=seed, **SHARED, **settings, **{option: is_on}).learn(steps)
-                scores.append(f"{evaluate(model, env, 20, seed=1_000_000).mean_reward:.0%}")
+                model = DQN("MlpPolicy", make_vec_env(env), seed=seed, **SHARED, **settings, **{option: is_on}).learn(steps)
+                scores.append(f"{evaluate(model, env, 20, seed=1_000_000).success_rate:.0%}")
             print(f"| {name} | {steps:,} | `{option}={is_on}` | {'; '.join(scores)} |", flush=True)
 
 

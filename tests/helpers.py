@@ -1,6 +1,8 @@
 import csv
 import errno
 import multiprocessing
+import os
+import signal
 import sys
 
 import numpy as np
@@ -62,6 +64,15 @@ class OnStep(BaseCallback):
 
     def _on_step(self):
         return self.function(self) is not False
+
+
+class KillRankOnce(BaseCallback):
+    """Kills rank 1 in the middle of torchrun's first attempt."""
+
+    def _on_step(self):
+        if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], self.n_calls) == ("1", "0", 170):
+            signal.raise_signal(signal.SIGKILL)
+        return True
 
 
 def disk_is_full(*_):

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 
-from sb3_ext import DDPG, evaluate, load, make_vec_env
+from sb3_ext import DDPG, PrioritizedReplayBuffer, evaluate, load, make_vec_env
 from sb3_ext.cli import main
 from tests.envs import Clock, NoiseEnv, TwoRobots, box
 from tests.helpers import OnStep, Rows, assert_same, weights
@@ -158,6 +158,20 @@ def test_files_pass_between_it_and_sb3(tmp_path):
 def test_a_bad_option_is_refused_at_once(kwargs):
     with pytest.raises(ValueError, match=f"{next(iter(kwargs))} must be a number from 0"):
         small(action_noise=drift(), **kwargs)
+
+
+def test_a_frozen_actor_stays_while_the_critic_learns_and_a_decay_can_be_taken_back(tmp_path):
+    (model := small(critic_weight_decay=0.1)).actor.requires_grad_(False)
+    before = [part.parameters_to_vector() for part in (model.actor, model.critic)]
+    model.learn(40).save(tmp_path / "model")
+    assert_same(model.actor.parameters_to_vector(), before[0])
+    assert not np.array_equal(model.critic.parameters_to_vector(), before[1])
+    assert load(tmp_path / "model", critic_weight_decay=None).critic.optimizer.param_groups[0]["weight_decay"] == 0
+
+
+def test_a_prioritized_buffer_is_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="DDPG never updates priorities"):
+        small(replay_buffer_class=PrioritizedReplayBuffer)
 
 
 def test_a_schedule_without_noise_is_refused():

@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -261,6 +263,33 @@ def test_a_buffer_of_ones_own_is_sampled_through_its_own_methods(backend):
     before = weights(model := small(replay_buffer_class=Weightless, backend=backend))
     assert_same(weights(model.learn(60)), before)
     assert model.replay_buffer._largest_priority > 1
+
+
+def test_the_samples_of_a_uniform_buffer_of_ones_own_are_read_by_name_as_sb3_does(backend):
+    class Own(ReplayBuffer):
+        def sample(self, *args, **kwargs):
+            return SimpleNamespace(indices=None, weights=0, **super().sample(*args, **kwargs)._asdict())
+
+    ours, stock = (small(replay_buffer_class=Own, **own).learn(60) for own in ({"backend": backend}, {"cls": sb3.DQN}))
+    np.testing.assert_allclose(weights(ours), weights(stock), atol=1e-5)
+
+
+def test_a_network_put_in_sb3s_place_for_it_is_trained_as_in_sb3():
+    models = []
+    for cls in (DQN, sb3.DQN):
+        models.append(model := small(cls=cls))
+        model.q_net_target = copy.deepcopy(model.q_net)
+        model.learn(80)
+    assert_same(*(model.q_net_target.parameters_to_vector() for model in models))
+    models[0].double_q = True
+    with pytest.raises(ValueError, match="Replace those as well"):
+        models[0].learn(80)
+
+
+def test_a_subclass_with_its_own_update_never_binds_kernels_and_a_model_can_be_pickled():
+    assert small(cls=type("Own", (DQN,), {"train": sb3.DQN.train})).learn(80)._backend is None
+    model = DQN("MlpPolicy", "CartPole-v1", buffer_size=200, **EVERY_OPTION).learn(120)
+    assert_same(weights(pickle.loads(pickle.dumps(model))), weights(model))
 
 
 def test_a_loss_that_is_not_finite_reaches_no_weight_and_no_priority(backend):

@@ -94,7 +94,7 @@ def test_rewards_follow_their_formulas_and_stay_finite_for_a_discriminator_that_
     [(200, 2048, 1, 128), (10**6, 2048, 16, 128), (3, 300, 1, 128), (500, 5, 1, 5)],
 )
 def test_an_epoch_pairs_whole_batches_until_a_source_runs_out(n_expert, n_policy, n_batches, size):
-    expert, policy = np.array(list(paired_batches(n_expert, n_policy, 128))).transpose(1, 0, 2)
+    expert, policy = np.array(list(paired_batches(n_expert, n_policy, 128, n_policy))).transpose(1, 0, 2)
     assert expert.shape == (n_batches, size)
     for rows, n in ((expert, n_expert), (policy, n_policy)):
         assert len(np.unique(rows)) == min(rows.size, n)

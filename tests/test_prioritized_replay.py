@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
@@ -150,3 +151,19 @@ def test_a_saved_buffer_of_another_shape_is_refused_and_one_of_sb3s_gets_priorit
     model.load_replay_buffer(tmp_path / "buffer")
     assert_same(model.replay_buffer.observations, stock.replay_buffer.observations)
     assert sorted(model.replay_buffer.sample(20).indices) == list(range(20))
+
+
+def test_a_loaded_buffer_takes_the_models_settings_and_keeps_the_order_of_its_priorities(tmp_path):
+    def model(**kwargs):
+        return DQN("MlpPolicy", "CartPole-v1", buffer_size=50, **kwargs)
+
+    (first := model(prioritized_replay=True).learn(20)).replay_buffer.update_priorities(np.arange(20), th.arange(1.0, 21))
+    first.save_replay_buffer(tmp_path / "buffer")
+    sharper, uniform = model(prioritized_replay=True, prioritized_replay_alpha=1.0, n_steps=3, gamma=0.5), model()
+    for each in (sharper, uniform):
+        each.load_replay_buffer(tmp_path / "buffer")
+        assert_same(each.replay_buffer.observations, first.replay_buffer.observations)
+    batch = sharper.replay_buffer.sample(100)
+    np.testing.assert_allclose(batch.weights[:, 0], (batch.indices + 1.0) ** -0.4, rtol=1e-5)
+    assert batch.discounts.min() == 0.125
+    assert (type(uniform.replay_buffer), uniform.replay_buffer.size()) == (ReplayBuffer, 20)

@@ -32,7 +32,9 @@ class Level(gym.Env):
             os.kill(os.getpid(), signal.SIGKILL)
         elif self.fault == "wait" and not Path("repaired").exists():
             Path(f"waiting_{os.getpid()}").touch()
-            time.sleep(100)
+            deadline = time.monotonic() + 100
+            while time.monotonic() < deadline and not Path("repaired").exists():
+                time.sleep(0.1)
         return np.zeros(1, np.float32), reward, True, False, {}
 
 

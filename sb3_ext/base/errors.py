@@ -15,6 +15,10 @@ class NonFiniteError(FloatingPointError, ValueError):
     """Training met a NaN or an infinity, and stopped before it reached the weights."""
 
 
+class RankError(RuntimeError):
+    """Another rank has died, or has not answered in time."""
+
+
 @contextmanager
 def as_input_errors() -> Iterator[None]:
     """Take the usual complaints about arguments for the user's mistakes. SB3 makes many of its own by ``assert``."""
@@ -22,7 +26,7 @@ def as_input_errors() -> Iterator[None]:
 
     try:
         yield
-    except InputError:
+    except (InputError, RankError):
         raise
     except (ValueError, TypeError, AssertionError, RuntimeError, ImportError, OSError, gymnasium.error.Error) as error:
         raise InputError(str(error) or repr(error)) from error

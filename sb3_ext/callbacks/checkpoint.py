@@ -13,8 +13,10 @@ from typing import Any
 import torch as th
 from stable_baselines3.common import callbacks as stock
 
-from sb3_ext.base.plain_data import is_plain
+from sb3_ext.base import plain_data
+from sb3_ext.base.ranks import is_leader, ranks_of
 from sb3_ext.base.signals import STOP_SIGNALS, StopSignals
+from sb3_ext.callbacks.rank_state import rank_state
 from sb3_ext.callbacks.state import callback_states, initial_attributes
 from sb3_ext.common.atomic import atomic_file, remove_partial_files
 from sb3_ext.common.callback_tree import run_before_rollouts, walk
@@ -55,6 +57,7 @@ class CheckpointCallback(stock.CheckpointCallback):
     """
 
     _needs_scores = False
+    _is_collective = True
     _not_state = ("_initial_attributes", "_due_at", "_known_blocks")
 
     def __init__(
@@ -74,7 +77,7 @@ class CheckpointCallback(stock.CheckpointCallback):
         for name, value in {"save_freq": save_freq, "save_seconds": save_seconds, "keep_last": keep_last}.items():
             if value is not None and not value > 0:
                 raise ValueError(f"{name} must be positive, not {value!r}. Pass None to do without it.")
-        if not is_plain(dict(config or {})):
+        if not plain_data.is_plain(dict(config or {})):
             raise TypeError(
                 f"config must hold only numbers, strings, lists and dicts, not {config!r}. Convert the rest to text."
             )
@@ -99,14 +102,8 @@ class CheckpointCallback(stock.CheckpointCallback):
         self._cleanup.close()  # An earlier learn() may have raised.
         if self.deterministic_torch:
             use_deterministic_torch()
-        self._cleanup.enter_context(run_lock(self._folder, self.name_prefix))
-        remove_partial_files(self._folder, f"{self.name_prefix}_")
-        if self.num_timesteps == 0 and list_checkpoints(self._folder, self.name_prefix):
-            warnings.warn(
-                f"{self.save_path} holds checkpoints of another run, which resume() cannot tell from this one's. "
-                "Give each run its own save_path.",
-                stacklevel=1,
-            )
+        if is_leader(self.model):
+            self._claim_folder()
         if self._saves_blocks and not self.save_replay_buffer:
             warnings.warn("A resumed run will have an empty replay buffer. Pass save_replay_buffer=True.", stacklevel=1)
         if not start_recording(self.training_env, is_reset=True):
@@ -122,6 +119,20 @@ class CheckpointCallback(stock.CheckpointCallback):
         self._cleanup.callback(run_before_rollouts(root, self._save_if_due))
         self._listen_for_signals(root)
 
+    def _init_callback(self) -> None:
+        if is_leader(self.model):
+            super()._init_callback()
+
+    def _claim_folder(self) -> None:
+        self._cleanup.enter_context(run_lock(self._folder, self.name_prefix))
+        remove_partial_files(self._folder, f"{self.name_prefix}_")
+        if self.num_timesteps == 0 and list_checkpoints(self._folder, self.name_prefix):
+            warnings.warn(
+                f"{self.save_path} holds checkpoints of another run, which resume() cannot tell from this one's. "
+                "Give each run its own save_path.",
+                stacklevel=1,
+            )
+
     def _listen_for_signals(self, root: stock.BaseCallback) -> None:
         # A run's callbacks share their locals, and so every CheckpointCallback hears of a signal.
         if "stop_signals" not in self.locals:
@@ -133,15 +144,19 @@ class CheckpointCallback(stock.CheckpointCallback):
 
     def _save_if_due(self) -> None:
         is_step_due = self.save_freq and self.n_calls // self.save_freq > self._calls_at_save // self.save_freq
-        if self._signals.received is not None:
+        received, is_due = self._signals.received, is_step_due or time.monotonic() >= self._due_at
+        if (ranks := ranks_of(self.model)) is not None:  # A signal to any rank stops them all, and the leader keeps the time.
+            signals, dues = zip(*ranks.gather((received, is_due)), strict=True)
+            received, is_due = next(filter(None, signals), None), dues[0]
+        if received is not None:
             self._save()
-            self.stop_signal = self._signals.received
-        elif is_step_due or time.monotonic() >= self._due_at:
+            self.stop_signal = received
+        elif is_due:
             self._save_or_warn()
         self._is_between_rollouts = False
 
     def _on_step(self) -> bool:
-        if self.parent is not None and self.save_freq and self.n_calls % self.save_freq == 0:
+        if self.parent is not None and self.save_freq and self.n_calls % self.save_freq == 0 and is_leader(self.model):
             # Under an event no rollout is announced, so save the model alone and at once, as SB3 does.
             self._write(None)
         return self.stop_signal is None
@@ -182,13 +197,22 @@ class CheckpointCallback(stock.CheckpointCallback):
             "callbacks": callback_states(self.locals["callback"], self._initial_attributes),
         }
 
+    def _with_other_ranks(self, training: dict[str, Any]) -> dict[str, Any] | None:
+        """``training`` with every rank's own state, or ``None`` on a rank that does not write."""
+        if (ranks := ranks_of(self.model)) is None:
+            return training
+        states = ranks.gather_at_leader(None if ranks.is_leader else plain_data.encode(rank_state(self.model, training)))
+        return None if states is None else {**training, "ranks": [plain_data.decode(*each) for each in states[1:]]}
+
     def _save(self, has_crashed: bool = False) -> None:
         started, steps = time.monotonic(), self.model.num_timesteps
         self._calls_at_save, kept_before = self.n_calls, self._kept
         if self.keep_last is not None:
             self._kept = [*(each for each in self._kept if each != steps), steps]
         try:
-            self._write(self._training_state(has_crashed))
+            if (training := self._with_other_ranks(self._training_state(has_crashed))) is None:
+                return
+            self._write(training)
         except OSError:
             self._kept = kept_before
             raise

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Sequence
+from copy import copy
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
+from sb3_ext.base.ranks import ranks_of
 from sb3_ext.common.log_keys import record_named
 
 
@@ -43,6 +45,14 @@ class EpisodeSummary:
             self._has_warned = True
             warnings.warn(f"An episode ended without {self.key!r} in its info. Check the key's spelling.", stacklevel=1)
 
+    def pooled_with(self, every_rank: list["EpisodeSummary"]) -> "EpisodeSummary":
+        """Take in their maximum and their union for good, and return a copy that has their recent values too."""
+        self.maximum = max(each.maximum for each in every_rank)
+        self.union = self.union.union(*(each.union for each in every_rank))
+        pooled = copy(self)
+        pooled.recent = deque(value for each in every_rank for value in each.recent)
+        return pooled
+
     def record(self, logger: Logger, section: str) -> None:
         """Log what is known so far."""
         if self.recent:
@@ -71,6 +81,7 @@ class EpisodeStatsCallback(BaseCallback):
     """
 
     _needs_scores = False
+    _is_collective = True
 
     def __init__(self, keys: Sequence[str] = (), *, step_keys: Sequence[str] = (), window: int = 100) -> None:
         super().__init__()
@@ -111,7 +122,10 @@ class EpisodeStatsCallback(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
-        if not hasattr(self.model, "replay_buffer"):
+        if (ranks := ranks_of(self.model)) is not None:
+            for own, *every_rank in zip(self._summaries.values(), *ranks.gather(list(self._summaries.values())), strict=True):
+                own.pooled_with(every_rank).record(self.logger, "rollout")
+        elif not hasattr(self.model, "replay_buffer"):
             self._record()
 
     def _record(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common import callbacks as stock
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.base.ranks import is_leader
 from sb3_ext.callbacks.episode_stats import EpisodeSummary, episode_value
 from sb3_ext.common.atomic import atomic_file
 from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, evaluate
@@ -68,7 +69,7 @@ class EvalCallback(stock.EvalCallback):
             self.callback_on_new_best.init_callback(self.model)
 
     def _on_step(self) -> bool:
-        if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
+        if self.eval_freq <= 0 or self.n_calls % self.eval_freq or not is_leader(self.model):
             return True
         on_step: Any = (lambda env: env.render()) if self.render else None
         self.last_evaluation = result = evaluate(
@@ -141,7 +142,7 @@ class EvalCallback(stock.EvalCallback):
         """Continue from a ``state_dict``. Evaluations that came after it will be made again."""
         self.best_mean_reward, self.last_mean_reward = state["best_mean_reward"], state["last_mean_reward"]
         self._best_on_disk = state["best_on_disk"]
-        if self.log_path is None or not os.path.exists(f"{self.log_path}.npz"):
+        if self.log_path is None or not is_leader(self.model) or not os.path.exists(f"{self.log_path}.npz"):
             return
         with np.load(f"{self.log_path}.npz") as saved:
             if (n_episodes := saved["results"].shape[1]) != self.n_eval_episodes:

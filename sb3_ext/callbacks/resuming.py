@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext.base.algorithms import algorithm_class
 from sb3_ext.base.errors import InputError
+from sb3_ext.base.ranks import Ranks, joined_ranks
 from sb3_ext.callbacks.checkpoint import CheckpointCallback, arithmetic_of, use_deterministic_torch
+from sb3_ext.callbacks.rank_state import as_seen_by, n_ranks_in
 from sb3_ext.callbacks.state import set_callback_states
 from sb3_ext.common.callback_tree import run_before_rollouts, walk
 from sb3_ext.common.checkpoints import (
@@ -54,7 +57,8 @@ class _Restorer(BaseCallback):
         self._stop_listening()
         set_callback_states(self.locals["callback"], self._training["callbacks"])
         set_pending_values(self.logger, self._training["logger"])
-        set_loop_state(self.model, self._training["loop"])
+        if self._training["loop"] is not None:
+            set_loop_state(self.model, self._training["loop"])
 
     def _on_step(self) -> bool:
         return True
@@ -75,34 +79,55 @@ def resume(
     :param env: A new env, built as the run's was. Its normaliser and frame stack are added if it lacks them.
     :param callback: New callbacks, built as the run's were. They get their state back.
     :param algorithm: The model's class, if it is your own.
-    :param kwargs: For SB3's ``load``, such as ``device`` and ``verbose``.
+    :param kwargs: For SB3's ``load``, such as ``device`` and ``verbose``. A data-parallel run is resumed on every rank,
+        and with ``distributed=True`` only rank 0 reads ``path``.
     """
-    path = Path(path)
-    if not (path.exists() or Path(f"{path}.zip").exists()):
-        raise FileNotFoundError(f"There is no {path}. Pass a checkpoint, or the save_path of the run's CheckpointCallback.")
     callbacks = [
         each if isinstance(each, BaseCallback) else ConvertCallback(each)
         for each in (callback if isinstance(callback, list) else [callback])
     ]
     savers = [each for each in walk(CallbackList(callbacks)) if isinstance(each, CheckpointCallback)]
+    file, ranks = _own_checkpoint(Path(path), savers, kwargs.get("distributed"))
+    training, configs = file.manifest["training"], [each.config for each in savers]
+    if configs and training["config"] not in configs:
+        _refuse_changes(file, "config", training["config"], configs[0])
+    is_leader = ranks is None or ranks.is_leader
+    with run_lock(Path(file.name).parent, prefix_of(Path(file.name))) if is_leader else nullcontext():
+        model = _restore_model(file, env, algorithm, kwargs)
+        vars(model).update(training.get("progress", {}), **({} if ranks is None else {"_ranks": ranks}))
+        if (remaining := training["total_timesteps"] - model.num_timesteps) <= 0:
+            return model
+        if is_leader and (saved := n_ranks_in(file)) != (size := 1 if ranks is None else ranks.size):
+            warnings.warn(f"{file.name} was written by {saved} rank(s), and now there are {size}. {_INEXACT}", stacklevel=1)
+        _restore_surroundings(model, file, kwargs.get("verbose") if is_leader else 0)
+        arguments = {"reset_num_timesteps": False, "progress_bar": progress_bar, **training["learn_arguments"]}
+        return model.learn(remaining, [_Restorer(training), *callbacks], **arguments)
+
+
+def _own_checkpoint(path: Path, savers: list[CheckpointCallback], distributed: bool | None) -> tuple[ModelFile, Ranks | None]:
+    """The checkpoint as this rank needs it. With ``distributed=True`` only the leader needs to reach the file."""
+    file = None if distributed else _find_checkpoint(path, savers)
+    if file is not None and distributed is None:
+        distributed = file.manifest["options"].get("distributed")
+    if (ranks := joined_ranks() if distributed else None) is None:
+        return file or _find_checkpoint(path, savers), None
+    with ranks.failing_together():
+        file = (file or _find_checkpoint(path, savers)) if ranks.is_leader else None
+    return as_seen_by(ranks.rank, ranks.leaders(file)), ranks
+
+
+def _find_checkpoint(path: Path, savers: list[CheckpointCallback]) -> ModelFile:
+    if not (path.exists() or Path(f"{path}.zip").exists()):
+        raise FileNotFoundError(f"There is no {path}. Pass a checkpoint, or the save_path of the run's CheckpointCallback.")
     # Where a folder holds several kinds of checkpoint, the first callback that has written there decides.
     prefix = next((each.name_prefix for each in savers if path.is_dir() and list_checkpoints(path, each.name_prefix)), None)
     file = newest_checkpoint(path, prefix) if path.is_dir() else read_checkpoint(path)
-    if (training := file.manifest.get("training")) is None:
+    if file.manifest.get("training") is None:
         raise InputError(
             f"{file.name} holds a model, but not the state of its run. Resume from a file of sb3_ext's CheckpointCallback, "
             "or load() this one and call learn(..., reset_num_timesteps=False)."
         )
-    configs = [each.config for each in savers]
-    if configs and training["config"] not in configs:
-        _refuse_changes(file, "config", training["config"], configs[0])
-    with run_lock(Path(file.name).parent, prefix_of(Path(file.name))):
-        model = _restore_model(file, env, algorithm, kwargs)
-        if (remaining := training["total_timesteps"] - model.num_timesteps) <= 0:
-            return model
-        _restore_surroundings(model, file, kwargs.get("verbose"))
-        arguments = {"reset_num_timesteps": False, "progress_bar": progress_bar, **training["learn_arguments"]}
-        return model.learn(remaining, [_Restorer(training), *callbacks], **arguments)
+    return file
 
 
 def _refuse_changes(file: ModelFile, what: str, saved: dict[str, Any], now: dict[str, Any]) -> None:
@@ -169,7 +194,9 @@ def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> N
             warnings.warn(
                 f"{buffer_path} is missing (save_replay_buffer), so the buffer starts empty. {_INEXACT}", stacklevel=1
             )
-    if failure := set_env_state(model.env, training["env"]):
+    if training["env"] is None:  # This rank is new.
+        model._last_obs = None
+    elif failure := set_env_state(model.env, training["env"]):
         warnings.warn(f"Starting new episodes, because {failure}. {_INEXACT}", stacklevel=1)
         model._last_obs = None
         _cut_episodes(getattr(model, "replay_buffer", None))

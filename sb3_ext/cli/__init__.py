@@ -7,9 +7,10 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from sb3_ext import __version__
-from sb3_ext.base.errors import InputError, NonFiniteError, without_password
+from sb3_ext.base.errors import InputError, NonFiniteError, RankError, without_password
 from sb3_ext.cli import check, cross_play, enjoy, evaluate, plot, record, train, tune, zoo
 
 _COMMANDS = {
@@ -26,10 +27,17 @@ _COMMANDS = {
 _OPTIMIZE = ("-optimize", "--optimize-hyperparameters")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse prints the whole usage. It may quote a storage's URL."""
+        self.exit(2, f"sb3-ext: error: {without_password(message)}. See `{self.prog} --help`.\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0 on success, 2 for bad input, 1 if training failed, and 128 + n after signal n."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="sb3-ext", description="Train, tune, score and watch RL agents, as with RL Zoo.")
+    sys.argv = [*map(without_password, sys.argv)]  # Trackers such as W&B save it.
+    parser = _Parser(prog="sb3-ext", description="Train, tune, score and watch RL agents, as with RL Zoo.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
@@ -48,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (InputError, NonFiniteError) as error:
+    except (InputError, NonFiniteError, RankError) as error:
         if getattr(args, "verbose", 0) >= 2:
             raise
         print(f"sb3-ext: error: {' '.join(str(error).splitlines())}", file=sys.stderr)

@@ -59,7 +59,12 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
     add("--seed", type=whole_number, default=-1, help="default: a random one, which is saved")
     add("-conf", "--conf-file", type=Path, metavar="FILE", help="a YAML config (default: the shipped one)")
     add("-params", "--hyperparams", help="replace values of the config", **_PAIRS)
-    add("--vec-env", choices=("dummy", "subproc"), default="dummy", help="run the envs in this process, or one in each")
+    add(
+        "--vec-env",
+        choices=("dummy", "subproc", "remote"),
+        default="dummy",
+        help="run the envs in this process, in one each, or on torchrun's other ranks",
+    )
     add("--stock", action="store_true", help="use SB3's own class where we have one of the same name")
     add("--eval-env-kwargs", help="change env_kwargs for evaluation", **_PAIRS)
     add("--n-eval-envs", type=positive_number, metavar="N", help="default: one for each episode, up to 10")

@@ -8,7 +8,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.base.errors import InputError, RankError, as_input_errors
+from sb3_ext.base.ranks import Ranks, is_launched, joined_ranks
 from sb3_ext.cli.arguments import (
     add_run_arguments,
     add_study_arguments,
@@ -65,19 +66,23 @@ def run(args: argparse.Namespace) -> int:
     from sb3_ext.envs.watched_vec_env import WorkerError
     from sb3_ext.zoo.training import train
 
-    with as_input_errors():
-        folder, config = _new_run(args) if args.resume is None else _earlier_run(args)
-    if args.resume is not None and folder.is_finished():
+    folder, config, is_new, ranks = _run_of_job(args) if is_launched() else (*_run_of(args), None)
+    if ranks is not None and not ranks.is_leader:
+        if config is None:
+            return 0
+        stop_signal = train(folder, config, is_new=is_new, verbose=0, progress=False, ranks=ranks)[1]
+        return 0 if stop_signal is None else 128 + stop_signal
+    if config is None:
         print(f"{folder.path} has finished already. Its model is {folder.model}")
         return 0
     path = str(folder.path.absolute() if str(folder.path).startswith("-") else folder.path)
     how_to_resume = f"Resume with: {shlex.join(['sb3-ext', 'train', '--resume', path])}"
     try:
-        _, stop_signal = train(folder, config, is_new=args.resume is None, verbose=args.verbose, progress=args.progress)
+        _, stop_signal = train(folder, config, is_new=is_new, verbose=args.verbose, progress=args.progress, ranks=ranks)
     except KeyboardInterrupt:
         print(f"Interrupted. {how_to_resume}", file=sys.stderr)
         raise
-    except WorkerError as error:
+    except (WorkerError, RankError) as error:
         print(f"sb3-ext: error: {error}\n{how_to_resume}", file=sys.stderr)
         return 1
     except OSError as error:
@@ -94,12 +99,61 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _new_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
+def _run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:
+    """The run's folder, its config unless it has finished, and whether it is new."""
     from sb3_ext.zoo.run_folder import RunFolder
 
-    settings = settings_from(args)
-    config = _config(args, settings, None)
-    return RunFolder.create(args.log_folder, settings, config.written, args.command_line), config
+    with as_input_errors():
+        if args.resume is not None:
+            folder, config = _earlier_run(args)
+            return folder, None if folder.is_finished() else config, False
+        settings = settings_from(args)
+        config = _config(args, settings, None)
+        return RunFolder.create(args.log_folder, settings, config.written, args.command_line), config, True
+
+
+def _run_of_job(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool, Ranks | None]:
+    """The same under torchrun, with the ranks that train it. A restart finds its folder, and an observer never returns."""
+    from sb3_ext.envs.remote import serve_envs
+    from sb3_ext.zoo import job
+    from sb3_ext.zoo.building import prepare
+    from sb3_ext.zoo.config import config_from
+
+    ranks = joined_ranks()
+    names = job.job_names(ranks)
+    if ranks is None:
+        return *_leaders_run(args, names), None
+    with ranks.failing_together(), as_input_errors():
+        description = {"--resume": args.resume}
+        if args.resume is None:
+            job.check_can_share(settings := settings_from(args))
+            description |= job.describe_command(replace(settings, seed=args.seed), _config(args, settings, None).written)
+    ranks.check_alike(description)
+    with ranks.failing_together():
+        if ranks.is_leader:
+            folder, config, is_new = _leaders_run(args, names)
+            job.check_can_share(folder.settings)
+    folder, written, is_new = ranks.leaders((folder, config and config.written, is_new) if ranks.is_leader else None)
+    if not ranks.is_leader:
+        folder.settings = replace(
+            folder.settings, **{name: getattr(args, name) for name in _MACHINE_SETTINGS if args.resume is None}
+        )
+        config = written and config_from(written, prepare(folder.settings), "rank 0's config")
+    if folder.settings.vec_env == "remote":
+        serve_envs()
+        return folder, config, is_new, None
+    return folder, config, is_new, ranks
+
+
+def _leaders_run(args: argparse.Namespace, names: set[str]) -> tuple["RunFolder", "Config | None", bool]:
+    from sb3_ext.zoo import job
+
+    if args.resume is None and (path := job.run_of_job(args.log_folder, settings_from(args), args.command_line, names)):
+        args = argparse.Namespace(**{**vars(args), "resume": path})
+    folder, config, is_new = _run_of(args)
+    if config is not None:
+        job.mark(folder, args.command_line, names)
+    return folder, config, is_new
 
 
 def _config(args: argparse.Namespace, settings: "RunSettings", default_path: Path | None) -> "Config":

@@ -63,6 +63,8 @@ def run(args: argparse.Namespace) -> int:
     """Check everything, then run the study to its budget. Whenever it stops early, say how to go on."""
     if args.env is None:
         raise InputError("Pass --env, the env to tune on.")
+    if args.vec_env == "remote":
+        raise InputError("tune has no --vec-env remote. To use several hosts, run it on each with one --storage.")
     if args.n_jobs == 0 or args.n_jobs < -1 or args.n_startup_trials < 0:
         raise InputError("--n-jobs must be at least 1, or -1 for every core, and --n-startup-trials at least 0.")
     from sb3_ext.zoo.tuning.pool import start_importing

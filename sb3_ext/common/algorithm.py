@@ -9,6 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.base.ranks import Ranks
 from sb3_ext.common.loading import restore_model
 from sb3_ext.common.model_file import ModelFile, ZipPath, model_preprocessing, save_model
 from sb3_ext.envs.factory import as_vec_env, check_no_text
@@ -35,6 +36,10 @@ class Algorithm(BaseAlgorithm):
     """
 
     _option_names: ClassVar[tuple[str, ...]] = ()
+    _shared_state_names: ClassVar[tuple[str, ...]] = ()
+    """Entries of ``_own_state`` that are the same on every rank, and large."""
+    _ranks: Ranks | None = None
+    """Set by a data-parallel ``learn``."""
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -56,7 +61,7 @@ class Algorithm(BaseAlgorithm):
         """After a ``load`` that replaced these arguments: undo whatever the saved state has put in their place."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *self._option_names]
+        return [*super()._excluded_save_params(), *self._option_names, "_ranks"]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that training changes in the model. It has no env, replay buffer or global generator."""
@@ -75,7 +80,7 @@ class Algorithm(BaseAlgorithm):
         super().set_env(for_training(as_vec_env(env), model_preprocessing(self)), force_reset)
 
     def save(self, path: ZipPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """As in SB3, but atomic, and with the normaliser's statistics of this moment inside."""
+        """As in SB3, but atomic, and with the normaliser's present statistics inside. Of several ranks, rank 0 writes."""
         save_model(self, path, exclude, include)
 
     @classmethod

@@ -90,7 +90,7 @@ def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) ->
     model = BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **{**options, **kwargs})  # type: ignore[attr-defined]
     if env is None and manifest:
         setattr(model, SAVED_ENV, {entry: manifest[entry] for entry in ENV_ENTRIES})
-    if manifest.get("state") and hasattr(model, "_load_own_state"):  # SB3's class has no use for it.
+    if "state" in manifest and hasattr(model, "_load_own_state") and not manifest["stock"]:  # SB3's class has no use for it.
         model._load_own_state(manifest["state"])
         model._honour_overrides(overridden)
     return model

@@ -17,6 +17,7 @@ from stable_baselines3.common.save_util import open_path
 from sb3_ext.base import plain_data
 from sb3_ext.base.algorithms import algorithm_name
 from sb3_ext.base.errors import InputError
+from sb3_ext.base.ranks import is_leader
 from sb3_ext.common.aliases import aliased_attributes
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE, plain_schedules, replaced_lr_schedule, unwrapped_schedules
@@ -77,6 +78,8 @@ def save_model(
 
     :param training: The state of the run, which makes the file a checkpoint.
     """
+    if not is_leader(model) and isinstance(path, (str, os.PathLike)):
+        return
     name, is_stock = algorithm_name(type(model))
     exclude, schedules = set(exclude or ()), unwrapped_schedules(model)
     aliased = aliased_attributes(model)

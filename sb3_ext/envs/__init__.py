@@ -7,6 +7,7 @@ from sb3_ext.envs.l2m import L2MShapedReward
 from sb3_ext.envs.obstacle_tower import ObstacleTowerEnv
 from sb3_ext.envs.partial import MiniGridView, VisitedRooms
 from sb3_ext.envs.pettingzoo_env import ObserveState, PettingZooEnv
+from sb3_ext.envs.remote import RemoteVecEnv, serve_envs
 from sb3_ext.envs.split_agents import SplitAgents
 
 __all__ = [
@@ -16,9 +17,11 @@ __all__ = [
     "ObserveState",
     "ObstacleTowerEnv",
     "PettingZooEnv",
+    "RemoteVecEnv",
     "SplitAgents",
     "VisitedRooms",
     "make_vec_env",
+    "serve_envs",
 ]
 
 register_envs()

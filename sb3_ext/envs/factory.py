@@ -21,6 +21,7 @@ from sb3_ext.envs.monitor import PatientMonitor
 from sb3_ext.envs.normalization import LeanVecNormalize
 from sb3_ext.envs.pettingzoo_env import PettingZooEnv
 from sb3_ext.envs.recorder import EpisodeRecorder
+from sb3_ext.envs.remote import RemoteVecEnv
 from sb3_ext.envs.watched_vec_env import WatchedSubprocVecEnv
 
 # Beside the VecEnvs and not in them, where a closure would keep them from being pickled.
@@ -35,7 +36,7 @@ def make_vec_env(
     monitor_dir: str | None = None,
     wrapper_class: Callable[..., gym.Env] | None = None,
     env_kwargs: dict[str, Any] | None = None,
-    vec_env_cls: type[DummyVecEnv] | type[SubprocVecEnv] | None = None,
+    vec_env_cls: type[DummyVecEnv] | type[SubprocVecEnv] | type[RemoteVecEnv] | None = None,
     vec_env_kwargs: dict[str, Any] | None = None,
     monitor_kwargs: dict[str, Any] | None = None,
     wrapper_kwargs: dict[str, Any] | None = None,
@@ -56,7 +57,10 @@ def make_vec_env(
     constructor = partial(env_constructor(env_id) if isinstance(env_id, str) else env_id, **(env_kwargs or {}))
     vec_env_class = WatchedSubprocVecEnv if vec_env_cls is SubprocVecEnv else vec_env_cls or LeanDummyVecEnv
     # Envs in other processes cannot be given a recorder later, and there its cost does not show.
-    is_remote = isinstance(vec_env_class, type) and issubclass(vec_env_class, SubprocVecEnv)
+    is_remote = isinstance(vec_env_class, type) and issubclass(vec_env_class, (SubprocVecEnv, RemoteVecEnv))
+    if is_remote and issubclass(vec_env_class, RemoteVecEnv):  # Other machines may not have the folder.
+        vec_env_kwargs = {"monitor_dir": monitor_dir, "monitor_kwargs": monitor_kwargs, **(vec_env_kwargs or {})}
+        monitor_dir = None
 
     def build(rank: int, monitor_dir: str | None = monitor_dir) -> gym.Env:
         env = as_gymnasium(constructor())

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+from stable_baselines3.common.vec_env import VecMonitor
 
 from sb3_ext.envs.carried_state import layers_of
 
@@ -20,22 +20,25 @@ class PatientMonitor(Monitor):
         super().__init__(env, filename, override_existing=override_existing and not is_taken, **kwargs)
         self.file_to_overwrite = filename if is_taken and override_existing else None
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    def claim_file(self) -> None:
+        """Start the file anew, unless ``resume`` has claimed it."""
         if self.file_to_overwrite is not None and self.results_writer is not None:
             self.results_writer.close()
             header: dict[str, Any] = {"t_start": self.t_start, "env_id": str(self.env.spec and self.env.spec.id)}
             self.results_writer = ResultsWriter(self.file_to_overwrite, header, self.reset_keywords + self.info_keywords)
             self.file_to_overwrite = None
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self.claim_file()
         return super().reset(**kwargs)
 
 
-def write_episode(env: VecEnv, episode: dict[str, Any]) -> None:
-    """Add an episode that was played elsewhere to the file of the first env's Monitor, on that Monitor's clock."""
-    for first in getattr(env.unwrapped, "envs", [])[:1]:
-        for monitor in (layer for layer in layers_of(first) if isinstance(layer, Monitor)):
-            episode["t"] = round(time.time() - monitor.t_start, 6)
-            if (writer := monitor.results_writer) is not None:
-                writer.write_row({key: episode.get(key, "") for key in writer.logger.fieldnames})
+def write_episode(env: gym.Env, episode: dict[str, Any]) -> None:
+    """Add an episode that was played elsewhere to the file of the env's Monitor, on that Monitor's clock."""
+    for monitor in (layer for layer in layers_of(env) if isinstance(layer, Monitor)):
+        episode["t"] = round(time.time() - monitor.t_start, 6)
+        if (writer := monitor.results_writer) is not None:
+            writer.write_row({key: episode.get(key, "") for key in writer.logger.fieldnames})
 
 
 def monitor_state(monitor: Monitor | VecMonitor) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext.base.plain_data import is_plain
 from sb3_ext.envs.carried_state import CarriedState, layers_of
-from sb3_ext.envs.monitor import monitor_state, set_monitor_state
+from sb3_ext.envs.monitor import monitor_state, set_monitor_state, write_episode
 
 RECORDER = "episode_recorder"
 LONGEST_EPISODE = 100_000
@@ -172,6 +172,11 @@ class EpisodeRecorder:
         assert self._carried is not None
         self._carried.restore(episode["now"])  # A callback may have changed the env since its reset.
         return None
+
+    def write_episodes(self, episodes: list[dict[str, Any]]) -> None:
+        """See ``write_episode``."""
+        for episode in episodes:
+            write_episode(self._env, episode)
 
     def describe(self) -> dict[str, Any]:
         """See ``describe_layers``."""

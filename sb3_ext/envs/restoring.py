@@ -14,11 +14,13 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
 )
 
+from sb3_ext.base.errors import RankError
 from sb3_ext.base.plain_data import plain_state_of
-from sb3_ext.envs.monitor import monitor_state, set_monitor_state
+from sb3_ext.envs.monitor import monitor_state, set_monitor_state, write_episode
 from sb3_ext.envs.normalization import load_normalizer_state, normalizer_state
 from sb3_ext.envs.preprocessing import wrappers_of
 from sb3_ext.envs.recorder import RECORDER, EpisodeRecorder, describe_layers, lost_recording
+from sb3_ext.envs.remote import RemoteVecEnv
 
 _MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
 
@@ -35,7 +37,7 @@ def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
 
 
 def _is_recording(base: VecEnv) -> bool:
-    return isinstance(base, (DummyVecEnv, SubprocVecEnv)) and base.has_attr(RECORDER)
+    return isinstance(base, (DummyVecEnv, SubprocVecEnv, RemoteVecEnv)) and base.has_attr(RECORDER)
 
 
 def shield_workers(env: VecEnv, signals: list[int]) -> None:
@@ -54,11 +56,20 @@ def describe_env(env: VecEnv) -> dict[str, Any]:
     if isinstance(base, DummyVecEnv):
         return describe_layers(base.envs[0])
     try:
-        if isinstance(base, SubprocVecEnv) and not (base.closed or base.waiting) and _is_recording(base):
+        if not (vars(base).get("closed") or vars(base).get("waiting")) and _is_recording(base):
             return base.env_method(RECORDER, "describe", indices=0)[0]
-    except (EOFError, OSError):
+    except (EOFError, OSError, RankError):
         pass  # The workers are gone, which must not stop a model from being saved.
     return {}
+
+
+def write_episodes(env: VecEnv, episodes: list[dict[str, Any]]) -> None:
+    """Add episodes that were played elsewhere to the Monitor file of the first env."""
+    if isinstance(base := env.unwrapped, DummyVecEnv):
+        for episode in episodes:
+            write_episode(base.envs[0], episode)
+    elif episodes and _is_recording(base):
+        base.env_method(RECORDER, "write_episodes", episodes, indices=0)
 
 
 def _stacks(wrapper: VecFrameStack) -> list[Any]:
@@ -104,7 +115,8 @@ def env_state(env: VecEnv, crashed_after: float | None = None) -> dict[str, Any]
         episodes = [lost_recording("a simulator had crashed", crashed_after)] * base.num_envs
     else:
         episodes = base.env_method(RECORDER, "recording") if _is_recording(base) else None
-    return {"wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)], "episodes": episodes}
+    own = {"monitor": monitor_state(base.monitor)} if isinstance(base, RemoteVecEnv) else {}
+    return {"wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)], "episodes": episodes, **own}
 
 
 def set_env_state(env: VecEnv, state: dict[str, Any]) -> str | None:
@@ -112,6 +124,8 @@ def set_env_state(env: VecEnv, state: dict[str, Any]) -> str | None:
     for wrapper, wrapper_state in zip(wrappers_of(env), state["wrappers"], strict=True):
         _set_wrapper_state(wrapper, wrapper_state)
     base = env.unwrapped
+    if isinstance(base, RemoteVecEnv) and "monitor" in state:
+        set_monitor_state(base.monitor, state["monitor"])
     if not start_recording(env, is_reset=False) or state["episodes"] is None:
         return f"the envs of this {type(base).__name__} are out of reach (build it with sb3_ext.make_vec_env)"
     failures = [

@@ -155,6 +155,11 @@ class KFAC(th.optim.Optimizer):
                 if not block.observe(state, own_calls, n_samples, group["factor_decay"], group["cold_steps"]):
                     group["skipped_statistics"] += 1
 
+    def _factors(self) -> list[th.Tensor]:
+        """The running factors so far, in an order that depends on the model alone."""
+        states = (self.state.get(block.weight, {}) for block in self._blocks)
+        return [state[key] for state in states for key in sorted(state) if key.endswith("_factor")]
+
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Take one step. A gradient that is not finite raises ``NonFiniteError``, and changes nothing."""
         with th.enable_grad():

@@ -17,10 +17,12 @@ from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
 from sb3_ext.base.algorithms import algorithm_class
+from sb3_ext.base.ranks import Ranks
 from sb3_ext.callbacks import CheckpointCallback, EvalCallback
 from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS
 from sb3_ext.envs.catalog import env_constructor
 from sb3_ext.envs.factory import make_vec_env, normalized
+from sb3_ext.envs.remote import RemoteVecEnv
 from sb3_ext.zoo.config import Config, parse_assignments, read_config
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, env_file_name
 from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports
@@ -72,7 +74,7 @@ def build_raw_env(
         monitor_dir=None if monitor_dir is None else str(monitor_dir),
         wrapper_class=partial(_wrap, wrappers=values.get("env_wrapper", [])),
         env_kwargs={**(values.get("env_kwargs") or {}), **env_kwargs},
-        vec_env_cls=SubprocVecEnv if settings.vec_env == "subproc" and n_envs > 1 else None,
+        vec_env_cls={"subproc": SubprocVecEnv if n_envs > 1 else None, "remote": RemoteVecEnv}.get(settings.vec_env),
         monitor_kwargs=monitor_kwargs,
     )
     return _wrap(env, values.get("vec_env_wrapper", []))
@@ -99,13 +101,13 @@ def with_preprocessing(env: VecEnv, config: Config) -> VecEnv:
     return env
 
 
-def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int) -> BaseAlgorithm:
+def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int, **more: Any) -> BaseAlgorithm:
     """A new model, or the run's ``trained_agent``. Without a ``policy``, a new one gets the MLP that fits the observations."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     kwargs = with_imports({key: value for key, value in config.values.items() if key not in RUN_KEYS | NOISE_KEYS})
     if config.values.get("noise_type"):
         kwargs["action_noise"] = _action_noise(config, env.action_space)
-    kwargs |= {"seed": settings.seed, "device": settings.device, "verbose": verbose}
+    kwargs |= {"seed": settings.seed, "device": settings.device, "verbose": verbose, **more}
     if settings.trained_agent:
         return load_to_train(algorithm, Path(settings.trained_agent), env, kwargs)
     kwargs.setdefault("policy", default_policy(algorithm, env.observation_space))
@@ -134,9 +136,10 @@ def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
     return logger
 
 
-def build_callbacks(folder: RunFolder, config: Config, verbose: int) -> list[BaseCallback]:
+def build_callbacks(folder: RunFolder, config: Config, verbose: int, ranks: Ranks | None) -> list[BaseCallback]:
     """The run's checkpoints, its evaluation and tracking unless they are off, and the callbacks that the config lists."""
-    settings, n_envs, total = folder.settings, config.values.get("n_envs", 1), config.values["n_timesteps"]
+    settings, total, is_leader = folder.settings, config.values["n_timesteps"], ranks is None or ranks.is_leader
+    n_envs = config.values.get("n_envs", 1) * (1 if ranks is None else ranks.size)
     is_timed, save_freq = settings.save_freq is None, settings.save_freq or -1
     keep = settings.keep_checkpoints or (DEFAULT_KEPT_CHECKPOINTS if is_timed else -1)
     # The flags count steps over all envs, and callbacks count calls.
@@ -159,7 +162,7 @@ def build_callbacks(folder: RunFolder, config: Config, verbose: int) -> list[Bas
         )
     ]
     eval_freq = max(total // 20, min(total, 25_000)) if settings.eval_freq is None else settings.eval_freq
-    if eval_freq > 0:
+    if eval_freq > 0 and is_leader:
         callbacks.append(
             EvalCallback(
                 build_evaluation_env(settings, config),
@@ -170,7 +173,7 @@ def build_callbacks(folder: RunFolder, config: Config, verbose: int) -> list[Bas
                 verbose=verbose,
             )
         )
-    if settings.track:
+    if settings.track and is_leader:
         callbacks.append(TrackingCallback(folder, config))
     return [*callbacks, *build_listed_callbacks(config)]
 

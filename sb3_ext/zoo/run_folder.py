@@ -55,6 +55,11 @@ def _numbered_runs(parent: Path, env_id: str) -> list[tuple[int, Path]]:
     return sorted((int(match[1]), path) for path in parent.glob("*") if (match := re.fullmatch(pattern, path.name)))
 
 
+def runs_of(log_folder: Path, algo: str, env_id: str) -> list[Path]:
+    """Their folders, oldest first."""
+    return [path for _, path in _numbered_runs(log_folder / algo, env_id)]
+
+
 def find_run(log_folder: Path, algo: str, env_id: str, number: int) -> Path:
     """The run with this number. As in RL Zoo, 0 is the latest, and -1 is the algorithm's folder itself."""
     if number < 0:

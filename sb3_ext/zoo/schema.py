@@ -47,7 +47,17 @@ RUN_KEYS: dict[str, Any] = {
     "callback": Import,
 }
 NOISE_KEYS: dict[str, Any] = {"noise_type": Literal["normal", "ornstein-uhlenbeck"] | None, "noise_std": float}
-_SET_BY_FLAGS = {"self", "env", "seed", "device", "verbose", "tensorboard_log", "action_noise", "_init_setup_model"}
+_SET_BY_FLAGS = {
+    "self",
+    "env",
+    "seed",
+    "device",
+    "verbose",
+    "tensorboard_log",
+    "action_noise",
+    "distributed",
+    "_init_setup_model",
+}
 _SHARES = """gamma gae_lambda tau exploration_fraction exploration_initial_eps exploration_final_eps noise_decay
     prioritized_replay_alpha prioritized_replay_beta0"""
 _COUNTS = """n_timesteps n_envs n_steps n_epochs batch_size buffer_size frame_stack train_freq target_update_interval

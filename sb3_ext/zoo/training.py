@@ -4,14 +4,15 @@ import pickle
 import shutil
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext.base.errors import NonFiniteError, as_input_errors
+from sb3_ext.base.errors import NonFiniteError, RankError, as_input_errors
+from sb3_ext.base.ranks import Ranks
 from sb3_ext.callbacks import EvalCallback
 from sb3_ext.callbacks.resuming import resume
 from sb3_ext.common.atomic import atomic_file, remove_partial_files, write_atomically
@@ -23,42 +24,64 @@ from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 
 
 def train(
-    folder: RunFolder, config: Config, *, is_new: bool, verbose: int, progress: bool, more: Sequence[BaseCallback] = ()
+    folder: RunFolder,
+    config: Config,
+    *,
+    is_new: bool,
+    verbose: int,
+    progress: bool,
+    more: Sequence[BaseCallback] = (),
+    ranks: Ranks | None = None,
 ) -> tuple[BaseAlgorithm, signal.Signals | None]:
     """Train to the config's total, and write the final model. If a signal stops the run first, return that signal too.
 
     :param is_new: Whether the folder was made just now, and so goes again if the run cannot be built.
     :param more: Callbacks beside the run's own.
+    :param ranks: Of a data-parallel run. Only their leader touches the folder.
     """
-    settings = folder.settings
-    with run_lock(folder.path), ExitStack() as closing:
-        remove_partial_files(folder.path)
-        has_checkpoints = bool(list_checkpoints(folder.path, "rl_model"))
-        with as_input_errors(), ExitStack() as on_failure:
-            if is_new:
+    settings, is_leader = folder.settings, ranks is None or ranks.is_leader
+    verbose, sharing = verbose * is_leader, {} if ranks is None else {"distributed": True}
+    with ExitStack() as closing:
+        with ExitStack() as on_failure:
+            with nullcontext() if ranks is None else ranks.failing_together():
+                has_checkpoints = is_leader and _claim(folder, closing)
+            has_checkpoints = has_checkpoints if ranks is None else ranks.leaders(has_checkpoints)
+            if is_new and is_leader:
                 on_failure.callback(shutil.rmtree, folder.path)
-            env = build_training_env(settings, config, folder.path)
-            closing.callback(close_env, env)
-            callbacks: list[Any] = [*build_callbacks(folder, config, verbose), *more]
-            for evaluation in (each for each in callbacks if isinstance(each, EvalCallback)):
-                closing.callback(close_env, evaluation.eval_env)
-            model = None if has_checkpoints else build_model(settings, config, env, verbose)
+            with nullcontext() if ranks is None else ranks.failing_together(), as_input_errors():
+                env = build_training_env(settings, config, folder.path if is_leader else None)
+                closing.callback(close_env, env)
+                callbacks: list[Any] = [*build_callbacks(folder, config, verbose, ranks), *more]
+                for evaluation in (each for each in callbacks if isinstance(each, EvalCallback)):
+                    closing.callback(close_env, evaluation.eval_env)
+                model = None if has_checkpoints else build_model(settings, config, env, verbose, **sharing)
             on_failure.pop_all()
+        if is_leader:
+            print(f"Resuming {folder.path}" if model is None else _announcement(model, folder, ranks), flush=True)
         if model is None:
-            print(f"Resuming {folder.path}", flush=True)
+            own = {"progress_bar": progress, "device": settings.device, "verbose": verbose, **sharing}
             with _naming_divergence():
-                model = resume(folder.path, env, callbacks, progress_bar=progress, device=settings.device, verbose=verbose)
+                model = resume(folder.path, env, callbacks, **own)  # type: ignore[arg-type]
             closing.callback(_close_logger, model)
         else:
-            print(
-                f"Training {type(model).__name__} on {settings.env} with seed {settings.seed}, into {folder.path}", flush=True
-            )
-            model.set_logger(build_logger(folder, model))
+            model.set_logger(build_logger(folder, model) if is_leader else Logger(None, []))
             closing.callback(_close_logger, model)
             _learn(model, settings, config, callbacks, progress)
-        if (stop_signal := callbacks[0].stop_signal) is None:
+        if (stop_signal := callbacks[0].stop_signal) is None and is_leader:
             _write_final_model(folder, model)
     return model, stop_signal
+
+
+def _claim(folder: RunFolder, closing: ExitStack) -> bool:
+    """Lock the folder, and say whether it holds checkpoints."""
+    closing.enter_context(run_lock(folder.path))
+    remove_partial_files(folder.path)
+    return bool(list_checkpoints(folder.path, "rl_model"))
+
+
+def _announcement(model: BaseAlgorithm, folder: RunFolder, ranks: Ranks | None) -> str:
+    settings, where = folder.settings, "" if ranks is None else f" on {ranks.size} ranks"
+    return f"Training {type(model).__name__} on {settings.env} with seed {settings.seed}{where}, into {folder.path}"
 
 
 @contextmanager
@@ -113,7 +136,7 @@ def close_env(env: Any) -> None:
     """Close a VecEnv whose workers may have died."""
     try:
         env.close()
-    except (EOFError, OSError):
+    except (EOFError, OSError, RankError):
         pass  # The error that says why is already on its way.
 
 

@@ -77,7 +77,8 @@ class TorchBackend:
         actor = self._policy.actor
         loss = -self._policy.critic.q1_forward(batch.observations, actor(batch.observations)).mean()
         actor.optimizer.zero_grad()
-        loss.backward(inputs=[each for each in actor.parameters() if each.requires_grad])
+        if trained := [each for each in actor.parameters() if each.requires_grad]:
+            loss.backward(inputs=trained)
         return loss.item()
 
     def step_critics(self, max_norm: float | None) -> None:

@@ -18,6 +18,7 @@ from sb3_ext.algorithms.ddpg.backends import Backend, TorchBackend, TunedBackend
 from sb3_ext.algorithms.off_policy.base import OffPolicyBase
 from sb3_ext.algorithms.tuned.choice import BackendName
 
+_UPDATE_OPTIONS = ("critic_learning_rate", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
 _SCHEDULES = ("noise_schedule", "critic_learning_rate")
 _NUMBERS = ("noise_decay", "noise_floor", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
 
@@ -37,6 +38,7 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
 
     # A schedule may be a function, so those are saved where SB3 saves its own.
     _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, *_NUMBERS)
+    _alias_names = ("actor", "actor_target", "critic", "critic_target")
     _backend_classes = (TorchBackend, TunedBackend)
 
     def __init__(
@@ -72,6 +74,8 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
         critic_weight_decay: float | None = None,
         backend: BackendName = "auto",
     ) -> None:
+        if action_noise is None and (noise_schedule, noise_decay, noise_floor) != (1, 1, 0):
+            raise ValueError("There is no action_noise to anneal. Pass one, or in a config set noise_type and noise_std.")
         self.noise_schedule, self.noise_decay, self.noise_floor = noise_schedule, noise_decay, noise_floor
         self.critic_learning_rate, self.critic_max_grad_norm = critic_learning_rate, critic_max_grad_norm
         self.actor_weight_decay, self.critic_weight_decay = actor_weight_decay, critic_weight_decay
@@ -106,8 +110,8 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
             highest = 1 if name == "noise_decay" else math.inf
             if not (isinstance(value, Real) and 0 <= float(value) <= highest) and (value is not None or "noise" in name):
                 raise ValueError(f"{name} must be a number from 0{' to 1' * (highest == 1)}, not {value!r}.")
-        if self.action_noise is None and (self.noise_schedule, self.noise_decay, self.noise_floor) != (1, 1, 0):
-            raise ValueError("There is no action_noise to anneal. Pass one, or in a config set noise_type and noise_std.")
+        if self.critic_max_grad_norm == 0:
+            raise ValueError("A critic_max_grad_norm of 0 would stop the critic. Pass None for no clip.")
         super()._setup_model()
 
     def _now(self, name: str) -> Any:
@@ -132,7 +136,9 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Update the critic, the actor and their targets, ``gradient_steps`` times."""
         if self._has_lost_its_episodes():
-            return
+            return None
+        if self._has_rebound_aliases(any(getattr(self, name) is not None for name in _UPDATE_OPTIONS)):
+            return super().train(gradient_steps, batch_size)
         backend, gamma, losses = self._attached_backend(), float(self.gamma), {"critic": list[float](), "actor": list[float]()}
         assert self.replay_buffer is not None
         self._configure_optimizers()
@@ -167,3 +173,9 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
             if value is not None:
                 for group in optimizer.param_groups:
                     group[key] = float(value)
+
+    def _honour_overrides(self, names: set[str]) -> None:
+        for name in (name for name in ("actor", "critic") if f"{name}_weight_decay" in names):
+            optimizer = getattr(self.policy, name).optimizer
+            for group in optimizer.param_groups:
+                group["weight_decay"] = optimizer.defaults["weight_decay"]

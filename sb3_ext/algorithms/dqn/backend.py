@@ -21,9 +21,9 @@ class Backend(Protocol):
         """The ``softmax_divergence`` from the values to those under fresh noise on the linear layers, for each row its own."""
 
     def sample(self, buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Any:
-        """A minibatch, in the form that ``gradient`` takes. A prioritized one has ``indices``."""
+        """A minibatch, in the form that ``gradient`` takes. A prioritized one has ``weights`` and ``indices``."""
 
-    def gradient(self, batch: Any, gamma: float, double_q: bool) -> tuple[float, np.ndarray]:
+    def gradient(self, batch: Any, gamma: float, double_q: bool, is_weighted: bool) -> tuple[float, np.ndarray]:
         """Leave the gradient of ``td_loss`` in each ``grad``, and return the loss and the absolute errors."""
 
     def clip_gradient(self, max_norm: float) -> float:

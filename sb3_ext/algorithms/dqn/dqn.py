@@ -7,7 +7,7 @@ import numpy as np
 import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
@@ -47,6 +47,8 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
         *("prioritized_replay_alpha", "prioritized_replay_beta0", "prioritized_replay_beta_iters"),
     )
     _structural_options = ("dueling", "layer_norm")
+    _alias_names = ("q_net", "q_net_target")
+    _updates_priorities = True
     _backend_classes = (TorchBackend, TunedBackend)
 
     def __init__(
@@ -92,7 +94,7 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
         self.prioritized_replay, self.prioritized_replay_alpha = prioritized_replay, prioritized_replay_alpha
         self.prioritized_replay_beta0 = prioritized_replay_beta0
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
-        is_stock = isinstance(policy, str) or policy in STOCK_POLICIES
+        is_stock = (self.policy_aliases.get(policy) if isinstance(policy, str) else policy) in STOCK_POLICIES
         self.layer_norm = bool(param_noise) and is_stock if layer_norm is None else layer_norm
         self.backend, self._is_device_auto = backend, device == "auto"
         super().__init__(
@@ -157,9 +159,15 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
         settings = {"alpha": alpha, "beta": self.prioritized_replay_beta0, "n_steps": self.n_steps, "gamma": self.gamma}
         if "beta" in self.replay_buffer_kwargs:
             raise ValueError("DQN anneals the buffer's beta. Pass prioritized_replay_beta0, and not replay_buffer_kwargs.")
+        # SB3 saves the model's n_steps and gamma among them, where a later change would not reach.
+        given_kwargs = {
+            k: v
+            for k, v in self.replay_buffer_kwargs.items()
+            if k not in settings or given is not NStepReplayBuffer or self.n_steps == 1
+        }
         return {
             "replay_buffer_class": given if is_chosen else PrioritizedReplayBuffer,
-            "replay_buffer_kwargs": settings | self.replay_buffer_kwargs,
+            "replay_buffer_kwargs": settings | given_kwargs,
             "n_steps": 1,
         }
 
@@ -215,6 +223,8 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
             self._noise.end_episodes(dones.nonzero()[0].tolist())
 
     def _on_step(self) -> None:
+        if self._has_own_train() or self._has_rebound_aliases():
+            return super()._on_step()
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
             self._attached_backend().update_target(float(self.tau))
@@ -224,19 +234,21 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Update the network ``gradient_steps`` times."""
         if self._has_lost_its_episodes():
-            return
+            return None
+        if self._has_rebound_aliases(self.double_q or isinstance(self.replay_buffer, PrioritizedReplayBuffer)):
+            return super().train(gradient_steps, batch_size)
         backend, buffer, gamma, total = self._attached_backend(), self.replay_buffer, float(self.gamma), 0.0
         assert buffer is not None
         self._schedule_learning_rate([self.policy.optimizer])
-        if isinstance(buffer, PrioritizedReplayBuffer):
-            self._anneal(buffer)
+        if (prioritized := buffer if isinstance(buffer, PrioritizedReplayBuffer) else None) is not None:
+            self._anneal(prioritized)
         for _ in range(gradient_steps):
             batch = backend.sample(buffer, batch_size, self._vec_normalize_env, gamma)
-            loss, errors = backend.gradient(batch, gamma, self.double_q)
+            loss, errors = backend.gradient(batch, gamma, self.double_q, prioritized is not None)
             self._check_loss("the Q-network", loss + 0.0 * backend.clip_gradient(self.max_grad_norm))
             backend.apply_gradient()
-            if isinstance(buffer, PrioritizedReplayBuffer):
-                buffer.update_priorities(batch.indices, errors)
+            if prioritized is not None:
+                prioritized.update_priorities(batch.indices, errors)
             self._n_updates += 1
             total += loss
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

@@ -32,7 +32,7 @@ class ShapedQNetwork(QNetwork):
         super().__init__(**kwargs)
         self.dueling, self.layer_norm = dueling, layer_norm
         arch = self.net_arch or _STREAM_AFTER_CNN if dueling else self.net_arch
-        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=False)] * layer_norm
+        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=False)] * bool(layer_norm)
 
         def stream(n_outputs: int) -> nn.Sequential:
             return nn.Sequential(

@@ -46,7 +46,7 @@ class TorchBackend:
     def sample(self, buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Any:
         return buffer.sample(batch_size, env=normalizer)
 
-    def gradient(self, batch: Any, gamma: float, double_q: bool) -> tuple[float, np.ndarray]:
+    def gradient(self, batch: Any, gamma: float, double_q: bool, is_weighted: bool) -> tuple[float, np.ndarray]:
         policy = self._policy
         with th.no_grad():
             choosing = next_values = policy.q_net_target(batch.next_observations)
@@ -56,7 +56,7 @@ class TorchBackend:
             targets = td_targets(batch.rewards[:, 0], discounts_of(batch, gamma)[:, 0], next_values, choosing)
         policy.set_training_mode(True)
         q_values = policy.q_net(batch.observations).gather(1, batch.actions.long())[:, 0]
-        loss, errors = td_loss(q_values, targets, batch.weights[:, 0] if hasattr(batch, "indices") else 1.0)
+        loss, errors = td_loss(q_values, targets, batch.weights[:, 0] if is_weighted else 1.0)
         policy.optimizer.zero_grad()
         loss.backward()
         return loss.item(), errors.cpu().numpy()

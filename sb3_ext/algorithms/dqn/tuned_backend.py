@@ -1,7 +1,6 @@
 """The back end that runs DQN's MLP policies on compiled kernels."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch as th
@@ -92,7 +91,7 @@ class TunedBackend:
         own, target = (parameters_of(_streams(each)) for each in (policy.q_net, policy.q_net_target))
         self._online = _QFunction(policy.q_net, self._parameters)
         self._target = _QFunction(policy.q_net_target, self._parameters.mirror(own, target))
-        self._functions = WeakKeyDictionary({policy.q_net: self._online})
+        self._functions = {policy.q_net: self._online}
 
     def is_current(self, policy: Any) -> bool:
         return (
@@ -114,7 +113,7 @@ class TunedBackend:
     def sample(self, buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Transitions:
         return sample_transitions(buffer, batch_size, normalizer, gamma)
 
-    def gradient(self, batch: Transitions, gamma: float, double_q: bool) -> tuple[float, np.ndarray]:
+    def gradient(self, batch: Transitions, gamma: float, double_q: bool, is_weighted: bool) -> tuple[float, np.ndarray]:
         next_values, (targets, errors) = (
             self._target.forward(batch.next_features),
             np.empty((2, len(batch.rewards)), np.float32),

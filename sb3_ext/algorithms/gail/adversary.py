@@ -12,16 +12,21 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from sb3_ext.algorithms.gail.backends import Backend, TorchBackend, TunedBackend, Verdict
 from sb3_ext.algorithms.gail.discriminator import Discriminator, Pairs
 from sb3_ext.algorithms.on_policy.backend import passes
+from sb3_ext.algorithms.on_policy.parallel.backend import average, gradients_of
 from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.base.ranks import Ranks
 from sb3_ext.envs.normalization import moments_from_state, moments_state
 from sb3_ext.functional.imitation import RewardForm, imitation_reward
 from sb3_ext.kernels.normalization import running_returns
 
 
-def paired_batches(n_expert: int, n_policy: int, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """An epoch: shuffled whole batches of both sources, until either runs out. A small source still gives one."""
-    size = min(batch_size, n_policy)
-    n_rows = max(min(n_expert, n_policy) // size, 1) * size
+def paired_batches(n_expert: int, n_policy: int, batch_size: int, n_usable: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """An epoch: shuffled whole batches of both sources, until either runs out. A small source still gives one.
+
+    :param n_usable: The most pairs of the policy's that it may take.
+    """
+    size = min(batch_size, n_usable)
+    n_rows = max(min(n_expert, n_usable) // size, 1) * size
     # Unlike the global generator, this one draws a few of a million without shuffling them all.
     rng = np.random.default_rng(np.random.randint(2**31))
     expert, policy = (np.resize(rng.choice(n, min(n, n_rows), replace=False), n_rows) for n in (n_expert, n_policy))
@@ -38,24 +43,33 @@ class Adversary:
     backend: Backend
 
     def __init__(self, window: int) -> None:
+        self.ranks: Ranks | None = None
         self.n_rollouts, self.episode_returns = 0, deque[float](maxlen=window)
         self._moments = RunningMeanStd()
         self._discounted = self._undiscounted = np.zeros(0)
 
-    def attach(self, discriminator: Discriminator, tuned: bool) -> None:
+    def attach(self, discriminator: Discriminator, tuned: bool, ranks: Ranks | None) -> None:
         """Work on ``discriminator`` as it is now."""
-        self.discriminator, backend_class = discriminator, TunedBackend if tuned else TorchBackend
+        self.discriminator, self.ranks, backend_class = discriminator, ranks, TunedBackend if tuned else TorchBackend
         if type(backend := getattr(self, "backend", None)) is not backend_class or not backend.is_current(discriminator):
             self.backend = backend_class(discriminator)
+
+    def _of_every_rank(self, own: Any) -> list[Any]:
+        return [own] if self.ranks is None else self.ranks.gather(own)
 
     def fit(self, expert: Pairs, rollout: Pairs, n_epochs: int, batch_size: int, penalty_weight: float) -> list[Verdict]:
         """Train the discriminator."""
         self.discriminator.train()
-        verdicts = []
+        # Absorbing states make rollouts differ in size, but every rank must take every step.
+        verdicts, least = [], min(self._of_every_rank(rollout.size))
         for _ in range(n_epochs):
-            for own, theirs in paired_batches(expert.size, rollout.size, batch_size):
+            for own, theirs in paired_batches(expert.size, rollout.size, batch_size, least):
                 inputs = self.discriminator.inputs(expert, own), self.discriminator.inputs(rollout, theirs)
                 verdict = self.backend.gradient(*inputs, np.random.random(len(own)).astype(np.float32), penalty_weight)
+                if self.ranks is not None:
+                    verdict = Verdict(
+                        *average(self.ranks, gradients_of(self.discriminator.optimizer), verdict, 1 / self.ranks.size)
+                    )
                 if not math.isfinite(verdict.loss + verdict.penalty):
                     raise NonFiniteError(
                         f"The discriminator's loss is not finite (NaN or infinity) on rollout {self.n_rollouts + 1}. Its "
@@ -75,14 +89,16 @@ class Adversary:
         return rewards[:-1], float(rewards[-1])
 
     def count_episodes(self, rewards: np.ndarray, starts: np.ndarray, ended: np.ndarray) -> None:
-        """Add to ``episode_returns``. Each argument is ``(n_steps, n_envs)``."""
+        """Add every rank's to ``episode_returns``. Each argument is ``(n_steps, n_envs)``."""
         self._undiscounted, returns = _advanced(self._undiscounted, rewards, starts, 1.0)
-        self.episode_returns.extend(returns[ended].tolist())
+        for own in self._of_every_rank(returns[ended].tolist()):
+            self.episode_returns.extend(own)
 
     def scaled(self, rewards: np.ndarray, starts: np.ndarray, gamma: float) -> np.ndarray:
         """``rewards`` over the running deviation of their discounted sums. They are neither centred nor clipped."""
         self._discounted, returns = _advanced(self._discounted, rewards, starts, gamma)
-        self._moments.update(returns.reshape(-1))
+        for moments in self._of_every_rank((returns.mean(), returns.var(), returns.size)):
+            self._moments.update_from_moments(*moments)
         return rewards / np.sqrt(self._moments.var + 1e-8)
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -58,6 +59,7 @@ class GAIL(AnyRule):
         *("discriminator_arch", "discriminator_learning_rate"),
     )
     _structural_options = ("update_rule", "discriminator_arch")
+    _shared_state_names = ("demonstrations", "discriminator", "optimizer")
     discriminator: Discriminator
 
     def __init__(
@@ -148,7 +150,11 @@ class GAIL(AnyRule):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._check_arguments()
+        if (ranks := self._join_ranks()) is not None:
+            self._subsample_seed = ranks.leaders(self._subsample_seed)
         self._meet_expert()
+        if ranks is not None:
+            ranks.check_alike({"the demonstrations' checksum": self.demonstrations._checksum})  # type: ignore[union-attr]
         if self.cloning_updates and not self._has_cloned and not self._adversary.n_rollouts:
             clone_behaviour(self, self.demonstrations, self.cloning_updates)  # type: ignore[arg-type]
             self._has_cloned = True
@@ -164,6 +170,9 @@ class GAIL(AnyRule):
         progress_bar: bool = False,
     ) -> Self:
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def _shared_tensors(self) -> list[th.Tensor]:
+        return [*super()._shared_tensors(), *self.discriminator.parameters()]
 
     def _expert_pairs(self) -> Pairs:
         expert, steps = self._expert, self._expert_steps
@@ -191,7 +200,7 @@ class GAIL(AnyRule):
 
     def _fit_discriminator(self, rollout: Pairs) -> None:
         adversary = self._adversary
-        adversary.attach(self.discriminator, tuned=self.backend != "torch" and not why_not_tuned(self.discriminator))
+        adversary.attach(self.discriminator, self.backend != "torch" and not why_not_tuned(self.discriminator), self._ranks)
         for group in self.discriminator.optimizer.param_groups:
             group["lr"] = float(self.discriminator_learning_rate)
         n_epochs = self.warmup_epochs if adversary.n_rollouts < self.warmup_rollouts else self.discriminator_epochs

@@ -19,14 +19,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.algorithms.off_policy.replay import (
     KNOWN_BUFFERS,
-    STOCK_BUFFERS,
     available_memory,
     bytes_per_transition,
     check_normalizer,
     describe_shape,
+    fitted_to,
 )
 from sb3_ext.algorithms.tuned.choice import TwoBackends
-from sb3_ext.base.errors import InputError, NonFiniteError
+from sb3_ext.base.errors import InputError, NonFiniteError, RankError
 from sb3_ext.base.finite import is_finite
 from sb3_ext.common.callback_tree import needs_scores, report_env_crash
 from sb3_ext.common.replay_files import BlockedBuffer
@@ -49,10 +49,14 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
     """A subclass gives its torch and tuned back ends, ``_choose_action`` and ``train``."""
 
     _backend_classes: tuple[Any, Any]
+    _alias_names: tuple[str, ...] = ()
+    """Parts of the policy that SB3's class also has as attributes of its own."""
     _saves_buffer_in_blocks = True
+    _updates_priorities = False
     _backend: Backend | None = None
     _is_undisturbed = False  # Whether no code of the user's can reach the policy until learn() ends.
     _is_checked = False
+    _is_chosen: bool | None = None  # In a rollout, whether the back end has been chosen since it began.
     _stepping_from: int | None = None  # The step count while the env has control, or has returned what cannot be stored.
     _callback: BaseCallback | None = None
 
@@ -78,6 +82,8 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
         self._place_policy()
         assert self.replay_buffer is not None
         self.replay_buffer.device = self.device
+        if isinstance(self.replay_buffer, PrioritizedReplayBuffer) and not (self._updates_priorities or self._has_own_train()):
+            warnings.warn(f"{type(self).__name__} never updates priorities, so it will replay uniformly.", stacklevel=1)
         self._choose_backend()
 
     def _make_buffer_and_policy(self) -> None:
@@ -99,18 +105,34 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
 
     def _attached_backend(self) -> Backend:
         """The back end for the policy as it is now. Looking costs as much as a small update, so it is skipped if it can be."""
-        if not self._is_checked or self._backend is None:
+        if self._backend is None or not (self._is_checked or (self._is_chosen and self._backend.is_current(self.policy))):
             backend_class = self._backend_classes[self._choose_backend()]
             if type(self._backend) is not backend_class or self._backend is None or not self._backend.is_current(self.policy):
                 self._backend = backend_class(self.policy)
-            self._is_checked = self._is_undisturbed
+            self._is_checked, self._is_chosen = self._is_undisturbed, None if self._is_chosen is None else True
         assert self._backend is not None
         return self._backend
 
     def _acts_on_kernels(self, stock_predict: Any) -> bool:
         """Whether the tuned back end may stand in for ``predict``, which the user may have replaced."""
-        is_stock = getattr(self.predict, "__func__", None) is stock_predict
+        # An update in torch would unbind the kernels' views each time.
+        is_stock = getattr(self.predict, "__func__", None) is stock_predict and not (
+            self._has_own_train() or self._has_rebound_aliases()
+        )
         return is_stock and type(self._attached_backend()) is self._backend_classes[True]
+
+    def _has_own_train(self) -> bool:
+        return not self._is_checked and ("train" in vars(self) or not type(self).train.__module__.startswith("sb3_ext."))
+
+    def _has_rebound_aliases(self, needs_own_update: bool = False) -> bool:
+        """Whether the user has put another network in such a place. SB3's code trains that one, and ours the policy's."""
+        if self._is_checked or all(vars(self)[name] is getattr(self.policy, name) for name in self._alias_names):
+            return False
+        if needs_own_update:
+            raise ValueError(
+                f"The model's options work on its policy's {self._alias_names}. Replace those as well as the model's."
+            )
+        return True
 
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -118,7 +140,13 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
         except Exception as error:
             has_env_failed = self._stepping_from == self.num_timesteps or isinstance(error, WorkerError)
             # SB3's own normaliser takes in a NaN, and would spoil the newest checkpoint.
-            if has_env_failed and self._callback is not None and has_finite_statistics(self._vec_normalize_env):
+            # After a rank has died, the last checkpoint is the one that resumes exactly.
+            if (
+                has_env_failed
+                and not isinstance(error, RankError)
+                and self._callback is not None
+                and has_finite_statistics(self._vec_normalize_env)
+            ):
                 report_env_crash(self._callback)
             raise
         finally:
@@ -130,7 +158,8 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
         self._check_finite("an observation", self._last_obs)
         is_ours = type(self).__module__.startswith("sb3_ext.") and vars(self).keys().isdisjoint(("train", "_on_step"))
-        self._is_undisturbed, self._is_checked = is_ours and not needs_scores(callback), False
+        self._is_checked = False
+        self._is_undisturbed = is_ours and not needs_scores(callback) and not self._has_rebound_aliases()
         self._callback, self._stepping_from = callback, None
         return total_timesteps, callback
 
@@ -147,9 +176,13 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
         # SB3's loop first visits every module to set its mode, which takes as long as an update on kernels. They have no mode.
         is_on_kernels = self._is_checked and type(self._backend) is self._backend_classes[True]
         if not is_on_kernels or train_freq.unit is not TrainFrequencyUnit.STEP:
-            return super().collect_rollouts(
-                env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval
-            )
+            try:
+                self._is_chosen = False
+                return super().collect_rollouts(
+                    env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval
+                )
+            finally:
+                self._is_chosen = None
         callback.on_rollout_start()
         n_envs, first_episode = env.num_envs, self._episode_num
         for step in range(1, train_freq.frequency + 1):
@@ -245,12 +278,10 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
                     f"The saved replay buffer has {describe_shape(loaded)}, but the model needs {describe_shape(own)}. "
                     "Load it into a model with the same env and n_envs."
                 )
+            self.replay_buffer = loaded if own is None else fitted_to(own, loaded)
         except BaseException:
             self.replay_buffer = own
             raise
-        if isinstance(own, PrioritizedReplayBuffer) and type(loaded) in STOCK_BUFFERS and not loaded.optimize_memory_usage:
-            own._take_over(loaded)
-            self.replay_buffer = own
 
     def _read_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool) -> None:
         if not isinstance(path, (str, os.PathLike)) or (blocked := BlockedBuffer.read(Path(path))) is None:
@@ -262,7 +293,15 @@ class OffPolicyBase(TwoBackends, OffPolicyAlgorithm, Generic[Backend]):
             getattr(self.replay_buffer, "truncate_last_trajectory", lambda: None)()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_backend", "_is_undisturbed", "_is_checked", "_stepping_from", "_callback"]
+        return [
+            *super()._excluded_save_params(),
+            "_backend",
+            "_is_undisturbed",
+            "_is_checked",
+            "_is_chosen",
+            "_stepping_from",
+            "_callback",
+        ]
 
 
 def _as_arrays(obs: Any) -> Any:

@@ -88,10 +88,15 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _set_to_largest(self, start: int, stop: int) -> None:
         fill_leaves(self._sums, self._mins, start, stop, float(self._largest_priority**self.alpha))
 
-    def _take_over(self, other: ReplayBuffer) -> None:
-        """Hold the transitions of one of SB3's buffers, all with one priority."""
-        settings = {name: vars(self)[name] for name in ("n_steps", "gamma")}
-        vars(self).update(vars(other), **settings)
+    def _follow_settings(self, other: "PrioritizedReplayBuffer") -> None:
+        """Keep the transitions and the order of their priorities, under the settings of ``other``."""
+        if other.alpha != self.alpha:
+            leaves = np.arange(self.size() * self.n_envs)
+            exponent = other.alpha / self.alpha if self.alpha else 0.0
+            set_leaves(self._sums, self._mins, leaves, self._sums[len(self._mins) + leaves] ** exponent)
+        self.alpha, self.n_steps, self.gamma = other.alpha, other.n_steps, other.gamma
+
+    def _prioritize_all_alike(self) -> None:
         self._forget_priorities()
         self._set_to_largest(0, self.size() * self.n_envs)
 
@@ -126,8 +131,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             indices,
         )
 
-    def update_priorities(self, indices: np.ndarray, td_errors: np.ndarray) -> None:
+    def update_priorities(self, indices: np.ndarray, td_errors: np.ndarray | th.Tensor) -> None:
         """Set the priorities of the transitions at ``position * n_envs + env``. If any value is bad, none is set."""
+        td_errors = td_errors.detach().cpu().numpy() if isinstance(td_errors, th.Tensor) else td_errors
         indices, priorities = (
             np.asarray(indices).reshape(-1),
             np.abs(td_errors, dtype=np.float64).reshape(-1) + _LEAST_PRIORITY,

@@ -9,15 +9,18 @@ import psutil
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.algorithms.off_policy.reading import read_rows
 from sb3_ext.algorithms.tuned.features import flat_features
 from sb3_ext.algorithms.tuned.support import why_not_unaltered
+from sb3_ext.base.errors import InputError
 
 STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 KNOWN_BUFFERS = (*STOCK_BUFFERS, PrioritizedReplayBuffer)
+_CONTENTS = ("buffer_size", "pos", "full", "observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -41,7 +44,9 @@ def sample_transitions(buffer: ReplayBuffer, batch_size: int, normalizer: VecNor
     weights = indices = None
     if why_not_unaltered(buffer, KNOWN_BUFFERS) or buffer.optimize_memory_usage:
         batch: Any = buffer.sample(batch_size, env=normalizer)
-        obs, actions, next_obs, terminated, rewards = map(_array, batch[:5])
+        obs, actions, next_obs, terminated, rewards = (
+            _array(getattr(batch, name)) for name in ReplayBufferSamples._fields[:5]
+        )
         discounts = gamma if getattr(batch, "discounts", None) is None else _array(batch.discounts)
         if isinstance(buffer, PrioritizedReplayBuffer):
             weights, indices = _array(batch.weights).astype(np.float32).reshape(len(actions)), batch.indices
@@ -68,6 +73,27 @@ def _draw_uniformly(buffer: ReplayBuffer, batch_size: int) -> np.ndarray:
     positions = np.random.randint(0, buffer.size(), batch_size)
     # A choice among one env takes no random number.
     return positions if buffer.n_envs == 1 else positions * buffer.n_envs + np.random.randint(0, buffer.n_envs, batch_size)
+
+
+def fitted_to(own: Any, loaded: Any) -> ReplayBuffer:
+    """A loaded buffer, prioritized or not as the model's ``own`` is, and with its settings."""
+    is_own_prioritized, is_loaded_prioritized = (isinstance(each, PrioritizedReplayBuffer) for each in (own, loaded))
+    if is_own_prioritized and is_loaded_prioritized:
+        loaded._follow_settings(own)
+    elif is_own_prioritized != is_loaded_prioritized:
+        if (
+            type(loaded if is_own_prioritized else own) not in STOCK_BUFFERS
+            or own.optimize_memory_usage
+            or loaded.optimize_memory_usage
+        ):
+            raise InputError(
+                f"A {type(loaded).__name__} cannot become this model's {type(own).__name__}. Build the model as it was."
+            )
+        vars(own).update({name: vars(loaded)[name] for name in _CONTENTS})
+        if is_own_prioritized:
+            own._prioritize_all_alike()
+        return own
+    return loaded
 
 
 def describe_shape(buffer: Any) -> str:

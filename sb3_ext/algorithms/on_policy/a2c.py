@@ -26,6 +26,7 @@ class A2C(sb3.A2C, OnPolicyBase):
     :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``.
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
     :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
+    :param distributed: Under ``torchrun``, train one model on the envs of all ranks. Every size is then that of one rank.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {**sb3.A2C.policy_aliases, **RECURRENT_POLICIES}
@@ -60,8 +61,9 @@ class A2C(sb3.A2C, OnPolicyBase):
         sequence_length: int | None = None,
         huber_value_loss: bool = False,
         precision: Precision = "float32",
+        distributed: bool = False,
     ) -> None:
-        self.backend, self.precision = backend, precision
+        self.backend, self.precision, self.distributed = backend, precision, distributed
         self.sequence_length, self.huber_value_loss = sequence_length, huber_value_loss
         self._is_device_auto, self._is_new = device == "auto", _init_setup_model
         super().__init__(

@@ -95,6 +95,7 @@ class ACKTR(A2C):
         seed: int | None = None,
         device: th.device | str = "auto",
         backend: BackendName = "auto",
+        distributed: bool = False,
         _init_setup_model: bool = True,
     ) -> None:
         given = locals()
@@ -123,6 +124,7 @@ class ACKTR(A2C):
             device=device,
             _init_setup_model=_init_setup_model,
             backend=backend,
+            distributed=distributed,
             **varying,
         )
 

@@ -27,6 +27,7 @@ class Loss:
     """``policy loss + ent_coef * entropy loss + vf_coef * value loss``, as in ``functional.losses``.
 
     :param clip_range: PPO's, or ``None`` for the plain policy gradient.
+    :param advantage_moments: A mean and a deviation to standardise the advantages by, which several ranks have agreed on.
     """
 
     ent_coef: float
@@ -35,6 +36,7 @@ class Loss:
     clip_range: float | None = None
     clip_range_vf: float | None = None
     huber: bool = False
+    advantage_moments: tuple[float, float] | None = None
 
 
 class LossTerms(NamedTuple):
@@ -99,6 +101,9 @@ class Backend(Protocol):
 
     def minibatches(self, batch_size: int | None) -> Iterator[Any]:
         """One pass in random order, in the form that ``gradient`` takes. ``None`` gives one batch of everything."""
+
+    def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
+        """The rows of each minibatch of such a pass."""
 
     def minibatch_of(self, rows: np.ndarray) -> Any:
         """These rows in the same form."""

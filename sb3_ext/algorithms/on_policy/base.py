@@ -17,22 +17,27 @@ from sb3_ext.algorithms.on_policy.backend import flatten
 from sb3_ext.algorithms.on_policy.checks import check_fits_in_memory, naming_small_images, sequence_length_for, step_bytes
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.algorithms.on_policy.learner import Learner
+from sb3_ext.algorithms.on_policy.parallel.base import DataParallel
 from sb3_ext.algorithms.on_policy.precision import Precision, check_precision, dtype_of
 from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
 from sb3_ext.algorithms.on_policy.seating import Seating
 from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
 from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
-from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.algorithms.tuned.support import why_not_observations
 from sb3_ext.base.parts import Part
 from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 
 
-class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
+class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
     """Goes after SB3's class among an algorithm's bases, so that SB3's ``super()`` calls arrive here."""
 
-    _option_names: ClassVar[tuple[str, ...]] = (*TwoBackends._option_names, "sequence_length", "huber_value_loss", "precision")
+    _option_names: ClassVar[tuple[str, ...]] = (
+        *DataParallel._option_names,
+        "sequence_length",
+        "huber_value_loss",
+        "precision",
+    )
     sequence_length: int | None
     huber_value_loss: bool
     precision: Precision
@@ -211,7 +216,9 @@ class OnPolicyBase(TwoBackends, OnPolicyAlgorithm):
         self._attach_learners(self.rollout_buffer)
         self._schedule_learning_rates()
         n_updates, values = 0, dict[str, list[float]]()
-        for learner, update in self._updates(rule):
+        with self._updating_together(self._learning()):
+            updates = list(self._updates(rule))
+        for learner, update in updates:
             n_updates = max(n_updates, update.n_updates)
             metrics = {**update.metrics, **learner.diagnostics()}
             self._record_agent(learner, metrics)

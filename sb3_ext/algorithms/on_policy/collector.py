@@ -26,15 +26,25 @@ class Collector:
         self.learners = learners
         self.seating = seating
 
-    def collect(self, model: OnPolicyAlgorithm, env: VecEnv, callback: BaseCallback, n_steps: int) -> bool:
+    def collect(self, model: Any, env: VecEnv, callback: BaseCallback, n_steps: int) -> bool:
         """Take ``n_steps`` in every env, calling ``callback`` as SB3 does. False if it asked to stop."""
-        learners, seating, with_scores = self.learners, self.seating, needs_scores(callback)
-        starts = seating.start_rollout(env, model._last_episode_starts, model.get_vec_normalize_env())  # type: ignore[arg-type]
+        starts = self.seating.start_rollout(env, model._last_episode_starts, model.get_vec_normalize_env())
         self._check_step(model._last_obs, [], model.num_timesteps)
-        for learner in learners:
+        for learner in self.learners:
             learner.start_rollout(n_steps)
         callback.update_locals({"self": model, "env": env, "callback": callback, "n_rollout_steps": n_steps})
+        with_scores = needs_scores(callback)
+        model._start_steps()
+        if not model._finish_steps(self._take_steps(model, env, callback, n_steps, starts, with_scores)):
+            return False
+        self._finish(model, callback, starts, with_scores)
+        return True
 
+    def _take_steps(
+        self, model: Any, env: VecEnv, callback: BaseCallback, n_steps: int, starts: list[np.ndarray], with_scores: bool
+    ) -> bool:
+        learners, seating = self.learners, self.seating
+        n_envs_in_job = env.num_envs * (1 if model._ranks is None else model._ranks.size)
         for step in range(n_steps):
             if model.use_sde and _is_noise_due(step, model.n_steps, model.sde_sample_freq):
                 model.policy.reset_noise(env.num_envs)
@@ -46,7 +56,7 @@ class Collector:
                 env_actions.append(learner.to_env(decision.actions))
             clipped_actions = seating.env_actions(env_actions, moment)
             new_obs, rewards, dones, infos = env.step(clipped_actions)
-            model.num_timesteps += env.num_envs
+            model.num_timesteps += n_envs_in_job
             outcomes = seating.read(env, rewards, dones, infos)
             self._check_step(new_obs, outcomes, model.num_timesteps)
 
@@ -64,11 +74,9 @@ class Collector:
                     own_rewards = own_rewards + self._bootstrap(model, learner, outcome, new_obs, dones, infos)
                 learner.record(views[index], decisions[index], own_rewards, starts[index], present)
                 starts[index] = ended
-            model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+            model._last_obs, model._last_episode_starts = new_obs, dones
             if not go_on:
                 return False
-
-        self._finish(model, callback, starts, with_scores)
         return True
 
     def _finish(self, model: OnPolicyAlgorithm, callback: BaseCallback, ended: list[np.ndarray], with_scores: bool) -> None:

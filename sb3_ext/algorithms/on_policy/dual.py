@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 
@@ -225,8 +226,14 @@ class DualBase(Roster):
         for key, value in {**metrics, "learning_rate": learner.policy.optimizer.param_groups[0]["lr"]}.items():
             record_named(self.logger, "train", str(learner.name), key, value)
 
+    def _running_moments(self) -> list[RunningMeanStd]:
+        return [*super()._running_moments(), *(scaler.moments for scaler in self._outcomes.scalers.values())]
+
+    def _episode_windows(self) -> dict[Any, Sequence[float]]:
+        return dict(self._outcomes.recent_returns)
+
     def dump_logs(self, iteration: int = 0) -> None:
-        for name, returns in self._outcomes.recent_returns.items():
+        for name, returns in (self._pooled_windows or self._episode_windows()).items():
             if returns:
                 record_named(self.logger, "rollout", name, "ep_rew_mean", fmean(returns))
         super().dump_logs(iteration)

@@ -15,6 +15,7 @@ from sb3_ext.algorithms.on_policy.recurrent_backend import RecurrentBackend
 from sb3_ext.algorithms.on_policy.torch_backend import TorchBackend
 from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
 from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.base.ranks import Ranks
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.memory.policies import RecurrentPolicy
 
@@ -51,6 +52,8 @@ class Learner:
         self.timesteps, self.session = 0, Session()
         self.segment_length: int | None = None
         """If the buffer holds several rollouts one after the other, the steps of each."""
+        self.ranks: Ranks | None = None
+        """During a data-parallel update."""
 
     def __str__(self) -> str:
         return "the policy" if self.name is None else f"{'agent' if len(self.agents) == 1 else 'group'} {self.name!r}"
@@ -118,7 +121,9 @@ class Learner:
                 "Correct its schedule: the progress remaining may fall slightly below 0."
             )
         rows = self.rows()
-        if rows is not None and not len(rows):
+        has_rows = rows is None or len(rows) > 0
+        # Every rank must take every step, so one in whose envs an agent never appeared holds all back.
+        if not (has_rows if self.ranks is None or self.name is None else all(self.ranks.gather(has_rows))):
             return False
         self.backend.start_update(self.buffer, rows)
         return True

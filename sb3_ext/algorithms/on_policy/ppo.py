@@ -31,6 +31,7 @@ class PPO(sb3.PPO, OnPolicyBase):
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
     :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
     :param n_sampled_envs: Make each epoch one gradient step, on the whole rollouts of so many envs drawn at random.
+    :param distributed: Under ``torchrun``, train one model on the envs of all ranks. Every size is then that of one rank.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {**sb3.PPO.policy_aliases, **RECURRENT_POLICIES}
@@ -70,8 +71,9 @@ class PPO(sb3.PPO, OnPolicyBase):
         huber_value_loss: bool = False,
         precision: Precision = "float32",
         n_sampled_envs: int | None = None,
+        distributed: bool = False,
     ) -> None:
-        self.backend, self.precision = backend, precision
+        self.backend, self.precision, self.distributed = backend, precision, distributed
         self.sequence_length, self.huber_value_loss = sequence_length, huber_value_loss
         self.n_sampled_envs = n_sampled_envs
         self._is_device_auto, self._is_new = device == "auto", _init_setup_model

@@ -67,8 +67,13 @@ class RecurrentBackend(TorchBackend):
         self._starts = buffer.episode_starts.T.reshape(-1, length) != 0
 
     def minibatches(self, batch_size: int | None) -> Iterator[_Sequences]:
-        sequences = np.unique(self._rows // self._length)
-        return map(self._sequences, shuffled_batches(sequences, batch_size and max(batch_size // self._length, 1)))
+        return map(self._sequences, self._sequence_batches(batch_size))
+
+    def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
+        return [self._rows[np.isin(self._rows // self._length, numbers)] for numbers in self._sequence_batches(batch_size)]
+
+    def _sequence_batches(self, batch_size: int | None) -> Iterator[np.ndarray]:
+        return shuffled_batches(np.unique(self._rows // self._length), batch_size and max(batch_size // self._length, 1))
 
     def minibatch_of(self, rows: np.ndarray) -> _Sequences:
         return self._sequences(np.unique(rows // self._length))

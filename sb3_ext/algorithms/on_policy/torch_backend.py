@@ -74,7 +74,10 @@ class TorchBackend:
     def minibatches(self, batch_size: int | None) -> Iterator[Any]:
         if not self._reads_in_place and len(self._rows) == self._buffer.values.size:
             return self._buffer.get(batch_size)
-        return map(self.minibatch_of, shuffled_batches(self._rows, batch_size))
+        return map(self.minibatch_of, self.row_batches(batch_size))
+
+    def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
+        return list(shuffled_batches(self._rows, batch_size))
 
     def minibatch_of(self, rows: np.ndarray) -> Any:
         buffer: Any = self._buffer
@@ -103,6 +106,8 @@ class TorchBackend:
         self, minibatch: Any, loss: Loss, values: th.Tensor, log_probs: th.Tensor, entropy: th.Tensor | None
     ) -> LossTerms:
         advantages = losses.standardised(minibatch.advantages) if loss.normalize_advantage else minibatch.advantages
+        if loss.advantage_moments is not None:
+            advantages = (advantages - loss.advantage_moments[0]) / (loss.advantage_moments[1] + 1e-8)
         if loss.clip_range is None:
             policy_loss = losses.policy_gradient_loss(log_probs, advantages)
             approx_kl = clip_fraction = th.zeros_like(policy_loss)

@@ -158,6 +158,9 @@ class TunedBackend:
     def minibatches(self, batch_size: int | None) -> Iterator[np.ndarray]:
         return shuffled_batches(self._rows, batch_size)
 
+    def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
+        return list(self.minibatches(batch_size))
+
     def minibatch_of(self, rows: np.ndarray) -> np.ndarray:
         return rows
 
@@ -165,15 +168,16 @@ class TunedBackend:
         rows, rollout, gradient = minibatch, self._rollout, self._parameters.gradient
         outputs = self.actor.forward(rollout.features, rows)
         log_probs, entropy = self._distribution.score(outputs, rollout.actions, rows)
-        d_log_probs = np.empty(len(rows), np.float32)
+        d_log_probs, advantages = np.empty(len(rows), np.float32), rollout.advantages
+        if loss.advantage_moments is not None:
+            advantages = np.empty_like(advantages)
+            advantages[rows] = (rollout.advantages[rows] - loss.advantage_moments[0]) / (loss.advantage_moments[1] + 1e-8)
         if loss.clip_range is None:
-            policy_loss = losses.policy_gradient_loss(
-                log_probs, rollout.advantages, rows, loss.normalize_advantage, d_log_probs
-            )
+            policy_loss = losses.policy_gradient_loss(log_probs, advantages, rows, loss.normalize_advantage, d_log_probs)
             approx_kl = clip_fraction = 0.0
         else:
             policy_loss, approx_kl, clip_fraction = losses.clipped_surrogate_loss(
-                log_probs, rollout.log_probs, rollout.advantages, rows, loss.normalize_advantage, loss.clip_range, d_log_probs
+                log_probs, rollout.log_probs, advantages, rows, loss.normalize_advantage, loss.clip_range, d_log_probs
             )
         self.actor.backward(self._distribution.backward(outputs, rollout.actions, rows, d_log_probs, -loss.ent_coef), gradient)
         value_loss = self._value_gradient(rows, loss.vf_coef, loss.clip_range_vf, loss.huber)

@@ -32,8 +32,7 @@ from sb3_ext.common.algorithm import Algorithm
 from sb3_ext.common.callback_tree import report_env_crash
 from sb3_ext.common.model_file import ModelFile
 from sb3_ext.envs.factory import as_vec_env, copy_builder
-from sb3_ext.envs.monitor import write_episode
-from sb3_ext.envs.restoring import describe_env
+from sb3_ext.envs.restoring import describe_env, write_episodes
 from sb3_ext.envs.watched_vec_env import WorkerError
 
 
@@ -242,7 +241,7 @@ class OptionA3C(Algorithm):
         report = workers.next_report(settings := self._settings())
         for step in report.steps:
             if "episode" in step.infos[0]:
-                write_episode(self.env, step.infos[0]["episode"])
+                write_episodes(self.env, [step.infos[0]["episode"]])
             if not self._on_step(callback, step, report.worker):
                 return False
         self._end_rollout(callback, report.decisions)

@@ -1,5 +1,6 @@
 """Running a study's trials, and then its finalists again."""
 
+import secrets
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -125,7 +126,10 @@ class Search:
         while missing := [key for key in jobs if key not in study.optuna.user_attrs] + pool.keys:
             self._stop_if_asked()
             on_progress(len(jobs) - len(set(missing)), len(jobs))
-            for key in (key for key in missing if pool.has_room and key not in pool.keys):
+            # In random order, so that several hosts mostly take different ones.
+            for key in (
+                key for key in secrets.SystemRandom().sample(missing, len(missing)) if pool.has_room and key not in pool.keys
+            ):
                 pool.submit(key, jobs[key])
             for message in pool.messages(_POLL_SECONDS):
                 self._raise_errors(message, f"the {message.key}")

@@ -7,7 +7,7 @@ import sqlite3
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from sb3_ext.base.errors import InputError, without_password
 from sb3_ext.zoo.run_folder import RunSettings, env_file_name
+from sb3_ext.zoo.tuning import postgres
 
 HEARTBEAT_SECONDS = 10
 GRACE_SECONDS = 60
@@ -58,8 +59,10 @@ class StudyPlace:
         """The table of all trials, where RL Zoo puts it."""
         return self.folder.with_name(f"report_{self.folder.name.removeprefix('study_')}.csv")
 
-    def lock(self) -> filelock.BaseFileLock:
+    def lock(self) -> AbstractContextManager[object]:
         """Held while trials are counted and one is started, so that several commands keep to one budget."""
+        if postgres.is_postgres(self.storage):
+            return postgres.AdvisoryLock(str(self.storage))
         path = Path(f"{self.storage}.turn") if isinstance(self.storage, Path) else self.folder / ".turn"
         return filelock.FileLock(path)
 
@@ -85,6 +88,8 @@ class StudyPlace:
         warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
         warnings.filterwarnings("ignore", "Heartbeat of storage is supposed")  # Study.keep_alive records them.
         database = partial(optuna.storages.RDBStorage, heartbeat_interval=HEARTBEAT_SECONDS, grace_period=GRACE_SECONDS)
+        if postgres.is_postgres(self.storage):
+            return database(*postgres.engine_arguments(str(self.storage)))
         if isinstance(self.storage, str):
             return database(self.storage, engine_kwargs={"pool_pre_ping": True})
         self.storage.parent.mkdir(parents=True, exist_ok=True)

@@ -68,7 +68,9 @@ class AdaptiveRule:
         terms = backend.joint_gradient(batch, self.loss, optimizers.actor, self.vf_fisher_coef)
         _step(optimizers.actor, learner)
         divergences: th.Tensor = kl_divergence(before, backend.distribution(batch))
-        kl = divergences.sum().item() / len(divergences)
+        own = divergences.sum().item(), len(divergences)
+        totals, counts = zip(*([own] if learner.ranks is None else learner.ranks.gather(own)), strict=True)
+        kl = sum(totals) / sum(counts)
         rate = self._adapt(optimizers.actor.param_groups[0], kl)
         return Update(1, {**_losses(terms), "kl": kl, "learning_rate": rate, "fitted_explained_variance": fit})
 

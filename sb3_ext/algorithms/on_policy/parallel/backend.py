@@ -1,0 +1,107 @@
+"""A back end whose minibatch is those of all ranks together."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_ext.algorithms.on_policy.backend import Loss, LossTerms, flat_column
+from sb3_ext.base.ranks import Ranks
+from sb3_ext.optim import KFAC
+
+
+def average(ranks: Ranks, tensors: Sequence[th.Tensor], numbers: Sequence[float], share: float) -> list[float]:
+    """In one message: replace ``tensors`` by their weighted mean over the ranks, and return that of ``numbers``.
+
+    :param share: This rank's weight. Those of all ranks add up to 1.
+    """
+    message = th.cat([*(each.reshape(-1) for each in tensors), tensors[0].new_tensor(numbers)]).mul_(share)
+    ranks.add_up(message)
+    *parts, means = message.split([*map(th.numel, tensors), len(numbers)])
+    for tensor, part in zip(tensors, parts, strict=True):
+        tensor.copy_(part.view_as(tensor))
+    return means.tolist()
+
+
+def gradients_of(optimizer: Any) -> list[th.Tensor]:
+    """Those that its next step will read."""
+    return [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+
+
+def sums_of(values: np.ndarray) -> tuple[int, float, float]:
+    """What ``pooled_moments`` needs of one rank's values."""
+    mean = float(values.mean(dtype=np.float64)) if len(values) else 0.0
+    return len(values), mean, float(np.square(values - mean, dtype=np.float64).sum())
+
+
+def pooled_moments(every_rank: Sequence[tuple[int, float, float]]) -> tuple[float, float]:
+    """The mean and the unbiased deviation of all the ranks' values. A single value is left as it is."""
+    if (count := sum(n for n, _, _ in every_rank)) < 2:
+        return 0.0, 1.0
+    mean = sum(n * own for n, own, _ in every_rank) / count
+    return mean, math.sqrt(sum(squares + n * (own - mean) ** 2 for n, own, squares in every_rank) / (count - 1))
+
+
+class _Part(NamedTuple):
+    """This rank's minibatch, its share of the rows of all, and the mean and the deviation of all their advantages."""
+
+    batch: Any
+    share: float
+    moments: tuple[float, float]
+
+
+class RankedBackend:
+    """Stands around a learner's back end during an update. See ``Backend`` and ``NaturalBackend``."""
+
+    def __init__(self, inner: Any, ranks: Ranks, policy: Any) -> None:
+        self.inner, self._ranks, self._policy = inner, ranks, policy
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def start_update(self, buffer: Any, rows: np.ndarray | None) -> None:
+        self.inner.start_update(buffer, rows)
+        self._advantages = flat_column(buffer, buffer.advantages).reshape(-1)
+
+    def minibatches(self, batch_size: int | None) -> Iterator[_Part]:
+        return self._parts(self.inner.row_batches(batch_size))
+
+    def minibatch_of(self, rows: np.ndarray) -> _Part:
+        return next(self._parts([rows]))
+
+    def _parts(self, batches: list[np.ndarray]) -> Iterator[_Part]:
+        """One exchange serves an epoch. A rank whose agent was absent more often goes on with rows that have no weight."""
+        every_rank = self._ranks.gather([sums_of(self._advantages[rows]) for rows in batches])
+        for index in range(max(map(len, every_rank))):
+            sums = [own[index] for own in every_rank if index < len(own)]
+            share = len(batches[index]) / sum(n for n, _, _ in sums) if index < len(batches) else 0.0
+            yield _Part(self.inner.minibatch_of(batches[index % len(batches)]), share, pooled_moments(sums))
+
+    @staticmethod
+    def _loss(part: _Part, loss: Loss) -> Loss:
+        return replace(loss, normalize_advantage=False, advantage_moments=part.moments) if loss.normalize_advantage else loss
+
+    def gradient(self, part: _Part, loss: Loss) -> LossTerms:
+        terms = self.inner.gradient(part.batch, self._loss(part, loss))
+        return LossTerms(*average(self._ranks, gradients_of(self._policy.optimizer), terms, part.share))
+
+    def joint_gradient(self, part: _Part, loss: Loss, optimizer: KFAC, vf_fisher_coef: float) -> LossTerms:
+        terms = self.inner.joint_gradient(part.batch, self._loss(part, loss), optimizer, vf_fisher_coef)
+        return LossTerms(*self._average_with_factors(optimizer, terms, part))
+
+    def critic_gradient(self, part: _Part, optimizer: KFAC, vf_fisher_coef: float) -> None:
+        self.inner.critic_gradient(part.batch, optimizer, vf_fisher_coef)
+        self._average_with_factors(optimizer, (), part)
+
+    def _average_with_factors(self, optimizer: KFAC, numbers: Sequence[float], part: _Part) -> list[float]:
+        # The running factors were equal before this batch, so their mean is what the whole batch would have left.
+        return average(self._ranks, [*gradients_of(optimizer), *optimizer._factors()], numbers, part.share)
+
+    def values_and_targets(self, part: _Part) -> tuple[np.ndarray, np.ndarray]:
+        return self.inner.values_and_targets(part.batch)
+
+    def distribution(self, part: _Part) -> Any:
+        return self.inner.distribution(part.batch)

@@ -1,0 +1,34 @@
+"""What a checkpoint holds for each rank but the first, and how a rank finds its own in it."""
+
+from dataclasses import replace
+from typing import Any
+
+from sb3_ext.common.model_file import ModelFile
+
+_OWN_ENTRIES = ("loop", "env", "callbacks")
+_PROGRESS = ("_last_obs", "_last_original_obs", "_last_episode_starts")
+
+
+def rank_state(model: Any, training: dict[str, Any]) -> dict[str, Any]:
+    """What may differ from the leader's, of a model and its checkpoint's ``training``."""
+    return {
+        "training": {name: training[name] for name in _OWN_ENTRIES} | {"progress": {n: getattr(model, n) for n in _PROGRESS}},
+        "state": {name: value for name, value in model._own_state().items() if name not in model._shared_state_names},
+    }
+
+
+def n_ranks_in(file: ModelFile) -> int:
+    """How many wrote a checkpoint."""
+    return 1 + len(file.manifest["training"].get("ranks", ()))
+
+
+def as_seen_by(rank: int, file: ModelFile) -> ModelFile:
+    """The checkpoint, as if ``rank`` had written it. One that did not exist then has no envs or callbacks to restore."""
+    if rank == 0:
+        return file
+    manifest, training = file.manifest, file.manifest["training"]
+    new: dict[str, Any] = {"training": {"loop": None, "env": None, "callbacks": {}}, "state": {}}
+    own = training["ranks"][rank - 1] if rank < n_ranks_in(file) else new
+    silent: dict[str, Any] = {"logger": {"outputs": [], "pending": {}}}
+    own_entries = {"training": training | own["training"] | silent, "state": manifest["state"] | own["state"]}
+    return replace(file, manifest=manifest | own_entries)

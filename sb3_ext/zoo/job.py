@@ -1,0 +1,71 @@
+"""A run under ``torchrun``: what the ranks do, and which folder a restart goes on in."""
+
+import os
+import socket
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from sb3_ext.base.algorithms import algorithm_class
+from sb3_ext.base.errors import InputError
+from sb3_ext.base.ranks import Ranks
+from sb3_ext.common.atomic import write_atomically
+from sb3_ext.zoo.run_folder import RunFolder, RunSettings, runs_of
+
+_JOB_FILE = "job.txt"
+
+
+def check_can_share(settings: RunSettings) -> None:
+    """Refuse an algorithm whose ranks would each train a copy."""
+    algorithm = algorithm_class(settings.algo, stock=settings.stock)
+    if settings.vec_env != "remote" and "distributed" not in getattr(algorithm, "_option_names", ()):
+        name = f"SB3's {algorithm.__name__}" if settings.stock else algorithm.__name__
+        raise InputError(
+            f"{name} cannot train data-parallel. Pass --vec-env remote, so that it learns on rank 0 from envs on the others."
+        )
+
+
+def job_names(ranks: Ranks | None) -> set[str]:
+    """What a restart has in common with the attempt before it: a host's launcher, or the job's ``--rdzv-id``."""
+    launcher = psutil.Process().parent()
+    while launcher is not None and "TORCHELASTIC_RUN_ID" in _environment_of(launcher):  # A script may stand between.
+        launcher = launcher.parent()
+    own = set()
+    if launcher is not None and (run_id := os.environ.get("TORCHELASTIC_RUN_ID")) is not None:
+        own = {f"launcher {socket.gethostname()} {launcher.pid} {launcher.create_time():.0f}", f"id {run_id!r}"} - {
+            "id 'none'"
+        }
+    return own if ranks is None else set().union(*ranks.gather(own))
+
+
+def _environment_of(process: psutil.Process) -> dict[str, str]:
+    try:
+        return process.environ()
+    except psutil.Error:
+        return {}
+
+
+def mark(folder: RunFolder, command: str, names: set[str]) -> None:
+    """Say that this job trains in ``folder``."""
+    if names:
+        write_atomically(folder.config.with_name(_JOB_FILE), "\n".join([ascii(command), *sorted(names), ""]).encode())
+
+
+def run_of_job(log_folder: Path, settings: RunSettings, command: str, names: set[str]) -> Path | None:
+    """The run that an earlier attempt of this job began with this command, if any."""
+    for path in reversed(runs_of(log_folder, settings.algo, settings.env)):
+        for file in path.glob(f"*/{_JOB_FILE}"):
+            marked_command, *marked = file.read_text(errors="replace").splitlines() or [""]
+            shared = names.intersection(marked) if marked_command == ascii(command) else set()
+            # People use an id again for a new job, so it only claims a run that has not finished.
+            if any(name.startswith("launcher") for name in shared) or (shared and not RunFolder.open(path).is_finished()):
+                return path
+    return None
+
+
+def describe_command(settings: RunSettings, written_config: dict[str, Any]) -> dict[str, Any]:
+    """What must be the same on every rank."""
+    flags = {f"--{name.replace('_', '-')}": value for name, value in asdict(settings).items()}
+    return {name: value for name, value in flags.items() if name not in ("--device", "--num-threads")} | written_config
