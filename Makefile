@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format benchmark learning soak muscles
+.PHONY: install demo postgres test lint format benchmark learning soak muscles
 
 install: $(INSTALLED)
 
@@ -17,7 +17,14 @@ demo: $(INSTALLED)
 	$(BIN)/sb3-ext train --algo dual_ppo --env sb3_ext/ScratchAssist-v0 --seed 0 -f logs/demo --eval-freq -1 --verbose 0 --progress
 	$(BIN)/sb3-ext eval "$$(ls -dt logs/demo/dual_ppo/* | head -n 1)" --episodes 100
 
-test: $(INSTALLED)
+# Shared studies are tested on a real server. Where the machine has none, it comes from conda-forge.
+postgres: $(INSTALLED)
+	@ls $(VENV)/postgres/bin/initdb /usr/lib/postgresql/*/bin/initdb 2>/dev/null | grep -q . || command -v initdb >/dev/null || \
+	for tool in micromamba mamba conda; do \
+	  if command -v $$tool >/dev/null; then $$tool create -qy -p $(abspath $(VENV))/postgres -c conda-forge postgresql; break; fi; \
+	done
+
+test: $(INSTALLED) postgres
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q
 
 lint: $(INSTALLED)
@@ -43,6 +50,7 @@ benchmark: $(INSTALLED) .venv-sbx/.installed
 	$(BIN)/python benchmarks/tuning.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/replay.py
+	$(BIN)/python benchmarks/ranks.py
 
 learning: $(INSTALLED)
 	$(BIN)/python benchmarks/learning.py

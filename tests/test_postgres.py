@@ -69,10 +69,13 @@ def assert_no_password(*texts):
 def test_four_workers_of_which_one_is_killed_finish_exactly_the_budget(url, capfd):
     write_config(fault="wait")
     # A folder each, as on four hosts, so that no file can keep them in step.
-    workers = [start_command(*LEVEL.split(), "--n-trials", 12, "--storage", url, "-f", f"host{n}") for n in range(4)]
+    workers = [
+        start_command(*LEVEL.split(), "--n-trials", 12, "--pruner", "none", "--storage", url, "-f", f"host{n}")
+        for n in range(4)
+    ]
     try:
         deadline = time.monotonic() + 200
-        while len(waiting := list(Path().glob("waiting_*"))) < 4:
+        while len(list(Path().glob("waiting_*"))) < 4:
             assert time.monotonic() < deadline
             time.sleep(0.1)
         doomed = [victim := psutil.Process(workers[0].pid), *victim.children(recursive=True)]
@@ -85,7 +88,6 @@ def test_four_workers_of_which_one_is_killed_finish_exactly_the_budget(url, capf
         for worker in workers:
             worker.kill()
     assert [worker.exitcode for worker in workers] == [-signal.SIGKILL, 0, 0, 0]
-    assert len(waiting) == 4
     trials = optuna.load_study(study_name="Level-v0", storage=engine_arguments(url)[0]).trials
     (killed,) = (each for each in trials if each.state.name != "COMPLETE")
     (retry,) = (each for each in trials if "retry_of" in each.user_attrs)

@@ -147,7 +147,7 @@ def test_mistakes_give_every_rank_one_line_and_no_folder(tmp_path):
         "train --env Pendulum-v1 --seed RANK": "--seed is 0 on rank 0 and 1 on rank 1",
         "train --env Pendulum-v1 --algo gac": "GAC cannot train data-parallel. Pass --vec-env remote",
         "train --env Pendulum-v1 --stock": "SB3's PPO cannot train data-parallel",
-        "train --env Pendulum-vRANK": "Pendulum-v0",
+        "train --env Pendulum-vRANK": "v0 for `Pendulum` is deprecated",
         "train --env Pendulum-v1 --env-kwargs gravity:1": "gravity",
         "train --resume nowhere": "nowhere is not a run folder",
     }

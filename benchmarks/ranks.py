@@ -1,0 +1,127 @@
+"""What more ranks give on this machine, and what a message between them takes. All of it stays on loopback.
+
+Each job is one `torchrun`. Jobs take turns, and a speed-up is the median over rounds of the ratio within a round.
+"""
+
+import argparse
+import json
+import os
+import resource
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import gymnasium as gym
+from trainer import ONE_THREAD
+
+WAIT_SECONDS = 0.04
+# The env, the steps of one rank in a turn, and PPO's arguments. Each rank has 8 envs.
+DATA_PARALLEL: dict[str, tuple[str, int, dict[str, Any]]] = {
+    "simulator": ("FetchPickAndPlace-v4", 4096, {"policy": "MultiInputPolicy", "n_steps": 256, "batch_size": 256}),
+    "cnn": ("PongNoFrameskip-v4", 1024, {"policy": "CnnPolicy", "n_steps": 64, "batch_size": 256, "n_epochs": 4}),
+    "mlp": ("CartPole-v1", 16_384, {"policy": "MlpPolicy", "n_steps": 256}),
+}
+MESSAGE_FLOATS = (10, 10_000, 100_000, 1_700_000)
+
+
+class Waiting(gym.Wrapper):
+    """Stands for a slow simulator on a core of its own."""
+
+    def step(self, action: Any) -> Any:
+        time.sleep(WAIT_SECONDS)
+        return self.env.step(action)
+
+
+def steps_per_second(model: Any, steps: int, warm_up: int) -> dict[str, float]:
+    model.learn(warm_up)
+    start, before = time.perf_counter(), model.num_timesteps
+    model.learn(steps, reset_num_timesteps=False)
+    speed = (model.num_timesteps - before) / (time.perf_counter() - start)
+    return {"speed": speed, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def data_parallel(case: str) -> dict[str, float]:
+    from worker import build_env
+
+    from sb3_ext import PPO
+
+    (env_id, steps, kwargs), size = DATA_PARALLEL[case], int(os.environ["WORLD_SIZE"])
+    model = PPO(env=build_env(env_id, 8, case != "cnn", False), seed=0, device="cpu", distributed=True, **kwargs)
+    return steps_per_second(model, steps * size, warm_up=1)
+
+
+def observers() -> dict[str, float]:
+    from sb3_ext import GAC, make_vec_env
+    from sb3_ext.envs import RemoteVecEnv, serve_envs
+
+    serve_envs()
+    n_envs = int(os.environ["WORLD_SIZE"]) - 1
+    env = make_vec_env("Pendulum-v1", n_envs, wrapper_class=Waiting, vec_env_cls=RemoteVecEnv)
+    return steps_per_second(GAC("MlpPolicy", env, learning_starts=10, seed=0), 150 * n_envs, warm_up=20 * n_envs)
+
+
+def messages() -> dict[str, float]:
+    import torch as th
+
+    from sb3_ext.base.ranks import joined_ranks
+
+    ranks: Any = joined_ranks()
+
+    def milliseconds(call: Callable[[], object]) -> float:
+        times = []
+        for _ in range(200):
+            start = time.perf_counter()
+            call()
+            times.append(1000 * (time.perf_counter() - start))
+        return median(times)
+
+    sums = {f"A sum of {n:,} floats": milliseconds(lambda t=th.zeros(n): ranks.add_up(t)) for n in MESSAGE_FLOATS}  # noqa: B008
+    return {**sums, "A small report from each rank to all": milliseconds(lambda: ranks.gather([0.0] * 100))}
+
+
+def launch(job: str, size: int) -> dict[str, float]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = f"--nproc-per-node {size} --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
+    command = [sys.executable, "-m", "torch.distributed.run", *options.split(), __file__, "--rank-of", job]
+    variables = {**os.environ, **ONE_THREAD, "GLOO_SOCKET_IFNAME": "lo"}
+    return json.loads(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+
+
+def compare(job: str, sizes: tuple[int, int], n_rounds: int) -> None:
+    rounds = [[launch(job, size) for size in sizes] for _ in range(n_rounds)]
+    ratios = sorted(many["speed"] / few["speed"] for few, many in rounds)
+    speeds = (f"{median(each[index]['speed'] for each in rounds):,.0f}" for index in (0, 1))
+    memory = "; ".join(f"{each['peak_mb']:.0f}" for each in rounds[-1])
+    speed_up = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    print(f"| {job} | {sizes[0]}; {sizes[1]} | {'; '.join(speeds)} | {speed_up} | {memory} |", flush=True)
+
+
+def main() -> None:
+    jobs = [*DATA_PARALLEL, "observers", "messages"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rank-of", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if job := args.rank_of:
+        result = data_parallel(job) if job in DATA_PARALLEL else observers() if job == "observers" else messages()
+        if os.environ["RANK"] == "0":
+            print(json.dumps(result))
+        return
+    print("| Job | Ranks | Steps/s | Speed-up (range) | Peak MB of rank 0 |\n" + "| --- " * 5 + "|")
+    for job in (job for job in args.jobs if job != "messages"):
+        compare(job, (2, 5) if job == "observers" else (1, 2), args.rounds)
+    if "messages" in args.jobs:
+        print("\n| Between two ranks | Milliseconds |\n| --- | --- |")
+        for name, value in launch("messages", 2).items():
+            print(f"| {name} | {value:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
