@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo postgres test lint format benchmark learning soak muscles
+.PHONY: install demo postgres test lint format docs installs shipped extras oldest benchmark learning soak muscles
 
 install: $(INSTALLED)
 
@@ -36,6 +36,18 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build
+
+installs: $(INSTALLED)
+	$(BIN)/python scripts/check_installs.py core
+
+extras oldest: $(INSTALLED) postgres
+	$(BIN)/python scripts/check_installs.py $@
+
+shipped: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q -m shipped tests/test_shipped.py
 
 # SBX brings JAX, so it gets an environment of its own.
 .venv-sbx/.installed: constraints.txt

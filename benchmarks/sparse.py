@@ -13,7 +13,7 @@ from sb3_ext import DQN, evaluate, make_vec_env
 class Chain(gym.Env):
     """From Osband et al. (2016). The near end of a line pays a trifle, and the far end 1. There are nine steps to spare."""
 
-    def __init__(self, length: int = 40) -> None:
+    def __init__(self, length: int = 60) -> None:
         self._length = length
         self.observation_space, self.action_space = gym.spaces.Box(0, 1, (length,)), gym.spaces.Discrete(2)
 
@@ -60,7 +60,7 @@ SHARED = {"learning_rate": 5e-4, "learning_starts": 1000, "target_update_interva
 # The env, its steps, the settings that both sides share, and the option. At the lock all actions are random, as on the
 # Blind Cliffwalk of Schaul et al. (2016), so both sides learn from like data.
 TASKS = {
-    "A chain of 40 states": (Chain, 30_000, {"layer_norm": True, "exploration_fraction": 0.5}, "param_noise"),
+    "A chain of 60 states": (Chain, 30_000, {"layer_norm": True, "exploration_final_eps": 0.3}, "param_noise"),
     "A lock of 10 bits": (Lock, 50_000, {"exploration_final_eps": 1.0}, "prioritized_replay"),
 }
 

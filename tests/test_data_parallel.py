@@ -125,11 +125,12 @@ def totals_on_rank(rank):
     model = sb3_ext.DualPPO("MlpPolicy", env, n_steps=16, agents=agents, batch_size=16, distributed=True)
     log, evaluation = Rows(model), EvalCallback(Clock, eval_freq=16, best_model_save_path=f"best{rank}", verbose=0)
     model.learn(128, [EpisodeStatsCallback(["r", "rooms"]), evaluation], progress_bar=True).save(f"model{rank}")
-    return model.num_timesteps, log.rows[-1], statistics_of(env), model._outcomes.scalers["a"].state_dict()["moments"]
+    return model.num_timesteps, log.rows[-1:], statistics_of(env), model._outcomes.scalers["a"].state_dict()["moments"]
 
 
 def test_totals_statistics_best_returns_and_sets_are_those_of_all_ranks_and_one_rank_writes(tmp_path):
-    (steps, row, *statistics), other = on_ranks(2, tmp_path, totals_on_rank).checked()
+    (steps, (row,), *statistics), other = on_ranks(2, tmp_path, totals_on_rank).checked()
+    assert other[1] == []
     assert steps == other[0] == row["time/total_timesteps"] == 128
     lengths = [4] * 16 + [8] * 8
     assert sorted(int(each["l"]) for path in tmp_path.glob("run/*.csv") for each in log_rows(path)) == lengths
@@ -155,10 +156,16 @@ def uneven_on_rank(rank):
         build("DualPPO", 1, partial(Shifts, shifts), distributed=True, batch_size=4, **kwargs)
         for kwargs in ({}, {"policy": "MlpGruPolicy"}, {"n_sampled_envs": 1})
     ]
+    never = partial(Shifts, {**shifts, "part": (9 * rank, 9 * rank + 3, False, 1.0)})
+    for kwargs in ({"sequential_updates": True}, {"n_sampled_envs": 1}):
+        models.append(build("DualPPO", 1, never, distributed=True, **kwargs))
     falls = partial(NoiseEnv, end_chance=0.9 * rank)  # So that the ranks have different numbers of absorbing states.
     models.append(build("GAIL", 1, falls, distributed=True, warmup_epochs=2, discriminator_batch_size=4, **required("gail")))
-    before = [weights(model) for model in models]
-    return before, [weights(model.learn(96)) for model in models], models[-1].discriminator.state_dict()
+    parts = [getattr(model.policy, "agents", {}).get("part", model) for model in models]
+    before = [*map(weights, parts)]
+    for model in models:
+        model.learn(96)
+    return before, [*map(weights, parts)], models[-1].discriminator.state_dict()
 
 
 def test_ranks_with_different_numbers_of_rows_stay_in_step(tmp_path):
@@ -180,6 +187,26 @@ def test_ranks_have_their_own_envs_and_streams_and_a_seed_decides_the_run(tmp_pa
         assert not np.isin(own[1], other[1]).any()
         assert not np.isin(own[2], other[2]).any()
     assert_same(first[1], first[2])
+
+
+def meddling_on_rank(rank):
+    model = build("PPO", 1, partial(gym.make, "CartPole-v1"), distributed=True)
+    if rank == 0:  # Its optimiser's state too.
+        model.set_parameters(build("PPO", 1, partial(gym.make, "CartPole-v1"), seed=1).learn(32).get_parameters())
+    alike = model.learn(64).state_dict()["parameters"]
+    model.set_env(make_vec_env("CartPole-v1", seed=7))
+    model.lr_schedule = lambda _: 0.01 * rank
+    model.learn(32, reset_num_timesteps=False)
+    first_obs = model.rollout_buffer.observations[0].copy()
+    model.learn(64, OnStep(lambda callback: callback.n_calls < 20), reset_num_timesteps=False)
+    return alike, weights(model), first_obs
+
+
+def test_what_is_done_to_one_rank_alone_does_not_part_them(tmp_path):
+    first, second = results = on_ranks(2, tmp_path, meddling_on_rank).checked()
+    assert_same(first[:2], second[:2])
+    assert not np.isin(first[2], second[2]).any()
+    assert all("drifted apart" in each for each in results.warnings[0]) and results.warnings[0]
 
 
 def stopping_on_rank(rank):

@@ -14,7 +14,9 @@ from pathlib import Path
 import optuna
 import psutil
 import pytest
+import sqlalchemy
 
+from sb3_ext.base.errors import without_password
 from sb3_ext.cli import main
 from sb3_ext.zoo.tuning.postgres import AdvisoryLock, engine_arguments
 from tests.helpers import start_command
@@ -156,3 +158,23 @@ def test_a_misspelt_flag_does_not_echo_the_password(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["tune", "--storag", f"postgresql://tuner:{PASSWORD}@127.0.0.1/db"])
     assert_no_password(capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me@corp:s3cr@t@h/db",
+        "postgresql:/me:s3cr@h/db",
+        "postgres://h:1/db?user=me&password=a@s3cr",
+        "postgres://h?sslpassword=s3cr",
+    ],
+)
+def test_a_password_is_hidden_in_any_form_of_url(url):
+    assert "s3cr" not in without_password(f"--storage={url}")
+    if "://" in url:
+        parsed = sqlalchemy.make_url(engine_arguments(url)[0])
+        assert parsed.host == "h"
+    else:
+        write_config()
+        assert main([*LEVEL.split(), "--storage", url]) == 2
+        assert [each.name for each in Path().iterdir()] == ["level.yml"]

@@ -10,7 +10,7 @@ import stable_baselines3 as sb3
 from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_ext import GAC, CheckpointCallback, EvalCallback, make_vec_env, resume
+from sb3_ext import GAC, PPO, CheckpointCallback, EvalCallback, make_vec_env, resume
 from sb3_ext.base.errors import RankError
 from sb3_ext.envs import RemoteVecEnv, serve_envs
 from sb3_ext.envs.watched_vec_env import WorkerError
@@ -47,6 +47,7 @@ def exercise(vec_env_cls):
 
 def exercise_on_rank(rank):
     serve_envs()
+    PPO("MlpPolicy", make_vec_env(NoiseEnv, vec_env_cls=RemoteVecEnv), n_steps=64, distributed=True).learn(1)  # Alone.
     return exercise(RemoteVecEnv)
 
 

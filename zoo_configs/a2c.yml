@@ -1,11 +1,13 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# SB3's settings, on 8 envs; not tuned.
+# SB3's settings, on 8 envs.
+# Not tuned, and not measured.
 default:
   n_timesteps: 5e5
   n_envs: 8
 
 # These four are the baselines for acktr.yml: each is the best of a few tries, with as many steps.
+# Tuned, and measured.
 CartPole-v1:
   n_timesteps: 2e5
   n_envs: 8
@@ -13,6 +15,7 @@ CartPole-v1:
   normalize: true
 
 # Without gSDE, no rate that was tried learns to swing up.
+# Tuned, and measured.
 Pendulum-v1:
   n_timesteps: 1e6
   n_envs: 8
@@ -25,6 +28,7 @@ Pendulum-v1:
   use_sde: true
   policy_kwargs: {log_std_init: -2, ortho_init: false}
 
+# Tuned, and measured.
 HalfCheetah-v5: &mujoco
   n_timesteps: 1e6
   n_envs: 8
@@ -36,6 +40,7 @@ HalfCheetah-v5: &mujoco
   normalize_advantage: true
   policy_kwargs: {log_std_init: -1}
 
+# Tuned, and measured.
 Hopper-v5:
   <<: *mujoco
   n_steps: 32
@@ -43,7 +48,8 @@ Hopper-v5:
   gamma: 0.99
   gae_lambda: 0.95
 
-# The usual settings for A2C on pixels; not tuned. The wrapper skips the frames.
+# The usual settings for A2C on pixels. The wrapper skips the frames.
+# Not tuned, and not measured.
 atari:
   n_timesteps: 1e7
   n_envs: 16

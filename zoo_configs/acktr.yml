@@ -1,6 +1,7 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
 # The published settings, with normalisation: the critic shares the trust region, so it moves slowly towards large returns.
+# Published, and not measured.
 default: &default
   n_timesteps: 5e5
   n_envs: 8
@@ -8,11 +9,13 @@ default: &default
   ent_coef: 0.0
   normalize: true
 
+# Tuned, and measured.
 CartPole-v1:
   <<: *default
   n_timesteps: 2e5
 
 # With short rollouts, one seed in three drifts into a policy that never finds the goal.
+# Tuned, and measured.
 Acrobot-v1:
   n_timesteps: 2e5
   n_envs: 16
@@ -21,6 +24,7 @@ Acrobot-v1:
   n_critic_steps: 5
   critic_kfac_kwargs: {lr: 0.1}
 
+# Tuned, and measured.
 Pendulum-v1:
   <<: *default
   n_timesteps: 1e6
@@ -30,6 +34,7 @@ Pendulum-v1:
   normalize_advantage: true
 
 # Two optimisers. The steps are longer than the published ones, and so the critic needs fewer.
+# Tuned, and measured.
 HalfCheetah-v5: &adaptive
   n_timesteps: 1e6
   n_envs: 8
@@ -41,13 +46,15 @@ HalfCheetah-v5: &adaptive
   n_critic_steps: 10
   critic_kfac_kwargs: {lr: 0.1}
 
+# Tuned, and measured.
 Hopper-v5:
   <<: *adaptive
   gamma: 0.995
   gae_lambda: 0.97
   desired_kl: 0.004
 
-# The published settings; not tuned. The wrapper skips frames, so the env must not.
+# The published settings. The wrapper skips frames, so the env must not.
+# Published, and not measured.
 PongNoFrameskip-v4: &atari
   n_timesteps: 1e7
   n_envs: 32
@@ -57,6 +64,7 @@ PongNoFrameskip-v4: &atari
   policy: CnnPolicy
   policy_kwargs: "dict(features_extractor_class=NarrowCNN, net_arch=[])"
 
+# Published, and not measured.
 atari:
   <<: *atari
   env_kwargs: {frameskip: 1}

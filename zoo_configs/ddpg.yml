@@ -1,11 +1,13 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# SB3's settings, with the exploration noise that they lack; not tuned.
+# SB3's settings, with the exploration noise that they lack.
+# Not tuned, and not measured.
 default:
   n_timesteps: 1e5
   noise_type: normal
   noise_std: 0.1
 
+# Not tuned, and measured.
 Pendulum-v1:
   n_timesteps: 2e4
   gamma: 0.98
@@ -17,6 +19,7 @@ Pendulum-v1:
   noise_floor: 0.3
   policy_kwargs: {net_arch: [64, 64]}
 
+# Tuned, and measured.
 dm_control/cartpole-swingup-v0: &dm_control
   n_timesteps: 1e5
   env_wrapper: gymnasium.wrappers.FlattenObservation  # SB3 has no n-step returns for a Dict.
@@ -33,5 +36,5 @@ dm_control/cartpole-swingup-v0: &dm_control
   noise_floor: 0.1
   policy_kwargs: {net_arch: [64, 64]}
 
-# Not tuned.
+# Not tuned, and measured.
 dm_control/cheetah-run-v0: *dm_control

@@ -1,9 +1,11 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# SB3's settings; not tuned.
+# SB3's settings.
+# Not tuned, and not measured.
 default:
   n_timesteps: 1e5
 
+# Not tuned, and measured.
 CartPole-v1: &every_option
   n_timesteps: 1e5
   double_q: true
@@ -18,13 +20,16 @@ CartPole-v1: &every_option
   target_update_interval: 500
   exploration_fraction: 0.2
 
+# Not tuned, and measured.
 Acrobot-v1: *every_option
 
+# Not tuned, and measured.
 MountainCar-v0:
   <<: *every_option
   normalize: {norm_reward: false}
 
-# SB3's settings on pixels, with a buffer of 5.6 GB; not tuned. The wrapper skips the frames.
+# SB3's settings on pixels, with a buffer of 5.6 GB. The wrapper skips the frames.
+# Not tuned, and not measured.
 atari:
   n_timesteps: 1e7
   env_kwargs: {frameskip: 1}

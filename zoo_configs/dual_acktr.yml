@@ -1,6 +1,7 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# The split comes from the env. The published settings, on 8 envs and with normalisation; not tuned.
+# The split comes from the env. The published settings, on 8 envs and with normalisation.
+# Published, and not measured.
 default:
   n_timesteps: 1e6
   n_envs: 8

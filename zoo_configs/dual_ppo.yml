@@ -1,12 +1,14 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# The split comes from the env. SB3's settings, with normalisation; not tuned.
+# The split comes from the env. SB3's settings, with normalisation.
+# Not tuned, and not measured.
 default:
   n_timesteps: 1e6
   n_envs: 8
   n_steps: 256
   normalize: true
 
+# Tuned, and measured.
 HalfCheetah-v5:
   <<: &cheetah
     n_timesteps: 1e6
@@ -23,9 +25,11 @@ HalfCheetah-v5:
     back: {obs: "0:17", action: "0:3"}
     front: {obs: "0:17", action: "3:6"}
 
+# Not tuned, and measured.
 mamujoco/HalfCheetah-2x3: *cheetah
 
 # A pair first settles on two words for the three landmarks, at a return of about -12, and may take long to find the third.
+# Not tuned, and measured.
 mpe2/simple_speaker_listener_v4:
   n_timesteps: 1e6
   n_envs: 16
@@ -38,6 +42,7 @@ mpe2/simple_speaker_listener_v4:
   central_critic: true
 
 # ppo.yml has the static form, with the same settings.
+# Tuned, and measured.
 sb3_ext/ScratchAssist-v0: &scratch
   n_timesteps: 5e5
   n_envs: 16
@@ -50,10 +55,12 @@ sb3_ext/ScratchAssist-v0: &scratch
   normalize: true
   policy_kwargs: {log_std_init: -0.5}
 
+# Not tuned, and measured.
 sb3_ext/ScratchAssistTwoRobots-v0: *scratch
 
 # The settings of Assistive Gym's own trainer, for any assistive_gym/ id, whose value loss has a factor of 1/2.
 # Not run on the real simulator.
+# Published, and not measured.
 assistive_gym:
   n_timesteps: 1e7
   n_envs: 8

@@ -1,6 +1,7 @@
 # The published settings: `sb3-ext train --algo gac -conf zoo_configs/gac_published.yml --env ...`.
 # With d actions, the latent has d * d values, and the first layers are widened by d * d in the actor and by d in a critic.
 
+# Published, and not measured.
 HalfCheetah-v5: &shared
   n_timesteps: 3e6
   normalize: {norm_reward: false, clip_obs: 5}
@@ -18,6 +19,7 @@ HalfCheetah-v5: &shared
   latent_dim: 36
   policy_kwargs: {net_arch: {pi: [436, 300], qf: [406, 300]}, init_gain: 0.01}
 
+# Published, and not measured.
 Hopper-v5:
   <<: *shared
   alpha: auto_0.5
@@ -26,6 +28,7 @@ Hopper-v5:
   latent_dim: 9
   policy_kwargs: {net_arch: {pi: [409, 300], qf: [403, 300]}, init_gain: 0.01}
 
+# Published, and not measured.
 Walker2d-v5:
   <<: *shared
   alpha: auto_1.0
@@ -34,6 +37,7 @@ Walker2d-v5:
   latent_dim: 36
   policy_kwargs: {net_arch: {pi: [436, 300], qf: [406, 300]}, init_gain: 0.01}
 
+# Published, and not measured.
 Ant-v5:
   <<: *shared
   alpha: auto_1.0
@@ -42,6 +46,7 @@ Ant-v5:
   latent_dim: 64
   policy_kwargs: {net_arch: {pi: [464, 300], qf: [408, 300]}, init_gain: 0.01}
 
+# Published, and not measured.
 Humanoid-v5:
   <<: *shared
   alpha: auto_1.2
@@ -50,6 +55,7 @@ Humanoid-v5:
   latent_dim: 289
   policy_kwargs: {net_arch: {pi: [689, 300], qf: [417, 300]}, init_gain: 0.01}
 
+# Published, and not measured.
 HumanoidStandup-v5:
   <<: *shared
   alpha: auto_1.2
@@ -60,6 +66,7 @@ HumanoidStandup-v5:
   reward_scale: 0.05
 
 # The parallel form.
+# Published, and not measured.
 L2M2019-v0:
   <<: *shared
   alpha: auto_1.2

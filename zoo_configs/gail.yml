@@ -1,13 +1,15 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 # Each needs -params demonstrations:FILE.
 
-# The published discriminator and SB3's PPO, with normalisation; not tuned.
+# The published discriminator and SB3's PPO, with normalisation.
+# Not tuned, and not measured.
 default:
   n_timesteps: 1e6
   n_envs: 8
   n_steps: 256
   normalize: true
 
+# Not tuned, and measured.
 CartPole-v1:
   n_timesteps: 2e5
   n_envs: 8
@@ -15,6 +17,7 @@ CartPole-v1:
   warmup_epochs: 10
   learning_rate: lin_5e-4
 
+# Tuned, and measured.
 Pendulum-v1:
   n_timesteps: 3e5
   n_envs: 8
@@ -26,6 +29,7 @@ Pendulum-v1:
   discriminator_epochs: 2
   normalize: true
 
+# Not tuned, and measured.
 HalfCheetah-v5:
   n_timesteps: 1e6
   n_envs: 8

@@ -1,10 +1,12 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# For Discrete actions, each of which is then an option of one step; not tuned.
+# For Discrete actions, each of which is then an option of one step.
+# Not tuned, and not measured.
 default:
   n_timesteps: 1e5
 
 # 600 episodes, of which the first 100 clone the behaviours.
+# Tuned, and measured.
 FetchPickAndPlace-v4: &fetch
   n_timesteps: 3e4
   controller_reward: dense
@@ -13,5 +15,6 @@ FetchPickAndPlace-v4: &fetch
   # With 32 units, some seeds learn the usual order by heart, and then go on retracting after the block has been dropped.
   policy_kwargs: {lstm_hidden_size: 4}
 
+# Tuned, and measured.
 FetchPickAndPlaceRotated-v0:
   <<: *fetch

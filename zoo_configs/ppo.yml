@@ -1,12 +1,14 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# SB3's settings, with the rollout spread over 8 envs; not tuned.
+# SB3's settings, with the rollout spread over 8 envs.
+# Not tuned, and not measured.
 default:
   n_timesteps: 1e5
   n_envs: 8
   n_steps: 256
 
-# SB3's settings, with normalisation and a shorter horizon; not tuned further.
+# SB3's settings, with normalisation and a shorter horizon.
+# Not tuned, and measured.
 Pendulum-v1:
   n_timesteps: 1e5
   n_envs: 8
@@ -16,6 +18,7 @@ Pendulum-v1:
   normalize: true
 
 # The settings of dual_ppo.yml.
+# Not tuned, and measured.
 HalfCheetah-v5:
   n_timesteps: 1e6
   n_envs: 8
@@ -28,6 +31,7 @@ HalfCheetah-v5:
   policy_kwargs: {log_std_init: -1, activation_fn: nn.ReLU, ortho_init: false}
 
 # The settings of the cooperative form in dual_ppo.yml.
+# Not tuned, and measured.
 sb3_ext/ScratchAssistStatic-v0:
   n_timesteps: 5e5
   n_envs: 16
@@ -39,7 +43,8 @@ sb3_ext/ScratchAssistStatic-v0:
   normalize: true
   policy_kwargs: {log_std_init: -0.5}
 
-# The usual settings for PPO on pixels; not tuned. The wrapper skips the frames.
+# The usual settings for PPO on pixels. The wrapper skips the frames.
+# Not tuned, and not measured.
 atari:
   n_timesteps: 1e7
   n_envs: 8
@@ -55,6 +60,7 @@ atari:
   ent_coef: 0.01
 
 # These have memory. ppo_recurrent.yml has the same for other envs and any Atari game.
+# Tuned, and measured.
 sb3_ext/CartPoleNoVel-v1:
   n_timesteps: 3e5
   n_envs: 32
@@ -71,6 +77,7 @@ sb3_ext/CartPoleNoVel-v1:
 
 # It guesses, with half the episodes right, until it starts to look at the cue. With a third of this learning rate, or on the
 # image with SmallCNN, some runs never start.
+# Tuned, and measured.
 MiniGrid-MemoryS7-v0:
   n_timesteps: 3e5
   n_envs: 32
@@ -85,7 +92,8 @@ MiniGrid-MemoryS7-v0:
   normalize: {norm_reward: false}
   policy_kwargs: {net_arch: [64], activation_fn: nn.ReLU}
 
-# ppo_recurrent.yml's, with the rooms and the best return. Not tuned.
+# ppo_recurrent.yml's, with the rooms and the best return.
+# Not tuned, and not measured.
 ALE/MontezumaRevenge-v5:
   n_timesteps: 1e7
   n_envs: 16
@@ -108,6 +116,7 @@ ALE/MontezumaRevenge-v5:
   ent_coef: 0.01
 
 # The published settings; not run on the real tower. Pass --env-kwargs environment_filename:PATH and --vec-env subproc.
+# Published, and not measured.
 sb3_ext/ObstacleTower-v0:
   n_timesteps: 1e7
   n_envs: 32

@@ -1,6 +1,7 @@
-# PPO with memory, for `--algo ppo -conf ppo_recurrent.yml`. Not tuned.
+# PPO with memory, for `--algo ppo -conf ppo_recurrent.yml`.
 
 # For observations that are numbers.
+# Not tuned, and not measured.
 default:
   n_timesteps: 1e6
   n_envs: 16
@@ -10,6 +11,7 @@ default:
   normalize: true
 
 # Single frames. An epoch is one step on the whole rollouts of a few envs. The wrapper skips the frames.
+# Not tuned, and not measured.
 atari:
   n_timesteps: 1e7
   n_envs: 16

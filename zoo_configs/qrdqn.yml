@@ -1,10 +1,12 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# sb3-contrib's settings; not tuned.
+# sb3-contrib's settings.
+# Not tuned, and not measured.
 default:
   n_timesteps: 1e5
 
-# The same on pixels, with a buffer of 5.6 GB; not tuned. The wrapper skips the frames.
+# The same on pixels, with a buffer of 5.6 GB. The wrapper skips the frames.
+# Not tuned, and not measured.
 atari:
   n_timesteps: 1e7
   env_kwargs: {frameskip: 1}

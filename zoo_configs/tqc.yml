@@ -1,10 +1,12 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# sb3-contrib's settings; not tuned.
+# sb3-contrib's settings.
+# Not tuned, and not measured.
 default:
   n_timesteps: 1e5
 
-# The end-to-end baseline for option_a3c: 20,000 episodes with hindsight goals. Not tuned.
+# The end-to-end baseline for option_a3c: 20,000 episodes with hindsight goals.
+# Not tuned, and not measured.
 FetchPickAndPlace-v4: &fetch
   n_timesteps: 1e6
   policy: MultiInputPolicy
@@ -17,10 +19,13 @@ FetchPickAndPlace-v4: &fetch
   replay_buffer_kwargs: {n_sampled_goal: 4, goal_selection_strategy: future}
   policy_kwargs: {net_arch: [512, 512, 512], n_critics: 2}
 
+# Not tuned, and not measured.
 FetchPush-v4: *fetch
 
+# Not tuned, and not measured.
 FetchSlide-v4: *fetch
 
+# Not tuned, and not measured.
 FetchReach-v4:
   <<: *fetch
   n_timesteps: 2e4

@@ -39,7 +39,9 @@ def is_count(value: object) -> bool:
 
 def without_password(text: str) -> str:
     """``text`` with the password hidden, if it is or ends in a database's URL."""
-    return re.sub(r"(?i)([?&]password=)[^&]*", r"\1***", re.sub(r"(://[^:/@]*):.*@", r"\1:***@", text))
+    # A user's name and a password may each hold an @, and a URL may have lost a slash.
+    text = re.sub(r"(?i)([?&]\w*password=)[^&]*", r"\1***", text)
+    return re.sub(r"((?:://|(?i:postgres)[\w+]*:/?)(?!/)[^:/]*):.*@", r"\1:***@", text)
 
 
 def nearest_hint(name: object, valid_names: Iterable[str]) -> str:
@@ -48,4 +50,4 @@ def nearest_hint(name: object, valid_names: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
     if nearest:
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    return f"Choose from: {', '.join(sorted(by_lower_case.values()))}."
+    return f"Choose from: {', '.join(sorted(by_lower_case.values()))}." if by_lower_case else "There are none."

@@ -48,6 +48,9 @@ def _naming_failures() -> Iterator[None]:
 class Ranks:
     """Every rank must make the same collective calls, in the same order. Rank 0 leads."""
 
+    are_observers = False
+    """Whether the others only run envs for the leader, and so join no training."""
+
     def __init__(self) -> None:
         self.rank, self.size = _torch_distributed().get_rank(), _torch_distributed().get_world_size()
         self.is_leader = self.rank == 0
@@ -141,25 +144,36 @@ def _torch_distributed() -> Any:
 def joined_ranks() -> Ranks | None:
     """The job's ranks, or ``None`` for a process that is alone. A process group that the user has made is used as it is."""
     distributed = _torch_distributed()
-    if not distributed.is_available():
+    if not distributed.is_available() or Ranks.are_observers:
         return None
     if not distributed.is_initialized():
         if not is_launched() or int(os.environ["WORLD_SIZE"]) == 1:
             return None
-        with _naming_failures():
+        try:
             _start_group(distributed)
+        except RuntimeError as error:
+            raise RankError(
+                f"The ranks could not connect within {_timeout().total_seconds():g} s: {str(error).splitlines()[0]}. "
+                "Check that all have started, and the addresses and GLOO_SOCKET_IFNAME."
+            ) from None
     return Ranks() if distributed.get_world_size() > 1 else None
 
 
-def _start_group(distributed: Any) -> None:
+def select_gpu() -> int:
+    """Make ``"cuda"`` mean this rank's GPU, and return how many its host has."""
     import torch as th
 
-    # NCCL wants a GPU for each rank. Where they share, gloo carries their tensors too.
-    if n_gpus := th.cuda.device_count():
-        th.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % n_gpus)
+    if (n_gpus := th.cuda.device_count()) and "LOCAL_RANK" in os.environ:
+        th.cuda.set_device(int(os.environ["LOCAL_RANK"]) % n_gpus)
+    return n_gpus
+
+
+def _start_group(distributed: Any) -> None:
+    n_gpus = select_gpu()
     store, rank, size = next(distributed.rendezvous("env://", timeout=_timeout()))
     store.set_timeout(_timeout())
     store = distributed.PrefixStore(f"sb3_ext/{_agree_on_attempt(store, rank, size)}", store)
+    # NCCL wants a GPU for each rank. Where they share, gloo carries their tensors too.
     store.set(f"gpu/{rank}", str(distributed.is_nccl_available() and n_gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     has_own_gpus = all(store.get(f"gpu/{each}") == b"True" for each in range(size))
     backend = "cpu:gloo,cuda:nccl" if has_own_gpus else "gloo"

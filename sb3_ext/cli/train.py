@@ -76,7 +76,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"{folder.path} has finished already. Its model is {folder.model}")
         return 0
     path = str(folder.path.absolute() if str(folder.path).startswith("-") else folder.path)
-    how_to_resume = f"Resume with: {shlex.join(['sb3-ext', 'train', '--resume', path])}"
+    program = "torchrun ... -m sb3_ext" if ranks is not None or folder.settings.vec_env == "remote" else "sb3-ext"
+    how_to_resume = f"Resume with: {program} {shlex.join(['train', '--resume', path])}"
     try:
         _, stop_signal = train(folder, config, is_new=is_new, verbose=args.verbose, progress=args.progress, ranks=ranks)
     except KeyboardInterrupt:

@@ -115,6 +115,7 @@ def _observers() -> _Observers:
         if (ranks := joined_ranks()) is None:
             raise InputError("Remote envs need other ranks to live on. Start this with torchrun, and two or more processes.")
         _line.append(_Observers(ranks))
+        Ranks.are_observers = True
     return _line[0]
 
 

@@ -47,10 +47,16 @@ def _environment_of(process: psutil.Process) -> dict[str, str]:
         return {}
 
 
+def _attempt() -> str:
+    return f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+
+
 def mark(folder: RunFolder, command: str, names: set[str]) -> None:
     """Say that this job trains in ``folder``."""
     if names:
-        write_atomically(folder.config.with_name(_JOB_FILE), "\n".join([ascii(command), *sorted(names), ""]).encode())
+        write_atomically(
+            folder.config.with_name(_JOB_FILE), "\n".join([ascii(command), _attempt(), *sorted(names), ""]).encode()
+        )
 
 
 def run_of_job(log_folder: Path, settings: RunSettings, command: str, names: set[str]) -> Path | None:
@@ -59,8 +65,9 @@ def run_of_job(log_folder: Path, settings: RunSettings, command: str, names: set
         for file in path.glob(f"*/{_JOB_FILE}"):
             marked_command, *marked = file.read_text(errors="replace").splitlines() or [""]
             shared = names.intersection(marked) if marked_command == ascii(command) else set()
-            # People use an id again for a new job, so it only claims a run that has not finished.
-            if any(name.startswith("launcher") for name in shared) or (shared and not RunFolder.open(path).is_finished()):
+            # A finished run is this job's only if a rank died just after the end. Otherwise the command is run once more.
+            is_restart = any(name.startswith("launcher") for name in shared) and _attempt() not in marked
+            if is_restart or (shared and not RunFolder.open(path).is_finished()):
                 return path
     return None
 

@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -171,8 +170,8 @@ class GAIL(AnyRule):
     ) -> Self:
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
-    def _shared_tensors(self) -> list[th.Tensor]:
-        return [*super()._shared_tensors(), *self.discriminator.parameters()]
+    def _shared_parts(self) -> list[Any]:
+        return [*super()._shared_parts(), self.discriminator, self.discriminator.optimizer]
 
     def _expert_pairs(self) -> Pairs:
         expert, steps = self._expert, self._expert_steps

@@ -1,11 +1,9 @@
 """Reading SB3's replay buffers as arrays for the kernels, and knowing their size before they are made."""
 
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
@@ -16,12 +14,13 @@ from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.algorithms.off_policy.reading import read_rows
 from sb3_ext.algorithms.tuned.features import flat_features
 from sb3_ext.algorithms.tuned.support import why_not_unaltered
+from sb3_ext.base.batches import map_entries
 from sb3_ext.base.errors import InputError
+from sb3_ext.common.sizes import bytes_of
 
 STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 KNOWN_BUFFERS = (*STOCK_BUFFERS, PrioritizedReplayBuffer)
 _CONTENTS = ("buffer_size", "pos", "full", "observations", "next_observations", "actions", "rewards", "dones", "timeouts")
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Transitions(NamedTuple):
@@ -104,7 +103,7 @@ def describe_shape(buffer: Any) -> str:
 
 
 def _array(tensors: Any) -> Any:
-    return {key: _array(each) for key, each in tensors.items()} if isinstance(tensors, dict) else tensors.cpu().numpy()
+    return map_entries(lambda tensor: tensor.cpu().numpy(), tensors)
 
 
 def check_normalizer(normalizer: VecNormalize | None, observation_space: spaces.Space) -> None:
@@ -116,23 +115,6 @@ def check_normalizer(normalizer: VecNormalize | None, observation_space: spaces.
         )
 
 
-def _bytes_of(space: spaces.Space) -> int:
-    if isinstance(space, spaces.Dict):
-        return sum(map(_bytes_of, space.values()))
-    return math.prod(space.shape or ()) * np.dtype(space.dtype).itemsize
-
-
 def bytes_per_transition(observation_space: spaces.Space, action_space: spaces.Space, stores_next_obs: bool) -> int:
     """What SB3's buffers take for the observations, the action, the reward and the two flags."""
-    return (1 + stores_next_obs) * _bytes_of(observation_space) + 4 * math.prod(action_space.shape or ()) + 12
-
-
-def available_memory() -> int:
-    """The bytes that this process can still expect to get. A container may be held to less than the machine has."""
-    limits = [psutil.virtual_memory().available]
-    for path in _CONTAINER_LIMITS:
-        try:
-            limits.append(int(Path(path).read_text()))
-        except (OSError, ValueError):
-            pass  # No such control group, or no limit.
-    return min(limits)
+    return (1 + stores_next_obs) * bytes_of(observation_space) + 4 * math.prod(action_space.shape or ()) + 12

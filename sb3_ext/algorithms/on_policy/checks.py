@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from contextlib import contextmanager
 
-import psutil
 from gymnasium import spaces
 
 from sb3_ext.base.errors import is_count
+from sb3_ext.common.sizes import bytes_of, total_memory
 
 _FLOATS_OF_A_STEP = 6  # The reward, return, start, value, log-probability and advantage.
 _SHORTEST_ADVISED = 8
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class ImageTooSmallError(RuntimeError, ValueError):
@@ -49,24 +46,14 @@ def sequence_length_for(asked: int | None, n_steps: int, batch_size: int | None)
     return length
 
 
-def _bytes_of(space: Any) -> int:
-    if isinstance(space, spaces.Dict):
-        return sum(map(_bytes_of, space.values()))
-    return math.prod(space.shape) * space.dtype.itemsize
-
-
 def step_bytes(observation_space: spaces.Space, action_space: spaces.Space) -> int:
     """What a rollout buffer takes for one step of one env."""
-    return _bytes_of(observation_space) + _bytes_of(action_space) + 4 * _FLOATS_OF_A_STEP
+    return bytes_of(observation_space) + bytes_of(action_space) + 4 * _FLOATS_OF_A_STEP
 
 
 def check_fits_in_memory(n_bytes: int, n_steps: int, n_envs: int) -> None:
     """The system hands out pages only as they are filled, so it would kill the run in the middle of its first rollout."""
-    limit = psutil.virtual_memory().total
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limit = min(limit, int(Path(path).read_text()))
-    if n_bytes > limit:
+    if n_bytes > (limit := total_memory()):
         raise ValueError(
             f"The rollout buffer needs {n_bytes / 1e9:,.1f} GB for {n_steps:,} steps of {n_envs} envs, but the memory is "
             f"{limit / 1e9:,.1f} GB. Lower n_steps or the number of envs, or keep images as uint8."

@@ -122,8 +122,7 @@ class Learner:
             )
         rows = self.rows()
         has_rows = rows is None or len(rows) > 0
-        # Every rank must take every step, so one in whose envs an agent never appeared holds all back.
-        if not (has_rows if self.ranks is None or self.name is None else all(self.ranks.gather(has_rows))):
+        if not (has_rows if self.ranks is None or self.name is None else any(self.ranks.gather(has_rows))):
             return False
         self.backend.start_update(self.buffer, rows)
         return True
@@ -151,7 +150,7 @@ class Learner:
         values, returns = (
             flat_column(self.buffer, column).reshape(-1) for column in (self.buffer.values, self.buffer.returns)
         )
-        if rows is not None:
+        if rows is not None and len(rows):
             values, returns = values[rows], returns[rows]
         metrics = {"explained_variance": explained_variance(values, returns)}
         if hasattr(self.policy, "log_std"):

@@ -22,6 +22,10 @@ def is_postgres(storage: object) -> bool:
     return isinstance(storage, str) and _SCHEME.match(storage) is not None
 
 
+def _quoted(login: re.Match[str]) -> str:
+    return ":".join(quote(unquote(part), safe="") for part in login.groups()) + "@"
+
+
 def engine_arguments(url: str) -> tuple[str, dict[str, Any]]:
     """The URL as SQLAlchemy takes it, and the arguments of its engine."""
     scheme: Any = _SCHEME.match(url)
@@ -31,7 +35,7 @@ def engine_arguments(url: str) -> tuple[str, dict[str, Any]]:
         except ImportError as error:
             raise InputError(f"A PostgreSQL storage needs psycopg ({error}). {install_hint('postgres')}") from None
     # Unquoted, the part of a password after an @ would pass for the host, and appear in errors.
-    rest = re.sub(r"^([^:/@]*):(.*)@", lambda match: f"{match[1]}:{quote(unquote(match[2]), safe='')}@", url[scheme.end() :])
+    rest = re.sub(r"^([^:/]*):((?:(?![?&]\w*password=).)*)@", _quoted, url[scheme.end() :])
     unset = {name: value for name, value in _CONNECTION.items() if f"{name}=" not in rest}
     is_libpq = (scheme["driver"] or "+psycopg").startswith("+psycopg")
     return f"postgresql{scheme['driver'] or '+psycopg'}://{rest}", {

@@ -134,7 +134,7 @@ class Search:
             for message in pool.messages(_POLL_SECONDS):
                 self._raise_errors(message, f"the {message.key}")
                 if message.kind == "result" or message.key in retried:
-                    study.optuna.set_user_attr(message.key, message.content.score if message.kind == "result" else None)
+                    study.keep_first(message.key, message.content.score if message.kind == "result" else None)
                 retried.add(message.key)
         scores = study.optuna.user_attrs
         return [replace(each, scores=[scores[_rerun_key(each, seed)] for seed in seeds]) for each in candidates]

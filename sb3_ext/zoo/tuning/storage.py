@@ -49,6 +49,8 @@ class StudyPlace:
             return cls(name, folder, folder / "study.db")
         if match := _SQLITE.match(storage):
             return cls(name, folder, Path(storage[match.end() :]))
+        if re.match(r"(?i)postgres[\w+]*:(?!//)", storage):
+            raise InputError("--storage must begin with postgresql:// to name a server. Add the slashes.")
         return cls(name, folder, storage if "://" in storage else Path(storage))
 
     def __str__(self) -> str:

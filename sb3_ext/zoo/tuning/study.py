@@ -171,6 +171,12 @@ class Study:
             return False  # This machine slept, and another has taken the trial for dead.
         return not trial.should_prune()
 
+    def keep_first(self, key: str, score: float | None) -> None:
+        """Record a rerun's score, unless another host was quicker. All must rank the finalists alike."""
+        with self._lock:
+            if key not in self.optuna.user_attrs:
+                self.optuna.set_user_attr(key, score)
+
     def finish(self, trial: optuna.Trial, score: float | None, failure: Failure | None, message: str = "") -> FrozenTrial:
         """End a trial: as failed, or else as complete with its ``score``, or else as pruned."""
         state = TrialState.FAIL if failure else TrialState.PRUNED if score is None else TrialState.COMPLETE

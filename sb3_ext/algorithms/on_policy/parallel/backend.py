@@ -63,21 +63,23 @@ class RankedBackend:
         return getattr(self.inner, name)
 
     def start_update(self, buffer: Any, rows: np.ndarray | None) -> None:
-        self.inner.start_update(buffer, rows)
+        self._is_absent = rows is not None and not len(rows)
+        self.inner.start_update(buffer, None if self._is_absent else rows)
         self._advantages = flat_column(buffer, buffer.advantages).reshape(-1)
 
     def minibatches(self, batch_size: int | None) -> Iterator[_Part]:
         return self._parts(self.inner.row_batches(batch_size))
 
     def minibatch_of(self, rows: np.ndarray) -> _Part:
-        return next(self._parts([rows]))
+        return next(self._parts(self.inner.row_batches(None) if self._is_absent else [rows]))
 
     def _parts(self, batches: list[np.ndarray]) -> Iterator[_Part]:
         """One exchange serves an epoch. A rank whose agent was absent more often goes on with rows that have no weight."""
-        every_rank = self._ranks.gather([sums_of(self._advantages[rows]) for rows in batches])
+        counted = [] if self._is_absent else batches
+        every_rank = self._ranks.gather([sums_of(self._advantages[rows]) for rows in counted])
         for index in range(max(map(len, every_rank))):
             sums = [own[index] for own in every_rank if index < len(own)]
-            share = len(batches[index]) / sum(n for n, _, _ in sums) if index < len(batches) else 0.0
+            share = len(batches[index]) / sum(n for n, _, _ in sums) if index < len(counted) else 0.0
             yield _Part(self.inner.minibatch_of(batches[index % len(batches)]), share, pooled_moments(sums))
 
     @staticmethod

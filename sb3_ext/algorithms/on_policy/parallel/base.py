@@ -1,5 +1,6 @@
 """What makes an on-policy algorithm one of several ranks that train one model."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
@@ -9,7 +10,7 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_ext.algorithms.on_policy.learner import Learner
@@ -17,8 +18,9 @@ from sb3_ext.algorithms.on_policy.parallel.backend import RankedBackend
 from sb3_ext.algorithms.on_policy.parallel.description import describe_run
 from sb3_ext.algorithms.on_policy.parallel.statistics import Moments, merged
 from sb3_ext.algorithms.tuned.choice import TwoBackends
+from sb3_ext.base import plain_data
 from sb3_ext.base.batches import entries_of
-from sb3_ext.base.ranks import Ranks, joined_ranks
+from sb3_ext.base.ranks import Ranks, joined_ranks, select_gpu
 from sb3_ext.envs.restoring import write_episodes
 
 
@@ -30,6 +32,7 @@ class _Report(NamedTuple):
     moments: list[Moments]
     endings: list[dict[str, Any]]
     windows: dict[Any, list[float]]
+    weight_sums: list[float]
 
 
 class _JobProgressBar(ProgressBarCallback):
@@ -64,16 +67,38 @@ class DataParallel(TwoBackends):
         """Recent returns that are logged beside the env's. ``_pooled_windows`` gets those of all ranks."""
         return {}
 
-    def _shared_tensors(self) -> list[th.Tensor]:
-        """What the ranks must start from alike."""
-        return [*self.policy.parameters(), *self.policy.buffers()]
+    def _shared_parts(self) -> list[Any]:
+        """The networks and the optimisers, which must be the same on every rank."""
+        return [self.policy, self.policy.optimizer]
+
+    def _follow_leader(self, ranks: Ranks) -> None:
+        # As plain data, in which a tensor has no device.
+        states = ranks.leaders(ranks.is_leader and plain_data.encode([part.state_dict() for part in self._shared_parts()]))
+        if not ranks.is_leader:
+            for part, state in zip(self._shared_parts(), plain_data.decode(*states), strict=True):
+                part.load_state_dict(state)
+
+    def _weight_sums(self) -> list[float]:
+        return th.stack([each.detach().sum() for each in self.policy.parameters()]).tolist()
+
+    def _place_policy(self) -> None:
+        if self.distributed:
+            select_gpu()
+        super()._place_policy()
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._has_own_seed = False
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        self._has_own_seed = False
 
     def _join_ranks(self) -> Ranks | None:
         self._ranks = joined_ranks() if self.distributed else None
         if self._ranks is not None and not self._ranks.is_leader:
             self.verbose = 0
-            if not self._custom_logger:
-                self.set_logger(Logger(None, []))
+            self.set_logger(Logger(None, []))
         return self._ranks
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
@@ -92,7 +117,7 @@ class DataParallel(TwoBackends):
         root = super()._init_callback(callback)
         last_step = total_timesteps + (0 if reset_num_timesteps else self.num_timesteps)
         ranks.check_alike({**describe_run(self, root), "total_timesteps": last_step})
-        ranks.copy_from_leader(self._shared_tensors())
+        self._follow_leader(ranks)
         for running, moments in zip(own := self._running_moments(), ranks.leaders([*map(Moments.of, own)]), strict=True):
             moments.put(running)
         if not self._has_own_seed:
@@ -131,7 +156,14 @@ class DataParallel(TwoBackends):
             return goes_on
         n_steps, moments = (self.num_timesteps - self._start[0]) // ranks.size, [*map(Moments.of, self._running_moments())]
         windows = {key: list(each) for key, each in self._episode_windows().items()}
-        reports = ranks.gather(_Report(goes_on, n_steps, moments, self._endings, windows))
+        reports = ranks.gather(_Report(goes_on, n_steps, moments, self._endings, windows, self._weight_sums()))
+        if not all(np.allclose(each.weight_sums, reports[0].weight_sums, rtol=1e-5, atol=1e-5) for each in reports):
+            warnings.warn(
+                "The ranks' weights had drifted apart, so all have taken those of rank 0. A callback that changes the model "
+                "must run on every rank, which those under EvalCallback do not.",
+                stacklevel=1,
+            )
+            self._follow_leader(ranks)
         self.num_timesteps = self._start[0] + sum(each.n_steps for each in reports)
         self._merge_moments([each.moments for each in reports])
         self._pooled_windows = {key: [value for each in reports for value in each.windows[key]] for key in windows}

@@ -38,6 +38,7 @@ def describe_run(model: BaseAlgorithm, callback: BaseCallback) -> dict[str, Any]
     env = describe_env(model.env)
     return {
         "the class": type(model).__name__,
+        "the kind of device": model.device.type,
         **{
             name: _comparable(name, getattr(model, name))
             for name in (*names, "n_envs", "policy_class")

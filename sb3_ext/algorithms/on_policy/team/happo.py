@@ -25,7 +25,7 @@ def sequential_updates(learners: Sequence[Learner], rule: Any, timesteps: int) -
         if not learner.start_update(timesteps):
             continue
         yield learner, weighted_rule.update(learner)
-        if learner is not order[-1]:
+        if learner is not order[-1] and (rows is None or len(rows)):
             rows = np.arange(len(log_factor)) if rows is None else rows
             log_factor[rows] += (
                 learner.backend.log_probs(rows) - flat_column(learner.buffer, learner.buffer.log_probs)[rows, 0]

@@ -1,0 +1,27 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # The first lints, tests, builds the manual and installs the wheel. The others are too long to go with it.
+        target: ["", shipped, extras, oldest]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # pip clones the checkout.
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: .ci/run ${{ matrix.target }}

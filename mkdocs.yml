@@ -1,0 +1,49 @@
+site_name: sb3_ext
+site_description: Algorithms that Stable-Baselines3 lacks, as drop-in subclasses
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+theme:
+  name: readthedocs
+  highlightjs: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: sphinx
+            docstring_options: {warnings: false}
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+nav:
+  - Getting started: index.md
+  - Coming from SB3: sb3.md
+  - Coming from RL Zoo: rl-zoo.md
+  - Algorithms:
+      - PPO, A2C and their Dual forms: algorithms.md
+      - Agents and envs: agents.md
+      - Teams and partners: teams.md
+      - Assistive tasks: assistive.md
+      - Memory, pixels and precision: memory.md
+      - ACKTR and K-FAC: acktr.md
+      - GAIL and cloning: imitation.md
+      - GAC: gac.md
+      - DQN, DDPG and SAC: dqn-ddpg.md
+      - OptionA3C: options.md
+  - Running:
+      - Callbacks: callbacks.md
+      - Saving and resuming: resuming.md
+      - Command line and configs: cli.md
+      - Tuning: tuning.md
+      - Several machines: distributed.md
+  - Reference:
+      - Results: results.md
+      - Limits: limits.md
+      - File formats: formats.md
+      - Architecture: architecture.md
+      - API: api.md
