@@ -21,7 +21,7 @@ from sb3_ext.algorithms.gac.alpha import Alpha
 from sb3_ext.algorithms.gac.backend import ActorLoss
 from sb3_ext.algorithms.gac.torch_backend import TorchBackend
 from sb3_ext.algorithms.gac.tuned_backend import TunedBackend
-from sb3_ext.algorithms.off_policy import base
+from sb3_ext.algorithms.off_policy import buffered
 from tests.envs import Clock, NoiseEnv, box
 from tests.helpers import OnStep, Rows, assert_same, weights
 from tests.test_mmd import double_sum, every_kernel
@@ -318,7 +318,7 @@ def test_bad_arguments_are_refused_with_the_cure(options, message):
 
 
 def test_a_buffer_that_will_not_fit_gives_its_size(monkeypatch):
-    monkeypatch.setattr(base, "available_memory", lambda: 10**8)
+    monkeypatch.setattr(buffered, "available_memory", lambda: 10**8)
     with pytest.warns(UserWarning, match=r"1,000,000 transitions takes 0\.8 GB.*0\.1 GB are free\. Lower buffer_size"):
         buffer = small(NoiseEnv(box(100)), buffer_size=10**6).replay_buffer
     assert sum(each.nbytes for each in vars(buffer).values() if isinstance(each, np.ndarray)) == 820 * 10**6

@@ -4,11 +4,18 @@ import sys
 from copy import deepcopy
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from sb3_ext.envs.carried_state import layers_of
+from sb3_ext.envs.monitor import PatientMonitor
+
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.float32, np.float64})
+_BLIND_TO_ACTIONS = frozenset({Monitor, PatientMonitor, TimeLimit, OrderEnforcing, PassiveEnvChecker})
 
 
 def _snapshot(value: Any) -> Any:
@@ -29,16 +36,28 @@ def stop_mujoco_profiler() -> None:
         mujoco.set_mjcb_time(None)
 
 
+def _takes_plain_integers(env: gym.Env) -> bool:
+    """Whether only Gymnasium's own code sees its discrete actions. Checking a NumPy one takes a third of CartPole's step."""
+    *wrappers, base = layers_of(env)
+    is_stock = type(base).__module__.startswith("gymnasium.envs.") and _BLIND_TO_ACTIONS.issuperset(map(type, wrappers))
+    return is_stock and type(env.action_space) is gym.spaces.Discrete
+
+
 class LeanDummyVecEnv(DummyVecEnv):
     """Gives what ``DummyVecEnv`` gives: new arrays and infos on every step, which the envs cannot change later."""
 
+    _has_plain_actions = False
+
     def reset(self) -> VecEnvObs:
+        self._has_plain_actions = all(map(_takes_plain_integers, self.envs))
         stop_mujoco_profiler()
         self.reset_seeds = list(self._seeds)  # For a recorder that is added afterwards.
         return super().reset()
 
     def step_wait(self) -> VecEnvStepReturn:
         actions, rewards, dones, infos = self.actions, [], [], []
+        if self._has_plain_actions and type(actions) is np.ndarray and actions.ndim == 1:
+            actions = actions.tolist()
         flat_obs = self.buf_obs.get(None)  # type: ignore[call-overload]
         for index, env in enumerate(self.envs):
             obs, reward, terminated, truncated, info = env.step(actions[index])

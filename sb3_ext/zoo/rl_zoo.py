@@ -41,6 +41,8 @@ def hand_over(script: str, flags: list[str]) -> None:
     peek.add_argument("--gym-packages", nargs="+", default=[])
     peek.add_argument("--stock", action="store_true")
     args, _ = peek.parse_known_args(flags)
+    if args.conf_file is not None and not Path(args.conf_file).is_file() and not _has_hyperparams(args.conf_file):
+        raise InputError(f"-conf {args.conf_file} is no file, and no module that has `hyperparams`. Check the path.")
     new_names = _register_algorithms(args.stock)
     flags = [flag for flag in flags if flag != "--stock"]
     with TemporaryDirectory() as scratch:
@@ -55,6 +57,13 @@ def hand_over(script: str, flags: list[str]) -> None:
             getattr(module, script)()
         finally:
             sys.argv = argv
+
+
+def _has_hyperparams(module: str) -> bool:
+    try:
+        return hasattr(import_module(module), "hyperparams")
+    except (ImportError, TypeError):  # The second is for a path that begins with a dot.
+        return False
 
 
 def _register_algorithms(keep_stock: bool) -> list[str]:

@@ -17,6 +17,7 @@ from sb3_ext.base.errors import InputError
 from sb3_ext.common.demonstrations import npz
 from sb3_ext.common.demonstrations.episodes import Episode, EpisodeError
 from sb3_ext.common.model_file import DamagedFileError
+from sb3_ext.envs.catalog import install_hint
 
 _END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 _KINDS = "a file of `sb3-ext record`, imitation's folder or .npz, a .pt file, or a Minari dataset"
@@ -95,7 +96,9 @@ def _require(module: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise ImportError(f"Reading {purpose} needs the extra `demos`: pip install 'sb3-ext[demos]' ({error}).") from error
+        raise ImportError(
+            f"Reading {purpose} needs {module}, which cannot be imported ({error}). {install_hint('demos')}"
+        ) from error
 
 
 def _read_arrow(path: Path) -> Iterator[dict[str, Any]]:
