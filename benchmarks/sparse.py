@@ -1,13 +1,14 @@
-"""Two tasks with sparse rewards: one where DQN needs parameter noise, and one where it needs prioritized replay."""
+"""Two tasks with sparse rewards: one where DQN needs parameter noise, and one where prioritized replay speeds it up."""
 
 import argparse
+import tempfile
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 
-from sb3_ext import DQN, evaluate, make_vec_env
+from sb3_ext import DQN, EvalCallback, evaluate, make_vec_env
 
 
 class Chain(gym.Env):
@@ -35,7 +36,7 @@ class Chain(gym.Env):
 class Lock(gym.Env):
     """A code of bits, of which only the whole pays. It shows how many were entered, and whether all were right."""
 
-    def __init__(self, length: int = 10) -> None:
+    def __init__(self, length: int = 11) -> None:
         self._length = length
         self.observation_space, self.action_space = gym.spaces.Discrete(2 * length + 2), gym.spaces.Discrete(2)
 
@@ -56,28 +57,36 @@ class Lock(gym.Env):
         )
 
 
-SHARED = {"learning_rate": 5e-4, "learning_starts": 1000, "target_update_interval": 500, "double_q": True}
-# The env, its steps, the settings that both sides share, and the option. At the lock all actions are random, as on the
-# Blind Cliffwalk of Schaul et al. (2016), so both sides learn from like data.
+SHARED = {"learning_starts": 1000, "double_q": True}
+CHAIN = {"learning_rate": 5e-4, "target_update_interval": 500, "layer_norm": True, "exploration_final_eps": 0.3}
+# All actions are random, as on the Blind Cliffwalk of Schaul et al. (2016), so both sides learn from like data.
+LOCK = {"gamma": 0.9, "train_freq": 16, "target_update_interval": 2000, "exploration_final_eps": 1.0}
+# The env, its steps, the settings that both sides share, and the option.
 TASKS = {
-    "A chain of 60 states": (Chain, 30_000, {"layer_norm": True, "exploration_final_eps": 0.3}, "param_noise"),
-    "A lock of 10 bits": (Lock, 50_000, {"exploration_final_eps": 1.0}, "prioritized_replay"),
+    "A chain of 60 states": (Chain, 30_000, CHAIN, "param_noise"),
+    "A lock of 11 bits": (Lock, 100_000, LOCK, "prioritized_replay"),
 }
+
+
+def train(env: type[gym.Env], steps: int, seed: int, settings: dict[str, Any]) -> tuple[bool, float]:
+    """Whether the final model succeeds, and the share of 20 evaluations along the way that did."""
+    with tempfile.TemporaryDirectory() as folder:
+        callback = EvalCallback(env, n_eval_episodes=1, eval_freq=steps // 20, log_path=folder, verbose=0)
+        model = DQN("MlpPolicy", make_vec_env(env), seed=seed, **SHARED, **settings).learn(steps, callback)
+    return evaluate(model, env, 20, seed=1_000_000).success_rate == 1, float(np.mean(callback.evaluations_successes))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(1, 11))
     seeds = parser.parse_args().seeds
     th.set_num_threads(1)
-    print("| Task | Steps | Option | Success of each seed |\n" + "| --- " * 4 + "|")
+    print("| Task | Steps | Option | Seeds that succeed at the end | Evaluations that succeed |\n" + "| --- " * 5 + "|")
     for name, (env, steps, settings, option) in TASKS.items():
         for is_on in (True, False):
-            scores = []
-            for seed in seeds:
-                model = DQN("MlpPolicy", make_vec_env(env), seed=seed, **SHARED, **settings, **{option: is_on}).learn(steps)
-                scores.append(f"{evaluate(model, env, 20, seed=1_000_000).success_rate:.0%}")
-            print(f"| {name} | {steps:,} | `{option}={is_on}` | {'; '.join(scores)} |", flush=True)
+            final, shares = zip(*(train(env, steps, seed, {**settings, option: is_on}) for seed in seeds), strict=True)
+            cells = f"{sum(final)} of {len(final)} | {np.mean(shares):.0%}"
+            print(f"| {name} | {steps:,} | `{option}={is_on}` | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

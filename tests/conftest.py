@@ -1,3 +1,4 @@
+import sys
 from multiprocessing import forkserver
 
 import numpy as np
@@ -15,6 +16,13 @@ forkserver.set_forkserver_preload(["sb3_ext.zoo.tuning.trial", "torch._dynamo"])
 def fork_server():
     """Started here, so that it has no test's signal mask."""
     forkserver.ensure_running()
+
+
+@pytest.fixture(autouse=True)
+def rl_zoo_stays_out():
+    was_out = "rl_zoo3.gym_patches" not in sys.modules
+    yield
+    assert not (was_out and "rl_zoo3.gym_patches" in sys.modules), "It replaces TimeLimit for every later test."
 
 
 @pytest.fixture(params=["tuned", "torch"])

@@ -63,7 +63,8 @@ def test_a_frozen_agents_weights_and_statistics_never_change(backend):
     model.learn(160, OnStep(lambda _: raw.append(model.env.get_original_obs())), reset_num_timesteps=False)
     assert_same([weights(model.policy.agents["robot2"]), scaler.state_dict()["moments"]], kept[:2])
     assert np.abs(model.env.normalize_obs(RAW) - kept[2]).max() > 0.5
-    seen = model.rollout_buffer.agents["robot2"].observations[-1]
+    buffer = model.rollout_buffer.agents["robot2"]
+    seen = buffer.observations.reshape(2, -1, 2)[:, -1] if buffer.generator_ready else buffer.observations[-1]
     np.testing.assert_allclose(seen, np.clip((raw[-2][:, 2:] - mean) / np.sqrt(var + 1e-8), -10, 10), atol=1e-5)
     np.testing.assert_allclose(actions(model, RAW)[:, 1], before[:, 1], atol=1e-5)
     assert np.abs(actions(model, RAW)[:, 0] - before[:, 0]).max() > 0.01

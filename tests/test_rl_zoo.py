@@ -106,6 +106,12 @@ def test_our_algorithms_train_and_play_inside_it(algo, env, small, capsys):
     assert scores(model.parent, capsys)["timesteps"] >= 64
 
 
+def test_its_linear_schedules_load_without_it():
+    in_new_process("zoo train --stock --algo ppo --env CartPole-v1 -n 64 --verbose 0 -params n_envs:1 clip_range:'lin_0.4'")
+    model = load("logs/ppo/CartPole-v1_1/CartPole-v1.zip")
+    assert (model.lr_schedule(0.25), model.clip_range(0.25)) == pytest.approx((0.001 / 4, 0.1))
+
+
 def test_its_own_tuning_gets_our_search_space():
     in_new_process("zoo train --algo acktr --env CartPole-v1 -n 64 -optimize --n-trials 1 --no-optim-plots -params n_envs:1")
     (report,) = Path("logs/acktr").glob("report_*.csv")

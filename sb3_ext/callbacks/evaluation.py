@@ -142,7 +142,8 @@ class EvalCallback(stock.EvalCallback):
         """Continue from a ``state_dict``. Evaluations that came after it will be made again."""
         self.best_mean_reward, self.last_mean_reward = state["best_mean_reward"], state["last_mean_reward"]
         self._best_on_disk = state["best_on_disk"]
-        if self.log_path is None or not is_leader(self.model) or not os.path.exists(f"{self.log_path}.npz"):
+        writes_files = is_leader(getattr(self, "model", None))  # It has no model before its first learn().
+        if self.log_path is None or not writes_files or not os.path.exists(f"{self.log_path}.npz"):
             return
         with np.load(f"{self.log_path}.npz") as saved:
             if (n_episodes := saved["results"].shape[1]) != self.n_eval_episodes:

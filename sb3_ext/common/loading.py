@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ext.base.algorithms import algorithm_class
 from sb3_ext.common.aliases import resolved_attributes
 from sb3_ext.common.model_file import ENV_ENTRIES, SAVED_ENV, ModelFile, ZipPath
-from sb3_ext.common.schedules import schedules_from_plain
+from sb3_ext.common.schedules import schedules_from_plain, schedules_of_rl_zoo
 from sb3_ext.common.versions import warn_of_new_versions
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.preprocessing import for_training
@@ -86,7 +86,8 @@ def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) ->
     overridden = {*kwargs, *replacements}
     if aliased := [name for name in manifest.get("aliased", ()) if name not in replacements]:
         replacements = {**resolved_attributes(file.stock_data(), aliased), **replacements}
-    kwargs["custom_objects"] = {**schedules_from_plain(manifest.get("schedules", {})), **replacements}
+    schedules = schedules_of_rl_zoo(file.stock_data()) | schedules_from_plain(manifest.get("schedules", {}))
+    kwargs["custom_objects"] = schedules | replacements
     model = BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **{**options, **kwargs})  # type: ignore[attr-defined]
     if env is None and manifest:
         setattr(model, SAVED_ENV, {entry: manifest[entry] for entry in ENV_ENTRIES})

@@ -1,5 +1,6 @@
 """Schedules as plain values, so that a file depends on pickled ones only where the user wrote a function."""
 
+import re
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -34,3 +35,17 @@ def plain_schedules(schedules: dict[str, Any]) -> dict[str, Any]:
 def schedules_from_plain(plain: dict[str, Any]) -> dict[str, Any]:
     """The inverse of ``plain_schedules``."""
     return {name: LinearSchedule(**value) if isinstance(value, dict) else value for name, value in plain.items()}
+
+
+def schedules_of_rl_zoo(stock_data: dict[str, Any]) -> dict[str, LinearSchedule]:
+    """SB3's equals of those in a zip that RL Zoo wrote. Unpickling them would need ``rl_zoo3``, which patches Gymnasium."""
+    schedules = {}
+    for name, entry in stock_data.items():
+        if not isinstance(entry, dict):
+            continue
+        # Beside each pickle, SB3 writes the object's attributes as text.
+        if entry.get(":type:") == "<class 'rl_zoo3.utils.SimpleLinearSchedule'>":
+            schedules[name] = LinearSchedule(entry["initial_value"], 0.0, 1.0)
+        elif found := re.fullmatch(r"SimpleLinearSchedule\(initial_value=(.+)\)", str(entry.get("value_schedule"))):
+            schedules[name] = LinearSchedule(float(found[1]), 0.0, 1.0)
+    return schedules

@@ -35,7 +35,8 @@ def engine_arguments(url: str) -> tuple[str, dict[str, Any]]:
         except ImportError as error:
             raise InputError(f"A PostgreSQL storage needs psycopg ({error}). {install_hint('postgres')}") from None
     # Unquoted, the part of a password after an @ would pass for the host, and appear in errors.
-    rest = re.sub(r"^([^:/]*):((?:(?![?&]\w*password=).)*)@", _quoted, url[scheme.end() :])
+    rest = re.sub(r"([?&]\w*password=)([^&]*)", lambda found: found[1] + found[2].replace("@", "%40"), url[scheme.end() :])
+    rest = re.sub(r"^([^:/]*):(.*)@", _quoted, rest)
     unset = {name: value for name, value in _CONNECTION.items() if f"{name}=" not in rest}
     is_libpq = (scheme["driver"] or "+psycopg").startswith("+psycopg")
     return f"postgresql{scheme['driver'] or '+psycopg'}://{rest}", {
