@@ -17,7 +17,7 @@ from sb3_ext.zoo.building import config_for
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.training import unsaved_model
 from sb3_ext.zoo.yaml_file import dump_yaml, plain, read_mapping
-from tests.helpers import OnStep
+from tests.helpers import OnStep, start_command
 from tests.ranks import on_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -87,10 +87,13 @@ def run_command(line, folder):
     program, *words = shlex.split(line, comments=True)
     if program == "torchrun" and not ABSENT.search(line):
         assert on_ranks(2, folder, run_on_rank, words[words.index("sb3_ext") + 1 :]).checked() == [0, 0]
+    elif words[0] == "zoo":  # Importing RL Zoo changes Gymnasium for good.
+        (process := start_command(*words, "-n", 200)).join()
+        assert process.exitcode == 0, line
     elif program == "sb3-ext" and not ABSENT.search(line):
-        quick = ["-n", "200", "--n-trials", "2", "--n-finalists", "1", "--n-final-seeds", "1", "--eval-episodes", "1"] * (
-            words[0] == "tune"
-        )
+        quick = "-n 200 --n-trials 2 --n-finalists 1 --n-final-seeds 1 --eval-episodes 1".split() * (words[0] == "tune")
+        if words[0] == "train" and "--env" in words and "HalfCheetah" in line:  # So that episodes end, and films are short.
+            quick = ["--env-kwargs", "max_episode_steps:20"]
         assert main([*words, *quick]) == 0, line
     else:
         assert program in ("pip", "make", "torchrun", "sb3-ext"), line  # scripts/check_installs.py and CI run the first two.
