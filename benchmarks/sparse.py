@@ -1,4 +1,4 @@
-"""Two tasks with sparse rewards: one where DQN needs parameter noise, and one where prioritized replay speeds it up."""
+"""Two tasks with sparse rewards: one where DQN needs parameter noise, and one where it needs prioritized replay."""
 
 import argparse
 import tempfile
@@ -34,7 +34,7 @@ class Chain(gym.Env):
 
 
 class Lock(gym.Env):
-    """A code of bits, of which only the whole pays. It shows how many were entered, and whether all were right."""
+    """A code of bits. The whole pays 1, and a wrong first bit 0.3. It shows how many were entered, and if all were right."""
 
     def __init__(self, length: int = 11) -> None:
         self._length = length
@@ -48,23 +48,28 @@ class Lock(gym.Env):
     def step(self, action: Any) -> Any:
         self._is_right, self._steps = self._is_right and bool(action == self._steps % 2), self._steps + 1
         is_over = self._steps == self._length
-        return (
-            2 * self._steps + self._is_right,
-            float(is_over and self._is_right),
-            is_over,
-            False,
-            {"is_success": self._is_right},
-        )
+        reward = float(is_over) if self._is_right else 0.3 * (self._steps == 1)
+        return 2 * self._steps + self._is_right, reward, is_over, False, {"is_success": self._is_right}
 
 
 SHARED = {"learning_starts": 1000, "double_q": True}
 CHAIN = {"learning_rate": 5e-4, "target_update_interval": 500, "layer_norm": True, "exploration_final_eps": 0.3}
 # All actions are random, as on the Blind Cliffwalk of Schaul et al. (2016), so both sides learn from like data.
-LOCK = {"gamma": 0.9, "train_freq": 16, "target_update_interval": 2000, "exploration_final_eps": 1.0}
-# The env, its steps, the settings that both sides share, and the option.
-TASKS = {
-    "A chain of 60 states": (Chain, 30_000, CHAIN, "param_noise"),
-    "A lock of 11 bits": (Lock, 100_000, LOCK, "prioritized_replay"),
+LOCK = {"learning_rate": 5e-4, "gamma": 0.97, "train_freq": 16, "target_update_interval": 2000, "exploration_final_eps": 1.0}
+PRIORITIZED = {"prioritized_replay": True}
+# The env, its steps, the settings that all sides share, and each side's own.
+TASKS: dict[str, tuple[type[gym.Env], int, dict[str, Any], dict[str, Any]]] = {
+    "A chain of 60 states": (Chain, 30_000, CHAIN, {"Parameter noise": {"param_noise": True}, "Epsilon-greedy": {}}),
+    "A lock of 11 bits": (
+        Lock,
+        200_000,
+        LOCK,
+        {
+            "Prioritized, with beta held at 0.4": {**PRIORITIZED, "prioritized_replay_beta_iters": 10**9},
+            "Prioritized, with beta annealed": PRIORITIZED,
+            "Uniform": {},
+        },
+    ),
 }
 
 
@@ -81,12 +86,12 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=range(1, 11))
     seeds = parser.parse_args().seeds
     th.set_num_threads(1)
-    print("| Task | Steps | Option | Seeds that succeed at the end | Evaluations that succeed |\n" + "| --- " * 5 + "|")
-    for name, (env, steps, settings, option) in TASKS.items():
-        for is_on in (True, False):
-            final, shares = zip(*(train(env, steps, seed, {**settings, option: is_on}) for seed in seeds), strict=True)
+    print("| Task | Steps | DQN | Seeds that succeed at the end | Evaluations that succeed |\n" + "| --- " * 5 + "|")
+    for name, (env, steps, settings, sides) in TASKS.items():
+        for side, own in sides.items():
+            final, shares = zip(*(train(env, steps, seed, settings | own) for seed in seeds), strict=True)
             cells = f"{sum(final)} of {len(final)} | {np.mean(shares):.0%}"
-            print(f"| {name} | {steps:,} | `{option}={is_on}` | {cells} |", flush=True)
+            print(f"| {name} | {steps:,} | {side} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from sb3_ext import __main__ as entry_point
 from sb3_ext import cli
 from sb3_ext.cli import main
 from tests.helpers import start_command
@@ -23,6 +24,13 @@ MISTAKES = {
     "train --env CartPole-v1 -i missing": "missing",
     "train --env CartPole-v1 -f text.txt": "text.txt",
     "tune --env CartPole-v1 -f text.txt": "text.txt",
+    "train --env CartPole-v1 -tb text.txt": "-tb text.txt",
+    "tune --env CartPole-v1 --storage text.txt/study.db": "--storage text.txt",
+    "plot empty -o text.txt/out.png": "-o text.txt",
+    "enjoy empty --video text.txt/out.gif": "--video text.txt",
+    "train --env CartPole-v1 --gym-packages nope": "--gym-packages nope",
+    "train --n-timestep 5": "did you mean --n-timesteps?). See `sb3-ext train --help`",
+    "train --env CartPole-v1 -i text.txt": "error: /",
     "train --env CartPole-v1 --track": "'.[wandb]",
     "tune --env CartPole-v1 --storage postgresql://127.0.0.1/db": "'.[postgres]",
     "train --algo gail --env CartPole-v1 -params demonstrations:empty": "empty",
@@ -51,8 +59,12 @@ def test_a_mistake_gets_one_line_that_names_it(command, capsys, monkeypatch):
     assert not list(Path().glob("logs/*/*_1"))
 
 
-def test_so_does_one_in_the_zoos_flags():
-    process = start_command("zoo", "train", "-conf", "missing.yml")  # Importing RL Zoo changes Gymnasium for good.
+@pytest.mark.parametrize(
+    "flags", ["train -conf missing.yml", "train -i missing.zip", "train -f text.txt", "train --sede 1", "enjoy -f missing"]
+)
+def test_so_does_one_in_the_zoos_flags(flags):
+    Path("text.txt").write_text("Notes.")
+    process = start_command("zoo", *flags.split())  # Importing RL Zoo changes Gymnasium for good.
     process.join()
     assert process.exitcode == 2
 
@@ -73,3 +85,28 @@ def test_ctrl_c_prints_no_traceback(command, monkeypatch, capsys):
 
     monkeypatch.setattr(cli._COMMANDS[command.split()[0]], "run", interrupted)
     assert (status_of(command), capsys.readouterr().err) == (130, "")
+
+
+def test_nor_during_the_imports(monkeypatch):
+    class Interrupting:
+        def __getattr__(self, name):
+            raise KeyboardInterrupt
+
+    monkeypatch.setitem(sys.modules, "sb3_ext.cli", Interrupting())
+    with pytest.raises(SystemExit, match="130"):
+        entry_point.run()
+
+
+def test_a_run_that_was_never_built_is_not_offered_for_resuming(monkeypatch, capsys):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("sb3_ext.zoo.training.build_model", interrupted)
+    assert status_of("train --env CartPole-v1") == 130
+    assert "nothing to resume" in capsys.readouterr().err
+
+
+def test_check_finds_a_shipped_variant_and_refuses_a_size_out_of_range():
+    assert status_of("check ppo_recurrent.yml --algo ppo") == 0
+    Path("gac.yml").write_text("n_timesteps: 10\nn_action_samples: -3")
+    assert status_of("check gac.yml") == 2

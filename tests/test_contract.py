@@ -43,6 +43,12 @@ def test_it_builds_from_its_defaults_and_predicts(name):
 
 
 @every_algorithm
+def test_it_takes_a_function_for_its_env(name):
+    model = algorithm_class(name)("MlpPolicy", lambda: raw_env(name), **required(name))
+    assert model.action_space == raw_env(name).action_space
+
+
+@every_algorithm
 def test_it_learns_and_logs_under_sb3s_keys(name):
     model = build(name)
     before, log = weights(model), Rows(model)

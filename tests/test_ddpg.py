@@ -174,7 +174,10 @@ def test_a_prioritized_buffer_is_not_passed_over_in_silence():
         small(replay_buffer_class=PrioritizedReplayBuffer)
 
 
-def test_a_schedule_without_noise_is_refused():
+def test_a_schedule_without_noise_is_refused(tmp_path):
+    small().save(tmp_path / "model")
+    with pytest.raises(ValueError, match="no action_noise"):
+        DDPG.load(tmp_path / "model", noise_decay=0.5)
     with pytest.raises(ValueError, match="no action_noise to anneal"):
         small(noise_decay=0.9)
 

@@ -314,6 +314,8 @@ class OwnPolicy(DQNPolicy):
         ({"prioritized_replay": True, "replay_buffer_class": type("Own", (ReplayBuffer,), {})}, "which Own is not"),
         ({"prioritized_replay": True, "replay_buffer_class": sb3.HerReplayBuffer}, "which HerReplayBuffer is not"),
         ({"prioritized_replay": True, "optimize_memory_usage": True}, "optimize_memory_usage"),
+        ({"dueling": "false"}, "dueling must be True or False"),
+        ({"prioritized_replay": True, "replay_buffer_kwargs": {"alpha": 0.9}}, "Pass prioritized_replay_alpha"),
         ({"dueling": True, "policy": OwnPolicy}, "dueling cannot change the network of OwnPolicy"),
     ],
 )
@@ -343,3 +345,9 @@ def test_it_learns_from_its_defaults(options):
 
     env = partial(Guess, action_space=spaces.Discrete(2))
     assert evaluate(DQN("MlpPolicy", env(), seed=0, **options).learn(4000), env, 100, seed=0).mean_reward > 0.9
+
+
+def test_its_state_has_the_phase_of_the_target_and_epsilon():
+    trained, fresh = small().learn(72), small()
+    fresh.load_state_dict(trained.state_dict())
+    assert (fresh._n_calls, fresh.exploration_rate) == (36, trained.exploration_rate)

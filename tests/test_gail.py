@@ -314,6 +314,8 @@ def test_a_callback_or_a_hook_changes_no_training_and_is_never_skipped():
         ({"reward_form": "airl"}, "reward_form must be"),
         ({"update_rule": "trpo"}, "update_rule must be"),
         ({"absorbing_states": "false"}, "must be True or False"),
+        ({"cloning_updates": True}, "cloning_updates must be a whole number"),
+        ({"update_rule": "acktr", "max_grad_norm": -1}, "max_grad_norm must be positive"),
         ({"gamma": 1.0}, "no finite value at gamma=1"),
         ({"kfac_kwargs": {"kl_clip": 1}}, "kfac_kwargs are for"),
         ({"update_rule": "acktr", "policy": "MlpGruPolicy"}, "no rule for memory"),
@@ -322,3 +324,25 @@ def test_a_callback_or_a_hook_changes_no_training_and_is_never_skipped():
 def test_a_bad_argument_is_refused_at_once(kwargs, message):
     with pytest.raises(ValueError, match=message):
         gail(**kwargs)
+
+
+def test_a_ppos_file_takes_any_discriminator(tmp_path):
+    PPO("MlpPolicy", NoiseEnv()).save(tmp_path / "ppo")
+    model = GAIL.load(tmp_path / "ppo", NoiseEnv(), demonstrations=shown(), discriminator_arch=[7], update_rule="ppo")
+    assert next(model.discriminator.parameters()).shape[0] == 7
+    with pytest.raises(ValueError, match="built with update_rule='ppo'"):
+        GAIL.load(tmp_path / "ppo", update_rule="acktr")
+
+
+def test_a_new_run_forgets_the_learned_returns_of_the_last_and_kfac_logs_its_counters():
+    model = gail(Clock, update_rule="acktr").learn(200)
+    log = Rows(model)
+    model.learn(32)
+    assert 0 < len(model._adversary.episode_returns) == len(model.ep_info_buffer)
+    assert {"train/failed_decompositions", "time/decomposition_seconds"} <= {*log.rows[-1], *model.logger.name_to_value}
+
+
+def test_an_experts_episode_that_meets_the_least_of_two_time_limits_did_not_terminate():
+    episode = {"obs": np.zeros((201, 3)), "acts": np.zeros((200, 1)), "terminal": True}
+    model = GAIL("MlpPolicy", gym.wrappers.TimeLimit(gym.make("Pendulum-v1"), 500), [episode])
+    assert not model._expert.terminal.any()

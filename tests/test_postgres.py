@@ -16,7 +16,7 @@ import psutil
 import pytest
 import sqlalchemy
 
-from sb3_ext.base.errors import without_password
+from sb3_ext.base.passwords import without_password
 from sb3_ext.cli import main
 from sb3_ext.zoo.tuning.postgres import AdvisoryLock, engine_arguments
 from tests.helpers import start_command

@@ -11,9 +11,8 @@ from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext import GAC, PPO, CheckpointCallback, EvalCallback, make_vec_env, resume
-from sb3_ext.base.errors import RankError
+from sb3_ext.base.errors import RankError, WorkerError
 from sb3_ext.envs import RemoteVecEnv, serve_envs
-from sb3_ext.envs.watched_vec_env import WorkerError
 from tests.envs import Fragile, NoiseEnv, box
 from tests.helpers import assert_same, log_rows, weights
 from tests.ranks import on_ranks

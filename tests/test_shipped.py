@@ -25,6 +25,7 @@ CONFIGS = sorted((ROOT / "zoo_configs").glob("*.yml"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # They cannot be installed beside the rest. Stand-ins and `make muscles` cover them.
 ABSENT = re.compile("assistive_gym|ObstacleTower|myoLegWalk|L2M2019")
+SHORT_STUDY = "-n 200 --n-trials 2 --n-finalists 1 --n-final-seeds 1 --eval-episodes 1"
 
 
 def sections():
@@ -91,7 +92,7 @@ def run_command(line, folder):
         (process := start_command(*words, "-n", 200)).join()
         assert process.exitcode == 0, line
     elif program == "sb3-ext" and not ABSENT.search(line):
-        quick = "-n 200 --n-trials 2 --n-finalists 1 --n-final-seeds 1 --eval-episodes 1".split() * (words[0] == "tune")
+        quick = SHORT_STUDY.split() * (words[0] == "tune")
         if words[0] == "train" and "--env" in words and "HalfCheetah" in line:  # So that episodes end, and films are short.
             quick = ["--env-kwargs", "max_episode_steps:20"]
         assert main([*words, *quick]) == 0, line

@@ -19,7 +19,7 @@ from optuna.trial import TrialState
 
 from sb3_ext import evaluate, load
 from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
-from sb3_ext.base.errors import without_password
+from sb3_ext.base.passwords import without_password
 from sb3_ext.cli import main
 from sb3_ext.zoo.config import config_from, read_config, shipped_config
 from sb3_ext.zoo.run_folder import RunSettings

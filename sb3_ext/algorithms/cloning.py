@@ -16,7 +16,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_ext.algorithms.gac.policies import GACPolicy
 from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.base.batches import rows_of
-from sb3_ext.base.errors import NonFiniteError, is_count
+from sb3_ext.base.checks import check_count
+from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.common.actions import action_units
 from sb3_ext.common.demonstrations.data import Source, as_demonstrations
 from sb3_ext.common.demonstrations.expert import Expert
@@ -56,9 +57,8 @@ def clone_behaviour(
     :param learning_rate: Of an Adam of its own. It falls linearly to 0.
     :return: The mean loss of the last tenth of the updates.
     """
-    for name, count in {"n_updates": n_updates, "batch_size": batch_size}.items():
-        if not is_count(count):
-            raise ValueError(f"{name} must be a whole number from 1, not {count!r}.")
+    check_count("n_updates", n_updates)
+    check_count("batch_size", batch_size)
     if not 0 < learning_rate < math.inf:
         raise ValueError(f"learning_rate must be positive, not {learning_rate!r}.")
     if model.env is None:

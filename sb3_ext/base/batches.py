@@ -17,3 +17,8 @@ def rows_of(batch: Any, rows: Any) -> Any:
 def entries_of(batch: Any) -> dict[str | None, Any]:
     """The entries of a dict or of a Dict space. Anything else is the one entry ``None``."""
     return dict(batch.items()) if hasattr(batch, "items") else {None: batch}
+
+
+def count_rows(batch: Any) -> int:
+    """The length of an array, or of those in a dict."""
+    return len(next(iter(batch.values())) if isinstance(batch, dict) else batch)

@@ -1,10 +1,8 @@
 """Errors of our own, and wording that several messages share."""
 
 import difflib
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from numbers import Integral
 
 
 class InputError(ValueError):
@@ -19,6 +17,10 @@ class RankError(RuntimeError):
     """Another rank has died, or has not answered in time."""
 
 
+class WorkerError(RuntimeError, EOFError):
+    """An env in a subprocess raised or died. It is an ``EOFError`` too, which is what SB3 raises."""
+
+
 @contextmanager
 def as_input_errors() -> Iterator[None]:
     """Take the usual complaints about arguments for the user's mistakes. SB3 makes many of its own by ``assert``."""
@@ -30,18 +32,6 @@ def as_input_errors() -> Iterator[None]:
         raise
     except (ValueError, TypeError, AssertionError, RuntimeError, ImportError, OSError, gymnasium.error.Error) as error:
         raise InputError(str(error) or repr(error)) from error
-
-
-def is_count(value: object) -> bool:
-    """Whether an argument is a whole number from 1 up."""
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
-
-
-def without_password(text: str) -> str:
-    """``text`` with the password hidden, if it is or ends in a database's URL."""
-    # A user's name and a password may each hold an @, and a URL may have lost a slash.
-    text = re.sub(r"(?i)([?&]\w*password=)[^&]*", r"\1***", text)
-    return re.sub(r"((?:://|(?i:postgres)[\w+]*:/?)(?!/)[^:/]*):.*@", r"\1:***@", text)
 
 
 def nearest_hint(name: object, valid_names: Iterable[str]) -> str:

@@ -6,13 +6,13 @@ from typing import Any
 from sb3_ext.common.model_file import ModelFile
 
 _OWN_ENTRIES = ("loop", "env", "callbacks")
-_PROGRESS = ("_last_obs", "_last_original_obs", "_last_episode_starts")
+_LAST_STEP = ("_last_obs", "_last_original_obs", "_last_episode_starts")
 
 
 def rank_state(model: Any, training: dict[str, Any]) -> dict[str, Any]:
     """What may differ from the leader's, of a model and its checkpoint's ``training``."""
     return {
-        "training": {name: training[name] for name in _OWN_ENTRIES} | {"progress": {n: getattr(model, n) for n in _PROGRESS}},
+        "training": {name: training[name] for name in _OWN_ENTRIES} | {"progress": {n: getattr(model, n) for n in _LAST_STEP}},
         "state": {name: value for name, value in model._own_state().items() if name not in model._shared_state_names},
     }
 

@@ -1,7 +1,9 @@
 """The ``sb3-ext`` command. Its modules import torch only inside ``run``, so that ``--help`` answers at once."""
 
 import argparse
+import difflib
 import os
+import re
 import shlex
 import signal
 import sys
@@ -10,7 +12,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sb3_ext import __version__
-from sb3_ext.base.errors import InputError, NonFiniteError, RankError, without_password
+from sb3_ext.base.errors import InputError, NonFiniteError, RankError
+from sb3_ext.base.passwords import without_password
 from sb3_ext.cli import check, cross_play, enjoy, evaluate, plot, record, train, tune, zoo
 
 _COMMANDS = {
@@ -32,6 +35,11 @@ class _Parser(argparse.ArgumentParser):
         """One line, where argparse prints the whole usage. It may quote a storage's URL."""
         self.exit(2, f"sb3-ext: error: {without_password(message)}. See `{self.prog} --help`.\n")
 
+    def refuse(self, unknown: list[str]) -> NoReturn:
+        """Name the flag that was probably meant."""
+        nearest = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, n=1)
+        self.error(f"unrecognized arguments: {' '.join(unknown)}" + "".join(f" (did you mean {flag}?)" for flag in nearest))
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0 on success, 2 for bad input, 1 if training failed, and 128 + n after signal n."""
@@ -45,7 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
     if list(argv[:1]) == ["train"] and set(argv) & set(_OPTIMIZE):  # RL Zoo's way to tune.
         argv = ["tune", *(word for word in argv[1:] if word not in _OPTIMIZE)]
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        commands.choices[args.command].refuse(unknown)
     args.command_line = shlex.join(["sb3-ext", *map(without_password, argv)])
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if os.getcwd() not in sys.path:
@@ -59,5 +69,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, NonFiniteError, RankError) as error:
         if getattr(args, "verbose", 0) >= 2:
             raise
-        print(f"sb3-ext: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        message = re.sub(r"^Error: the file .*? wasn't a zip-file: ", "", str(error))  # SB3's words are for its users' code.
+        print(f"sb3-ext: error: {' '.join(message.splitlines())}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

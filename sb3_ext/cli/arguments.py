@@ -1,6 +1,7 @@
 """Argument types and flags that several commands share."""
 
 import argparse
+import os
 import secrets
 from dataclasses import fields, replace
 from pathlib import Path
@@ -50,7 +51,7 @@ def _add_common_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str)
     add("--num-threads", type=whole_number, default=-1, metavar="N", help="torch's threads")
 
 
-def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str, has_ranks: bool = False) -> None:
     """The flags that ``train`` and ``tune`` share. As in RL Zoo, -1 means the default."""
     _add_common_arguments(parser, "replace the config's env_kwargs")
     add = parser.add_argument
@@ -61,9 +62,9 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
     add("-params", "--hyperparams", help="replace values of the config", **_PAIRS)
     add(
         "--vec-env",
-        choices=("dummy", "subproc", "remote"),
+        choices=("dummy", "subproc", "remote") if has_ranks else ("dummy", "subproc"),
         default="dummy",
-        help="run the envs in this process, in one each, or on torchrun's other ranks",
+        help="run the envs in this process, or in one each" + ", or on torchrun's other ranks" * has_ranks,
     )
     add("--stock", action="store_true", help="use SB3's own class where we have one of the same name")
     add("--eval-env-kwargs", help="change env_kwargs for evaluation", **_PAIRS)
@@ -143,3 +144,15 @@ def playback_from(args: argparse.Namespace) -> "Playback":
     )
     which: Any = "best" if args.load_best else "last checkpoint" if args.load_last_checkpoint else args.load_checkpoint
     return Playback(folder, args.seed, not args.stochastic, which, args.n_envs, parse_assignments(args.env_kwargs))
+
+
+def check_writable(flag: str, path: Path | str | None, is_folder: bool = False) -> None:
+    """Refuse a place for output before any work is done."""
+    if not path:
+        return
+    path = Path(path)
+    if not is_folder and path.is_dir():
+        raise InputError(f"{flag} {path} is a folder. Pass the name of a file in it.")
+    folder = next(each for each in [*[path] * is_folder, *path.absolute().parents] if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"Cannot write {flag} {path}, since {folder} is no folder that you may write to. Choose another.")

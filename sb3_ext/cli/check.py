@@ -19,11 +19,11 @@ def run(args: argparse.Namespace) -> int:
     """Print a line for each mistake."""
     if args.algo is None and args.file.stem not in ALGORITHMS:
         raise InputError(f"{args.file} is not named after an algorithm. Pass --algo.")
-    from sb3_ext.zoo.config import mistakes_in
+    from sb3_ext.zoo.config import config_path, mistakes_in
 
     with as_input_errors():
         algorithm = algorithm_class(args.algo or args.file.stem, stock=args.stock)
-    mistakes = mistakes_in(args.file, algorithm)
+    mistakes = mistakes_in(config_path(args.file, args.algo or args.file.stem), algorithm)
     for mistake in mistakes:
         print(f"sb3-ext: error: {' '.join(mistake.splitlines())}", file=sys.stderr)
     if not mistakes:

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from sb3_ext.base.errors import InputError
-from sb3_ext.cli.arguments import add_playback_arguments, playback_from, positive_number
+from sb3_ext.cli.arguments import add_playback_arguments, check_writable, playback_from, positive_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Play the episodes in a window or into a file."""
+    check_writable("--video", args.video)
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY") or args.no_render):
         if args.video is None:
             raise InputError("There is no screen to open a window on. Pass --video FILE to film the policy instead.")

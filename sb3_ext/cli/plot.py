@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.cli.arguments import check_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Runs that share an env, an algorithm and a config are seeds of one curve."""
+    check_writable("-o", args.output)
     import numpy as np
 
     from sb3_ext.cli.tables import brief, print_table

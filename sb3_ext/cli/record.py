@@ -1,12 +1,11 @@
 """Record the model of a run as demonstrations for GAIL or cloning."""
 
 import argparse
-import os
 from pathlib import Path
 from statistics import fmean
 
 from sb3_ext.base.errors import InputError, as_input_errors
-from sb3_ext.cli.arguments import add_playback_arguments, playback_from
+from sb3_ext.cli.arguments import add_playback_arguments, check_writable, playback_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,14 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Play the episodes, and write them."""
-    if args.output.is_dir():
-        raise InputError(f"{args.output} is a folder. Pass the name of a file, such as {args.output / 'expert.npz'}.")
+    check_writable("-o", args.output)
     if args.output.exists() and not args.overwrite:
         raise InputError(f"{args.output} exists. Choose another name, or pass --overwrite.")
-    if not (folder := next(each for each in args.output.absolute().parents if each.exists())).is_dir() or not os.access(
-        folder, os.W_OK
-    ):
-        raise InputError(f"Cannot write {args.output}, since {folder} is no folder that you may write to. Choose another.")
     from sb3_ext.zoo.playback import demonstrate
 
     demonstrations = demonstrate(playback_from(args), args.episodes)

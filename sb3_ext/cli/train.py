@@ -8,11 +8,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.base.errors import InputError, RankError, as_input_errors
+from sb3_ext.base.errors import InputError, RankError, WorkerError, as_input_errors
 from sb3_ext.base.ranks import Ranks, is_launched, joined_ranks
 from sb3_ext.cli.arguments import (
     add_run_arguments,
     add_study_arguments,
+    check_writable,
     overrides_from,
     positive_number,
     settings_from,
@@ -29,7 +30,7 @@ _MACHINE_SETTINGS = ("device", "num_threads")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """RL Zoo's flags. As there, -1 means the default."""
     add = parser.add_argument
-    add_run_arguments(parser, steps_help="replaces the config's n_timesteps; with -i, the additional steps")
+    add_run_arguments(parser, steps_help="replaces the config's n_timesteps; with -i, the additional steps", has_ranks=True)
     add("--resume", type=Path, metavar="RUN", help="continue a run to its original total, in its own folder")
     add("-i", "--trained-agent", type=_absolute, metavar="ZIP", help="start a new run from a saved model")
     add("--trial-id", type=whole_number, metavar="N", help="train the config of a study's trial")
@@ -63,7 +64,6 @@ def run(args: argparse.Namespace) -> int:
     """Check everything, then train. Whenever the run stops early, say how to resume it."""
     if args.resume is None and args.env is None:
         raise InputError("Pass --env to start a run, or --resume RUN to continue one.")
-    from sb3_ext.envs.watched_vec_env import WorkerError
     from sb3_ext.zoo.training import train
 
     folder, config, is_new, ranks = _run_of_job(args) if is_launched() else (*_run_of(args), None)
@@ -75,29 +75,34 @@ def run(args: argparse.Namespace) -> int:
     if config is None:
         print(f"{folder.path} has finished already. Its model is {folder.model}")
         return 0
-    path = str(folder.path.absolute() if str(folder.path).startswith("-") else folder.path)
-    program = "torchrun ... -m sb3_ext" if ranks is not None or folder.settings.vec_env == "remote" else "sb3-ext"
-    how_to_resume = f"Resume with: {program} {shlex.join(['train', '--resume', path])}"
     try:
         _, stop_signal = train(folder, config, is_new=is_new, verbose=args.verbose, progress=args.progress, ranks=ranks)
     except KeyboardInterrupt:
-        print(f"Interrupted. {how_to_resume}", file=sys.stderr)
+        print(f"Interrupted. {_how_to_resume(folder, ranks)}", file=sys.stderr)
         raise
     except (WorkerError, RankError) as error:
-        print(f"sb3-ext: error: {error}\n{how_to_resume}", file=sys.stderr)
+        print(f"sb3-ext: error: {error}\n{_how_to_resume(folder, ranks)}", file=sys.stderr)
         return 1
     except OSError as error:
-        print(f"sb3-ext: error: {error}. {how_to_resume}", file=sys.stderr)
+        print(f"sb3-ext: error: {error}. {_how_to_resume(folder, ranks)}", file=sys.stderr)
         return 1
     except Exception as error:
         if folder.path.exists():
-            error.add_note(how_to_resume)
+            error.add_note(_how_to_resume(folder, ranks))
         raise
     if stop_signal is not None:
-        print(f"Interrupted by {stop_signal.name}, and saved. {how_to_resume}", file=sys.stderr)
+        print(f"Interrupted by {stop_signal.name}, and saved. {_how_to_resume(folder, ranks)}", file=sys.stderr)
         return 128 + stop_signal
     print(f"Saved {folder.model}")
     return 0
+
+
+def _how_to_resume(folder: "RunFolder", ranks: Ranks | None) -> str:
+    if not folder.path.exists():
+        return "Training had not begun, so there is nothing to resume."
+    path = str(folder.path.absolute() if str(folder.path).startswith("-") else folder.path)
+    program = "torchrun ... -m sb3_ext" if ranks is not None or folder.settings.vec_env == "remote" else "sb3-ext"
+    return f"Resume with: {program} {shlex.join(['train', '--resume', path])}"
 
 
 def _run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:
@@ -108,6 +113,8 @@ def _run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", boo
         if args.resume is not None:
             folder, config = _earlier_run(args)
             return folder, None if folder.is_finished() else config, False
+        check_writable("-f", args.log_folder, is_folder=True)
+        check_writable("-tb", args.tensorboard_log, is_folder=True)
         settings = settings_from(args)
         config = _config(args, settings, None)
         return RunFolder.create(args.log_folder, settings, config.written, args.command_line), config, True

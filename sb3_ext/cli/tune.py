@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.base.passwords import without_password
 from sb3_ext.cli.arguments import (
     add_run_arguments,
     add_study_arguments,
+    check_writable,
     overrides_from,
     positive_number,
     settings_from,
@@ -63,10 +65,10 @@ def run(args: argparse.Namespace) -> int:
     """Check everything, then run the study to its budget. Whenever it stops early, say how to go on."""
     if args.env is None:
         raise InputError("Pass --env, the env to tune on.")
-    if args.vec_env == "remote":
-        raise InputError("tune has no --vec-env remote. To use several hosts, run it on each with one --storage.")
     if args.n_jobs == 0 or args.n_jobs < -1 or args.n_startup_trials < 0:
         raise InputError("--n-jobs must be at least 1, or -1 for every core, and --n-startup-trials at least 0.")
+    check_writable("-f", args.log_folder, is_folder=True)
+    check_writable("--storage", None if "://" in (args.storage or "") else args.storage and without_password(args.storage))
     from sb3_ext.zoo.tuning.pool import start_importing
 
     start_importing(["sb3_ext.zoo.tuning.trial", "torch._dynamo"])  # Torch's optimisers import the second.
@@ -93,6 +95,9 @@ def run(args: argparse.Namespace) -> int:
     except StudyStoppedError as stop:
         print(f"Interrupted by {stop.stop_signal.name}. Continue with: {args.command_line}", file=sys.stderr)
         return 128 + stop.stop_signal
+    except KeyboardInterrupt:
+        print(f"Interrupted. Continue with: {args.command_line}", file=sys.stderr)
+        raise
     except TrialCrashedError as error:
         print(f"{error} Once that is fixed, the same command continues it.", file=sys.stderr)
         return 1

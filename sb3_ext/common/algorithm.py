@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any, ClassVar, Self
 
+import gymnasium as gym
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
@@ -15,19 +16,6 @@ from sb3_ext.common.model_file import ModelFile, ZipPath, model_preprocessing, s
 from sb3_ext.envs.factory import as_vec_env, check_no_text
 from sb3_ext.envs.preprocessing import for_training
 
-_PROGRESS = (
-    "num_timesteps",
-    "ep_info_buffer",
-    "ep_success_buffer",
-    "_total_timesteps",
-    "_current_progress_remaining",
-    "_episode_num",
-    "_n_updates",
-    "_last_obs",
-    "_last_original_obs",
-    "_last_episode_starts",
-)
-
 
 class Algorithm(BaseAlgorithm):
     """A subclass lists its new arguments in ``_option_names``, and gives its new state in ``_own_state``.
@@ -38,8 +26,18 @@ class Algorithm(BaseAlgorithm):
     _option_names: ClassVar[tuple[str, ...]] = ()
     _shared_state_names: ClassVar[tuple[str, ...]] = ()
     """Entries of ``_own_state`` that are the same on every rank, and large."""
+    _progress_names: ClassVar[tuple[str, ...]] = (
+        *("num_timesteps", "_total_timesteps", "_current_progress_remaining", "_episode_num", "_n_updates"),
+        *("ep_info_buffer", "ep_success_buffer", "_last_obs", "_last_original_obs", "_last_episode_starts"),
+    )
+    """What changes in training, and SB3 saves."""
     _ranks: Ranks | None = None
     """Set by a data-parallel ``learn``."""
+
+    def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
+        if callable(env) or (isinstance(env, str) and env not in gym.registry):  # SB3 would not know what to do with them.
+            env = as_vec_env(env)
+        super().__init__(policy, env, *args, **kwargs)
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -49,6 +47,11 @@ class Algorithm(BaseAlgorithm):
     def _options(self) -> dict[str, Any]:
         """Attributes that ``load`` must set before the model is built, as plain data."""
         return {name: getattr(self, name) for name in self._option_names}
+
+    @classmethod
+    def _structure_in_parents_file(cls, name: str, asked: Any) -> Any:
+        """The value of one of the ``_structural_options`` that a file without it stands for."""
+        return None
 
     def _own_state(self) -> dict[str, Any]:
         """What changes in training and SB3 does not save, as plain data."""
@@ -64,8 +67,8 @@ class Algorithm(BaseAlgorithm):
         return [*super()._excluded_save_params(), *self._option_names, "_ranks"]
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of all that training changes in the model. It has no env, replay buffer or global generator."""
-        progress = {name: getattr(self, name) for name in _PROGRESS}
+        """A copy of all that training changes in the model. It has no env, replay buffer, action noise or generator."""
+        progress = {name: getattr(self, name) for name in self._progress_names}
         return deepcopy({"parameters": self.get_parameters(), "progress": progress, "own": self._own_state()})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -76,9 +76,10 @@ def restore_model(cls: type[Model], file: ModelFile, env: Any, **kwargs: Any) ->
             f"{file.name} holds the agents {list(options.get('agents', ()))}. Keep their names, or leave out agents=."
         )
     for name in (name for name in getattr(cls, "_structural_options", ()) if name in kwargs):
-        given, saved = (list(each) if isinstance(each, tuple) else each for each in (kwargs[name], options.get(name)))
+        saved = options.get(name, cls._structure_in_parents_file(name, kwargs[name]))  # type: ignore[attr-defined]
+        given, saved = (list(each) if isinstance(each, tuple) else each for each in (kwargs[name], saved))
         if (given or None) != (saved or None):
-            raise ValueError(f"{file.name} was built with {name}={options.get(name)!r}, which its weights need. Leave it out.")
+            raise ValueError(f"{file.name} was built with {name}={saved!r}, which its weights need. Leave it out.")
     warn_of_new_versions(file.name, manifest.get("simulators", {}), "The env may behave differently.")
     if env is not None:
         env = for_training(as_vec_env(env), preprocessing)

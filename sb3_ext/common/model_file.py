@@ -16,6 +16,7 @@ from stable_baselines3.common.save_util import open_path
 
 from sb3_ext.base import plain_data
 from sb3_ext.base.algorithms import algorithm_name
+from sb3_ext.base.checks import check_format
 from sb3_ext.base.errors import InputError
 from sb3_ext.base.ranks import is_leader
 from sb3_ext.common.aliases import aliased_attributes
@@ -157,10 +158,7 @@ def _read_manifest(name: str, archive: zipfile.ZipFile, content: bytes) -> dict[
     if MANIFEST not in archive.namelist():
         return {}
     text = archive.read(MANIFEST)
-    if (version := json.loads(text)["format"]) > FORMAT_VERSION:
-        raise InputError(
-            f"{name} has format {version}, but this sb3_ext reads up to format {FORMAT_VERSION}. Upgrade sb3_ext."
-        )
+    check_format(name, json.loads(text)["format"], FORMAT_VERSION)
     manifest = plain_data.decode(text, archive.read(ARRAYS))
     if missing := set(manifest["members"]) - set(archive.namelist()):  # Checksums do not cover the list of members.
         raise zipfile.BadZipFile(f"{min(missing)} is missing")

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.base.errors import InputError
+from sb3_ext.base.checks import check_format
 from sb3_ext.common.atomic import atomic_file, remove_partial_files, write_atomically
 from sb3_ext.common.model_file import DamagedFileError
 
@@ -94,8 +94,7 @@ class BlockedBuffer:
                 index = json.loads(file.readline())
             except ValueError as error:
                 raise DamagedFileError(str(path), error) from error
-        if index["format"] > FORMAT_VERSION:
-            raise InputError(f"{path} has format {index['format']}, which is newer than this sb3_ext. Upgrade sb3_ext.")
+        check_format(path, index["format"], FORMAT_VERSION)
         return cls(path, path.with_name(index["folder"]), index["arrays"])
 
     @property

@@ -14,6 +14,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext.base.agents import Agents
+from sb3_ext.base.batches import count_rows
 from sb3_ext.base.split import Split
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.extractors import default_extractor
@@ -212,7 +213,7 @@ class SplitPolicy(BasePolicy):
         """
         self.set_training_mode(False)
         obs, is_batch = self.as_batch(observation)
-        n_envs = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+        n_envs = count_rows(obs)
         steps, memories = self._unpacked(state if self.has_state else None, n_envs)
         starts = starts_of(episode_start if self.has_state else None, n_envs)
         moment, actions = Moment(obs, raw_of(obs), steps * ~starts), []

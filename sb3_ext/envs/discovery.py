@@ -1,4 +1,4 @@
-"""Finding out from an env who its agents are."""
+"""Finding out from an env who its agents are, how many frames it stacks, and its time limit."""
 
 import copy
 import math
@@ -9,9 +9,10 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_ext.base.agents import Agents, AgentSpec
-from sb3_ext.base.errors import is_count
+from sb3_ext.base.checks import is_count
 from sb3_ext.base.parts import flat_size
 from sb3_ext.envs.preprocessing import wrappers_of
+from sb3_ext.envs.restoring import describe_env
 
 _CURE = "Correct the lengths, remove any wrapper that changes the spaces, or pass agents= to give the split yourself."
 
@@ -96,6 +97,8 @@ def _two_robots(info: dict[str, Any], sizes: dict[str, int]) -> Agents:
 
 def time_limit_of(env: VecEnv) -> int | None:
     """The steps after which ``env`` cuts an episode short, if it does."""
+    if least := describe_env(env).get("time limit"):
+        return least
     for name in ("_max_episode_steps", "max_episode_steps"):
         if env.has_attr(name) and is_count(limit := env.get_attr(name, 0)[0]):
             return int(limit)

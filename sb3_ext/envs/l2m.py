@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
+from sb3_ext.base.checks import check_count
 from sb3_ext.envs.osim_compat import build_simulator
 
 _N_FIELD_VALUES = 2 * 11 * 11
@@ -33,8 +34,7 @@ class L2M2019Env(gym.Env):
     """
 
     def __init__(self, difficulty: int = 3, frame_skip: int = 4, integrator_accuracy: float = 5e-5) -> None:
-        if not isinstance(frame_skip, int) or frame_skip < 1:
-            raise ValueError(f"frame_skip must be a whole number from 1, not {frame_skip!r}.")
+        check_count("frame_skip", frame_skip)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (len(_MEANS) + 2,), np.float32)
         self.action_space = gym.spaces.Box(0, 1, (_N_MUSCLES,), np.float32)
         self.frame_skip = frame_skip

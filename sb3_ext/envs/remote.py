@@ -19,12 +19,11 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.base.errors import InputError, RankError
+from sb3_ext.base.errors import InputError, RankError, WorkerError
 from sb3_ext.base.ranks import Ranks, joined_ranks
 from sb3_ext.base.signals import STOP_SIGNALS
 from sb3_ext.envs.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.monitor import PatientMonitor, write_episode
-from sb3_ext.envs.watched_vec_env import WorkerError
 
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 """A method of an observer's ``_Shard``, with its arguments."""
@@ -120,21 +119,18 @@ def _observers() -> _Observers:
 
 
 class RemoteVecEnv(VecEnv):
-    """Divides its envs evenly among the ranks that are in ``serve_envs``. Pass it to ``make_vec_env`` as ``vec_env_cls``.
-
-    :param monitor_dir: Where this rank lists the episodes that the envs' Monitors report.
-    :param monitor_kwargs: Those of these Monitors.
-    """
+    """Divides its envs evenly among the ranks that are in ``serve_envs``. Pass it to ``make_vec_env`` as ``vec_env_cls``."""
 
     def __init__(
         self,
         env_fns: list[Callable[[], gym.Env]],
+        *,
         monitor_dir: str | None = None,
         monitor_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self._observers, self.closed = _observers(), False
         if not self._observers.ranks.is_leader:
-            raise RuntimeError("Only rank 0 builds a RemoteVecEnv. Call sb3_ext.envs.serve_envs() first, on every rank.")
+            raise InputError("Only rank 0 builds a RemoteVecEnv. Call sb3_ext.envs.serve_envs() first, on every rank.")
         self._number, n_observers = next(self._observers.numbers), self._observers.ranks.size - 1
         self._shards = [each.tolist() for each in np.array_split(np.arange(len(env_fns)), n_observers)]
         if self._number == 0 and len(env_fns) < n_observers:
@@ -143,7 +139,7 @@ class RemoteVecEnv(VecEnv):
         super().__init__(len(env_fns), observation_space, action_space)
         self.metadata = metadata
         file = None if monitor_dir is None else os.path.join(monitor_dir, f"0.{Monitor.EXT}")
-        self.monitor = PatientMonitor(gym.Env(), file, **(monitor_kwargs or {}))  # For its file alone.
+        self._monitor = PatientMonitor(gym.Env(), file, **(monitor_kwargs or {}))  # For its file alone.
 
     def _ask(self, call_for: Callable[[list[int]], Call | None]) -> None:
         calls = [call_for(own) if own else None for own in self._shards]
@@ -174,7 +170,7 @@ class RemoteVecEnv(VecEnv):
         return [by_index.get(index) for index in wanted]
 
     def reset(self) -> VecEnvObs:
-        self.monitor.claim_file()
+        self._monitor.claim_file()
         seeds, options = self._seeds, self._options
         results = self._call(lambda own: ("reset_with", ([seeds[i] for i in own], [options[i] for i in own]), {}))
         self._reset_seeds()
@@ -188,14 +184,14 @@ class RemoteVecEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos, self.reset_infos = map(_joined, zip(*self._results(), strict=True))
         for info in (info for info in infos if "episode" in info):
-            write_episode(self.monitor, info["episode"])
+            write_episode(self._monitor, info["episode"])
         return obs, rewards, dones, infos
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            if self.monitor.results_writer is not None:
-                self.monitor.results_writer.close()
+            if self._monitor.results_writer is not None:
+                self._monitor.results_writer.close()
             if self._observers.is_idle:
                 self._call(lambda _: ("close", (), {}))
 

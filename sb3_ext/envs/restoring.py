@@ -115,7 +115,7 @@ def env_state(env: VecEnv, crashed_after: float | None = None) -> dict[str, Any]
         episodes = [lost_recording("a simulator had crashed", crashed_after)] * base.num_envs
     else:
         episodes = base.env_method(RECORDER, "recording") if _is_recording(base) else None
-    own = {"monitor": monitor_state(base.monitor)} if isinstance(base, RemoteVecEnv) else {}
+    own = {"monitor": monitor_state(base._monitor)} if isinstance(base, RemoteVecEnv) else {}
     return {"wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)], "episodes": episodes, **own}
 
 
@@ -125,7 +125,7 @@ def set_env_state(env: VecEnv, state: dict[str, Any]) -> str | None:
         _set_wrapper_state(wrapper, wrapper_state)
     base = env.unwrapped
     if isinstance(base, RemoteVecEnv) and "monitor" in state:
-        set_monitor_state(base.monitor, state["monitor"])
+        set_monitor_state(base._monitor, state["monitor"])
     if not start_recording(env, is_reset=False) or state["episodes"] is None:
         return f"the envs of this {type(base).__name__} are out of reach (build it with sb3_ext.make_vec_env)"
     failures = [

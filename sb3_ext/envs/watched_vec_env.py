@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 import gymnasium as gym
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
+from sb3_ext.base.errors import WorkerError
+
 
 class _RemoteError(Exception):
     """Holds a worker's traceback as text."""
@@ -92,7 +94,3 @@ class WatchedSubprocVecEnv(SubprocVecEnv):
             process.kill()
             process.join()
         self.closed = True
-
-
-class WorkerError(RuntimeError, EOFError):
-    """An env in a subprocess raised or died. It is an ``EOFError`` too, which is what SB3 raises."""

@@ -1,5 +1,6 @@
 """From a config to envs and a model. Here, and only here, a config's dotted paths are imported."""
 
+import warnings
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -17,6 +18,7 @@ from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
 from sb3_ext.base.algorithms import algorithm_class
+from sb3_ext.base.errors import InputError
 from sb3_ext.base.ranks import Ranks
 from sb3_ext.callbacks import CheckpointCallback, EvalCallback
 from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS
@@ -37,11 +39,18 @@ def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
     """Import the run's packages, set its threads, check that its device and env exist, and return its algorithm."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     try:
-        get_device(settings.device)
+        device = get_device(settings.device)
     except RuntimeError:
         raise ValueError(f"--device {settings.device!r} is not a torch device. Use auto, cpu, cuda or cuda:N.") from None
+    if settings.device.startswith("cuda") and device.type == "cpu":
+        warnings.warn(f"Torch finds no GPU, so --device {settings.device} runs on the CPU.", stacklevel=1)
     for package in settings.gym_packages:
-        import_module(package)
+        try:
+            import_module(package)
+        except ImportError as error:
+            raise InputError(
+                f"--gym-packages {package} cannot be imported ({error}). Check its name, or install it."
+            ) from None
     env_constructor(settings.env)
     if settings.num_threads > 0:
         th.set_num_threads(settings.num_threads)

@@ -5,17 +5,20 @@ Importing ``rl_zoo3`` replaces Gymnasium's ``TimeLimit`` for the whole process, 
 
 import argparse
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import gymnasium as gym
 
 from sb3_ext.base.algorithms import ALGORITHMS, OURS, algorithm_class
 from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.base.passwords import without_password
 from sb3_ext.common.extractors import NarrowCNN
 from sb3_ext.envs.catalog import env_constructor, install_hint
 from sb3_ext.envs.factory import as_gymnasium
@@ -40,7 +43,14 @@ def hand_over(script: str, flags: list[str]) -> None:
     peek.add_argument("-conf", "--conf-file")
     peek.add_argument("--gym-packages", nargs="+", default=[])
     peek.add_argument("--stock", action="store_true")
-    args, _ = peek.parse_known_args(flags)
+    peek.add_argument("-i", "--trained-agent")
+    peek.add_argument("-f", "--folder", "--log-folder", type=Path)
+    with _one_line_usage_errors(script):
+        args, _ = peek.parse_known_args(flags)
+    if args.trained_agent and not (args.trained_agent.endswith(".zip") and Path(args.trained_agent).is_file()):
+        raise InputError(f"-i needs a model's zip, and {args.trained_agent} is none. Check the path.")
+    if args.folder is not None and any(each.is_file() for each in (args.folder, *args.folder.parents)):
+        raise InputError(f"-f {args.folder} is no folder. Choose another.")
     if args.conf_file is not None and not Path(args.conf_file).is_file() and not _has_hyperparams(args.conf_file):
         raise InputError(f"-conf {args.conf_file} is no file, and no module that has `hyperparams`. Check the path.")
     new_names = _register_algorithms(args.stock)
@@ -54,9 +64,22 @@ def hand_over(script: str, flags: list[str]) -> None:
                 flags += ["--conf-file", str(path)]
         argv, sys.argv = sys.argv, [f"sb3-ext zoo {script}", *flags]
         try:
-            getattr(module, script)()
+            # What enjoy refuses is a model that it cannot find or use. A failure in training keeps its traceback.
+            with _one_line_usage_errors(script), as_input_errors() if script == "enjoy" else nullcontext():
+                getattr(module, script)()
         finally:
             sys.argv = argv
+
+
+@contextmanager
+def _one_line_usage_errors(script: str) -> Iterator[None]:
+    """RL Zoo builds its parser inside its script, out of reach."""
+
+    def refuse(_: object, message: str) -> NoReturn:
+        raise InputError(f"{without_password(message)}. See `sb3-ext zoo {script} --help`.")
+
+    with patch.object(argparse.ArgumentParser, "error", refuse):
+        yield
 
 
 def _has_hyperparams(module: str) -> bool:

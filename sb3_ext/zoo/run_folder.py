@@ -108,7 +108,8 @@ class RunFolder:
         """The folder of an earlier run, of ours or of RL Zoo's."""
         found = sorted(path.glob("*/args.yml"))
         if len(found) != 1:
-            raise InputError(f"{path} is not a run folder. Pass the one that train printed, such as logs/ppo/CartPole-v1_1.")
+            example = path.parent if any(path.parent.glob("*/args.yml")) else "logs/ppo/CartPole-v1_1"
+            raise InputError(f"{path} is not a run folder. Pass the one that train printed, such as {example}.")
         saved = plain(read_mapping(found[0], skip_objects=True))
         if not (isinstance(saved.get("algo"), str) and isinstance(saved.get("env"), str) and "seed" in saved):
             raise InputError(f"{found[0]} does not name the run's algo, env and seed. Restore it from a copy.")

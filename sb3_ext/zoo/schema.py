@@ -62,11 +62,12 @@ _SHARES = """gamma gae_lambda tau exploration_fraction exploration_initial_eps e
     prioritized_replay_alpha prioritized_replay_beta0"""
 _COUNTS = """n_timesteps n_envs n_steps n_epochs batch_size buffer_size frame_stack train_freq target_update_interval
     policy_delay n_delta n_top n_workers n_rollouts n_sampled_envs sequence_length stats_window_size
-    prioritized_replay_beta_iters n_demonstrations subsample discriminator_batch_size"""
+    prioritized_replay_beta_iters n_demonstrations subsample discriminator_batch_size n_action_samples n_critic_samples
+    n_nominal_samples latent_dim n_critic_steps cloning_steps"""
 _SIZES = """learning_rate clip_range clip_range_vf max_grad_norm vf_coef noise_std learning_starts target_kl delta_std
     target_policy_noise target_noise_clip clip_obs clip_reward noise_schedule noise_floor critic_learning_rate
     critic_max_grad_norm actor_weight_decay critic_weight_decay gradient_penalty discriminator_learning_rate
-    discriminator_epochs warmup_epochs warmup_rollouts cloning_updates"""
+    discriminator_epochs warmup_epochs warmup_rollouts cloning_updates reward_scale random_steps desired_kl"""
 _RANGES = {
     **dict.fromkeys(_SHARES.split(), (0, 1)),
     **dict.fromkeys(_COUNTS.split(), (1, math.inf)),

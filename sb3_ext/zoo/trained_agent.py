@@ -18,10 +18,7 @@ from sb3_ext.envs.preprocessing import preprocessing_of
 from sb3_ext.zoo.run_folder import RunFolder
 
 # Only a constructor acts on these, so a loaded model keeps its own.
-_BUILT_IN = (
-    *("policy", "policy_kwargs", "use_sde", "zero_policy", "central_critic", "shared_weights", "time_feature"),
-    *("use_rms_prop", "rms_prop_eps", "stats_window_size", "dueling", "layer_norm", "update_rule", "discriminator_arch"),
-)
+_BUILT_IN = ("policy", "policy_kwargs", "use_sde", "zero_policy", "use_rms_prop", "rms_prop_eps", "stats_window_size")
 
 
 def adopt_zoo_statistics(env: VecEnv, folder: RunFolder, model_path: Path) -> None:
@@ -48,20 +45,22 @@ def adopt_zoo_statistics(env: VecEnv, folder: RunFolder, model_path: Path) -> No
 def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwargs: dict[str, Any]) -> BaseAlgorithm:
     """The model in ``path`` on ``env``, with ``kwargs`` in place of its own settings, and its replay buffer if it has one."""
     if not (path.is_file() or Path(f"{path}.zip").is_file()):
-        raise InputError(f"-i needs a model's zip, but there is no file {path}.")
+        inside = f" In a run's folder it is {path / '<env>.zip'}." * path.is_dir()
+        raise InputError(f"-i needs a model's zip, but there is no file {path}.{inside}")
     file = ModelFile.read(path)
     path = Path(file.name)
     if (held := algorithm_in(file)) != algorithm_name(algorithm)[0]:
         raise InputError(f"{path} holds no {algorithm.__name__}." + (f" Pass --algo {held}." if held else ""))
     _match_preprocessing(file, env)
-    settings = {key: value for key, value in kwargs.items() if key not in _BUILT_IN}
+    built_in = (*_BUILT_IN, *getattr(algorithm, "_structural_options", ()))
+    settings = {key: value for key, value in kwargs.items() if key not in built_in}
     try:
         model = restore_model(algorithm, file, env, tensorboard_log=None, **settings)
     except (AttributeError, KeyError) as error:  # Such as SAC's, when ent_coef is no longer learned.
         raise InputError(
             f"The config leaves no place for part of {path} ({error}). Pass its run's config with -conf."
         ) from error
-    if ignored := [key for key in _BUILT_IN if key in kwargs and not _has_setting(model, key, kwargs[key])]:
+    if ignored := [key for key in built_in if key in kwargs and not _has_setting(model, key, kwargs[key])]:
         warnings.warn(f"{path.name} keeps its own {' and '.join(ignored)}. The config's have no effect with -i.", stacklevel=1)
     if getattr(model, "replay_buffer", None) is not None:
         _fill_buffer(model, path)

@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch as th
-import torch.nn.functional as F
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.vec_env import VecNormalize
@@ -13,7 +12,7 @@ from stable_baselines3.td3.policies import Actor, MultiInputPolicy, TD3Policy
 
 from sb3_ext.algorithms.off_policy.critics import TunedCritics, why_not_critics
 from sb3_ext.algorithms.off_policy.replay import Transitions, sample_transitions
-from sb3_ext.algorithms.off_policy.targets import discounts_of, follow
+from sb3_ext.algorithms.off_policy.targets import critics_gradient, discounts_of, follow
 from sb3_ext.algorithms.tuned import support
 from sb3_ext.algorithms.tuned.features import flat_features
 from sb3_ext.algorithms.tuned.parameters import FlatParameters, layout_of, parameters_of
@@ -66,12 +65,7 @@ class TorchBackend:
         policy.set_training_mode(True)
         with th.no_grad():
             next_actions = (policy.actor_target(batch.next_observations) + th.from_numpy(noise).to(policy.device)).clamp(-1, 1)
-            next_values = th.cat(policy.critic_target(batch.next_observations, next_actions), dim=1).amin(dim=1, keepdim=True)
-            targets = batch.rewards + discounts_of(batch, gamma) * next_values
-        loss = th.stack([F.mse_loss(values, targets) for values in policy.critic(batch.observations, batch.actions)]).sum()
-        policy.critic.optimizer.zero_grad()
-        loss.backward()
-        return loss.item()
+        return critics_gradient(policy, batch, next_actions, batch.rewards, discounts_of(batch, gamma))
 
     def actor_gradient(self, batch: Any) -> float:
         actor = self._policy.actor

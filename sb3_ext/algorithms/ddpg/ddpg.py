@@ -17,6 +17,7 @@ from stable_baselines3.td3.policies import TD3Policy
 from sb3_ext.algorithms.ddpg.backends import Backend, TorchBackend, TunedBackend, why_not_tuned
 from sb3_ext.algorithms.off_policy.base import OffPolicyBase
 from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.base.checks import checked_learning_rate
 
 _UPDATE_OPTIONS = ("critic_learning_rate", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
 _SCHEDULES = ("noise_schedule", "critic_learning_rate")
@@ -40,6 +41,7 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
     _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, *_NUMBERS)
     _alias_names = ("actor", "actor_target", "critic", "critic_target")
     _backend_classes = (TorchBackend, TunedBackend)
+    _why_not_kernels = staticmethod(why_not_tuned)
 
     def __init__(
         self,
@@ -74,9 +76,8 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
         critic_weight_decay: float | None = None,
         backend: BackendName = "auto",
     ) -> None:
-        if action_noise is None and (noise_schedule, noise_decay, noise_floor) != (1, 1, 0):
-            raise ValueError("There is no action_noise to anneal. Pass one, or in a config set noise_type and noise_std.")
         self.noise_schedule, self.noise_decay, self.noise_floor = noise_schedule, noise_decay, noise_floor
+        self._check_has_noise(action_noise)
         self.critic_learning_rate, self.critic_max_grad_norm = critic_learning_rate, critic_max_grad_norm
         self.actor_weight_decay, self.critic_weight_decay = actor_weight_decay, critic_weight_decay
         self.backend, self._is_device_auto = backend, device == "auto"
@@ -114,12 +115,12 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
             raise ValueError("A critic_max_grad_norm of 0 would stop the critic. Pass None for no clip.")
         super()._setup_model()
 
+    def _check_has_noise(self, action_noise: ActionNoise | None) -> None:
+        if action_noise is None and (self.noise_schedule, self.noise_decay, self.noise_floor) != (1, 1, 0):
+            raise ValueError("There is no action_noise to anneal. Pass one, or in a config set noise_type and noise_std.")
+
     def _now(self, name: str) -> Any:
         return schedule(self._current_progress_remaining) if callable(schedule := getattr(self, name)) else schedule
-
-    def _why_not_tuned(self, buffer: Any) -> str | None:
-        reason = why_not_tuned(self.policy)
-        return reason and f"the tuned back end cannot run the policy: {reason}"
 
     def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
         if self.num_timesteps >= learning_starts and self._acts_on_kernels(BaseAlgorithm.predict):
@@ -167,7 +168,7 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
         actor, critic = self.policy.actor.optimizer, self.policy.critic.optimizer
         self._schedule_learning_rate([actor, critic])
         if (rate := self._now("critic_learning_rate")) is not None:
-            self.logger.record("train/critic_learning_rate", self._checked_rate(rate))
+            self.logger.record("train/critic_learning_rate", checked_learning_rate(rate, self.num_timesteps))
         own = [(actor, "weight_decay", self.actor_weight_decay), (critic, "weight_decay", self.critic_weight_decay)]
         for optimizer, key, value in [*own, (critic, "lr", rate)]:
             if value is not None:
@@ -175,6 +176,8 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
                     group[key] = float(value)
 
     def _honour_overrides(self, names: set[str]) -> None:
+        if any(name.startswith("noise_") for name in names):
+            self._check_has_noise(self.action_noise)
         for name in (name for name in ("actor", "critic") if f"{name}_weight_decay" in names):
             optimizer = getattr(self.policy, name).optimizer
             for group in optimizer.param_groups:

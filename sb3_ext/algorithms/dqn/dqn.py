@@ -22,7 +22,7 @@ from sb3_ext.algorithms.off_policy.base import OffPolicyBase
 from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer, check_exponent
 from sb3_ext.algorithms.off_policy.replay import STOCK_BUFFERS
 from sb3_ext.algorithms.tuned.choice import BackendName
-from sb3_ext.base.errors import is_count
+from sb3_ext.base.checks import check_count, check_flag
 
 
 class DQN(sb3.DQN, OffPolicyBase[Backend]):
@@ -47,9 +47,11 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
         *("prioritized_replay_alpha", "prioritized_replay_beta0", "prioritized_replay_beta_iters"),
     )
     _structural_options = ("dueling", "layer_norm")
+    _progress_names = (*OffPolicyBase._progress_names, "_n_calls", "exploration_rate")
     _alias_names = ("q_net", "q_net_target")
     _updates_priorities = True
     _backend_classes = (TorchBackend, TunedBackend)
+    _why_not_kernels = staticmethod(why_not_tuned)
 
     def __init__(
         self,
@@ -129,8 +131,10 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
     def _make_buffer_and_policy(self) -> None:
         for name in ("prioritized_replay_alpha", "prioritized_replay_beta0"):
             check_exponent(name, getattr(self, name))
-        if (steps := self.prioritized_replay_beta_iters) is not None and not is_count(steps):
-            raise ValueError(f"prioritized_replay_beta_iters must be a whole number from 1, or None, not {steps!r}.")
+        if self.prioritized_replay_beta_iters is not None:
+            check_count("prioritized_replay_beta_iters", self.prioritized_replay_beta_iters)
+        for name in ("double_q", "dueling", "prioritized_replay", "param_noise", "layer_norm"):
+            check_flag(name, getattr(self, name))
         # The saved attributes stay SB3's. Ours stand in for them only while SB3 builds.
         stand_ins = self._buffer_stand_ins() | self._policy_stand_ins()
         given = {name: getattr(self, name) for name in stand_ins}
@@ -157,8 +161,9 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
             )
         alpha = self.prioritized_replay_alpha if self.prioritized_replay or is_chosen else 0.0
         settings = {"alpha": alpha, "beta": self.prioritized_replay_beta0, "n_steps": self.n_steps, "gamma": self.gamma}
-        if "beta" in self.replay_buffer_kwargs:
-            raise ValueError("DQN anneals the buffer's beta. Pass prioritized_replay_beta0, and not replay_buffer_kwargs.")
+        for key, argument in {"alpha": "prioritized_replay_alpha", "beta": "prioritized_replay_beta0"}.items():
+            if key in self.replay_buffer_kwargs:
+                raise ValueError(f"DQN sets the buffer's {key}. Pass {argument}, and not replay_buffer_kwargs.")
         # SB3 saves the model's n_steps and gamma among them, where a later change would not reach.
         given_kwargs = {
             k: v
@@ -182,10 +187,6 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
         extractor = inspect.signature(self.policy_class).parameters["features_extractor_class"].default
         shape = {"features_extractor_class": extractor, "dueling": self.dueling, "layer_norm": self.layer_norm}
         return {"policy_class": ShapedPolicy, "policy_kwargs": shape | self.policy_kwargs}
-
-    def _why_not_tuned(self, buffer: Any) -> str | None:
-        reason = why_not_tuned(self.policy)
-        return reason and f"the tuned back end cannot run the policy: {reason}"
 
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
@@ -259,7 +260,7 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
         progress = 1 - self._current_progress_remaining if steps is None else self.num_timesteps / steps
         buffer.beta = first + (1 - first) * min(progress, 1.0)
         if buffer.alpha:
-            self.logger.record("train/beta", buffer.beta)
+            self.logger.record("train/prioritized_replay_beta", buffer.beta)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_noise"]

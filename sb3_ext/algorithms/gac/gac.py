@@ -20,6 +20,7 @@ from sb3_ext.algorithms.gac.torch_backend import TorchBackend
 from sb3_ext.algorithms.gac.tuned_backend import TunedBackend, why_not_tuned
 from sb3_ext.algorithms.off_policy.base import OffPolicyBase
 from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.base.checks import check_count
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.functional.mmd import KernelName
 
@@ -61,6 +62,7 @@ class GAC(OffPolicyBase[Backend]):
         *_LATENT_OPTIONS,
     )
     _backend_classes = (TorchBackend, TunedBackend)
+    _why_not_kernels = staticmethod(why_not_tuned)
     policy: GACPolicy
 
     def __init__(
@@ -156,9 +158,8 @@ class GAC(OffPolicyBase[Backend]):
     def _check_arguments(self) -> None:
         counts = {"n_action_samples": 2, "n_critic_samples": 1, "n_nominal_samples": 1, "batch_size": 1, "random_steps": 0}
         for name, least in counts.items():
-            if not isinstance(value := getattr(self, name), (int, np.integer)) or value < least:
-                why = " The spread of a state's actions is measured between pairs of them." if least == 2 else ""
-                raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.{why}")
+            why = "The spread of a state's actions is measured between pairs of them." if least == 2 else ""
+            check_count(name, getattr(self, name), least, why)
         if self.n_critic_samples > self.n_action_samples:
             raise ValueError(
                 f"The critics cannot judge {self.n_critic_samples} of {self.n_action_samples} actions. "
@@ -181,10 +182,6 @@ class GAC(OffPolicyBase[Backend]):
     def critic_target(self) -> ContinuousCritic:
         """The policy's target critics."""
         return self.policy.critic_target
-
-    def _why_not_tuned(self, buffer: Any) -> str | None:
-        reason = why_not_tuned(self.policy)
-        return reason and f"the tuned back end cannot run the policy: {reason}"
 
     def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
         random_steps = max(learning_starts, self.random_steps)

@@ -20,6 +20,9 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
+from sb3_ext.base.batches import count_rows
+from sb3_ext.base.checks import check_count
+
 LatentName = Literal["gaussian", "uniform"]
 _MOST_DEFAULT_LATENTS = 16
 _LARGEST_LATENT = 5.0
@@ -84,8 +87,8 @@ class GACPolicy(BasePolicy):
         if latent_distribution not in ("gaussian", "uniform"):
             raise ValueError(f"latent_distribution must be 'gaussian' or 'uniform', not {latent_distribution!r}.")
         for name, count in {"latent_dim": latent_dim, "n_critics": n_critics}.items():
-            if count is not None and (not isinstance(count, (int, np.integer)) or count < 1):
-                raise ValueError(f"{name} must be a whole number from 1, not {count!r}.")
+            if count is not None:
+                check_count(name, count)
         if eval_latent_scale is not None and not 0 <= eval_latent_scale < math.inf:
             raise ValueError(f"eval_latent_scale must be at least 0, or None, not {eval_latent_scale!r}.")
         self.net_arch, self.activation_fn, self.init_gain, self.n_critics = net_arch, activation_fn, init_gain, n_critics
@@ -133,7 +136,7 @@ class GACPolicy(BasePolicy):
         return th.cat(self.critic(repeated, actions.flatten(0, 1)), dim=1).min(dim=1).values.view(-1, n)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
-        n_rows = len(next(iter(observation.values())) if isinstance(observation, dict) else observation)
+        n_rows = count_rows(observation)
         if deterministic and self.eval_latent_scale is None:
             # The action of the central latent would lie between the modes of a policy that has two.
             actions = self.actor(observation, self.candidate_latents.expand(n_rows, -1, -1))

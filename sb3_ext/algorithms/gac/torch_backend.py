@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.algorithms.gac.backend import ActorLoss
 from sb3_ext.algorithms.gac.policies import GACPolicy
-from sb3_ext.algorithms.off_policy.targets import discounts_of, follow
+from sb3_ext.algorithms.off_policy.targets import critics_gradient, discounts_of, follow
 from sb3_ext.functional.mmd import mmd
 
 
@@ -34,12 +34,7 @@ class TorchBackend:
         policy, (samples, discounts) = self._policy, batch
         with th.no_grad():
             next_actions = policy.actor(samples.next_observations, self._tensor(latents))[:, 0]
-            next_values = th.cat(policy.critic_target(samples.next_observations, next_actions), dim=1).amin(1, keepdim=True)
-            targets = reward_scale * samples.rewards + discounts * next_values
-        errors = [th.nn.functional.mse_loss(each, targets) for each in policy.critic(samples.observations, samples.actions)]
-        policy.critic.optimizer.zero_grad()
-        (loss := th.stack(errors).sum()).backward()
-        return loss.item()
+        return critics_gradient(policy, samples, next_actions, reward_scale * samples.rewards, discounts)
 
     def actor_gradient(
         self, batch: Any, latents: np.ndarray, uniform: np.ndarray | None, loss: ActorLoss

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from statistics import fmean
 from typing import Any, ClassVar, Self, get_args
 
@@ -20,6 +20,7 @@ from sb3_ext.algorithms.gail.seating import UnrewardedSeating
 from sb3_ext.algorithms.gail.updates import AnyRule, RuleName
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.base.batches import map_entries, rows_of
+from sb3_ext.base.checks import check_count, check_flag, is_count
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.demonstrations.data import Source, as_demonstrations, from_stored_form, stored_form
 from sb3_ext.common.demonstrations.expert import Expert
@@ -94,6 +95,10 @@ class GAIL(AnyRule):
         self._stored_demonstrations: dict[str, Any] | None = None
         super().__init__(policy, env, update_rule=update_rule, kfac_kwargs=kfac_kwargs, **kwargs)
 
+    @classmethod
+    def _structure_in_parents_file(cls, name: str, asked: Any) -> Any:
+        return "ppo" if name == "update_rule" else asked  # A PPO has no discriminator, so any will do.
+
     def _setup_model(self) -> None:
         self._check_arguments()
         self._adversary, self._has_cloned = Adversary(self._stats_window_size), False
@@ -105,16 +110,14 @@ class GAIL(AnyRule):
     def _check_arguments(self) -> None:
         counts = _LEAST_COUNTS if self.n_demonstrations is None else {**_LEAST_COUNTS, "n_demonstrations": 1}
         for name, least in counts.items():
-            if not isinstance(value := getattr(self, name), Integral) or int(value) < least:
-                raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.")
+            check_count(name, getattr(self, name), least)
         for name in ("gradient_penalty", "discriminator_learning_rate"):
             if not isinstance(value := getattr(self, name), Real) or not 0 <= float(value) < math.inf:
                 raise ValueError(f"{name} must be a number from 0, not {value!r}.")
         for name in ("absorbing_states", "scale_rewards", "freeze_normalizer"):
-            if getattr(self, name) not in (True, False):
-                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+            check_flag(name, getattr(self, name))
         arch = self.discriminator_arch
-        if not isinstance(arch, (list, tuple)) or not all(isinstance(width, Integral) and int(width) > 0 for width in arch):
+        if not isinstance(arch, (list, tuple)) or not all(map(is_count, arch)):
             raise ValueError(f"discriminator_arch must list the widths of hidden layers, not {arch!r}.")
         if self.reward_form not in get_args(RewardForm):
             raise ValueError(f"reward_form must be 'logit', 'positive' or 'negative', not {self.reward_form!r}.")
@@ -147,8 +150,12 @@ class GAIL(AnyRule):
         rng = np.random.default_rng(self._subsample_seed)
         self._expert_steps, self._n_expert_ends = self._expert.subsample(self.n_demonstrations, self.subsample, rng)
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+    ) -> tuple[int, BaseCallback]:
         self._check_arguments()
+        if reset_num_timesteps:
+            self._adversary.episode_returns.clear()
         if (ranks := self._join_ranks()) is not None:
             self._subsample_seed = ranks.leaders(self._subsample_seed)
         self._meet_expert()
@@ -157,7 +164,7 @@ class GAIL(AnyRule):
         if self.cloning_updates and not self._has_cloned and not self._adversary.n_rollouts:
             clone_behaviour(self, self.demonstrations, self.cloning_updates)  # type: ignore[arg-type]
             self._has_cloned = True
-        return super()._setup_learn(*args, **kwargs)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def learn(
         self,

@@ -38,7 +38,7 @@ class AnyRule(PPO):
     ) -> None:
         if update_rule not in _DEFAULTS:
             raise ValueError(f"update_rule must be 'ppo', 'a2c' or 'acktr', not {update_rule!r}.")
-        self.update_rule, self.kfac_kwargs = update_rule, dict(kfac_kwargs or {})
+        self.update_rule, self.kfac_kwargs, self._decomposition_seconds = update_rule, dict(kfac_kwargs or {}), 0.0
         if update_rule == "a2c" and "optimizer_class" not in (given := kwargs.get("policy_kwargs") or {}):
             kwargs["policy_kwargs"] = {**_RMSPROP, **given}
         with warnings.catch_warnings():
@@ -51,10 +51,13 @@ class AnyRule(PPO):
             if self.kfac_kwargs:
                 raise ValueError("kfac_kwargs are for update_rule='acktr'. Pass that, or leave them out.")
             return super()._make_policy()
+        if not self.max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm must be positive, not {self.max_grad_norm!r}.")
         optimizers.check_has_rules([self.policy_class], self.use_sde)
         optimizers.check_settings("kfac_kwargs", self.kfac_kwargs, {"lr": "learning_rate", "max_grad_norm": "max_grad_norm"})
         optimizers.check_has_default_optimizer(policy := super()._make_policy())
-        policy.optimizer = optimizers.joint_optimizer(policy, policy.optimizer.param_groups[0]["lr"], self.kfac_kwargs)
+        with optimizers.naming_kfac_kwargs():
+            policy.optimizer = optimizers.joint_optimizer(policy, policy.optimizer.param_groups[0]["lr"], self.kfac_kwargs)
         return policy
 
     def _make_learner(self, name: str | None, views: Mapping[Any, Any]) -> Learner:
@@ -71,8 +74,8 @@ class AnyRule(PPO):
         loss = Loss(*coefficients, bool(self.normalize_advantage), huber=bool(self.huber_value_loss))
         if self.update_rule == "a2c":
             return self._train_with(A2CRule(loss, self.max_grad_norm))
-        self.policy.optimizer.param_groups[0]["max_grad_norm"] = float(self.max_grad_norm)
-        return self._train_with(JointRule(loss, vf_fisher_coef=1.0))
+        with optimizers.logged_update(self, optimizers.kfacs_of(self.policy.optimizer)):
+            return self._train_with(JointRule(loss, vf_fisher_coef=1.0))
 
     def _honour_overrides(self, names: set[str]) -> None:
         super()._honour_overrides(names)

@@ -1,6 +1,7 @@
 """SB3's off-policy base class with two back ends, a lean loop, and guards against what is not finite."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -11,16 +12,14 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.off_policy.buffered import Buffered
-from sb3_ext.algorithms.off_policy.replay import (
-    KNOWN_BUFFERS,
-)
+from sb3_ext.algorithms.off_policy.replay import KNOWN_BUFFERS
 from sb3_ext.base.batches import map_entries
-from sb3_ext.base.errors import NonFiniteError, RankError
+from sb3_ext.base.checks import checked_learning_rate
+from sb3_ext.base.errors import NonFiniteError, RankError, WorkerError
 from sb3_ext.base.finite import is_finite
 from sb3_ext.common.callback_tree import needs_scores, report_env_crash
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 from sb3_ext.envs.normalization import has_finite_statistics
-from sb3_ext.envs.watched_vec_env import WorkerError
 
 
 class RunsPolicy(Protocol):
@@ -37,6 +36,8 @@ class OffPolicyBase(Buffered, Generic[Backend]):
     """A subclass gives its torch and tuned back ends, ``_choose_action`` and ``train``."""
 
     _backend_classes: tuple[Any, Any]
+    _why_not_kernels: Callable[[Any], str | None]
+    """Why the tuned back end cannot run a policy."""
     _alias_names: tuple[str, ...] = ()
     """Parts of the policy that SB3's class also has as attributes of its own."""
     _backend: Backend | None = None
@@ -45,6 +46,10 @@ class OffPolicyBase(Buffered, Generic[Backend]):
     _is_chosen: bool | None = None  # In a rollout, whether the back end has been chosen since it began.
     _stepping_from: int | None = None  # The step count while the env has control, or has returned what cannot be stored.
     _callback: BaseCallback | None = None
+
+    def _why_not_tuned(self, buffer: Any) -> str | None:
+        reason = self._why_not_kernels(self.policy)
+        return reason and f"the tuned back end cannot run the policy: {reason}"
 
     def _attached_backend(self) -> Backend:
         """The back end for the policy as it is now. Looking costs as much as a small update, so it is skipped if it can be."""
@@ -65,7 +70,7 @@ class OffPolicyBase(Buffered, Generic[Backend]):
         return is_stock and type(self._attached_backend()) is self._backend_classes[True]
 
     def _has_own_train(self) -> bool:
-        return not self._is_checked and ("train" in vars(self) or not type(self).train.__module__.startswith("sb3_ext."))
+        return not self._is_checked and self._is_train_replaced()
 
     def _has_rebound_aliases(self, needs_own_update: bool = False) -> bool:
         """Whether the user has put another network in such a place. SB3's code trains that one, and ours the policy's."""
@@ -194,15 +199,7 @@ class OffPolicyBase(Buffered, Generic[Backend]):
 
     def _schedule_learning_rate(self, optimizers: list[Any]) -> float:
         self._update_learning_rate(optimizers)
-        return self._checked_rate(float(optimizers[0].param_groups[0]["lr"]))
-
-    def _checked_rate(self, rate: float) -> float:
-        if not math.isfinite(rate):
-            raise NonFiniteError(
-                f"The learning rate is {rate} after step {self.num_timesteps}, and has not reached the weights. "
-                "Correct its schedule: the progress remaining may fall slightly below 0."
-            )
-        return rate
+        return checked_learning_rate(float(optimizers[0].param_groups[0]["lr"]), self.num_timesteps)
 
     def _excluded_save_params(self) -> list[str]:
         return [

@@ -1,27 +1,28 @@
 """Building, checking and loading an off-policy model's replay buffer."""
 
 import io
+import math
 import os
 import warnings
 from pathlib import Path
 from typing import Any
 
+from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
-from sb3_ext.algorithms.off_policy.replay import (
-    bytes_per_transition,
-    check_normalizer,
-    describe_shape,
-    fitted_to,
-)
+from sb3_ext.algorithms.off_policy.replay import STOCK_BUFFERS
 from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.base.errors import InputError
 from sb3_ext.common.replay_files import BlockedBuffer
-from sb3_ext.common.sizes import available_memory
+from sb3_ext.common.sizes import available_memory, bytes_of
+
+_CONTENTS = ("buffer_size", "pos", "full", "observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
 
 class Buffered(TwoBackends, OffPolicyAlgorithm):
@@ -60,8 +61,8 @@ class Buffered(TwoBackends, OffPolicyAlgorithm):
     def _make_buffer_and_policy(self) -> None:
         buffer_class: Any = self.replay_buffer_class or ReplayBuffer
         if self.env is None and issubclass(buffer_class, HerReplayBuffer):  # SB3 could not even load it to play.
-            spaces = self.observation_space, self.action_space
-            self.replay_buffer = buffer_class(self.buffer_size, *spaces, None, n_envs=self.n_envs, **self.replay_buffer_kwargs)
+            both = self.observation_space, self.action_space
+            self.replay_buffer = buffer_class(self.buffer_size, *both, None, n_envs=self.n_envs, **self.replay_buffer_kwargs)
         given, self.policy_kwargs = self.policy_kwargs, self._policy_kwargs()
         super()._setup_model()
         self.policy_kwargs = given
@@ -104,3 +105,45 @@ class Buffered(TwoBackends, OffPolicyAlgorithm):
         blocked.fill(self.replay_buffer, arrays)
         if truncate_last_traj:
             getattr(self.replay_buffer, "truncate_last_trajectory", lambda: None)()
+
+
+def fitted_to(own: Any, loaded: Any) -> ReplayBuffer:
+    """A loaded buffer, prioritized or not as the model's ``own`` is, and with its settings."""
+    is_own_prioritized, is_loaded_prioritized = (isinstance(each, PrioritizedReplayBuffer) for each in (own, loaded))
+    if is_own_prioritized and is_loaded_prioritized:
+        loaded._follow_settings(own)
+    elif is_own_prioritized != is_loaded_prioritized:
+        if (
+            type(loaded if is_own_prioritized else own) not in STOCK_BUFFERS
+            or own.optimize_memory_usage
+            or loaded.optimize_memory_usage
+        ):
+            raise InputError(
+                f"A {type(loaded).__name__} cannot become this model's {type(own).__name__}. Build the model as it was."
+            )
+        vars(own).update({name: vars(loaded)[name] for name in _CONTENTS})
+        if is_own_prioritized:
+            own._prioritize_all_alike()
+        return own
+    return loaded
+
+
+def describe_shape(buffer: Any) -> str:
+    """What must be the same for a buffer to serve another model. Its size need not."""
+    obs_shape = dict(sorted(buffer.obs_shape.items())) if isinstance(buffer.obs_shape, dict) else buffer.obs_shape
+    actions = buffer.action_space if isinstance(buffer.action_space, spaces.Discrete) else buffer.action_space.shape
+    return f"observations of {obs_shape} and actions of {actions} from {buffer.n_envs} env(s)"
+
+
+def check_normalizer(normalizer: VecNormalize | None, observation_space: spaces.Space) -> None:
+    """A replay buffer stores what the normaliser was given, so nothing may reshape observations after it."""
+    if normalizer is not None and get_obs_shape(normalizer.observation_space) != get_obs_shape(observation_space):
+        raise ValueError(
+            "A replay buffer cannot store observations that are stacked or transposed outside VecNormalize. "
+            "Wrap each env in gymnasium.wrappers.FrameStackObservation instead, or do not normalise."
+        )
+
+
+def bytes_per_transition(observation_space: spaces.Space, action_space: spaces.Space, stores_next_obs: bool) -> int:
+    """What SB3's buffers take for the observations, the action, the reward and the two flags."""
+    return (1 + stores_next_obs) * bytes_of(observation_space) + 4 * math.prod(action_space.shape or ()) + 12

@@ -11,7 +11,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.algorithms.off_policy.reading import read_rows
 from sb3_ext.base.batches import map_entries
-from sb3_ext.base.errors import NonFiniteError, is_count
+from sb3_ext.base.checks import check_count
+from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.kernels.priorities import draw_leaves, empty_trees, fill_leaves, set_leaves
 
 _LEAST_PRIORITY = 1e-6
@@ -66,8 +67,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> None:
         for name, value in {"alpha": alpha, "beta": beta, "gamma": gamma}.items():
             check_exponent(name, value)
-        if not is_count(n_steps):
-            raise ValueError(f"n_steps must be a whole number from 1, not {n_steps!r}.")
+        check_count("n_steps", n_steps)
         if optimize_memory_usage:
             raise ValueError("Prioritized replay does not support optimize_memory_usage. Leave one of them out.")
         self._stock_class(observation_space).__init__(

@@ -1,1 +1,1 @@
-"""PPO, A2C and their Dual forms: one collector, an update rule for each, and two back ends."""
+"""PPO, A2C, ACKTR and their Dual forms: one collector, an update rule for each, and two back ends."""

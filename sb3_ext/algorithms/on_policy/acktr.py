@@ -22,8 +22,6 @@ from sb3_ext.algorithms.on_policy.natural.rules import AdaptiveRule, JointRule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
-from sb3_ext.optim.blocks import NoRuleError
-from sb3_ext.optim.kfac import COUNTERS
 
 # What None stands for: with one optimiser, and with desired_kl.
 _DEFAULTS = {
@@ -178,10 +176,8 @@ class ACKTR(A2C):
                     f"informed_critic={self.informed_critic} cannot change the critic of {type(member).__name__}. "
                     "Leave one of them out."
                 )
-            try:
+            with optimizers.naming_kfac_kwargs():
                 member.optimizer = self._optimizer_for(member)
-            except NoRuleError as error:
-                raise ValueError(f"{error} That goes into kfac_kwargs, or critic_kfac_kwargs for a critic's own.") from None
         return policy
 
     def _optimizer_for(self, policy: ActorCriticPolicy) -> Any:
@@ -203,18 +199,12 @@ class ACKTR(A2C):
     def train(self) -> None:
         """Update the policy from the rollout buffer."""
         kfacs = [each for policy, _ in self._members(self.rollout_buffer) for each in optimizers.kfacs_of(policy.optimizer)]
-        for kfac in kfacs:
-            kfac.param_groups[0]["max_grad_norm"] = float(self.max_grad_norm)
-        seconds_before = sum(kfac.decomposition_seconds for kfac in kfacs)
         loss = Loss(float(self.ent_coef), float(self.vf_coef) * (self.desired_kl is None), bool(self.normalize_advantage))
-        if self.desired_kl is None:
-            self._train_with(JointRule(loss, self.vf_fisher_coef))
-        else:
-            self._train_with(AdaptiveRule(loss, self.vf_fisher_coef, self.desired_kl, self.n_critic_steps))
-        self._decomposition_seconds += sum(kfac.decomposition_seconds for kfac in kfacs) - seconds_before
-        self.logger.record("time/decomposition_seconds", self._decomposition_seconds)
-        for name in COUNTERS:
-            self.logger.record(f"train/{name}", sum(kfac.param_groups[0][name] for kfac in kfacs))
+        with optimizers.logged_update(self, kfacs):
+            if self.desired_kl is None:
+                self._train_with(JointRule(loss, self.vf_fisher_coef))
+            else:
+                self._train_with(AdaptiveRule(loss, self.vf_fisher_coef, self.desired_kl, self.n_critic_steps))
 
     def learn(
         self,

@@ -225,7 +225,7 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
             for key, value in metrics.items():
                 values.setdefault(key, []).append(value)
         # SB3's update leaves its buffer flat, and a subclass's train() may go on from there. It takes a copy of the buffer.
-        is_extended = "train" in vars(self) or not type(self).train.__module__.startswith("sb3_ext.")
+        is_extended = self._is_train_replaced()
         for learner in self._collector.learners:
             if is_extended or not (
                 isinstance(learner.backend, TunedBackend) or why_not_observations(learner.buffer.observation_space)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from gymnasium import spaces
 
-from sb3_ext.base.errors import is_count
+from sb3_ext.base.checks import check_count
 from sb3_ext.common.sizes import bytes_of, total_memory
 
 _FLOATS_OF_A_STEP = 6  # The reward, return, start, value, log-probability and advantage.
@@ -33,8 +33,8 @@ def naming_small_images() -> Iterator[None]:
 
 def sequence_length_for(asked: int | None, n_steps: int, batch_size: int | None) -> int:
     """The steps through which a gradient flows back: by default, as many as a rollout and a minibatch allow."""
-    if asked is not None and not is_count(asked):
-        raise ValueError(f"sequence_length must be a whole number from 1 up, not {asked!r}.")
+    if asked is not None:
+        check_count("sequence_length", asked)
     length = asked or min(n_steps, batch_size or n_steps)
     if n_steps % length or (batch_size or length) % length:
         sizes = f"n_steps={n_steps}" + (f" and batch_size={batch_size}" if batch_size else "")

@@ -22,7 +22,8 @@ from sb3_ext.algorithms.on_policy.team.happo import sequential_updates
 from sb3_ext.algorithms.on_policy.team.roster import Roster
 from sb3_ext.algorithms.on_policy.team.seating import CentralView, TeamSeating
 from sb3_ext.base.agents import EVERYTHING, Agents, AgentSpec, Selection, parse_agents, plain_selection
-from sb3_ext.base.errors import is_count, nearest_hint
+from sb3_ext.base.checks import is_count
+from sb3_ext.base.errors import nearest_hint
 from sb3_ext.common.central_critic import CENTRAL, CentralCriticPolicy
 from sb3_ext.common.extra_inputs import space_with
 from sb3_ext.common.log_keys import record_named

@@ -14,6 +14,7 @@ from sb3_ext.algorithms.on_policy.backend import Backend, Decision, LossTerms, O
 from sb3_ext.algorithms.on_policy.recurrent_backend import RecurrentBackend
 from sb3_ext.algorithms.on_policy.torch_backend import TorchBackend
 from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
+from sb3_ext.base.checks import checked_learning_rate
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.ranks import Ranks
 from sb3_ext.common.actions import env_action_map
@@ -35,7 +36,7 @@ def _bootstrap_segments(buffer: RolloutBuffer, length: int) -> None:
 
 
 class Learner:
-    """Only its ``session`` outlives an update.
+    """A policy, its buffer and its back end. What must outlive an update is in its ``session``, or a subclass's state.
 
     :param name: Of its agent or its group of agents, or ``None`` for the only policy of a model without agents.
     :param views: For each agent that it acts for, what that reads. Its batches hold their envs side by side.
@@ -115,11 +116,7 @@ class Learner:
         """Get ready to learn from the rollout that ended at ``timesteps``. False if the agent never acted in it."""
         assert self.buffer.full, "The rollout buffer is not full. Collect a rollout before calling train()."
         self.timesteps = timesteps
-        if not math.isfinite(rate := self.policy.optimizer.param_groups[0]["lr"]):
-            raise NonFiniteError(
-                f"The learning rate of {self} is {rate} after step {timesteps}, and has not reached the weights. "
-                "Correct its schedule: the progress remaining may fall slightly below 0."
-            )
+        checked_learning_rate(self.policy.optimizer.param_groups[0]["lr"], timesteps, self)
         rows = self.rows()
         has_rows = rows is None or len(rows) > 0
         if not (has_rows if self.ranks is None or self.name is None else any(self.ranks.gather(has_rows))):

@@ -17,7 +17,7 @@ from sb3_ext.algorithms.on_policy.precision import Precision
 from sb3_ext.algorithms.on_policy.rules import PPORule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
-from sb3_ext.base.errors import is_count
+from sb3_ext.base.checks import is_count
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES
 
 

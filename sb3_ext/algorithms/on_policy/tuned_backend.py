@@ -22,6 +22,7 @@ from sb3_ext.algorithms.on_policy.backend import (
 )
 from sb3_ext.algorithms.tuned.features import flat_features
 from sb3_ext.algorithms.tuned.parameters import FlatParameters, layout_of
+from sb3_ext.base.batches import count_rows
 from sb3_ext.common.central_critic import CENTRAL
 from sb3_ext.common.extra_inputs import split_extra
 from sb3_ext.kernels import losses
@@ -101,7 +102,7 @@ class TunedBackend:
         return Decision(actions, th.from_numpy(self.predict_values(obs)[:, None]), th.from_numpy(log_probs))
 
     def predict_values(self, obs: Observations, column: int | None = None) -> np.ndarray:
-        n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+        n_rows = count_rows(obs)
         return self.critic.forward(self._features(obs, n_rows)[1], np.arange(n_rows)).reshape(-1)
 
     def store(

@@ -1,6 +1,5 @@
 """OptionA3C."""
 
-import math
 import os
 import time
 import warnings
@@ -26,14 +25,14 @@ from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
 from sb3_ext.algorithms.options.usage import Usage
 from sb3_ext.algorithms.options.workers import Workers
 from sb3_ext.base.batches import rows_of
-from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.base.checks import checked_learning_rate
+from sb3_ext.base.errors import WorkerError
 from sb3_ext.base.options import Option
 from sb3_ext.common.algorithm import Algorithm
 from sb3_ext.common.callback_tree import report_env_crash
 from sb3_ext.common.model_file import ModelFile
 from sb3_ext.envs.factory import as_vec_env, copy_builder
 from sb3_ext.envs.restoring import describe_env, write_episodes
-from sb3_ext.envs.watched_vec_env import WorkerError
 
 
 class OptionA3C(Algorithm):
@@ -205,8 +204,7 @@ class OptionA3C(Algorithm):
 
     def _settings(self) -> Settings:
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-        if not math.isfinite(rate := self.lr_schedule(self._current_progress_remaining)):
-            raise NonFiniteError(f"The learning rate is {rate} after step {self.num_timesteps}. Correct its schedule.")
+        rate = checked_learning_rate(self.lr_schedule(self._current_progress_remaining), self.num_timesteps)
         return Settings._make(getattr(self, name) for name in Settings._fields)._replace(learning_rate=rate)
 
     def _play_and_train(self, callback: BaseCallback) -> bool:

@@ -4,11 +4,11 @@ import math
 from typing import Any, get_args
 
 import cloudpickle
-import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.options.player import RewardName
+from sb3_ext.base.checks import check_count
 from sb3_ext.envs.factory import as_vec_env
 
 
@@ -19,7 +19,7 @@ def single_raw_env(env: Any) -> VecEnv:
     if vec_env is not vec_env.unwrapped:
         raise ValueError(
             f"Options read raw observations, so OptionA3C takes no {type(vec_env).__name__}. "
-            "Wrap the env itmodel, or scale observations for the networks with features=."
+            "Wrap the env itself, or scale observations for the networks with features=."
         )
     return vec_env
 
@@ -27,8 +27,7 @@ def single_raw_env(env: Any) -> VecEnv:
 def check_arguments(model: Any) -> None:
     """The model's numbers, choices and observation space."""
     for name in ("n_steps", "n_workers", "cloning_steps"):
-        if not isinstance(value := getattr(model, name), (int, np.integer)) or value < 1:
-            raise ValueError(f"{name} must be a whole number from 1, not {value!r}.")
+        check_count(name, getattr(model, name))
     for name, most in {"gamma": 1, "gae_lambda": 1, "vf_coef": math.inf, "max_grad_norm": math.inf}.items():
         if not 0 <= getattr(model, name) <= most:
             raise ValueError(f"{name} must be between 0 and {most}, not {getattr(model, name)!r}.")

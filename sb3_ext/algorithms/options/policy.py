@@ -14,7 +14,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from sb3_ext.algorithms.options.models import ModelPolicy
 from sb3_ext.algorithms.options.networks import Behaviours, Controller, Memory
 from sb3_ext.algorithms.options.sets import PRIMITIVE, option_set
-from sb3_ext.base.batches import rows_of
+from sb3_ext.base.batches import count_rows, rows_of
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.optim.shared_adam import SharedAdam
 
@@ -140,7 +140,7 @@ class OptionPolicy(BasePolicy):
         is_dict = isinstance(observation, dict)
         observation = {key: np.asarray(each) for key, each in observation.items()} if is_dict else np.asarray(observation)
         is_batch = self.is_vectorized_observation(observation)
-        n_envs = len(next(iter(observation.values())) if is_dict else observation) if is_batch else 1
+        n_envs = count_rows(observation) if is_batch else 1
         if state is None:
             zeros = np.zeros((1, n_envs, self.controller.lstm.hidden_size), np.float32)
             state = zeros, zeros, np.full(n_envs, _NONE), np.zeros(n_envs, int), np.full(n_envs, None)

@@ -20,9 +20,9 @@ from stable_baselines3.common.utils import set_random_seed
 from sb3_ext.algorithms.options.player import Decision, Episode, Player, Settings, Step
 from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
+from sb3_ext.base.errors import WorkerError
 from sb3_ext.base.processes import become_worker, signals_held
 from sb3_ext.envs.lean_vec_env import LeanDummyVecEnv
-from sb3_ext.envs.watched_vec_env import WorkerError
 from sb3_ext.optim.shared_adam import SharedAdam
 
 _MOST_COPY_ATTEMPTS, _STEPS_PER_POLL, _SECONDS_TO_CLOSE = 1000, 8, 3.0

@@ -43,6 +43,9 @@ class TwoBackends(Algorithm):
         self._announced = announcement
         return reason is None
 
+    def _is_train_replaced(self) -> bool:
+        return "train" in vars(self) or not type(self).train.__module__.startswith("sb3_ext.")  # type: ignore[attr-defined]
+
     def _place_policy(self) -> None:
         """Move a new policy to the model's device. If that was left to us, a small MLP stays on the CPU."""
         if self._is_device_auto and (self.backend == "tuned" or self._is_small_mlp()):

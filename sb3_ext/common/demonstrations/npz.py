@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ext.base.batches import rows_of
+from sb3_ext.base.checks import check_format
 from sb3_ext.base.errors import InputError
 from sb3_ext.common.demonstrations.episodes import Episode, length_of
 
@@ -33,8 +34,8 @@ def as_arrays(joined: Episode, starts: np.ndarray, terminal: np.ndarray) -> dict
 
 def episodes_in(arrays: Mapping[str, np.ndarray], name: str) -> Iterator[Episode]:
     """The inverse of ``as_arrays``. It never reads ``infos``, which imitation pickles."""
-    if _FORMAT in arrays and (version := int(arrays[_FORMAT])) > FORMAT_VERSION:
-        raise InputError(f"{name} has format {version}, but this sb3_ext reads up to {FORMAT_VERSION}. Upgrade sb3_ext.")
+    if _FORMAT in arrays:
+        check_format(name, int(arrays[_FORMAT]), FORMAT_VERSION)
     obs, acts, terminal, indices = (_read(arrays, field, name) for field in ("obs", "acts", "terminal", "indices"))
     rews = _read(arrays, "rews", name) if "rews" in arrays else None
     if indices.dtype.kind not in "iu" and indices.size:

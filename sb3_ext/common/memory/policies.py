@@ -12,6 +12,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
+from sb3_ext.base.batches import count_rows
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.central_critic import CENTRAL, central_values, widen_critic
 from sb3_ext.common.extra_inputs import split_extra
@@ -111,7 +112,7 @@ class RecurrentPolicy(ActorCriticPolicy):
             super().predict(observation)  # SB3 explains the usual mistake.
         self.set_training_mode(False)
         obs, is_batch = self.obs_to_tensor(observation)
-        n_envs = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+        n_envs = count_rows(obs)
         with th.no_grad():
             remembered, memory = self.step(obs, self._state_from(state, episode_start, n_envs))
             samples = self.distribution_after(remembered).get_actions(deterministic).cpu().numpy()

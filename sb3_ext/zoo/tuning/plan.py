@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sb3_ext.base.algorithms import algorithm_class
-from sb3_ext.base.errors import InputError
+from sb3_ext.base.checks import check_format
 from sb3_ext.zoo.search_space import Space, with_sample
 from sb3_ext.zoo.yaml_file import dump_yaml, parse_yaml
 
@@ -45,6 +45,5 @@ class Plan:
     def from_text(cls, text: str, source: str) -> "Plan":
         """The inverse of ``to_text``."""
         fields = parse_yaml(text, source)
-        if (version := fields.pop("format")) > FORMAT_VERSION:
-            raise InputError(f"{source} has format {version}, but this sb3_ext reads up to {FORMAT_VERSION}. Upgrade sb3_ext.")
+        check_format(source, fields.pop("format"), FORMAT_VERSION)
         return cls(**fields)

@@ -1,7 +1,8 @@
 """The K-FAC optimisers of an actor-critic policy, with ACKTR's published settings."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from typing import Any
 
 import torch as th
@@ -10,6 +11,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_ext.base.errors import nearest_hint
 from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.optim import KFAC
+from sb3_ext.optim.blocks import NoRuleError
+from sb3_ext.optim.kfac import COUNTERS
 
 _SETTINGS = frozenset(inspect.signature(KFAC).parameters) - {"model", "params"}
 _JOINT = {"cold_steps": 10}
@@ -100,6 +103,28 @@ def check_has_default_optimizer(policy: ActorCriticPolicy) -> None:
     """K-FAC is about to replace it, so one that the user chose would be ignored."""
     if policy.optimizer_class is not th.optim.Adam or policy.optimizer_kwargs.keys() - {"eps"}:
         raise ValueError("ACKTR's optimiser is K-FAC. Pass kfac_kwargs in place of optimizer_class and its kwargs.")
+
+
+@contextmanager
+def naming_kfac_kwargs() -> Iterator[None]:
+    """Add to K-FAC's complaint about a layer where its cure goes."""
+    try:
+        yield
+    except NoRuleError as error:
+        raise ValueError(f"{error} That goes into kfac_kwargs, or critic_kfac_kwargs for a critic's own.") from None
+
+
+@contextmanager
+def logged_update(model: Any, kfacs: list[KFAC]) -> Iterator[None]:
+    """Give ``kfacs`` the model's clip for an update, and afterwards log their counters and their time."""
+    for kfac in kfacs:
+        kfac.param_groups[0]["max_grad_norm"] = float(model.max_grad_norm)
+    seconds_before = sum(kfac.decomposition_seconds for kfac in kfacs)
+    yield
+    model._decomposition_seconds += sum(kfac.decomposition_seconds for kfac in kfacs) - seconds_before
+    model.logger.record("time/decomposition_seconds", model._decomposition_seconds)
+    for name in COUNTERS:
+        model.logger.record(f"train/{name}", sum(kfac.param_groups[0][name] for kfac in kfacs))
 
 
 def joint_optimizer(policy: ActorCriticPolicy, lr: float, settings: Mapping[str, Any]) -> KFAC:

@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.base.agents import EVERYTHING, Agents, Selection
-from sb3_ext.base.errors import is_count
+from sb3_ext.base.checks import check_flag, is_count
 from sb3_ext.base.parts import Part, select
 from sb3_ext.envs.discovery import time_limit_of
 
@@ -51,8 +51,7 @@ class DualArguments:
         self.agents, self.agent_kwargs = agents, agent_kwargs
         self.central_critic, self.sequential_updates, self.shared_weights = central_critic, sequential_updates, shared_weights
         self.time_feature, self.n_rollouts = time_feature, n_rollouts
-        if sequential_updates not in (True, False):
-            raise ValueError(f"sequential_updates must be True or False, not {sequential_updates!r}.")
+        check_flag("sequential_updates", sequential_updates)
         super().__init__(policy, env, *args, **kwargs)  # type: ignore[call-arg]
         if partners or frozen:
             self._set_roster(partners, frozen)  # type: ignore[attr-defined]
