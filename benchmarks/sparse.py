@@ -56,20 +56,10 @@ SHARED = {"learning_starts": 1000, "double_q": True}
 CHAIN = {"learning_rate": 5e-4, "target_update_interval": 500, "layer_norm": True, "exploration_final_eps": 0.3}
 # All actions are random, as on the Blind Cliffwalk of Schaul et al. (2016), so both sides learn from like data.
 LOCK = {"learning_rate": 5e-4, "gamma": 0.97, "train_freq": 16, "target_update_interval": 2000, "exploration_final_eps": 1.0}
-PRIORITIZED = {"prioritized_replay": True}
 # The env, its steps, the settings that all sides share, and each side's own.
 TASKS: dict[str, tuple[type[gym.Env], int, dict[str, Any], dict[str, Any]]] = {
     "A chain of 60 states": (Chain, 30_000, CHAIN, {"Parameter noise": {"param_noise": True}, "Epsilon-greedy": {}}),
-    "A lock of 11 bits": (
-        Lock,
-        200_000,
-        LOCK,
-        {
-            "Prioritized, with beta held at 0.4": {**PRIORITIZED, "prioritized_replay_beta_iters": 10**9},
-            "Prioritized, with beta annealed": PRIORITIZED,
-            "Uniform": {},
-        },
-    ),
+    "A lock of 11 bits": (Lock, 200_000, LOCK, {"Prioritized replay": {"prioritized_replay": True}, "Uniform replay": {}}),
 }
 
 

@@ -48,9 +48,7 @@ def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
         try:
             import_module(package)
         except ImportError as error:
-            raise InputError(
-                f"--gym-packages {package} cannot be imported ({error}). Check its name, or install it."
-            ) from None
+            raise InputError(f"--gym-packages {package} cannot be imported ({error}). Check it, or install it.") from None
     env_constructor(settings.env)
     if settings.num_threads > 0:
         th.set_num_threads(settings.num_threads)
