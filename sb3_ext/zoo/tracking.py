@@ -54,7 +54,7 @@ class TrackingCallback(BaseCallback):
                 group=settings.wandb_group,
                 tags=settings.wandb_tags,
                 config={**asdict(settings), "saved_hyperparams": config.written},
-                dir=folder.path,
+                dir=str(folder.path),
             )
         except wandb.Error as error:
             raise RuntimeError(f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
