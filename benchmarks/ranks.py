@@ -1,6 +1,7 @@
 """What more ranks give on this machine, and what a message between them takes. All of it stays on loopback.
 
-Each job is one `torchrun`. Jobs take turns, and a speed-up is the median over rounds of the ratio within a round.
+Each job is one `torchrun`. Jobs take turns, and a speed-up is the median over rounds of the ratio within a round. Ranks that
+train apart exchange nothing, so their speed is all that the machine's cores allow.
 """
 
 import argparse
@@ -44,14 +45,21 @@ def steps_per_second(model: Any, steps: int, warm_up: int) -> dict[str, float]:
     return {"speed": speed, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
 
 
-def data_parallel(case: str) -> dict[str, float]:
+def data_parallel(case: str, is_apart: bool) -> dict[str, float]:
     from worker import build_env
 
     from sb3_ext import PPO
+    from sb3_ext.base.ranks import joined_ranks
 
     (env_id, steps, kwargs), size = DATA_PARALLEL[case], int(os.environ["WORLD_SIZE"])
-    model = PPO(env=build_env(env_id, 8, case != "cnn", False), seed=0, device="cpu", distributed=True, **kwargs)
-    return steps_per_second(model, steps * size, warm_up=1)
+    model = PPO(env=build_env(env_id, 8, case != "cnn", False), seed=0, device="cpu", distributed=not is_apart, **kwargs)
+    if not is_apart:
+        return steps_per_second(model, steps * size, warm_up=1)
+    ranks: Any = joined_ranks()
+    model.learn(1)
+    ranks.gather("ready")
+    results = ranks.gather(steps_per_second(model, steps, warm_up=0))
+    return {**results[0], "speed": sum(each["speed"] for each in results)}
 
 
 def observers() -> dict[str, float]:
@@ -83,23 +91,26 @@ def messages() -> dict[str, float]:
     return {**sums, "A small report from each rank to all": milliseconds(lambda: ranks.gather([0.0] * 100))}
 
 
-def launch(job: str, size: int) -> dict[str, float]:
+def launch(job: str, size: int, *flags: str) -> dict[str, float]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     options = f"--nproc-per-node {size} --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
-    command = [sys.executable, "-m", "torch.distributed.run", *options.split(), __file__, "--rank-of", job]
+    command = [sys.executable, "-m", "torch.distributed.run", *options.split(), __file__, "--rank-of", job, *flags]
     variables = {**os.environ, **ONE_THREAD, "GLOO_SOCKET_IFNAME": "lo"}
     return json.loads(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
 
 
-def compare(job: str, sizes: tuple[int, int], n_rounds: int) -> None:
-    rounds = [[launch(job, size) for size in sizes] for _ in range(n_rounds)]
-    ratios = sorted(many["speed"] / few["speed"] for few, many in rounds)
-    speeds = (f"{median(each[index]['speed'] for each in rounds):,.0f}" for index in (0, 1))
-    memory = "; ".join(f"{each['peak_mb']:.0f}" for each in rounds[-1])
-    speed_up = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    print(f"| {job} | {sizes[0]}; {sizes[1]} | {'; '.join(speeds)} | {speed_up} | {memory} |", flush=True)
+def compare(job: str, n_rounds: int) -> None:
+    forms = {"1 rank": (1,), "2 ranks": (2,), "2 ranks, apart": (2, "--apart")}
+    if job == "observers":
+        forms = {"1 observer": (2,), "4 observers": (5,)}
+    rounds = [[launch(job, *arguments) for arguments in forms.values()] for _ in range(n_rounds)]
+    for index, name in enumerate(forms):
+        ratios = sorted(each[index]["speed"] / each[0]["speed"] for each in rounds)
+        speed, memory = median(each[index]["speed"] for each in rounds), rounds[-1][index]["peak_mb"]
+        speed_up = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(f"| {job} | {name} | {speed:,.0f} | {speed_up} | {memory:.0f} |", flush=True)
 
 
 def main() -> None:
@@ -108,15 +119,16 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
+    parser.add_argument("--apart", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if job := args.rank_of:
-        result = data_parallel(job) if job in DATA_PARALLEL else observers() if job == "observers" else messages()
+        result = data_parallel(job, args.apart) if job in DATA_PARALLEL else observers() if job == "observers" else messages()
         if os.environ["RANK"] == "0":
             print(json.dumps(result))
         return
     print("| Job | Ranks | Steps/s | Speed-up (range) | Peak MB of rank 0 |\n" + "| --- " * 5 + "|")
     for job in (job for job in args.jobs if job != "messages"):
-        compare(job, (2, 5) if job == "observers" else (1, 2), args.rounds)
+        compare(job, args.rounds)
     if "messages" in args.jobs:
         print("\n| Between two ranks | Milliseconds |\n| --- | --- |")
         for name, value in launch("messages", 2).items():
