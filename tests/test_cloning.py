@@ -26,14 +26,14 @@ def small():
     return {"policy_kwargs": {"net_arch": [32]}, "seed": 0}
 
 
-def lessons(teacher, n_episodes=100, length=5, seed=0):
-    every_obs = np.random.default_rng(seed).uniform(-1, 1, (n_episodes, length + 1, 4)).astype(np.float32)
+def lessons(teacher, n_episodes=100, length=5, seed=0, seen=np.asarray):
+    every_obs = seen(np.random.default_rng(seed).uniform(-1, 1, (n_episodes, length + 1, 4)).astype(np.float32))
     return [Episode(obs, teacher(obs[:-1]), False) for obs in every_obs]
 
 
-def mean_error(model, teacher):
+def mean_error(model, teacher, **kwargs):
     """Over unseen episodes, played side by side through ``predict``."""
-    episodes, state, errors = lessons(teacher, 40, seed=1), None, []
+    episodes, state, errors = lessons(teacher, 40, seed=1, **kwargs), None, []
     for step in range(5):
         obs, normalizer = np.array([each.obs[step] for each in episodes]), model.get_vec_normalize_env()
         actions, state = model.predict(normalizer.normalize_obs(obs) if normalizer else obs, state, deterministic=True)
@@ -70,8 +70,9 @@ def test_a_policy_with_memory_learns_what_only_the_first_observation_tells(polic
         return np.full(len(obs), int(obs[0, 0] > 0))
 
     model = PPO(policy, NoiseEnv(action_space=spaces.Discrete(2)), **small())
-    clone_behaviour(model, lessons(teacher, 400), 200, learning_rate=0.01)
-    assert mean_error(model, teacher) < 0.1
+    # Signs leave no case near the boundary, where rounding would decide the count.
+    clone_behaviour(model, lessons(teacher, 400, seen=np.sign), 200, learning_rate=0.01)
+    assert mean_error(model, teacher, seen=np.sign) < 0.05
 
 
 def test_a_team_with_dict_actions_is_cloned_but_for_its_frozen_agent():

@@ -171,7 +171,10 @@ def test_predict_puts_each_agents_action_in_its_place():
     b = model.policy.agents["b"].predict(obs[:, :2], deterministic=True)[0]
     joint = model.predict(obs, deterministic=True)[0]
     assert_same(joint, np.stack([a[:, 1], b[:, 0], a[:, 0]], axis=1))
-    assert_same(model.policy(th.tensor(obs), deterministic=True).detach(), joint)
+    # NumPy and torch lay picked columns out differently, and on some CPUs the layout changes how a product is rounded.
+    tensor, (first, second) = th.tensor(obs), model.policy.agents.values()
+    a, b = first(tensor[:, [3, 1]], deterministic=True)[0], second(tensor[:, :2], deterministic=True)[0]
+    assert_same(model.policy(tensor, deterministic=True).detach(), th.stack([a[:, 1], b[:, 0], a[:, 0]], dim=1).detach())
 
 
 def test_each_agent_gets_the_extractor_that_its_space_needs():
