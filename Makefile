@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
+# Installs leave out bytecode, most of which is never used. The rest must then be cached when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo postgres test lint format docs installs shipped extras oldest benchmark learning soak muscles
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps imitation==1.0.1
 	touch $@
 
@@ -40,8 +43,8 @@ format: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build
 
-installs: $(INSTALLED)
-	$(BIN)/python scripts/check_installs.py core
+installs:
+	$(PYTHON) scripts/check_installs.py core
 
 extras oldest: $(INSTALLED) postgres
 	$(BIN)/python scripts/check_installs.py $@

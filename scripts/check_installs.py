@@ -48,7 +48,7 @@ class Environment:
 
     def __init__(self, folder: Path, on_top_of: "Environment | None" = None) -> None:
         self.folder = folder
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         self.packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
         if on_top_of is not None:
             (self.packages / "core.pth").write_text(f"{on_top_of.packages}\n")
@@ -63,13 +63,16 @@ class Environment:
 
     def install(self, *requirements: object) -> None:
         """Only torch is pinned, since other builds of it are gigabytes."""
-        pip = [sys.executable, "-m", "pip", "--python", self.folder / "bin/python", "--disable-pip-version-check"]
-        subprocess.run([*pip, "install", "--quiet", "--no-compile", TORCH, *map(str, requirements)], check=True)
+        self.pip("install", "--no-compile", TORCH, *requirements)
+
+    def pip(self, *arguments: object) -> None:
+        self.run("pip", "--quiet", "--disable-pip-version-check", *arguments)
 
 
 def with_wheel(scratch: Path) -> tuple[Environment, Path]:
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", scratch, ROOT], check=True)
-    (wheel,), environment = scratch.glob("*.whl"), Environment(scratch / "core")
+    environment = Environment(scratch / "core")
+    environment.pip("wheel", "--no-deps", "--wheel-dir", scratch, ROOT)
+    (wheel,) = scratch.glob("*.whl")
     environment.install(wheel)
     return environment, wheel
 
