@@ -22,8 +22,10 @@ N_EPISODES = LENGTH = 1000
 
 def write_every_format(folder: Path) -> int:
     """Return the raw bytes."""
+    import datasets
     from imitation.data import serialize, types
 
+    datasets.disable_progress_bars()
     rng = np.random.default_rng(0)
     obs, acts = rng.random((N_EPISODES, LENGTH + 1, 17), np.float32), rng.random((N_EPISODES, LENGTH, 6), np.float32)
     rews, ends = rng.random((N_EPISODES, LENGTH)), np.arange(LENGTH) == LENGTH - 1

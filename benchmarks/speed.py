@@ -141,6 +141,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--sbx-python", help="a Python that has sbx-rl; without it SBX is left out")
     args = parser.parse_args()
+    if args.rounds < 2:
+        parser.error("Quartiles need at least two rounds.")
     print("`+ours` runs on sb3_ext.make_vec_env, and the rest on SB3's env stack.\n")
     print("| Env | Envs | Trainer | Steps/s | Speed-up (quartiles) | In env.step | Peak MB |\n" + "| --- " * 7 + "|")
     for group in args.groups:

@@ -28,7 +28,7 @@ class Trainer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env={**os.environ, **ONE_THREAD, **environment},
+            env={**os.environ, **ONE_THREAD, "TQDM_DISABLE": "1", **environment},
         )
 
     def train(self, steps: int) -> dict[str, float]:

@@ -123,12 +123,21 @@ def _checked(given: Iterator[Any]) -> Iterator[Episode]:
 
 
 def _joined(episodes: list[Episode]) -> Episode:
-    """Their fields end to end."""
+    """Their fields end to end. The list is used up, so that its data is never held twice."""
+    obs, acts, _, rews = map(list, zip(*episodes, strict=True))
+    episodes.clear()
+    return Episode(_concatenated(obs), _concatenated(acts), False, _concatenated(rews))
 
-    def join(fields: Sequence[Any]) -> Any:
-        if isinstance(fields[0], dict):
-            return {key: np.concatenate([each[key] for each in fields]) for key in fields[0]}
-        return None if any(each is None for each in fields) else np.concatenate(fields)
 
-    obs, acts, _, rews = zip(*episodes, strict=True)
-    return Episode(join(obs), join(acts), False, join(rews))
+def _concatenated(parts: list[Any]) -> Any:
+    """Arrays, or dicts of them, end to end. Each is dropped once it is copied."""
+    if any(part is None for part in parts):
+        return None
+    if isinstance(parts[0], dict):
+        return {key: _concatenated([part.pop(key) for part in parts]) for key in list(parts[0])}
+    stop = sum(map(len, parts))
+    whole = np.empty((stop, *parts[0].shape[1:]), np.result_type(*{part.dtype for part in parts}))
+    while parts:
+        start = stop - len(parts[-1])
+        whole[start:stop], stop = parts.pop(), start
+    return whole
