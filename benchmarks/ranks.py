@@ -27,6 +27,7 @@ DATA_PARALLEL: dict[str, tuple[str, int, dict[str, Any]]] = {
     "mlp": ("CartPole-v1", 16_384, {"policy": "MlpPolicy", "n_steps": 256}),
 }
 MESSAGE_FLOATS = (10, 10_000, 100_000, 1_700_000)
+N_MESSAGES = 1000
 
 
 class Waiting(gym.Wrapper):
@@ -80,12 +81,12 @@ def messages() -> dict[str, float]:
     ranks: Any = joined_ranks()
 
     def milliseconds(call: Callable[[], object]) -> float:
-        times = []
-        for _ in range(200):
-            start = time.perf_counter()
+        """The mean, since a run pays for the few slow messages too."""
+        call()
+        start = time.perf_counter()
+        for _ in range(N_MESSAGES):
             call()
-            times.append(1000 * (time.perf_counter() - start))
-        return median(times)
+        return 1000 * (time.perf_counter() - start) / N_MESSAGES
 
     sums = {f"A sum of {n:,} floats": milliseconds(lambda t=th.zeros(n): ranks.add_up(t)) for n in MESSAGE_FLOATS}  # noqa: B008
     return {**sums, "A small report from each rank to all": milliseconds(lambda: ranks.gather([0.0] * 100))}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sb3_ext.base.env_ids import register_envs
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if "gymnasium" in sys.modules:  # Otherwise sb3_ext.envs does it, so that `sb3-ext --help` need not wait for Gymnasium.
     register_envs()

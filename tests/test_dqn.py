@@ -39,6 +39,7 @@ SPACES = {
     "discrete": (spaces.Discrete(5), "MlpPolicy"),
     "dict": (spaces.Dict(a=box(2), b=spaces.MultiDiscrete([2, 3])), "MultiInputPolicy"),
     "image": (spaces.Box(0, 255, (7, 7, 1), np.uint8), "CnnPolicy"),
+    "frames": (spaces.Box(0, 255, (4, 36, 36), np.uint8), "CnnPolicy"),
 }
 
 
@@ -55,11 +56,18 @@ def small(env=None, kind="box", cls=DQN, **kwargs):
 
 @pytest.mark.parametrize(
     ("kind", "kwargs"),
-    [("box", {}), ("box", {"n_steps": 3, "max_grad_norm": 0.01}), ("discrete", {"gamma": 0.5}), ("dict", {}), ("image", {})],
+    [
+        ("box", {}),
+        ("box", {"n_steps": 3, "max_grad_norm": 0.01}),
+        ("discrete", {"gamma": 0.5}),
+        ("dict", {}),
+        ("image", {}),
+        ("frames", {"learning_rate": 1e-4}),
+    ],
 )
 def test_with_the_options_off_updates_are_sb3s(kind, kwargs, backend):
     stock = small(noise_env(kind, normalize=kind == "box"), kind, sb3.DQN, **kwargs).learn(150)
-    ours = small(stock.env, kind, backend="auto" if kind == "image" else backend, **kwargs)
+    ours = small(stock.env, kind, backend="auto" if kind in ("image", "frames") else backend, **kwargs)
     ours.set_parameters(copy.deepcopy(stock.get_parameters()))
     ours.replay_buffer, logs = stock.replay_buffer, [Rows(each) for each in (ours, stock)]
     for model in (ours, stock):

@@ -90,6 +90,27 @@ def gradient_of(model):
     return terms, th.cat([each.grad.flatten() for each in model.policy.parameters()])
 
 
+def stacked_frames(policy):
+    model = PPO(policy, make_vec_env(lambda: NoiseEnv(image(4, 44, 44)), 2), n_steps=8, batch_size=16, device="cpu", seed=0)
+    collect(model)
+    return model
+
+
+@pytest.mark.parametrize("policy", ["CnnPolicy", "CnnGruPolicy"])
+def test_stacked_frames_give_the_same_gradient_with_their_channels_last_and_a_hook_never_sees_that(policy, monkeypatch):
+    model, are_usual, convolve = stacked_frames(policy), [], th.nn.functional.conv2d
+    monkeypatch.setattr(th.nn.functional, "conv2d", lambda x, *rest: are_usual.append(x.is_contiguous()) or convolve(x, *rest))
+    _, fast = gradient_of(model)
+    assert not are_usual[0]
+    assert all(each.grad.is_contiguous() for each in model.policy.parameters())
+    are_usual.clear()
+    model.policy.features_extractor.cnn[2].register_forward_hook(lambda *_: None)
+    _, usual = gradient_of(model)
+    assert set(are_usual) == {True}
+    assert (fast - usual).norm() < 1e-4 * usual.norm()
+    assert not model.policy.features_extractor.cnn._forward_pre_hooks
+
+
 @pytest.mark.parametrize(("policy", "use_sde"), [("CnnPolicy", False), ("CnnPolicy", True), ("CnnGruPolicy", False)])
 def test_bf16_rounds_only_the_hidden_layers_and_gives_nearly_the_same_gradient(policy, use_sde):
     model = PPO(policy, pixels(), n_steps=8, batch_size=16, precision="bf16", use_sde=use_sde, device="cpu", seed=0)

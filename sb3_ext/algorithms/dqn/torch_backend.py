@@ -11,6 +11,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
+from sb3_ext.algorithms.frame_stacks import channels_last_in
 from sb3_ext.algorithms.off_policy.targets import discounts_of, follow
 from sb3_ext.functional.q_learning import softmax_divergence, td_loss, td_targets
 
@@ -55,7 +56,8 @@ class TorchBackend:
                 choosing = policy.q_net(batch.next_observations)
             targets = td_targets(batch.rewards[:, 0], discounts_of(batch, gamma)[:, 0], next_values, choosing)
         policy.set_training_mode(True)
-        q_values = policy.q_net(batch.observations).gather(1, batch.actions.long())[:, 0]
+        with channels_last_in(policy.q_net):
+            q_values = policy.q_net(batch.observations).gather(1, batch.actions.long())[:, 0]
         loss, errors = td_loss(q_values, targets, batch.weights[:, 0] if is_weighted else 1.0)
         policy.optimizer.zero_grad()
         loss.backward()

@@ -8,6 +8,7 @@ import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import obs_as_tensor
 
+from sb3_ext.algorithms.frame_stacks import channels_last_in
 from sb3_ext.algorithms.on_policy.backend import ROWS_PER_PASS, Decision, Loss, LossTerms, Observations, shuffled_batches
 from sb3_ext.algorithms.on_policy.torch_backend import TorchBackend
 from sb3_ext.common.memory.policies import RecurrentPolicy
@@ -85,7 +86,7 @@ class RecurrentBackend(TorchBackend):
 
     def _evaluate(self, minibatch: _Sequences) -> Any:
         policy, (samples, state, starts, kept) = self._policy, minibatch
-        with self._mixed():
+        with self._mixed(), channels_last_in(policy):
             remembered = policy.unroll(samples.observations, state, starts)
             distribution = policy.distribution_after(remembered)
             values = policy.values_after(remembered, samples.observations)

@@ -13,6 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 from stable_baselines3.common.utils import obs_as_tensor
 
+from sb3_ext.algorithms.frame_stacks import channels_last_in
 from sb3_ext.algorithms.on_policy.backend import (
     Decision,
     Loss,
@@ -99,7 +100,7 @@ class TorchBackend:
         return samples.actions.long().flatten() if isinstance(self._policy.action_space, spaces.Discrete) else samples.actions
 
     def _evaluate(self, minibatch: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
-        with self._mixed():
+        with self._mixed(), channels_last_in(self._policy):
             return self._policy.evaluate_actions(minibatch.observations, self._actions_of(minibatch))
 
     def _backward(
