@@ -1,0 +1,120 @@
+"""Which run a ``train`` command means: a new one, one to resume, or the one that a restarted job began."""
+
+import argparse
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.base.ranks import Ranks, joined_ranks
+from sb3_ext.cli.arguments import check_writable, overrides_from, settings_from
+
+if TYPE_CHECKING:
+    from sb3_ext.zoo.config import Config
+    from sb3_ext.zoo.run_folder import RunFolder, RunSettings
+
+_MACHINE_SETTINGS = ("device", "num_threads")
+
+
+def run_of(args: argparse.Namespace, defaults: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:
+    """The run's folder, its config unless it has finished, and whether it is new."""
+    from sb3_ext.zoo.run_folder import RunFolder
+
+    with as_input_errors():
+        if args.resume is not None:
+            folder, config = _earlier_run(args, defaults)
+            return folder, None if folder.is_finished() else config, False
+        check_writable("-f", args.log_folder, is_folder=True)
+        check_writable("-tb", args.tensorboard_log, is_folder=True)
+        settings = settings_from(args)
+        config = _config(args, settings, None)
+        return RunFolder.create(args.log_folder, settings, config.written, args.command_line), config, True
+
+
+def run_of_job(
+    args: argparse.Namespace, defaults: argparse.Namespace
+) -> tuple["RunFolder", "Config | None", bool, Ranks | None]:
+    """The same under torchrun, with the ranks that train it. A restart finds its folder, and an observer never returns."""
+    from sb3_ext.envs.remote import serve_envs
+    from sb3_ext.zoo import job
+    from sb3_ext.zoo.building import prepare
+    from sb3_ext.zoo.config import config_from
+
+    ranks = joined_ranks()
+    names = job.job_names(ranks)
+    if ranks is None:
+        return *_leaders_run(args, defaults, names), None
+    with ranks.failing_together(), as_input_errors():
+        description = {"--resume": args.resume}
+        if args.resume is None:
+            job.check_can_share(settings := settings_from(args))
+            description |= job.describe_command(replace(settings, seed=args.seed), _config(args, settings, None).written)
+    ranks.check_alike(description)
+    with ranks.failing_together():
+        if ranks.is_leader:
+            folder, config, is_new = _leaders_run(args, defaults, names)
+            job.check_can_share(folder.settings)
+    folder, written, is_new = ranks.leaders((folder, config and config.written, is_new) if ranks.is_leader else None)
+    if not ranks.is_leader:
+        folder.settings = replace(
+            folder.settings, **{name: getattr(args, name) for name in _MACHINE_SETTINGS if args.resume is None}
+        )
+        config = written and config_from(written, prepare(folder.settings), "rank 0's config")
+    if folder.settings.vec_env == "remote":
+        serve_envs()
+        return folder, config, is_new, None
+    return folder, config, is_new, ranks
+
+
+def _leaders_run(
+    args: argparse.Namespace, defaults: argparse.Namespace, names: set[str]
+) -> tuple["RunFolder", "Config | None", bool]:
+    from sb3_ext.zoo import job
+
+    if args.resume is None and (path := job.run_of_job(args.log_folder, settings_from(args), args.command_line, names)):
+        args = argparse.Namespace(**{**vars(args), "resume": path})
+    folder, config, is_new = run_of(args, defaults)
+    if config is not None:
+        job.mark(folder, args.command_line, names)
+    return folder, config, is_new
+
+
+def _config(args: argparse.Namespace, settings: "RunSettings", default_path: Path | None) -> "Config":
+    from sb3_ext.zoo.building import config_for, prepare
+    from sb3_ext.zoo.config import config_from, config_path
+
+    if args.trial_id is None:
+        if args.storage or args.study_name:
+            raise InputError("--storage and --study-name name a study. Add --trial-id N to train one of its trials.")
+        return config_for(settings, config_path(args.conf_file or default_path, settings.algo), overrides_from(args))
+    from sb3_ext.zoo.tuning.storage import StudyPlace
+    from sb3_ext.zoo.tuning.study import trial_config
+
+    if args.conf_file:
+        raise InputError("A trial has a complete config. Leave out -conf, or --trial-id.")
+    algorithm = prepare(settings)
+    written = trial_config(StudyPlace.of(args.log_folder, settings, args.study_name, args.storage), args.trial_id, settings)
+    return config_from(written | overrides_from(args), algorithm, f"trial {args.trial_id}")
+
+
+def _earlier_run(args: argparse.Namespace, defaults: argparse.Namespace) -> tuple["RunFolder", "Config"]:
+    """The run to resume. Other flags may repeat how it was started, but only the machine's settings may differ."""
+    from sb3_ext.common.versions import differences
+    from sb3_ext.zoo.building import config_for
+    from sb3_ext.zoo.run_folder import RunFolder
+
+    folder = RunFolder.open(args.resume)
+    if folder.zoo_arguments is not None:
+        raise InputError(f"RL Zoo wrote {folder.path}, without the state that resuming needs. Train its model on with -i.")
+    saved = asdict(folder.settings)
+    given = {name: getattr(args, name) for name in saved if getattr(args, name) != getattr(defaults, name)}
+    folder.settings = replace(folder.settings, **{name: given.pop(name) for name in _MACHINE_SETTINGS if name in given})
+    changes = differences(saved, saved | given)
+    config = config_for(folder.settings, folder.config)
+    if not changes:
+        changes = differences(config.written, _config(args, folder.settings, folder.config).written)
+    if changes:
+        raise InputError(
+            f"A run resumes as it was started, but {'; '.join(changes)}. Pass --resume alone, or start a new run."
+        )
+    return folder, config
