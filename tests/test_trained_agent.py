@@ -90,3 +90,20 @@ def test_a_setting_that_leaves_no_place_for_saved_state_is_refused(capsys):
     arguments = "--algo sac --env Pendulum-v1 -n 2 --eval-freq -1 -params buffer_size:10"
     assert main(["train", *f"{arguments} ent_coef:0.1 -i {train(arguments)}/Pendulum-v1.zip".split()]) == 2
     assert "leaves no place" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("algo", "own", "part"),
+    [
+        ("dqn", "dueling:true layer_norm:false", "has dueling, which SB3's DQN lacks"),
+        ("dqn", "dueling:false layer_norm:true", "has layer_norm, which SB3's DQN lacks"),
+        ("a2c", "policy:MlpGruPolicy", "has a policy with memory, which SB3's A2C lacks"),
+        ("a2c", "policy:MlpLstmPolicy", "has a policy with memory, which SB3's A2C lacks"),
+    ],
+)
+def test_sb3s_class_is_refused_a_model_that_only_ours_can_train(algo, own, part, capsys):
+    arguments = f"--algo {algo} --env CartPole-v1 -n 8 --eval-freq -1"
+    first = train(f"{arguments} -params {own}")
+    assert main(["train", *f"{arguments} --stock -i {first}/CartPole-v1.zip".split()]) == 2
+    assert f"{part}. Leave out --stock." in capsys.readouterr().err
+    assert list(Path("logs").glob("*/*")) == [first]

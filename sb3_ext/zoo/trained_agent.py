@@ -8,10 +8,11 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_ext.base.algorithms import algorithm_name
+from sb3_ext.base.algorithms import algorithm_class, algorithm_name
 from sb3_ext.base.errors import InputError
 from sb3_ext.common.checkpoints import companion_path
 from sb3_ext.common.loading import algorithm_in, restore_model
+from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.model_file import DamagedFileError, ModelFile
 from sb3_ext.envs.normalization import set_statistics, statistics_of
 from sb3_ext.envs.preprocessing import preprocessing_of
@@ -49,8 +50,13 @@ def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwarg
         raise InputError(f"-i needs a model's zip, but there is no file {path}.{inside}")
     file = ModelFile.read(path)
     path = Path(file.name)
-    if (held := algorithm_in(file)) != algorithm_name(algorithm)[0]:
+    name, is_stock = algorithm_name(algorithm)
+    if (held := algorithm_in(file)) != name:
         raise InputError(f"{path} holds no {algorithm.__name__}." + (f" Pass --algo {held}." if held else ""))
+    if is_stock and name:
+        for option in getattr(algorithm_class(name), "_structural_options", ()):
+            if file.manifest.get("options", {}).get(option):
+                raise _not_for_stock(algorithm, path, option)
     _match_preprocessing(file, env)
     built_in = (*_BUILT_IN, *getattr(algorithm, "_structural_options", ()))
     settings = {key: value for key, value in kwargs.items() if key not in built_in}
@@ -60,11 +66,17 @@ def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwarg
         raise InputError(
             f"The config leaves no place for part of {path} ({error}). Pass its run's config with -conf."
         ) from error
+    if is_stock and isinstance(model.policy, RecurrentPolicy):
+        raise _not_for_stock(algorithm, path, "a policy with memory")
     if ignored := [key for key in built_in if key in kwargs and not _has_setting(model, key, kwargs[key])]:
         warnings.warn(f"{path.name} keeps its own {' and '.join(ignored)}. The config's have no effect with -i.", stacklevel=1)
     if getattr(model, "replay_buffer", None) is not None:
         _fill_buffer(model, path)
     return model
+
+
+def _not_for_stock(algorithm: type[BaseAlgorithm], path: Path, part: str) -> InputError:
+    return InputError(f"{path} has {part}, which SB3's {algorithm.__name__} lacks. Leave out --stock.")
 
 
 def _match_preprocessing(file: ModelFile, env: VecEnv) -> None:
