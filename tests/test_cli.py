@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import imageio.v2 as imageio
+import matplotlib.figure  # noqa: F401 (importing an old one raises deprecations, which pytest shows and users never see)
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
