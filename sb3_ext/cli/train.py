@@ -1,52 +1,19 @@
 """Train an algorithm on an env, into a new run folder, or resume a run."""
 
 import argparse
-import os
 import shlex
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sb3_ext.base.errors import InputError, RankError, WorkerError
 from sb3_ext.base.ranks import Ranks, is_launched
-from sb3_ext.cli.arguments import add_run_arguments, add_study_arguments, positive_number, whole_number
-from sb3_ext.cli.train_folder import run_of, run_of_job
+from sb3_ext.cli.train_arguments import add_arguments
+from sb3_ext.cli.train_folder import run_of, run_under_torchrun
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.run_folder import RunFolder
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """RL Zoo's flags. As there, -1 means the default."""
-    add = parser.add_argument
-    add_run_arguments(parser, steps_help="replaces the config's n_timesteps; with -i, the additional steps", has_ranks=True)
-    add("--resume", type=Path, metavar="RUN", help="continue a run to its original total, in its own folder")
-    add("-i", "--trained-agent", type=_absolute, metavar="ZIP", help="start a new run from a saved model")
-    add("--trial-id", type=whole_number, metavar="N", help="train the config of a study's trial")
-    add_study_arguments(parser)
-    add("-uuid", "--uuid", action="store_true", help="end the folder's name with a UUID")
-    add("-tb", "--tensorboard-log", metavar="DIR", help="log to TensorBoard")
-    add("--log-interval", type=whole_number, default=-1, metavar="N", help="as in the algorithm's learn(); -2 logs nothing")
-    steps: dict[str, Any] = {"type": whole_number, "metavar": "STEPS"}
-    add(
-        "--eval-freq",
-        help="-1 turns evaluation off (default: every twentieth of the run, 25,000 steps apart or more)",
-        **steps,
-    )
-    add("--eval-episodes", type=positive_number, default=5, metavar="N", help="default: %(default)s")
-    add("--save-freq", help="-1 saves only on a signal and at the end (default: every minute)", **steps)
-    add("--keep-checkpoints", type=whole_number, metavar="K", help="-1 keeps all (default: 3, or all with --save-freq)")
-    add("--deterministic-torch", action="store_true", help="needed for exact resume on CUDA, at some cost in speed")
-    add("--save-replay-buffer", action="store_true", help="write replay_buffer.pkl beside the final model, for -i")
-    add("--track", action="store_true", help="log to Weights & Biases")
-    add("--wandb-project-name", default="sb3", metavar="NAME", help="default: %(default)s")
-    add("--wandb-entity", metavar="NAME")
-    add("--wandb-group", metavar="NAME")
-    add("-tags", "--wandb-tags", nargs="+", action="extend", default=[], metavar="TAG")
-
-
-def _absolute(path: str) -> str | None:
-    return os.path.abspath(path) if path else None
+__all__ = ["add_arguments", "run"]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -55,9 +22,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("Pass --env to start a run, or --resume RUN to continue one.")
     from sb3_ext.zoo.training import train
 
-    add_arguments(parser := argparse.ArgumentParser())
-    defaults = parser.parse_args([])
-    folder, config, is_new, ranks = run_of_job(args, defaults) if is_launched() else (*run_of(args, defaults), None)
+    folder, config, is_new, ranks = run_under_torchrun(args) if is_launched() else (*run_of(args), None)
     if ranks is not None and not ranks.is_leader:
         if config is None:
             return 0

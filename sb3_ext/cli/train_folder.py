@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from sb3_ext.base.errors import InputError, as_input_errors
 from sb3_ext.base.ranks import Ranks, joined_ranks
 from sb3_ext.cli.arguments import check_writable, overrides_from, settings_from
+from sb3_ext.cli.train_arguments import add_arguments
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.config import Config
@@ -16,13 +17,13 @@ if TYPE_CHECKING:
 _MACHINE_SETTINGS = ("device", "num_threads")
 
 
-def run_of(args: argparse.Namespace, defaults: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:
+def run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:
     """The run's folder, its config unless it has finished, and whether it is new."""
     from sb3_ext.zoo.run_folder import RunFolder
 
     with as_input_errors():
         if args.resume is not None:
-            folder, config = _earlier_run(args, defaults)
+            folder, config = _earlier_run(args)
             return folder, None if folder.is_finished() else config, False
         check_writable("-f", args.log_folder, is_folder=True)
         check_writable("-tb", args.tensorboard_log, is_folder=True)
@@ -31,9 +32,7 @@ def run_of(args: argparse.Namespace, defaults: argparse.Namespace) -> tuple["Run
         return RunFolder.create(args.log_folder, settings, config.written, args.command_line), config, True
 
 
-def run_of_job(
-    args: argparse.Namespace, defaults: argparse.Namespace
-) -> tuple["RunFolder", "Config | None", bool, Ranks | None]:
+def run_under_torchrun(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool, Ranks | None]:
     """The same under torchrun, with the ranks that train it. A restart finds its folder, and an observer never returns."""
     from sb3_ext.envs.remote import serve_envs
     from sb3_ext.zoo import job
@@ -43,7 +42,7 @@ def run_of_job(
     ranks = joined_ranks()
     names = job.job_names(ranks)
     if ranks is None:
-        return *_leaders_run(args, defaults, names), None
+        return *_leaders_run(args, names), None
     with ranks.failing_together(), as_input_errors():
         description = {"--resume": args.resume}
         if args.resume is None:
@@ -52,7 +51,7 @@ def run_of_job(
     ranks.check_alike(description)
     with ranks.failing_together():
         if ranks.is_leader:
-            folder, config, is_new = _leaders_run(args, defaults, names)
+            folder, config, is_new = _leaders_run(args, names)
             job.check_can_share(folder.settings)
     folder, written, is_new = ranks.leaders((folder, config and config.written, is_new) if ranks.is_leader else None)
     if not ranks.is_leader:
@@ -66,14 +65,12 @@ def run_of_job(
     return folder, config, is_new, ranks
 
 
-def _leaders_run(
-    args: argparse.Namespace, defaults: argparse.Namespace, names: set[str]
-) -> tuple["RunFolder", "Config | None", bool]:
+def _leaders_run(args: argparse.Namespace, names: set[str]) -> tuple["RunFolder", "Config | None", bool]:
     from sb3_ext.zoo import job
 
     if args.resume is None and (path := job.run_of_job(args.log_folder, settings_from(args), args.command_line, names)):
         args = argparse.Namespace(**{**vars(args), "resume": path})
-    folder, config, is_new = run_of(args, defaults)
+    folder, config, is_new = run_of(args)
     if config is not None:
         job.mark(folder, args.command_line, names)
     return folder, config, is_new
@@ -97,17 +94,19 @@ def _config(args: argparse.Namespace, settings: "RunSettings", default_path: Pat
     return config_from(written | overrides_from(args), algorithm, f"trial {args.trial_id}")
 
 
-def _earlier_run(args: argparse.Namespace, defaults: argparse.Namespace) -> tuple["RunFolder", "Config"]:
+def _earlier_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
     """The run to resume. Other flags may repeat how it was started, but only the machine's settings may differ."""
     from sb3_ext.common.versions import differences
     from sb3_ext.zoo.building import config_for
     from sb3_ext.zoo.run_folder import RunFolder
 
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
     folder = RunFolder.open(args.resume)
     if folder.zoo_arguments is not None:
         raise InputError(f"RL Zoo wrote {folder.path}, without the state that resuming needs. Train its model on with -i.")
     saved = asdict(folder.settings)
-    given = {name: getattr(args, name) for name in saved if getattr(args, name) != getattr(defaults, name)}
+    given = {name: getattr(args, name) for name in saved if getattr(args, name) != parser.get_default(name)}
     folder.settings = replace(folder.settings, **{name: given.pop(name) for name in _MACHINE_SETTINGS if name in given})
     changes = differences(saved, saved | given)
     config = config_for(folder.settings, folder.config)
