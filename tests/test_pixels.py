@@ -111,6 +111,18 @@ def test_stacked_frames_give_the_same_gradient_with_their_channels_last_and_a_ho
     assert not model.policy.features_extractor.cnn._forward_pre_hooks
 
 
+def test_a_hook_on_all_modules_sees_stacked_frames_in_the_usual_layout():
+    model, are_usual = stacked_frames("CnnPolicy"), []
+
+    def note_layout(module, _, output):
+        if isinstance(module, th.nn.Conv2d):
+            are_usual.append(output.is_contiguous())
+
+    with th.nn.modules.module.register_module_forward_hook(note_layout):
+        gradient_of(model)
+    assert set(are_usual) == {True}
+
+
 @pytest.mark.parametrize(("policy", "use_sde"), [("CnnPolicy", False), ("CnnPolicy", True), ("CnnGruPolicy", False)])
 def test_bf16_rounds_only_the_hidden_layers_and_gives_nearly_the_same_gradient(policy, use_sde):
     model = PPO(policy, pixels(), n_steps=8, batch_size=16, precision="bf16", use_sde=use_sde, device="cpu", seed=0)

@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
-from sb3_ext.algorithms.tuned.support import why_not_modules
+from sb3_ext.algorithms.tuned.support import has_global_hooks, why_not_modules
 
 # oneDNN has a kernel of its own for images of up to three channels. More are padded to a whole block, unless they come last.
 _MOST_UNPADDED_CHANNELS = 3
@@ -17,7 +17,9 @@ _PLAIN_MODULES = frozenset({nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten})
 
 def _hides_layout(cnn: Any) -> bool:
     """Whether no code of the user's sees what is inside. It might call ``view``, which needs the usual layout."""
-    return why_not_modules(cnn, _PLAIN_MODULES) is None and type(cnn) is nn.Sequential and type(cnn[-1]) is nn.Flatten
+    if has_global_hooks() or why_not_modules(cnn, _PLAIN_MODULES):
+        return False
+    return type(cnn) is nn.Sequential and type(cnn[-1]) is nn.Flatten
 
 
 def _with_channels_last(_: nn.Module, inputs: tuple[th.Tensor]) -> th.Tensor | None:

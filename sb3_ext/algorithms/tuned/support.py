@@ -28,6 +28,10 @@ _GLOBAL_HOOKS = (
 )
 
 
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
 @cache
 def _method_names(cls: type) -> frozenset[str]:
     return frozenset(name for name in dir(cls) if callable(getattr(cls, name, None))) | {"_compiled_call_impl"}
@@ -102,7 +106,7 @@ def why_not_parameters(optimizer: Any, parameters: Sequence[Any]) -> str | None:
         return "its optimiser does not hold exactly its networks' parameters"
     if len(set(map(id, parameters))) < len(parameters):
         return "its networks share parameters"
-    if any(_GLOBAL_HOOKS):
+    if has_global_hooks():
         return "a global torch hook is registered"
     for parameter in parameters:
         if not parameter.is_cpu or parameter.dtype is not th.float32:
