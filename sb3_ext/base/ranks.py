@@ -81,6 +81,15 @@ class Ranks:
             _torch_distributed().broadcast_object_list(holder)
         return holder[0]
 
+    def leaders_bytes(self, own: bytes, device: "th.device") -> bytes:
+        """The same for megabytes, which torch is slow to send as a pickle. The group must carry tensors on ``device``."""
+        import torch as th
+
+        size = self.leaders(len(own))
+        data = th.frombuffer(bytearray(own if self.is_leader else size), dtype=th.uint8).to(device)
+        self.copy_from_leader([data])
+        return data.cpu().numpy().tobytes()
+
     def copy_from_leader(self, tensors: Sequence["th.Tensor"]) -> None:
         """In place."""
         with _naming_failures():

@@ -73,9 +73,10 @@ class DataParallel(TwoBackends):
 
     def _follow_leader(self, ranks: Ranks) -> None:
         # As plain data, in which a tensor has no device.
-        states = ranks.leaders(ranks.is_leader and plain_data.encode([part.state_dict() for part in self._shared_parts()]))
+        text, arrays = plain_data.encode([part.state_dict() for part in self._shared_parts() if ranks.is_leader])
+        text, arrays = ranks.leaders(text), ranks.leaders_bytes(arrays, self.device)
         if not ranks.is_leader:
-            for part, state in zip(self._shared_parts(), plain_data.decode(*states), strict=True):
+            for part, state in zip(self._shared_parts(), plain_data.decode(text, arrays), strict=True):
                 part.load_state_dict(state)
 
     def _weight_sums(self) -> list[float]:
