@@ -1,25 +1,14 @@
-"""The decorators that compile kernels, and the place where compiled code is kept."""
+"""The decorators that compile kernels."""
 
-import hashlib
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar, cast
 
 import numba
 
+from sb3_ext.kernels.cache import cache_for
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
-
-def _cache_directory() -> str:
-    # Numba only notices edits to a kernel's own file, not to the helpers that it inlines from other files.
-    # Naming the folder after all the sources makes stale code impossible.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(root, "sb3_ext", hashlib.sha256(sources).hexdigest()[:16])
-
-
-_CACHE_DIRECTORY = _cache_directory()
 # Kernels allocate nothing, so they need no reference counting, which would cost more than the smallest of them.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
@@ -35,13 +24,7 @@ def kernel(function: Function) -> Function:
     compiled = numba.njit(fastmath={"contract", "reassoc"}, **_OPTIONS)(function)
     if not is_compiling():
         return function
-    users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_DIRECTORY
-    try:
-        compiled.enable_caching()
-    except RuntimeError:
-        pass  # No folder is writable, so each process compiles for itself.
-    finally:
-        numba.config.CACHE_DIR = users_directory
+    compiled._cache = cache_for(function)  # Numba's enable_caching() sets this too, but takes no cache of ours.
     return cast(Function, compiled)
 
 
