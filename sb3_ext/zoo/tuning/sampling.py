@@ -1,12 +1,16 @@
 """A search space in Optuna's terms. A study's parameters have the config's own names and values."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import optuna
+from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ext.zoo.search_space import Space
+
+_TPE_GOOD_SHARE = 0.1
+"""TPE samples near this share of the finished trials."""
 
 
 def _encoded(choice: Any) -> Any:
@@ -40,6 +44,33 @@ def make_sampler(name: str, seed: int, n_startup_trials: int) -> optuna.samplers
     if name == "random":
         return optuna.samplers.RandomSampler(seed)
     return optuna.samplers.TPESampler(n_startup_trials=n_startup_trials, seed=seed, multivariate=True, constant_liar=True)
+
+
+def sample(
+    space: Space, trials: Sequence[FrozenTrial], bad: Collection[int], name: str, seed: int, n_startup_trials: int
+) -> dict[str, Any]:
+    """The next trial's parameters, from the sampler ``name`` once it has seen ``trials``.
+
+    Optuna's samplers pass over failed trials, and so keep going back to where they failed. The sampler therefore gets a copy
+    of the study, in which the bad ones were pruned before their first score. TPE ranks those below all others.
+
+    :param bad: The numbers of the failed trials whose settings are to blame. They count among the ``n_startup_trials``.
+    """
+    n_scored = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in trials)
+    bad_state = TrialState.PRUNED
+    if n_scored < _TPE_GOOD_SHARE * (n_scored + len(bad)):
+        # TPE would fill up its good trials with bad ones. It keeps away from running trials without ranking them.
+        bad_state = TrialState.RUNNING
+        n_startup_trials = max(n_startup_trials - len(bad), 0)
+    copy = optuna.create_study(sampler=make_sampler(name, seed, n_startup_trials), direction="maximize")
+    for trial in trials:
+        if trial.number in bad:
+            copy.add_trial(optuna.create_trial(state=bad_state, params=trial.params, distributions=trial.distributions))
+        elif trial.state != TrialState.WAITING:  # ask() would take a waiting trial, and sample nothing.
+            copy.add_trial(trial)
+    proposal = copy.ask()
+    suggest(proposal, space)
+    return proposal.params
 
 
 def make_pruner(name: str, n_startup_trials: int, n_evaluations: int) -> optuna.pruners.BasePruner:

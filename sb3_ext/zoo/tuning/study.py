@@ -20,7 +20,7 @@ from sb3_ext.base.errors import InputError, nearest_hint
 from sb3_ext.common.versions import differences
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.tuning.plan import Plan
-from sb3_ext.zoo.tuning.sampling import decoded, make_pruner, make_sampler, suggest
+from sb3_ext.zoo.tuning.sampling import decoded, make_pruner, sample, suggest
 from sb3_ext.zoo.tuning.storage import HEARTBEAT_SECONDS, StudyPlace
 from sb3_ext.zoo.yaml_file import dump_yaml, parse_yaml, plain
 
@@ -60,6 +60,11 @@ def _is_owed_a_retry(trial: FrozenTrial) -> bool:
 def is_spent(trial: FrozenTrial) -> bool:
     """Whether a trial has used up its place in the budget. A mistake that stopped the study has not."""
     return trial.state.is_finished() and failure_of(trial) != "error" and not _is_owed_a_retry(trial)
+
+
+def _is_bad(trial: FrozenTrial) -> bool:
+    """Whether a trial failed by its own settings: it diverged, or its process died for the second time."""
+    return trial.state == TrialState.FAIL and is_spent(trial)
 
 
 def config_of(trial: FrozenTrial | optuna.Trial) -> dict[str, Any]:
@@ -131,19 +136,25 @@ class Study:
                 has_died = failure_of(owed) == "died" or owed.user_attrs.get("has_died", False)
                 kept = {key: value for key, value in owed.user_attrs.items() if key == "seeds"}
                 self.optuna.enqueue_trial(owed.params, {**kept, "retry_of": owed.number, "has_died": has_died})
-            strategy = self._strategy
-            # A stream for each trial, so that no job, machine or restart repeats another's.
-            seed = derived_seed("sampler", strategy.seed, len(trials))
-            self.optuna.sampler = make_sampler(strategy.sampler, seed, strategy.n_startup_trials)
+            self.optuna.sampler = self._next_sampler(trials)
             trial = self.optuna.ask()
             self._beat(trial)
             trial.set_user_attr("owner", _this_process())
             suggest(trial, self.plan.space)
             trial.set_user_attr("config", dump_yaml(self.plan.config_with(decoded(trial.params, self.plan.space))).decode())
             if "seeds" not in trial.user_attrs:
-                seeds = [derived_seed("trial", strategy.seed, trial.number, index) for index in range(self.plan.n_seeds)]
+                seeds = [derived_seed("trial", self._strategy.seed, trial.number, index) for index in range(self.plan.n_seeds)]
                 trial.set_user_attr("seeds", seeds)
             return trial
+
+    def _next_sampler(self, trials: list[FrozenTrial]) -> optuna.samplers.BaseSampler:
+        """Gives the next trial its parameters, except for those that a retry already has."""
+        strategy = self._strategy
+        # A stream for each trial, so that no job, machine or restart repeats another's.
+        seed = derived_seed("sampler", strategy.seed, len(trials))
+        bad = {each.number for each in trials if _is_bad(each)}
+        params = sample(self.plan.space, trials, bad, strategy.sampler, seed, strategy.n_startup_trials)
+        return optuna.samplers.PartialFixedSampler(params, optuna.samplers.RandomSampler(seed))
 
     def _fail_dead_trials(self) -> None:
         optuna.storages.fail_stale_trials(self.optuna)
