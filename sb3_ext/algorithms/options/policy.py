@@ -11,6 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_ext.algorithms.options.loops import LoopGuard
 from sb3_ext.algorithms.options.models import ModelPolicy
 from sb3_ext.algorithms.options.networks import Behaviours, Controller, Memory
 from sb3_ext.algorithms.options.sets import PRIMITIVE, option_set
@@ -19,6 +20,7 @@ from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.optim.shared_adam import SharedAdam
 
 _NONE = -1
+_N_ARRAYS_WITHOUT_GUARD = 5
 
 
 class OptionPolicy(BasePolicy):
@@ -100,6 +102,22 @@ class OptionPolicy(BasePolicy):
         noise = 0 if deterministic else np.random.gumbel(size=len(allowed))
         return int((logits[0].numpy() + noise).argmax()), memory
 
+    @th.no_grad()
+    def _decide_without_looping(self, obs: Any, memory: Memory, previous: int, guard: LoopGuard) -> tuple[int, Memory]:
+        """The likeliest option, unless ``guard`` has another that is overdue. ``previous`` has just ended."""
+        features = self.features(obs)
+        allowed = self.allowed(obs)
+        logits, _, _ = self.controller(th.from_numpy(features[None]), th.from_numpy(allowed[None]), memory)
+        is_at_aim = np.array([allowed[index] and option.has_succeeded(obs) for index, option in enumerate(self.options)])
+        if previous != _NONE and (self.options[previous].is_done is None or self.options[previous].has_succeeded(obs)):
+            guard.record_good_run(previous)
+        overdue = guard.overdue_option(logits[0].softmax(0).numpy(), is_at_aim)
+        if overdue is not None:
+            allowed = np.arange(len(allowed)) == overdue
+        index, memory = self.decide(features, allowed, memory, True)
+        guard.record_pick(index, was_overdue=overdue is not None)
+        return index, memory
+
     def act(self, index: int, obs: Any, state: Any = None) -> tuple[np.ndarray, Any]:
         """An option's action, and the memory of its policy if that has any."""
         if index not in self.cloned:
@@ -133,7 +151,11 @@ class OptionPolicy(BasePolicy):
         """Primitive actions for raw observations. Pass the returned state to the next call.
 
         For each env, the state holds the LSTM's hidden state and cell, ``(1, n_envs, size)``, then the index of the active
-        option, the steps that it has taken, and its policy's own memory, each ``(n_envs,)``.
+        option, the steps that it has taken, and its policy's own memory, each ``(n_envs,)``. The two arrays of a ``LoopGuard``
+        follow, each ``(n_envs, n_options)``.
+
+        :param deterministic: Take the likeliest option, except to leave a loop that sampling would have left. Primitive
+            actions are always the likeliest, as in SB3.
         """
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ValueError("You have passed a tuple to predict(). Gymnasium's reset() returns (obs, info): pass obs alone.")
@@ -146,16 +168,26 @@ class OptionPolicy(BasePolicy):
             state = zeros, zeros, np.full(n_envs, _NONE), np.zeros(n_envs, int), np.full(n_envs, None)
         if len(state[2]) != n_envs:
             raise ValueError(f"The state is of {len(state[2])} envs, but there are {n_envs} observations. Pass state=None.")
-        hidden, cell, active, n_steps, inner = state = tuple(each.copy() for each in state)
+        if len(state) == _N_ARRAYS_WITHOUT_GUARD:  # A new state, or a partner's in an earlier release's checkpoint.
+            shape = n_envs, len(self.options)
+            state = *state, np.zeros(shape, int), np.zeros(shape)
+        state = tuple(each.copy() for each in state)
+        hidden, cell, active, n_steps, inner, n_runs, missed_picks = state
         if episode_start is not None:
             starts = np.asarray(episode_start, bool).reshape(n_envs)
             hidden[:, starts], cell[:, starts], active[starts] = 0, 0, _NONE
+            n_runs[starts] = 0
+            missed_picks[starts] = 0
         actions = []
         for env in range(n_envs):
             obs = rows_of(observation, env) if is_batch else observation
             if active[env] == _NONE or self.options[active[env]].has_ended(obs, n_steps[env]):
                 memory = th.from_numpy(hidden[:, env]), th.from_numpy(cell[:, env])
-                active[env], memory = self.decide(self.features(obs), self.allowed(obs), memory, deterministic)
+                if deterministic and not self.has_primitive_options:
+                    guard = LoopGuard(n_runs[env], missed_picks[env])
+                    active[env], memory = self._decide_without_looping(obs, memory, active[env], guard)
+                else:
+                    active[env], memory = self.decide(self.features(obs), self.allowed(obs), memory, deterministic)
                 hidden[:, env], cell[:, env], n_steps[env], inner[env] = memory[0].numpy(), memory[1].numpy(), 0, None
             action, inner[env] = self.act(int(active[env]), obs, inner[env])
             n_steps[env] += 1
