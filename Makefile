@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Installs leave out bytecode, most of which is never used. The rest must then be cached when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo postgres test lint format docs installs shipped extras oldest benchmark learning soak muscles
+.PHONY: install demo postgres test lint format docs installs shipped extras oldest gpu benchmark learning soak muscles
 
 install: $(INSTALLED)
 
@@ -51,6 +51,11 @@ extras oldest: $(INSTALLED) postgres
 
 shipped: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q -m shipped tests/test_shipped.py
+
+gpu: $(INSTALLED)
+	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
+	  'Torch finds no GPU. Install a CUDA build of torch into $(VENV), on a machine that has one.')"
+	$(BIN)/pytest -q -m gpu
 
 # SBX brings JAX, so it gets an environment of its own.
 .venv-sbx/.installed: constraints.txt

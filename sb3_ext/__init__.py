@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from sb3_ext.common.loading import load
     from sb3_ext.common.split_policy import SplitPolicy
     from sb3_ext.envs.factory import make_vec_env
+    from sb3_ext.zoo.acting import raw_policy
 
 __all__ = [
     "A2C",
@@ -67,6 +68,7 @@ __all__ = [
     "evaluate",
     "load",
     "make_vec_env",
+    "raw_policy",
     "record",
     "resume",
 ]
@@ -96,6 +98,7 @@ _MODULES = {
     "common.loading": ("load",),
     "common.split_policy": ("SplitPolicy",),
     "envs.factory": ("make_vec_env",),
+    "zoo.acting": ("raw_policy",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

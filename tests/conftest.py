@@ -12,6 +12,11 @@ th.set_num_threads(1)
 forkserver.set_forkserver_preload(["sb3_ext.zoo.tuning.trial", "torch._dynamo"])
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not th.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def fork_server():
     """Started here, so that it has no test's signal mask."""

@@ -108,8 +108,10 @@ def test_sizes_that_do_not_fit_never_reach_the_kernels(tmp_path):
         model.learn(16)
 
     small_ppo().learn(16).save(tmp_path / "model")
+    model = PPO.load(tmp_path / "model", make_vec_env(NoiseEnv, 8))
+    model._last_obs = np.zeros((1, 4), np.float32)
     with pytest.raises(ValueError, match="cannot reshape"):
-        PPO.load(tmp_path / "model", make_vec_env(NoiseEnv, 8), force_reset=False).learn(16, reset_num_timesteps=False)
+        model.learn(16, reset_num_timesteps=False)
 
     with pytest.raises(ValueError, match="state is of 1 envs, not 4"):
         make_vec_env(NoiseEnv, 4, normalize=True).load_state_dict(make_vec_env(NoiseEnv, normalize=True).state_dict())
@@ -263,7 +265,7 @@ def test_a_loss_that_overflows_is_named_before_it_reaches_the_weights(cls, backe
     assert_same(weights(model.policy.agents["b"]), before)
 
 
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_cuda_runs_on_torch_while_small_mlps_stay_on_the_cpu(tmp_path):
     assert small_ppo().device.type == "cpu"
     assert small_ppo("CnnPolicy", NoiseEnv(IMAGE)).learn(16).device.type == "cuda"

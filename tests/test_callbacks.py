@@ -78,8 +78,7 @@ def test_masked_and_gradient_free_models_are_evaluated_and_saved(tmp_path):
     model.learn(32, [evaluation, CheckpointCallback(16, tmp_path / "masked")])
     assert evaluation.best_mean_reward == 10  # Only the right action is allowed.
     assert_same(weights(sb3_contrib.MaskablePPO.load(tmp_path / "masked/rl_model_32_steps")), weights(model))
-    with pytest.raises(ValueError, match="its own class's load"):
-        load(tmp_path / "masked/rl_model_32_steps")
+    assert type(load(tmp_path / "masked/rl_model_32_steps")) is sb3_contrib.MaskablePPO
 
     callbacks = [EvalCallback(Clock, eval_freq=5, verbose=0), CheckpointCallback(10, tmp_path), PhaseTimerCallback()]
     sb3_contrib.ARS("LinearPolicy", Clock(), n_delta=1).learn(20, callbacks)
@@ -242,7 +241,8 @@ def test_each_second_is_charged_to_its_own_phase(cls, evaluation_class, tmp_path
     eval_env = make_vec_env(lambda: Clock(fault=lambda *_: clock.pass_time(0.01)))
     evaluation, log = evaluation_class(eval_env, n_eval_episodes=1, eval_freq=7, verbose=0), Rows(model)
     model.learn(20, [evaluation, CheckpointCallback(15, tmp_path), phases := PhaseTimerCallback()], log_interval=1)
-    assert phases.seconds == pytest.approx({"sample": 20, "train": 400, "eval": 0.1, "save": 20_000})
+    n_saves = 4 if evaluation_class is EvalCallback else 2  # Ours has a standby checkpoint before each evaluation.
+    assert phases.seconds == pytest.approx({"sample": 20, "train": 400, "eval": 0.1, "save": 10_000 * n_saves})
     assert log.rows[-1]["time/train_seconds"] == pytest.approx(300)
 
 

@@ -233,7 +233,7 @@ def test_faults_in_files_are_named_alike(tmp_path):
     ("env", "given", "message"),
     [
         (NoiseEnv(box(3)), episodes(), r"obs has rows of shape \(4,\), but the env has Box"),
-        (NoiseEnv(action_space=spaces.MultiDiscrete([2, 2], start=[1, 1])), episodes(), "policies count from 0"),
+        (NoiseEnv(action_space=spaces.MultiDiscrete([2, 2], start=[1, 1])), episodes(), "acts lies outside"),
         (NoiseEnv(), with_dicts(episodes()), "obs has the keys"),
         (NoiseEnv(action_space=spaces.Discrete(2)), episodes(), r"acts has rows of shape \(2,\)"),
         (NoiseEnv(action_space=spaces.MultiBinary(2)), episodes(), "Episode 0 .* acts lies outside MultiBinary"),

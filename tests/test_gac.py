@@ -335,7 +335,7 @@ def test_non_finite_values_stop_the_run_before_the_weights(backend, fault, messa
     assert np.isfinite(weights(model)).all()
 
 
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_cuda_trains_like_the_cpu():
     cuda, cpu = (small(device=device, backend="torch").learn(40) for device in ("cuda", "cpu"))
     np.testing.assert_allclose(weights(cuda), weights(cpu), atol=1e-3)

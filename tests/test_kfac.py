@@ -442,7 +442,7 @@ def test_it_works_without_sb3():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_cuda_takes_the_step_that_the_cpu_takes():
     first = nn.Sequential(nn.Conv2d(16, 2, 5), nn.Tanh(), nn.Flatten(), nn.Linear(8, 3)).double()
     inputs, scores, results = randn(20, 16, 6, 6), randn(20, 3), []

@@ -133,10 +133,12 @@ def test_primitive_actions_are_always_the_likeliest():
     assert set(picks(with_probabilities("primitive", [0.3, 0.4, 0.3]), 20)) == {CLOSE}
 
 
-def test_a_state_without_the_guards_arrays_goes_on():
+def test_the_state_keeps_its_five_arrays_and_is_not_changed_by_the_next_call():
     model = with_probabilities(gripper_options(), [0.3, 0.4, 0.3])
     obs = np.zeros(2, np.float32)
-    _, state = model.predict(obs, deterministic=True)
-    _, from_whole = model.predict(obs, state, deterministic=True)
-    _, from_short = model.predict(obs, state[:5], deterministic=True)
-    assert_same(from_short[:4], from_whole[:4])
+    state = None
+    for _ in range(30):
+        first, again = (model.predict(obs, state, deterministic=True)[1] for _ in range(2))
+        assert len(first) == 5
+        assert_same(first[:4], again[:4])
+        state = first

@@ -19,8 +19,6 @@ from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same, collect, log_rows, weights
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
 
-HAS_CUDA = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
-
 
 def image(*shape):
     return spaces.Box(0, 255, shape, np.uint8)
@@ -146,8 +144,8 @@ def test_bf16_rounds_only_the_hidden_layers_and_gives_nearly_the_same_gradient(p
     [
         ("bf16", "cpu"),
         ("fp16", "cpu"),
-        pytest.param("bf16", "cuda", marks=HAS_CUDA),
-        pytest.param("fp16", "cuda", marks=HAS_CUDA),
+        pytest.param("bf16", "cuda", marks=pytest.mark.gpu),
+        pytest.param("fp16", "cuda", marks=pytest.mark.gpu),
     ],
 )
 def test_a_mixed_run_resumes_exactly_and_fp16_skips_the_steps_that_overflow(precision, device, monkeypatch):

@@ -185,7 +185,7 @@ def test_noise_memory_and_replay_buffers_come_back_also_for_stock_models(env_id,
     assert_resumes_exactly(tmp_path, lambda: make_vec_env(env_id, 2, normalize=True), build_model, save_replay_buffer=True)
 
 
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:You are trying to run")
 def test_cuda_resumes_exactly_with_deterministic_torch(tmp_path):
     try:

@@ -131,7 +131,6 @@ def test_a_bad_spec_is_refused_with_its_cause(right, error, message):
         (box(2), spaces.Discrete(4), (":", "0:2"), "cannot divide Discrete"),
         (box(2), spaces.Dict({"x": box(1), "y": spaces.Discrete(2)}), (":", ":"), "one kind of action"),
         (box(2), spaces.Dict({"x": box(1, bound=np.inf)}), (":", "x"), "finite lower and upper bound"),
-        (box(2), spaces.Discrete(3, start=1), (":", ":"), "count from 0"),
     ],
 )
 def test_a_spec_that_does_not_fit_the_space_is_refused(observation_space, action_space, spec, message):

@@ -25,3 +25,19 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run ${{ matrix.target }}
+
+  # Not the test suite, which needs Linux: an install, a run, a resume, and playing.
+  smoke:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install .
+      - run: python scripts/smoke.py

@@ -18,6 +18,7 @@ from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.base.batches import rows_of
 from sb3_ext.base.checks import check_count
 from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter, has_start
 from sb3_ext.common.actions import action_units
 from sb3_ext.common.demonstrations.data import Source, as_demonstrations
 from sb3_ext.common.demonstrations.expert import Expert
@@ -75,7 +76,7 @@ def clone_behaviour(
             steps = (
                 _whole_episodes(expert, batch_size) if has_memory else np.random.randint(expert.bounds[-1], size=batch_size)
             )
-            yield _team_loss(policy, expert, steps) if isinstance(policy, SplitPolicy) else _own_loss(policy, expert, steps)
+            yield _team_loss(policy, expert, steps) if isinstance(policy, SplitPolicy) else _own_loss(model, expert, steps)
 
     policy.set_training_mode(True)
     history = descend(optimizer, losses())
@@ -90,6 +91,8 @@ def _check_can_clone(policy: Any) -> None:
     if isinstance(policy, OptionPolicy):
         if not policy.has_primitive_options:
             raise TypeError("Demonstrations hold actions, and no choices of options. Clone an option with Option(clone=True).")
+    elif not isinstance(policy, SplitPolicy) and (has_start(policy.observation_space) or has_start(policy.action_space)):
+        raise ValueError("SB3's own classes ignore the start of a space. Clone into one of sb3_ext's.")
     elif hasattr(policy, "lstm_actor") or not (
         isinstance(policy, (ActorCriticPolicy, SplitPolicy, DQNPolicy)) or isinstance(policy.action_space, spaces.Box)
     ):
@@ -106,15 +109,19 @@ def _whole_episodes(expert: Expert, batch_size: int) -> np.ndarray:
     return np.concatenate(pieces)
 
 
-def _own_loss(policy: Any, expert: Expert, steps: np.ndarray) -> th.Tensor:
-    return _loss(policy, expert.observations(steps), expert.actions(steps), expert.times_at(steps) == 0)
+def _own_loss(model: BaseAlgorithm, expert: Expert, steps: np.ndarray) -> th.Tensor:
+    obs = expert.observations(steps)
+    if model.policy.observation_space != model.observation_space:
+        obs = ObservationAdapter(model.observation_space).to_policy(obs)
+    actions = ActionAdapter(model.action_space).to_policy(expert.actions(steps))
+    return _loss(model.policy, obs, actions, expert.times_at(steps) == 0)
 
 
 def _team_loss(team: SplitPolicy, expert: Expert, steps: np.ndarray) -> th.Tensor:
     raw = expert.observations(steps, normalized=False) if team.reads_raw else None
     moment, actions = Moment(expert.observations(steps), raw, expert.times_at(steps)), expert.actions(steps)
     losses = [
-        _loss(policy, team.views[name].take(moment), team.split.actions[name].take(actions), moment.steps == 0)
+        _loss(policy, team.views[name].take(moment), team.own_actions(name, actions), moment.steps == 0)
         for name, policy in team.agents.items()
         if name not in team.frozen
     ]

@@ -5,6 +5,8 @@ from numbers import Integral
 
 from sb3_ext.base.errors import InputError, NonFiniteError
 
+MOST_ENVS = 100_000
+
 
 def is_count(value: object, least: int = 1) -> bool:
     """Whether an argument is a whole number from ``least`` up."""

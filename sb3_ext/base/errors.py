@@ -30,6 +30,8 @@ def as_input_errors() -> Iterator[None]:
         yield
     except (InputError, RankError):
         raise
+    except MemoryError as error:
+        raise InputError(f"There is not enough memory ({error}). Lower the sizes in the config.") from error
     except (ValueError, TypeError, AssertionError, RuntimeError, ImportError, OSError, gymnasium.error.Error) as error:
         raise InputError(str(error) or repr(error)) from error
 

@@ -26,7 +26,10 @@ class Part:
 
     def put(self, joint: Any, batch: Any) -> None:
         """Write a batch of this part into a batch of joint values."""
-        joint[...] = batch
+        if isinstance(joint, dict):
+            joint.update(batch)
+        else:
+            joint[...] = batch
 
     def __str__(self) -> str:
         return "everything"
@@ -86,6 +89,9 @@ class DictPart(Part):
 
     def take(self, joint: Any) -> Any:
         return {own: joint[key] for own, key in self._keys.items()}
+
+    def put(self, joint: Any, batch: Any) -> None:
+        joint.update({key: batch[own] for own, key in self._keys.items()})
 
     def __str__(self) -> str:
         return str(self.entries)

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+DEEPEST = 200
+"""Plain data nests no deeper, which also rules out what refers to itself."""
 _TAG = "$"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
@@ -21,7 +23,7 @@ def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and type(value) is sys.modules["torch"].Tensor and "bfloat" not in str(value.dtype)
 
 
-def is_plain(value: Any, depth: int = 20) -> bool:
+def is_plain(value: Any, depth: int = DEEPEST) -> bool:
     """Whether ``value`` would come back from ``encode`` and ``decode`` as it is. An OrderedDict comes back as a dict."""
     if isinstance(value, (np.ndarray, np.generic)):
         return not value.dtype.hasobject

@@ -168,17 +168,10 @@ def joined_ranks() -> Ranks | None:
     return Ranks() if distributed.get_world_size() > 1 else None
 
 
-def select_gpu() -> int:
-    """Make ``"cuda"`` mean this rank's GPU, and return how many its host has."""
+def _start_group(distributed: Any) -> None:
     import torch as th
 
-    if (n_gpus := th.cuda.device_count()) and "LOCAL_RANK" in os.environ:
-        th.cuda.set_device(int(os.environ["LOCAL_RANK"]) % n_gpus)
-    return n_gpus
-
-
-def _start_group(distributed: Any) -> None:
-    n_gpus = select_gpu()
+    n_gpus = th.cuda.device_count()  # Counting does not start CUDA.
     store, rank, size = next(distributed.rendezvous("env://", timeout=_timeout()))
     store.set_timeout(_timeout())
     store = distributed.PrefixStore(f"sb3_ext/{_agree_on_attempt(store, rank, size)}", store)

@@ -17,6 +17,8 @@ class StopSignals:
 
     def __init__(self, model: object) -> None:
         self.received: signal.Signals | None = None
+        self.has_interrupted = False
+        """Whether an evaluation was abandoned, after which the run must stop and save nothing newer."""
         self._model = model
         is_main_thread = threading.current_thread() is threading.main_thread()
         self._previous: dict[int, Any] = {each: signal.signal(each, self._handle) for each in STOP_SIGNALS if is_main_thread}
@@ -31,7 +33,7 @@ class StopSignals:
         elif self.received is None:
             self.received = signal.Signals(number)
             # Not print(), which fails if it interrupts another print().
-            message = f"{self.received.name}: saving and stopping after this rollout's update. Ctrl-C stops at once.\n"
+            message = f"{self.received.name}: saving and stopping as soon as the run can be resumed. Ctrl-C stops at once.\n"
             with contextlib.suppress(OSError):
                 os.write(2, message.encode())
 

@@ -1,33 +1,32 @@
 """Checkpoints from which a run continues exactly."""
 
 import os
-import pickle
 import signal
 import time
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch as th
 from stable_baselines3.common import callbacks as stock
 
 from sb3_ext.base import plain_data
+from sb3_ext.base.disk import warning_if_unwritten
 from sb3_ext.base.ranks import is_leader, ranks_of
 from sb3_ext.base.signals import STOP_SIGNALS, StopSignals
 from sb3_ext.callbacks.rank_state import rank_state
-from sb3_ext.callbacks.state import callback_states, initial_attributes
-from sb3_ext.common.atomic import atomic_file, remove_partial_files
+from sb3_ext.callbacks.standby import EvaluationForecast
+from sb3_ext.callbacks.state import CallbackStates
 from sb3_ext.common.callback_tree import run_before_rollouts, walk
-from sb3_ext.common.checkpoints import checkpoint_path, checksum, companion_path, list_checkpoints, run_lock
-from sb3_ext.common.log_files import logger_state
+from sb3_ext.common.checkpoint_folder import CheckpointFolder
+from sb3_ext.common.log_files import logger_state, outlast_full_disk
 from sb3_ext.common.loop_state import loop_state
-from sb3_ext.common.model_file import save_model
-from sb3_ext.common.replay_files import remove_unused_blocks, write_buffer
+from sb3_ext.common.model_settings import settings_of_model
 from sb3_ext.envs.restoring import env_state, shield_workers, start_recording, vec_wrapper_names
 
 _LEAST_TRAINING_PER_SAVE = 50  # Timed saves are spread out so that they take at most a fiftieth of the time.
+_QUICK_SAVE_SECONDS = 0.5  # Slower standby saves are spread out in the same way.
 
 
 def use_deterministic_torch() -> None:
@@ -39,15 +38,17 @@ def use_deterministic_torch() -> None:
 
 def arithmetic_of(model: Any) -> dict[str, Any]:
     """The settings, beside library versions, that decide how a model's sums are rounded."""
-    is_threaded = model.device.type == "cpu" and getattr(model, "active_backend", "torch") == "torch"
-    return {"the device": model.device.type, "the number of torch threads": th.get_num_threads() if is_threaded else None}
+    backend = getattr(model, "active_backend", "torch")
+    n_threads = th.get_num_threads() if model.device.type == "cpu" and backend == "torch" else None
+    return {"the device": model.device.type, "the back end": backend, "the number of torch threads": n_threads}
 
 
 class CheckpointCallback(stock.CheckpointCallback):
     """Saves all that ``sb3_ext.resume`` needs, between an update and the next rollout, and when the run reaches its total.
 
     On SIGTERM, SIGINT or SIGUSR1 it saves at the next such moment and stops the run; ``stop_signal`` then says which
-    came. A periodic save that fails gives a warning, and training goes on. The first arguments are SB3's.
+    came. A signal interrupts our ``EvalCallback``, and the checkpoint is then that of the start of the rollout. A periodic
+    save or a log that cannot be written gives a warning, and training goes on. The first arguments are SB3's.
 
     :param save_freq: Save once this many calls have passed. A call is one step of every env.
     :param save_seconds: Save once this many seconds have passed, or less often if saving is slow.
@@ -58,7 +59,16 @@ class CheckpointCallback(stock.CheckpointCallback):
 
     _needs_scores = False
     _is_collective = True
-    _not_state = ("_initial_attributes", "_due_at", "_known_blocks")
+    _not_state = (
+        "_folder",
+        "_due_at",
+        "_standby_allowed_at",
+        "_cleanup",
+        "_signals",
+        "_states",
+        "_forecast",
+        "_is_between_rollouts",
+    )
 
     def __init__(
         self,
@@ -85,16 +95,16 @@ class CheckpointCallback(stock.CheckpointCallback):
         self.save_seconds, self.keep_last, self.deterministic_torch = save_seconds, keep_last, deterministic_torch
         self.config = dict(config or {})
         self.stop_signal: signal.Signals | None = None
-        self._folder = Path(save_path).absolute()
-        self._blocks_folder = self._folder / f"{name_prefix}_replay_blocks"
-        self._known_blocks: set[str] = set()
+        self._folder = CheckpointFolder(save_path, name_prefix)
         self._calls_at_save = 0
         self._kept: list[int] = []
         self._cleanup = ExitStack()
 
-    @property
-    def _saves_blocks(self) -> bool:
-        return getattr(self.model, "_saves_buffer_in_blocks", False)
+    def _init_callback(self) -> None:
+        if is_leader(self.model):
+            super()._init_callback()
+        if self.parent is None and self.model.env is not None and self.model._last_obs is not None:
+            start_recording(self.training_env, is_reset=True)  # Before any callback can change the envs.
 
     def _on_training_start(self) -> None:
         if self.parent is not None:
@@ -104,7 +114,7 @@ class CheckpointCallback(stock.CheckpointCallback):
             use_deterministic_torch()
         if is_leader(self.model):
             self._claim_folder()
-        if self._saves_blocks and not self.save_replay_buffer:
+        if getattr(self.model, "_saves_buffer_in_blocks", False) and not self.save_replay_buffer:
             warnings.warn("A resumed run will have an empty replay buffer. Pass save_replay_buffer=True.", stacklevel=1)
         if not start_recording(self.training_env, is_reset=True):
             warnings.warn(
@@ -112,21 +122,20 @@ class CheckpointCallback(stock.CheckpointCallback):
                 "start new episodes. Build them with sb3_ext.make_vec_env to resume exactly.",
                 stacklevel=1,
             )
-        self.stop_signal, self._is_between_rollouts = None, False
+        outlast_full_disk(self.logger)
+        self.stop_signal = None
+        self._is_between_rollouts = False
         self._due_at = time.monotonic() + (self.save_seconds or float("inf"))
+        self._standby_allowed_at = 0.0
         root = self.locals["callback"]
-        self._initial_attributes = initial_attributes(root)
+        self._states = CallbackStates.of_run(self.locals)
+        self._forecast = EvaluationForecast(root, self.model)
         self._cleanup.callback(run_before_rollouts(root, self._save_if_due))
         self._listen_for_signals(root)
 
-    def _init_callback(self) -> None:
-        if is_leader(self.model):
-            super()._init_callback()
-
     def _claim_folder(self) -> None:
-        self._cleanup.enter_context(run_lock(self._folder, self.name_prefix))
-        remove_partial_files(self._folder, f"{self.name_prefix}_")
-        if self.num_timesteps == 0 and list_checkpoints(self._folder, self.name_prefix):
+        self._cleanup.enter_context(self._folder.claimed())
+        if self.num_timesteps == 0 and not self.locals.get("is_resumed") and self._folder.has_checkpoints():
             warnings.warn(
                 f"{self.save_path} holds checkpoints of another run, which resume() cannot tell from this one's. "
                 "Give each run its own save_path.",
@@ -144,29 +153,43 @@ class CheckpointCallback(stock.CheckpointCallback):
 
     def _save_if_due(self) -> None:
         is_step_due = self.save_freq and self.n_calls // self.save_freq > self._calls_at_save // self.save_freq
-        received, is_due = self._signals.received, is_step_due or time.monotonic() >= self._due_at
-        if (ranks := ranks_of(self.model)) is not None:  # A signal to any rank stops them all, and the leader keeps the time.
-            signals, dues = zip(*ranks.gather((received, is_due)), strict=True)
-            received, is_due = next(filter(None, signals), None), dues[0]
+        now = time.monotonic()
+        is_due = is_step_due or now >= self._due_at
+        needs_standby = self._forecast.is_near() and now >= self._standby_allowed_at
+        received = self._signals.received
+        has_interrupted = self._signals.has_interrupted
+        ranks = ranks_of(self.model)
+        if ranks is not None:  # A signal to any rank stops them all. The leader keeps the time, and evaluates.
+            reports = ranks.gather((received, is_due, needs_standby, has_interrupted))
+            received = next((report[0] for report in reports if report[0]), None)
+            _, is_due, needs_standby, has_interrupted = reports[0]
         if received is not None:
-            self._save()
+            if not has_interrupted:
+                self._save()
             self.stop_signal = received
         elif is_due:
             self._save_or_warn()
+        elif needs_standby:
+            self._save_standby()
         self._is_between_rollouts = False
 
     def _on_step(self) -> bool:
-        if self.parent is not None and self.save_freq and self.n_calls % self.save_freq == 0 and is_leader(self.model):
+        if self.parent is None:
+            return self.stop_signal is None and not self._signals.has_interrupted
+        if self.save_freq and self.n_calls % self.save_freq == 0 and is_leader(self.model):
             # Under an event no rollout is announced, so save the model alone and at once, as SB3 does.
             self._write(None)
-        return self.stop_signal is None
+        return True
 
     def _on_rollout_end(self) -> None:
         self._is_between_rollouts = True
 
     def _on_training_end(self) -> None:
         with self._cleanup:
-            if self._is_between_rollouts and self.stop_signal is None:
+            if self._signals.has_interrupted:
+                self._folder.promote_standby()
+                self.stop_signal = self._signals.received
+            elif self._is_between_rollouts and self.stop_signal is None:
                 self._save_or_warn()
 
     def _on_env_crash(self) -> None:
@@ -191,10 +214,11 @@ class CheckpointCallback(stock.CheckpointCallback):
             "stack": {"n_envs": model.n_envs, "VecEnv wrappers": vec_wrapper_names(self.training_env)},
             "arithmetic": arithmetic_of(model),
             "deterministic_torch": th.are_deterministic_algorithms_enabled(),
+            "settings": settings_of_model(model),
             "loop": loop,
             "env": env_state(self.training_env, loop["seconds"] if has_crashed else None),
-            "logger": logger_state(self.logger, self._folder),
-            "callbacks": callback_states(self.locals["callback"], self._initial_attributes),
+            "logger": logger_state(self.logger, self._folder.path),
+            "callbacks": self._states.capture(),
         }
 
     def _with_other_ranks(self, training: dict[str, Any]) -> dict[str, Any] | None:
@@ -205,10 +229,10 @@ class CheckpointCallback(stock.CheckpointCallback):
         return None if states is None else {**training, "ranks": [plain_data.decode(*each) for each in states[1:]]}
 
     def _save(self, has_crashed: bool = False) -> None:
-        started, steps = time.monotonic(), self.model.num_timesteps
-        self._calls_at_save, kept_before = self.n_calls, self._kept
-        if self.keep_last is not None:
-            self._kept = [*(each for each in self._kept if each != steps), steps]
+        started = time.monotonic()
+        self._calls_at_save = self.n_calls
+        kept_before = self._kept
+        self._kept = self._kept_with_this_step()
         try:
             if (training := self._with_other_ranks(self._training_state(has_crashed))) is None:
                 return
@@ -219,29 +243,37 @@ class CheckpointCallback(stock.CheckpointCallback):
         finally:
             now = time.monotonic()
             self._due_at = now + max(self.save_seconds or float("inf"), _LEAST_TRAINING_PER_SAVE * (now - started))
-        while self.keep_last is not None and len(self._kept) > self.keep_last:
-            old = checkpoint_path(self._folder, self.name_prefix, self._kept.pop(0))
-            for path in (old, companion_path(old, "replay_buffer"), companion_path(old, "vecnormalize")):
-                path.unlink(missing_ok=True)
-        if self._known_blocks and self.keep_last is not None:
-            remove_unused_blocks(self._blocks_folder, self._blocks_folder.parent.glob("*.pkl"))
+        if self.keep_last is not None:
+            while len(self._kept) > self.keep_last:
+                self._folder.remove(self._kept.pop(0))
+            self._folder.remove_unused_blocks()
 
-    def _write(self, training: dict[str, Any] | None) -> None:
-        path = checkpoint_path(self._folder, self.name_prefix, self.model.num_timesteps)
+    def _save_standby(self) -> None:
+        """See ``standby``."""
+        started = time.monotonic()
+        kept_before = self._kept
+        self._kept = self._kept_with_this_step()
+        with warning_if_unwritten("The checkpoint for an interrupted evaluation"):
+            training = self._with_other_ranks(self._training_state(has_crashed=False))
+            if training is not None:
+                self._folder.write(self.model, self._companions(), training, is_standby=True)
+        self._kept = kept_before
+        now = time.monotonic()
+        self._standby_allowed_at = now + _LEAST_TRAINING_PER_SAVE * (now - started - _QUICK_SAVE_SECONDS)
+
+    def _kept_with_this_step(self) -> list[int]:
+        steps = self.model.num_timesteps
+        return self._kept if self.keep_last is None else [*(each for each in self._kept if each != steps), steps]
+
+    def _companions(self) -> dict[str, Any]:
         companions = {
             "replay_buffer": getattr(self.model, "replay_buffer", None) if self.save_replay_buffer else None,
             "vecnormalize": self.model.get_vec_normalize_env() if self.save_vecnormalize else None,
         }
-        for kind, companion in companions.items():
-            if companion is not None and kind == "replay_buffer" and self._saves_blocks:
-                write_buffer(companion, companion_path(path, kind), self._blocks_folder, self._known_blocks)
-            elif companion is not None:
-                with atomic_file(companion_path(path, kind)) as file:
-                    pickle.dump(companion, file, pickle.HIGHEST_PROTOCOL)
-        if training is not None:
-            has_buffer = companions["replay_buffer"] is not None
-            training["replay_buffer_checksum"] = checksum(companion_path(path, "replay_buffer")) if has_buffer else None
-        save_model(self.model, path, training=training)  # Last, so that its companions are whole when it appears.
+        return {kind: companion for kind, companion in companions.items() if companion is not None}
+
+    def _write(self, training: dict[str, Any] | None) -> None:
+        path = self._folder.write(self.model, self._companions(), training)
         if self.verbose >= 2:
             print(f"Saving model checkpoint to {path}")
 

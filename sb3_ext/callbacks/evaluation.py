@@ -1,6 +1,8 @@
 """Evaluating during training."""
 
 import os
+import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,13 @@ import numpy as np
 from stable_baselines3.common import callbacks as stock
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.base.disk import TrackedFolder, warning_if_unwritten
+from sb3_ext.base.errors import InputError
 from sb3_ext.base.ranks import is_leader
 from sb3_ext.callbacks.episode_stats import EpisodeSummary, episode_value
 from sb3_ext.common.atomic import atomic_file
-from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, evaluate
+from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, check_step_cap, evaluate
+from sb3_ext.common.evaluation_history import read_evaluations
 from sb3_ext.common.log_keys import record_named
 from sb3_ext.common.model_file import save_model
 from sb3_ext.envs.factory import as_vec_env
@@ -23,6 +28,14 @@ def _simulators(env: VecEnv) -> set[int]:
     return {id(base), *(id(each.unwrapped) for each in getattr(base, "envs", ()))}
 
 
+_SECONDS_OF_GRACE = 2.0
+"""For an evaluation that starts after a stop signal. If it ends in time, the rollout under way is kept."""
+
+
+class _InterruptedError(Exception):
+    pass
+
+
 class EvalCallback(stock.EvalCallback):
     """SB3's ``EvalCallback`` through ``sb3_ext.evaluate``: it never changes training, and its best model is complete.
 
@@ -31,9 +44,11 @@ class EvalCallback(stock.EvalCallback):
 
     :param seed: Every evaluation plays the same episodes, so that scores can be compared.
     :param episode_keys: Keys of an episode's last ``info`` to log, as ``EpisodeStatsCallback`` does.
+    :param max_episode_steps: As for ``evaluate``.
     """
 
     _needs_scores = False
+    _not_state = ("last_evaluation", "_folders", "_interruptible_at")
 
     def __init__(
         self,
@@ -51,7 +66,9 @@ class EvalCallback(stock.EvalCallback):
         *,
         seed: int = 500_000,
         episode_keys: Sequence[str] = (),
+        max_episode_steps: int | None = None,
     ) -> None:
+        check_step_cap(max_episode_steps)
         if n_eval_episodes < 1:
             raise ValueError(f"n_eval_episodes must be at least 1, not {n_eval_episodes}.")
         env = as_vec_env(eval_env, min(n_eval_episodes, MAX_EVALUATION_ENVS))
@@ -60,33 +77,66 @@ class EvalCallback(stock.EvalCallback):
         self.deterministic, self.render, self.verbose, self.warn = deterministic, render, verbose, warn
         self.seed, self.episode_keys = seed, [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
         self.last_evaluation: Evaluation | None = None
+        self.max_episode_steps = max_episode_steps
         self._best_on_disk = -np.inf
+        self._folders: dict[Path, TrackedFolder] = {}
 
     def _init_callback(self) -> None:
         if _simulators(self.eval_env) & _simulators(self.training_env):
             raise ValueError("eval_env is the training env, whose episodes evaluating would cut short. Build a second one.")
         if self.callback_on_new_best is not None:
             self.callback_on_new_best.init_callback(self.model)
+        folders = [self.best_model_save_path, self.log_path and Path(self.log_path).parent]
+        self._folders = {Path(each): TrackedFolder(each) for each in folders if each is not None and is_leader(self.model)}
+        for folder in self._folders.values():
+            folder.create()
+
+    def _current_place(self, path: Path) -> Path:
+        """Where a file goes, if its folder has been renamed since training started."""
+        return self._folders[path.parent].path / path.name if path.parent in self._folders else path
 
     def _on_step(self) -> bool:
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq or not is_leader(self.model):
             return True
-        on_step: Any = (lambda env: env.render()) if self.render else None
-        self.last_evaluation = result = evaluate(
-            self.model, self.eval_env, self.n_eval_episodes, seed=self.seed, deterministic=self.deterministic, on_step=on_step
-        )
-        self.last_mean_reward, go_on = result.mean_reward, True
+        self._interruptible_at = time.monotonic() + _SECONDS_OF_GRACE * self._is_asked_to_stop()
+        try:
+            result = evaluate(
+                self.model,
+                self.eval_env,
+                self.n_eval_episodes,
+                seed=self.seed,
+                deterministic=self.deterministic,
+                on_step=self._before_step,
+                max_episode_steps=self.max_episode_steps,
+            )
+        except _InterruptedError:
+            return False
+        self.last_evaluation = result
+        self.last_mean_reward = result.mean_reward
         self._log(result)
         if self.log_path is not None:
             self._write_history(result)
+        go_on = True
         if result.mean_reward > self.best_mean_reward:
             if self.verbose >= 1:
                 print("New best mean reward!")
             if self.best_model_save_path is not None and result.mean_reward >= self._best_on_disk:
-                save_model(self.model, Path(self.best_model_save_path, "best_model.zip"))
+                with warning_if_unwritten("best_model.zip"):
+                    save_model(self.model, self._current_place(Path(self.best_model_save_path, "best_model.zip")))
             self.best_mean_reward = result.mean_reward
             go_on = self.callback_on_new_best is None or self.callback_on_new_best.on_step()
         return go_on and self._on_event()
+
+    def _is_asked_to_stop(self) -> bool:
+        signals = self.locals.get("stop_signals")  # Our CheckpointCallback listens for them.
+        return signals is not None and signals.received is not None
+
+    def _before_step(self, env: VecEnv) -> None:
+        if self._is_asked_to_stop() and time.monotonic() >= self._interruptible_at:
+            self.locals["stop_signals"].has_interrupted = True
+            raise _InterruptedError
+        if self.render:
+            env.render()
 
     def _log(self, result: Evaluation) -> None:
         if self.verbose >= 1:
@@ -129,7 +179,7 @@ class EvalCallback(stock.EvalCallback):
         for column, entry in zip(self._history().values(), row, strict=True):
             if entry is not False:
                 column.append(entry)
-        with atomic_file(Path(f"{self.log_path}.npz")) as file:
+        with warning_if_unwritten("evaluations.npz"), atomic_file(self._current_place(Path(f"{self.log_path}.npz"))) as file:
             np.savez(file, **{name: column for name, column in self._history().items() if column})  # type: ignore[arg-type]
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,10 +195,17 @@ class EvalCallback(stock.EvalCallback):
         writes_files = is_leader(getattr(self, "model", None))  # It has no model before its first learn().
         if self.log_path is None or not writes_files or not os.path.exists(f"{self.log_path}.npz"):
             return
-        with np.load(f"{self.log_path}.npz") as saved:
-            if (n_episodes := saved["results"].shape[1]) != self.n_eval_episodes:
-                raise ValueError(f"n_eval_episodes was {n_episodes} and is now {self.n_eval_episodes}. Undo that to resume.")
-            # A better model may have been saved after the checkpoint, and an inexact resume may not find it again.
-            self._best_on_disk = max(self._best_on_disk, *(float(np.mean(row)) for row in saved["results"]))
-            for name, column in self._history().items():
-                column[:] = saved[name][: state["rows"][name]].tolist() if name in saved else []
+        try:
+            saved = read_evaluations(Path(f"{self.log_path}.npz"))
+        except InputError as error:
+            warnings.warn(
+                f"{getattr(error, 'summary', error)}. The run goes on without its earlier evaluations.", stacklevel=1
+            )
+            return
+        n_episodes = saved["results"].shape[1]
+        if n_episodes != self.n_eval_episodes:
+            raise ValueError(f"n_eval_episodes was {n_episodes} and is now {self.n_eval_episodes}. Undo that to resume.")
+        # A better model may have been saved after the checkpoint, and an inexact resume may not find it again.
+        self._best_on_disk = max([self._best_on_disk, *(float(np.mean(row)) for row in saved["results"])])
+        for name, column in self._history().items():
+            column[:] = saved[name][: state["rows"][name]].tolist() if name in saved else []

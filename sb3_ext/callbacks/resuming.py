@@ -3,20 +3,23 @@
 import os
 import warnings
 from contextlib import nullcontext
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from sb3_ext.base.algorithms import algorithm_class
 from sb3_ext.base.errors import InputError
+from sb3_ext.base.objects import describe
 from sb3_ext.base.ranks import Ranks, joined_ranks
 from sb3_ext.callbacks.checkpoint import CheckpointCallback, arithmetic_of, use_deterministic_torch
 from sb3_ext.callbacks.rank_state import as_seen_by, n_ranks_in
-from sb3_ext.callbacks.state import set_callback_states
+from sb3_ext.callbacks.state import CallbackStates
+from sb3_ext.common import model_settings
 from sb3_ext.common.callback_tree import run_before_rollouts, walk
 from sb3_ext.common.checkpoints import (
     companion_path,
@@ -26,39 +29,82 @@ from sb3_ext.common.checkpoints import (
     read_checkpoint,
     run_lock,
 )
-from sb3_ext.common.loading import restore_model
+from sb3_ext.common.loading import class_in, restore_model, saved_attributes
 from sb3_ext.common.log_files import reopen_logger, set_pending_values
 from sb3_ext.common.loop_state import set_loop_state
 from sb3_ext.common.model_file import ModelFile
-from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE
+from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE, rebuilt_schedule_names
 from sb3_ext.common.versions import differences, warn_of_new_versions
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.normalization import set_statistics
 from sb3_ext.envs.preprocessing import for_training, preprocessing_of, settings_of
-from sb3_ext.envs.restoring import describe_env, set_env_state, vec_wrapper_names
+from sb3_ext.envs.restoring import changed_settings, describe_env, set_env_state, undo_edits, vec_wrapper_names
 
 _INEXACT = "The run goes on, but not exactly as it would have."
+_MACHINE_ARGUMENTS = {"device", "verbose", "distributed"}
 
 
 class _Restorer(BaseCallback):
-    """Undoes what starting ``learn`` did, at the very point of the loop where the checkpoint was taken."""
+    """Undoes what starting ``learn`` did, at the very point of the loop where the checkpoint was taken.
+
+    :param lost: The names of what has not come back so far.
+    """
 
     _needs_scores = False
     _is_stateless = True
 
-    def __init__(self, training: dict[str, Any]) -> None:
+    def __init__(self, file: ModelFile, lost: list[str]) -> None:
         super().__init__()
-        self._training = training
+        self._file_name = file.name
+        self._training = file.manifest["training"]
+        self._lost = lost
 
     def _on_training_start(self) -> None:
+        self.locals["is_resumed"] = True
+        self._settings = model_settings.settings_of_model(self.model)
+        self._schedules = {name: each for name, each in vars(self.model).items() if callable(each)}
+        self._weights = deepcopy(self.model.policy.state_dict())
         self._stop_listening = run_before_rollouts(self.locals["callback"], self._restore, first=True)
 
     def _restore(self) -> None:
         self._stop_listening()
-        set_callback_states(self.locals["callback"], self._training["callbacks"])
-        set_pending_values(self.logger, self._training["logger"])
-        if self._training["loop"] is not None:
-            set_loop_state(self.model, self._training["loop"])
+        training = self._training
+        callbacks = CallbackStates.of_run(self.locals)
+        # What the run's callbacks do as training starts was done long ago. A new callback is meant to have its way.
+        if callbacks.are_among(training["callbacks"]):
+            self._undo_training_start()
+        self._weights = {}
+        lost = [*self._lost, *callbacks.restore(training["callbacks"])]
+        set_pending_values(self.logger, training["logger"])
+        if training["loop"] is not None:
+            set_loop_state(self.model, training["loop"])
+        if "settings" in training:
+            lost += model_settings.unrestored_settings(training["settings"], model_settings.settings_of_model(self.model))
+        self._warn(lost)
+
+    def _undo_training_start(self) -> None:
+        now = model_settings.settings_of_model(self.model)
+        model_settings.set_values(self.model, model_settings.differing_values(self._settings, now))
+        vars(self.model).update(self._schedules)
+        if self._weights.keys() == self.model.policy.state_dict().keys():
+            self.model.policy.load_state_dict(self._weights)
+        if self._training["env"] is not None:
+            undo_edits(self.training_env, self._training["env"])
+
+    def _warn(self, lost: list[str]) -> None:
+        if lost:
+            warnings.warn(
+                f"The run had changed {', '.join(lost)}, which a checkpoint cannot hold. {_INEXACT} Keep such state as plain "
+                "data, or give its env or callback state_dict() and load_state_dict().",
+                stacklevel=1,
+            )
+        saved = self._training["arithmetic"]
+        now = arithmetic_of(self.model)
+        # The number of threads only counts on the torch back end.
+        compared = [key for key in saved if saved[key] is not None and now[key] is not None]
+        changes = differences({key: saved[key] for key in compared}, {key: now[key] for key in compared})
+        if changes:
+            warnings.warn(f"Since {self._file_name} was written, {'; '.join(changes)}. {_INEXACT}", stacklevel=1)
 
     def _on_step(self) -> bool:
         return True
@@ -99,9 +145,9 @@ def resume(
             return model
         if is_leader and (saved := n_ranks_in(file)) != (size := 1 if ranks is None else ranks.size):
             warnings.warn(f"{file.name} was written by {saved} rank(s), and now there are {size}. {_INEXACT}", stacklevel=1)
-        _restore_surroundings(model, file, kwargs.get("verbose") if is_leader else 0)
+        lost = _restore_surroundings(model, file, kwargs.get("verbose") if is_leader else 0)
         arguments = {"reset_num_timesteps": False, "progress_bar": progress_bar, **training["learn_arguments"]}
-        return model.learn(remaining, [_Restorer(training), *callbacks], **arguments)
+        return model.learn(remaining, [_Restorer(file, lost), *callbacks], **arguments)
 
 
 def _own_checkpoint(path: Path, savers: list[CheckpointCallback], distributed: bool | None) -> tuple[ModelFile, Ranks | None]:
@@ -141,7 +187,7 @@ def _refuse_changes(file: ModelFile, what: str, saved: dict[str, Any], now: dict
 def _restore_model(file: ModelFile, env: Any, algorithm: type[BaseAlgorithm] | None, kwargs: dict[str, Any]) -> BaseAlgorithm:
     manifest, training = file.manifest, file.manifest["training"]
     if algorithm is None:
-        algorithm = manifest["algorithm"] and algorithm_class(manifest["algorithm"], stock=manifest["stock"])
+        algorithm = class_in(file)
         if algorithm is None or algorithm.__name__ != manifest["class"]:
             raise InputError(f"{file.name} holds a {manifest['class']}. Pass that class as resume(..., algorithm=...).")
     vec_env = as_vec_env(env, training["stack"]["n_envs"])
@@ -150,22 +196,42 @@ def _restore_model(file: ModelFile, env: Any, algorithm: type[BaseAlgorithm] | N
     if (normalizer := unwrap_vec_normalize(vec_env)) is not None and "normalize" in manifest["preprocessing"]:
         set_statistics(normalizer, manifest["preprocessing"]["normalize"]["statistics"])  # Whatever it has seen.
     vec_env = for_training(vec_env, manifest["preprocessing"])
-    _refuse_changes(file, "env", _stack_of(training["stack"], manifest["preprocessing"]), _stack_now(vec_env))
+    # A run may freeze its statistics on the way, and change any other setting of its normaliser.
+    changed = {"training", *changed_settings(training["env"] or {})}
+    stack = {"n_envs": vec_env.num_envs, "VecEnv wrappers": vec_wrapper_names(vec_env)}
+    saved_stack = training["stack"] | _wrapper_settings(manifest["preprocessing"], changed)
+    _refuse_changes(file, "env", saved_stack, stack | _wrapper_settings(preprocessing_of(vec_env), changed))
     if training["deterministic_torch"]:
         use_deterministic_torch()
-    model = restore_model(algorithm, file, vec_env, force_reset=False, **kwargs)
-    model.lr_schedule = vars(model).pop(REPLACED_LR_SCHEDULE, model.lr_schedule)
+    rebuild = partial(model_settings.rebuild_optimizers, training["settings"]) if "settings" in training else None
+    model = restore_model(algorithm, file, vec_env, rebuild, force_reset=False, **kwargs)
+    _restore_settings(model, file, {*kwargs, *(kwargs.get("custom_objects") or {})} - _MACHINE_ARGUMENTS)
     return model
 
 
-def _stack_of(stack: dict[str, Any], preprocessing: dict[str, Any]) -> dict[str, Any]:
-    settings = {f"{kind}'s {name}": value for kind, step in preprocessing.items() for name, value in settings_of(step).items()}
-    settings.pop("normalize's training", None)  # A run may freeze its statistics on the way.
-    return {**stack, **settings}
+def _restore_settings(model: BaseAlgorithm, file: ModelFile, overridden: set[str]) -> None:
+    """Put back what the run had changed and ``load`` has built anew, but not what follows from an ``overridden`` argument."""
+    training = file.manifest["training"]
+    as_loaded = model
+    if overridden:
+        rebuild = partial(model_settings.rebuild_optimizers, training["settings"]) if "settings" in training else None
+        as_loaded = restore_model(type(model), file, None, rebuild, device="cpu", verbose=0)
+    model.lr_schedule = vars(model).pop(REPLACED_LR_SCHEDULE, model.lr_schedule)
+    for name, schedule in saved_attributes(file, set(rebuilt_schedule_names(file.stock_data())) - overridden).items():
+        if describe(schedule, {}) != describe(getattr(as_loaded, name, None), {}):
+            setattr(model, name, schedule)
+    if "settings" in training:
+        changed = model_settings.differing_values(training["settings"], model_settings.settings_of_model(as_loaded))
+        model_settings.set_values(model, changed, skipped_keys=overridden)
 
 
-def _stack_now(env: VecEnv) -> dict[str, Any]:
-    return _stack_of({"n_envs": env.num_envs, "VecEnv wrappers": vec_wrapper_names(env)}, preprocessing_of(env))
+def _wrapper_settings(preprocessing: dict[str, Any], left_out: set[str]) -> dict[str, Any]:
+    return {
+        f"{kind}'s {name}": value
+        for kind, step in preprocessing.items()
+        for name, value in settings_of(step).items()
+        if name not in left_out
+    }
 
 
 def _cut_episodes(buffer: Any) -> None:
@@ -179,12 +245,10 @@ def _cut_episodes(buffer: Any) -> None:
         buffer.dones[buffer.pos - 1, is_open] = buffer.timeouts[buffer.pos - 1, is_open] = 1
 
 
-def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> None:
-    """The replay buffer, the envs and the logs."""
+def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> list[str]:
+    """The replay buffer, the envs and the logs. The result names what the envs had changed, and has not come back."""
     training, path = file.manifest["training"], Path(file.name)
     warn_of_new_versions(file.name, file.manifest["versions"], _INEXACT)
-    if changes := differences(training["arithmetic"], arithmetic_of(model)):
-        warnings.warn(f"Since {file.name} was written, {'; '.join(changes)}. {_INEXACT}", stacklevel=1)
     if model.device.type == "cuda" and not training["deterministic_torch"]:
         warnings.warn(f"CUDA repeats itself only with deterministic_torch (--deterministic-torch). {_INEXACT}", stacklevel=1)
     if getattr(model, "replay_buffer", None) is not None:
@@ -194,12 +258,15 @@ def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> N
             warnings.warn(
                 f"{buffer_path} is missing (save_replay_buffer), so the buffer starts empty. {_INEXACT}", stacklevel=1
             )
+    to_console = None if verbose is None else verbose >= 1
+    model.set_logger(reopen_logger(training["logger"], path.parent, model.num_timesteps, to_console))
     if training["env"] is None:  # This rank is new.
         model._last_obs = None
-    elif failure := set_env_state(model.env, training["env"]):
+        return []
+    failure, lost = set_env_state(model.env, training["env"])
+    if failure is not None:
         warnings.warn(f"Starting new episodes, because {failure}. {_INEXACT}", stacklevel=1)
         model._last_obs = None
         _cut_episodes(getattr(model, "replay_buffer", None))
         model.env.seed(((model.seed or 0) + model.num_timesteps) % 2**31)
-    to_console = None if verbose is None else verbose >= 1
-    model.set_logger(reopen_logger(training["logger"], path.parent, model.num_timesteps, to_console))
+    return lost

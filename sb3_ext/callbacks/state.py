@@ -10,9 +10,12 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
 
 from sb3_ext.base.plain_data import is_plain, plain_state_of
+from sb3_ext.base.watch import Watch, is_equal
 from sb3_ext.common.callback_tree import walk
 
 _NEVER_STATE = ("locals", "globals", "parent", "_before_rollouts")
+# Set by SB3, and by the callbacks of ours that stand in for another's methods.
+_UNWATCHED = (*_NEVER_STATE, "model", "on_rollout_start", "_on_step", "_save", "_save_standby")
 
 
 def _by_name(root: BaseCallback) -> dict[str, Any]:
@@ -34,41 +37,79 @@ def _arguments(cls: type) -> frozenset[str]:
     return frozenset(name for constructor in constructors for name in inspect.signature(constructor).parameters)
 
 
-def initial_attributes(root: BaseCallback) -> dict[str, dict[str, Any]]:
-    """The callbacks' attributes as training starts, by which ``callback_states`` tells settings from state."""
-    return {name: vars(callback).copy() for name, callback in _by_name(root).items()}
-
-
-def _plain_attributes(callback: Any, initial: dict[str, Any]) -> dict[str, Any]:
-    def is_state(name: str, value: Any) -> bool:
-        is_setting = name in _arguments(callback.__class__) or value is None or isinstance(value, str)
-        is_left_out = name in _NEVER_STATE or name in getattr(callback, "_not_state", ())
-        return not is_left_out and (not is_setting or value is not initial.get(name)) and is_plain(value)
-
-    return {name: value for name, value in vars(callback).items() if is_state(name, value)}
-
-
-def _state_of(callback: Any, initial: dict[str, Any]) -> dict[str, Any]:
+def _declares_state(callback: BaseCallback) -> bool:
     # A state_dict() that is only inherited knows nothing of the subclass's own attributes.
-    counters = {"n_calls": callback.n_calls, "num_timesteps": callback.num_timesteps}
-    attributes = counters if "state_dict" in vars(type(callback)) else _plain_attributes(callback, initial)
-    return {"attributes": attributes, "own": plain_state_of(callback) if hasattr(callback, "state_dict") else None}
+    return "state_dict" in vars(type(callback))
 
 
-def callback_states(root: BaseCallback, initial: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Each callback's ``state_dict()``, or else its attributes that are plain data, less the settings that never changed."""
-    return {name: _state_of(callback, initial.get(name, {})) for name, callback in _by_name(root).items()}
+class CallbackStates:
+    """The state of each callback of a run: its ``state_dict()``, or else its attributes. Build it as training starts."""
+
+    def __init__(self, root: BaseCallback) -> None:
+        self._callbacks = _by_name(root)
+        self._initial = {name: vars(callback).copy() for name, callback in self._callbacks.items()}
+        undeclared = {name: callback for name, callback in self._callbacks.items() if not _declares_state(callback)}
+        self._watches = {
+            name: Watch({0: callback}, skipped_names=[(0, key) for key in (*_UNWATCHED, *_not_state(callback))])
+            for name, callback in undeclared.items()
+        }
+
+    @classmethod
+    def of_run(cls, run_locals: dict[str, Any]) -> "CallbackStates":
+        """The one that the callbacks of a run share through their ``locals``."""
+        if "callback_states" not in run_locals:
+            run_locals["callback_states"] = cls(run_locals["callback"])
+        return run_locals["callback_states"]
+
+    def are_among(self, states: dict[str, Any]) -> bool:
+        """Whether the run behind a ``capture`` had every one of these callbacks."""
+        return self._callbacks.keys() <= states.keys()
+
+    def capture(self) -> dict[str, Any]:
+        """As plain data. Settings that never changed are left out, so that a resumed run may be given others."""
+        return {name: self._state_of(name) for name in self._callbacks}
+
+    def _state_of(self, name: str) -> dict[str, Any]:
+        callback = self._callbacks[name]
+        own = plain_state_of(callback) if hasattr(callback, "state_dict") else None
+        if name not in self._watches:
+            return {"attributes": {"n_calls": callback.n_calls, "num_timesteps": callback.num_timesteps}, "own": own}
+        changes = self._watches[name].changes(is_thorough=True)
+        lost = {change.path[1] for change in changes if change.how == "lost"}
+        kept = {change.path[1] for change in changes} - lost
+        attributes = {
+            key: value for key, value in vars(callback).items() if key not in kept and self._is_state(name, key, value)
+        }
+        return {"attributes": attributes, "changes": [tuple(change) for change in changes], "own": own}
+
+    def _is_state(self, name: str, key: str, value: object) -> bool:
+        callback = self._callbacks[name]
+        if key in _NEVER_STATE or key in _not_state(callback):
+            return False
+        is_setting = key in _arguments(callback.__class__) or value is None or isinstance(value, str)
+        return (not is_setting or value is not self._initial[name].get(key)) and is_plain(value)
+
+    def restore(self, states: dict[str, Any]) -> list[str]:
+        """Return to a ``capture``, and give the names of what has not come back. A callback that is new starts afresh."""
+        missing = [name.split()[0] for name in states if name not in self._callbacks]
+        if missing:
+            warnings.warn(
+                f"The run had {', '.join(missing)}, and goes on without. Pass resume() the same callbacks.", stacklevel=1
+            )
+        lost = []
+        for name in filter(states.__contains__, self._callbacks):
+            callback = self._callbacks[name]
+            state = deepcopy(states[name])
+            watch = self._watches.get(name, Watch({}))
+            watch.restore(state.get("changes", ()))
+            for key, value in state["attributes"].items():
+                if key not in vars(callback) or not is_equal(vars(callback)[key], value):  # It may be shared.
+                    vars(callback)[key] = value
+            if state["own"] is not None:
+                callback.load_state_dict(state["own"])
+            lost += watch.unrestored(state.get("changes", ()))
+        return lost
 
 
-def set_callback_states(root: BaseCallback, states: dict[str, Any]) -> None:
-    """Return to ``callback_states``. A callback that is new starts afresh."""
-    callbacks = _by_name(root)
-    if missing := [name.split()[0] for name in states if name not in callbacks]:
-        warnings.warn(
-            f"The run had {', '.join(missing)}, and goes on without. Pass resume() the same callbacks.", stacklevel=1
-        )
-    for name in states.keys() & callbacks.keys():
-        state = deepcopy(states[name])
-        vars(callbacks[name]).update(state["attributes"])
-        if state["own"] is not None:
-            callbacks[name].load_state_dict(state["own"])
+def _not_state(callback: BaseCallback) -> tuple[str, ...]:
+    return getattr(callback, "_not_state", ())

@@ -64,6 +64,7 @@ class PhaseTimerCallback(stock.BaseCallback):
                 self._time(callback, "_on_step", "eval", every="eval_freq")
             elif isinstance(callback, CheckpointCallback):
                 self._time(callback, "_save", "save")
+                self._time(callback, "_save_standby", "save")
             elif isinstance(callback, stock.CheckpointCallback):
                 self._time(callback, "_on_step", "save", every="save_freq")
 

@@ -15,6 +15,7 @@ from sb3_ext import __version__
 from sb3_ext.base.errors import InputError, NonFiniteError, RankError
 from sb3_ext.base.passwords import without_password
 from sb3_ext.cli import check, cross_play, enjoy, evaluate, plot, record, train, tune, zoo
+from sb3_ext.cli.console import patient_console
 
 _COMMANDS = {
     "train": train,
@@ -58,14 +59,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.choices[args.command].refuse(unknown)
     args.command_line = shlex.join(["sb3-ext", *map(without_password, argv)])
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # An env that draws with pygame would swallow SIGTERM.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # As under `python -m`, a config may name modules in the working folder.
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), patient_console():
             warnings.showwarning = lambda message, *_, **__: print(f"sb3-ext: warning: {message}", file=sys.stderr)
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except MemoryError as error:
+        print(f"sb3-ext: error: The memory ran out ({error}). Lower the sizes in the config.", file=sys.stderr)
+        return 1
     except (InputError, NonFiniteError, RankError) as error:
         if getattr(args, "verbose", 0) >= 2:
             raise

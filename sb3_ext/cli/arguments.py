@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sb3_ext.base.algorithms import ALGORITHMS
-from sb3_ext.base.errors import InputError
+from sb3_ext.base.checks import MOST_ENVS
+from sb3_ext.base.errors import InputError, as_input_errors
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.playback import Playback
+    from sb3_ext.zoo.played_model import PlayedModel, Which
     from sb3_ext.zoo.run_folder import RunSettings
 
 _PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY:VALUE"}
@@ -34,6 +36,13 @@ def positive_number(text: str) -> int:
     return number
 
 
+def env_count(text: str) -> int:
+    """A number of envs."""
+    if (number := positive_number(text)) > MOST_ENVS:
+        raise argparse.ArgumentTypeError(f"must be at most {MOST_ENVS:,}, not {text}")
+    return number
+
+
 def seed_number(text: str) -> int:
     """A seed that every generator takes."""
     if not 0 <= (number := whole_number(text)) < 2**32:
@@ -44,11 +53,28 @@ def seed_number(text: str) -> int:
 def _add_common_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> None:
     add = parser.add_argument
     add("--algo", type=str.lower, help=f"one of {', '.join(ALGORITHMS)} (default: ppo)")
+    add_env_arguments(parser, env_kwargs_help)
+
+
+def add_env_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> None:
+    """The flags of every command that builds an env."""
+    add = parser.add_argument
     add("--env", help="a Gymnasium id, mpe2/<module> or mamujoco/<Scenario>-<split>")
     add("--env-kwargs", help=env_kwargs_help, **_PAIRS)
     add("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help="import these to register envs")
     add("--device", default="auto", help="a torch device (default: %(default)s)")
     add("--num-threads", type=whole_number, default=-1, metavar="N", help="torch's threads")
+    add(
+        "--max-episode-steps",
+        type=positive_number,
+        metavar="N",
+        help="cut off an episode that is played or evaluated (default: 10,000, or the env's longer time limit)",
+    )
+
+
+def add_env_config_argument(parser: argparse.ArgumentParser) -> None:
+    """The flag that gives a bare zip its env's wrappers."""
+    parser.add_argument("-conf", "--conf-file", type=Path, metavar="FILE", help="for a zip, a config with its env's wrappers")
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str, has_ranks: bool = False) -> None:
@@ -68,7 +94,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str, has_rank
     )
     add("--stock", action="store_true", help="use SB3's own class where we have one of the same name")
     add("--eval-env-kwargs", help="change env_kwargs for evaluation", **_PAIRS)
-    add("--n-eval-envs", type=positive_number, metavar="N", help="default: one for each episode, up to 10")
+    add("--n-eval-envs", type=env_count, metavar="N", help="default: one for each episode, up to 10")
     add("--verbose", type=int, default=1, help="0 is quiet, 1 prints logs, and 2 adds tracebacks (default: %(default)s)")
     add("-P", "--progress", action="store_true", help="show a progress bar")
 
@@ -108,12 +134,13 @@ def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
 def add_playback_arguments(parser: argparse.ArgumentParser, episodes_help: str) -> None:
     """The flags that say which run plays, and how."""
     add = parser.add_argument
-    add("run", type=Path, nargs="?", metavar="RUN", help="a run's folder, such as logs/ppo/CartPole-v1_1")
+    add("run", type=Path, nargs="?", metavar="RUN", help="a run's folder, such as logs/ppo/CartPole-v1_1, or a model's zip")
     _add_common_arguments(parser, "change the run's env_kwargs")
+    add_env_config_argument(parser)
     add("-f", "--folder", type=Path, default=Path("logs"), metavar="DIR", help="without RUN, where to look (default: logs)")
     add("--exp-id", type=whole_number, default=0, metavar="N", help="without RUN, the run's number (default: 0, the latest)")
     add("--episodes", type=positive_number, metavar="N", help=episodes_help)
-    add("--n-envs", type=positive_number, metavar="N", help="envs that play side by side")
+    add("--n-envs", type=env_count, metavar="N", help="envs that play side by side")
     add("--seed", type=seed_number, default=1_000_000, help="of the episodes (default: %(default)s)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--deterministic", action="store_true", help="take the likeliest action (the default)")
@@ -126,24 +153,45 @@ def add_playback_arguments(parser: argparse.ArgumentParser, episodes_help: str) 
 
 def playback_from(args: argparse.Namespace) -> "Playback":
     """What those flags say."""
-    if (args.run is None) == (args.env is None):
-        raise InputError("Name one run: either its folder, or as in RL Zoo with --algo, --env, -f and --exp-id.")
+    if args.run is None and args.env is None:
+        raise InputError("Name one run: either its folder or a zip, or as in RL Zoo with --algo, --env, -f and --exp-id.")
     from sb3_ext.zoo.config import parse_assignments
     from sb3_ext.zoo.playback import Playback
-    from sb3_ext.zoo.run_folder import RunFolder, find_run
+    from sb3_ext.zoo.run_folder import find_run
 
-    folder = RunFolder.open(args.run or find_run(args.folder, args.algo or "ppo", args.env, args.exp_id))
-    if args.algo not in (None, folder.settings.algo):
-        raise InputError(f"{folder.path} is a run of {folder.settings.algo}. Leave out --algo.")
-    folder.settings = replace(
-        folder.settings,
+    which: Which = "best" if args.load_best else "last checkpoint" if args.load_last_checkpoint else args.load_checkpoint
+    if args.run is None:
+        played = played_model(args, find_run(args.folder, args.algo or "ppo", args.env, args.exp_id), None, which)
+    else:
+        played = played_model(args, args.run, args.env, which)
+    if args.algo not in (None, played.settings.algo):
+        raise InputError(f"{args.run or played.path} is a run of {played.settings.algo}. Leave out --algo.")
+    env_kwargs = parse_assignments(args.env_kwargs)
+    return Playback(played, args.seed, not args.stochastic, args.n_envs, env_kwargs, args.max_episode_steps)
+
+
+def played_model(args: argparse.Namespace, path: Path, env_id: str | None, which: "Which") -> "PlayedModel":
+    """The model in a run's folder or in a zip, to be played on this machine."""
+    from sb3_ext.zoo.played_model import PlayedModel, is_zip
+    from sb3_ext.zoo.run_folder import RunFolder
+
+    if is_zip(path) and which is not None:
+        raise InputError(f"{path} is one model. Leave out the --load flag, or pass its run's folder.")
+    if not is_zip(path) and (env_id is not None or args.conf_file is not None):
+        raise InputError("Name one run: a run's folder says which env it needs, so --env and -conf only go with a zip.")
+    with as_input_errors():
+        if is_zip(path):
+            played = PlayedModel.of_zip(path, env_id, args.conf_file, args.gym_packages)
+        else:
+            played = PlayedModel.of_run(RunFolder.open(path), which)
+    settings = replace(
+        played.settings,
         vec_env="dummy",
         device=args.device,
         num_threads=args.num_threads,
-        gym_packages=[*folder.settings.gym_packages, *args.gym_packages],
+        gym_packages=[*played.settings.gym_packages, *args.gym_packages],
     )
-    which: Any = "best" if args.load_best else "last checkpoint" if args.load_last_checkpoint else args.load_checkpoint
-    return Playback(folder, args.seed, not args.stochastic, which, args.n_envs, parse_assignments(args.env_kwargs))
+    return replace(played, settings=settings)
 
 
 def check_writable(flag: str, path: Path | str | None, is_folder: bool = False) -> None:

@@ -6,13 +6,21 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from sb3_ext.cli.arguments import positive_number, seed_number
+from sb3_ext.cli.arguments import add_env_arguments, add_env_config_argument, played_model, positive_number, seed_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The runs, the agent that is swapped, and the episodes."""
     add = parser.add_argument
-    add("runs", type=Path, nargs="+", metavar="RUN", help="run folders of a Dual algorithm; the first one's env is played")
+    add(
+        "runs",
+        type=Path,
+        nargs="+",
+        metavar="RUN",
+        help="run folders or zips of a Dual algorithm; the first one's env is played",
+    )
+    add_env_arguments(parser, "change the first run's env_kwargs")
+    add_env_config_argument(parser)
     add("--agent", metavar="NAME", help="the agent of the rows (default: the first)")
     add("--episodes", type=positive_number, default=20, metavar="N", help="of each cell (default: %(default)s)")
     add("--seed", type=seed_number, default=1_000_000, help="of the episodes (default: %(default)s)")
@@ -22,12 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Print the mean returns, and the success rates if the env reports any."""
     from sb3_ext.cli.tables import print_table
+    from sb3_ext.zoo.config import parse_assignments
     from sb3_ext.zoo.playback import Playback, score_pairs
-    from sb3_ext.zoo.run_folder import RunFolder
+    from sb3_ext.zoo.played_model import zip_of
 
     with redirect_stdout(sys.stderr):  # Envs and models print too.
-        playbacks = [Playback(RunFolder.open(path), args.seed, True, None, None, {}) for path in args.runs]
-        agent, table = score_pairs(playbacks, args.agent, args.episodes)
+        first = played_model(args, args.runs[0], args.env, None)
+        playback = Playback(first, args.seed, True, None, parse_assignments(args.env_kwargs), args.max_episode_steps)
+        agent, table = score_pairs(playback, [first.path, *map(zip_of, args.runs[1:])], args.agent, args.episodes)
     results = {key: [[getattr(cell, key) for cell in row] for row in table] for key in ("mean_reward", "success_rate")}
     if args.json:
         print(json.dumps({"agent": agent, "runs": list(map(str, args.runs)), **results}))

@@ -26,13 +26,15 @@ def run(args: argparse.Namespace) -> int:
     if ranks is not None and not ranks.is_leader:
         if config is None:
             return 0
-        stop_signal = train(folder, config, is_new=is_new, verbose=0, progress=False, ranks=ranks)[1]
+        stop_signal = train(folder, config, is_new=is_new, verbose=0, progress=False, ranks=ranks).stop_signal
         return 0 if stop_signal is None else 128 + stop_signal
     if config is None:
         print(f"{folder.path} has finished already. Its model is {folder.model}")
         return 0
     try:
-        _, stop_signal = train(folder, config, is_new=is_new, verbose=args.verbose, progress=args.progress, ranks=ranks)
+        _, stop_signal, folder = train(
+            folder, config, is_new=is_new, verbose=args.verbose, progress=args.progress, ranks=ranks
+        )
     except KeyboardInterrupt:
         print(f"Interrupted. {_how_to_resume(folder, ranks)}", file=sys.stderr)
         raise
@@ -55,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _how_to_resume(folder: "RunFolder", ranks: Ranks | None) -> str:
     if not folder.path.exists():
-        return "Training had not begun, so there is nothing to resume."
+        return f"There is no {folder.path}, and so nothing to resume unless it was moved."
     path = str(folder.path.absolute() if str(folder.path).startswith("-") else folder.path)
     program = "torchrun ... -m sb3_ext" if ranks is not None or folder.settings.vec_env == "remote" else "sb3-ext"
     return f"Resume with: {program} {shlex.join(['train', '--resume', path])}"

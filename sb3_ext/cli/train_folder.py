@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.base.gpus import spread_device
 from sb3_ext.base.ranks import Ranks, joined_ranks
 from sb3_ext.cli.arguments import check_writable, overrides_from, settings_from
 from sb3_ext.cli.train_arguments import add_arguments
@@ -62,6 +63,7 @@ def run_under_torchrun(args: argparse.Namespace) -> tuple["RunFolder", "Config |
     if folder.settings.vec_env == "remote":
         serve_envs()
         return folder, config, is_new, None
+    folder.settings = replace(folder.settings, device=spread_device(ranks, folder.settings.device))
     return folder, config, is_new, ranks
 
 

@@ -27,7 +27,17 @@ if TYPE_CHECKING:
     from sb3_ext.zoo.tuning.study import Study
 
 # What makes scores comparable, beside the config.
-_STUDY_FLAGS = ("env", "stock", "n_timesteps", "n_seeds", "n_evaluations", "eval_episodes", "n_eval_envs", "eval_env_kwargs")
+_STUDY_FLAGS = (
+    "env",
+    "stock",
+    "n_timesteps",
+    "n_seeds",
+    "n_evaluations",
+    "eval_episodes",
+    "n_eval_envs",
+    "eval_env_kwargs",
+    "max_episode_steps",
+)
 _IDLE_FLAGS = (("--eval-freq",), ("--save-freq",), ("--log-interval",), ("-tb", "--tensorboard-log"))
 _IDLE_SWITCHES = (("-uuid", "--uuid"), ("--save-replay-buffer",))
 

@@ -14,7 +14,7 @@ def env_action_map(policy: BasePolicy, n_envs: int) -> Callable[[np.ndarray], np
     """A function from a batch of the policy's samples to what an env may take: actions within the bounds of a Box."""
     space = policy.action_space
     if not isinstance(space, spaces.Box):
-        return np.asarray
+        return np.array  # A copy, since an env may edit its action.
     if policy.squash_output:
         return policy.unscale_action
     # On a few numbers, np.clip and broadcasting each take longer than the arithmetic.

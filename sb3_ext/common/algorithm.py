@@ -5,14 +5,19 @@ from copy import deepcopy
 from typing import Any, ClassVar, Self
 
 import gymnasium as gym
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter
 from sb3_ext.base.ranks import Ranks
+from sb3_ext.common.bounds import adopted_spaces
 from sb3_ext.common.loading import restore_model
 from sb3_ext.common.model_file import ModelFile, ZipPath, model_preprocessing, save_model
+from sb3_ext.envs.checked_steps import checked_observations, is_trusted
 from sb3_ext.envs.factory import as_vec_env, check_no_text
 from sb3_ext.envs.preprocessing import for_training
 
@@ -26,6 +31,8 @@ class Algorithm(BaseAlgorithm):
     _option_names: ClassVar[tuple[str, ...]] = ()
     _shared_state_names: ClassVar[tuple[str, ...]] = ()
     """Entries of ``_own_state`` that are the same on every rank, and large."""
+    _added_policy_kwargs: ClassVar[tuple[str, ...]] = ()
+    """The keys that the constructor may add to its copy of ``policy_kwargs``."""
     _progress_names: ClassVar[tuple[str, ...]] = (
         *("num_timesteps", "_total_timesteps", "_current_progress_remaining", "_episode_num", "_n_updates"),
         *("ep_info_buffer", "ep_success_buffer", "_last_obs", "_last_original_obs", "_last_episode_starts"),
@@ -33,6 +40,9 @@ class Algorithm(BaseAlgorithm):
     """What changes in training, and SB3 saves."""
     _ranks: Ranks | None = None
     """Set by a data-parallel ``learn``."""
+    _observations: ObservationAdapter | None = None
+    _actions: ActionAdapter | None = None
+    """These two are set where the policy cannot take the env's own space, and is built for another."""
 
     def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
         if callable(env) or (isinstance(env, str) and env not in gym.registry):  # SB3 would not know what to do with them.
@@ -43,6 +53,42 @@ class Algorithm(BaseAlgorithm):
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         check_no_text(getattr(env, "observation_space", None))
         return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+    def _adapt_spaces(self) -> tuple[gym.Space, gym.Space]:
+        """The observation and action spaces to build a single policy for."""
+        observations = ObservationAdapter(self.observation_space)
+        actions = ActionAdapter(self.action_space)
+        self._observations = observations if observations.is_needed else None
+        self._actions = actions if actions.is_needed else None
+        return observations.space, actions.space
+
+    def _policy_obs(self, obs: Any) -> Any:
+        return obs if self._observations is None else self._observations.to_policy(obs)
+
+    def _env_actions(self, actions: np.ndarray) -> np.ndarray:
+        return actions if self._actions is None else self._actions.to_env(actions)
+
+    def _policy_actions(self, actions: np.ndarray) -> np.ndarray:
+        return actions if self._actions is None else self._actions.to_policy(actions)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3, it takes observations as the training env gave them. For an env's raw ones, use ``raw_policy``."""
+        is_usual_mistake = isinstance(observation, tuple) and isinstance(observation[-1], dict)  # SB3 explains it.
+        obs = observation if is_usual_mistake else self._policy_obs(observation)
+        actions, state = self.policy.predict(obs, state, episode_start, deterministic)
+        return self._env_actions(actions), state
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        setup = super()._setup_learn(*args, **kwargs)
+        if self.env is not None and not is_trusted(self.env):
+            self._last_obs = checked_observations(self.env, self._last_obs)
+        return setup
 
     def _options(self) -> dict[str, Any]:
         """Attributes that ``load`` must set before the model is built, as plain data."""
@@ -64,7 +110,7 @@ class Algorithm(BaseAlgorithm):
         """After a ``load`` that replaced these arguments: undo whatever the saved state has put in their place."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *self._option_names, "_ranks"]
+        return [*super()._excluded_save_params(), *self._option_names, "_ranks", "_observations", "_actions"]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that training changes in the model. It has no env, replay buffer, action noise or generator."""
@@ -80,7 +126,24 @@ class Algorithm(BaseAlgorithm):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3, but the model's ``VecNormalize`` and ``VecFrameStack`` follow it to an env that lacks them."""
-        super().set_env(for_training(as_vec_env(env), model_preprocessing(self)), force_reset)
+        vec_env = self._wrap_env(for_training(as_vec_env(env), model_preprocessing(self)), self.verbose)
+        own = {"observation_space": self.observation_space, "action_space": self.action_space}
+        adopted = adopted_spaces(own, vec_env)
+        vars(self).update(adopted)
+        try:
+            super().set_env(vec_env, force_reset)
+        except (AssertionError, ValueError):
+            vars(self).update(own)
+            raise
+        if "action_space" in adopted:
+            self._take_action_bounds()
+
+    def _take_action_bounds(self) -> None:
+        """Give the policy those of the model's ``action_space``, which has just changed."""
+        space = self.action_space if self._actions is None else ActionAdapter(self.action_space).space
+        for module in self.policy.modules():
+            if hasattr(module, "action_space"):
+                module.action_space = space  # type: ignore[assignment]
 
     def save(self, path: ZipPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """As in SB3, but atomic, and with the normaliser's present statistics inside. Of several ranks, rank 0 writes."""

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from sb3_ext.base.disk import sync_file, sync_folder
+
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
@@ -19,18 +21,13 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         with temporary.open("xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         os.replace(temporary, path)
     except OSError as error:
         raise OSError(error.errno, f"{error.strerror}. Nothing was overwritten", str(path)) from error
     finally:
         temporary.unlink(missing_ok=True)
-    if os.name == "posix":  # The rename itself lives in the folder.
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    sync_folder(path.parent)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -31,6 +31,11 @@ def prefix_of(checkpoint: Path) -> str:
     return match["prefix"] if (match := _NAME.fullmatch(checkpoint.name)) else checkpoint.stem
 
 
+def steps_of(checkpoint: Path) -> int:
+    """The steps in the name of one of ``list_checkpoints``."""
+    return int(checkpoint.name.split("_")[-2])
+
+
 def list_checkpoints(folder: Path, prefix: str | None = None) -> list[Path]:
     """The checkpoints in ``folder``, newest first."""
     matches = [match for path in folder.glob("*.zip") if (match := _NAME.fullmatch(path.name))]

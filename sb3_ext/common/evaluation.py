@@ -2,24 +2,32 @@
 
 import inspect
 import secrets
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
+from sb3_ext.base.checks import check_count
 from sb3_ext.base.presence import STATS_KEY
 from sb3_ext.common.model_file import model_preprocessing
 from sb3_ext.common.rng import borrowed_rng
 from sb3_ext.common.split_policy import SplitPolicy
 from sb3_ext.common.team import Team
+from sb3_ext.envs.checked_steps import checked_step
+from sb3_ext.envs.discovery import has_attribute, time_limit_of
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.preprocessing import for_evaluation
+from sb3_ext.envs.restoring import describe_env
 
 MAX_EVALUATION_ENVS = 10
+DEFAULT_STEP_CAP = 10_000
+"""An episode is cut off after so many steps, unless the env has a longer time limit."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,17 @@ def evaluation_env(env: Any, n_episodes: int) -> AbstractContextManager[VecEnv]:
     return closing(vec_env) if isinstance(env, str) or callable(env) else nullcontext(vec_env)
 
 
+def check_step_cap(max_episode_steps: int | None) -> None:
+    """Refuse a bad value of that argument."""
+    if max_episode_steps is not None:
+        check_count("max_episode_steps", max_episode_steps)
+
+
+def _default_step_cap(env: VecEnv) -> int:
+    atari_limit = describe_env(env).get("arguments", {}).get("max_num_frames_per_episode")
+    return max(DEFAULT_STEP_CAP, time_limit_of(env) or 0, atari_limit or 0)
+
+
 def evaluate(
     model: BaseAlgorithm,
     env: Any,
@@ -81,6 +100,7 @@ def evaluate(
     seed: int | None = None,
     deterministic: bool = True,
     on_step: Callable[[VecEnv], None] | None = None,
+    max_episode_steps: int | None = None,
 ) -> Evaluation:
     """Play ``n_episodes`` with the model's own statistics, which stay as they are, like the global generators.
 
@@ -91,12 +111,15 @@ def evaluate(
         ``VecFrameStack`` are added where they are missing.
     :param seed: Seeds the envs and the sampling of actions.
     :param on_step: Called with the VecEnv before each step, for instance to render it.
+    :param max_episode_steps: An episode that reaches so many steps is cut off, and counts with the return that it has.
+        By default that is 10,000 or the env's longer time limit, and reaching it gives a warning.
     """
+    check_step_cap(max_episode_steps)
     with ExitStack() as stack:
         stack.enter_context(borrowed_rng(secrets.randbits(32) if seed is None else seed, model.action_space))
         vec_env = stack.enter_context(evaluation_env(env, n_episodes))
         if seed is not None:
-            vec_env.seed(seed)
+            _seed(vec_env, seed)
         if vec_env.action_space.shape != model.action_space.shape:
             raise ValueError(
                 f"Action spaces do not match: {model.action_space} != {vec_env.action_space}. Pass the model's env."
@@ -104,41 +127,117 @@ def evaluate(
         if model.env is not None and vec_env.unwrapped is model.env.unwrapped:
             model._last_obs = None  # Its episodes are gone, so the next learn() must reset it.
         vec_env = stack.enter_context(for_evaluation(vec_env, model_preprocessing(model)))
-        return _play(model, vec_env, n_episodes, deterministic, on_step)
+        scorer = _Scorer(model, vec_env, n_episodes, max_episode_steps or _default_step_cap(vec_env))
+        _play(model, vec_env, scorer, deterministic, on_step)
+    if scorer.was_cut and max_episode_steps is None:
+        warnings.warn(
+            f"An episode was cut off after {scorer.step_cap:,} steps, since no time limit of the env's had ended it. "
+            "Give the env a time limit, or set another cap with max_episode_steps (--max-episode-steps).",
+            stacklevel=2,
+        )
+    return scorer.result
+
+
+def _seed(env: VecEnv, seed: int) -> None:
+    try:
+        env.seed(seed)
+    except (AttributeError, NotImplementedError):  # SuperSuit's, for one.
+        warnings.warn(f"A {type(env).__name__} cannot be seeded, so each evaluation plays other episodes.", stacklevel=1)
+
+
+class _Scorer:
+    """Counts each env's share of the episodes.
+
+    A VecEnv cannot reset one env. So one whose episode is cut off waits, until that episode ends or all are reset.
+    """
+
+    def __init__(self, model: BaseAlgorithm, env: VecEnv, n_episodes: int, step_cap: int) -> None:
+        self.result = Evaluation()
+        self.step_cap = step_cap
+        self.was_cut = False
+        self.team = Team(model.policy.split.specs) if isinstance(model.policy, SplitPolicy) else None
+        self._env = env
+        self._quotas = np.array([(n_episodes + index) // env.num_envs for index in range(env.num_envs)])
+        self._has_monitors = bool(env.env_is_wrapped(Monitor)[0])
+        self._is_monitored = self._has_monitors or is_vecenv_wrapped(env, VecMonitor)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._quotas.any()
+
+    @property
+    def is_anyone_playing(self) -> bool:
+        return bool(self._quotas[~self._is_waiting].any())
+
+    def restart(self) -> None:
+        """Call it after each ``env.reset()``."""
+        self._returns = np.zeros(self._env.num_envs)
+        self._lengths = np.zeros(self._env.num_envs, dtype=int)
+        self._is_waiting = np.zeros(self._env.num_envs, dtype=bool)
+        if self.team is not None:
+            self.team.restart(self._env)
+
+    def step(self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        agent_returns = {} if self.team is None else self.team.step(self._env, rewards, dones, infos).finished
+        self._returns += rewards
+        self._lengths += 1
+        for index in np.flatnonzero(dones).tolist():
+            if not self._is_only_a_life(infos[index]):
+                self._end(index, infos[index], agent_returns.get(index, {}))
+        for index in np.flatnonzero(self._lengths == self.step_cap).tolist():
+            self._cut(index, infos[index])
+
+    def _is_only_a_life(self, info: dict[str, Any]) -> bool:
+        """Atari's wrappers end an episode with each life, and the Monitor inside them sees the whole game."""
+        return self._is_monitored and "episode" not in info and bool(info.get("lives")) and not info.get("TimeLimit.truncated")
+
+    def _end(self, index: int, info: dict[str, Any], agent_returns: dict[str, float]) -> None:
+        if not self._is_waiting[index]:
+            episode = info.get("episode")
+            if isinstance(episode, Mapping) and {"r", "l"} <= episode.keys():  # A Monitor sees rewards before any clipping.
+                self._count(index, episode["r"], episode["l"], agent_returns, info)
+            else:
+                self._count(index, self._returns[index], self._lengths[index], agent_returns, info)
+        self._returns[index] = 0.0
+        self._lengths[index] = 0
+        self._is_waiting[index] = False
+
+    def _cut(self, index: int, info: dict[str, Any]) -> None:
+        self.was_cut |= bool(self._quotas[index])
+        self._is_waiting[index] = True
+        info["TimeLimit.truncated"] = True
+        total = self._returns[index]
+        length = self._lengths[index]
+        if self._has_monitors:
+            raw_rewards = self._env.get_attr("rewards", index)[0]
+            total = sum(raw_rewards)
+            length = len(raw_rewards)
+        self._count(index, total, length, {} if self.team is None else self.team.returns_so_far(index, total), info)
+
+    def _count(self, index: int, total: float, length: int, agent_returns: dict[str, float], info: dict[str, Any]) -> None:
+        if self._quotas[index] > 0:
+            self._quotas[index] -= 1
+            self.result.episode_rewards.append(float(total))
+            self.result.episode_lengths.append(int(length))
+            self.result.episode_agent_rewards.append(agent_returns)
+            self.result.episode_infos.append(info)
 
 
 def _play(
-    model: BaseAlgorithm, env: VecEnv, n_episodes: int, deterministic: bool, on_step: Callable[[VecEnv], None] | None
-) -> Evaluation:
-    takes_masks = "action_masks" in inspect.signature(model.predict).parameters and env.has_attr("action_masks")
-    quotas = np.array([(n_episodes + index) // env.num_envs for index in range(env.num_envs)])
-    returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
-    team = Team(model.policy.split.specs) if isinstance(model.policy, SplitPolicy) else None
-    predict: Any = model._predictor_for(env, team) if hasattr(model, "_predictor_for") else model.predict
-    result = Evaluation()
-    obs, state, dones = env.reset(), None, np.ones(env.num_envs, dtype=bool)
-    if team is not None:
-        team.restart(env)
-    while quotas.any():
-        if on_step is not None:
-            on_step(env)
-        masks = {"action_masks": np.stack(env.env_method("action_masks"))} if takes_masks else {}
-        actions, state = predict(obs, state, dones, deterministic, **masks)
-        obs, rewards, dones, infos = env.step(actions)
-        agent_returns = {} if team is None else team.step(env, rewards, dones, infos).finished
-        returns += rewards
-        lengths += 1
-        for index in np.flatnonzero(dones).tolist():
-            # A Monitor sees raw rewards and whole Atari games, where wrappers clip rewards and end an episode with each life.
-            episode = infos[index].get("episode", {"r": returns[index], "l": lengths[index]})
-            is_only_a_life = (
-                "episode" not in infos[index] and infos[index].get("lives") and not infos[index].get("TimeLimit.truncated")
-            )
-            if quotas[index] > 0 and not is_only_a_life:
-                quotas[index] -= 1
-                result.episode_rewards.append(float(episode["r"]))
-                result.episode_lengths.append(int(episode["l"]))
-                result.episode_agent_rewards.append(agent_returns.get(index, {}))
-                result.episode_infos.append(infos[index])
-        returns[dones], lengths[dones] = 0.0, 0
-    return result
+    model: BaseAlgorithm, env: VecEnv, scorer: _Scorer, deterministic: bool, on_step: Callable[[VecEnv], None] | None
+) -> None:
+    takes_masks = "action_masks" in inspect.signature(model.predict).parameters and has_attribute(env, "action_masks")
+    predict: Any = model._predictor_for(env, scorer.team) if hasattr(model, "_predictor_for") else model.predict
+    step = checked_step(env)
+    while not scorer.is_finished:
+        obs = env.reset()
+        state = None
+        dones = np.ones(env.num_envs, dtype=bool)
+        scorer.restart()
+        while scorer.is_anyone_playing:
+            if on_step is not None:
+                on_step(env)
+            masks = {"action_masks": np.stack(env.env_method("action_masks"))} if takes_masks else {}
+            actions, state = predict(obs, state, dones, deterministic, **masks)
+            obs, rewards, dones, infos = step(actions)
+            scorer.step(rewards, dones, infos)

@@ -3,6 +3,8 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,40 @@ from stable_baselines3.common.logger import (
 )
 from torch.utils.tensorboard import SummaryWriter
 
+from sb3_ext.base.disk import warning_if_unwritten
+from sb3_ext.base.log_file import LogFile
 from sb3_ext.base.plain_data import is_plain
 from sb3_ext.common.atomic import write_atomically
 
 _FILE_FORMATS: dict[str, Any] = {"csv": CSVOutputFormat, "json": JSONOutputFormat, "log": HumanOutputFormat}
 
 
+def outlast_full_disk(logger: Logger) -> None:
+    """Keep a failure to write any of the logger's outputs from ending the run."""
+    for output in logger.output_formats:
+        file = getattr(output, "file", None)
+        if isinstance(file, LogFile) or "write" in vars(output):
+            continue
+        has_own_file = type(output) in _FILE_FORMATS.values() and getattr(output, "own_file", True)
+        if file is not None and has_own_file and not file.closed:
+            output.file = LogFile(file)  # type: ignore[attr-defined]
+        elif type(output) in (TensorBoardOutputFormat, HumanOutputFormat):
+            what = "TensorBoard's log" if file is None else "The console's output"
+            output.write = partial(_call_or_warn, what, output.write)  # type: ignore[method-assign]
+            output.close = partial(_call_or_warn, what, output.close)  # type: ignore[method-assign]
+
+
+def _call_or_warn(what: str, method: Callable[..., None], *args: object, **kwargs: object) -> None:
+    with warning_if_unwritten(what):
+        method(*args, **kwargs)
+
+
 def _place(path: str, folder: Path) -> dict[str, str]:
-    return {"path": os.path.relpath(path, folder), "original": os.path.abspath(path)}
+    original = os.path.abspath(path)
+    try:
+        return {"path": os.path.relpath(path, folder), "original": original}
+    except ValueError:  # On Windows no relative path leads to another drive.
+        return {"path": original, "original": original}
 
 
 def _describe(output: Any, folder: Path) -> dict[str, Any]:
@@ -33,7 +61,8 @@ def _describe(output: Any, folder: Path) -> dict[str, Any]:
         return {"kind": "tensorboard", **_place(output.writer.log_dir, folder)}
     for kind, cls in _FILE_FORMATS.items():
         if type(output) is cls and os.path.isfile(output.file.name):
-            os.fsync(output.file.fileno())
+            if isinstance(output.file, LogFile):
+                output.file.sync()
             # Lines, not bytes: a CSV file is rewritten when it gains a column.
             n_lines = Path(output.file.name).read_bytes().count(b"\n")
             return {"kind": kind, "lines": n_lines, **_place(output.file.name, folder)}
@@ -81,7 +110,7 @@ def _reopen_file(output: dict[str, Any], source: Path, path: Path) -> KVWriter:
     writer.file = path.open("r+")
     writer.file.seek(0, os.SEEK_END)
     if output["kind"] == "csv" and lines:
-        writer.keys = lines[0].decode(writer.file.encoding).rstrip("\r\n").split(",")
+        writer.keys = lines[0].decode(writer.file.encoding, "replace").rstrip("\r\n").split(",")
     return writer
 
 

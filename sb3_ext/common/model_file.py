@@ -16,6 +16,7 @@ from stable_baselines3.common.save_util import open_path
 
 from sb3_ext.base import plain_data
 from sb3_ext.base.algorithms import algorithm_name
+from sb3_ext.base.archives import check_unpacked_size
 from sb3_ext.base.checks import check_format
 from sb3_ext.base.errors import InputError
 from sb3_ext.base.ranks import is_leader
@@ -23,6 +24,7 @@ from sb3_ext.common.aliases import aliased_attributes
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE, plain_schedules, replaced_lr_schedule, unwrapped_schedules
 from sb3_ext.common.versions import LIBRARIES, simulator_versions, versions_of
+from sb3_ext.envs.factory import recipe_of
 from sb3_ext.envs.preprocessing import Preprocessing, preprocessing_of
 from sb3_ext.envs.restoring import describe_env
 
@@ -30,7 +32,7 @@ FORMAT_VERSION = 1
 MANIFEST, ARRAYS = "sb3_ext/manifest.json", "sb3_ext/arrays.npz"
 SAVED_ENV = "_saved_env"
 """The attribute in which a model keeps what its file says of its env, while it has none."""
-ENV_ENTRIES = ("preprocessing", "env", "simulators")
+ENV_ENTRIES = ("preprocessing", "env", "env_recipe", "simulators")
 
 ZipPath = str | os.PathLike[str] | io.BufferedIOBase
 
@@ -64,7 +66,12 @@ def _env_entries(model: BaseAlgorithm) -> dict[str, Any]:
             stacklevel=1,
         )
     simulators = simulator_versions(description.get("package"))
-    return {"preprocessing": preprocessing_of(model.env), "env": description, "simulators": simulators}
+    return {
+        "preprocessing": preprocessing_of(model.env),
+        "env": description,
+        "env_recipe": recipe_of(model.env),
+        "simulators": simulators,
+    }
 
 
 def save_model(
@@ -89,6 +96,7 @@ def save_model(
         "algorithm": name,
         "stock": is_stock,
         "class": type(model).__name__,
+        "adapts_spaces": not is_stock,
         "versions": versions_of(LIBRARIES),
         "options": getattr(model, "_options", dict)(),
         "schedules": plain_schedules({key: value for key, value in schedules.items() if key not in exclude}),
@@ -134,6 +142,7 @@ class ModelFile:
             file.seek(0)
             name, content = str(path), file.read()
         try:
+            check_unpacked_size(name, content)
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
                 if (member := archive.testzip()) is not None:
                     raise zipfile.BadZipFile(f"{member} fails its checksum")
@@ -155,6 +164,8 @@ def _read_manifest(name: str, archive: zipfile.ZipFile, content: bytes) -> dict[
     if "data" not in archive.namelist():
         # A file that was cut short can pass for one of the zips that torch stores inside it.
         raise zipfile.BadZipFile("it holds no SB3 model")
+    if not isinstance(json.loads(archive.read("data")), dict):
+        raise zipfile.BadZipFile("its member 'data' is not SB3's")
     if MANIFEST not in archive.namelist():
         return {}
     text = archive.read(MANIFEST)

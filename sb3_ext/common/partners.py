@@ -9,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_ext.base.errors import InputError
+from sb3_ext.base.policy_spaces import ActionAdapter
 from sb3_ext.common.views import Moment, View
 
 
@@ -23,6 +24,7 @@ class Partner:
         self, name: str, view: View, action_space: spaces.Space, actor: BasePolicy | Callable[[Any], Any], file: bytes | None
     ) -> None:
         self.name, self.view, self.action_space, self.actor, self.file = name, view, action_space, actor, file
+        self._actions = ActionAdapter(action_space)
         self.memory: Any = None
         """A recurrent policy's state in the training envs."""
         self.n_state_arrays = 0
@@ -31,9 +33,10 @@ class Partner:
 
     def act(self, moment: Moment, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
         """A batch of actions that the env may take, and the memory for the next step."""
-        obs = self.view.take(moment)
         if isinstance(self.actor, BasePolicy):
-            return self.actor.predict(obs, memory, starts, deterministic)
+            actions, memory = self.actor.predict(self.view.take(moment), memory, starts, deterministic)
+            return self._actions.to_env(actions), memory
+        obs = self.view.own_obs(moment)
         # Copies, since the function may change what it is given.
         rows = (
             {key: batch[row].copy() for key, batch in obs.items()} if isinstance(obs, dict) else obs[row].copy()
@@ -46,7 +49,7 @@ class Partner:
         space, action = self.action_space, np.asarray(None if is_from_predict else given)
         if action.shape == space.shape and action.dtype.kind in "biuf" and np.isfinite(action).all():
             if isinstance(space, spaces.Box):
-                return np.minimum(np.maximum(action, space.low), space.high).astype(space.dtype)
+                return self._actions.to_env(np.minimum(np.maximum(action, space.low), space.high)).astype(space.dtype)
             if ((whole := action.astype(space.dtype)) == action).all() and space.contains(whole):
                 return whole
         cure = " Pass the model itself, not its predict." if is_from_predict else ""

@@ -8,13 +8,22 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.utils import set_random_seed
 
 
 def _space_generators(space: spaces.Space | None) -> list[np.random.Generator]:
     if isinstance(space, spaces.Dict):
         return [generator for member in space.values() for generator in _space_generators(member)]
     return [] if space is None else [space.np_random]
+
+
+def _accelerators() -> dict[str, list[int]]:
+    """The devices whose generators are in use, by kind. Asking for the state of another would start it."""
+    counts = {
+        "cuda": th.cuda.device_count() if th.cuda.is_initialized() else 0,
+        "xpu": th.xpu.device_count() if th.xpu.is_initialized() else 0,
+        "mps": int(th.backends.mps.is_available()),
+    }
+    return {kind: list(range(count)) for kind, count in counts.items()}
 
 
 def rng_state(action_space: spaces.Space | None = None) -> dict[str, Any]:
@@ -25,7 +34,10 @@ def rng_state(action_space: spaces.Space | None = None) -> dict[str, Any]:
         "python": (version, np.array(words), gaussian),
         "numpy": np.random.get_state(legacy=False),
         "torch": th.get_rng_state().numpy(),
-        "cuda": [state.numpy() for state in th.cuda.get_rng_state_all()] if th.cuda.is_initialized() else [],
+        **{
+            kind: [getattr(th, kind).get_rng_state(device).numpy() for device in devices]
+            for kind, devices in _accelerators().items()
+        },
     }
 
 
@@ -37,8 +49,19 @@ def set_rng_state(state: dict[str, Any], action_space: spaces.Space | None = Non
     random.setstate((version, tuple(words.tolist()), gaussian))
     np.random.set_state(state["numpy"])
     th.set_rng_state(th.tensor(state["torch"]))
-    for device, device_state in enumerate(state["cuda"][: th.cuda.device_count()]):
-        th.cuda.set_rng_state(th.tensor(device_state), device)
+    for kind, devices in _accelerators().items():
+        for device, device_state in zip(devices, state.get(kind, ()), strict=False):
+            getattr(th, kind).set_rng_state(th.tensor(device_state), device)
+
+
+def _seed_generators(seed: int) -> None:
+    """Only those that ``rng_state`` covers. ``th.manual_seed`` would also seed the devices that start later."""
+    random.seed(seed)
+    np.random.seed(seed)
+    th.default_generator.manual_seed(seed)
+    for kind, devices in _accelerators().items():
+        if devices:
+            (th.mps.manual_seed if kind == "mps" else getattr(th, kind).manual_seed_all)(seed)
 
 
 @contextmanager
@@ -46,7 +69,7 @@ def borrowed_rng(seed: int, action_space: spaces.Space | None) -> Iterator[None]
     """Seed the generators for a block, and leave them as they were."""
     before = rng_state(action_space)
     try:
-        set_random_seed(seed)
+        _seed_generators(seed)
         for generator in _space_generators(action_space):
             generator.bit_generator.state = type(generator.bit_generator)(seed).state
         yield

@@ -26,6 +26,11 @@ def replaced_lr_schedule(model: BaseAlgorithm) -> Any:
     return model.lr_schedule if _unwrapped(model.lr_schedule) != _unwrapped(model.learning_rate) else None
 
 
+def rebuilt_schedule_names(stock_data: dict[str, Any]) -> list[str]:
+    """The schedules that a file holds, but that ``load`` builds anew from other arguments, such as DQN's of epsilon."""
+    return [name for name in stock_data if name.endswith("_schedule") and name not in _SCHEDULED]
+
+
 def plain_schedules(schedules: dict[str, Any]) -> dict[str, Any]:
     """Those of ``unwrapped_schedules`` that are numbers or straight lines."""
     plain = {name: schedule for name, schedule in schedules.items() if isinstance(schedule, (int, float))}

@@ -15,6 +15,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext.base.agents import Agents
 from sb3_ext.base.batches import count_rows
+from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter
 from sb3_ext.base.split import Split
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.extractors import default_extractor
@@ -37,8 +38,6 @@ def _check_action_space(name: str, space: Any, use_sde: bool) -> None:
         raise ValueError(f"Agent {name!r} controls {space}. Use Box, Discrete, MultiDiscrete or MultiBinary actions.")
     if isinstance(space, spaces.Box) and not space.is_bounded():
         raise ValueError(f"Continuous action space must have a finite lower and upper bound, but {name!r} controls {space}.")
-    if np.any(getattr(space, "start", 0)):
-        raise ValueError(f"Agent {name!r} controls {space}, but policies count from 0. Shift its actions in a wrapper.")
     if use_sde and not isinstance(space, spaces.Box):
         raise ValueError(
             "generalized State-Dependent Exploration (gSDE) can only be used with continuous actions, "
@@ -98,6 +97,7 @@ class SplitPolicy(BasePolicy):
         self._arguments = {"agent_kwargs": agent_kwargs, "n_frames": n_frames, "policy_class": policy_class, **policy_kwargs}
         self._arguments |= {"horizons": horizons, "shared_weights": shared_weights}
         self.views = {name: View(part, (horizons or {}).get(name)) for name, part in self.split.observations.items()}
+        self.action_adapters = {name: ActionAdapter(part.space) for name, part in self.split.actions.items()}
         self.groups = groups_of(shared_weights, list(self.views))
         self.frozen: set[str] = set()
         self.partners: dict[str, Partner] = {}
@@ -113,7 +113,7 @@ class SplitPolicy(BasePolicy):
 
     def _build_agents(self, names: list[str], kwargs: dict[str, Any]) -> ActorCriticPolicy:
         policy_class, lr_schedule = kwargs.pop("policy_class"), kwargs.pop("lr_schedule")
-        own_obs, own_action = self.views[names[0]].space, self.split.actions[names[0]].space
+        own_obs, own_action = self.views[names[0]].space, self.action_adapters[names[0]].space
         _check_action_space(names[0], own_action, kwargs.get("use_sde", False))
         shared_class = self._arguments["policy_class"]
         if issubclass(shared_class, RecurrentPolicy) and not issubclass(policy_class, RecurrentPolicy):
@@ -159,6 +159,9 @@ class SplitPolicy(BasePolicy):
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         if isinstance(self.action_space, spaces.Dict):
             raise TypeError("Dict actions do not fit in one tensor. Call predict(), or each policy in `agents`.")
+        adapts_actions = any(adapter.is_needed for adapter in self.action_adapters.values())
+        if adapts_actions or ObservationAdapter(self.observation_space).is_needed:
+            raise TypeError("The agents' policies have other spaces than the env. Call predict().")
         if self.reads_raw or self.has_state:
             raise TypeError(
                 "Some agents need more than this tensor: time, memory or raw observations. Call the model's predict()."
@@ -219,22 +222,40 @@ class SplitPolicy(BasePolicy):
         moment, actions = Moment(obs, raw_of(obs), steps * ~starts), []
         for index, name in enumerate(self.views):
             own_starts = starts if agent_starts is None else agent_starts[index]
-            own, memories[name] = self._act(name, moment, memories[name], own_starts, deterministic)
+            own, memories[name] = self.act(name, moment, memories[name], own_starts, deterministic)
             actions.append(own)
         if self.has_state:
             state = moment.steps + 1, *(part for memory in memories.values() for part in memory or ())
         joint = self.split.join(actions)
         return (joint if is_batch else joint[0]), state
 
-    def _act(self, name: str, moment: Moment, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
+    def act(self, name: str, moment: Moment, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
+        """One agent's batch of actions as the env takes them, and its memory for the next step."""
         if name in self.partners:
             return self.partners[name].act(moment, memory, starts, deterministic)
-        policy, obs = self.agents[name], self.views[name].take(moment)
+        policy = self.agents[name]
+        obs = self.views[name].take(moment)
         if isinstance(policy, RecurrentPolicy):
-            return policy.predict(obs, memory, starts, deterministic)
+            actions, memory = policy.predict(obs, memory, starts, deterministic)
+            return self.action_adapters[name].to_env(actions), memory
         with th.no_grad():
             samples = self._sample(name, obs_as_tensor(obs, self.device), deterministic)
-        return env_action_map(policy, len(starts))(samples.cpu().numpy()), None
+        actions = env_action_map(policy, len(starts))(samples.cpu().numpy())
+        return self.action_adapters[name].to_env(actions), None
+
+    def own_actions(self, name: str, joint_actions: Any) -> np.ndarray:
+        """An agent's part of a batch of the env's actions, as its policy would have chosen them."""
+        return self.action_adapters[name].to_policy(self.split.actions[name].take(joint_actions))
+
+    def take_action_bounds(self, action_space: spaces.Space) -> None:
+        """Act in a space that differs from the present one in its bounds alone."""
+        self.action_space = action_space
+        self.split = Split(self.split.specs, self.observation_space, action_space, self._arguments["n_frames"])
+        for name, part in self.split.actions.items():
+            self.action_adapters[name] = ActionAdapter(part.space)
+            self.agents[name].action_space = self.action_adapters[name].space
+            if name in self.partners:
+                self.partners[name].action_space = part.space
 
     def _state_counts(self) -> dict[str, int]:
         return {name: getattr(self.partners.get(name, policy), "n_state_arrays", 0) for name, policy in self.agents.items()}

@@ -80,14 +80,22 @@ class Team:
         return TeamStep(rewards, present, self.starts, finished)
 
     def _close_episode(self, env: int, info: dict[str, Any]) -> dict[str, float]:
+        episode = info.get("episode")
+        returns = self.returns_so_far(env, episode.get("r") if isinstance(episode, Mapping) else None)
+        self._returns[:, env], self._took_part[:, env], self._missed_steps[:, env] = 0.0, False, False
+        return returns
+
+    def returns_so_far(self, env: int, shared_return: float | None) -> dict[str, float]:
+        """The return of each agent that has taken part in an env's episode.
+
+        :param shared_return: The Monitor's, which saw the shared reward before any wrapper changed it.
+        """
         returns = {}
         for agent, (name, key) in enumerate(self._reward_keys.items()):
-            # The Monitor saw the shared reward before any wrapper changed it.
-            if key is None and "episode" in info and not self._missed_steps[agent, env]:
-                returns[name] = float(info["episode"]["r"])
+            if key is None and shared_return is not None and not self._missed_steps[agent, env]:
+                returns[name] = float(shared_return)
             elif self._took_part[agent, env]:
                 returns[name] = float(self._returns[agent, env])
-        self._returns[:, env], self._took_part[:, env], self._missed_steps[:, env] = 0.0, False, False
         return returns
 
     @staticmethod

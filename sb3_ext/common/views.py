@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ext.base.parts import Part
+from sb3_ext.base.policy_spaces import ObservationAdapter
 from sb3_ext.common.extra_inputs import space_with, with_extra
 from sb3_ext.common.scaling import Scaling
 
@@ -26,6 +27,13 @@ class Moment(NamedTuple):
     central: np.ndarray | None = None
 
 
+class WholeObservation:
+    """What a single policy reads, if the env's observations need adapting."""
+
+    def __init__(self, adapter: ObservationAdapter) -> None:
+        self.take = adapter.to_policy
+
+
 class View:
     """``space`` is the space of what ``take`` gives.
 
@@ -35,7 +43,8 @@ class View:
 
     def __init__(self, part: Part, horizon: int | None = None, scaling: Scaling | None = None) -> None:
         self.part, self.horizon, self.scaling = part, horizon, scaling
-        self.space = own = part.space
+        self._adapter = ObservationAdapter(part.space)
+        self.space = own = self._adapter.space
         self._appends = isinstance(own, spaces.Box) and len(own.shape) == 1
         if horizon is not None and isinstance(own, spaces.Box) and self._appends:
             low, high = np.append(own.low, 0), np.append(own.high, 1)
@@ -43,9 +52,15 @@ class View:
         elif horizon is not None:
             self.space = space_with(own, _TIME, spaces.Box(0, 1, (1,)))
 
+    def own_obs(self, moment: Moment) -> Any:
+        """The agent's part of a batch, in the env's own space."""
+        return self.part.take(moment.obs) if self.scaling is None else self.scaling.apply(self.part.take(moment.raw))
+
     def take(self, moment: Moment) -> Any:
         """The policy's batch of observations."""
-        obs = self.part.take(moment.obs) if self.scaling is None else self.scaling.apply(self.part.take(moment.raw))
+        obs = self.own_obs(moment)
+        if self._adapter.is_needed:
+            obs = self._adapter.to_policy(obs)
         if self.horizon is None:
             return obs
         time_left = np.maximum(1 - moment.steps / self.horizon, 0)[:, None]

@@ -1,9 +1,7 @@
-"""What an env carries from one episode into the next: its random generators, its counters, and what it declares."""
+"""What an env carries from one episode into the next: its random generators, its attributes, and what it declares."""
 
-import random
 from collections import deque
 from collections.abc import Iterator
-from enum import Enum
 from types import ModuleType
 from typing import Any
 
@@ -11,8 +9,15 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+from sb3_ext.base.objects import GENERATORS, Kind, generator_state, set_generator_state
+from sb3_ext.base.watch import Watch
+
 _MOST_OBJECTS = 2000
+# The recorder's own attributes, and Gymnasium's for building an env again and for drawing it.
+_UNWATCHED = (
+    *("step", "reset", "get_wrapper_attr", "episode_recorder", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"),
+    *("metadata", "viewer", "screen", "surf", "window", "render_mode"),
+)
 
 
 def layers_of(env: gym.Env) -> Iterator[gym.Env]:
@@ -20,25 +25,6 @@ def layers_of(env: gym.Env) -> Iterator[gym.Env]:
     yield env
     if isinstance(env, gym.Wrapper):
         yield from layers_of(env.env)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, np.number, np.bool_)) and not isinstance(value, Enum)
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def _members(thing: Any) -> dict[Any, Any]:
@@ -56,7 +42,7 @@ def _find_generators(env: gym.Env) -> dict[str, tuple[Any, Any]]:
     while pending:
         path, holder = pending.popleft()
         for key, member in _members(holder).items():
-            if isinstance(member, _GENERATORS):
+            if isinstance(member, GENERATORS):
                 found[f"{path}/{key}"] = holder, key
             elif id(member) not in seen and len(seen) < _MOST_OBJECTS and _members(member):
                 seen.add(id(member))
@@ -68,10 +54,14 @@ class CarriedState:
     """Reads and writes that state. Build it just after the env's first reset."""
 
     def __init__(self, env: gym.Env) -> None:
+        layers = list(layers_of(env))
         # A Monitor has a clock and a file, which are restored apart.
-        self._layers: list[Any] = [layer for layer in layers_of(env) if not isinstance(layer, Monitor)]
+        self._layers: list[Any] = [layer for layer in layers if not isinstance(layer, Monitor)]
         self._declaring = [layer for layer in self._layers if hasattr(layer, "load_state_dict")]
-        self._initial = [vars(layer).copy() for layer in self._layers]
+        unwatched = [layer for layer in layers if isinstance(layer, (Monitor, gym.wrappers.PassiveEnvChecker))]
+        # Counted from the inside, since SB3 may or may not have put a Monitor around them.
+        roots = {depth: layer for depth, layer in enumerate(reversed(self._layers)) if layer not in unwatched}
+        self.watch = Watch(roots, unwatched, _UNWATCHED, [Kind.GENERATOR])
         # An Atari emulator has a generator of its own for sticky actions, and plays on when only a life is lost.
         self._emulator = getattr(self._layers[-1], "ale", None)
         self.find_generators()
@@ -80,36 +70,34 @@ class CarriedState:
         """Look again, since a seeded reset may have made new ones."""
         self._generators = _find_generators(self._layers[0])
 
-    def capture(self) -> dict[str, Any]:
-        """Quick, since it runs before every reset. ``as_plain_data`` does the rest when a checkpoint is taken."""
+    def capture(self, *, is_thorough: bool) -> dict[str, Any]:
+        """Unless it is thorough it is quick, since it runs before every reset. See ``Watch.changes``."""
         return {
-            "generators": {path: _generator_state(generator) for path, generator in self._live_generators()},
+            "generators": {path: generator_state(generator) for path, generator in self._live_generators()},
             "declared": [layer.state_dict() for layer in self._declaring],
-            "attributes": [vars(layer).copy() for layer in self._layers],
+            "changes": self.watch.changes(is_thorough=is_thorough),
             "emulator": self._emulator and np.frombuffer(self._emulator.cloneState(include_rng=True).serialize(), np.uint8),
         }
 
     def _live_generators(self) -> Iterator[tuple[str, Any]]:
         for path, (holder, key) in self._generators.items():
-            if isinstance(generator := _members(holder).get(key), _GENERATORS):
+            if isinstance(generator := _members(holder).get(key), GENERATORS):
                 yield path, generator
 
-    def as_plain_data(self, captured: dict[str, Any]) -> dict[str, Any]:
-        """Keep the numbers that have changed. One that never does may be a handle, which means nothing to another process."""
-        changed = [
-            {name: value for name, value in attributes.items() if _is_number(value) and value is not initial.get(name)}
-            for attributes, initial in zip(captured["attributes"], self._initial, strict=True)
-        ]
-        return {**captured, "attributes": changed}
-
     def restore(self, state: dict[str, Any]) -> None:
-        """Put back what ``as_plain_data`` gave."""
-        for layer, numbers in zip(self._layers, state["attributes"], strict=True):
-            vars(layer).update(numbers)
-        for layer, declared in zip(self._declaring, state["declared"], strict=True):
-            layer.load_state_dict(declared)
+        """Put back what ``capture`` gave."""
+        self.restore_attributes(state)
         if self._emulator is not None and state.get("emulator") is not None:
             self._emulator.restoreState(type(self._emulator.cloneState())(state["emulator"].tobytes()))
         for path, generator in self._live_generators():
             if path in state["generators"]:
-                _set_generator_state(generator, state["generators"][path])
+                set_generator_state(generator, state["generators"][path])
+
+    def restore_attributes(self, state: dict[str, Any]) -> None:
+        """The part of that which holds for new episodes too."""
+        # Checkpoints of version 0.3.0 hold each layer's changed numbers.
+        for layer, numbers in zip(self._layers, state.get("attributes", ()), strict=False):
+            vars(layer).update(numbers)
+        self.watch.restore(state.get("changes", ()))
+        for layer, declared in zip(self._declaring, state.get("declared", ()), strict=False):
+            layer.load_state_dict(declared)

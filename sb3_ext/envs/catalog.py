@@ -14,7 +14,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env_id
 
 from sb3_ext.base.env_ids import L2M, register_envs
-from sb3_ext.base.errors import nearest_hint
+from sb3_ext.base.errors import InputError, nearest_hint
 from sb3_ext.envs.assistive.assistive_gym import AssistiveGymEnv
 
 _ATARI = r"ALE/.*|.*NoFrameskip-v\d+"
@@ -45,6 +45,15 @@ def _require(module: str, extra: str, env_id: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise ImportError(f"{env_id} needs {module}, which cannot be imported ({error}). {install_hint(extra)}") from error
+
+
+def import_packages(packages: list[str]) -> None:
+    """Import those of ``--gym-packages``, so that they register their envs."""
+    for package in packages:
+        try:
+            import_module(package)
+        except ImportError as error:
+            raise InputError(f"--gym-packages {package} cannot be imported ({error}). Check it, or install it.") from None
 
 
 def env_constructor(env_id: str) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_ext.base.agents import Agents, AgentSpec
@@ -17,6 +18,14 @@ from sb3_ext.envs.restoring import describe_env
 _CURE = "Correct the lengths, remove any wrapper that changes the spaces, or pass agents= to give the split yourself."
 
 
+def has_attribute(env: VecEnv, name: str) -> bool:
+    """``env.has_attr``, which not every VecEnv has. SuperSuit's passes the question to an object that cannot answer."""
+    try:
+        return env.has_attr(name)
+    except AttributeError:
+        return False
+
+
 def count_frames(env: VecEnv) -> int:
     """How many frames ``env`` stacks into a flat observation."""
     return math.prod(each.stacked_obs.n_stack for each in wrappers_of(env) if isinstance(each, VecFrameStack))
@@ -25,8 +34,10 @@ def count_frames(env: VecEnv) -> int:
 def discover_agents(env: VecEnv) -> Agents | None:
     """The split that ``env`` publishes as ``agent_specs`` or in its ``info``, if any. The latter costs one step."""
     observation_size, action_size = flat_size(env.observation_space), flat_size(env.action_space)
-    if env.has_attr("agent_specs"):
-        divided_size = env.get_attr("divided_observation_size", 0)[0] if env.has_attr("divided_observation_size") else None
+    if has_attribute(env, "agent_specs"):
+        divided_size = (
+            env.get_attr("divided_observation_size", 0)[0] if has_attribute(env, "divided_observation_size") else None
+        )
         if divided_size is not None and observation_size != divided_size * count_frames(env):
             raise ValueError(
                 f"SplitAgents divided {divided_size} observations, but a wrapper around it has changed them to "
@@ -42,6 +53,11 @@ def discover_agents(env: VecEnv) -> Agents | None:
     return _two_robots(info, sizes) if "dual_robots" in info else _robot_and_human(info, sizes)
 
 
+def pettingzoo_spaces(env: VecEnv) -> dict[str, tuple[spaces.Space, spaces.Space]]:
+    """Each agent's own observation and action space, if ``env`` holds a ``PettingZooEnv``."""
+    return env.get_attr("agent_spaces", 0)[0] if has_attribute(env, "agent_spaces") else {}
+
+
 def _probe(env: VecEnv) -> dict[str, Any]:
     """The info of one step. Taken below the VecEnv wrappers, it leaves their statistics alone."""
     queued = list(env._seeds), list(env._options)
@@ -49,7 +65,7 @@ def _probe(env: VecEnv) -> dict[str, Any]:
     space.seed(0)
     env.reset()
     info = env.step(np.array([space.sample() for _ in range(env.num_envs)]))[3][0]
-    if env.has_attr("allow_early_resets"):
+    if has_attribute(env, "allow_early_resets"):
         env.env_method("set_wrapper_attr", "needs_reset", True)  # A strict Monitor would refuse the next reset.
     env._seeds, env._options = queued  # They are meant for the reset that starts training.
     return info
@@ -100,6 +116,6 @@ def time_limit_of(env: VecEnv) -> int | None:
     if least := describe_env(env).get("time limit"):
         return least
     for name in ("_max_episode_steps", "max_episode_steps"):
-        if env.has_attr(name) and is_count(limit := env.get_attr(name, 0)[0]):
+        if has_attribute(env, name) and is_count(limit := env.get_attr(name, 0)[0]):
             return int(limit)
     return None

@@ -15,6 +15,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
+from sb3_ext.base.plain_data import is_plain
 from sb3_ext.envs.catalog import env_constructor
 from sb3_ext.envs.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.monitor import PatientMonitor
@@ -26,6 +27,7 @@ from sb3_ext.envs.watched_vec_env import WatchedSubprocVecEnv
 
 # Beside the VecEnvs and not in them, where a closure would keep them from being pickled.
 _COPY_BUILDERS: WeakKeyDictionary[VecEnv, Callable[[], gym.Env]] = WeakKeyDictionary()
+_RECIPES: WeakKeyDictionary[VecEnv, dict[str, Any]] = WeakKeyDictionary()
 
 
 def make_vec_env(
@@ -78,6 +80,8 @@ def make_vec_env(
     env = vec_env_class([partial(build, start_index + index) for index in range(n_envs)], **(vec_env_kwargs or {}))
     env.seed(seed)
     _COPY_BUILDERS[env] = partial(build, start_index, monitor_dir=None)
+    if isinstance(env_id, str) and is_plain(dict(env_kwargs or {})):
+        _RECIPES[env] = {"id": env_id, "kwargs": dict(env_kwargs or {})}
     if isinstance(normalize, Mapping):
         return normalized(env, **normalize)
     return normalized(env) if normalize else env
@@ -88,6 +92,11 @@ def copy_builder(env: VecEnv) -> Callable[[], gym.Env]:
     if env.unwrapped not in _COPY_BUILDERS:
         raise ValueError("Workers cannot copy a live env. Pass an id, a function, or a result of sb3_ext.make_vec_env.")
     return _COPY_BUILDERS[env.unwrapped]
+
+
+def recipe_of(env: VecEnv) -> dict[str, Any]:
+    """The ``id`` and the ``kwargs`` from which ``make_vec_env`` built ``env``, or nothing if they are not plain data."""
+    return _RECIPES.get(env.unwrapped, {})
 
 
 def normalized(env: VecEnv, **kwargs: Any) -> VecEnv:

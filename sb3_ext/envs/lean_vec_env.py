@@ -18,14 +18,22 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int32, n
 _BLIND_TO_ACTIONS = frozenset({Monitor, PatientMonitor, TimeLimit, OrderEnforcing, PassiveEnvChecker})
 
 
-def _snapshot(value: Any) -> Any:
-    """A deep copy, without ``deepcopy``'s bookkeeping for the dicts of numbers that most infos are."""
+def _snapshot(value: Any, copies: dict[int, Any] | None = None) -> Any:
+    """A deep copy, without ``deepcopy``'s bookkeeping for the dicts of numbers that most infos are.
+
+    :param copies: By the original's id, as in ``deepcopy``, since an info may refer to itself.
+    """
     kind = type(value)
-    if kind is dict:
-        if _IMMUTABLE.issuperset(map(type, value.values())):
-            return value.copy()
-        return {key: _snapshot(item) for key, item in value.items()}
-    return value if kind in _IMMUTABLE else deepcopy(value)
+    if kind is not dict:
+        return value if kind in _IMMUTABLE else deepcopy(value, copies)
+    if _IMMUTABLE.issuperset(map(type, value.values())):
+        return value.copy()
+    copies = {} if copies is None else copies
+    if id(value) not in copies:
+        copy = copies[id(value)] = {}
+        for key, item in value.items():
+            copy[key] = _snapshot(item, copies)
+    return copies[id(value)]
 
 
 def stop_mujoco_profiler() -> None:
@@ -58,6 +66,8 @@ class LeanDummyVecEnv(DummyVecEnv):
         actions, rewards, dones, infos = self.actions, [], [], []
         if self._has_plain_actions and type(actions) is np.ndarray and actions.ndim == 1:
             actions = actions.tolist()
+        elif type(actions) is np.ndarray:
+            actions = actions.copy()  # An env may edit its action, which SB3's own classes go on to store.
         flat_obs = self.buf_obs.get(None)  # type: ignore[call-overload]
         for index, env in enumerate(self.envs):
             obs, reward, terminated, truncated, info = env.step(actions[index])

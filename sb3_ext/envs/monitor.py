@@ -1,5 +1,6 @@
 """Monitor files that a resumed run continues, with no row lost or repeated."""
 
+import csv
 import os
 import time
 import warnings
@@ -9,6 +10,7 @@ import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import VecMonitor
 
+from sb3_ext.base.log_file import LogFile
 from sb3_ext.envs.carried_state import layers_of
 
 
@@ -19,6 +21,7 @@ class PatientMonitor(Monitor):
         is_taken = filename is not None and os.path.isfile(filename)
         super().__init__(env, filename, override_existing=override_existing and not is_taken, **kwargs)
         self.file_to_overwrite = filename if is_taken and override_existing else None
+        log_file_of(self)
 
     def claim_file(self) -> None:
         """Start the file anew, unless ``resume`` has claimed it."""
@@ -27,10 +30,24 @@ class PatientMonitor(Monitor):
             header: dict[str, Any] = {"t_start": self.t_start, "env_id": str(self.env.spec and self.env.spec.id)}
             self.results_writer = ResultsWriter(self.file_to_overwrite, header, self.reset_keywords + self.info_keywords)
             self.file_to_overwrite = None
+            log_file_of(self)
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self.claim_file()
         return super().reset(**kwargs)
+
+
+def log_file_of(monitor: Monitor | VecMonitor) -> LogFile | None:
+    """The monitor's file, if it has one that is open. From now on a full disk does not stop the monitor."""
+    writer = monitor.results_writer
+    if writer is None or writer.file_handler.closed:
+        return None
+    file: object = writer.file_handler
+    if not isinstance(file, LogFile):
+        file = LogFile(writer.file_handler)
+        writer.file_handler = file  # type: ignore[assignment]
+        writer.logger = csv.DictWriter(file, writer.logger.fieldnames)
+    return file
 
 
 def write_episode(env: gym.Env, episode: dict[str, Any]) -> None:
@@ -44,9 +61,9 @@ def write_episode(env: gym.Env, episode: dict[str, Any]) -> None:
 def monitor_state(monitor: Monitor | VecMonitor) -> dict[str, Any]:
     """The monitor's clock, and the size of its file, which is flushed to the disk."""
     size = None
-    if monitor.results_writer is not None:
-        file = monitor.results_writer.file_handler
-        os.fsync(file.fileno())
+    file = log_file_of(monitor)
+    if file is not None:
+        file.sync()
         size = os.fstat(file.fileno()).st_size
     return {"seconds": time.time() - monitor.t_start, "file_size": size}
 
@@ -56,9 +73,9 @@ def set_monitor_state(monitor: Monitor | VecMonitor, state: dict[str, Any]) -> N
     monitor.t_start = time.time() - state["seconds"]
     if isinstance(monitor, PatientMonitor):
         monitor.file_to_overwrite = None
-    if monitor.results_writer is None or state["file_size"] is None:
+    file = log_file_of(monitor)
+    if file is None or state["file_size"] is None:
         return
-    file = monitor.results_writer.file_handler
     if os.fstat(file.fileno()).st_size < state["file_size"]:
         warnings.warn(
             f"{file.name} has lost rows from before the checkpoint. SB3's Monitor empties its file when it is built; "
@@ -67,4 +84,3 @@ def set_monitor_state(monitor: Monitor | VecMonitor, state: dict[str, Any]) -> N
         )
         return
     file.truncate(state["file_size"])
-    file.seek(0, os.SEEK_END)

@@ -12,7 +12,7 @@ from sb3_ext.base.parts import concatenate_spaces, flat_size
 from sb3_ext.base.presence import ABSENT_KEY, ENDED_KEY
 
 
-def _is_native(space: spaces.Space) -> bool:
+def is_native(space: spaces.Space) -> bool:
     """Whether SB3's policies can read ``space`` as it is."""
     if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
         return not np.any(space.start) and len(space.shape or ()) <= 1
@@ -32,7 +32,7 @@ class _Seat:
         if isinstance(observation_space, spaces.Dict):
             self._sources = {f"{self.name}/{key}": (key, space) for key, space in observation_space.items()}
             self.obs_selection = {str(own): key for key, (own, _) in self._sources.items()}
-        self._flattened = {key for key, (_, space) in self._sources.items() if not _is_native(space)}
+        self._flattened = {key for key, (_, space) in self._sources.items() if not is_native(space)}
         self.observation_spaces = {
             key: spaces.flatten_space(space) if key in self._flattened else space for key, (_, space) in self._sources.items()
         }
@@ -97,6 +97,9 @@ class PettingZooEnv(gym.Env):
         self.render_mode = getattr(getattr(parallel_env, "single_agent_env", parallel_env), "render_mode", None)
         self.max_episode_steps = _time_limit_of(parallel_env)
         self._seats = {agent: _Seat(parallel_env, agent) for agent in parallel_env.possible_agents}
+        self.agent_spaces = {
+            str(agent): (parallel_env.observation_space(agent), parallel_env.action_space(agent)) for agent in self._seats
+        }
         self._present: list[_Seat] = []
         entries = [entry for seat in self._seats.values() for entry in seat.observation_spaces.items()]
         if len(dict(entries)) < len(entries):

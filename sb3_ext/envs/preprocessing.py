@@ -44,8 +44,7 @@ def preprocessing_of(env: VecEnv) -> Preprocessing:
     steps: Preprocessing = {}
     for wrapper in preprocessors_of(env):
         if isinstance(wrapper, VecNormalize):
-            settings = {name: getattr(wrapper, name) for name in ("training", *SETTINGS)}
-            kind, step = "normalize", {**settings, "statistics": statistics_of(wrapper)}
+            kind, step = "normalize", normalizer_step(wrapper)
         elif isinstance(wrapper, VecFrameStack):
             stack = wrapper.stacked_obs
             kind, step = "frame_stack", {"n_stack": stack.n_stack, "channels_order": _channels_order(stack)}
@@ -53,6 +52,12 @@ def preprocessing_of(env: VecEnv) -> Preprocessing:
             kind, step = "transpose", {"skip": wrapper.skip}
         steps[kind + "+" * sum(name.startswith(kind) for name in steps)] = step
     return steps
+
+
+def normalizer_step(normalizer: VecNormalize) -> dict[str, Any]:
+    """Its entry in a ``Preprocessing``."""
+    settings = {name: getattr(normalizer, name) for name in ("training", *SETTINGS)}
+    return {**settings, "statistics": statistics_of(normalizer)}
 
 
 def settings_of(step: dict[str, Any]) -> dict[str, Any]:

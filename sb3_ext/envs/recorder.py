@@ -6,21 +6,34 @@ Pickling would not do: many envs, MuJoCo's among them, pickle only their constru
 import hashlib
 import math
 import signal
+import time
 from copy import deepcopy
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
+from sb3_ext.base.objects import fingerprint
 from sb3_ext.base.plain_data import is_plain
+from sb3_ext.base.watch import Change
 from sb3_ext.envs.carried_state import CarriedState, layers_of
-from sb3_ext.envs.monitor import monitor_state, set_monitor_state, write_episode
+from sb3_ext.envs.monitor import log_file_of, monitor_state, set_monitor_state, write_episode
 
 RECORDER = "episode_recorder"
 LONGEST_EPISODE = 100_000
 """Longer episodes are not recorded, so that a checkpoint stays small even if an episode never ends."""
+_LEAST_TIME_PER_LOOK = 50  # Thorough looks between checkpoints take at most a fiftieth of the time.
+_SECONDS_TO_SPARE = 0.1
+_READ_ONLY_METHODS = (RECORDER, "action_masks", "render")
+
+
+class Replay(NamedTuple):
+    """Why an episode could not be restored, if it could not, and the names of what else has not come back."""
+
+    failure: str | None
+    lost: list[str]
 
 
 def _fingerprint(value: Any) -> Any:
@@ -47,14 +60,14 @@ def _unpacked(packed: Any) -> list[Any]:
     return list(packed)
 
 
-def _comparable(value: Any) -> Any:
+def comparable(value: Any) -> Any:
     """An env's argument as plain data, or its type's name if it is something else."""
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(key): _comparable(item) for key, item in value.items()}
+        return {str(key): comparable(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_comparable(item) for item in value]
+        return [comparable(item) for item in value]
     if isinstance(value, float) and math.isnan(value):
         return "nan"
     return value if value is None or type(value) in (bool, int, float, str) else type(value).__name__
@@ -69,7 +82,7 @@ def describe_layers(env: gym.Env) -> dict[str, Any]:
     return {
         "id": str(base.metadata.get("name", type(base).__name__)) if spec is None else spec.id,
         "package": type(base).__module__.partition(".")[0],
-        "arguments": _comparable(arguments),
+        "arguments": comparable(arguments),
         "time limit": min(limits, default=None),
         "wrappers": [type(layer).__name__ for layer in wrappers if not isinstance(layer, unseen)],
     }
@@ -80,11 +93,19 @@ def lost_recording(reason: str, seconds: float) -> dict[str, Any]:
     return {"every_monitor": {"seconds": seconds, "file_size": None}, "episode": reason}
 
 
-class EpisodeRecorder:
-    """Notes how the episode under way began, and its actions. It changes nothing that the env does.
+def _plain(changes: list[Change]) -> list[tuple[Any, ...]]:
+    return [tuple(change) for change in changes]
 
-    It takes over the env's ``step`` and ``reset``, since a wrapper would hide the env from ``set_attr``. A VecEnv reaches
-    its methods as ``env_method(RECORDER, name, ...)``.
+
+def _stored(state: dict[str, Any]) -> dict[str, Any]:
+    return {**state, "changes": _plain(state["changes"])}
+
+
+class EpisodeRecorder:
+    """Notes how the episode under way began, its actions, and what was done to the env between them.
+
+    It changes nothing that the env does. It takes over the env's ``step``, ``reset`` and ``get_wrapper_attr``, since a
+    wrapper would hide the env from ``set_attr``. A VecEnv reaches its methods as ``env_method(RECORDER, name, ...)``.
 
     :param first_seed: For an env that has just had its first reset, the seed of that reset, as far as it is known.
         ``replay`` finds out if it was wrong.
@@ -92,20 +113,64 @@ class EpisodeRecorder:
 
     def __init__(self, env: gym.Env, first_seed: int | None = None) -> None:
         self._env, self._env_step, self._env_reset = env, env.step, env.reset
+        self._env_attribute = env.get_wrapper_attr
         self._carried = None if first_seed is None else CarriedState(env)
         self._latest_seed = self._seed = first_seed
         self._options: dict[str, Any] | None = None
         self._before_reset: dict[str, Any] | None = None
         self._actions: list[Any] = []
         self._last_result: Any = None
-        vars(env).update({"step": self._step, "reset": self._reset, RECORDER: self._call})
+        self._edits: dict[int, list[Change]] = {}
+        """By the number of actions before them, the changes that were made from outside."""
+        self._before_edit: list[Change] | None = None
+        self._is_edit_thorough = False
+        self._thorough_at = 0.0
+        self._restored: dict[str, Any] | None = None
+        vars(env).update({"step": self._step, "reset": self._reset, "get_wrapper_attr": self._attribute, RECORDER: self._call})
+        for monitor in self._monitors():
+            log_file_of(monitor)
 
     def _call(self, method: str, *args: Any) -> Any:
         return getattr(self, method)(*args)
 
+    def _attribute(self, name: str) -> Any:
+        attribute = self._env_attribute(name)
+        if callable(attribute) and name not in _READ_ONLY_METHODS:
+            self.expect_edit()
+        return attribute
+
+    def expect_edit(self) -> None:
+        """The env may be about to be changed from outside, as by a curriculum."""
+        if self._carried is not None and self._before_edit is None and len(self._actions) <= LONGEST_EPISODE:
+            self._is_edit_thorough = time.monotonic() >= self._thorough_at
+            self._before_edit = self._changes_around_edit()
+
+    def _changes_around_edit(self) -> list[Change]:
+        assert self._carried is not None
+        started = time.monotonic()
+        changes = self._carried.watch.changes(is_thorough=self._is_edit_thorough)
+        if self._is_edit_thorough:
+            earliest = max(self._thorough_at, started - _LEAST_TIME_PER_LOOK * _SECONDS_TO_SPARE)
+            self._thorough_at = earliest + _LEAST_TIME_PER_LOOK * (time.monotonic() - started)
+        return changes
+
+    def _note_edit(self) -> None:
+        before = {(change.path, change.how): fingerprint(change.value) for change in self._before_edit or ()}
+        after = self._changes_around_edit()
+        edits = [change for change in after if before.get((change.path, change.how)) != fingerprint(change.value)]
+        if edits:
+            self._edits.setdefault(len(self._actions), []).extend(edits)
+        self._before_edit = None
+
     def _reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        if self._before_edit is not None:
+            self._note_edit()
         self._seed, self._options, self._actions = kwargs.get("seed"), kwargs.get("options"), []
-        self._before_reset = None if self._carried is None else self._carried.capture()
+        self._edits = {}
+        self._restored = None
+        if self._carried is not None:
+            # The first episode shows which large values the env changes itself.
+            self._before_reset = self._carried.capture(is_thorough=self._before_reset is None)
         result = self._env_reset(**kwargs)
         if self._carried is None:
             self._carried = CarriedState(self._env)
@@ -116,6 +181,8 @@ class EpisodeRecorder:
         return result
 
     def _step(self, action: Any) -> tuple[Any, ...]:
+        if self._before_edit is not None:
+            self._note_edit()
         if len(self._actions) <= LONGEST_EPISODE:
             self._actions.append(action.copy() if type(action) is np.ndarray else _copy_of(action))
         self._last_result = result = self._env_step(action)
@@ -131,47 +198,85 @@ class EpisodeRecorder:
 
     def recording(self) -> dict[str, Any]:
         """The Monitors and the episode so far, as plain data. In place of an episode, a string says why there is none."""
-        return {"monitors": [monitor_state(monitor) for monitor in self._monitors()], "episode": self._episode()}
-
-    def _episode(self) -> dict[str, Any] | str:
+        monitors = [monitor_state(monitor) for monitor in self._monitors()]
         if self._carried is None:
-            return "it had not been reset"
-        if len(self._actions) > LONGEST_EPISODE:
-            return f"its episode was longer than {LONGEST_EPISODE:,} steps"
+            return {"monitors": monitors, "episode": "it had not been reset"}
+        if self._before_edit is not None:
+            self._note_edit()
+        now = _stored(self._carried.capture(is_thorough=True))
         episode = {
             "latest_seed": self._latest_seed,
-            "before_reset": self._before_reset and self._carried.as_plain_data(self._before_reset),
+            "before_reset": self._before_reset and _stored(self._before_reset),
             "reset": {"seed": self._seed} | ({} if self._options is None else {"options": self._options}),
             "actions": _packed(self._actions),
+            "edits": {step: _plain(changes) for step, changes in self._edits.items()},
             "last_result": self._last_result and _fingerprint(self._last_result[:2]),
-            "now": self._carried.as_plain_data(self._carried.capture()),
+            "now": now,
         }
-        return episode if is_plain(episode) else "its state_dict(), its reset options or its actions are not plain data"
+        if len(self._actions) > LONGEST_EPISODE:
+            failure = f"its episode was longer than {LONGEST_EPISODE:,} steps"
+        elif not is_plain(episode):
+            failure = "its state_dict(), its reset options or its actions are not plain data"
+        else:
+            return {"monitors": monitors, "episode": episode}
+        attributes = now if is_plain(now) else {"changes": now["changes"]}
+        return {"monitors": monitors, "episode": failure, "now": attributes}
 
-    def replay(self, recording: dict[str, Any]) -> str | None:
-        """Return to the end of a ``recording``, or say why that failed."""
+    def replay(self, recording: dict[str, Any]) -> Replay:
+        """Return to the end of a ``recording``. If its episode does not come back, the env's attributes still do."""
         self._rewind_monitors(recording)
-        if isinstance(recording["episode"], str):
-            return recording["episode"]
+        episode = recording["episode"]
+        now = recording.get("now") if isinstance(episode, str) else episode["now"]
         try:
-            return self._play(recording["episode"])
+            failure = episode if isinstance(episode, str) else self._replay(episode)
+            if now is not None and self._carried is None:
+                self._reset(seed=0)
+            self._restored = now
+            self.restore_attributes()
         except Exception as error:  # In a subprocess it would end the worker, and with it the run.
-            return f"playing its episode again raised {error!r}"
+            self._restored = None
+            return Replay(f"playing its episode again raised {error!r}", [])
         finally:
             self._rewind_monitors(recording)  # A replay that went astray may have logged an episode.
+        if self._restored is None or self._carried is None:
+            return Replay(failure, [])
+        return Replay(failure, self._carried.watch.unrestored(self._restored.get("changes", ())))
 
-    def _play(self, episode: dict[str, Any]) -> str | None:
+    def restore_attributes(self) -> None:
+        """Undo what has been done to the env's attributes since a ``replay``, unless a new episode has begun."""
+        if self._restored is not None and self._carried is not None:
+            self.expect_edit()
+            self._carried.restore_attributes(self._restored)
+
+    def _replay(self, episode: dict[str, Any]) -> str | None:
+        # Nobody saw when a large value changed. If that was not after the last step, it may have been before the episode.
+        slow_changes = [change for change in map(Change._make, episode["now"].get("changes", ())) if change.is_slow]
+        if not (self._play(episode, []) or (slow_changes and self._play(episode, slow_changes))):
+            return "playing its episode again gave another observation or reward, so it depends on more than we can see"
+        assert self._carried is not None
+        self._thorough_at = 0.0
+        self.expect_edit()
+        self._carried.restore(episode["now"])  # A callback may have changed the env since its last step.
+        return None
+
+    def _play(self, episode: dict[str, Any], early_changes: list[Change]) -> bool:
+        """Whether the episode comes out as it was."""
         if episode["before_reset"] is not None:
             self._reset(seed=episode["latest_seed"])  # Makes the generators.
             assert self._carried is not None
             self._carried.restore(episode["before_reset"])
+        if self._carried is not None:
+            self._carried.watch.restore(early_changes)
         self._reset(**episode["reset"])
-        has_ended = any(any(self._step(action)[2:4]) for action in _unpacked(episode["actions"]))
-        if has_ended or episode["last_result"] not in (None, _fingerprint(self._last_result[:2])):
-            return "playing its episode again gave another observation or reward, so it depends on more than we can see"
         assert self._carried is not None
-        self._carried.restore(episode["now"])  # A callback may have changed the env since its reset.
-        return None
+        edits = episode.get("edits", {})
+        for step, action in enumerate(_unpacked(episode["actions"])):
+            if step in edits:
+                self._carried.watch.restore(edits[step])
+                self._edits[step] = list(map(Change._make, edits[step]))
+            if any(self._step(action)[2:4]):
+                return False
+        return episode["last_result"] in (None, _fingerprint(self._last_result[:2]))
 
     def write_episodes(self, episodes: list[dict[str, Any]]) -> None:
         """See ``write_episode``."""

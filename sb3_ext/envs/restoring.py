@@ -1,28 +1,39 @@
 """The state of a whole VecEnv in mid-episode, as plain data, and what tells one VecEnv from another."""
 
+from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
+    VecCheckNan,
     VecEnv,
     VecEnvWrapper,
     VecFrameStack,
     VecMonitor,
     VecNormalize,
+    VecTransposeImage,
+    VecVideoRecorder,
 )
 
 from sb3_ext.base.errors import RankError
 from sb3_ext.base.plain_data import plain_state_of
-from sb3_ext.envs.monitor import monitor_state, set_monitor_state, write_episode
+from sb3_ext.base.watch import Watch
+from sb3_ext.envs.monitor import log_file_of, monitor_state, set_monitor_state, write_episode
 from sb3_ext.envs.normalization import load_normalizer_state, normalizer_state
 from sb3_ext.envs.preprocessing import wrappers_of
-from sb3_ext.envs.recorder import RECORDER, EpisodeRecorder, describe_layers, lost_recording
+from sb3_ext.envs.recorder import RECORDER, EpisodeRecorder, Replay, describe_layers, lost_recording
 from sb3_ext.envs.remote import RemoteVecEnv
 
 _MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
+# Their state is listed below, or they have none that training depends on.
+_UNWATCHED_WRAPPERS = (VecFrameStack, VecMonitor, VecTransposeImage, VecVideoRecorder, VecCheckNan)
+_UNWATCHED_NAMES = ("class_attributes", "reset_infos", "_seeds", "_options", "results_writer")
+_NORMALIZER_STATE = ("obs_rms", "ret_rms", "returns", "old_obs", "old_reward")
+_WATCH = "_watch_on_wrappers"
 
 
 def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
@@ -33,7 +44,39 @@ def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
             if RECORDER not in vars(each):
                 first_seed = each.unwrapped.np_random_seed if seed is None else seed
                 EpisodeRecorder(each, first_seed if is_reset else None)
-    return _is_recording(base)
+    _watch_on_wrappers(env)
+    for wrapper in wrappers_of(env):
+        if isinstance(wrapper, VecMonitor):
+            log_file_of(wrapper)
+    if not _is_recording(base):
+        return False
+    if "set_attr" not in vars(base):
+        vars(base)["set_attr"] = partial(_set_attr_as_edit, base, base.set_attr)
+    return True
+
+
+def _set_attr_as_edit(base: VecEnv, set_attr: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """An env's recorder sees ``env_method`` coming, but not this."""
+    base.env_method(RECORDER, "expect_edit")
+    set_attr(*args, **kwargs)
+
+
+def _watch_on_wrappers(env: VecEnv) -> Watch:
+    """On the VecEnv wrappers' own attributes, such as a normaliser's settings. It starts when it is first asked for."""
+    wrappers = list(wrappers_of(env))[::-1]
+    watched, watch = vars(env.unwrapped).get(_WATCH, (None, None))
+    if watched != wrappers:
+        roots = {depth: each for depth, each in enumerate(wrappers) if type(each) not in _UNWATCHED_WRAPPERS}
+        normalizers = [depth for depth, each in roots.items() if isinstance(each, VecNormalize)]
+        listed = [(depth, name) for depth in normalizers for name in _NORMALIZER_STATE]
+        watch = Watch(roots, skipped_names=[*_UNWATCHED_NAMES, *listed])
+        vars(env.unwrapped)[_WATCH] = wrappers, watch
+    return watch
+
+
+def changed_settings(state: dict[str, Any]) -> set[str]:
+    """The attributes of the VecEnv wrappers that the run behind an ``env_state`` had changed."""
+    return {path[1] for path, *_ in state.get("wrapper_changes", ())}
 
 
 def _is_recording(base: VecEnv) -> bool:
@@ -116,20 +159,37 @@ def env_state(env: VecEnv, crashed_after: float | None = None) -> dict[str, Any]
     else:
         episodes = base.env_method(RECORDER, "recording") if _is_recording(base) else None
     own = {"monitor": monitor_state(base._monitor)} if isinstance(base, RemoteVecEnv) else {}
-    return {"wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)], "episodes": episodes, **own}
+    return {
+        "wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)],
+        "wrapper_changes": [tuple(change) for change in _watch_on_wrappers(env).changes(is_thorough=True)],
+        "episodes": episodes,
+        **own,
+    }
 
 
-def set_env_state(env: VecEnv, state: dict[str, Any]) -> str | None:
-    """Return to an ``env_state``. If the episodes under way cannot be restored, the rest is, and the result says why."""
+def set_env_state(env: VecEnv, state: dict[str, Any]) -> Replay:
+    """Return to an ``env_state``. If the episodes under way cannot be restored, the rest still is."""
+    _watch_on_wrappers(env).restore(state.get("wrapper_changes", ()))
     for wrapper, wrapper_state in zip(wrappers_of(env), state["wrappers"], strict=True):
         _set_wrapper_state(wrapper, wrapper_state)
+    lost = _watch_on_wrappers(env).unrestored(state.get("wrapper_changes", ()))
     base = env.unwrapped
     if isinstance(base, RemoteVecEnv) and "monitor" in state:
         set_monitor_state(base._monitor, state["monitor"])
     if not start_recording(env, is_reset=False) or state["episodes"] is None:
-        return f"the envs of this {type(base).__name__} are out of reach (build it with sb3_ext.make_vec_env)"
-    failures = [
-        base.env_method(RECORDER, "replay", episode, indices=index)[0] for index, episode in enumerate(state["episodes"])
-    ]
+        return Replay(f"the envs of this {type(base).__name__} are out of reach (build it with sb3_ext.make_vec_env)", lost)
+    failures = []
+    for index, episode in enumerate(state["episodes"]):
+        replay = base.env_method(RECORDER, "replay", episode, indices=index)[0]
+        lost += replay.lost
+        if replay.failure is not None:
+            failures.append(f"env {index} cannot be restored: {replay.failure}")
     base._reset_seeds()  # Loading a model queues its seed for the next reset.
-    return next((f"env {index} cannot be restored: {failure}" for index, failure in enumerate(failures) if failure), None)
+    return Replay(next(iter(failures), None), list(dict.fromkeys(lost)))
+
+
+def undo_edits(env: VecEnv, state: dict[str, Any]) -> None:
+    """After ``set_env_state``, undo what has been done to the attributes of the envs and their wrappers since."""
+    _watch_on_wrappers(env).restore(state.get("wrapper_changes", ()))
+    if _is_recording(env.unwrapped):
+        env.unwrapped.env_method(RECORDER, "restore_attributes")

@@ -2,7 +2,6 @@
 
 import warnings
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,13 @@ from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, Ornst
 from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
-from sb3_ext.base.algorithms import algorithm_class
-from sb3_ext.base.errors import InputError
+from sb3_ext.algorithms.tuned.choice import first_device
+from sb3_ext.base.algorithms import algorithm_class, algorithm_name
+from sb3_ext.base.policy_spaces import has_start
 from sb3_ext.base.ranks import Ranks
 from sb3_ext.callbacks import CheckpointCallback, EvalCallback
 from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS
-from sb3_ext.envs.catalog import env_constructor
+from sb3_ext.envs.catalog import env_constructor, import_packages
 from sb3_ext.envs.factory import make_vec_env, normalized
 from sb3_ext.envs.remote import RemoteVecEnv
 from sb3_ext.zoo.config import Config, parse_assignments, read_config
@@ -39,16 +39,12 @@ def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
     """Import the run's packages, set its threads, check that its device and env exist, and return its algorithm."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     try:
-        device = get_device(settings.device)
+        device = get_device(first_device(settings.device))
     except RuntimeError:
         raise ValueError(f"--device {settings.device!r} is not a torch device. Use auto, cpu, cuda or cuda:N.") from None
     if settings.device.startswith("cuda") and device.type == "cpu":
         warnings.warn(f"Torch finds no GPU, so --device {settings.device} runs on the CPU.", stacklevel=1)
-    for package in settings.gym_packages:
-        try:
-            import_module(package)
-        except ImportError as error:
-            raise InputError(f"--gym-packages {package} cannot be imported ({error}). Check it, or install it.") from None
+    import_packages(settings.gym_packages)
     env_constructor(settings.env)
     if settings.num_threads > 0:
         th.set_num_threads(settings.num_threads)
@@ -111,6 +107,7 @@ def with_preprocessing(env: VecEnv, config: Config) -> VecEnv:
 def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int, **more: Any) -> BaseAlgorithm:
     """A new model, or the run's ``trained_agent``. Without a ``policy``, a new one gets the MLP that fits the observations."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
+    _check_obeys_starts(algorithm, env)
     kwargs = with_imports({key: value for key, value in config.values.items() if key not in RUN_KEYS | NOISE_KEYS})
     if config.values.get("noise_type"):
         kwargs["action_noise"] = _action_noise(config, env.action_space)
@@ -119,6 +116,15 @@ def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int
         return load_to_train(algorithm, Path(settings.trained_agent), env, kwargs)
     kwargs.setdefault("policy", default_policy(algorithm, env.observation_space))
     return algorithm(env=env, **kwargs)
+
+
+def _check_obeys_starts(algorithm: type[BaseAlgorithm], env: VecEnv) -> None:
+    for space in (env.observation_space, env.action_space):
+        if has_start(space) and algorithm_name(algorithm)[1]:
+            raise ValueError(
+                f"The env has {space}, but SB3's {algorithm.__name__} ignores the start of a space. Use one of sb3_ext's own "
+                "algorithms, or count from 0 in an env_wrapper."
+            )
 
 
 def default_policy(algorithm: type[BaseAlgorithm], observation_space: gym.Space) -> str:
@@ -178,6 +184,7 @@ def build_callbacks(folder: RunFolder, config: Config, verbose: int, ranks: Rank
                 log_path=folder.path,
                 best_model_save_path=folder.path,
                 verbose=verbose,
+                max_episode_steps=settings.max_episode_steps,
             )
         )
     if settings.track and is_leader:

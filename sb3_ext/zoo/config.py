@@ -69,6 +69,11 @@ def read_config(path: Path, algorithm: type, env_id: str, overrides: Mapping[str
     return config
 
 
+def read_env_settings(path: Path, env_id: str) -> dict[str, Any]:
+    """The section that ``read_config`` would choose, as it is written and not yet validated."""
+    return plain(_choose_section(read_mapping(path), path, env_id))
+
+
 def config_from(written: Mapping[str, Any], algorithm: type, where: str) -> Config:
     """A config from plain data that no file holds. ``where`` names it in errors."""
     return _validated(_placed(written, where), algorithm)

@@ -3,7 +3,6 @@
 import csv
 import math
 import warnings
-import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sb3_ext.base.errors import InputError
+from sb3_ext.common.evaluation_history import read_evaluations
 from sb3_ext.zoo.figures import save_figure
 from sb3_ext.zoo.intervals import bootstrap_interval, interquartile_mean
 from sb3_ext.zoo.run_folder import RunFolder
@@ -60,29 +60,37 @@ class Group:
 
 
 def training_curve(folder: Path) -> Curve:
-    """The episodes in a run's Monitor files. A row that a kill cut short is left out."""
-    files, episodes = sorted(folder.glob("*.monitor.csv")), []
+    """The episodes in a run's Monitor files."""
+    files = sorted(folder.glob("*.monitor.csv"))
+    episodes = []
     for file in files:
         steps = 0
-        for row in csv.DictReader(file.read_text(errors="replace").split("\n")[1:-1]):
-            try:
-                steps += int(row["l"]) * len(files)  # The envs step together.
-                episodes.append((steps, float(row["t"]), float(row["r"])))
-            except (KeyError, TypeError, ValueError):
-                raise InputError(f"{file} is damaged: a row has no numbers for r, l and t. Remove that row.") from None
-    steps_, seconds, returns = np.array(sorted(episodes)).reshape(-1, 3).T
-    return Curve(steps_, np.maximum.accumulate(seconds), returns)
+        for length, seconds, episode_return in _episodes_in(file):
+            steps += length * len(files)  # The envs step together.
+            episodes.append((steps, seconds, episode_return))
+    all_steps, all_seconds, returns = np.array(sorted(episodes), float).reshape(-1, 3).T
+    return Curve(all_steps, np.maximum.accumulate(all_seconds), returns)
+
+
+def _episodes_in(file: Path) -> Iterator[tuple[int, float, float]]:
+    """The length, time and return in each row of a Monitor file. Blank rows, and a last one that was cut, are left out."""
+    lines = file.read_text(errors="replace").split("\n")[1:-1]
+    rows = csv.DictReader(map(str.strip, lines))
+    try:
+        for row in rows:
+            yield int(row["l"]), float(row["t"]), float(row["r"])
+    except (KeyError, TypeError, ValueError, csv.Error):
+        line = rows.reader.line_num + 1
+        raise InputError(f"{file} is damaged: line {line} has no numbers for r, l and t. Remove that row.") from None
 
 
 def evaluation_curve(folder: Path) -> Curve:
     """The mean return of each evaluation of a run, on the clock of its episodes."""
     if not (path := folder / "evaluations.npz").exists():
         return Curve(*np.empty((3, 0)))
-    try:
-        with np.load(path) as saved:
-            steps, returns = saved["timesteps"].astype(float), saved["results"].mean(axis=1)
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is truncated or damaged ({error}). Use another copy.") from None
+    saved = read_evaluations(path)
+    steps = saved["timesteps"].astype(float)
+    returns = saved["results"].mean(axis=1)
     training = training_curve(folder)
     return Curve(steps, np.interp(steps, [0, *training.steps], [0, *training.seconds]), returns)
 

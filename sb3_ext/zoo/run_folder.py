@@ -31,6 +31,7 @@ class RunSettings:
     eval_freq: int | None = None
     eval_episodes: int = 5
     n_eval_envs: int | None = None
+    max_episode_steps: int | None = None
     save_freq: int | None = None
     keep_checkpoints: int | None = None
     deterministic_torch: bool = False
@@ -117,6 +118,15 @@ class RunFolder:
             settings = RunSettings(saved["algo"], saved["env"], saved["seed"], gym_packages=saved.get("gym_packages") or [])
             return cls(path, settings, saved)
         return cls(path, RunSettings(**{each.name: saved[each.name] for each in fields(RunSettings) if each.name in saved}))
+
+    @classmethod
+    def holding(cls, model: Path) -> "RunFolder | None":
+        """The run in whose folder a zip lies, if any."""
+        return cls.open(model.parent) if len(list(model.parent.glob("*/args.yml"))) == 1 else None
+
+    def moved_to(self, path: Path) -> "RunFolder":
+        """The same run after its folder was renamed."""
+        return RunFolder(path, self.settings, self.zoo_arguments)
 
     def written_config(self) -> dict[str, Any]:
         """The run's config as plain data, not validated. RL Zoo keeps ``--env-kwargs`` apart from it."""

@@ -15,8 +15,9 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.base.agents import parse_agents
+from sb3_ext.base.checks import MOST_ENVS
 from sb3_ext.base.errors import nearest_hint
-from sb3_ext.zoo.values import allowed_class, parse_value
+from sb3_ext.zoo.values import CLASS_KEYS, allowed_class, parse_value
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ _RANGES = {
     **dict.fromkeys(_COUNTS.split(), (1, math.inf)),
     **dict.fromkeys(_SIZES.split(), (0, math.inf)),
     "gradient_steps": (-1, math.inf),
+    # Beyond these, building the run would use up the memory before anything could say why.
+    "n_envs": (1, MOST_ENVS),
+    "frame_stack": (1, 10_000),
+    "n_workers": (1, 10_000),
 }
 _DOTTED_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 
@@ -134,7 +139,7 @@ def interpret(key: str, value: Any, annotation: Any) -> Any:
     if isinstance(number, (int, float)) and not low <= number <= high:
         if low == -math.inf:
             raise ValueError(f"must be a number, not {value!r}.")
-        raise ValueError(f"must be {f'at least {low}' if high == math.inf else f'between {low} and {high}'}, not {value!r}.")
+        raise ValueError(f"must be {f'at least {low}' if high == math.inf else f'between {low} and {high:,}'}, not {value!r}.")
     return result
 
 
@@ -240,7 +245,7 @@ def _settings(mapping: dict[Any, Any]) -> dict[Any, Any]:
     for key, value in mapping.items():
         if isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("dict(")):
             value = _settings(_mapping(value))
-        elif isinstance(value, str) and key in ("activation_fn", "optimizer_class", "features_extractor_class"):
+        elif isinstance(value, str) and key in CLASS_KEYS:
             value = _class(value)
         elif isinstance(value, str) and key == "policy":
             value = interpret(key, value, str)

@@ -1,6 +1,8 @@
 """Sending a run's logs to Weights & Biases."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from numbers import Real
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
 
+from sb3_ext.callbacks import CheckpointCallback
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.envs.catalog import install_hint
 from sb3_ext.zoo.config import Config
@@ -26,7 +29,7 @@ class _Writer(KVWriter):
         self._run.log({_STEP: step, **{key: value for key, value in key_values.items() if isinstance(value, Real)}})
 
     def close(self) -> None:
-        self._run.finish()
+        pass  # Only the callback knows how the run ended.
 
 
 class TrackingCallback(BaseCallback):
@@ -46,7 +49,7 @@ class TrackingCallback(BaseCallback):
             write_atomically(id_file, secrets.token_hex(8).encode())
         try:
             self._run = wandb.init(
-                id=id_file.read_text().strip(),
+                id=id_file.read_text(errors="replace").strip(),
                 resume="allow",
                 name=f"{settings.env}__{settings.algo}__{settings.seed}",
                 project=settings.wandb_project_name,
@@ -59,6 +62,18 @@ class TrackingCallback(BaseCallback):
         except wandb.Error as error:
             raise RuntimeError(f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
         self._run.define_metric("*", step_metric=_STEP)
+
+    @contextmanager
+    def finishing(self, checkpoints: CheckpointCallback) -> Iterator[None]:
+        """End the W&B run when the block does: as failed if it raises, and as preempted if a signal stopped training."""
+        exit_code = 1
+        try:
+            yield
+            exit_code = 0 if checkpoints.stop_signal is None else 128 + checkpoints.stop_signal
+        finally:
+            if checkpoints.stop_signal is not None:
+                self._run.mark_preempting()
+            self._run.finish(exit_code=exit_code)
 
     def _on_training_start(self) -> None:
         self.logger.output_formats.append(_Writer(self._run))

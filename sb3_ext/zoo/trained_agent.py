@@ -1,19 +1,21 @@
 """A saved model as the start of a new run, and the statistics that RL Zoo keeps apart from its models."""
 
-import pickle
 import warnings
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_ext.algorithms.off_policy.buffered import OtherEnvCountError
 from sb3_ext.base.algorithms import algorithm_class, algorithm_name
 from sb3_ext.base.errors import InputError
 from sb3_ext.common.checkpoints import companion_path
 from sb3_ext.common.loading import algorithm_in, restore_model
 from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.model_file import DamagedFileError, ModelFile
+from sb3_ext.common.old_files import unpickle
 from sb3_ext.envs.normalization import set_statistics, statistics_of
 from sb3_ext.envs.preprocessing import preprocessing_of
 from sb3_ext.zoo.run_folder import RunFolder
@@ -24,21 +26,37 @@ _BUILT_IN = ("policy", "policy_kwargs", "use_sde", "zero_policy", "use_rms_prop"
 
 def adopt_zoo_statistics(env: VecEnv, folder: RunFolder, model_path: Path) -> None:
     """Give the normaliser of ``env``, if it has one, the statistics for a model that does not hold its own."""
-    if (normalizer := unwrap_vec_normalize(env)) is None:
-        return
+    normalizer = unwrap_vec_normalize(env)
+    if normalizer is not None:
+        set_statistics(normalizer, statistics_of(zoo_normalizer(folder, model_path)))
+
+
+def zoo_normalizer(folder: RunFolder, model_path: Path) -> VecNormalize:
+    """The normaliser that RL Zoo kept beside a model."""
     if not folder.normalizer.exists():
         raise InputError(f"{model_path} was trained with normalisation, but {folder.normalizer} is missing. Restore it.")
     try:
-        saved = pickle.loads(folder.normalizer.read_bytes())
+        saved = unpickle(folder.normalizer.read_bytes())
     except Exception as error:  # What pickle raises depends on which bytes are wrong.
         raise DamagedFileError(str(folder.normalizer), error) from error
     if not isinstance(saved, VecNormalize):
         raise DamagedFileError(str(folder.normalizer), "it holds no VecNormalize")
-    set_statistics(normalizer, statistics_of(saved))
     # RL Zoo writes that file with each best model, and again at the end.
     if model_path.name != (folder.model if folder.model.exists() else folder.best_model).name:
         warnings.warn(
             f"RL Zoo kept no statistics for {model_path.name}. With those of another moment, it may play much worse.",
+            stacklevel=1,
+        )
+    vars(saved).setdefault("norm_obs_keys", None)  # SB3 had none before version 1.4.
+    return saved
+
+
+def warn_of_missing_statistics(path: Path, model: BaseAlgorithm) -> None:
+    """For a zip of SB3's that is played without any. An on-policy one shows whether it was trained with some."""
+    if isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None:
+        warnings.warn(
+            f"{path} was trained with VecNormalize, but does not hold its statistics, so it may play much worse. Load it with "
+            "sb3_ext.load(path, env), where env has the saved VecNormalize, and save it again.",
             stacklevel=1,
         )
 
@@ -81,7 +99,7 @@ def _not_for_stock(algorithm: type[BaseAlgorithm], path: Path, part: str) -> Inp
 
 def _match_preprocessing(file: ModelFile, env: VecEnv) -> None:
     path, has_normalizer = Path(file.name), "normalize" in preprocessing_of(env)
-    folder = RunFolder.open(path.parent) if len(list(path.parent.glob("*/args.yml"))) == 1 else None
+    folder = RunFolder.holding(path)
     if file.manifest:
         had_normalizer = "normalize" in file.manifest["preprocessing"]
     else:
@@ -108,18 +126,24 @@ def _design_of(buffer: Any) -> list[Any]:
 
 
 def _fill_buffer(model: Any, path: Path) -> None:
-    for candidate in (companion_path(path, "replay_buffer"), path.with_name("replay_buffer.pkl")):
-        if candidate.exists():
-            asked = model.replay_buffer
-            model.load_replay_buffer(candidate)
-            if _design_of(asked) != _design_of(model.replay_buffer):
-                warnings.warn(
-                    f"{candidate.name} keeps its own size and kind. The config's have no effect with -i.", stacklevel=1
-                )
-            if (n_envs := model.replay_buffer.n_envs) != model.n_envs:
-                raise InputError(f"{candidate} holds the steps of {n_envs} envs. Pass -params n_envs:{n_envs}.")
-            return
-    warnings.warn(
-        f"There is no replay buffer beside {path.name} (--save-replay-buffer), so the run warms up again.", stacklevel=1
-    )
+    candidates = companion_path(path, "replay_buffer"), path.with_name("replay_buffer.pkl")
+    saved = next((each for each in candidates if each.exists()), None)
+    if saved is None:
+        _warm_up_again(model, f"There is no replay buffer beside {path.name} (--save-replay-buffer)")
+        return
+    asked = model.replay_buffer
+    try:
+        model.load_replay_buffer(saved)
+        fits = model.replay_buffer.n_envs == model.n_envs
+    except OtherEnvCountError:
+        fits = False
+    if not fits:
+        model.replay_buffer = asked
+        _warm_up_again(model, f"{saved.name} holds the steps of another number of envs")
+    elif _design_of(asked) != _design_of(model.replay_buffer):
+        warnings.warn(f"{saved.name} keeps its own size and kind. The config's have no effect with -i.", stacklevel=1)
+
+
+def _warm_up_again(model: Any, reason: str) -> None:
+    warnings.warn(f"{reason}, so the run warms up again.", stacklevel=1)
     model.learning_starts += model.num_timesteps

@@ -5,12 +5,13 @@ import shutil
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
+from sb3_ext.base.disk import TrackedFolder
 from sb3_ext.base.errors import NonFiniteError, RankError, as_input_errors
 from sb3_ext.base.ranks import Ranks
 from sb3_ext.callbacks import EvalCallback
@@ -21,6 +22,17 @@ from sb3_ext.common.model_file import save_model
 from sb3_ext.zoo.building import build_callbacks, build_listed_callbacks, build_logger, build_model, build_training_env
 from sb3_ext.zoo.config import Config
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings
+from sb3_ext.zoo.tracking import TrackingCallback
+
+
+class Trained(NamedTuple):
+    """How a run's training ended."""
+
+    model: BaseAlgorithm
+    stop_signal: signal.Signals | None
+    """The signal that stopped it before its total, if one did."""
+    folder: RunFolder
+    """Where it is now, since it may have been renamed."""
 
 
 def train(
@@ -32,30 +44,34 @@ def train(
     progress: bool,
     more: Sequence[BaseCallback] = (),
     ranks: Ranks | None = None,
-) -> tuple[BaseAlgorithm, signal.Signals | None]:
-    """Train to the config's total, and write the final model. If a signal stops the run first, return that signal too.
+) -> Trained:
+    """Train to the config's total, and write the final model, unless a signal stops the run first.
 
     :param is_new: Whether the folder was made just now, and so goes again if the run cannot be built.
     :param more: Callbacks beside the run's own.
     :param ranks: Of a data-parallel run. Only their leader touches the folder.
     """
-    settings, is_leader = folder.settings, ranks is None or ranks.is_leader
-    verbose, sharing = verbose * is_leader, {} if ranks is None else {"distributed": True}
-    with ExitStack() as closing:
-        with ExitStack() as on_failure:
-            with nullcontext() if ranks is None else ranks.failing_together():
-                has_checkpoints = is_leader and _claim(folder, closing)
-            has_checkpoints = has_checkpoints if ranks is None else ranks.leaders(has_checkpoints)
-            if is_new and is_leader:
-                on_failure.callback(shutil.rmtree, folder.path)
-            with nullcontext() if ranks is None else ranks.failing_together(), as_input_errors():
-                env = build_training_env(settings, config, folder.path if is_leader else None)
-                closing.callback(close_env, env)
-                callbacks: list[Any] = [*build_callbacks(folder, config, verbose, ranks), *more]
-                for evaluation in (each for each in callbacks if isinstance(each, EvalCallback)):
-                    closing.callback(close_env, evaluation.eval_env)
-                model = None if has_checkpoints else build_model(settings, config, env, verbose, **sharing)
-            on_failure.pop_all()
+    settings = folder.settings
+    is_leader = ranks is None or ranks.is_leader
+    verbose *= is_leader
+    sharing = {} if ranks is None else {"distributed": True}
+    tracked = TrackedFolder(folder.path)
+    # The folder goes last, since Windows removes none whose files are open.
+    with ExitStack() as unless_built, ExitStack() as closing:
+        with nullcontext() if ranks is None else ranks.failing_together():
+            has_checkpoints = is_leader and _claim(folder, closing)
+        has_checkpoints = has_checkpoints if ranks is None else ranks.leaders(has_checkpoints)
+        if is_leader:
+            tracked.create()
+        if is_new and is_leader:
+            unless_built.callback(shutil.rmtree, folder.path, ignore_errors=True)
+        with nullcontext() if ranks is None else ranks.failing_together(), as_input_errors():
+            env = build_training_env(settings, config, folder.path if is_leader else None)
+            closing.callback(close_env, env)
+            callbacks: list[Any] = [*build_callbacks(folder, config, verbose, ranks), *more]
+            _close_later(callbacks, closing)
+            model = None if has_checkpoints else build_model(settings, config, env, verbose, **sharing)
+        unless_built.pop_all()
         if is_leader:
             print(f"Resuming {folder.path}" if model is None else _announcement(model, folder, ranks), flush=True)
         if model is None:
@@ -67,9 +83,22 @@ def train(
             model.set_logger(build_logger(folder, model) if is_leader else Logger(None, []))
             closing.callback(_close_logger, model)
             _learn(model, settings, config, callbacks, progress)
-        if (stop_signal := callbacks[0].stop_signal) is None and is_leader:
+        if tracked.path != folder.path.absolute():
+            folder = folder.moved_to(tracked.path)
+        stop_signal = callbacks[0].stop_signal
+        if stop_signal is None and is_leader:
             _write_final_model(folder, model)
-    return model, stop_signal
+    return Trained(model, stop_signal, folder)
+
+
+def _close_later(callbacks: list[Any], closing: ExitStack) -> None:
+    checkpoints = callbacks[0]
+    closing.callback(checkpoints._cleanup.close)  # SB3 tells no callback when learn() raises.
+    for callback in callbacks:
+        if isinstance(callback, EvalCallback):
+            closing.callback(close_env, callback.eval_env)
+        if isinstance(callback, TrackingCallback):
+            closing.enter_context(callback.finishing(checkpoints))
 
 
 def _claim(folder: RunFolder, closing: ExitStack) -> bool:

@@ -1,6 +1,8 @@
 """Python-style values, such as ``dict(net_arch=[64, 64], activation_fn=nn.ReLU)``: parsed, never evaluated."""
 
 import ast
+import re
+import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -43,7 +45,17 @@ ALLOWED_NAMES: dict[str, type] = {
     **{f"optim.{name}": getattr(th.optim, name) for name in _OPTIMIZERS},
     **{cls.__name__: cls for cls in (*_SB3_CLASSES, NarrowCNN, SmallCNN, ImageAndVectorExtractor)},
 }
+CLASS_KEYS = ("features_extractor_class", "activation_fn", "optimizer_class")
+"""Inside a mapping, these take a class."""
+ODD_SPACE = re.compile("[\u00a0\u2000-\u200d\u202f\u205f\u2060\u3000]")
+"""Characters that look like a space or like nothing, and that neither YAML nor Python takes for one."""
 _WORDS = {"true": True, "false": False, "null": None}
+
+
+def describe_odd_space(character: str) -> str:
+    """The rest of a sentence about text that holds one of the ``ODD_SPACE``."""
+    name = unicodedata.name(character).lower()
+    return f"holds a {name} (U+{ord(character):04X}), as text copied from a web page may. Retype it with plain spaces."
 
 
 def allowed_class(name: str) -> type | None:
@@ -56,6 +68,8 @@ def parse_value(text: str) -> Any:
     try:
         return _convert(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError) as error:
+        if odd_space := ODD_SPACE.search(text):
+            raise ValueError(describe_odd_space(odd_space[0])) from None
         raise ValueError(f"cannot be parsed ({getattr(error, 'msg', 'it nests too deeply')}). Check its brackets.") from None
 
 
@@ -72,7 +86,7 @@ def spell_value(value: Any) -> str:
     return repr(value).replace("inf", "1e999") if isinstance(value, float) else repr(value)
 
 
-def _convert(node: ast.expr | None) -> Any:
+def _convert(node: ast.expr | None, key: object = None) -> Any:
     match node:
         case ast.Constant(value=bool() | int() | float() | str() | None as value):
             return value
@@ -93,7 +107,7 @@ def _convert(node: ast.expr | None) -> Any:
         case ast.Name() | ast.Attribute():
             name = ast.unparse(node)
             if (cls := allowed_class(name)) is None:
-                raise ValueError(f"uses the name {name!r}, which is not allowed. {nearest_hint(name, ALLOWED_NAMES)}")
+                raise ValueError(f"uses the name {name!r}, which is not allowed. {_hint_for(name, key)}")
             return cls
     raise ValueError(
         f"holds code ({ast.unparse(node) if node else ''!s:.60}), and configs are never run. "
@@ -101,7 +115,17 @@ def _convert(node: ast.expr | None) -> Any:
     )
 
 
+def _hint_for(name: str, key: object) -> str:
+    hint = nearest_hint(name, ALLOWED_NAMES)
+    if name.startswith(("nn.", "optim.", "th.")) and hint.startswith("Did"):
+        return hint
+    path = name if "." in name and not name.startswith(("nn.", "optim.", "th.")) else f"your_module.{name.rpartition('.')[2]}"
+    setting = key if key in CLASS_KEYS else CLASS_KEYS[0]
+    example = f"`policy_kwargs: {{{setting}: {path}}}`"
+    return f"For a class of your own, write a YAML mapping with its dotted path, as in {example}. {hint}"
+
+
 def _mapping(keys: list[Any], values: list[ast.expr]) -> dict[Any, Any]:
     if repeated := [key for key, count in Counter(keys).items() if count > 1]:
         raise ValueError(f"repeats the key {repeated[0]!r}. Remove one of them.")
-    return {key: _convert(value) for key, value in zip(keys, values, strict=True)}
+    return {key: _convert(value, key) for key, value in zip(keys, values, strict=True)}

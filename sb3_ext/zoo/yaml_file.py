@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from sb3_ext.base.errors import InputError
-from sb3_ext.zoo.values import ALLOWED_NAMES
+from sb3_ext.zoo.values import ALLOWED_NAMES, ODD_SPACE, describe_odd_space
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
@@ -24,6 +24,14 @@ class Section(dict[Any, Any]):
     lines: dict[Any, int]
 
 
+def _odd_space_error(text: str, source: str, first_line: int = 0) -> InputError | None:
+    """For the first of the ``ODD_SPACE`` outside a comment, if there is one."""
+    for number, line in enumerate(text.splitlines()[first_line:], first_line + 1):
+        if match := ODD_SPACE.search(re.split(r"(?:^|[ \t])#", line)[0]):
+            return InputError(f"{source}:{number}: {describe_odd_space(match[0])}")
+    return None
+
+
 class _Loader(yaml.SafeLoader):
     # YAML 1.1 reads the slice 3:6 as the number 186, 010 as 8, and 3e-4 as text. Numbers here are Python's.
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -33,13 +41,23 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, text: str, source: str) -> None:
         super().__init__(text)
-        self._source, self._n_values = source, 0
+        self._text = text
+        self._source = source
+        self._n_values = 0
 
     def fetch_more_tokens(self) -> None:
         # The scanner reads far ahead, at a cost that grows with the square of the depth.
         if self.flow_level + len(self.indents) > 2 * MAX_DEPTH:
             raise InputError(f"{self._source}: {_TOO_LARGE}")
         super().fetch_more_tokens()
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        token = super().scan_plain()
+        for match in ODD_SPACE.finditer(token.value):
+            around = token.value[max(match.start() - 1, 0) : match.end() + 1 : 2]
+            if not (len(around) == 2 and around.isalpha()):  # Inside a name it may be meant.
+                raise _odd_space_error(self._text, self._source, token.start_mark.line) or ValueError(repr(match[0]))
+        return token
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._n_values += not isinstance(parent, yaml.MappingNode) or index is not None
@@ -59,7 +77,7 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d[\d_]*$"), list("-+0123456789"))
 _Loader.add_implicit_resolver(
-    _FLOAT, re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|nan|NaN))$"), list("-+.0123456789")
+    _FLOAT, re.compile(r"[-+]?((\d[\d_]*(\.[\d_]*)?|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|nan|NaN))$"), list("-+.0123456789")
 )
 _Loader.add_constructor(_INT, lambda _, node: int(node.value.replace("_", "")))
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
@@ -106,6 +124,8 @@ def parse_yaml(text: str, source: str, *, skip_objects: bool = False) -> Any:
 
     :param skip_objects: Read Python objects as ``None`` instead of refusing them. They are never built.
     """
+    if ODD_SPACE.search(text):  # At the end of a line, one does no harm.
+        text = "".join(line.rstrip() + "\n" for line in text.split("\n"))
     try:
         loader = (_RunLoader if skip_objects else _Loader)(text, source)
         if (root := loader.get_single_node()) is None:
@@ -116,7 +136,7 @@ def parse_yaml(text: str, source: str, *, skip_objects: bool = False) -> Any:
         raise
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{source}:{line}: is not valid YAML: {error.problem}.") from None
+        raise _odd_space_error(text, source) or InputError(f"{source}:{line}: is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise InputError(f"{source}: is not valid YAML: {' '.join(str(error).split())}.") from None
 

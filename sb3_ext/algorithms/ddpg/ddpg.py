@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
@@ -16,8 +15,9 @@ from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_ext.algorithms.ddpg.backends import Backend, TorchBackend, TunedBackend, why_not_tuned
 from sb3_ext.algorithms.off_policy.base import OffPolicyBase
-from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.base.checks import checked_learning_rate
+from sb3_ext.common.algorithm import Algorithm
 
 _UPDATE_OPTIONS = ("critic_learning_rate", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
 _SCHEDULES = ("noise_schedule", "critic_learning_rate")
@@ -39,6 +39,7 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
 
     # A schedule may be a function, so those are saved where SB3 saves its own.
     _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, *_NUMBERS)
+    _added_policy_kwargs = ("n_critics",)
     _alias_names = ("actor", "actor_target", "critic", "critic_target")
     _backend_classes = (TorchBackend, TunedBackend)
     _why_not_kernels = staticmethod(why_not_tuned)
@@ -101,7 +102,7 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
             policy_kwargs=dict(policy_kwargs or {}),
             verbose=verbose,
             seed=seed,
-            device=device,
+            device=first_device(device),
             _init_setup_model=_init_setup_model,
         )
 
@@ -123,9 +124,9 @@ class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
         return schedule(self._current_progress_remaining) if callable(schedule := getattr(self, name)) else schedule
 
     def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
-        if self.num_timesteps >= learning_starts and self._acts_on_kernels(BaseAlgorithm.predict):
+        if self.num_timesteps >= learning_starts and self._acts_on_kernels(Algorithm.predict):
             backend: Any = self._attached_backend()
-            actions = backend.act(self._last_obs, n_envs).reshape(n_envs, *self.action_space.shape or ())
+            actions = backend.act(self._policy_obs(self._last_obs), n_envs).reshape(n_envs, *self.action_space.shape or ())
         else:
             actions = super()._choose_action(learning_starts, None, n_envs)[1]
         if action_noise is not None:

@@ -21,8 +21,10 @@ from sb3_ext.algorithms.dqn.tuned_backend import TunedBackend, why_not_tuned
 from sb3_ext.algorithms.off_policy.base import OffPolicyBase
 from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer, check_exponent
 from sb3_ext.algorithms.off_policy.replay import STOCK_BUFFERS
-from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.algorithms.tuned.choice import BackendName, first_device
+from sb3_ext.base.batches import count_rows
 from sb3_ext.base.checks import check_count, check_flag
+from sb3_ext.common.algorithm import Algorithm
 
 
 class DQN(sb3.DQN, OffPolicyBase[Backend]):
@@ -124,7 +126,7 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
             policy_kwargs=dict(policy_kwargs or {}),
             verbose=verbose,
             seed=seed,
-            device=device,
+            device=first_device(device),
             _init_setup_model=_init_setup_model,
         )
 
@@ -195,26 +197,43 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
             self._noise.end_episodes()
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3: unless it is ``deterministic``, the action is random with the present ``exploration_rate``."""
+        if deterministic or np.random.rand() >= self.exploration_rate:
+            return Algorithm.predict(self, observation, state, episode_start, deterministic)
+        obs = self._policy_obs(observation)
+        if not self.policy.is_vectorized_observation(obs):
+            return np.array(self.action_space.sample()), state
+        return np.array([self.action_space.sample() for _ in range(count_rows(obs))]), state
+
     def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
         if self.num_timesteps < learning_starts:
             return super()._choose_action(learning_starts, action_noise, n_envs)
         if self.param_noise:
-            actions = self._act_with_noise(n_envs)
-        elif not self._acts_on_kernels(sb3.DQN.predict):
+            actions = self._env_actions(self._act_with_noise(n_envs))
+        elif not self._acts_on_kernels(DQN.predict):
             return super()._choose_action(learning_starts, action_noise, n_envs)
         elif np.random.random() < self.exploration_rate:  # As in SB3, one draw decides for all envs.
             actions = np.array([self.action_space.sample() for _ in range(n_envs)])
         else:
-            actions = self._attached_backend().greedy_actions(self.policy.q_net, self._last_obs, n_envs)
+            obs = self._policy_obs(self._last_obs)
+            actions = self._env_actions(self._attached_backend().greedy_actions(self.policy.q_net, obs, n_envs))
         return actions, actions
 
     def _act_with_noise(self, n_envs: int) -> np.ndarray:
         backend, noise = self._attached_backend(), self._noise
-        distance = backend.noise_distance(self._last_obs, n_envs, noise.sigma)
+        obs = self._policy_obs(self._last_obs)
+        distance = backend.noise_distance(obs, n_envs, noise.sigma)
         noise.adapt(distance, distance_of_epsilon(self.exploration_rate, int(self.action_space.n)))  # type: ignore[attr-defined]
         self.logger.record("rollout/param_noise_scale", noise.sigma)
         self.logger.record_mean("rollout/param_noise_distance", distance)
-        return noise.act(backend, self.policy.q_net, self._last_obs, n_envs)
+        return noise.act(backend, self.policy.q_net, obs, n_envs)
 
     def _store_transition(
         self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: list[Any]

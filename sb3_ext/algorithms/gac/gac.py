@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy, ContinuousCritic
@@ -19,8 +18,9 @@ from sb3_ext.algorithms.gac.policies import GACCnnPolicy, GACMultiInputPolicy, G
 from sb3_ext.algorithms.gac.torch_backend import TorchBackend
 from sb3_ext.algorithms.gac.tuned_backend import TunedBackend, why_not_tuned
 from sb3_ext.algorithms.off_policy.base import OffPolicyBase
-from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.base.checks import check_count
+from sb3_ext.common.algorithm import Algorithm
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.functional.mmd import KernelName
 
@@ -127,7 +127,7 @@ class GAC(OffPolicyBase[Backend]):
             stats_window_size,
             tensorboard_log,
             verbose,
-            device,
+            first_device(device),
             support_multi_env=True,
             seed=seed,
             sde_support=False,
@@ -185,10 +185,10 @@ class GAC(OffPolicyBase[Backend]):
 
     def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
         random_steps = max(learning_starts, self.random_steps)
-        if self.num_timesteps < random_steps or not self._acts_on_kernels(BaseAlgorithm.predict):
+        if self.num_timesteps < random_steps or not self._acts_on_kernels(Algorithm.predict):
             return super()._choose_action(random_steps, action_noise, n_envs)
         backend: Any = self._attached_backend()
-        actions = backend.act(self._last_obs, self.policy.draw_latents(n_envs, 1)).reshape(
+        actions = backend.act(self._policy_obs(self._last_obs), self.policy.draw_latents(n_envs, 1)).reshape(
             n_envs, *self.action_space.shape or ()
         )
         if action_noise is not None:

@@ -128,8 +128,8 @@ class GAIL(AnyRule):
 
     def _make_collector(self) -> Collector:
         arch, rate = self.discriminator_arch, self.discriminator_learning_rate
-        self.discriminator = Discriminator(self.observation_space, self.action_space, arch, rate).to(self.device)
-        return Collector(super()._make_collector().learners, UnrewardedSeating(self._relabel))
+        self.discriminator = Discriminator(self.policy.observation_space, self.policy.action_space, arch, rate).to(self.device)
+        return Collector(super()._make_collector().learners, UnrewardedSeating(self._relabel, self._actions))
 
     def _why_not_tuned(self, buffer: Any) -> str | None:
         reason = why_not_tuned(self.discriminator)
@@ -183,11 +183,16 @@ class GAIL(AnyRule):
     def _expert_pairs(self) -> Pairs:
         expert, steps = self._expert, self._expert_steps
         n_absorbing = self._n_expert_ends if self.absorbing_states else 0
-        return Pairs(lambda rows: (expert.observations(steps[rows]), expert.actions(steps[rows])), len(steps), n_absorbing)
+
+        def fetch(rows: np.ndarray) -> tuple[Any, np.ndarray]:
+            return self._policy_obs(expert.observations(steps[rows])), self._policy_actions(expert.actions(steps[rows]))
+
+        return Pairs(fetch, len(steps), n_absorbing)
 
     def _rollout_pairs(self, buffer: RolloutBuffer, terminated: np.ndarray) -> Pairs:
         obs = map_entries(lambda array: array.reshape(terminated.size, *array.shape[2:]), buffer.observations)
         actions = env_action_map(self.policy, 1)(buffer.actions.reshape(terminated.size, *self.action_space.shape or ()))
+        actions = self._policy_actions(self._env_actions(actions))  # Rounded, if the env's and so the expert's are.
         n_absorbing = int(terminated.sum()) if self.absorbing_states else 0
         return Pairs(lambda rows: (rows_of(obs, rows), actions[rows]), terminated.size, n_absorbing)
 

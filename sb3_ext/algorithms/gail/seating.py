@@ -8,6 +8,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ext.algorithms.on_policy.seating import Outcome, Seating
+from sb3_ext.base.policy_spaces import ActionAdapter
 
 
 class UnrewardedSeating(Seating):
@@ -16,7 +17,10 @@ class UnrewardedSeating(Seating):
     :param relabel: Called with the full buffer, where episodes ended, and where they terminated, ``(n_steps, n_envs)``.
     """
 
-    def __init__(self, relabel: Callable[[RolloutBuffer, np.ndarray, np.ndarray], None]) -> None:
+    def __init__(
+        self, relabel: Callable[[RolloutBuffer, np.ndarray, np.ndarray], None], actions: ActionAdapter | None
+    ) -> None:
+        super().__init__(actions)
         self._relabel = relabel
 
     def start_rollout(self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None) -> list[np.ndarray]:

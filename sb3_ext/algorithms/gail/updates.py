@@ -32,6 +32,7 @@ class AnyRule(PPO):
     """With ``"a2c"`` or ``"acktr"`` it updates as that class does, with its optimiser and its defaults."""
 
     _option_names: ClassVar[tuple[str, ...]] = (*PPO._option_names, "update_rule", "kfac_kwargs")
+    _added_policy_kwargs = tuple(_RMSPROP)
 
     def __init__(
         self, policy: Any, env: Any, *, update_rule: RuleName = "ppo", kfac_kwargs: dict[str, Any] | None = None, **kwargs: Any

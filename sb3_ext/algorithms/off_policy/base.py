@@ -17,7 +17,9 @@ from sb3_ext.base.batches import map_entries
 from sb3_ext.base.checks import checked_learning_rate
 from sb3_ext.base.errors import NonFiniteError, RankError, WorkerError
 from sb3_ext.base.finite import is_finite
+from sb3_ext.base.policy_spaces import has_start
 from sb3_ext.common.callback_tree import needs_scores, report_env_crash
+from sb3_ext.envs.checked_steps import checked_results, is_trusted
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 from sb3_ext.envs.normalization import has_finite_statistics
 
@@ -32,6 +34,19 @@ class RunsPolicy(Protocol):
 Backend = TypeVar("Backend", bound=RunsPolicy)
 
 
+class _AdaptingBuffer:
+    """Stands in for a replay buffer as a step is stored, and hands it on in the policy's spaces."""
+
+    def __init__(self, buffer: ReplayBuffer, model: "OffPolicyBase[Any]") -> None:
+        self._buffer = buffer
+        self._model = model
+
+    def add(self, obs: Any, next_obs: Any, action: np.ndarray, *rest: Any) -> None:
+        model = self._model
+        own_action = model._policy_actions(action) if has_start(model.action_space) else action  # A Box's is scaled already.
+        self._buffer.add(model._policy_obs(obs), model._policy_obs(next_obs), own_action, *rest)
+
+
 class OffPolicyBase(Buffered, Generic[Backend]):
     """A subclass gives its torch and tuned back ends, ``_choose_action`` and ``train``."""
 
@@ -43,6 +58,7 @@ class OffPolicyBase(Buffered, Generic[Backend]):
     _backend: Backend | None = None
     _is_undisturbed = False  # Whether no code of the user's can reach the policy until learn() ends.
     _is_checked = False
+    _is_env_trusted = False
     _is_chosen: bool | None = None  # In a rollout, whether the back end has been chosen since it began.
     _stepping_from: int | None = None  # The step count while the env has control, or has returned what cannot be stored.
     _callback: BaseCallback | None = None
@@ -108,6 +124,7 @@ class OffPolicyBase(Buffered, Generic[Backend]):
         is_ours = type(self).__module__.startswith("sb3_ext.") and vars(self).keys().isdisjoint(("train", "_on_step"))
         self._is_checked = False
         self._is_undisturbed = is_ours and not needs_scores(callback) and not self._has_rebound_aliases()
+        self._is_env_trusted = self.env is not None and is_trusted(self.env)
         self._callback, self._stepping_from = callback, None
         return total_timesteps, callback
 
@@ -123,7 +140,7 @@ class OffPolicyBase(Buffered, Generic[Backend]):
     ) -> RolloutReturn:
         # SB3's loop first visits every module to set its mode, which takes as long as an update on kernels. They have no mode.
         is_on_kernels = self._is_checked and type(self._backend) is self._backend_classes[True]
-        if not is_on_kernels or train_freq.unit is not TrainFrequencyUnit.STEP:
+        if not (is_on_kernels and self._is_env_trusted) or train_freq.unit is not TrainFrequencyUnit.STEP:
             try:
                 self._is_chosen = False
                 return super().collect_rollouts(
@@ -159,9 +176,18 @@ class OffPolicyBase(Buffered, Generic[Backend]):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        actions = self._choose_action(learning_starts, action_noise, n_envs)
+        actions, buffer_actions = self._choose_action(learning_starts, action_noise, n_envs)
+        if actions is buffer_actions:
+            actions = actions.copy()  # An env may edit its action.
+        elif self._actions is not None:  # The env gets whole numbers, and the critics learn the value of those.
+            actions = self._actions.to_env(actions)
+            buffer_actions = self.policy.scale_action(actions)
         self._stepping_from = self.num_timesteps
-        return actions
+        return actions, buffer_actions
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        if dones is None or len(dones) == len(infos):  # Otherwise storing the step says what is wrong.
+            super()._update_info_buffer(infos, dones)
 
     def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
         """The actions for the env, and for the buffer."""
@@ -170,6 +196,10 @@ class OffPolicyBase(Buffered, Generic[Backend]):
     def _store_transition(
         self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: list[Any]
     ) -> None:
+        if not self._is_env_trusted and self.env is not None:
+            new_obs, reward, dones, infos = checked_results(self.env, new_obs, reward, dones, infos)
+        if self._observations is not None or self._actions is not None:
+            replay_buffer = _AdaptingBuffer(replay_buffer, self)  # type: ignore[assignment]
         self._check_finite("an observation", new_obs)
         self._check_finite("a reward", reward)
         for info in infos:
@@ -207,6 +237,7 @@ class OffPolicyBase(Buffered, Generic[Backend]):
             "_backend",
             "_is_undisturbed",
             "_is_checked",
+            "_is_env_trusted",
             "_is_chosen",
             "_stepping_from",
             "_callback",

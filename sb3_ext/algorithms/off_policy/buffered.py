@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -19,10 +20,15 @@ from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.algorithms.off_policy.replay import STOCK_BUFFERS
 from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.base.errors import InputError
+from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter, has_start, is_integer_box
 from sb3_ext.common.replay_files import BlockedBuffer
 from sb3_ext.common.sizes import available_memory, bytes_of
 
 _CONTENTS = ("buffer_size", "pos", "full", "observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+
+
+class OtherEnvCountError(InputError):
+    """A saved replay buffer has a column for each env, and the model has another number of envs."""
 
 
 class Buffered(TwoBackends, OffPolicyAlgorithm):
@@ -60,12 +66,19 @@ class Buffered(TwoBackends, OffPolicyAlgorithm):
 
     def _make_buffer_and_policy(self) -> None:
         buffer_class: Any = self.replay_buffer_class or ReplayBuffer
-        if self.env is None and issubclass(buffer_class, HerReplayBuffer):  # SB3 could not even load it to play.
+        is_hindsight = issubclass(buffer_class, HerReplayBuffer)
+        if is_hindsight and has_start(self.observation_space["desired_goal"]):  # type: ignore[index]
+            raise ValueError("HER would pass compute_reward its goals counted from 0. Give their spaces no start.")
+        given = {name: getattr(self, name) for name in ("observation_space", "action_space", "policy_kwargs")}
+        self.policy_kwargs = self._policy_kwargs()
+        self.observation_space, self.action_space = self._adapt_spaces()
+        if self.env is None and is_hindsight:  # SB3 could not even load it to play.
             both = self.observation_space, self.action_space
             self.replay_buffer = buffer_class(self.buffer_size, *both, None, n_envs=self.n_envs, **self.replay_buffer_kwargs)
-        given, self.policy_kwargs = self.policy_kwargs, self._policy_kwargs()
         super()._setup_model()
-        self.policy_kwargs = given
+        vars(self).update(given)
+        if self.seed is not None:
+            self.action_space.seed(self.seed)
 
     def _policy_kwargs(self) -> dict[str, Any]:
         return self.policy_kwargs
@@ -87,8 +100,9 @@ class Buffered(TwoBackends, OffPolicyAlgorithm):
         try:
             self._read_replay_buffer(path, truncate_last_traj)
             loaded: Any = self.replay_buffer
+            adapt_to_policy(loaded)
             if own is not None and describe_shape(loaded) != describe_shape(own):
-                raise InputError(
+                raise (InputError if loaded.n_envs == own.n_envs else OtherEnvCountError)(
                     f"The saved replay buffer has {describe_shape(loaded)}, but the model needs {describe_shape(own)}. "
                     "Load it into a model with the same env and n_envs."
                 )
@@ -105,6 +119,22 @@ class Buffered(TwoBackends, OffPolicyAlgorithm):
         blocked.fill(self.replay_buffer, arrays)
         if truncate_last_traj:
             getattr(self.replay_buffer, "truncate_last_trajectory", lambda: None)()
+
+
+def adapt_to_policy(buffer: Any) -> None:
+    """Convert a buffer that holds the env's own values, as SB3's do and ours did up to version 0.3.0."""
+    observations = ObservationAdapter(buffer.observation_space)
+    if observations.is_needed:
+        for name in vars(buffer).keys() & {"observations", "next_observations"}:
+            setattr(buffer, name, observations.to_policy(getattr(buffer, name)))
+        buffer.observation_space = observations.space
+        buffer.obs_shape = get_obs_shape(observations.space)
+    if is_integer_box(buffer.action_space):
+        raise InputError("The replay buffer cut its actions to whole numbers as it stored them. Go on without it.")
+    actions = ActionAdapter(buffer.action_space)
+    if actions.is_needed:
+        buffer.actions = np.maximum(actions.to_policy(buffer.actions), 0)  # Rows that were never written hold zeros.
+        buffer.action_space = actions.space
 
 
 def fitted_to(own: Any, loaded: Any) -> ReplayBuffer:

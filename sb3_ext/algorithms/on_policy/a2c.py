@@ -14,7 +14,7 @@ from sb3_ext.algorithms.on_policy.dual import DualBase
 from sb3_ext.algorithms.on_policy.precision import Precision
 from sb3_ext.algorithms.on_policy.rules import A2CRule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
-from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES
 
 
@@ -30,6 +30,7 @@ class A2C(sb3.A2C, OnPolicyBase):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {**sb3.A2C.policy_aliases, **RECURRENT_POLICIES}
+    _added_policy_kwargs: ClassVar[tuple[str, ...]] = ("optimizer_class", "optimizer_kwargs")
 
     def __init__(
         self,
@@ -88,7 +89,7 @@ class A2C(sb3.A2C, OnPolicyBase):
             policy_kwargs=dict(policy_kwargs or {}),
             verbose=verbose,
             seed=seed,
-            device=device,
+            device=first_device(device),
             _init_setup_model=_init_setup_model,
         )
 

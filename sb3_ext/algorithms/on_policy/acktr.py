@@ -62,6 +62,7 @@ class ACKTR(A2C):
         *("vf_fisher_coef", "kfac_kwargs", "desired_kl", "n_critic_steps", "critic_kfac_kwargs"),
         *("monte_carlo_targets", "informed_critic"),
     )
+    _added_policy_kwargs = ("features_extractor_class",)
 
     def __init__(
         self,

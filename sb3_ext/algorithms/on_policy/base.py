@@ -17,6 +17,7 @@ from sb3_ext.algorithms.on_policy.backend import flatten
 from sb3_ext.algorithms.on_policy.checks import check_fits_in_memory, naming_small_images, sequence_length_for, step_bytes
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.algorithms.on_policy.learner import Learner
+from sb3_ext.algorithms.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.algorithms.on_policy.parallel.base import DataParallel
 from sb3_ext.algorithms.on_policy.precision import Precision, check_precision, dtype_of
 from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
@@ -26,6 +27,7 @@ from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
 from sb3_ext.algorithms.tuned.support import why_not_observations
 from sb3_ext.base.parts import Part
 from sb3_ext.common.memory.policies import RecurrentPolicy
+from sb3_ext.common.views import WholeObservation
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 
 
@@ -63,7 +65,8 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         return [self.policy]
 
     def _check_settings(self) -> None:
-        check_precision(self.precision, self.device)
+        has_kfac = any(kfacs_of(policy.optimizer) for policy in self._acting_policies())
+        check_precision(self.precision, self.device, has_kfac)
         if self.rollout_buffer_class not in (None, RolloutBuffer, DictRolloutBuffer):
             return  # It may keep its data elsewhere.
         each_step = sum(step_bytes(self._stored_space(policy), policy.action_space) for policy in self._acting_policies())
@@ -92,7 +95,7 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
 
     def _make_policy(self) -> ActorCriticPolicy:
         return self.policy_class(  # type: ignore[return-value]
-            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self._policy_kwargs()
+            *self._adapt_spaces(), self.lr_schedule, use_sde=self.use_sde, **self._policy_kwargs()
         )
 
     def _policy_kwargs(self) -> dict[str, Any]:
@@ -129,7 +132,8 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         return Learner(name, views)
 
     def _make_collector(self) -> Collector:
-        return Collector([self._make_learner(None, {None: Part(self.observation_space, [])})], Seating())
+        view = Part(self.observation_space, []) if self._observations is None else WholeObservation(self._observations)
+        return Collector([self._make_learner(None, {None: view})], Seating(self._actions))
 
     def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
         """Each learner's policy and buffer."""

@@ -17,6 +17,7 @@ from sb3_ext.base.batches import map_entries, rows_of
 from sb3_ext.base.finite import is_finite
 from sb3_ext.base.presence import ENDED_KEY
 from sb3_ext.common.callback_tree import needs_scores
+from sb3_ext.envs.checked_steps import checked_step
 
 
 class Collector:
@@ -45,6 +46,7 @@ class Collector:
     ) -> bool:
         learners, seating = self.learners, self.seating
         n_envs_in_job = env.num_envs * (1 if model._ranks is None else model._ranks.size)
+        step_env = checked_step(env)
         for step in range(n_steps):
             if model.use_sde and _is_noise_due(step, model.n_steps, model.sde_sample_freq):
                 model.policy.reset_noise(env.num_envs)
@@ -55,7 +57,7 @@ class Collector:
                 decisions.append(decision := learner.backend.act(view, step, starts[index], with_scores))
                 env_actions.append(learner.to_env(decision.actions))
             clipped_actions = seating.env_actions(env_actions, moment)
-            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            new_obs, rewards, dones, infos = step_env(clipped_actions)
             model.num_timesteps += n_envs_in_job
             outcomes = seating.read(env, rewards, dones, infos)
             self._check_step(new_obs, outcomes, model.num_timesteps)

@@ -29,7 +29,7 @@ from sb3_ext.common.extra_inputs import space_with
 from sb3_ext.common.log_keys import record_named
 from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
-from sb3_ext.envs.discovery import count_frames, discover_agents
+from sb3_ext.envs.discovery import count_frames, discover_agents, pettingzoo_spaces
 from sb3_ext.envs.factory import as_vec_env
 
 _OVERRIDES = ("learning_rate", "policy", "policy_kwargs", "time_feature")
@@ -63,6 +63,8 @@ class DualBase(Roster):
     shared_weights: Mapping[str, Sequence[str]] | None
     time_feature: bool | int
     n_rollouts: int | None
+    _agent_spaces: Mapping[str, tuple[spaces.Space, spaces.Space]] = {}
+    """Each agent's observation and action space as PettingZoo has them, for ``raw_policy``."""
 
     def __init__(
         self, policy: Any, env: GymEnv | str | None, *, supported_action_spaces: tuple[type, ...], **kwargs: Any
@@ -90,6 +92,7 @@ class DualBase(Roster):
             self._n_frames = count_frames(self.env)
             if self.agents is None:
                 self.agents = self._agents_of_env()
+                self._agent_spaces = pettingzoo_spaces(self.env)
         assert self.agents is not None
         self.agents = parse_agents(self.agents)
         if not isinstance(self.central_critic, bool):
@@ -166,6 +169,9 @@ class DualBase(Roster):
         if "learning_rate" in overrides:
             arguments["lr_schedule"] = FloatSchedule(overrides["learning_rate"])
         return arguments
+
+    def _take_action_bounds(self) -> None:
+        self.policy.take_action_bounds(self.action_space)
 
     def _rollout_length(self) -> int:
         return rollout_length(self.n_steps, self.n_rollouts, self.n_envs)

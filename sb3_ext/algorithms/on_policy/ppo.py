@@ -16,7 +16,7 @@ from sb3_ext.algorithms.on_policy.dual import DualBase
 from sb3_ext.algorithms.on_policy.precision import Precision
 from sb3_ext.algorithms.on_policy.rules import PPORule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
-from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.base.checks import is_count
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES
 
@@ -106,7 +106,7 @@ class PPO(sb3.PPO, OnPolicyBase):
                 policy_kwargs=dict(policy_kwargs or {}),
                 verbose=verbose,
                 seed=seed,
-                device=device,
+                device=first_device(device),
                 _init_setup_model=_init_setup_model,
             )
 

@@ -20,12 +20,19 @@ def dtype_of(precision: str) -> th.dtype:
     return _DTYPES[precision]
 
 
-def check_precision(precision: str, device: th.device) -> None:
-    """Refuse what ``device`` cannot train with."""
+def check_precision(precision: str, device: th.device, has_kfac: bool = False) -> None:
+    """Refuse what ``device`` or the optimiser cannot train with."""
+    if precision == "fp16" and has_kfac:
+        raise ValueError("K-FAC cannot take the scaled gradients of precision='fp16'. Pass 'bf16' or 'float32'.")
     if precision == "fp16" and device.type != "cuda":
         raise ValueError(f"precision='fp16' needs a CUDA device, not {device}. Pass 'bf16', which needs no loss scaling.")
-    if precision == "bf16" and device.type == "cuda" and not th.cuda.is_bf16_supported():
-        raise ValueError("This GPU has no bf16. Pass precision='fp16'.")
+    if precision == "bf16" and device.type == "cuda" and not _has_bf16(device):
+        raise ValueError("This GPU has no bf16, and emulating it is slower than float32. Pass precision='fp16'.")
+
+
+def _has_bf16(device: th.device) -> bool:
+    with th.cuda.device(-1 if device.index is None else device.index):  # The question is about the current one.
+        return th.cuda.is_bf16_supported(including_emulation=False)
 
 
 @contextmanager

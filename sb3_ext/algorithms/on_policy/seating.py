@@ -7,6 +7,8 @@ import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_ext.base.policy_spaces import ActionAdapter
+
 
 class Outcome(NamedTuple):
     """A step of an agent or a learner, with an entry for each env. ``present`` is ``None`` if it learns from all of them."""
@@ -17,7 +19,13 @@ class Outcome(NamedTuple):
 
 
 class Seating:
-    """The one learner gets the env's own observations, rewards and episodes."""
+    """The one learner gets the env's own observations, rewards and episodes.
+
+    :param actions: From the policy's actions to the env's, where they differ.
+    """
+
+    def __init__(self, actions: ActionAdapter | None = None) -> None:
+        self._actions = actions
 
     def restart(self, env: VecEnv) -> None:
         """Begin new episodes, just after ``env.reset()``."""
@@ -36,7 +44,7 @@ class Seating:
 
     def env_actions(self, actions: Sequence[np.ndarray], moment: Any) -> np.ndarray:
         """What the env takes, from each learner's actions. Call it once for each step."""
-        return actions[0]
+        return actions[0] if self._actions is None else self._actions.to_env(actions[0])
 
     def join(self, actions: Sequence[np.ndarray]) -> np.ndarray:
         """The step's joint action again, from another form of the learners' actions."""

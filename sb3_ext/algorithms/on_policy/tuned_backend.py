@@ -131,11 +131,14 @@ class TunedBackend:
         for rows in passes(np.arange(n_rows)):
             buffer.log_probs.flat[rows] = self._distribution.score(self.actor.forward(features, rows), actions, rows)[0]
             buffer.values.flat[rows] = self.critic.forward(critic_features, rows)
+        last_values = self.predict_values(last_obs)
+        if not last_values.shape == last_dones.shape == (buffer.n_envs,):
+            raise ValueError(f"Got {last_values.shape} values and {last_dones.shape} dones for {buffer.n_envs} envs.")
         losses.generalised_advantages(
             buffer.rewards,
             buffer.values,
             buffer.episode_starts,
-            self.predict_values(last_obs),
+            last_values,
             last_dones,
             float(buffer.gamma),
             float(buffer.gae_lambda),

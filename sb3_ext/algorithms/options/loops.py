@@ -4,6 +4,7 @@ Training samples options. One that wastes a few steps costs little, so a control
 options go round in a circle, and the way out has only a fifth of the probability. Always taking the likeliest would never end.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -48,3 +49,18 @@ class LoopGuard(NamedTuple):
             # Turns at even intervals could fall on the same useless point of a loop for ever. The seed keeps play repeatable.
             generator = np.random.default_rng([option, self.n_runs[option]])
             self.missed_picks[option] = generator.uniform(-0.5, 0.5)
+
+
+@dataclass(frozen=True)
+class GuardedMemory:
+    """An env's entry in the last array of ``predict``'s state, whose five arrays users may count on."""
+
+    option_memory: object
+    guard: LoopGuard
+
+
+def unpack_guard(entry: object, n_options: int) -> tuple[object, LoopGuard]:
+    """The active option's own memory, and a copy of the guard beside it or else a new guard."""
+    if isinstance(entry, GuardedMemory):
+        return entry.option_memory, LoopGuard(entry.guard.n_runs.copy(), entry.guard.missed_picks.copy())
+    return entry, LoopGuard(np.zeros(n_options, int), np.zeros(n_options))

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_ext.algorithms.options.loops import LoopGuard
+from sb3_ext.algorithms.options.loops import GuardedMemory, LoopGuard, unpack_guard
 from sb3_ext.algorithms.options.models import ModelPolicy
 from sb3_ext.algorithms.options.networks import Behaviours, Controller, Memory
 from sb3_ext.algorithms.options.sets import PRIMITIVE, option_set
@@ -20,7 +20,6 @@ from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.optim.shared_adam import SharedAdam
 
 _NONE = -1
-_N_ARRAYS_WITHOUT_GUARD = 5
 
 
 class OptionPolicy(BasePolicy):
@@ -151,8 +150,8 @@ class OptionPolicy(BasePolicy):
         """Primitive actions for raw observations. Pass the returned state to the next call.
 
         For each env, the state holds the LSTM's hidden state and cell, ``(1, n_envs, size)``, then the index of the active
-        option, the steps that it has taken, and its policy's own memory, each ``(n_envs,)``. The two arrays of a ``LoopGuard``
-        follow, each ``(n_envs, n_options)``.
+        option, the steps that it has taken, and its policy's own memory, each ``(n_envs,)``. In deterministic play, the
+        last also holds the episode's ``LoopGuard``.
 
         :param deterministic: Take the likeliest option, except to leave a loop that sampling would have left. Primitive
             actions are always the likeliest, as in SB3.
@@ -168,28 +167,30 @@ class OptionPolicy(BasePolicy):
             state = zeros, zeros, np.full(n_envs, _NONE), np.zeros(n_envs, int), np.full(n_envs, None)
         if len(state[2]) != n_envs:
             raise ValueError(f"The state is of {len(state[2])} envs, but there are {n_envs} observations. Pass state=None.")
-        if len(state) == _N_ARRAYS_WITHOUT_GUARD:  # A new state, or a partner's in an earlier release's checkpoint.
-            shape = n_envs, len(self.options)
-            state = *state, np.zeros(shape, int), np.zeros(shape)
         state = tuple(each.copy() for each in state)
-        hidden, cell, active, n_steps, inner, n_runs, missed_picks = state
-        if episode_start is not None:
-            starts = np.asarray(episode_start, bool).reshape(n_envs)
-            hidden[:, starts], cell[:, starts], active[starts] = 0, 0, _NONE
-            n_runs[starts] = 0
-            missed_picks[starts] = 0
+        hidden, cell, active, n_steps, inner = state
+        starts = np.zeros(n_envs, bool) if episode_start is None else np.asarray(episode_start, bool).reshape(n_envs)
+        hidden[:, starts] = 0
+        cell[:, starts] = 0
+        active[starts] = _NONE
+        inner[starts] = None
+        is_guarded = deterministic and not self.has_primitive_options
         actions = []
         for env in range(n_envs):
             obs = rows_of(observation, env) if is_batch else observation
+            own_memory, guard = unpack_guard(inner[env], len(self.options))
             if active[env] == _NONE or self.options[active[env]].has_ended(obs, n_steps[env]):
                 memory = th.from_numpy(hidden[:, env]), th.from_numpy(cell[:, env])
-                if deterministic and not self.has_primitive_options:
-                    guard = LoopGuard(n_runs[env], missed_picks[env])
+                if is_guarded:
                     active[env], memory = self._decide_without_looping(obs, memory, active[env], guard)
                 else:
                     active[env], memory = self.decide(self.features(obs), self.allowed(obs), memory, deterministic)
-                hidden[:, env], cell[:, env], n_steps[env], inner[env] = memory[0].numpy(), memory[1].numpy(), 0, None
-            action, inner[env] = self.act(int(active[env]), obs, inner[env])
+                hidden[:, env] = memory[0].numpy()
+                cell[:, env] = memory[1].numpy()
+                n_steps[env] = 0
+                own_memory = None
+            action, own_memory = self.act(int(active[env]), obs, own_memory)
+            inner[env] = GuardedMemory(own_memory, guard) if is_guarded else own_memory
             n_steps[env] += 1
             actions.append(action)
         return np.stack(actions) if is_batch else actions[0], state

@@ -3,11 +3,17 @@
 from typing import Any, ClassVar, Literal
 
 import torch as th
+from stable_baselines3.common.utils import get_device
 
 from sb3_ext.common.algorithm import Algorithm
 
 BackendName = Literal["auto", "tuned", "torch"]
 _MOST_WEIGHTS_ON_CPU = 1_000_000
+
+
+def first_device(device: th.device | str) -> th.device | str:
+    """Where a model is built. With ``"auto"`` that is the CPU, so that one which stays there never touches CUDA."""
+    return "cpu" if device == "auto" else device
 
 
 class TwoBackends(Algorithm):
@@ -48,9 +54,23 @@ class TwoBackends(Algorithm):
 
     def _place_policy(self) -> None:
         """Move a new policy to the model's device. If that was left to us, a small MLP stays on the CPU."""
-        if self._is_device_auto and (self.backend == "tuned" or self._is_small_mlp()):
-            self.device = th.device("cpu")
+        if self._is_device_auto and self.backend != "tuned" and not self._is_small_mlp():
+            self._move_to_gpu()
+        self._select_gpu()
         self.policy = self.policy.to(self.device)
+
+    def _move_to_gpu(self) -> None:
+        self.device = get_device("auto")
+        if self.device.type != "cuda":
+            return
+        if self.verbose >= 1:
+            print(f"Moving to the {self.device} device")
+        if self.seed is not None:  # As SB3 does for a model that starts there.
+            th.backends.cudnn.deterministic = True
+            th.backends.cudnn.benchmark = False
+
+    def _select_gpu(self) -> None:
+        """The last chance to say which GPU the model's device stands for."""
 
     def _is_small_mlp(self) -> bool:
         has_convolutions = any(isinstance(module, th.nn.modules.conv._ConvNd) for module in self.policy.modules())

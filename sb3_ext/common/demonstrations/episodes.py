@@ -119,5 +119,6 @@ def first_row_outside(array: np.ndarray, space: Any) -> int | None:
         size = 256
     else:
         size = 2 if isinstance(space, spaces.MultiBinary) else space.n if isinstance(space, spaces.Discrete) else space.nvec
-    is_outside = (array < 0) | (array >= size) | (array != array.round() if array.dtype.kind == "f" else False)
+    start = getattr(space, "start", 0)
+    is_outside = (array < start) | (array >= start + size) | (array != array.round() if array.dtype.kind == "f" else False)
     return int(np.argwhere(is_outside)[0, 0]) if is_outside.any() else None

@@ -55,8 +55,6 @@ class Expert:
         if misfit := self._misfit(field, values, space):
             raise EpisodeError(0, misfit[0], f"{misfit[1]}, but the env has {space}. {cure}")
         for key, member in entries_of(space).items():
-            if np.any(getattr(member, "start", 0)):
-                raise ValueError(f"The env has {member}, but SB3's policies count from 0. Shift that space in a wrapper.")
             if (row := first_row_outside(entries_of(values)[key], member)) is not None:
                 number = int(np.searchsorted(starts, row, "right")) - 1
                 raise EpisodeError(

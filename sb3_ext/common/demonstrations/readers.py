@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_ext.base.archives import check_unpacked_size
 from sb3_ext.base.errors import InputError
 from sb3_ext.common.demonstrations import npz
 from sb3_ext.common.demonstrations.episodes import Episode, EpisodeError
@@ -47,6 +48,7 @@ def _read_file(path: Path) -> Iterator[Any]:
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     if is_zip:
+        check_unpacked_size(path, path)
         with zipfile.ZipFile(path) as archive:
             members = archive.namelist()
         if all(member.endswith(".npy") for member in members):

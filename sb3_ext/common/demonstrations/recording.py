@@ -2,11 +2,12 @@
 
 from contextlib import ExitStack
 from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_ext.base.batches import map_entries, rows_of
 from sb3_ext.common.demonstrations.data import Demonstrations
@@ -15,13 +16,34 @@ from sb3_ext.common.evaluation import evaluate, evaluation_env
 from sb3_ext.envs.preprocessing import preprocessors_of
 
 
+@dataclass
+class _Take:
+    """One env's steps from the start of an episode. It has one observation more than actions."""
+
+    observations: list[Any]
+    actions: list[Any] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    infos: list[dict[str, Any]] = field(default_factory=list)
+    is_finished: bool = False
+
+    def episode(self, n_steps: int) -> Episode:
+        """Its first ``n_steps``."""
+        is_whole = self.is_finished and n_steps == len(self.actions)
+        is_terminal = is_whole and not self.infos[-1].get("TimeLimit.truncated", False)
+        return Episode(self.observations[: n_steps + 1], self.actions[:n_steps], is_terminal, np.array(self.rewards[:n_steps]))
+
+
 class _Tap(VecEnvWrapper):
-    """Keeps each env's finished episodes, with the ``info`` that ended them."""
+    """Keeps all that each env does."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        super().__init__(venv)
+        self.takes: list[list[_Take]] = [[] for _ in range(self.num_envs)]
 
     def reset(self) -> Any:
         obs = self.venv.reset()
-        self.finished: list[list[tuple[Episode, dict[str, Any]]]] = [[] for _ in range(self.num_envs)]
-        self._open: list[Any] = [([_copy(rows_of(obs, env))], [], []) for env in range(self.num_envs)]
+        for env, takes in enumerate(self.takes):
+            takes.append(_Take([_copy(rows_of(obs, env))]))
         return obs
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -30,15 +52,32 @@ class _Tap(VecEnvWrapper):
 
     def step_wait(self) -> Any:
         obs, rewards, dones, infos = self.venv.step_wait()
-        for env, (seen, acts, rews) in enumerate(self._open):
-            seen.append(_copy(infos[env]["terminal_observation"] if dones[env] else rows_of(obs, env)))
-            acts.append(self._actions[env])
-            rews.append(rewards[env])
+        for env, takes in enumerate(self.takes):
+            take = takes[-1]
+            take.observations.append(_copy(infos[env]["terminal_observation"] if dones[env] else rows_of(obs, env)))
+            take.actions.append(self._actions[env])
+            take.rewards.append(rewards[env])
+            take.infos.append(infos[env])
             if dones[env]:
-                is_terminal = not infos[env].get("TimeLimit.truncated", False)
-                self.finished[env].append((Episode(seen, acts, is_terminal, np.array(rews)), infos[env]))
-                self._open[env] = [_copy(rows_of(obs, env))], [], []
+                take.is_finished = True
+                takes.append(_Take([_copy(rows_of(obs, env))]))
         return obs, rewards, dones, infos
+
+
+def _counted_episodes(takes: list[_Take], last_infos: set[int]) -> list[Episode]:
+    """Envs play on past their share, and past the cap. ``last_infos`` has the ids of the infos that ended what counts."""
+    episodes: list[Episode] = []
+    earlier_lives: list[Episode] = []  # Where each life of a game is an episode, only its last one is counted.
+    for take in takes:
+        n_steps = next((step for step, info in enumerate(take.infos, 1) if id(info) in last_infos), None)
+        if n_steps is not None:
+            episodes += [*earlier_lives, take.episode(n_steps)]
+            earlier_lives = []
+        elif take.is_finished:
+            earlier_lives.append(take.episode(len(take.actions)))
+        else:
+            earlier_lives = []
+    return episodes
 
 
 def _copy(obs: Any) -> Any:
@@ -46,7 +85,13 @@ def _copy(obs: Any) -> Any:
 
 
 def record(
-    model: BaseAlgorithm, env: Any, n_episodes: int = 10, *, seed: int | None = None, deterministic: bool = True
+    model: BaseAlgorithm,
+    env: Any,
+    n_episodes: int = 10,
+    *,
+    seed: int | None = None,
+    deterministic: bool = True,
+    max_episode_steps: int | None = None,
 ) -> Demonstrations:
     """The episodes that ``evaluate`` would play with these arguments, as raw observations and the env's actions."""
     with ExitStack() as stack:
@@ -56,10 +101,8 @@ def record(
             tap = wrappers[0].venv = _Tap(wrappers[0].venv)
         else:
             tap = outer = _Tap(outer)
-        result = evaluate(model, outer, n_episodes, seed=seed, deterministic=deterministic)
-    # Envs play on past their share. Where each life of a game is an episode, all up to the last counted one belong to it.
-    counted, episodes = {id(info) for info in result.episode_infos}, []
-    for finished in tap.finished:
-        n_kept = max((index + 1 for index, (_, info) in enumerate(finished) if id(info) in counted), default=0)
-        episodes += [episode for episode, _ in finished[:n_kept]]
-    return Demonstrations(episodes)
+        result = evaluate(
+            model, outer, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps
+        )
+    last_infos = {id(info) for info in result.episode_infos}
+    return Demonstrations([episode for takes in tap.takes for episode in _counted_episodes(takes, last_infos)])

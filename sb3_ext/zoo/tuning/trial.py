@@ -80,7 +80,8 @@ def run_job(job: Job, should_go_on: Callable[[tuple[int, float]], bool]) -> Outc
 
         def score(model: BaseAlgorithm) -> float:
             check_weights(model)
-            mean = evaluate(model, env, job.settings.eval_episodes, seed=job.episode_seed).mean_reward
+            cap = job.settings.max_episode_steps
+            mean = evaluate(model, env, job.settings.eval_episodes, seed=job.episode_seed, max_episode_steps=cap).mean_reward
             if not math.isfinite(mean):
                 raise NonFiniteError(f"The mean return at step {model.num_timesteps} is {mean}.")
             return mean
@@ -120,7 +121,7 @@ def _train(job: Job, seed: int, config: Config, callback: BaseCallback) -> BaseA
     with as_input_errors():
         folder = RunFolder.create(job.log_folder, settings, config.written, "sb3-ext tune")
     with redirect_stdout(io.StringIO()):
-        model, stop_signal = train(folder, config, is_new=True, verbose=0, progress=False, more=[callback])
+        model, stop_signal, _ = train(folder, config, is_new=True, verbose=0, progress=False, more=[callback])
     if stop_signal is not None:
         raise SystemExit(128 + stop_signal)
     return model

@@ -20,7 +20,8 @@ from sb3_ext.algorithms.on_policy.parallel.statistics import Moments, merged
 from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.base import plain_data
 from sb3_ext.base.batches import entries_of
-from sb3_ext.base.ranks import Ranks, joined_ranks, select_gpu
+from sb3_ext.base.gpus import check_gpus_are_spread, select_gpu
+from sb3_ext.base.ranks import Ranks, joined_ranks
 from sb3_ext.envs.restoring import write_episodes
 
 
@@ -82,10 +83,9 @@ class DataParallel(TwoBackends):
     def _weight_sums(self) -> list[float]:
         return th.stack([each.detach().sum() for each in self.policy.parameters()]).tolist()
 
-    def _place_policy(self) -> None:
-        if self.distributed:
-            select_gpu()
-        super()._place_policy()
+    def _select_gpu(self) -> None:
+        if self.distributed and self.device.type == "cuda":
+            select_gpu(self.device.index)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
@@ -118,6 +118,8 @@ class DataParallel(TwoBackends):
         root = super()._init_callback(callback)
         last_step = total_timesteps + (0 if reset_num_timesteps else self.num_timesteps)
         ranks.check_alike({**describe_run(self, root), "total_timesteps": last_step})
+        if self.device.type == "cuda":
+            check_gpus_are_spread(ranks, self.policy.device.index)
         self._follow_leader(ranks)
         for running, moments in zip(own := self._running_moments(), ranks.leaders([*map(Moments.of, own)]), strict=True):
             moments.put(running)

@@ -20,13 +20,14 @@ def cross_play(
     *,
     seed: int = 0,
     deterministic: bool = True,
+    max_episode_steps: int | None = None,
 ) -> list[list[Evaluation]]:
     """A table with a row for each source and a column for each team. Every cell plays the same episodes.
 
     :param agent: The agent that the row's source acts for. The column's team plays the others.
     :param sources: Whatever ``replace_agent`` takes.
     :param teams: Dual models or their paths. They stay as they are.
-    :param env: As for ``evaluate``.
+    :param env: As for ``evaluate``, like the arguments after it.
     """
     if not all(isinstance(each, (list, tuple)) for each in (sources, teams)):
         raise TypeError("sources and teams must each be a list, also if there is only one.")
@@ -38,7 +39,8 @@ def cross_play(
             with borrowed_rng(seed, None):
                 team: Any = load(io.BytesIO(file))
             team._replace(agent, source)
-            table[-1].append(evaluate(team, env, n_episodes, seed=seed, deterministic=deterministic))
+            cell = evaluate(team, env, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps)
+            table[-1].append(cell)
     return table
 
 

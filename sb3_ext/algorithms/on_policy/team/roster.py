@@ -17,6 +17,7 @@ from sb3_ext.algorithms.on_policy.base import OnPolicyBase
 from sb3_ext.algorithms.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.algorithms.on_policy.team import export
 from sb3_ext.base.errors import nearest_hint
+from sb3_ext.base.policy_spaces import ObservationAdapter
 from sb3_ext.common.loading import NO_BUFFER, load
 from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.model_file import ModelFile, model_preprocessing, save_model
@@ -73,6 +74,12 @@ class Roster(OnPolicyBase):
         if has_memory or self.policy.views[name].horizon is not None:
             what = "memory" if has_memory else "a time feature"
             raise ValueError(f"Agent {name!r} has {what}, which stock PPO cannot give it. Train it without.")
+        own_obs = self.policy.views[name].part.space
+        if ObservationAdapter(own_obs).is_needed or self.policy.action_adapters[name].is_needed:
+            raise ValueError(
+                f"Agent {name!r} sees {own_obs} and controls {self.policy.split.actions[name].space}, but stock PPO knows no "
+                "start, no shape () and no integer Box. Use sb3_ext.raw_policy(model, agent=...)."
+            )
         export.write_stock_model(export.as_stock_model(self, name, self._scaling_of(name)), Path(path))
 
     def _known(self, names: Sequence[str]) -> Sequence[str]:
@@ -169,7 +176,7 @@ class Roster(OnPolicyBase):
             partner.act(Moment(sample, sample, np.zeros(1)), None, np.ones(1, dtype=bool), deterministic=True)
         elif whose is not None and (layout_of(actor.observation_space), actor.action_space) != (
             layout_of(view.space),
-            action_space,
+            self.policy.action_adapters[name].space,
         ):
             raise ValueError(
                 f"{whose} sees {actor.observation_space} and controls {actor.action_space}, but agent {name!r} sees "

@@ -10,6 +10,7 @@ from sb3_ext.algorithms.on_policy.seating import Outcome, Seating
 from sb3_ext.algorithms.on_policy.team.outcomes import TeamOutcomes
 from sb3_ext.algorithms.tuned.features import flat_features
 from sb3_ext.base.parts import Part
+from sb3_ext.base.policy_spaces import ObservationAdapter
 from sb3_ext.common.central_critic import CENTRAL
 from sb3_ext.common.extra_inputs import with_extra
 from sb3_ext.common.scaling import Scaling, newest_raw
@@ -40,6 +41,8 @@ class TeamSeating(Seating):
 
     def __init__(self, policy: SplitPolicy, central: Part | None, n_envs: int, window: int) -> None:
         self._policy, self._central, self._names = policy, central, list(policy.split.specs)
+        self._central_adapter = None if central is None else ObservationAdapter(central.space)
+        self._adapts_actions = any(adapter.is_needed for adapter in policy.action_adapters.values())
         self.outcomes = TeamOutcomes(policy.split.specs, window)
         self._groups = [[self._names.index(name) for name in names] for names in policy.groups.values()]
         self._is_shared = len(self._groups) < len(self._names)
@@ -62,9 +65,10 @@ class TeamSeating(Seating):
     def _moment(self, obs: Any, raw: Any, steps: np.ndarray) -> Moment:
         if raw is None and self._policy.reads_raw:
             raw = Scaling.of(preprocessing_of(self._env), self._policy.observation_space).invert(obs)
-        part = self._central
-        central = None if part is None else flat_features(part.take(obs), part.space, len(steps))
-        return Moment(obs, raw, steps, central)
+        adapter = self._central_adapter
+        if self._central is None or adapter is None:
+            return Moment(obs, raw, steps)
+        return Moment(obs, raw, steps, flat_features(adapter.to_policy(self._central.take(obs)), adapter.space, len(steps)))
 
     def moment(self, obs: Any) -> Moment:
         return self._moment(obs, newest_raw(obs, self._normalizer) if self._policy.reads_raw else None, self._steps)
@@ -81,6 +85,9 @@ class TeamSeating(Seating):
 
     def join(self, actions: Sequence[np.ndarray]) -> np.ndarray:
         actions = self.per_agent(actions)
+        if self._adapts_actions:
+            adapters = self._policy.action_adapters.values()
+            actions = [adapter.to_env(own) for adapter, own in zip(adapters, actions, strict=True)]
         if self._partner_actions:
             actions = [self._partner_actions.get(name, own) for name, own in zip(self._names, actions, strict=True)]
         return self._policy.split.join(actions)

@@ -1,0 +1,60 @@
+"""``raw_policy``: a model, a zip or a run's folder as a policy for the env's raw observations."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_ext.base.batches import entries_of
+from sb3_ext.common.loading import NO_BUFFER, load
+from sb3_ext.common.model_file import SAVED_ENV, ModelFile, ZipPath, model_preprocessing
+from sb3_ext.common.raw_policy import RawPolicy
+from sb3_ext.common.rng import borrowed_rng
+from sb3_ext.envs.preprocessing import Preprocessing, normalizer_step
+from sb3_ext.zoo.run_folder import RunFolder
+from sb3_ext.zoo.trained_agent import warn_of_missing_statistics, zoo_normalizer
+
+
+def raw_policy(
+    model_or_path: BaseAlgorithm | ZipPath, agent: str | None = None, *, device: th.device | str = "cpu"
+) -> RawPolicy:
+    """A policy that takes the env's raw observation, and returns the action that the env takes. It needs no env.
+
+    It applies the model's statistics and frame stack, and keeps earlier frames and memory in the state that ``predict``
+    returns. Wrappers of the env itself, such as Atari's, count as part of the env.
+
+    :param model_or_path: Any model that ``load`` opens, its zip, or the folder of a finished run. A zip of RL Zoo's
+        must still be in its run's folder, which holds its statistics.
+    :param agent: Act for this one agent of a Dual model, on its own observation.
+    :param device: For a model that is loaded here.
+    """
+    if isinstance(model_or_path, BaseAlgorithm):
+        return RawPolicy(model_or_path, partial(model_preprocessing, model_or_path), agent)
+    path = model_or_path
+    if isinstance(path, (str, os.PathLike)) and Path(path).is_dir() and not Path(f"{path}.zip").is_file():
+        path = RunFolder.open(Path(path)).model
+    with borrowed_rng(0, None):  # Loading seeds the global generators.
+        model = load(path, device=device, custom_objects=NO_BUFFER, verbose=0)
+    if hasattr(model, SAVED_ENV):
+        return RawPolicy(model, partial(model_preprocessing, model), agent)
+    return RawPolicy(model, partial(dict, _preprocessing_beside(Path(ModelFile.read(path).name), model)), agent)
+
+
+def _preprocessing_beside(path: Path, model: BaseAlgorithm) -> Preprocessing:
+    """That of a zip which does not hold its own, from the folder of RL Zoo's that it lies in."""
+    folder = RunFolder.holding(path)
+    if folder is None:
+        warn_of_missing_statistics(path, model)
+        return {}
+    config = folder.written_config()
+    steps: Preprocessing = {}
+    if config.get("normalize"):
+        steps["normalize"] = normalizer_step(zoo_normalizer(folder, path))
+    if config.get("frame_stack"):
+        steps["frame_stack"] = {"n_stack": int(config["frame_stack"]), "channels_order": "last"}
+    if steps and any(map(is_image_space, entries_of(model.observation_space).values())):
+        steps["transpose"] = {"skip": False}
+    return steps

@@ -1,0 +1,128 @@
+"""Which model a command plays, and on which env: that of a run's folder, or of a bare zip."""
+
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.base.errors import InputError
+from sb3_ext.common.checkpoints import checkpoint_path, list_checkpoints, newest_checkpoint
+from sb3_ext.common.loading import algorithm_in
+from sb3_ext.common.model_file import ModelFile
+from sb3_ext.envs.catalog import find_spec, import_packages
+from sb3_ext.envs.recorder import comparable
+from sb3_ext.envs.restoring import describe_env
+from sb3_ext.zoo.config import read_env_settings
+from sb3_ext.zoo.run_folder import RunFolder, RunSettings
+from sb3_ext.zoo.schema import RUN_KEYS
+
+Which = Literal["best", "last checkpoint"] | int | None
+"""A name, the steps of a checkpoint, or ``None`` for the final model."""
+
+
+@dataclass(frozen=True)
+class PlayedModel:
+    """A model's zip, and how to build its env.
+
+    :param env_config: The keys of a config that describe an env, as they are written.
+    :param config_source: The file that they are from, for errors.
+    :param folder: The run that the zip belongs to, if that is known.
+    """
+
+    path: Path
+    settings: RunSettings
+    env_config: dict[str, Any]
+    config_source: Path
+    folder: RunFolder | None = None
+
+    @classmethod
+    def of_run(cls, folder: RunFolder, which: Which) -> "PlayedModel":
+        """One of a run's models. If the run has not finished, its newest whole checkpoint stands in for the final one."""
+        return cls(_model_of(folder, which), folder.settings, _env_keys(folder.written_config()), folder.config, folder)
+
+    @classmethod
+    def of_zip(cls, path: Path, env_id: str | None, config: Path | None, gym_packages: list[str]) -> "PlayedModel":
+        """The env is ``env_id``, or else that of the run whose folder holds the zip, or else the one that the zip names."""
+        file = ModelFile.read(path)
+        path = Path(file.name)
+        folder = RunFolder.holding(path)
+        if folder is not None:
+            played = cls(path, folder.settings, _env_keys(folder.written_config()), folder.config, folder)
+            played = replace(played, settings=replace(played.settings, env=env_id or played.settings.env))
+        else:
+            own_id, own_kwargs = _env_named_in(file, gym_packages)
+            if env_id is None and own_id is None:
+                raise InputError(f"{path} does not say which env it was trained on. Pass --env, such as --env CartPole-v1.")
+            settings = RunSettings(algorithm_in(file) or "ppo", env_id or str(own_id), seed=0)
+            played = cls(path, settings, {"env_kwargs": own_kwargs} if settings.env == own_id else {}, path)
+        if config is None:
+            return played
+        return replace(played, env_config=_env_keys(read_env_settings(config, played.settings.env)), config_source=config)
+
+    def warn_of_other_wrappers(self, manifest_env: dict[str, Any], env: VecEnv) -> None:
+        """A bare zip names the wrappers that it was trained with, but cannot build them."""
+        now = describe_env(env)
+        if self.folder is not None or manifest_env.get("id") != now.get("id"):
+            return
+        missing = [name for name in manifest_env.get("wrappers", ()) if name not in (*now.get("wrappers", ()), "TimeLimit")]
+        if missing:
+            warnings.warn(
+                f"{self.path} was trained with the wrappers {missing}, and plays without. Pass a config with them as -conf.",
+                stacklevel=1,
+            )
+
+
+def is_zip(path: Path) -> bool:
+    """Whether the user means a model's zip, and not a run's folder."""
+    return not path.is_dir() and (path.suffix == ".zip" or path.is_file() or Path(f"{path}.zip").is_file())
+
+
+def zip_of(path: Path) -> Path:
+    """``path``, or the final model of the run that it is."""
+    return path if is_zip(path) else _model_of(RunFolder.open(path), None)
+
+
+def _env_keys(written: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in written.items() if key in RUN_KEYS and key != "callback"}
+
+
+def _env_named_in(file: ModelFile, gym_packages: list[str]) -> tuple[str | None, dict[str, Any]]:
+    """An id that we can build, and the arguments for it."""
+    recipe = file.manifest.get("env_recipe")
+    if recipe:
+        return recipe["id"], recipe["kwargs"]
+    description = file.manifest.get("env") or {}
+    if "id" not in description:
+        return None, {}
+    import_packages(gym_packages)
+    try:
+        spec = find_spec(description["id"])
+    except gym.error.Error:
+        return None, {}
+    defaults = comparable(spec.kwargs)
+    kwargs = {key: value for key, value in description["arguments"].items() if key not in defaults or defaults[key] != value}
+    if description["time limit"] not in (None, spec.max_episode_steps):
+        kwargs["max_episode_steps"] = description["time limit"]
+    return description["id"], kwargs
+
+
+def _model_of(folder: RunFolder, which: Which) -> Path:
+    if which == "best" or isinstance(which, int):
+        path = folder.best_model if which == "best" else checkpoint_path(folder.path, "rl_model", which)
+        if not path.exists():
+            names = ", ".join(sorted(each.name for each in folder.path.glob("*.zip")))
+            raise InputError(f"{folder.path} has no {path.name}. Its models are: {names or 'none yet'}.")
+        return path
+    if which is None and folder.model.exists():
+        return folder.model
+    if not list_checkpoints(folder.path, "rl_model"):
+        if folder.model.exists():
+            raise InputError(f"{folder.path} has no checkpoint. Leave out --load-last-checkpoint to play its final model.")
+        raise InputError(f"{folder.path} has no model yet. Continue it with `sb3-ext train --resume`.")
+    path = Path(newest_checkpoint(folder.path, "rl_model", with_buffer=False).name)
+    if which is None:
+        warnings.warn(f"{folder.path} has not finished, so {path.name} plays.", stacklevel=1)
+    return path
