@@ -65,6 +65,7 @@ gpu: $(INSTALLED)
 
 benchmark: $(INSTALLED) .venv-sbx/.installed
 	$(BIN)/python benchmarks/speed.py --sbx-python .venv-sbx/bin/python
+	$(BIN)/python benchmarks/release.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/tuning.py
