@@ -62,9 +62,10 @@ def test_our_callbacks_never_change_training_and_keep_the_best_model_with_its_st
     assert steps_saved(tmp_path) == [40, 80, 120, 160]
 
 
-def test_a_subclass_of_ours_is_given_every_local():
+def test_a_subclass_that_overrides_a_hook_is_given_every_local():
     class Mine(EvalCallback):
-        pass
+        def _on_step(self):
+            return True
 
     assert needs_scores(stock.EveryNTimesteps(5, Mine("CartPole-v1")))
 

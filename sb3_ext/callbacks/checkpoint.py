@@ -23,6 +23,7 @@ from sb3_ext.common.checkpoint_folder import CheckpointFolder
 from sb3_ext.common.log_files import logger_state, outlast_full_disk
 from sb3_ext.common.loop_state import loop_state
 from sb3_ext.common.model_settings import settings_of_model
+from sb3_ext.common.overrides import trusted
 from sb3_ext.envs.restoring import env_state, shield_workers, start_recording, vec_wrapper_names
 
 _LEAST_TRAINING_PER_SAVE = 50  # Timed saves are spread out so that they take at most a fiftieth of the time.
@@ -43,6 +44,7 @@ def arithmetic_of(model: Any) -> dict[str, Any]:
     return {"the device": model.device.type, "the back end": backend, "the number of torch threads": n_threads}
 
 
+@trusted
 class CheckpointCallback(stock.CheckpointCallback):
     """Saves all that ``sb3_ext.resume`` needs, between an update and the next rollout, and when the run reaches its total.
 
@@ -57,7 +59,6 @@ class CheckpointCallback(stock.CheckpointCallback):
     :param config: Plain data that describes the run. ``resume`` refuses a callback whose ``config`` differs.
     """
 
-    _needs_scores = False
     _is_collective = True
     _not_state = (
         "_folder",

@@ -14,6 +14,7 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_ext.base.ranks import ranks_of
 from sb3_ext.common.log_keys import record_named
+from sb3_ext.common.overrides import trusted
 
 
 def episode_value(info: dict[str, Any], key: str) -> Any:
@@ -69,6 +70,7 @@ def _hashable(member: Any) -> Any:
     return tuple(map(_hashable, member)) if isinstance(member, (list, tuple)) else member
 
 
+@trusted
 class EpisodeStatsCallback(BaseCallback):
     """Logs statistics of ``info`` keys under ``rollout/<key>/``.
 
@@ -80,7 +82,6 @@ class EpisodeStatsCallback(BaseCallback):
     :param window: How many episodes the mean and the spread cover.
     """
 
-    _needs_scores = False
     _is_collective = True
 
     def __init__(self, keys: Sequence[str] = (), *, step_keys: Sequence[str] = (), window: int = 100) -> None:

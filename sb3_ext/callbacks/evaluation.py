@@ -20,6 +20,7 @@ from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, check_ste
 from sb3_ext.common.evaluation_history import read_evaluations
 from sb3_ext.common.log_keys import record_named
 from sb3_ext.common.model_file import save_model
+from sb3_ext.common.overrides import trusted
 from sb3_ext.envs.factory import as_vec_env
 
 
@@ -36,6 +37,7 @@ class _InterruptedError(Exception):
     pass
 
 
+@trusted
 class EvalCallback(stock.EvalCallback):
     """SB3's ``EvalCallback`` through ``sb3_ext.evaluate``: it never changes training, and its best model is complete.
 
@@ -47,7 +49,6 @@ class EvalCallback(stock.EvalCallback):
     :param max_episode_steps: As for ``evaluate``.
     """
 
-    _needs_scores = False
     _not_state = ("last_evaluation", "_folders", "_interruptible_at")
 
     def __init__(

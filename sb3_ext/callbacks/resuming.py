@@ -33,6 +33,7 @@ from sb3_ext.common.loading import class_in, restore_model, saved_attributes
 from sb3_ext.common.log_files import reopen_logger, set_pending_values
 from sb3_ext.common.loop_state import set_loop_state
 from sb3_ext.common.model_file import ModelFile
+from sb3_ext.common.overrides import trusted
 from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE, rebuilt_schedule_names
 from sb3_ext.common.versions import differences, warn_of_new_versions
 from sb3_ext.envs.factory import as_vec_env
@@ -44,13 +45,13 @@ _INEXACT = "The run goes on, but not exactly as it would have."
 _MACHINE_ARGUMENTS = {"device", "verbose", "distributed"}
 
 
+@trusted
 class _Restorer(BaseCallback):
     """Undoes what starting ``learn`` did, at the very point of the loop where the checkpoint was taken.
 
     :param lost: The names of what has not come back so far.
     """
 
-    _needs_scores = False
     _is_stateless = True
 
     def __init__(self, file: ModelFile, lost: list[str]) -> None:

@@ -8,16 +8,16 @@ from stable_baselines3.common import callbacks as stock
 
 from sb3_ext.callbacks.checkpoint import CheckpointCallback
 from sb3_ext.common.callback_tree import walk
+from sb3_ext.common.overrides import trusted
 
 
+@trusted
 class PhaseTimerCallback(stock.BaseCallback):
     """Adds up the seconds spent on each phase in ``seconds``, and logs them as ``time/<phase>_seconds``.
 
     ``sample`` is the rollouts, and ``train`` the time between them. ``eval`` and ``save`` are the time inside any
     ``EvalCallback`` and ``CheckpointCallback``, ours or SB3's, which the first two leave out.
     """
-
-    _needs_scores = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,6 +37,7 @@ class PhaseTimerCallback(stock.BaseCallback):
     def _time(self, callback: stock.BaseCallback, method_name: str, phase: str, every: str | None = None) -> None:
         method = getattr(callback, method_name)
 
+        @trusted
         def timed(*args: Any) -> Any:
             if every is not None and callback.n_calls % (getattr(callback, every) or 1):
                 return method(*args)  # It will return at once, and the clock would cost more.

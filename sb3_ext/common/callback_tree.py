@@ -5,20 +5,22 @@ from functools import partial
 
 from stable_baselines3.common import callbacks as stock
 
-_KNOWN = frozenset(
-    {
-        stock.CallbackList,
-        stock.CheckpointCallback,
-        stock.EvalCallback,
-        stock.EventCallback,
-        stock.EveryNTimesteps,
-        stock.LogEveryNTimesteps,
-        stock.ProgressBarCallback,
-        stock.StopTrainingOnMaxEpisodes,
-        stock.StopTrainingOnNoModelImprovement,
-        stock.StopTrainingOnRewardThreshold,
-    }
-)
+from sb3_ext.common.overrides import overrides, trusted
+
+for _callback_class in (
+    stock.CallbackList,
+    stock.CheckpointCallback,
+    stock.ConvertCallback,
+    stock.EvalCallback,
+    stock.EventCallback,
+    stock.EveryNTimesteps,
+    stock.LogEveryNTimesteps,
+    stock.ProgressBarCallback,
+    stock.StopTrainingOnMaxEpisodes,
+    stock.StopTrainingOnNoModelImprovement,
+    stock.StopTrainingOnRewardThreshold,
+):
+    trusted(_callback_class)
 
 
 def walk(callback: object) -> Iterator[stock.BaseCallback]:
@@ -37,16 +39,12 @@ def walk(callback: object) -> Iterator[stock.BaseCallback]:
 
 
 def needs_scores(callback: stock.BaseCallback) -> bool:
-    """Whether any callback may read a step's actions and tensors, or rebind the policy's parameters.
+    """Whether any callback runs code that is not ``trusted``, which may read a step's tensors or change the policy."""
+    return any(overrides(each) or _calls_function(each) for each in walk(callback))
 
-    Ours say that they do not with ``_needs_scores = False``, which a subclass does not inherit.
-    """
-    return any(
-        each.callback is not None
-        if type(each) is stock.ConvertCallback
-        else type(each) not in _KNOWN and vars(type(each)).get("_needs_scores", True)
-        for each in walk(callback)
-    )
+
+def _calls_function(callback: stock.BaseCallback) -> bool:
+    return isinstance(callback, stock.ConvertCallback) and callback.callback is not None
 
 
 def report_env_crash(root: stock.BaseCallback) -> None:
@@ -58,7 +56,7 @@ def report_env_crash(root: stock.BaseCallback) -> None:
 def run_before_rollouts(root: stock.BaseCallback, function: Callable[[], None], *, first: bool = False) -> Callable[[], None]:
     """Call ``function`` at each rollout's start, before any callback hears of it. The result undoes this."""
     if "_before_rollouts" not in vars(root):
-        vars(root).update(_before_rollouts=[], on_rollout_start=partial(_start_rollout, root))
+        vars(root).update(_before_rollouts=[], on_rollout_start=trusted(partial(_start_rollout, root)))
     functions = vars(root)["_before_rollouts"]
     if function not in functions:
         functions.insert(0 if first else len(functions), function)

@@ -12,6 +12,7 @@ from stable_baselines3.common.logger import KVWriter
 
 from sb3_ext.callbacks import CheckpointCallback
 from sb3_ext.common.atomic import write_atomically
+from sb3_ext.common.overrides import trusted
 from sb3_ext.envs.catalog import install_hint
 from sb3_ext.zoo.config import Config
 from sb3_ext.zoo.run_folder import RunFolder
@@ -32,10 +33,10 @@ class _Writer(KVWriter):
         pass  # Only the callback knows how the run ended.
 
 
+@trusted
 class TrackingCallback(BaseCallback):
     """Adds W&B to the model's logger. A resumed run goes on in the same W&B run."""
 
-    _needs_scores = False
     _is_stateless = True
 
     def __init__(self, folder: RunFolder, config: Config) -> None:

@@ -18,12 +18,14 @@ from sb3_ext.algorithms.off_policy.base import OffPolicyBase
 from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.base.checks import checked_learning_rate
 from sb3_ext.common.algorithm import Algorithm
+from sb3_ext.common.overrides import trusted
 
 _UPDATE_OPTIONS = ("critic_learning_rate", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
 _SCHEDULES = ("noise_schedule", "critic_learning_rate")
 _NUMBERS = ("noise_decay", "noise_floor", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
 
 
+@trusted
 class DDPG(sb3.DDPG, OffPolicyBase[Backend]):
     """SB3's DDPG, with the same arguments and the same maths, and options for its noise and its optimisers.
 

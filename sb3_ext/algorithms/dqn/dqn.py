@@ -25,8 +25,10 @@ from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.base.batches import count_rows
 from sb3_ext.base.checks import check_count, check_flag
 from sb3_ext.common.algorithm import Algorithm
+from sb3_ext.common.overrides import trusted
 
 
+@trusted
 class DQN(sb3.DQN, OffPolicyBase[Backend]):
     """SB3's DQN, with the same arguments and the same maths, and four options that combine freely.
 

@@ -21,12 +21,14 @@ from sb3_ext.algorithms.off_policy.base import OffPolicyBase
 from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.base.checks import check_count
 from sb3_ext.common.algorithm import Algorithm
+from sb3_ext.common.overrides import trusted
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.functional.mmd import KernelName
 
 _LATENT_OPTIONS = ("latent_dim", "latent_distribution", "eval_latent_scale")
 
 
+@trusted
 class GAC(OffPolicyBase[Backend]):
     """The generative actor-critic (arXiv 2105.03733). Arguments not listed here mean what they mean for SB3's SAC.
 

@@ -24,12 +24,14 @@ from sb3_ext.base.checks import check_count, check_flag, is_count
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.demonstrations.data import Source, as_demonstrations, from_stored_form, stored_form
 from sb3_ext.common.demonstrations.expert import Expert
+from sb3_ext.common.overrides import trusted
 from sb3_ext.functional.imitation import RewardForm
 
 _LEAST_COUNTS = {"subsample": 1, "discriminator_batch_size": 1, "discriminator_epochs": 0}
 _LEAST_COUNTS |= {"warmup_epochs": 0, "warmup_rollouts": 0, "cloning_updates": 0}
 
 
+@trusted
 class GAIL(AnyRule):
     """Generative adversarial imitation learning (Ho and Ermon, 2016). Other arguments are those of ``PPO``.
 

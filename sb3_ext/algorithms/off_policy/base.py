@@ -19,6 +19,7 @@ from sb3_ext.base.errors import NonFiniteError, RankError, WorkerError
 from sb3_ext.base.finite import is_finite
 from sb3_ext.base.policy_spaces import has_start
 from sb3_ext.common.callback_tree import needs_scores, report_env_crash
+from sb3_ext.common.overrides import overrides
 from sb3_ext.envs.checked_steps import checked_results, is_trusted
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 from sb3_ext.envs.normalization import has_finite_statistics
@@ -121,9 +122,8 @@ class OffPolicyBase(Buffered, Generic[Backend]):
         stop_mujoco_profiler()
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
         self._check_finite("an observation", self._last_obs)
-        is_ours = type(self).__module__.startswith("sb3_ext.") and vars(self).keys().isdisjoint(("train", "_on_step"))
         self._is_checked = False
-        self._is_undisturbed = is_ours and not needs_scores(callback) and not self._has_rebound_aliases()
+        self._is_undisturbed = not overrides(self) and not needs_scores(callback) and not self._has_rebound_aliases()
         self._is_env_trusted = self.env is not None and is_trusted(self.env)
         self._callback, self._stepping_from = callback, None
         return total_timesteps, callback

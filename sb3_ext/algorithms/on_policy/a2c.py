@@ -16,8 +16,10 @@ from sb3_ext.algorithms.on_policy.rules import A2CRule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES
+from sb3_ext.common.overrides import trusted
 
 
+@trusted
 class A2C(sb3.A2C, OnPolicyBase):
     """SB3's A2C, with the same arguments and the same maths, several times faster on a CPU.
 
@@ -101,6 +103,7 @@ class A2C(sb3.A2C, OnPolicyBase):
         self._train_with(A2CRule(loss, self.max_grad_norm))
 
 
+@trusted
 class DualA2C(DualArguments, A2C, DualBase):
     """A2C with one actor, critic and optimiser for each of two or more agents. See ``__init__`` for its arguments."""
 

@@ -21,6 +21,7 @@ from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
 from sb3_ext.algorithms.on_policy.natural.rules import AdaptiveRule, JointRule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.common.overrides import trusted
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
 
 # What None stands for: with one optimiser, and with desired_kl.
@@ -35,6 +36,7 @@ _SHORT_ROLLOUT, _ADAPTIVE_BATCH = 20, 2500
 JOINT_DEFAULTS = {"n_steps": _SHORT_ROLLOUT, **{name: pair[0] for name, pair in _DEFAULTS.items()}}
 
 
+@trusted
 class ACKTR(A2C):
     """Actor-critic with a Kronecker-factored trust region (Wu et al., 2017). Arguments not listed here mean the same for A2C.
 
@@ -239,6 +241,7 @@ class ACKTR(A2C):
             learner.load_state_dict(own)
 
 
+@trusted
 class DualACKTR(DualArguments, ACKTR, DualBase):
     """ACKTR with one actor, critic and K-FAC for each of two or more agents. See ``__init__`` for its arguments."""
 

@@ -19,8 +19,10 @@ from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.base.checks import is_count
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES
+from sb3_ext.common.overrides import trusted
 
 
+@trusted
 class PPO(sb3.PPO, OnPolicyBase):
     """SB3's PPO, with the same arguments and the same maths, several times faster on a CPU.
 
@@ -137,6 +139,7 @@ class PPO(sb3.PPO, OnPolicyBase):
             self.logger.record("train/clip_range_vf", clip_range_vf)
 
 
+@trusted
 class DualPPO(DualArguments, PPO, DualBase):
     """PPO with one actor, critic and optimiser for each of two or more agents. See ``__init__`` for its arguments."""
 

@@ -6,6 +6,7 @@ import torch as th
 from stable_baselines3.common.utils import get_device
 
 from sb3_ext.common.algorithm import Algorithm
+from sb3_ext.common.overrides import overrides
 
 BackendName = Literal["auto", "tuned", "torch"]
 _MOST_WEIGHTS_ON_CPU = 1_000_000
@@ -50,7 +51,7 @@ class TwoBackends(Algorithm):
         return reason is None
 
     def _is_train_replaced(self) -> bool:
-        return "train" in vars(self) or not type(self).train.__module__.startswith("sb3_ext.")  # type: ignore[attr-defined]
+        return overrides(self, "train")
 
     def _place_policy(self) -> None:
         """Move a new policy to the model's device. If that was left to us, a small MLP stays on the CPU."""

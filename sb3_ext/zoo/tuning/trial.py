@@ -15,6 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.base.errors import NonFiniteError, as_input_errors
 from sb3_ext.common.evaluation import evaluate
+from sb3_ext.common.overrides import trusted
 from sb3_ext.zoo.building import build_evaluation_env, prepare
 from sb3_ext.zoo.config import Config, config_from
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings
@@ -50,10 +51,10 @@ class _PrunedError(Exception):
     pass
 
 
+@trusted
 class _AtMilestones(BaseCallback):
     """Calls ``function(k, model)`` between rollouts, once ``k / n`` of the steps are done, for ``0 < k < n``."""
 
-    _needs_scores = False
     _is_stateless = True
 
     def __init__(self, n: int, function: Callable[[int, BaseAlgorithm], None]) -> None:

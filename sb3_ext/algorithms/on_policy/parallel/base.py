@@ -22,6 +22,7 @@ from sb3_ext.base import plain_data
 from sb3_ext.base.batches import entries_of
 from sb3_ext.base.gpus import check_gpus_are_spread, select_gpu
 from sb3_ext.base.ranks import Ranks, joined_ranks
+from sb3_ext.common.overrides import trusted
 from sb3_ext.envs.restoring import write_episodes
 
 
@@ -36,10 +37,10 @@ class _Report(NamedTuple):
     weight_sums: list[float]
 
 
+@trusted
 class _JobProgressBar(ProgressBarCallback):
     """SB3's counts one rank's steps."""
 
-    _needs_scores = False
     _is_stateless = True
 
     def _on_training_start(self) -> None:

@@ -1,0 +1,48 @@
+"""The one rule for when a user's code may look at a loop or change the policy.
+
+A class is declared ``trusted`` if its own methods do neither. A subclass, from any module, keeps that trust for each method
+that it leaves alone. Loops take their short cuts unless ``overrides`` finds other code.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import TypeVar
+from weakref import WeakKeyDictionary, WeakSet
+
+_Code = TypeVar("_Code", bound=Callable[..., object])
+
+_methods_of: WeakKeyDictionary[type, dict[str, object]] = WeakKeyDictionary()
+_trusted_functions: WeakSet[Callable[..., object]] = WeakSet()
+
+
+def trusted(code: _Code) -> _Code:
+    """Declare that a class's present methods, or a function that replaces a method on an instance, allow short cuts."""
+    if isinstance(code, type):
+        methods = inspect.getmembers(code, lambda member: inspect.isfunction(member) or isinstance(member, property))
+        _methods_of[code] = {name: method for name, method in methods if not name.startswith("__")}
+    else:
+        _trusted_functions.add(code)
+    return code
+
+
+def overrides(instance: object, *names: str) -> bool:
+    """Whether any of these methods is not that of the nearest ``trusted`` class. It is true if there is no such class.
+
+    That finds a subclass's or a mixin's method, and one that was replaced on the class or on the instance.
+
+    :param names: By default, every method and property of the trusted class. Constructors do not count.
+    """
+    cls = type(instance)
+    declared = next((parent for parent in cls.__mro__ if parent in _methods_of), None)
+    if declared is None:
+        return True
+    methods = _methods_of[declared]
+    if names:
+        methods = {name: methods[name] for name in names}
+    # A class that follows the trusted one among the bases is still reached through super().
+    if any(methods.keys() & vars(parent) for parent in cls.__mro__ if parent not in declared.__mro__):
+        return True
+    attributes = vars(instance)
+    if any(attributes[name] not in _trusted_functions for name in methods.keys() & attributes):
+        return True
+    return any(getattr(cls, name) is not method for name, method in methods.items())
