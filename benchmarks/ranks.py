@@ -88,7 +88,7 @@ def messages() -> dict[str, float]:
             call()
         return 1000 * (time.perf_counter() - start) / N_MESSAGES
 
-    sums = {f"A sum of {n:,} floats": milliseconds(lambda t=th.zeros(n): ranks.add_up(t)) for n in MESSAGE_FLOATS}  # noqa: B008
+    sums = {f"A sum of {n:,} floats": milliseconds(lambda t=th.zeros(n): ranks.all_reduce(t)) for n in MESSAGE_FLOATS}  # noqa: B008
     return {**sums, "A small report from each rank to all": milliseconds(lambda: ranks.gather([0.0] * 100))}
 
 

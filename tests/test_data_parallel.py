@@ -67,7 +67,7 @@ def update_on_rank(rank, backend):
         for _ in range(3):
             collect(model)
             data = [{column: getattr(each.buffer, column).copy() for column in COLUMNS} for each in learners_of(model)]
-            states = copy.deepcopy(learners_of(model)[0].session.sequence_states)
+            states = copy.deepcopy(learners_of(model)[0].state.sequence_states)
             with same_draws():
                 model.train()
             rounds.append((data, states, weights(model), dict(model.logger.name_to_value)))
@@ -86,9 +86,7 @@ def test_two_ranks_equal_one_process_on_the_concatenated_batch_and_keep_identica
             collect(alone)
             for learner, *both in zip(learners_of(alone), data, other_data, strict=True):
                 vars(learner.buffer).update({key: np.concatenate([each[key] for each in both], axis=1) for key in COLUMNS})
-            learners_of(alone)[0].session.sequence_states = [
-                th.cat(pair, 2) for pair in zip(states, other_states, strict=True)
-            ]
+            learners_of(alone)[0].state.sequence_states = [th.cat(pair, 2) for pair in zip(states, other_states, strict=True)]
             with same_draws():
                 alone.train()
             np.testing.assert_allclose(own, weights(alone), atol=2e-5, rtol=1e-3, err_msg=label)

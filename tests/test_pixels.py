@@ -135,7 +135,7 @@ def test_bf16_rounds_only_the_hidden_layers_and_gives_nearly_the_same_gradient(p
         False,
     )
     assert terms.approx_kl < 1e-4
-    model._collector.learners[0].session.dtype = th.float32
+    model._collector.learners[0].state.dtype = th.float32
     assert 0 < (mixed - (full := gradient_of(model)[1])).norm() < 0.15 * full.norm()
 
 
@@ -167,7 +167,7 @@ def test_a_mixed_run_resumes_exactly_and_fp16_skips_the_steps_that_overflow(prec
     assert_same(weights(resumed), weights(model))
     assert np.isfinite(weights(model)).all() and (weights(model) != start).any()
     if precision == "fp16":
-        assert model._collector.learners[0].session.loss_scaler.get_scale() < 2**16
+        assert model._collector.learners[0].state.loss_scaler.get_scale() < 2**16
     assert load("rl_model_32_steps.zip", device="cpu").precision == precision
 
 

@@ -24,7 +24,7 @@ from sb3_ext.common.demonstrations.data import Source, as_demonstrations
 from sb3_ext.common.demonstrations.expert import Expert
 from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.split_policy import SplitPolicy
-from sb3_ext.common.views import Moment
+from sb3_ext.common.views import JointObservation
 from sb3_ext.functional.imitation import cloning_errors
 
 _TARGETS = {"actor": "actor_target", "q_net": "q_net_target"}
@@ -119,9 +119,9 @@ def _own_loss(model: BaseAlgorithm, expert: Expert, steps: np.ndarray) -> th.Ten
 
 def _team_loss(team: SplitPolicy, expert: Expert, steps: np.ndarray) -> th.Tensor:
     raw = expert.observations(steps, normalized=False) if team.reads_raw else None
-    moment, actions = Moment(expert.observations(steps), raw, expert.times_at(steps)), expert.actions(steps)
+    joint, actions = JointObservation(expert.observations(steps), raw, expert.times_at(steps)), expert.actions(steps)
     losses = [
-        _loss(policy, team.views[name].take(moment), team.own_actions(name, actions), moment.steps == 0)
+        _loss(policy, team.views[name].take(joint), team.own_actions(name, actions), joint.steps == 0)
         for name, policy in team.agents.items()
         if name not in team.frozen
     ]

@@ -55,7 +55,7 @@ class Ranks:
         self.rank, self.size = _torch_distributed().get_rank(), _torch_distributed().get_world_size()
         self.is_leader = self.rank == 0
 
-    def add_up(self, tensor: "th.Tensor") -> None:
+    def all_reduce(self, tensor: "th.Tensor") -> None:
         """Replace ``tensor`` by its sum over the ranks, which is the same on each to the last bit."""
         with _naming_failures():
             _torch_distributed().all_reduce(tensor)
@@ -74,23 +74,23 @@ class Ranks:
             _torch_distributed().gather_object(own, values)
         return values
 
-    def leaders(self, own: Any) -> Any:
+    def broadcast(self, own: Any) -> Any:
         """The leader's value."""
         holder = [own]
         with _naming_failures():
             _torch_distributed().broadcast_object_list(holder)
         return holder[0]
 
-    def leaders_bytes(self, own: bytes, device: "th.device") -> bytes:
+    def broadcast_bytes(self, own: bytes, device: "th.device") -> bytes:
         """The same for megabytes, which torch is slow to send as a pickle. The group must carry tensors on ``device``."""
         import torch as th
 
-        size = self.leaders(len(own))
+        size = self.broadcast(len(own))
         data = th.frombuffer(bytearray(own if self.is_leader else size), dtype=th.uint8).to(device)
-        self.copy_from_leader([data])
+        self.broadcast_tensors([data])
         return data.cpu().numpy().tobytes()
 
-    def copy_from_leader(self, tensors: Sequence["th.Tensor"]) -> None:
+    def broadcast_tensors(self, tensors: Sequence["th.Tensor"]) -> None:
         """In place."""
         with _naming_failures():
             for tensor in tensors:

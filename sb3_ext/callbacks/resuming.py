@@ -160,7 +160,7 @@ def _own_checkpoint(path: Path, savers: list[CheckpointCallback], distributed: b
         return file or _find_checkpoint(path, savers), None
     with ranks.failing_together():
         file = (file or _find_checkpoint(path, savers)) if ranks.is_leader else None
-    return as_seen_by(ranks.rank, ranks.leaders(file)), ranks
+    return as_seen_by(ranks.rank, ranks.broadcast(file)), ranks
 
 
 def _find_checkpoint(path: Path, savers: list[CheckpointCallback]) -> ModelFile:

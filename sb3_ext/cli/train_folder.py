@@ -54,7 +54,7 @@ def run_under_torchrun(args: argparse.Namespace) -> tuple["RunFolder", "Config |
         if ranks.is_leader:
             folder, config, is_new = _leaders_run(args, names)
             job.check_can_share(folder.settings)
-    folder, written, is_new = ranks.leaders((folder, config and config.written, is_new) if ranks.is_leader else None)
+    folder, written, is_new = ranks.broadcast((folder, config and config.written, is_new) if ranks.is_leader else None)
     if not ranks.is_leader:
         folder.settings = replace(
             folder.settings, **{name: getattr(args, name) for name in _MACHINE_SETTINGS if args.resume is None}

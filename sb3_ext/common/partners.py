@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_ext.base.errors import InputError
 from sb3_ext.base.policy_spaces import ActionAdapter
-from sb3_ext.common.views import Moment, View
+from sb3_ext.common.views import JointObservation, View
 
 
 class Partner:
@@ -31,12 +31,12 @@ class Partner:
         if isinstance(actor, BasePolicy):
             self.n_state_arrays = len(actor.predict(deepcopy(actor.observation_space).sample(), deterministic=True)[1] or ())
 
-    def act(self, moment: Moment, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
+    def act(self, joint: JointObservation, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
         """A batch of actions that the env may take, and the memory for the next step."""
         if isinstance(self.actor, BasePolicy):
-            actions, memory = self.actor.predict(self.view.take(moment), memory, starts, deterministic)
+            actions, memory = self.actor.predict(self.view.take(joint), memory, starts, deterministic)
             return self._actions.to_env(actions), memory
-        obs = self.view.own_obs(moment)
+        obs = self.view.own_obs(joint)
         # Copies, since the function may change what it is given.
         rows = (
             {key: batch[row].copy() for key, batch in obs.items()} if isinstance(obs, dict) else obs[row].copy()

@@ -13,7 +13,7 @@ from sb3_ext.base.errors import nearest_hint
 from sb3_ext.base.parts import select
 from sb3_ext.common.memory.policies import starts_of
 from sb3_ext.common.split_policy import SplitPolicy
-from sb3_ext.common.views import Moment
+from sb3_ext.common.views import JointObservation
 from sb3_ext.envs.pettingzoo_env import is_native
 from sb3_ext.envs.preprocessing import Preprocessing
 from sb3_ext.envs.raw_frames import RawFrames, frames_needed, raw_space_of
@@ -128,7 +128,9 @@ class RawPolicy:
         if self._agent is None:
             return team.predict_with(lambda _: unnormalized, obs, memory, starts, deterministic)
         team.set_training_mode(False)
-        actions, memory = team.act(self._agent, Moment(obs, unnormalized, frames.times), memory, starts, deterministic)
+        actions, memory = team.act(
+            self._agent, JointObservation(obs, unnormalized, frames.times), memory, starts, deterministic
+        )
         if self._is_from_pettingzoo:  # PettingZooEnv counts every agent's choices from 0.
             actions = np.asarray(actions + getattr(self.action_space, "start", 0), self.action_space.dtype)
         return actions, memory

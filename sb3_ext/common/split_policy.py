@@ -22,7 +22,7 @@ from sb3_ext.common.extractors import default_extractor
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES, RecurrentPolicy, recurrent_class_for, starts_of
 from sb3_ext.common.partners import Partner
 from sb3_ext.common.sharing import check_alike, groups_of
-from sb3_ext.common.views import Moment, View
+from sb3_ext.common.views import JointObservation, View
 
 STOCK_POLICIES = (ActorCriticPolicy, ActorCriticCnnPolicy, MultiInputActorCriticPolicy)
 _STOCK_BY_EXTRACTOR = dict(zip((FlattenExtractor, NatureCNN, CombinedExtractor), STOCK_POLICIES, strict=True))
@@ -219,22 +219,24 @@ class SplitPolicy(BasePolicy):
         n_envs = count_rows(obs)
         steps, memories = self._unpacked(state if self.has_state else None, n_envs)
         starts = starts_of(episode_start if self.has_state else None, n_envs)
-        moment, actions = Moment(obs, raw_of(obs), steps * ~starts), []
+        joint_obs, actions = JointObservation(obs, raw_of(obs), steps * ~starts), []
         for index, name in enumerate(self.views):
             own_starts = starts if agent_starts is None else agent_starts[index]
-            own, memories[name] = self.act(name, moment, memories[name], own_starts, deterministic)
+            own, memories[name] = self.act(name, joint_obs, memories[name], own_starts, deterministic)
             actions.append(own)
         if self.has_state:
-            state = moment.steps + 1, *(part for memory in memories.values() for part in memory or ())
+            state = joint_obs.steps + 1, *(part for memory in memories.values() for part in memory or ())
         joint = self.split.join(actions)
         return (joint if is_batch else joint[0]), state
 
-    def act(self, name: str, moment: Moment, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
+    def act(
+        self, name: str, joint_obs: JointObservation, memory: Any, starts: np.ndarray, deterministic: bool
+    ) -> tuple[np.ndarray, Any]:
         """One agent's batch of actions as the env takes them, and its memory for the next step."""
         if name in self.partners:
-            return self.partners[name].act(moment, memory, starts, deterministic)
+            return self.partners[name].act(joint_obs, memory, starts, deterministic)
         policy = self.agents[name]
-        obs = self.views[name].take(moment)
+        obs = self.views[name].take(joint_obs)
         if isinstance(policy, RecurrentPolicy):
             actions, memory = policy.predict(obs, memory, starts, deterministic)
             return self.action_adapters[name].to_env(actions), memory

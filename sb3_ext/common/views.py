@@ -13,7 +13,7 @@ from sb3_ext.common.scaling import Scaling
 _TIME = "_time"
 
 
-class Moment(NamedTuple):
+class JointObservation(NamedTuple):
     """A batch of joint observations, with what else a view may need.
 
     :param raw: The same before the normaliser, if any view reads that.
@@ -52,18 +52,18 @@ class View:
         elif horizon is not None:
             self.space = space_with(own, _TIME, spaces.Box(0, 1, (1,)))
 
-    def own_obs(self, moment: Moment) -> Any:
+    def own_obs(self, joint: JointObservation) -> Any:
         """The agent's part of a batch, in the env's own space."""
-        return self.part.take(moment.obs) if self.scaling is None else self.scaling.apply(self.part.take(moment.raw))
+        return self.part.take(joint.obs) if self.scaling is None else self.scaling.apply(self.part.take(joint.raw))
 
-    def take(self, moment: Moment) -> Any:
+    def take(self, joint: JointObservation) -> Any:
         """The policy's batch of observations."""
-        obs = self.own_obs(moment)
+        obs = self.own_obs(joint)
         if self._adapter.is_needed:
             obs = self._adapter.to_policy(obs)
         if self.horizon is None:
             return obs
-        time_left = np.maximum(1 - moment.steps / self.horizon, 0)[:, None]
+        time_left = np.maximum(1 - joint.steps / self.horizon, 0)[:, None]
         if self._appends:
             return np.concatenate([obs, time_left], axis=1, dtype=np.float32)
         return with_extra(obs, _TIME, time_left.astype(np.float32))

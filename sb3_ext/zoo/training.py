@@ -60,7 +60,7 @@ def train(
     with ExitStack() as unless_built, ExitStack() as closing:
         with nullcontext() if ranks is None else ranks.failing_together():
             has_checkpoints = is_leader and _claim(folder, closing)
-        has_checkpoints = has_checkpoints if ranks is None else ranks.leaders(has_checkpoints)
+        has_checkpoints = has_checkpoints if ranks is None else ranks.broadcast(has_checkpoints)
         if is_leader:
             tracked.create()
         if is_new and is_leader:

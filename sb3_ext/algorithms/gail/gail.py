@@ -159,7 +159,7 @@ class GAIL(AnyRule):
         if reset_num_timesteps:
             self._adversary.episode_returns.clear()
         if (ranks := self._join_ranks()) is not None:
-            self._subsample_seed = ranks.leaders(self._subsample_seed)
+            self._subsample_seed = ranks.broadcast(self._subsample_seed)
         self._meet_expert()
         if ranks is not None:
             ranks.check_alike({"the demonstrations' checksum": self.demonstrations._checksum})  # type: ignore[union-attr]

@@ -51,7 +51,7 @@ class LossTerms(NamedTuple):
 
 
 @dataclass
-class Session:
+class LearnerState:
     """A learner's settings for its back end, and what must outlive one: back ends are rebuilt whenever a policy changes."""
 
     dtype: th.dtype = th.float32

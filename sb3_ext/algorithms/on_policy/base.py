@@ -75,7 +75,7 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
     def _configure_sessions(self) -> None:
         """Before each rollout too, since users change settings at any time."""
         dtype, sequence_length = dtype_of(self.precision), self._sequence_length()
-        for session in (learner.session for learner in self._collector.learners):
+        for session in (learner.state for learner in self._collector.learners):
             session.dtype, session.sequence_length = dtype, sequence_length
             session.loss_scaler = (session.loss_scaler or th.amp.GradScaler(self.device.type)) if dtype is th.float16 else None
 

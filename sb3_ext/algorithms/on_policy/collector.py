@@ -137,13 +137,13 @@ class Collector:
 
     def state_dict(self) -> dict[str, Any]:
         """What carries over from one rollout to the next."""
-        return {"outcomes": self.seating.state_dict(), "sessions": [each.session.state_dict() for each in self.learners]}
+        return {"outcomes": self.seating.state_dict(), "sessions": [each.state.state_dict() for each in self.learners]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
         self.seating.load_state_dict(state["outcomes"])
         for learner, session in zip(self.learners, state.get("sessions", ()), strict=False):
-            learner.session.load_state_dict(session)
+            learner.state.load_state_dict(session)
 
 
 def _is_noise_due(step: int, n_steps: int, frequency: int) -> bool:

@@ -10,7 +10,7 @@ from stable_baselines3.common import utils
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ext.algorithms.on_policy.backend import Backend, Decision, LossTerms, Observations, Session, flat_column
+from sb3_ext.algorithms.on_policy.backend import Backend, Decision, LearnerState, LossTerms, Observations, flat_column
 from sb3_ext.algorithms.on_policy.recurrent_backend import RecurrentBackend
 from sb3_ext.algorithms.on_policy.torch_backend import TorchBackend
 from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
@@ -36,7 +36,7 @@ def _bootstrap_segments(buffer: RolloutBuffer, length: int) -> None:
 
 
 class Learner:
-    """A policy, its buffer and its back end. What must outlive an update is in its ``session``, or a subclass's state.
+    """A policy, its buffer and its back end. What must outlive an update is in its ``state``, or a subclass's state.
 
     :param name: Of its agent or its group of agents, or ``None`` for the only policy of a model without agents.
     :param views: For each agent that it acts for, what that reads. Its batches hold their envs side by side.
@@ -50,7 +50,7 @@ class Learner:
     def __init__(self, name: str | None, views: Mapping[Any, Any]) -> None:
         self.name, self.agents, self._views = name, list(views), list(views.values())
         self._present: np.ndarray | None = None
-        self.timesteps, self.session = 0, Session()
+        self.timesteps, self.state = 0, LearnerState()
         self.segment_length: int | None = None
         """If the buffer holds several rollouts one after the other, the steps of each."""
         self.ranks: Ranks | None = None
@@ -65,7 +65,7 @@ class Learner:
         backend_class = RecurrentBackend if isinstance(policy, RecurrentPolicy) else self.backend_classes[tuned]
         backend = getattr(self, "backend", None)
         if type(backend) is not backend_class or not backend.is_current(policy):
-            self.backend = backend_class(policy, self.session)
+            self.backend = backend_class(policy, self.state)
 
     def start_rollout(self, n_steps: int) -> None:
         """Get ready to fill the buffer."""

@@ -24,47 +24,48 @@ class _Sequences(NamedTuple):
 
 
 class RecurrentBackend(TorchBackend):
-    """See ``Backend``. The state between steps is ``session.memory``, so it outlives this object."""
+    """See ``Backend``. The state between steps is ``learner_state.memory``, so it outlives this object."""
 
     _policy: RecurrentPolicy
 
     def start_rollout(self, n_steps: int, n_envs: int) -> None:
-        session, fresh = self._session, self._policy.initial_state(n_envs)
-        session.memory = fresh if session.memory is None or session.memory.shape != fresh.shape else session.memory.to(fresh)
-        session.sequence_states = []
+        fresh = self._policy.initial_state(n_envs)
+        memory = self._learner_state.memory
+        self._learner_state.memory = fresh if memory is None or memory.shape != fresh.shape else memory.to(fresh)
+        self._learner_state.sequence_states = []
 
     def _memory_at(self, starts: np.ndarray) -> th.Tensor:
-        memory: Any = self._session.memory
+        memory: Any = self._learner_state.memory
         return memory.masked_fill(th.as_tensor(starts, device=self._device)[:, None], 0.0) if starts.any() else memory
 
     def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
-        policy, session, state = self._policy, self._session, self._memory_at(starts)
-        if step % session.sequence_length == 0:
-            session.sequence_states.append(state)
+        policy, learner_state, state = self._policy, self._learner_state, self._memory_at(starts)
+        if step % learner_state.sequence_length == 0:
+            learner_state.sequence_states.append(state)
         with th.no_grad(), self._mixed():
             tensors = obs_as_tensor(obs, self._device)
-            remembered, session.memory = policy.step(tensors, state)
+            remembered, learner_state.memory = policy.step(tensors, state)
             distribution = policy.distribution_after(remembered)
             actions = distribution.get_actions()
             scores = policy.values_after(remembered, tensors), distribution.log_prob(actions)
         return Decision(actions.cpu().numpy().reshape(-1, *(policy.action_space.shape or ())), *scores)
 
     def _values(self, obs: Observations, column: int | None = None) -> th.Tensor:
-        memory: Any = self._session.memory
+        memory: Any = self._learner_state.memory
         with th.no_grad(), self._mixed():
             tensors = obs_as_tensor(obs, self._device)
             remembered, _ = self._policy.step(tensors, memory if column is None else memory[:, :, [column]])
             return self._policy.values_after(remembered, tensors)
 
     def finish_rollout(self, buffer: RolloutBuffer, last_obs: Observations, last_dones: np.ndarray) -> None:
-        self._session.memory = self._memory_at(last_dones)
+        self._learner_state.memory = self._memory_at(last_dones)
         super().finish_rollout(buffer, last_obs, last_dones)
 
     def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
         super().start_update(buffer, rows)
-        self._length = length = self._session.sequence_length
+        self._length = length = self._learner_state.sequence_length
         # Sequences are counted env by env, as rows are. SB3 never flattens the starts.
-        self._states = th.stack(self._session.sequence_states, dim=3).flatten(2, 3)
+        self._states = th.stack(self._learner_state.sequence_states, dim=3).flatten(2, 3)
         self._starts = buffer.episode_starts.T.reshape(-1, length) != 0
 
     def minibatches(self, batch_size: int | None) -> Iterator[_Sequences]:

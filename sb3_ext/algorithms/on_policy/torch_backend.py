@@ -16,10 +16,10 @@ from stable_baselines3.common.utils import obs_as_tensor
 from sb3_ext.algorithms.frame_stacks import channels_last_in
 from sb3_ext.algorithms.on_policy.backend import (
     Decision,
+    LearnerState,
     Loss,
     LossTerms,
     Observations,
-    Session,
     flatten,
     passes,
     shuffled_batches,
@@ -32,12 +32,12 @@ from sb3_ext.functional import losses
 class TorchBackend:
     """See ``Backend``."""
 
-    def __init__(self, policy: ActorCriticPolicy, session: Session) -> None:
-        self._policy, self._session = policy, session
+    def __init__(self, policy: ActorCriticPolicy, learner_state: LearnerState) -> None:
+        self._policy, self._learner_state = policy, learner_state
         self._device = policy.device
 
     def _mixed(self) -> AbstractContextManager[None]:
-        dtype = self._session.dtype
+        dtype = self._learner_state.dtype
         return nullcontext() if dtype is th.float32 else hidden_layers_in(dtype, self._policy)
 
     def is_current(self, policy: Any) -> bool:
@@ -123,7 +123,7 @@ class TorchBackend:
         entropy_loss = log_probs.mean() if entropy is None else -entropy.mean()
         total = policy_loss + loss.ent_coef * entropy_loss + loss.vf_coef * value_loss
         self._policy.optimizer.zero_grad()
-        scaler = self._session.loss_scaler
+        scaler = self._learner_state.loss_scaler
         (total if scaler is None else scaler.scale(total)).backward()
         # One transfer, since each makes a GPU wait.
         return LossTerms(*th.stack([total, policy_loss, value_loss, entropy_loss, approx_kl, clip_fraction]).tolist())
@@ -139,14 +139,14 @@ class TorchBackend:
         return passes(rows)
 
     def clip_gradient(self, max_norm: float) -> float:
-        if (scaler := self._session.loss_scaler) is not None:
+        if (scaler := self._learner_state.loss_scaler) is not None:
             scaler.unscale_(self._policy.optimizer)
         norm = th.nn.utils.clip_grad_norm_(self._policy.parameters(), max_norm).item()
         # An overflow is how a scaler finds its scale. It skips that step.
         return 0.0 if scaler is not None and not math.isfinite(norm) else norm
 
     def apply_gradient(self) -> None:
-        if (scaler := self._session.loss_scaler) is None:
+        if (scaler := self._learner_state.loss_scaler) is None:
             self._policy.optimizer.step()
         else:
             scaler.step(self._policy.optimizer)

@@ -12,10 +12,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext.algorithms.on_policy.backend import (
     Decision,
+    LearnerState,
     Loss,
     LossTerms,
     Observations,
-    Session,
     flat_column,
     passes,
     shuffled_batches,
@@ -54,7 +54,7 @@ def _float32(array: np.ndarray, *shape: int) -> np.ndarray:
 class TunedBackend:
     """See ``Backend``. ``tuned_support.why_not_tuned`` says which policies it can run."""
 
-    def __init__(self, policy: ActorCriticPolicy, session: Session) -> None:
+    def __init__(self, policy: ActorCriticPolicy, learner_state: LearnerState) -> None:
         self._policy = policy
         self._parameters = FlatParameters(policy.optimizer)
         networks = actor_and_critic(policy)

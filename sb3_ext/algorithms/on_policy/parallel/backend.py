@@ -19,7 +19,7 @@ def average(ranks: Ranks, tensors: Sequence[th.Tensor], numbers: Sequence[float]
     :param share: This rank's weight. Those of all ranks add up to 1.
     """
     message = th.cat([*(each.reshape(-1) for each in tensors), tensors[0].new_tensor(numbers)]).mul_(share)
-    ranks.add_up(message)
+    ranks.all_reduce(message)
     *parts, means = message.split([*map(th.numel, tensors), len(numbers)])
     for tensor, part in zip(tensors, parts, strict=True):
         tensor.copy_(part.view_as(tensor))

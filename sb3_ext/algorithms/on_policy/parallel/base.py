@@ -76,7 +76,7 @@ class DataParallel(TwoBackends):
     def _follow_leader(self, ranks: Ranks) -> None:
         # As plain data, in which a tensor has no device.
         text, arrays = plain_data.encode([part.state_dict() for part in self._shared_parts() if ranks.is_leader])
-        text, arrays = ranks.leaders(text), ranks.leaders_bytes(arrays, self.device)
+        text, arrays = ranks.broadcast(text), ranks.broadcast_bytes(arrays, self.device)
         if not ranks.is_leader:
             for part, state in zip(self._shared_parts(), plain_data.decode(text, arrays), strict=True):
                 part.load_state_dict(state)
@@ -122,7 +122,7 @@ class DataParallel(TwoBackends):
         if self.device.type == "cuda":
             check_gpus_are_spread(ranks, self.policy.device.index)
         self._follow_leader(ranks)
-        for running, moments in zip(own := self._running_moments(), ranks.leaders([*map(Moments.of, own)]), strict=True):
+        for running, moments in zip(own := self._running_moments(), ranks.broadcast([*map(Moments.of, own)]), strict=True):
             moments.put(running)
         if not self._has_own_seed:
             self._take_own_seed(ranks, seeds_envs=reset_num_timesteps or self._last_obs is None)
@@ -134,7 +134,7 @@ class DataParallel(TwoBackends):
     def _take_own_seed(self, ranks: Ranks, seeds_envs: bool) -> None:
         """Whatever the ranks were seeded with so far, it was probably the same."""
         assert self.env is not None
-        seed = ranks.leaders(int(np.random.randint(2**31)) if self.seed is None else self.seed) + self.num_timesteps
+        seed = ranks.broadcast(int(np.random.randint(2**31)) if self.seed is None else self.seed) + self.num_timesteps
         own = int(np.random.SeedSequence([seed, ranks.rank]).generate_state(1)[0])
         set_random_seed(own)
         self.action_space.seed(own)
@@ -195,7 +195,7 @@ class DataParallel(TwoBackends):
         finally:
             for learner, backend in zip(learners, own_backends, strict=True):
                 learner.backend, learner.ranks = backend, None
-        ranks.copy_from_leader(list(self.policy.buffers()))  # Such as a batch norm's, which no gradient moves.
+        ranks.broadcast_tensors(list(self.policy.buffers()))  # Such as a batch norm's, which no gradient moves.
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_has_own_seed", "_pooled_windows", "_start", "_endings"]

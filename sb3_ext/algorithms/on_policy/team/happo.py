@@ -15,7 +15,7 @@ from sb3_ext.algorithms.on_policy.rules import Update
 def sequential_updates(learners: Sequence[Learner], rule: Any, timesteps: int) -> Iterator[tuple[Learner, Update]]:
     """Update in random order. Each learner's advantages are weighted by ``prod(new / old)`` over the policies before it."""
     numbers, ranks = np.random.permutation(len(learners)), next((each.ranks for each in learners), None)
-    order = [learners[index] for index in (numbers if ranks is None else ranks.leaders(numbers))]
+    order = [learners[index] for index in (numbers if ranks is None else ranks.broadcast(numbers))]
     # Standardising comes before weighting, so it is done here, over the whole rollout.
     weighted_rule = replace(rule, loss=replace(rule.loss, normalize_advantage=False))
     log_factor = np.zeros(order[0].buffer.values.size if order else 0)

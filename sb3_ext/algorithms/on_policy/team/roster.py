@@ -26,7 +26,7 @@ from sb3_ext.common.rng import borrowed_rng
 from sb3_ext.common.scaling import Scaling, newest_raw
 from sb3_ext.common.split_policy import SplitPolicy
 from sb3_ext.common.team import Team
-from sb3_ext.common.views import Moment, View, layout_of
+from sb3_ext.common.views import JointObservation, View, layout_of
 
 
 class Roster(OnPolicyBase):
@@ -173,7 +173,7 @@ class Roster(OnPolicyBase):
         if whose is not None and file is None:
             self.observation_space.seed(0)
             sample = self.policy.as_batch(self.observation_space.sample())[0]
-            partner.act(Moment(sample, sample, np.zeros(1)), None, np.ones(1, dtype=bool), deterministic=True)
+            partner.act(JointObservation(sample, sample, np.zeros(1)), None, np.ones(1, dtype=bool), deterministic=True)
         elif whose is not None and (layout_of(actor.observation_space), actor.action_space) != (
             layout_of(view.space),
             self.policy.action_adapters[name].space,

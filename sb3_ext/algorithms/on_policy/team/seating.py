@@ -15,7 +15,7 @@ from sb3_ext.common.central_critic import CENTRAL
 from sb3_ext.common.extra_inputs import with_extra
 from sb3_ext.common.scaling import Scaling, newest_raw
 from sb3_ext.common.split_policy import SplitPolicy
-from sb3_ext.common.views import Moment, View
+from sb3_ext.common.views import JointObservation, View
 from sb3_ext.envs.preprocessing import preprocessing_of
 
 
@@ -25,7 +25,7 @@ class CentralView:
     def __init__(self, own: View) -> None:
         self._own = own
 
-    def take(self, moment: Moment) -> dict[str, Any]:
+    def take(self, moment: JointObservation) -> dict[str, Any]:
         """A batch for a ``CentralCriticPolicy``."""
         return with_extra(self._own.take(moment), CENTRAL, moment.central)
 
@@ -62,21 +62,23 @@ class TeamSeating(Seating):
         starts = self.outcomes.episode_starts()
         return [np.concatenate([starts[agent] for agent in group]) for group in self._groups]
 
-    def _moment(self, obs: Any, raw: Any, steps: np.ndarray) -> Moment:
+    def _moment(self, obs: Any, raw: Any, steps: np.ndarray) -> JointObservation:
         if raw is None and self._policy.reads_raw:
             raw = Scaling.of(preprocessing_of(self._env), self._policy.observation_space).invert(obs)
         adapter = self._central_adapter
         if self._central is None or adapter is None:
-            return Moment(obs, raw, steps)
-        return Moment(obs, raw, steps, flat_features(adapter.to_policy(self._central.take(obs)), adapter.space, len(steps)))
+            return JointObservation(obs, raw, steps)
+        return JointObservation(
+            obs, raw, steps, flat_features(adapter.to_policy(self._central.take(obs)), adapter.space, len(steps))
+        )
 
-    def moment(self, obs: Any) -> Moment:
+    def moment(self, obs: Any) -> JointObservation:
         return self._moment(obs, newest_raw(obs, self._normalizer) if self._policy.reads_raw else None, self._steps)
 
-    def last_moment(self, obs: Any, env: int) -> Moment:
+    def last_moment(self, obs: Any, env: int) -> JointObservation:
         return self._moment(obs, None, self._steps_at_end[env : env + 1])
 
-    def env_actions(self, actions: Sequence[np.ndarray], moment: Moment) -> np.ndarray:
+    def env_actions(self, actions: Sequence[np.ndarray], moment: JointObservation) -> np.ndarray:
         self._partner_actions = {}
         for name, partner in self._policy.partners.items():
             starts = self.outcomes.episode_starts()[self._names.index(name)]
