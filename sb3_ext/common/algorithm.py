@@ -1,8 +1,8 @@
-"""What every algorithm of ours adds to SB3's base class: complete files and explicit state."""
+"""What every algorithm of ours adds to SB3's base class: complete files, explicit state and a choice of back end."""
 
 from collections.abc import Iterable
 from copy import deepcopy
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import gymnasium as gym
 import numpy as np
@@ -38,6 +38,10 @@ class Algorithm(BaseAlgorithm):
         *("ep_info_buffer", "ep_success_buffer", "_last_obs", "_last_original_obs", "_last_episode_starts"),
     )
     """What changes in training, and SB3 saves."""
+    backend: str = "torch"
+    """The back end that was asked for. An algorithm that has kernels takes it as an option, and gives ``_why_not_tuned``."""
+    _is_device_auto = False
+    _announced: str | None = None
     _ranks: Ranks | None = None
     """Set by a data-parallel ``learn``."""
     _observations: ObservationAdapter | None = None
@@ -53,6 +57,31 @@ class Algorithm(BaseAlgorithm):
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         check_no_text(getattr(env, "observation_space", None))
         return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+    @property
+    def active_backend(self) -> Literal["tuned", "torch"]:
+        """The back end that runs the model as it is now."""
+        return "torch" if self._why_torch(None) else "tuned"
+
+    def _why_not_tuned(self, buffer: Any) -> str | None:
+        """The first reason why the model needs the torch back end. ``buffer`` is ``None`` for the model's own."""
+        return f"{type(self).__name__} has no tuned form"
+
+    def _why_torch(self, buffer: object) -> str | None:
+        if self.backend not in ("auto", "tuned", "torch"):
+            raise ValueError(f"backend must be 'auto', 'tuned' or 'torch', not {self.backend!r}.")
+        return "backend='torch' was asked for" if self.backend == "torch" else self._why_not_tuned(buffer)
+
+    def _choose_backend(self, buffer: object = None) -> bool:
+        """Whether the tuned back end runs. Asked before each rollout and update, since users add hooks at any time."""
+        reason = self._why_torch(buffer)
+        if reason and self.backend == "tuned":
+            raise ValueError(f"backend='tuned' was asked for, but {reason}. Pass backend='auto' or 'torch'.")
+        announcement = f"Using the torch back end, because {reason}" if reason else "Using the tuned back end: MLPs on the CPU"
+        if self.verbose >= 1 and announcement != self._announced:
+            print(announcement)
+        self._announced = announcement
+        return reason is None
 
     def _adapt_spaces(self) -> tuple[gym.Space, gym.Space]:
         """The observation and action spaces to build a single policy for."""
@@ -110,7 +139,8 @@ class Algorithm(BaseAlgorithm):
         """After a ``load`` that replaced these arguments: undo whatever the saved state has put in their place."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *self._option_names, "_ranks", "_observations", "_actions"]
+        own = ["_ranks", "_observations", "_actions", "_announced", "_is_device_auto"]
+        return [*super()._excluded_save_params(), *self._option_names, *own]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that training changes in the model. It has no env, replay buffer, action noise or generator."""

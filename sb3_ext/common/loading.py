@@ -171,8 +171,7 @@ def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[
             del arguments["policy_kwargs"]
     if hasattr(cls, "_load_own_state") and given.get("device", "auto") == "auto":
         arguments["device"] = "cpu"  # Ours choose their device once they know their policy, or always take the CPU.
-        if hasattr(cls, "_place_policy"):
-            arguments["_is_device_auto"] = True
+        arguments["_is_device_auto"] = True
     return {**arguments, "custom_objects": objects}
 
 

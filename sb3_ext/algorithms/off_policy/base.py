@@ -87,7 +87,7 @@ class OffPolicyBase(Buffered, Generic[Backend]):
         return is_stock and type(self._attached_backend()) is self._backend_classes[True]
 
     def _has_own_train(self) -> bool:
-        return not self._is_checked and self._is_train_replaced()
+        return not self._is_checked and overrides(self, "train")
 
     def _has_rebound_aliases(self, needs_own_update: bool = False) -> bool:
         """Whether the user has put another network in such a place. SB3's code trains that one, and ours the policy's."""

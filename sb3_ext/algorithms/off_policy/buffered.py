@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -18,9 +18,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.algorithms.off_policy.replay import STOCK_BUFFERS
-from sb3_ext.algorithms.tuned.choice import TwoBackends
+from sb3_ext.algorithms.tuned.choice import choose_device
 from sb3_ext.base.errors import InputError
 from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter, has_start, is_integer_box
+from sb3_ext.common.algorithm import Algorithm
 from sb3_ext.common.replay_files import BlockedBuffer
 from sb3_ext.common.sizes import available_memory, bytes_of
 
@@ -31,9 +32,10 @@ class OtherEnvCountError(InputError):
     """A saved replay buffer has a column for each env, and the model has another number of envs."""
 
 
-class Buffered(TwoBackends, OffPolicyAlgorithm):
+class Buffered(Algorithm, OffPolicyAlgorithm):
     """SB3's off-policy class, which knows a buffer's size before it is made and reads one in blocks."""
 
+    _option_names: ClassVar[tuple[str, ...]] = ("backend",)
     _saves_buffer_in_blocks = True
     _updates_priorities = False
 
@@ -56,7 +58,8 @@ class Buffered(TwoBackends, OffPolicyAlgorithm):
                 self._make_buffer_and_policy()
         except MemoryError as error:
             raise ValueError(f"{too_large}, which the system refused. Lower buffer_size.") from error
-        self._place_policy()
+        choose_device(self)
+        self.policy = self.policy.to(self.device)
         assert self.replay_buffer is not None
         self.replay_buffer.device = self.device
         is_ours = type(self).__module__.startswith("sb3_ext.")

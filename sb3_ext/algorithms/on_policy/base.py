@@ -24,9 +24,11 @@ from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
 from sb3_ext.algorithms.on_policy.seating import Seating
 from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
 from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
+from sb3_ext.algorithms.tuned.choice import choose_device
 from sb3_ext.algorithms.tuned.support import why_not_observations
 from sb3_ext.base.parts import Part
 from sb3_ext.common.memory.policies import RecurrentPolicy
+from sb3_ext.common.overrides import overrides
 from sb3_ext.common.views import WholeObservation
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 
@@ -50,7 +52,9 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         self.set_random_seed(self.seed)
         with naming_small_images():
             self.policy = self._make_policy()
-        self._place_policy()
+        choose_device(self, needs_gpu=self.precision == "fp16")
+        self._select_gpu()
+        self.policy = self.policy.to(self.device)
         if self._is_new:  # A loaded model may only have to play, so it is checked when it learns.
             self._check_settings()
         self.rollout_buffer = self._make_rollout_buffer()
@@ -89,9 +93,6 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         if self.sequence_length is not None:
             raise ValueError("sequence_length is for a policy with memory. Leave it out, or use one such as MlpGruPolicy.")
         return self.n_steps
-
-    def _is_small_mlp(self) -> bool:
-        return self.precision != "fp16" and super()._is_small_mlp()
 
     def _make_policy(self) -> ActorCriticPolicy:
         return self.policy_class(  # type: ignore[return-value]
@@ -229,7 +230,7 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
             for key, value in metrics.items():
                 values.setdefault(key, []).append(value)
         # SB3's update leaves its buffer flat, and a subclass's train() may go on from there. It takes a copy of the buffer.
-        is_extended = self._is_train_replaced()
+        is_extended = overrides(self, "train")
         for learner in self._collector.learners:
             if is_extended or not (
                 isinstance(learner.backend, TunedBackend) or why_not_observations(learner.buffer.observation_space)

@@ -17,11 +17,11 @@ from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.parallel.backend import RankedBackend
 from sb3_ext.algorithms.on_policy.parallel.description import describe_run
 from sb3_ext.algorithms.on_policy.parallel.statistics import Moments, merged
-from sb3_ext.algorithms.tuned.choice import TwoBackends
 from sb3_ext.base import plain_data
 from sb3_ext.base.batches import entries_of
 from sb3_ext.base.gpus import check_gpus_are_spread, select_gpu
 from sb3_ext.base.ranks import Ranks, joined_ranks
+from sb3_ext.common.algorithm import Algorithm
 from sb3_ext.common.overrides import trusted
 from sb3_ext.envs.restoring import write_episodes
 
@@ -52,10 +52,10 @@ class _JobProgressBar(ProgressBarCallback):
         return True
 
 
-class DataParallel(TwoBackends):
+class DataParallel(Algorithm):
     """With ``distributed``, the ranks meet at the start of ``learn``, at the end of each rollout, and at each gradient."""
 
-    _option_names: ClassVar[tuple[str, ...]] = (*TwoBackends._option_names, "distributed")
+    _option_names: ClassVar[tuple[str, ...]] = ("backend", "distributed")
     distributed: bool
     _has_own_seed = False
     _pooled_windows: dict[Any, list[float]] | None = None
