@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from sb3_ext.common.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
     from sb3_ext.common.loading import load
     from sb3_ext.common.split_policy import SplitPolicy
+    from sb3_ext.core.registry import register_algorithm
     from sb3_ext.envs.factory import make_vec_env
     from sb3_ext.zoo.acting import raw_policy
 
@@ -70,6 +71,7 @@ __all__ = [
     "make_vec_env",
     "raw_policy",
     "record",
+    "register_algorithm",
     "resume",
 ]
 
@@ -97,6 +99,7 @@ _MODULES = {
     "common.extractors": ("ImageAndVectorExtractor", "NarrowCNN", "SmallCNN"),
     "common.loading": ("load",),
     "common.split_policy": ("SplitPolicy",),
+    "core.registry": ("register_algorithm",),
     "envs.factory": ("make_vec_env",),
     "zoo.acting": ("raw_policy",),
 }

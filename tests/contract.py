@@ -17,14 +17,15 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_ext import CheckpointCallback, load, make_vec_env, resume
-from sb3_ext.base.algorithms import ALGORITHMS, OURS, algorithm_class
 from sb3_ext.common import replay_files
 from sb3_ext.common.model_file import FORMAT_VERSION
+from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.core.registry import algorithm_class
 from sb3_ext.envs.normalization import statistics_of
 from sb3_ext.zoo.schema import key_types
 from tests.envs import NoiseEnv, TwoRobots
 
-NAMES = [name for name, entry in ALGORITHMS.items() if OURS in entry.packages]
+NAMES = [name for name, entry in BUILT_IN.items() if entry.own is not None]
 FIXTURES = Path(__file__).parent / "fixtures"
 N_ENVS, TOTAL, HALF = 2, 192, 96
 # Each algorithm gets those of these that it takes.

@@ -16,8 +16,9 @@ import stable_baselines3 as sb3
 import yaml
 
 from sb3_ext import evaluate, load
-from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
 from sb3_ext.cli import main
+from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.core.registry import algorithm_class
 from tests.envs import Clock, TwoRobots
 from tests.helpers import assert_same, assignments, log_rows, weights
 
@@ -83,7 +84,7 @@ def test_envs_may_run_in_subprocesses():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", BUILT_IN)
 def test_every_algorithm_trains_from_its_default_section_and_is_scored(algo, needed, capsys):
     env = "CartPole-v1" if algo in ("dqn", "qrdqn", "option_a3c") else "Pendulum-v1"
     small = {"ppo_lstm": "n_steps:16", "ars": "n_delta:1", "trpo": "n_steps:128"}.get(algo, "n_envs:1")

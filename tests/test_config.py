@@ -9,9 +9,10 @@ import torch as th
 from stable_baselines3 import TD3, HerReplayBuffer
 
 from sb3_ext import PPO, AgentSpec, DualPPO
-from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
 from sb3_ext.base.errors import InputError
 from sb3_ext.cli import main
+from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.core.registry import algorithm_class
 from sb3_ext.zoo.config import parse_assignments, read_config, shipped_config
 from sb3_ext.zoo.schema import Import
 from sb3_ext.zoo.values import ALLOWED_NAMES, parse_value, spell_value
@@ -274,7 +275,7 @@ def test_the_config_that_rl_zoo_saves_with_a_run_is_read(read):
     assert read(content).values == {"gamma": 0.9, "n_timesteps": 100_000}
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", BUILT_IN)
 def test_every_shipped_section_is_valid(algo):
     assert "default" in read_mapping(shipped_config(algo))
     for path in (shipped_config(algo), *shipped_config(algo).parent.glob(f"{algo}_[epr]*.yml")):

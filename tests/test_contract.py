@@ -10,8 +10,8 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext import load, make_vec_env, resume
-from sb3_ext.base.algorithms import algorithm_class
 from sb3_ext.common.model_file import FORMAT_VERSION
+from sb3_ext.core.registry import algorithm_class
 from tests.contract import (
     FIXTURES,
     HALF,

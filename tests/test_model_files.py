@@ -18,8 +18,9 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ext import A2C, PPO, DualA2C, DualPPO, evaluate, load, make_vec_env
 from sb3_ext.base import plain_data
-from sb3_ext.base.algorithms import ALGORITHMS, OURS, algorithm_class
 from sb3_ext.common.model_file import MANIFEST, DamagedFileError, ModelFile
+from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.core.registry import algorithm_class
 from tests.envs import TwoRobots
 from tests.helpers import assert_same, disk_is_full, weights
 
@@ -166,7 +167,7 @@ def test_a_dual_zip_names_none_of_our_modules(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", [name for name, entry in ALGORITHMS.items() if entry.packages != (OURS,)])
+@pytest.mark.parametrize("name", [name for name, entry in BUILT_IN.items() if entry.stock is not None])
 def test_load_recognises_the_zips_of_sb3_and_contrib(name, tmp_path):
     policy, env_id = "MlpLstmPolicy" if name == "ppo_lstm" else "MlpPolicy", "CartPole-v1" if "dqn" in name else "Pendulum-v1"
     stock = algorithm_class(name, stock=True)(policy, env_id)

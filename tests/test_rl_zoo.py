@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_ext
 from sb3_ext import load
-from sb3_ext.base.algorithms import ALGORITHMS, OURS
 from sb3_ext.cli import main
+from sb3_ext.core.built_in import BUILT_IN
 from tests.helpers import start_command
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
 
@@ -33,7 +33,7 @@ def in_new_process(arguments):
 
 def test_the_file_of_every_algorithm_passes_check():
     files = [path for path in HYPERPARAMS.glob("*.yml") if path.stem != "her"]  # HER is a buffer, and its file unused.
-    assert len(files) == sum(entry.packages != (OURS,) for entry in ALGORITHMS.values())
+    assert len(files) == sum(entry.stock is not None for entry in BUILT_IN.values())
     assert [path.name for path in files if main(["check", str(path)])] == []
 
 
@@ -102,7 +102,7 @@ def test_our_algorithms_train_and_play_inside_it(algo, env, small, capsys):
     in_new_process(f"zoo train --algo {algo} --env {env} -n 64 --verbose 0 -params {small}")
     in_new_process(f"zoo enjoy --algo {algo} --env {env} -f logs --no-render -n 30")
     (model,) = Path("logs").rglob("*.zip")
-    assert type(load(model)) is getattr(sb3_ext, ALGORITHMS[algo].class_name)
+    assert type(load(model)) is getattr(sb3_ext, BUILT_IN[algo].class_name)
     assert scores(model.parent, capsys)["timesteps"] >= 64
 
 

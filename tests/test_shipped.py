@@ -11,8 +11,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 import sb3_ext.envs
 import sb3_ext.optim
 from sb3_ext import PPO, record
-from sb3_ext.base.algorithms import ALGORITHMS
 from sb3_ext.cli import main
+from sb3_ext.core.built_in import BUILT_IN
 from sb3_ext.zoo.building import config_for
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.training import unsaved_model
@@ -30,7 +30,7 @@ SHORT_STUDY = "-n 200 --n-trials 2 --n-finalists 1 --n-final-seeds 1 --eval-epis
 
 def sections():
     for path in CONFIGS:
-        algo = path.stem if path.stem in ALGORITHMS else path.stem.rpartition("_")[0]
+        algo = path.stem if path.stem in BUILT_IN else path.stem.rpartition("_")[0]
         default = "CartPole-v1" if algo in ("dqn", "qrdqn", "option_a3c") else "Pendulum-v1"
         for name in read_mapping(path):
             yield pytest.param(

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from sb3_ext import load
-from sb3_ext.base.algorithms import ALGORITHMS
 from sb3_ext.cli import main
+from sb3_ext.core.built_in import BUILT_IN
 from tests.helpers import assert_same, assignments, log_rows, weights
 from tests.test_cli import in_empty_folder, train  # noqa: F401
 
@@ -36,7 +36,7 @@ def test_such_a_run_resumes_exactly(last_kept):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", BUILT_IN)
 def test_every_algorithm_goes_on_from_its_own_model(algo, needed):
     env = "CartPole-v1" if algo in ("dqn", "qrdqn", "option_a3c") else "Pendulum-v1"
     small = {"ppo_lstm": "n_steps:4", "ars": "n_delta:1", "trpo": "n_steps:16"}.get(algo, "n_envs:1")

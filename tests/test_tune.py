@@ -18,9 +18,10 @@ import yaml
 from optuna.trial import TrialState
 
 from sb3_ext import evaluate, load
-from sb3_ext.base.algorithms import ALGORITHMS, algorithm_class
 from sb3_ext.base.passwords import without_password
 from sb3_ext.cli import main
+from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.core.registry import algorithm_class
 from sb3_ext.zoo.config import config_from, read_config, shipped_config
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.search_space import LEAST_UPDATES, fitted, space_for, with_sample
@@ -260,7 +261,7 @@ def test_a_released_study_opens_and_continues():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", BUILT_IN)
 def test_every_sample_of_a_shipped_space_fits_the_budget_and_builds(algo, needed):
     algorithm, env = algorithm_class(algo), "CartPole-v1" if algo in ("dqn", "qrdqn", "option_a3c") else "Pendulum-v1"
     start, study = read_config(shipped_config(algo), algorithm, "default"), optuna.create_study()

@@ -218,7 +218,8 @@ def _restore_settings(model: BaseAlgorithm, file: ModelFile, overridden: set[str
         rebuild = partial(model_settings.rebuild_optimizers, training["settings"]) if "settings" in training else None
         as_loaded = restore_model(type(model), file, None, rebuild, device="cpu", verbose=0)
     model.lr_schedule = vars(model).pop(REPLACED_LR_SCHEDULE, model.lr_schedule)
-    for name, schedule in saved_attributes(file, set(rebuilt_schedule_names(file.stock_data())) - overridden).items():
+    rebuilt = set(rebuilt_schedule_names(type(model), file.stock_data()))
+    for name, schedule in saved_attributes(file, rebuilt - overridden).items():
         if describe(schedule, {}) != describe(getattr(as_loaded, name, None), {}):
             setattr(model, name, schedule)
     if "settings" in training:

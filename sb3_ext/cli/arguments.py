@@ -7,9 +7,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.base.algorithms import ALGORITHMS
 from sb3_ext.base.checks import MOST_ENVS
 from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.core.registry import algorithm_names
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.playback import Playback
@@ -52,7 +52,7 @@ def seed_number(text: str) -> int:
 
 def _add_common_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> None:
     add = parser.add_argument
-    add("--algo", type=str.lower, help=f"one of {', '.join(ALGORITHMS)} (default: ppo)")
+    add("--algo", type=str.lower, help=f"one of {', '.join(algorithm_names())} (default: ppo)")
     add_env_arguments(parser, env_kwargs_help)
 
 
@@ -61,7 +61,7 @@ def add_env_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> 
     add = parser.add_argument
     add("--env", help="a Gymnasium id, mpe2/<module> or mamujoco/<Scenario>-<split>")
     add("--env-kwargs", help=env_kwargs_help, **_PAIRS)
-    add("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help="import these to register envs")
+    add_packages_argument(parser)
     add("--device", default="auto", help="a torch device (default: %(default)s)")
     add("--num-threads", type=whole_number, default=-1, metavar="N", help="torch's threads")
     add(
@@ -70,6 +70,12 @@ def add_env_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> 
         metavar="N",
         help="cut off an episode that is played or evaluated (default: 10,000, or the env's longer time limit)",
     )
+
+
+def add_packages_argument(parser: argparse.ArgumentParser) -> None:
+    """The flag that imports the user's modules."""
+    description = "import these to register envs and algorithms"
+    parser.add_argument("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help=description)
 
 
 def add_env_config_argument(parser: argparse.ArgumentParser) -> None:

@@ -80,12 +80,12 @@ def _leaders_run(args: argparse.Namespace, names: set[str]) -> tuple["RunFolder"
 
 def _config(args: argparse.Namespace, settings: "RunSettings", default_path: Path | None) -> "Config":
     from sb3_ext.zoo.building import config_for, prepare
-    from sb3_ext.zoo.config import config_from, config_path
+    from sb3_ext.zoo.config import config_from
 
     if args.trial_id is None:
         if args.storage or args.study_name:
             raise InputError("--storage and --study-name name a study. Add --trial-id N to train one of its trials.")
-        return config_for(settings, config_path(args.conf_file or default_path, settings.algo), overrides_from(args))
+        return config_for(settings, args.conf_file or default_path, overrides_from(args))
     from sb3_ext.zoo.tuning.storage import StudyPlace
     from sb3_ext.zoo.tuning.study import trial_config
 

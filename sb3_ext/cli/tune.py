@@ -123,8 +123,9 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
     from sb3_ext.zoo.training import unsaved_model
     from sb3_ext.zoo.tuning.plan import Plan
 
-    algorithm, path, overrides = prepare(settings), config_path(args.conf_file, settings.algo), overrides_from(args)
-    budgeted = read_config(path, algorithm, settings.env, overrides)
+    algorithm = prepare(settings)
+    path = config_path(args.conf_file, settings.algo)
+    budgeted = read_config(path, algorithm, settings.env, overrides_from(args))
     given = overrides_from(argparse.Namespace(**{**vars(args), "n_timesteps": -1}))
     try:
         start = read_config(path, algorithm, settings.env, given)

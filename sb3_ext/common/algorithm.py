@@ -17,6 +17,7 @@ from sb3_ext.base.ranks import Ranks
 from sb3_ext.common.bounds import adopted_spaces
 from sb3_ext.common.loading import restore_model
 from sb3_ext.common.model_file import ModelFile, ZipPath, model_preprocessing, save_model
+from sb3_ext.core.registry import check_against_entry
 from sb3_ext.envs.checked_steps import checked_observations, is_trusted
 from sb3_ext.envs.factory import as_vec_env, check_no_text
 from sb3_ext.envs.preprocessing import for_training
@@ -82,6 +83,11 @@ class Algorithm(BaseAlgorithm):
             print(announcement)
         self._announced = announcement
         return reason is None
+
+    def _setup_lr_schedule(self) -> None:
+        # Every ``_setup_model`` starts here, when the constructor or ``load`` has set all the arguments.
+        check_against_entry(self)
+        super()._setup_lr_schedule()
 
     def _adapt_spaces(self) -> tuple[gym.Space, gym.Space]:
         """The observation and action spaces to build a single policy for."""

@@ -1,50 +1,56 @@
-"""Our classes in a model file: stored by a name that never changes, where pickle would store the path of their module."""
+"""Classes in a model file: stored by a name that never changes, where pickle would store the path of their module."""
 
 import json
-from importlib import import_module
-from typing import Any
+from collections.abc import Iterable, Mapping
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import json_to_data
 
+from sb3_ext.core.built_in import BUILT_IN, SHARED_ALIASES
+from sb3_ext.core.entry import ClassSource, Entry, class_from, is_source_of
+from sb3_ext.core.registry import entry_of, registered_entries
+
 _PREFIX = "sb3_ext:"
-_HOMES = {
-    **dict.fromkeys(("NarrowCNN", "SmallCNN", "ImageAndVectorExtractor"), "sb3_ext.common.extractors"),
-    **{
-        f"{inputs}{network}Policy": "sb3_ext.common.memory.policies"
-        for inputs in ("Mlp", "Cnn", "MultiInput")
-        for network in ("Gru", "Lstm")
-    },
-    "InformedCriticPolicy": "sb3_ext.algorithms.on_policy.natural.informed_critic",
-    "OptionPolicy": "sb3_ext.algorithms.options.policy",
-    **dict.fromkeys(("GACPolicy", "GACCnnPolicy", "GACMultiInputPolicy"), "sb3_ext.algorithms.gac.policies"),
-}
 _HOLDERS = ("policy_class", "policy_kwargs", "agent_kwargs")
 
 
-def _named(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _named(item) for key, item in value.items()}
-    is_ours = isinstance(value, type) and _HOMES.get(value.__name__) == value.__module__
-    return _PREFIX + value.__name__ if is_ours else value
+def _aliases_of(entries: Iterable[Entry]) -> dict[str, ClassSource]:
+    aliases: dict[str, ClassSource] = dict(SHARED_ALIASES)
+    for entry in entries:
+        aliases.update(entry.aliases)
+    return aliases
 
 
-def _resolved(value: Any) -> Any:
+def _named(value: object, aliases: Mapping[str, ClassSource]) -> object:
     if isinstance(value, dict):
-        return {key: _resolved(item) for key, item in value.items()}
-    if isinstance(value, str) and value.startswith(_PREFIX) and (name := value.removeprefix(_PREFIX)) in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+        named = {key: _named(item, aliases) for key, item in value.items()}
+        return value if all(named[key] is item for key, item in value.items()) else named
+    if isinstance(value, type):
+        for alias, source in aliases.items():
+            if is_source_of(source, value):
+                return _PREFIX + alias
     return value
 
 
-def _holds_ours(value: Any) -> bool:
-    return any(map(_holds_ours, value.values())) if isinstance(value, dict) else _named(value) is not value
+def _resolved(value: object, aliases: Mapping[str, ClassSource]) -> object:
+    if isinstance(value, dict):
+        return {key: _resolved(item, aliases) for key, item in value.items()}
+    if isinstance(value, str) and value.startswith(_PREFIX) and value.removeprefix(_PREFIX) in aliases:
+        return class_from(aliases[value.removeprefix(_PREFIX)])
+    return value
 
 
-def aliased_attributes(model: Any) -> dict[str, Any]:
-    """Those of the model's attributes that hold a class of ours, with its alias in its place."""
-    return {name: _named(value) for name in _HOLDERS if _holds_ours(value := getattr(model, name, None))}
+def aliased_attributes(model: BaseAlgorithm) -> dict[str, object]:
+    """Those of the model's attributes that hold a class with an alias, with the alias in its place."""
+    entry = entry_of(type(model))
+    # Another outside entry need not be registered where the file is loaded, so its aliases are not used.
+    aliases = _aliases_of(BUILT_IN.values() if entry is None else [*BUILT_IN.values(), entry])
+    attributes = {name: _named(getattr(model, name, None), aliases) for name in _HOLDERS}
+    return {name: value for name, value in attributes.items() if value is not getattr(model, name, None)}
 
 
-def resolved_attributes(stock_data: dict[str, Any], names: list[str]) -> dict[str, Any]:
+def resolved_attributes(stock_data: Mapping[str, object], names: list[str]) -> dict[str, object]:
     """The attributes ``names`` of a file's ``data`` member, with classes in place of aliases."""
-    return _resolved(json_to_data(json.dumps({name: stock_data[name] for name in names if name in stock_data})))
+    attributes = json_to_data(json.dumps({name: stock_data[name] for name in names if name in stock_data}))
+    aliases = _aliases_of(registered_entries())
+    return {name: _resolved(value, aliases) for name, value in attributes.items()}

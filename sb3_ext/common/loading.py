@@ -16,7 +16,6 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.base.algorithms import algorithm_class
 from sb3_ext.base.errors import InputError
 from sb3_ext.base.policy_spaces import has_start, is_integer_box
 from sb3_ext.common.aliases import resolved_attributes
@@ -25,6 +24,7 @@ from sb3_ext.common.model_file import ENV_ENTRIES, SAVED_ENV, DamagedFileError, 
 from sb3_ext.common.old_files import modern_attributes
 from sb3_ext.common.schedules import schedules_from_plain, schedules_of_rl_zoo
 from sb3_ext.common.versions import warn_of_new_versions
+from sb3_ext.core.registry import algorithm_class, find_entry
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.preprocessing import for_training
 
@@ -66,11 +66,27 @@ def load(path: ZipPath, env: Any = None, device: th.device | str = "auto", **kwa
 
 
 def class_in(file: ModelFile) -> type[BaseAlgorithm] | None:
-    """The class that loads a file, if it is one of ours, SB3's or sb3-contrib's."""
+    """The class that loads a file, if it is registered or sb3-contrib's."""
     name = algorithm_in(file)
     if name is not None:
+        check_is_registered(file)
         return algorithm_class(name, stock=file.manifest.get("stock", False))
     return import_module("sb3_contrib").MaskablePPO if _has_contribs_policy(file, "maskable") else None
+
+
+def check_is_registered(file: ModelFile) -> None:
+    """Refuse a file that names an algorithm which this process does not know."""
+    name = file.manifest.get("algorithm")
+    if name is None or find_entry(name) is not None:
+        return
+    module = file.manifest.get("module")
+    if module is None:
+        cure = "A later release may have written it. Upgrade sb3_ext."
+    elif module == "__main__":
+        cure = "Import the script that trained it first, or pass that script's module as --gym-packages."
+    else:
+        cure = f"Import {module} first, or pass --gym-packages {module}."
+    raise InputError(f"{file.name} holds the algorithm {name!r}, which is not registered. {cure}")
 
 
 def _has_contribs_policy(file: ModelFile, kind: str) -> bool:
@@ -86,7 +102,7 @@ def _has_contribs_policy(file: ModelFile, kind: str) -> bool:
 
 
 def algorithm_in(file: ModelFile) -> str | None:
-    """The name of the algorithm that a file holds, if it is in our table."""
+    """The name of the algorithm that a file holds, if that can be told."""
     if file.manifest:
         return file.manifest["algorithm"]
     data = file.stock_data()

@@ -15,7 +15,6 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import open_path
 
 from sb3_ext.base import plain_data
-from sb3_ext.base.algorithms import algorithm_name
 from sb3_ext.base.archives import check_unpacked_size
 from sb3_ext.base.checks import check_format
 from sb3_ext.base.errors import InputError
@@ -24,6 +23,7 @@ from sb3_ext.common.aliases import aliased_attributes
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE, plain_schedules, replaced_lr_schedule, unwrapped_schedules
 from sb3_ext.common.versions import LIBRARIES, simulator_versions, versions_of
+from sb3_ext.core.registry import algorithm_name, entry_of
 from sb3_ext.envs.factory import recipe_of
 from sb3_ext.envs.preprocessing import Preprocessing, preprocessing_of
 from sb3_ext.envs.restoring import describe_env
@@ -105,6 +105,9 @@ def save_model(
         "state": getattr(model, "_own_state", dict)(),
         "training": training,
     }
+    entry = entry_of(type(model))
+    if entry is not None and entry.outside_module is not None:
+        manifest["module"] = entry.outside_module  # Only to tell the user. Nothing is imported because a file names it.
     # SB3's load() wraps the schedules again.
     stand_in = copy.copy(model)
     vars(stand_in).update(schedules, **aliased)

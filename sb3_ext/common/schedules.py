@@ -6,7 +6,8 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
-_SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf", "noise_schedule", "critic_learning_rate")
+from sb3_ext.core.registry import schedules_of
+
 REPLACED_LR_SCHEDULE = "_replaced_lr_schedule"
 """Where a checkpoint keeps an ``lr_schedule`` that a callback put in place, since ``load`` builds a new one."""
 
@@ -18,7 +19,8 @@ def _unwrapped(schedule: Any) -> Any:
 
 def unwrapped_schedules(model: BaseAlgorithm) -> dict[str, Any]:
     """The model's schedules as its constructor took them. A constant one is a number again."""
-    return {name: _unwrapped(schedule) for name in _SCHEDULED if (schedule := getattr(model, name, None)) is not None}
+    schedules = {name: getattr(model, name, None) for name in schedules_of(type(model))}
+    return {name: _unwrapped(schedule) for name, schedule in schedules.items() if schedule is not None}
 
 
 def replaced_lr_schedule(model: BaseAlgorithm) -> Any:
@@ -26,9 +28,9 @@ def replaced_lr_schedule(model: BaseAlgorithm) -> Any:
     return model.lr_schedule if _unwrapped(model.lr_schedule) != _unwrapped(model.learning_rate) else None
 
 
-def rebuilt_schedule_names(stock_data: dict[str, Any]) -> list[str]:
+def rebuilt_schedule_names(cls: type, stock_data: dict[str, Any]) -> list[str]:
     """The schedules that a file holds, but that ``load`` builds anew from other arguments, such as DQN's of epsilon."""
-    return [name for name in stock_data if name.endswith("_schedule") and name not in _SCHEDULED]
+    return [name for name in stock_data if name.endswith("_schedule") and name not in schedules_of(cls)]
 
 
 def plain_schedules(schedules: dict[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def _require(module: str, extra: str, env_id: str) -> ModuleType:
 
 
 def import_packages(packages: list[str]) -> None:
-    """Import those of ``--gym-packages``, so that they register their envs."""
+    """Import those of ``--gym-packages``, so that they register their envs and algorithms."""
     for package in packages:
         try:
             import_module(package)

@@ -17,15 +17,15 @@ from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
 from sb3_ext.algorithms.tuned.choice import first_device
-from sb3_ext.base.algorithms import algorithm_class, algorithm_name
 from sb3_ext.base.policy_spaces import has_start
 from sb3_ext.base.ranks import Ranks
 from sb3_ext.callbacks import CheckpointCallback, EvalCallback
 from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS
+from sb3_ext.core.registry import algorithm_class, algorithm_name
 from sb3_ext.envs.catalog import env_constructor, import_packages
 from sb3_ext.envs.factory import make_vec_env, normalized
 from sb3_ext.envs.remote import RemoteVecEnv
-from sb3_ext.zoo.config import Config, parse_assignments, read_config
+from sb3_ext.zoo.config import Config, config_path, parse_assignments, read_config
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, env_file_name
 from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports
 from sb3_ext.zoo.tracking import TrackingCallback
@@ -37,6 +37,7 @@ DEFAULT_KEPT_CHECKPOINTS = 3
 
 def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
     """Import the run's packages, set its threads, check that its device and env exist, and return its algorithm."""
+    import_packages(settings.gym_packages)
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     try:
         device = get_device(first_device(settings.device))
@@ -44,16 +45,16 @@ def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
         raise ValueError(f"--device {settings.device!r} is not a torch device. Use auto, cpu, cuda or cuda:N.") from None
     if settings.device.startswith("cuda") and device.type == "cpu":
         warnings.warn(f"Torch finds no GPU, so --device {settings.device} runs on the CPU.", stacklevel=1)
-    import_packages(settings.gym_packages)
     env_constructor(settings.env)
     if settings.num_threads > 0:
         th.set_num_threads(settings.num_threads)
     return algorithm
 
 
-def config_for(settings: RunSettings, path: Path, overrides: dict[str, Any] | None = None) -> Config:
-    """``prepare`` the run, and read its config."""
-    return read_config(path, prepare(settings), settings.env, overrides)
+def config_for(settings: RunSettings, path: Path | None, overrides: dict[str, Any] | None = None) -> Config:
+    """``prepare`` the run, and read its config. ``path`` is as ``-conf`` gives it."""
+    algorithm = prepare(settings)
+    return read_config(config_path(path, settings.algo), algorithm, settings.env, overrides)
 
 
 def _wrap(env: Any, wrappers: list[Import]) -> Any:

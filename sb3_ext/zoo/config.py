@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.base.algorithms import ALGORITHMS, algorithm_name
 from sb3_ext.base.errors import InputError, nearest_hint
+from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.core.registry import algorithm_name, entry_named
 from sb3_ext.envs.catalog import is_atari
 from sb3_ext.zoo.schema import interpret_for, key_types
 from sb3_ext.zoo.search_space import SEARCH_SPACE, parse_dimension
@@ -44,20 +45,27 @@ def shipped_config(algo: str) -> Path:
     return folder / f"{algo}.yml"
 
 
-def config_path(given: Path | None, algo: str) -> Path:
-    """The file that ``-conf`` means. A bare name that is not in the working folder may be that of a shipped variant."""
-    if given is None:
+def config_path(given: Path | None, algo: str) -> Path | None:
+    """The file that ``-conf`` means, or else the algorithm's own. ``None`` if its entry holds the settings themselves."""
+    if given is not None:
+        return given_config_path(given)
+    config = entry_named(algo).config
+    if config is None:
         return shipped_config(algo)
-    shipped = shipped_config(algo).parent / given.name
-    return (
-        shipped
-        if len(given.parts) == 1 and not given.exists() and given.stem not in ALGORITHMS and shipped.exists()
-        else given
-    )
+    return config if isinstance(config, Path) else None
 
 
-def read_config(path: Path, algorithm: type, env_id: str, overrides: Mapping[str, Any] | None = None) -> Config:
+def given_config_path(given: Path) -> Path:
+    """A bare name that is not in the working folder may be that of a shipped variant."""
+    shipped = shipped_config(given.stem).with_name(given.name) if given.name else given
+    is_variant = len(given.parts) == 1 and given.stem not in BUILT_IN and shipped.exists()
+    return shipped if is_variant and not given.exists() else given
+
+
+def read_config(path: Path | None, algorithm: type, env_id: str, overrides: Mapping[str, Any] | None = None) -> Config:
     """The section of ``path`` for ``env_id``, or else its family's, or ``default``. A run's own config is one section."""
+    if path is None:
+        return _registered_config(algorithm, overrides or {})
     file = read_mapping(path)
     entries = _entries(_choose_section(file, path, env_id), path)
     name, is_stock = algorithm_name(algorithm)
@@ -66,6 +74,16 @@ def read_config(path: Path, algorithm: type, env_id: str, overrides: Mapping[str
     config = _validated(entries | _placed(overrides or {}, "command line"), algorithm)
     if "n_timesteps" not in config.values:
         raise InputError(f"{path}: the section for {env_id} has no n_timesteps. Add it, or pass -n.")
+    return config
+
+
+def _registered_config(algorithm: type, overrides: Mapping[str, object]) -> Config:
+    entry = entry_named(str(algorithm_name(algorithm)[0]))
+    assert isinstance(entry.config, Mapping)
+    entries = _placed(entry.config, f"the registered config of {entry.name}")
+    config = _validated(entries | _placed(overrides, "command line"), algorithm)
+    if "n_timesteps" not in config.values:
+        raise InputError(f"{entry.name} is registered without an n_timesteps. Pass -n, or a config as -conf.")
     return config
 
 

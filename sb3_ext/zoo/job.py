@@ -8,10 +8,11 @@ from typing import Any
 
 import psutil
 
-from sb3_ext.base.algorithms import algorithm_class
 from sb3_ext.base.errors import InputError
 from sb3_ext.base.ranks import Ranks
 from sb3_ext.common.atomic import write_atomically
+from sb3_ext.core.registry import algorithm_class
+from sb3_ext.envs.catalog import import_packages
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, runs_of
 
 _JOB_FILE = "job.txt"
@@ -19,6 +20,7 @@ _JOB_FILE = "job.txt"
 
 def check_can_share(settings: RunSettings) -> None:
     """Refuse an algorithm whose ranks would each train a copy."""
+    import_packages(settings.gym_packages)
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     if settings.vec_env != "remote" and "distributed" not in getattr(algorithm, "_option_names", ()):
         name = f"SB3's {algorithm.__name__}" if settings.stock else algorithm.__name__

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.base.errors import InputError
 from sb3_ext.common.checkpoints import checkpoint_path, list_checkpoints, newest_checkpoint
-from sb3_ext.common.loading import algorithm_in
+from sb3_ext.common.loading import algorithm_in, check_is_registered
 from sb3_ext.common.model_file import ModelFile
 from sb3_ext.envs.catalog import find_spec, import_packages
 from sb3_ext.envs.recorder import comparable
@@ -53,7 +53,9 @@ class PlayedModel:
             played = cls(path, folder.settings, _env_keys(folder.written_config()), folder.config, folder)
             played = replace(played, settings=replace(played.settings, env=env_id or played.settings.env))
         else:
-            own_id, own_kwargs = _env_named_in(file, gym_packages)
+            import_packages(gym_packages)
+            check_is_registered(file)
+            own_id, own_kwargs = _env_named_in(file)
             if env_id is None and own_id is None:
                 raise InputError(f"{path} does not say which env it was trained on. Pass --env, such as --env CartPole-v1.")
             settings = RunSettings(algorithm_in(file) or "ppo", env_id or str(own_id), seed=0)
@@ -89,7 +91,7 @@ def _env_keys(written: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in written.items() if key in RUN_KEYS and key != "callback"}
 
 
-def _env_named_in(file: ModelFile, gym_packages: list[str]) -> tuple[str | None, dict[str, Any]]:
+def _env_named_in(file: ModelFile) -> tuple[str | None, dict[str, Any]]:
     """An id that we can build, and the arguments for it."""
     recipe = file.manifest.get("env_recipe")
     if recipe:
@@ -97,7 +99,6 @@ def _env_named_in(file: ModelFile, gym_packages: list[str]) -> tuple[str | None,
     description = file.manifest.get("env") or {}
     if "id" not in description:
         return None, {}
-    import_packages(gym_packages)
     try:
         spec = find_spec(description["id"])
     except gym.error.Error:

@@ -16,14 +16,14 @@ from unittest.mock import patch
 
 import gymnasium as gym
 
-from sb3_ext.base.algorithms import ALGORITHMS, OURS, algorithm_class
 from sb3_ext.base.errors import InputError, as_input_errors
 from sb3_ext.base.passwords import without_password
 from sb3_ext.common.extractors import NarrowCNN
-from sb3_ext.envs.catalog import env_constructor, install_hint
+from sb3_ext.core.registry import algorithm_class, find_entry, registered_entries
+from sb3_ext.envs.catalog import env_constructor, import_packages, install_hint
 from sb3_ext.envs.factory import as_gymnasium
 from sb3_ext.zoo.building import build_raw_env, config_for, default_policy
-from sb3_ext.zoo.config import config_from, shipped_config
+from sb3_ext.zoo.config import config_from
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.schema import with_imports
 from sb3_ext.zoo.search_space import space_for, with_sample
@@ -53,11 +53,14 @@ def hand_over(script: str, flags: list[str]) -> None:
         raise InputError(f"-f {args.folder} is no folder. Choose another.")
     if args.conf_file is not None and not Path(args.conf_file).is_file() and not _has_hyperparams(args.conf_file):
         raise InputError(f"-conf {args.conf_file} is no file, and no module that has `hyperparams`. Check the path.")
+    with as_input_errors():
+        import_packages(args.gym_packages)
+        find_entry(args.algo)  # It may be an installed package's.
     new_names = _register_algorithms(args.stock)
     flags = [flag for flag in flags if flag != "--stock"]
     with TemporaryDirectory() as scratch:
         with as_input_errors():
-            _register_env(args.env, args.gym_packages)
+            _register_env(args.env)
             if script == "train" and args.algo in new_names and args.conf_file is None:
                 path = Path(scratch, f"{args.algo}.yml")
                 path.write_bytes(dump_yaml({args.env: _shipped_section(RunSettings(args.algo, args.env, seed=0))}))
@@ -93,9 +96,10 @@ def _register_algorithms(keep_stock: bool) -> list[str]:
     """RL Zoo has no hook for plug-ins, but reads these tables when it runs. Returns the names that it does not have."""
     from rl_zoo3 import ALGOS, exp_manager, hyperparams_opt
 
-    ours = [name for name, entry in ALGORITHMS.items() if OURS in entry.packages]
-    new_names = [name for name in ours if ALGORITHMS[name].packages == (OURS,)]
-    ALGOS.update({name: algorithm_class(name, stock=keep_stock and name not in new_names) for name in ours})
+    ours = [entry for entry in registered_entries() if entry.own is not None or entry.outside_module is not None]
+    new_names = [entry.name for entry in ours if entry.stock is None or entry.outside_module is not None]
+    for entry in ours:
+        ALGOS[entry.name] = algorithm_class(entry.name, stock=keep_stock and entry.name not in new_names)
     for name in new_names:
         hyperparams_opt.HYPERPARAMS_SAMPLER[name] = partial(_sample, name)
         hyperparams_opt.HYPERPARAMS_CONVERTER[name] = partial(_arguments_from, name)
@@ -114,9 +118,7 @@ def _arguments_from(algo: str, params: dict[str, Any]) -> dict[str, Any]:
     return with_imports(config_from(with_sample({}, sample, algorithm), algorithm, "trial").values)
 
 
-def _register_env(env_id: str, packages: list[str]) -> None:
-    for package in packages:
-        import_module(package)
+def _register_env(env_id: str) -> None:
     constructor = env_constructor(env_id)
     if env_id.startswith(("mpe2/", "mamujoco/")) and env_id not in gym.registry:
         gym.register(env_id, lambda **kwargs: as_gymnasium(constructor(**kwargs)), disable_env_checker=True)
@@ -124,7 +126,7 @@ def _register_env(env_id: str, packages: list[str]) -> None:
 
 def _shipped_section(settings: RunSettings) -> dict[str, Any]:
     """RL Zoo needs a policy's name, and takes ``5e5`` for no whole number."""
-    config = config_for(settings, shipped_config(settings.algo))
+    config = config_for(settings, None)
     with closing(build_raw_env(settings, config, 1)) as env:
         policy = default_policy(algorithm_class(settings.algo), env.observation_space)
     return {"policy": policy, **config.with_whole_numbers()}

@@ -1,6 +1,5 @@
 """Which keys a config may hold, and what each value means. Error messages continue a sentence that names the key."""
 
-import inspect
 import math
 import pkgutil
 import re
@@ -8,15 +7,16 @@ import types
 import typing
 from collections import abc
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, Literal
 
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.base.agents import parse_agents
-from sb3_ext.base.checks import MOST_ENVS
 from sb3_ext.base.errors import nearest_hint
+from sb3_ext.core.ranges import CONFIG_RANGES, Range
+from sb3_ext.core.registry import algorithm_name, entry_of
+from sb3_ext.core.signatures import arguments_of
 from sb3_ext.zoo.values import CLASS_KEYS, allowed_class, parse_value
 
 
@@ -59,66 +59,44 @@ _SET_BY_FLAGS = {
     "distributed",
     "_init_setup_model",
 }
-_SHARES = """gamma gae_lambda tau exploration_fraction exploration_initial_eps exploration_final_eps noise_decay
-    prioritized_replay_alpha prioritized_replay_beta0"""
-_COUNTS = """n_timesteps n_envs n_steps n_epochs batch_size buffer_size frame_stack train_freq target_update_interval
-    policy_delay n_delta n_top n_workers n_rollouts n_sampled_envs sequence_length stats_window_size
-    prioritized_replay_beta_iters n_demonstrations subsample discriminator_batch_size n_action_samples n_critic_samples
-    n_nominal_samples latent_dim n_critic_steps cloning_steps"""
-_SIZES = """learning_rate clip_range clip_range_vf max_grad_norm vf_coef noise_std learning_starts target_kl delta_std
-    target_policy_noise target_noise_clip clip_obs clip_reward noise_schedule noise_floor critic_learning_rate
-    critic_max_grad_norm actor_weight_decay critic_weight_decay gradient_penalty discriminator_learning_rate
-    discriminator_epochs warmup_epochs warmup_rollouts cloning_updates reward_scale random_steps desired_kl"""
-_RANGES = {
-    **dict.fromkeys(_SHARES.split(), (0, 1)),
-    **dict.fromkeys(_COUNTS.split(), (1, math.inf)),
-    **dict.fromkeys(_SIZES.split(), (0, math.inf)),
-    "gradient_steps": (-1, math.inf),
-    # Beyond these, building the run would use up the memory before anything could say why.
-    "n_envs": (1, MOST_ENVS),
-    "frame_stack": (1, 10_000),
-    "n_workers": (1, 10_000),
-}
 _DOTTED_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
-
-
-@cache
-def _arguments_of(child: type) -> dict[str, Any]:
-    """A constructor's arguments with their types, and those of the parents to which it passes ``**kwargs``."""
-    arguments: dict[str, Any] = {}
-    for cls in child.__mro__:
-        parameters = inspect.signature(vars(cls)["__init__"]).parameters.values() if "__init__" in vars(cls) else ()
-        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-        arguments = {each.name: each.annotation for each in named} | arguments
-        if parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters):
-            break
-    return arguments
 
 
 def key_types(algorithm: type) -> dict[str, Any]:
     """Every key that a config for ``algorithm`` may hold, with its type."""
-    arguments = _arguments_of(algorithm)
+    arguments = dict(arguments_of(algorithm))
+    entry = entry_of(algorithm)
+    for name in arguments.keys() & (() if entry is None else entry.schedules):
+        arguments[name] = typing.Union[arguments[name], abc.Callable]  # noqa: UP007
     noise = NOISE_KEYS if "action_noise" in arguments else {}
     return RUN_KEYS | noise | {name: kind for name, kind in arguments.items() if name not in _SET_BY_FLAGS}
 
 
 def interpret_for(algorithm: Any, key: str, value: Any, policy: Any) -> Any:
     """``interpret`` for a key of ``algorithm``, with ``policy_kwargs`` checked against ``policy`` unless that is a path."""
-    value, aliases = interpret(key, value, key_types(algorithm)[key]), algorithm.policy_aliases
+    value = interpret(key, value, key_types(algorithm)[key], _entrys_range(algorithm, key))
+    aliases = algorithm.policy_aliases
     if key == "policy" and isinstance(value, str) and value not in aliases:
         if (recurrent := value.replace("Policy", "LstmPolicy")) not in aliases:  # RL Zoo says MlpPolicy for RecurrentPPO.
             raise ValueError(f"{value!r} is unknown. {nearest_hint(value, aliases)}")
         return recurrent
     if key == "policy_kwargs" and value and (policy is None or (isinstance(policy, str) and policy in aliases)):
         classes = aliases.values() if policy is None else [aliases[policy]]
-        names = {name for cls in classes for name in _arguments_of(cls)} - {"self", "observation_space", "action_space"}
+        names = {name for cls in classes for name in arguments_of(cls)} - {"self", "observation_space", "action_space"}
         for name in (name for name in value if name not in names):
             raise ValueError(f"has no setting {name!r}. {nearest_hint(name, names)}")
     return value
 
 
-def interpret(key: str, value: Any, annotation: Any) -> Any:
-    """The Python value that a config's ``value`` stands for, under the type and the range of its key."""
+def _entrys_range(algorithm: type, key: str) -> Range | None:
+    entry = entry_of(algorithm)
+    if entry is None or (algorithm_name(algorithm)[1] and entry.own is not None):
+        return None  # The ranges are those of our class, and SB3's was asked for.
+    return entry.ranges.get(key)
+
+
+def interpret(key: str, value: Any, annotation: Any, own_range: Range | None = None) -> Any:
+    """The Python value that a config's ``value`` stands for, under the type and the ranges of its key."""
     if annotation is Import:
         return _imports(value)
     if key == "policy":
@@ -134,13 +112,21 @@ def interpret(key: str, value: Any, annotation: Any) -> Any:
     result = _convert(value, annotation)
     if key == "normalize" and isinstance(result, dict):
         return _normalizer_settings(result)
-    low, high = _RANGES.get(key, (-math.inf, math.inf))
     number = result.start if isinstance(result, LinearSchedule) else result
-    if isinstance(number, (int, float)) and not low <= number <= high:
-        if low == -math.inf:
-            raise ValueError(f"must be a number, not {value!r}.")
-        raise ValueError(f"must be {f'at least {low}' if high == math.inf else f'between {low} and {high:,}'}, not {value!r}.")
+    if isinstance(number, (int, float)):
+        _check_range(number, value, CONFIG_RANGES.get(key, Range(-math.inf)))
+        if own_range is not None:
+            _check_range(number, value, own_range)
     return result
+
+
+def _check_range(number: float, written: object, allowed: Range) -> None:
+    if number in allowed:
+        return
+    if allowed.low == -math.inf or allowed.excludes_low or allowed.low <= number <= allowed.high:
+        raise ValueError(allowed.complaint(written))
+    bounds = f"at least {allowed.low}" if allowed.high == math.inf else f"between {allowed.low} and {allowed.high:,}"
+    raise ValueError(f"must be {bounds}, not {written!r}. {allowed.why}".strip())
 
 
 def _function(value: Any) -> Import:

@@ -6,18 +6,17 @@ A dotted name, such as ``policy_kwargs.net_arch``, reaches into a mapping.
 
 import math
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_ext.base.errors import nearest_hint
+from sb3_ext.core.registry import entry_named
 from sb3_ext.zoo.schema import interpret_for, key_types
 from sb3_ext.zoo.values import parse_value, spell_value
-from sb3_ext.zoo.yaml_file import plain, read_mapping
+from sb3_ext.zoo.yaml_file import plain
 
 SEARCH_SPACE = "search_space"
-SHIPPED_SPACES = Path(__file__).with_name("search_spaces.yml")
 LEAST_UPDATES = 8
 """A trial is long enough for this many rollouts, target updates or warm-ups."""
 
@@ -56,9 +55,14 @@ def parse_dimension(name: Any, dimension: Any, algorithm: type, policy: Any = No
 
 
 def space_for(algo: str, algorithm: type, changes: Space, fixed: Collection[str] = ()) -> Space:
-    """The shipped space with a config's changes. ``fixed`` keys stay out of the shipped part, and so do their entries."""
-    shipped = plain(read_mapping(SHIPPED_SPACES)[algo])
-    space = {name: parse_dimension(name, each, algorithm) for name, each in shipped.items() if name.split(".")[0] not in fixed}
+    """The entry's space with a config's changes. ``fixed`` keys stay out of the entry's part, and so do their settings."""
+    space = {}
+    for name, dimension in entry_named(algo).search_space.items():
+        try:
+            if name.partition(".")[0] not in fixed:
+                space[name] = parse_dimension(name, plain(dimension), algorithm)
+        except ValueError as error:
+            raise ValueError(f"The registered search_space of {algo} {error}") from None
     return {name: dimension for name, dimension in (space | changes).items() if dimension is not None and name not in fixed}
 
 

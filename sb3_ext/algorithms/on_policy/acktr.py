@@ -4,7 +4,6 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping
-from numbers import Integral, Real
 from typing import Any, ClassVar, Self, cast
 
 import torch as th
@@ -148,15 +147,6 @@ class ACKTR(A2C):
         ]
         classes = (self.policy_aliases.get(each, each) for each in (self.policy_class, *own))  # type: ignore[arg-type]
         optimizers.check_has_rules(classes, self.use_sde)
-        for name, kind in {
-            "desired_kl": Real,
-            "vf_fisher_coef": Real,
-            "max_grad_norm": Real,
-            "n_critic_steps": Integral,
-        }.items():
-            value = getattr(self, name)
-            if not (isinstance(value, kind) and float(value) > 0) and (name, value) != ("desired_kl", None):
-                raise ValueError(f"{name} must be positive{' and whole' * (kind is Integral)}, not {value!r}.")
         if self.informed_critic and not issubclass(self.rollout_buffer_class or DictRolloutBuffer, DictRolloutBuffer):
             raise ValueError("informed_critic needs a DictRolloutBuffer, and cannot be added to a saved model. Leave it out.")
         if self.informed_critic and getattr(self, "central_critic", False):

@@ -8,7 +8,6 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.options.player import RewardName
-from sb3_ext.base.checks import check_count
 from sb3_ext.envs.factory import as_vec_env
 
 
@@ -26,11 +25,6 @@ def single_raw_env(env: Any) -> VecEnv:
 
 def check_arguments(model: Any) -> None:
     """The model's numbers, choices and observation space."""
-    for name in ("n_steps", "n_workers", "cloning_steps"):
-        check_count(name, getattr(model, name))
-    for name, most in {"gamma": 1, "gae_lambda": 1, "vf_coef": math.inf, "max_grad_norm": math.inf}.items():
-        if not 0 <= getattr(model, name) <= most:
-            raise ValueError(f"{name} must be between 0 and {most}, not {getattr(model, name)!r}.")
     if not math.isfinite(model.ent_coef):
         raise ValueError(f"ent_coef must be a finite number, not {model.ent_coef}.")
     for name, choices in {"discount": ("duration", "decision"), "controller_reward": get_args(RewardName)}.items():

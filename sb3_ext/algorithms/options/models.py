@@ -10,10 +10,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_obs_shape
 
-from sb3_ext.base.algorithms import algorithm_class, algorithm_name
 from sb3_ext.common.loading import NO_BUFFER, load, restore_model
 from sb3_ext.common.model_file import ModelFile, model_preprocessing, save_model
 from sb3_ext.common.rng import borrowed_rng
+from sb3_ext.core.registry import algorithm_class, algorithm_name
 from sb3_ext.envs.preprocessing import normalize_with
 
 
