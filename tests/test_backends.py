@@ -43,8 +43,8 @@ def small_ppo(policy="MlpPolicy", env=None, **kwargs):
         ({"env": NoiseEnv(IMAGE)}, "images"),
         ({"use_sde": True}, "gSDE"),
         ({"rollout_buffer_class": OwnBuffer}, "OwnBuffer has no tuned form"),
-        ({"policy_kwargs": {"activation_fn": th.nn.GELU}}, "GELU has no tuned form"),
-        ({"policy_kwargs": {"optimizer_class": th.optim.AdamW}}, "AdamW"),
+        ({"policy_kwargs": {"activation_fn": th.nn.Softsign}}, "Softsign has no tuned form"),
+        ({"policy_kwargs": {"optimizer_class": th.optim.Adamax}}, "Adamax"),
         ({"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "amsgrad"),
     ],
 )

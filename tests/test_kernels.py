@@ -14,11 +14,13 @@ from torch import distributions as D
 
 import sb3_ext
 from sb3_ext.functional import losses as reference
-from sb3_ext.kernels import losses
+from sb3_ext.kernels import activations, losses
+from sb3_ext.kernels.activations import Activation
 from sb3_ext.kernels.distributions import Bernoulli, Categorical, Gaussian
-from sb3_ext.kernels.layers import TANH
 from sb3_ext.kernels.mlp import Layer, Mlp
 from sb3_ext.kernels.optimizers import adam_step, clip_norm, rmsprop_step
+
+TANH = Activation(activations.TANH)
 
 
 def normal(rng, *shape):
@@ -34,21 +36,22 @@ def assert_close(actual, expected, tolerance=2e-5):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * max(1.0, np.abs(expected).max()))
 
 
-def random_mlp(rng, sizes, slope):
+def random_mlp(rng, sizes, activation):
     layers, end = [], 3  # Other parameters may come before the network's, and after.
     for n_in, n_out in pairwise(sizes):
-        layers.append(Layer(n_in, n_out, end, end + n_in * n_out))
+        layers.append(Layer(n_in, n_out, end, end + n_in * n_out, activation))
         end += (n_in + 1) * n_out
+    layers[-1] = layers[-1]._replace(activation=Activation())
     params = normal(rng, end + 3) * np.float32(0.2)
-    return Mlp(params, layers, slope), params, layers
+    return Mlp(params, layers), params, layers
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_mlp_matches_autograd_for_any_shape(seed):
     rng = np.random.default_rng(seed)
     sizes = rng.choice([1, 2, 3, 5, 16, 17, 64, 67, 130], size=rng.integers(2, 6)).tolist()
-    slope = [TANH, 0.0, 0.1][seed % 3]
-    mlp, params, layers = random_mlp(rng, sizes, slope)
+    activation = [TANH, Activation(activations.LEAKY_RELU), Activation(activations.LEAKY_RELU, 0.1)][seed % 3]
+    mlp, params, layers = random_mlp(rng, sizes, activation)
     inputs = normal(rng, 550, sizes[0])
     mlp.forward(np.full_like(inputs, np.nan))  # An earlier, larger batch must leave no trace.
     rows = rng.integers(550, size=rng.choice([1, 5, 16, 17, 64, 140, 257, 530]))
@@ -60,7 +63,7 @@ def test_mlp_matches_autograd_for_any_shape(seed):
     flat, x, layer_inputs, layer_outputs = leaf(params), leaf(inputs[rows]), [], []
     for layer in layers:
         if layer_outputs:
-            x = th.tanh(x) if slope == TANH else th.nn.functional.leaky_relu(x, slope)
+            x = th.tanh(x) if activation == TANH else th.nn.functional.leaky_relu(x, activation.coefficient)
         layer_inputs.append(x)
         x = x @ flat[layer.weight : layer.bias].view(layer.n_out, layer.n_in).T + flat[layer.bias :][: layer.n_out]
         x.retain_grad()
@@ -83,7 +86,7 @@ def test_a_rows_result_does_not_depend_on_its_batch():
 
 
 def test_tanh_is_accurate_to_float32_everywhere_and_keeps_nan():
-    identity = Mlp(np.array([1, 0, 1, 0], np.float32), [Layer(1, 1, 0, 1), Layer(1, 1, 2, 3)], TANH)
+    identity = Mlp(np.array([1, 0, 1, 0], np.float32), [Layer(1, 1, 0, 1, TANH), Layer(1, 1, 2, 3)])
     x = np.concatenate([np.linspace(-12, 12, 100_001), np.geomspace(1e-30, 1e30, 999), [np.inf, -np.inf, np.nan]])
     x = x.astype(np.float32)
     np.testing.assert_allclose(identity.forward(x[:, None], np.arange(len(x)))[:, 0], np.tanh(x.astype(float)), rtol=5e-7)
@@ -224,9 +227,9 @@ def test_clipped_optimiser_steps_match_torch(kind, weight_decay):
         assert_close(clip_norm(gradient, 0.5), th.nn.utils.clip_grad_norm_([tensor], 0.5), 1e-6)
         optimizer.step()
         if kind == "adam":
-            adam_step(params, gradient, mean, square, steps, np.array([30, 37]), 0.01, 0.8, 0.99, 1e-5, weight_decay)
+            adam_step(params, gradient, mean, square, steps, np.array([30, 37]), 0.01, 0.8, 0.99, 1e-5, weight_decay, False)
         else:
-            rmsprop_step(params, gradient, square, steps, 0.01, 0.99, 1e-5, weight_decay)
+            rmsprop_step(params, gradient, square, steps, 0.01, 0.99, 1e-5, weight_decay, False)
     assert_close(params, tensor, 1e-6)
     assert steps.tolist() == [30, 30]
 

@@ -31,15 +31,21 @@ def clip_norm(gradient: np.ndarray, max_norm: float) -> float:
 def _adam_run(
     params: np.ndarray, gradient: np.ndarray, mean: np.ndarray, square: np.ndarray, step: float, settings: tuple[float, ...]
 ) -> None:
-    lr, beta1, beta2, eps, weight_decay = settings
-    step_size, unbias = np.float32(lr / (1.0 - beta1**step)), np.float32(1.0 / math.sqrt(1.0 - beta2**step))
-    rate1, rate2, floor, decay = np.float32(1.0 - beta1), np.float32(1.0 - beta2), np.float32(eps), np.float32(weight_decay)
+    lr, beta1, beta2, eps, coupled_decay, decoupled_decay = settings
+    step_size = np.float32(lr / (1.0 - beta1**step))
+    unbias = np.float32(1.0 / math.sqrt(1.0 - beta2**step))
+    rate1 = np.float32(1.0 - beta1)
+    rate2 = np.float32(1.0 - beta2)
+    floor = np.float32(eps)
+    decay = np.float32(coupled_decay)
+    keep = np.float32(1.0 - lr * decoupled_decay)
     for i in range(len(params)):
         g = gradient[i] + decay * params[i]
         m = _flushed(mean[i] + rate1 * (g - mean[i]))
         v = _flushed(square[i] + rate2 * (g * g - square[i]))
-        mean[i], square[i] = m, v
-        params[i] -= step_size * m / (np.sqrt(v) * unbias + floor)
+        mean[i] = m
+        square[i] = v
+        params[i] = keep * params[i] - step_size * m / (np.sqrt(v) * unbias + floor)
 
 
 @kernel
@@ -55,18 +61,21 @@ def adam_step(
     beta2: float,
     eps: float,
     weight_decay: float,
+    is_decoupled: bool,
 ) -> None:
-    """One step of ``torch.optim.Adam``, in place.
+    """One step of ``torch.optim.Adam``, or if the decay ``is_decoupled`` of ``AdamW``, in place.
 
     :param steps: Torch's counter for each tensor. They differ if some tensors were trained alone.
     :param ends: Where each tensor ends in the flat arrays.
     """
-    settings, start = (lr, beta1, beta2, eps, weight_decay), 0
+    settings = (lr, beta1, beta2, eps, 0.0 if is_decoupled else weight_decay, weight_decay if is_decoupled else 0.0)
+    start = 0
     for tensor in range(len(steps)):
         is_last_of_run = tensor == len(steps) - 1 or steps[tensor + 1] != steps[tensor]
         steps[tensor] += 1
         if is_last_of_run:
-            end, step = ends[tensor], np.float64(steps[tensor])
+            end = ends[tensor]
+            step = np.float64(steps[tensor])
             _adam_run(params[start:end], gradient[start:end], mean[start:end], square[start:end], step, settings)
             start = end
 
@@ -81,16 +90,24 @@ def rmsprop_step(
     alpha: float,
     eps: float,
     weight_decay: float,
+    is_eps_under_root: bool,
 ) -> None:
-    """One step of ``torch.optim.RMSprop`` without momentum or centring, in place."""
+    """One step of ``torch.optim.RMSprop`` without momentum or centring, in place.
+
+    :param is_eps_under_root: Whether to step as SB3's ``RMSpropTFLike`` does instead.
+    """
     for i in range(len(steps)):
         steps[i] += 1
-    step_size, rate, floor, decay = np.float32(lr), np.float32(1.0 - alpha), np.float32(eps), np.float32(weight_decay)
+    step_size = np.float32(lr)
+    rate = np.float32(1.0 - alpha)
+    decay = np.float32(weight_decay)
+    inner_floor = np.float32(eps if is_eps_under_root else 0.0)
+    outer_floor = np.float32(0.0 if is_eps_under_root else eps)
     for i in range(len(params)):
         g = gradient[i] + decay * params[i]
         v = _flushed(square[i] + rate * (g * g - square[i]))
         square[i] = v
-        params[i] -= step_size * g / (np.sqrt(v) + floor)
+        params[i] -= step_size * g / (np.sqrt(v + inner_floor) + outer_floor)
 
 
 @kernel

@@ -1,16 +1,18 @@
 """A vector of 16 floats that lives in registers, for use inside kernels.
 
-Numba cannot keep a tile of a matrix product in registers by itself. With this type the products in ``mlp.py``
+Numba cannot keep a tile of a matrix product in registers by itself. With this type the products in ``layers.py``
 are plain Python loops that run near the CPU's peak. LLVM maps the vector to AVX-512, AVX2, SSE or NEON.
 Vectors take ``+``, ``-``, ``*`` and ``/``, with each other and with numbers.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
@@ -18,6 +20,10 @@ Vector = Any  # Vectors exist only in compiled code.
 
 _IR_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _IR_INDEX = ir.IntType(32)
+_IR_INTEGERS = ir.VectorType(_IR_INDEX, LANES)
+
+_Values = Sequence[ir.Value]
+_Intrinsic = tuple[Signature, Callable[..., ir.Value | None]] | None
 
 
 class _VectorType(types.Type):
@@ -30,15 +36,15 @@ _VECTOR = _VectorType()
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
+    def __init__(self, manager: object, numba_type: types.Type) -> None:
         super().__init__(manager, numba_type, _IR_VECTOR)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
+def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, picks: list[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_IR_INDEX, len(picks)), picks))
 
 
-def _as_vector(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
+def _as_vector(context: BaseContext, builder: ir.IRBuilder, value: ir.Value, numba_type: types.Type) -> ir.Value:
     if numba_type == _VECTOR:
         return value
     scalar = context.cast(builder, value, numba_type, types.float32)
@@ -46,50 +52,52 @@ def _as_vector(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
     return _shuffle(builder, seed, seed, [0] * LANES)
 
 
-def _operands(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+def _operands(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> list[ir.Value]:
     return [_as_vector(context, builder, *pair) for pair in zip(arguments, signature.args, strict=True)]
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
     return builder.gep(array.data, [arguments[1]])
 
 
-def _is_dense_float32(array: Any) -> bool:
+def _is_dense_float32(array: types.Type) -> bool:
     return isinstance(array, types.Array) and array.dtype == types.float32 and array.layout == "C"
 
 
 @intrinsic
-def splat(_: Any, value: Any) -> Any:
+def splat(_: object, value: types.Type) -> _Intrinsic:
     """``value`` in every lane."""
     return _VECTOR(value), lambda *call: _operands(*call)[0]
 
 
 @intrinsic
-def broadcast(_: Any, array: Any, offset: Any) -> Any:
+def broadcast(_: object, array: types.Type, offset: types.Type) -> _Intrinsic:
     """``array.flat[offset]`` in every lane."""
 
-    def generate(context: Any, builder: Any, *call: Any) -> Any:
-        return _as_vector(context, builder, builder.load(_address(context, builder, *call)), types.float32)
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
+        return _as_vector(context, builder, builder.load(_address(context, builder, signature, arguments)), types.float32)
 
     return (_VECTOR(array, types.intp), generate) if _is_dense_float32(array) else None
 
 
 @intrinsic
-def load(_: Any, array: Any, offset: Any) -> Any:
+def load(_: object, array: types.Type, offset: types.Type) -> _Intrinsic:
     """``array.flat[offset : offset + LANES]``."""
 
-    def generate(context: Any, builder: Any, *call: Any) -> Any:
-        return builder.load(builder.bitcast(_address(context, builder, *call), _IR_VECTOR.as_pointer()), align=4)
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
+        return builder.load(
+            builder.bitcast(_address(context, builder, signature, arguments), _IR_VECTOR.as_pointer()), align=4
+        )
 
     return (_VECTOR(array, types.intp), generate) if _is_dense_float32(array) else None
 
 
 @intrinsic
-def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+def store(_: object, array: types.Type, offset: types.Type, vector: types.Type) -> _Intrinsic:
     """``array.flat[offset : offset + LANES] = vector``."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> None:
         address = builder.bitcast(_address(context, builder, signature, arguments), _IR_VECTOR.as_pointer())
         builder.store(arguments[2], address, align=4)
 
@@ -97,21 +105,42 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def where_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+def where_less(_: object, left: types.Type, right: types.Type, then: types.Type, otherwise: types.Type) -> _Intrinsic:
     """``then if left < right else otherwise``, lane by lane."""
 
-    def generate(context: Any, builder: Any, *call: Any) -> Any:
-        left, right, then, otherwise = _operands(context, builder, *call)
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
+        left, right, then, otherwise = _operands(context, builder, signature, arguments)
         return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
 
     return _VECTOR(left, right, then, otherwise), generate
 
 
 @intrinsic
-def total(_: Any, vector: Any) -> Any:
+def truncate(_: object, vector: types.Type) -> _Intrinsic:
+    """Each lane rounded towards 0. It must fit a 32-bit integer."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
+        return builder.sitofp(builder.fptosi(arguments[0], _IR_INTEGERS), _IR_VECTOR)
+
+    return _VECTOR(_VECTOR), generate
+
+
+@intrinsic
+def power_of_two(_: object, exponents: types.Type) -> _Intrinsic:
+    """``2 ** exponents``, for whole numbers from -126 to 127."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
+        biased = builder.add(builder.fptosi(arguments[0], _IR_INTEGERS), ir.Constant(_IR_INTEGERS, [127] * LANES))
+        return builder.bitcast(builder.shl(biased, ir.Constant(_IR_INTEGERS, [23] * LANES)), _IR_VECTOR)
+
+    return _VECTOR(_VECTOR), generate
+
+
+@intrinsic
+def total(_: object, vector: types.Type) -> _Intrinsic:
     """The sum of the lanes."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
         (vector,) = arguments
         while half := vector.type.count // 2:
             vector = builder.fadd(*(_shuffle(builder, vector, vector, [*range(start, start + half)]) for start in (0, half)))
@@ -121,11 +150,13 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def transpose(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -> Any:
+def transpose(
+    _: object, target: types.Type, to: types.Type, source: types.Type, at: types.Type, count: types.Type
+) -> _Intrinsic:
     """Write ``count`` vectors of ``source`` into ``target`` as the columns of a square. The last one fills those left."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def vectors(first: int) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> None:
+        def vectors(first: int) -> ir.Value:
             array = context.make_array(signature.args[first])(context, builder, arguments[first])
             return builder.bitcast(builder.gep(array.data, [arguments[first + 1]]), _IR_VECTOR.as_pointer())
 
@@ -144,12 +175,12 @@ def transpose(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) ->
     return (types.void(target, types.intp, source, types.intp, types.intp), generate) if is_valid else None
 
 
-def _define_operator(instruction: str, *operators: Callable[[Any, Any], Any]) -> None:
+def _define_operator(instruction: str, *operators: Callable[..., object]) -> None:
     @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        def generate(context: Any, builder: Any, *call: Any) -> Any:
+    def apply(_: object, left: types.Type, right: types.Type) -> _Intrinsic:
+        def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
             # "contract" lets `a * b + c` become one fused instruction.
-            return getattr(builder, instruction)(*_operands(context, builder, *call), flags=("contract",))
+            return getattr(builder, instruction)(*_operands(context, builder, signature, arguments), flags=("contract",))
 
         return _VECTOR(left, right), generate
 

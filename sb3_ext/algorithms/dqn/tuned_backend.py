@@ -12,7 +12,7 @@ from sb3_ext.algorithms.dqn.policies import STOCK_POLICIES, DuelingHead, ShapedP
 from sb3_ext.algorithms.off_policy.replay import Transitions, sample_transitions
 from sb3_ext.algorithms.tuned import support
 from sb3_ext.algorithms.tuned.features import flat_features
-from sb3_ext.algorithms.tuned.parameters import FlatParameters, FlatWeights, layout_of, parameters_of, without_norms
+from sb3_ext.algorithms.tuned.parameters import FlatParameters, FlatWeights, layout_of, parameters_of
 from sb3_ext.kernels import q_learning
 
 _MODULES = support.MLP_MODULES | {*STOCK_POLICIES, ShapedPolicy, QNetwork, ShapedQNetwork, DuelingHead, th.nn.LayerNorm}
@@ -37,11 +37,7 @@ def why_not_tuned(policy: Any) -> str | None:
     n_features, widths = policy.q_net.features_extractor.features_dim, (policy.action_space.n, 1)
     reasons = (
         support.why_not_observations(policy.observation_space),
-        *(
-            support.why_not_mlp(without_norms(s), n_features, n)
-            for each in (own, target)
-            for s, n in zip(each, widths, strict=False)
-        ),
+        *(support.why_not_mlp(s, n_features, n) for each in (own, target) for s, n in zip(each, widths, strict=False)),
         support.why_not_optimizer(policy.optimizer, parameters_of(own)),
         support.why_not_target(parameters_of(target), parameters_of(own)),
     )

@@ -71,6 +71,7 @@ def why_not_tuned(discriminator: Any) -> str | None:
     return (
         support.why_not_modules(discriminator, _MODULES)
         or support.why_not_mlp(list(discriminator.net), discriminator.n_inputs, 1)
+        or support.why_not_penalty(list(discriminator.net))
         or support.why_not_optimizer(discriminator.optimizer, list(discriminator.net.parameters()))
     )
 

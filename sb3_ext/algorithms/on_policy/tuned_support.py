@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from sb3_ext.algorithms.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.algorithms.on_policy.tuned_backend import actor_and_critic
 from sb3_ext.algorithms.tuned import support
+from sb3_ext.algorithms.tuned.layers import parameters_of
 from sb3_ext.common.central_critic import CentralCriticPolicy
 from sb3_ext.common.split_policy import STOCK_POLICIES
 
@@ -34,7 +35,7 @@ def why_not_tuned(policy: Any, buffer: RolloutBuffer) -> str | None:
     if isinstance(policy.action_space, spaces.Box) and policy.log_std.shape != (n_outputs,):
         return "its log_std does not have one entry for each action"
     actor, critic = actor_and_critic(policy)
-    parameters = [parameter for module in (policy, *actor, *critic) for parameter in module._parameters.values()]
+    parameters = parameters_of([[policy], actor, critic])
     return (
         support.why_not_observations(policy.observation_space)
         or support.why_not_mlp(actor, n_inputs, n_outputs)

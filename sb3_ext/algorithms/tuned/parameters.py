@@ -1,49 +1,25 @@
 """Torch parameters, gradients and optimiser state, moved into flat arrays that kernels and torch both use."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch as th
-from torch import nn
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
-from sb3_ext.kernels.layers import NORM_EPSILON, TANH
+from sb3_ext.algorithms.tuned.layers import Modules, layers_of, layout_of, parameters_of
 from sb3_ext.kernels.mlp import Layer, Mlp, aligned_zeros
 from sb3_ext.kernels.optimizers import adam_step, clip_norm, polyak_step, rmsprop_step
 from sb3_ext.kernels.simd import LANES
 
-MOMENTS: dict[type, tuple[str, ...]] = {th.optim.Adam: ("exp_avg", "exp_avg_sq"), th.optim.RMSprop: ("square_avg",)}
-"""The optimisers that kernels can stand in for, and the tensors that each keeps for a parameter."""
+__all__ = ["MOMENTS", "FlatParameters", "FlatWeights", "layout_of", "parameters_of"]
 
-
-def slope_of(activation: nn.Module) -> float | None:
-    """The kernels' number for an activation, or ``None`` if they do not have it."""
-    kind = type(activation)
-    if kind is nn.LeakyReLU:
-        slope = float(activation.negative_slope)  # type: ignore[arg-type]
-        return slope if slope >= 0 else None
-    return TANH if kind is nn.Tanh else 0.0 if kind is nn.ReLU else None
-
-
-def without_norms(modules: Sequence[Any]) -> list[Any]:
-    """The other modules, if every activation follows a ``LayerNorm`` that kernels have. Otherwise all of them."""
-    are_plain = all(
-        type(norm) is nn.LayerNorm
-        and not norm.elementwise_affine
-        and (norm.eps, norm.normalized_shape) == (NORM_EPSILON, (getattr(linear, "out_features", None),))
-        for linear, norm in zip(modules[::3], modules[1::3], strict=False)
-    )
-    return [each for index, each in enumerate(modules) if index % 3 != 1 or not are_plain or len(modules) % 3 != 1]
-
-
-def layout_of(modules: Sequence[nn.Module]) -> list[object]:
-    """What an ``Mlp`` of alternating linear layers and activations was built from. It must be rebuilt if this changes."""
-    return [[*map(id, module._parameters.values())] or slope_of(module) for module in modules]
-
-
-def parameters_of(networks: Sequence[Sequence[nn.Module]]) -> list[Any]:
-    """Those that the modules of some networks hold themselves, in order."""
-    return [each for modules in networks for module in modules for each in module._parameters.values() if each is not None]
+MOMENTS: dict[type, dict[str, float]] = {
+    th.optim.Adam: {"exp_avg": 0.0, "exp_avg_sq": 0.0},
+    th.optim.AdamW: {"exp_avg": 0.0, "exp_avg_sq": 0.0},
+    th.optim.RMSprop: {"square_avg": 0.0},
+    RMSpropTFLike: {"square_avg": 1.0},
+}
+"""The optimisers that kernels can stand in for, the tensors that each keeps for a parameter, and their first values."""
 
 
 def _optimised_by(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
@@ -83,16 +59,13 @@ class FlatWeights:
             if tensor.data_ptr() != address:
                 tensor.data = self._adopt(self.weights, tensor, tensor.data)
 
-    def mlp_arguments(self, modules: Sequence[Any]) -> tuple[np.ndarray, list[Layer], float]:
-        """The kernels' form of linear layers with one kind of activation between them."""
-        starts = self._starts
-        layers = [Layer(m.weight.shape[1], m.weight.shape[0], starts[m.weight], starts[m.bias]) for m in modules[::2]]
-        return self.weights, layers, (slope_of(modules[1]) or 0.0) if len(modules) > 1 else 0.0
+    def mlp_arguments(self, modules: Modules) -> tuple[np.ndarray, list[Layer]]:
+        """The kernels' form of modules that ``why_not_mlp`` admits."""
+        return self.weights, layers_of(modules, self._starts)
 
-    def mlp(self, modules: Sequence[Any]) -> Mlp:
-        """Those layers, ready to run. Each activation may have a ``LayerNorm`` before it."""
-        plain = without_norms(modules)
-        return Mlp(*self.mlp_arguments(plain), is_normed=len(plain) < len(modules))
+    def mlp(self, modules: Modules) -> Mlp:
+        """Those layers, ready to run, with scratch of their own."""
+        return Mlp(*self.mlp_arguments(modules))
 
     def mirror(self, sources: Sequence[th.Tensor], targets: Sequence[th.Tensor]) -> "FlatWeights":
         """Lay out a target network's tensors as their ``sources`` lie here, so that they can ``follow``."""
@@ -115,14 +88,21 @@ class FlatParameters(FlatWeights):
         super().__init__(_optimised_by(optimizer))
         self._optimizer = optimizer
         self.gradient = aligned_zeros(len(self.weights))
-        self._moments = {name: aligned_zeros(len(self.weights)) for name in MOMENTS.get(type(optimizer), ())}
+        first_values = MOMENTS.get(type(optimizer), {})
+        self._moments = {name: aligned_zeros(len(self.weights)) for name in first_values}
         self._steps = np.zeros(len(self._tensors), np.float32)
+        self._is_tf_like = type(optimizer) is RMSpropTFLike
         for index, tensor in enumerate(self._tensors):
             tensor.grad = self._adopt(self.gradient, tensor, tensor.grad)
-            if self._moments:
-                state = optimizer.state[tensor]
-                for name, flat in self._moments.items():
-                    state[name] = self._adopt(flat, tensor, state.get(name))
+            if not self._moments:
+                continue
+            state = optimizer.state[tensor]
+            for name, flat in self._moments.items():
+                self._view(flat, tensor)[:] = first_values[name]
+                state[name] = self._adopt(flat, tensor, state.get(name))
+            if self._is_tf_like:  # It counts in Python integers, which cannot be views.
+                state.setdefault("step", 0)
+            else:
                 self._steps[index] = float(state.get("step", 0))
                 state["step"] = th.from_numpy(self._steps[index, ...])
         self._addresses = self._current_addresses()
@@ -134,10 +114,11 @@ class FlatParameters(FlatWeights):
             gradient = tensor.grad
             addresses += (tensor.data_ptr(), 0 if gradient is None else gradient.data_ptr())
             if self._moments:
-                addresses += map(th.Tensor.data_ptr, self._optimizer.state[tensor].values())
+                state = self._optimizer.state[tensor]
+                addresses += [each.data_ptr() for each in state.values() if not isinstance(each, int)]
         return addresses
 
-    def is_bound_to(self, optimizer: Any) -> bool:
+    def is_bound_to(self, optimizer: object) -> bool:
         """Whether every tensor of ``optimizer`` is still a view of these arrays."""
         return optimizer is self._optimizer and self._current_addresses() == self._addresses
 
@@ -152,11 +133,21 @@ class FlatParameters(FlatWeights):
     def apply_gradient(self) -> None:
         """One step, with the settings that the optimiser's parameter group holds now."""
         group = self._optimizer.param_groups[0]
-        lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
-        if "betas" in group:
-            (mean, square), (beta1, beta2) = self._moments.values(), group["betas"]
-            arrays = self.weights, self.gradient, mean, square, self._steps, self._ends
-            adam_step(*arrays, lr, float(beta1), float(beta2), eps, decay)
+        lr = float(group["lr"])
+        eps = float(group["eps"])
+        decay = float(group["weight_decay"])
+        moments = self._moments
+        if "exp_avg" in moments:
+            arrays = (self.weights, self.gradient, moments["exp_avg"], moments["exp_avg_sq"], self._steps)
+            beta1, beta2 = group["betas"]
+            # Older versions of torch have no such entry, and tell by the class alone.
+            is_decoupled = bool(group.get("decoupled_weight_decay", type(self._optimizer) is th.optim.AdamW))
+            adam_step(*arrays, self._ends, lr, float(beta1), float(beta2), eps, decay, is_decoupled)
         else:
-            square = self._moments["square_avg"]
-            rmsprop_step(self.weights, self.gradient, square, self._steps, lr, float(group["alpha"]), eps, decay)
+            square = moments["square_avg"]
+            rmsprop_step(
+                self.weights, self.gradient, square, self._steps, lr, float(group["alpha"]), eps, decay, self._is_tf_like
+            )
+        if self._is_tf_like:
+            for state in self._optimizer.state.values():
+                state["step"] += 1

@@ -13,15 +13,15 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_ext.algorithms.tuned.parameters import MOMENTS, slope_of
+from sb3_ext.algorithms.tuned.layers import LAYER_TYPES, Modules, Stage, UnknownLayerError, layers_of, parameters_of, stages_of
+from sb3_ext.algorithms.tuned.parameters import MOMENTS
 from sb3_ext.kernels.jit import is_compiling
+from sb3_ext.kernels.penalty import can_penalise
 
-MLP_MODULES: frozenset[type] = frozenset(
-    {FlattenExtractor, CombinedExtractor, nn.Flatten, nn.ModuleDict, nn.Sequential, nn.Linear, nn.Tanh, nn.ReLU, nn.LeakyReLU}
-)
+MLP_MODULES: frozenset[type] = LAYER_TYPES | {FlattenExtractor, CombinedExtractor, nn.Flatten, nn.ModuleDict, nn.Sequential}
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-_OPTIMIZER_FLAGS = ("amsgrad", "maximize", "momentum", "centered", "decoupled_weight_decay", "differentiable")
+_OPTIMIZER_FLAGS = ("amsgrad", "maximize", "momentum", "centered", "differentiable")
 _GLOBAL_HOOKS = (
     *(getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS),
     *(th.optim.Optimizer.profile_hook_step.__globals__[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")),
@@ -58,22 +58,38 @@ def why_not_modules(module: Any, known_types: Collection[type]) -> str | None:
     return None
 
 
-def why_not_mlp(modules: Sequence[Any], n_inputs: int, n_outputs: int) -> str | None:
-    """Check that ``modules`` are linear layers that fit together, with one known activation between them."""
+def _sizes_fit(stages: Sequence[Stage], n_inputs: int, n_outputs: int) -> bool:
+    n_read = n_inputs
+    n_written = n_inputs
+    for linear, norm, _, is_sibling in stages:
+        if not is_sibling:
+            n_read = n_written
+            n_written = 0
+        units = linear.bias.shape
+        if len(units) != 1 or linear.weight.shape != (*units, n_read):
+            return False
+        if norm is not None and {norm.normalized_shape, *(each.shape for each in parameters_of([[norm]]))} != {units}:
+            return False
+        n_written += units[0]
+    return n_written == n_outputs
+
+
+def why_not_mlp(modules: Modules, n_inputs: int, n_outputs: int) -> str | None:
+    """Check that ``modules`` are known layers, in an order that kernels have, and that they fit together."""
     if not is_compiling():
         return "Numba's compiler is turned off"
-    slopes = set(map(slope_of, modules[1::2]))
-    is_linear = all(type(module) is nn.Linear and module.bias is not None for module in modules[::2])
-    if not is_linear or len(modules) % 2 == 0 or len(slopes) > 1 or None in slopes:
-        return "its networks are not linear layers with tanh, ReLU or LeakyReLU between them"
-    width = n_inputs
-    for linear in modules[::2]:
-        if (shape := linear.weight.shape) != (*linear.bias.shape, width):
-            return "the sizes of its layers do not fit together"
-        width = shape[0]
-    if width != n_outputs:
-        return "the sizes of its layers do not fit together"
-    return None
+    try:
+        stages = stages_of(modules)
+    except UnknownLayerError as error:
+        return str(error)
+    return None if _sizes_fit(stages, n_inputs, n_outputs) else "the sizes of its layers do not fit together"
+
+
+def why_not_penalty(modules: Modules) -> str | None:
+    """Check that ``PenalisedMlp`` can run ``modules``, which ``why_not_mlp`` admits."""
+    if can_penalise(layers_of(modules, dict.fromkeys(parameters_of([modules]), 0))):
+        return None
+    return "its gradient penalty is tuned only for tanh, ReLU and LeakyReLU, without LayerNorm"
 
 
 def only_flattens(extractor: Any) -> bool:
@@ -90,9 +106,9 @@ def why_not_observations(space: spaces.Space) -> str | None:
 
 
 def why_not_optimizer(optimizer: Any, parameters: Sequence[Any]) -> str | None:
-    """Check that ``optimizer`` is a plain Adam or RMSprop over just ``parameters``, in float32 on the CPU."""
+    """Check that ``optimizer`` is one of ``MOMENTS``, unaltered, over just ``parameters``, in float32 on the CPU."""
     if type(optimizer) not in MOMENTS:
-        return f"its optimiser is {type(optimizer).__name__}, not Adam or RMSprop"
+        return f"its optimiser is {type(optimizer).__name__}, not Adam, AdamW, RMSprop or RMSpropTFLike"
     if len(optimizer.param_groups) > 1:
         return "its optimiser does not hold exactly its networks' parameters, in one group"
     if flag := next(filter(optimizer.param_groups[0].get, _OPTIMIZER_FLAGS), None):

@@ -111,5 +111,5 @@ def _calls(network: Mlp, modules: list[th.nn.Module], scores: np.ndarray) -> dic
     network.propagate(scores)
     return {
         layer: [(th.from_numpy(network.layer_inputs(depth)), th.from_numpy(network.layer_output_gradients(depth)))]
-        for depth, layer in enumerate(modules[::2])
+        for depth, layer in enumerate(module for module in modules if isinstance(module, th.nn.Linear))
     }
