@@ -41,7 +41,6 @@ def small_ppo(policy="MlpPolicy", env=None, **kwargs):
         ({"policy": OwnPolicy}, "OwnPolicy has no tuned form"),
         ({"policy": "CnnPolicy", "env": NoiseEnv(IMAGE)}, "NatureCNN has no tuned form"),
         ({"env": NoiseEnv(IMAGE)}, "images"),
-        ({"use_sde": True}, "gSDE"),
         ({"rollout_buffer_class": OwnBuffer}, "OwnBuffer has no tuned form"),
         ({"policy_kwargs": {"activation_fn": th.nn.Softsign}}, "Softsign has no tuned form"),
         ({"policy_kwargs": {"optimizer_class": th.optim.Adamax}}, "Adamax"),

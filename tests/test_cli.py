@@ -136,7 +136,10 @@ def test_wrappers_callbacks_noise_and_her_are_built(capsys):
         ),
         ("train --env CartPole-v1 -params env_wrapper:no.Wrapper", "Cannot import no.Wrapper"),
         ("train --env CartPole-v1 --algo sac", "only supports"),
-        ("train --env Pendulum-v1 -params backend:tuned use_sde:true", "it uses gSDE"),
+        (
+            "train --env Pendulum-v1 -params backend:tuned policy_kwargs:dict(activation_fn=nn.Softplus)",
+            "Softplus has no tuned",
+        ),
         ("train --env Hopper-v5 --algo dual_ppo -params agents:dict(a=dict(obs=':',action=[0]))", "belong to no agent"),
         ("train --env Blackjack-v1", "not supported"),
         ("train --env CartPole-v1 -params policy_kwargs:dict(net_arch=[-1])", "negative dimension"),

@@ -17,6 +17,7 @@ from stable_baselines3.common import callbacks as stock
 from stable_baselines3.common import env_util
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -172,6 +173,7 @@ OFF_POLICY = {"learning_starts": 80, "buffer_size": 500, "batch_size": 8, "n_ste
     ("env_id", "build_model"),
     [
         ("Pendulum-v1", small(A2C, use_sde=True)),
+        ("Pendulum-v1", small(A2C, policy_kwargs={"layer_norm": True, "optimizer_class": RMSpropTFLike})),
         ("Pendulum-v1", small(DualA2C, use_sde=True, sde_sample_freq=5, agents={"a": {"obs": ":", "action": ":"}})),
         ("Pendulum-v1", small(sb3.PPO, batch_size=16, n_epochs=1)),
         ("Pendulum-v1", small(sb3_contrib.TRPO, batch_size=16)),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import stable_baselines3 as sb3
+import yaml
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
@@ -17,6 +18,9 @@ import sb3_ext
 from sb3_ext import load
 from sb3_ext.cli import main
 from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.zoo.config import config_from
+from sb3_ext.zoo.schema import RUN_KEYS, with_imports
+from tests.envs import NoiseEnv
 from tests.helpers import start_command
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
 
@@ -35,6 +39,19 @@ def test_the_file_of_every_algorithm_passes_check():
     files = [path for path in HYPERPARAMS.glob("*.yml") if path.stem != "her"]  # HER is a buffer, and its file unused.
     assert len(files) == sum(entry.stock is not None for entry in BUILT_IN.values())
     assert [path.name for path in files if main(["check", str(path)])] == []
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("algorithm", [sb3_ext.PPO, sb3_ext.A2C])
+def test_every_on_policy_section_without_a_cnn_runs_tuned(algorithm):
+    sections = yaml.safe_load((HYPERPARAMS / f"{algorithm.__name__.lower()}.yml").read_text())
+    mlp_sections = {name: section for name, section in sections.items() if section["policy"] != "CnnPolicy"}
+    assert len(mlp_sections) > 20
+    for name, section in mlp_sections.items():
+        values = config_from(section, algorithm, name).values
+        kwargs = with_imports({key: value for key, value in values.items() if key not in RUN_KEYS})
+        kwargs |= {"policy": "MlpPolicy", "n_steps": 8, "backend": "tuned"}
+        assert algorithm(env=NoiseEnv(), **kwargs).learn(8).active_backend == "tuned", name
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ext.common.extra_inputs import split_extra
 from sb3_ext.common.extractors import default_extractor
+from sb3_ext.common.layer_norm import NormedActorCriticPolicy
 
 CENTRAL = "_central"
 
@@ -28,7 +29,7 @@ def central_values(policy: ActorCriticPolicy, features: th.Tensor, central: th.T
     return policy.value_net(policy.mlp_extractor.forward_critic(th.cat([features, central], dim=1)))
 
 
-class CentralCriticPolicy(ActorCriticPolicy):
+class CentralCriticPolicy(NormedActorCriticPolicy):
     """Its critic reads the agent's own features, and after them the ``n_central`` numbers under the extra key ``CENTRAL``.
 
     Acting needs only the agent's own observation.

@@ -19,6 +19,7 @@ from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter
 from sb3_ext.base.split import Split
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.extractors import default_extractor
+from sb3_ext.common.layer_norm import with_layer_norm
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES, RecurrentPolicy, recurrent_class_for, starts_of
 from sb3_ext.common.partners import Partner
 from sb3_ext.common.sharing import check_alike, groups_of
@@ -123,6 +124,7 @@ class SplitPolicy(BasePolicy):
             policy_class = stock_class_for(own_obs)
         elif policy_class in RECURRENT_POLICIES.values():
             policy_class = recurrent_class_for(policy_class, own_obs)
+        policy_class, kwargs = with_layer_norm(policy_class, kwargs)
         return policy_class(own_obs, own_action, lr_schedule=lr_schedule, **kwargs)
 
     @property

@@ -174,6 +174,14 @@ def _propagate_to_inputs(params: np.ndarray, layers: np.ndarray, n_rows: int, fi
                 linear_transposed(params, layers[depth], deltas, block * deltas.shape[1] * LANES, first)
 
 
+@kernel
+def _copy_rows(scratch: np.ndarray, first_unit: int, rows: np.ndarray) -> None:
+    for row in range(len(rows)):
+        block, lane = divmod(row, LANES)
+        for unit in range(rows.shape[1]):
+            rows[row, unit] = scratch[block, first_unit + unit, lane]
+
+
 class Mlp:
     """Linear layers, each with its own norm and activation, and the scratch of one pass through them.
 
@@ -260,5 +268,6 @@ class Mlp:
         return self._as_rows(self._deltas, self._targets[depth])
 
     def _as_rows(self, scratch: np.ndarray, units: slice) -> np.ndarray:
-        blocks = scratch[: -(-self._n_rows // LANES), units]
-        return blocks.transpose(0, 2, 1).copy().reshape(-1, blocks.shape[1])[: self._n_rows]
+        rows = np.empty((self._n_rows, units.stop - units.start), np.float32)
+        _copy_rows(scratch, units.start, rows)
+        return rows

@@ -14,6 +14,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.base.agents import parse_agents
 from sb3_ext.base.errors import nearest_hint
+from sb3_ext.common.algorithm import Algorithm
+from sb3_ext.common.layer_norm import NORMED_POLICIES
 from sb3_ext.core.ranges import CONFIG_RANGES, Range
 from sb3_ext.core.registry import algorithm_name, entry_of
 from sb3_ext.core.signatures import arguments_of
@@ -82,6 +84,8 @@ def interpret_for(algorithm: Any, key: str, value: Any, policy: Any) -> Any:
         return recurrent
     if key == "policy_kwargs" and value and (policy is None or (isinstance(policy, str) and policy in aliases)):
         classes = aliases.values() if policy is None else [aliases[policy]]
+        if issubclass(algorithm, Algorithm):
+            classes = [*classes, *(NORMED_POLICIES[cls] for cls in classes if cls in NORMED_POLICIES)]
         names = {name for cls in classes for name in arguments_of(cls)} - {"self", "observation_space", "action_space"}
         for name in (name for name in value if name not in names):
             raise ValueError(f"has no setting {name!r}. {nearest_hint(name, names)}")

@@ -17,6 +17,7 @@ from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
 from sb3_ext.algorithms.on_policy.natural.rules import JointRule
 from sb3_ext.algorithms.on_policy.ppo import PPO
 from sb3_ext.algorithms.on_policy.rules import A2CRule
+from sb3_ext.common.layer_norm import without_gains
 
 RuleName = Literal["ppo", "a2c", "acktr"]
 _A2C_DEFAULTS = {name: each.default for name, each in inspect.signature(A2C).parameters.items()}
@@ -60,6 +61,9 @@ class AnyRule(PPO):
         with optimizers.naming_kfac_kwargs():
             policy.optimizer = optimizers.joint_optimizer(policy, policy.optimizer.param_groups[0]["lr"], self.kfac_kwargs)
         return policy
+
+    def _policy_kwargs(self) -> dict[str, Any]:
+        return without_gains(self.policy_kwargs) if self.update_rule == "acktr" else self.policy_kwargs
 
     def _make_learner(self, name: str | None, views: Mapping[Any, Any]) -> Learner:
         return NaturalLearner(name, views, False, False) if self.update_rule == "acktr" else super()._make_learner(name, views)

@@ -20,6 +20,7 @@ from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
 from sb3_ext.algorithms.on_policy.natural.rules import AdaptiveRule, JointRule
 from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
+from sb3_ext.common.layer_norm import without_gains
 from sb3_ext.common.overrides import trusted
 from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
 
@@ -157,7 +158,8 @@ class ACKTR(A2C):
         optimizers.check_settings("critic_kfac_kwargs", self.critic_kfac_kwargs, {"max_grad_norm": "max_grad_norm"})
 
     def _policy_kwargs(self) -> dict[str, Any]:
-        return self.policy_kwargs if self.desired_kl is None else {"share_features_extractor": False, **self.policy_kwargs}
+        policy_kwargs = without_gains(self.policy_kwargs)
+        return policy_kwargs if self.desired_kl is None else {"share_features_extractor": False, **policy_kwargs}
 
     def _make_policy(self) -> ActorCriticPolicy:
         policy: Any = super()._make_policy()

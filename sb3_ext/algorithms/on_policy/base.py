@@ -27,6 +27,7 @@ from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
 from sb3_ext.algorithms.tuned.choice import choose_device
 from sb3_ext.algorithms.tuned.support import why_not_observations
 from sb3_ext.base.parts import Part
+from sb3_ext.common.layer_norm import with_layer_norm
 from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.overrides import overrides
 from sb3_ext.common.views import WholeObservation
@@ -95,9 +96,8 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         return self.n_steps
 
     def _make_policy(self) -> ActorCriticPolicy:
-        return self.policy_class(  # type: ignore[return-value]
-            *self._adapt_spaces(), self.lr_schedule, use_sde=self.use_sde, **self._policy_kwargs()
-        )
+        policy_class, policy_kwargs = with_layer_norm(self.policy_class, self._policy_kwargs())
+        return policy_class(*self._adapt_spaces(), self.lr_schedule, use_sde=self.use_sde, **policy_kwargs)
 
     def _policy_kwargs(self) -> dict[str, Any]:
         return self.policy_kwargs

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext.algorithms.on_policy.backend import (
@@ -27,6 +28,7 @@ from sb3_ext.common.central_critic import CENTRAL
 from sb3_ext.common.extra_inputs import split_extra
 from sb3_ext.kernels import losses
 from sb3_ext.kernels.distributions import Bernoulli, Categorical, Distribution, Gaussian
+from sb3_ext.kernels.gsde import Gsde, GsdeSettings
 
 
 class _Rollout(NamedTuple):
@@ -47,6 +49,23 @@ def actor_and_critic(policy: ActorCriticPolicy) -> tuple[list[th.nn.Module], lis
     return [*hidden.policy_net, policy.action_net], [*hidden.value_net, policy.value_net]
 
 
+def _gsde_settings(policy: ActorCriticPolicy) -> GsdeSettings | None:
+    distribution = policy.action_dist
+    if not isinstance(distribution, StateDependentNoiseDistribution):
+        return None
+    bijector = distribution.bijector
+    squash_epsilon = 0.0 if bijector is None else float(bijector.epsilon)
+    return GsdeSettings(bool(distribution.use_expln), float(distribution.epsilon), bijector is not None, squash_epsilon)
+
+
+def _exploration_matrices(distribution: StateDependentNoiseDistribution, n_rows: int) -> np.ndarray:
+    """Those that SB3 would use for so many rows. The policy keeps them, so that its callers and checkpoints see them."""
+    matrices = distribution.exploration_matrices
+    if n_rows > 1 and n_rows == matrices.shape[0]:
+        return matrices.detach().numpy()
+    return distribution.exploration_mat.detach().numpy()[None]
+
+
 def _float32(array: np.ndarray, *shape: int) -> np.ndarray:
     return np.ascontiguousarray(array, np.float32).reshape(shape)
 
@@ -62,9 +81,14 @@ class TunedBackend:
         self.actor, self.critic = (self._parameters.mlp(modules) for modules in networks)
         self._observation_space, self._action_shape = policy.observation_space, policy.action_space.shape or ()
         self._n_actions = math.prod(self._action_shape)
+        self._gsde = _gsde_settings(policy)
         self._distribution = self._make_distribution(policy.action_space)
 
     def _make_distribution(self, space: Any) -> Distribution:
+        if self._gsde is not None:
+            log_std = self._policy.log_std
+            weights, gradient = self._parameters.views(log_std)
+            return Gsde(self.actor, weights.reshape(log_std.shape), gradient.reshape(log_std.shape), self._gsde)
         if isinstance(space, spaces.Box):
             return Gaussian(*self._parameters.views(self._policy.log_std))
         if isinstance(space, spaces.MultiBinary):
@@ -75,6 +99,7 @@ class TunedBackend:
         return (
             policy is self._policy
             and self._parameters.is_bound_to(policy.optimizer)
+            and self._gsde == _gsde_settings(policy)
             and self._layouts == [layout_of(modules) for modules in actor_and_critic(policy)]
         )
 
@@ -85,16 +110,21 @@ class TunedBackend:
         return features, features if central is None else np.concatenate([features, central.reshape(n_rows, -1)], axis=1)
 
     def start_rollout(self, n_steps: int, n_envs: int) -> None:
-        draw = np.random.standard_normal if isinstance(self._distribution, Gaussian) else np.random.random
-        self._noise = draw((n_steps, n_envs, self._n_actions))
         self._envs = np.arange(n_envs)
+        if self._gsde is None:
+            draw = np.random.standard_normal if isinstance(self._distribution, Gaussian) else np.random.random
+            self._noise = draw((n_steps, n_envs, self._n_actions))
 
     def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
         if with_scores:  # The callback that reads them may also have changed the weights.
             self._parameters.reclaim_weights()
         rows, own = self._envs, split_extra(obs, CENTRAL)[0] if isinstance(obs, dict) else obs
         outputs = self.actor.forward(flat_features(own, self._observation_space, len(rows)), rows)
-        samples = self._distribution.sample(outputs, self._noise[step])
+        if self._gsde is None:
+            noise = self._noise[step]
+        else:
+            noise = _exploration_matrices(cast(StateDependentNoiseDistribution, self._policy.action_dist), len(rows))
+        samples = self._distribution.sample(outputs, noise)
         actions = samples if len(self._action_shape) == 1 else samples.reshape(len(rows), *self._action_shape)
         if not with_scores:
             return Decision(actions, None, None)

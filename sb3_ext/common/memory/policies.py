@@ -6,7 +6,6 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
-from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
@@ -17,10 +16,11 @@ from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.central_critic import CENTRAL, central_values, widen_critic
 from sb3_ext.common.extra_inputs import split_extra
 from sb3_ext.common.extractors import ImageAndVectorExtractor, SmallCNN, cnn_for
+from sb3_ext.common.layer_norm import NormedActorCriticPolicy
 from sb3_ext.common.memory.sequences import advance, unroll
 
 
-class RecurrentPolicy(ActorCriticPolicy):
+class RecurrentPolicy(NormedActorCriticPolicy):
     """The actor and the critic share the extractor and the memory. Other arguments are those of SB3's policies.
 
     Training calls ``extract_features``, ``distribution_after`` and ``values_after``, and never SB3's ``forward`` or

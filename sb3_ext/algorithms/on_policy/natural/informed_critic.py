@@ -6,12 +6,13 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
-from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
+from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ext.common.extra_inputs import space_with, split_extra, with_extra
 from sb3_ext.common.extractors import default_extractor
+from sb3_ext.common.layer_norm import NormedActorCriticPolicy
 
 _TIME = "_steps_into_episode"
 _STEPS_PER_UNIT = 10
@@ -27,7 +28,7 @@ def with_time(obs: Any, steps: np.ndarray) -> dict[str, np.ndarray]:
     return with_extra(obs, _TIME, steps.astype(np.float32)[:, None])
 
 
-class InformedCriticPolicy(ActorCriticPolicy):
+class InformedCriticPolicy(NormedActorCriticPolicy):
     """Its critic reads the features, the actions' means and deviations or their probabilities, and a tenth of the time.
 
     Every method takes plain observations, which count as the start of an episode, or those of ``with_time``.

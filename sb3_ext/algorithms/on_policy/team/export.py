@@ -10,7 +10,7 @@ import stable_baselines3 as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext.algorithms.on_policy.natural.informed_critic import InformedCriticPolicy
-from sb3_ext.common import extractors, portable
+from sb3_ext.common import extractors, layer_norm, portable
 from sb3_ext.common.atomic import write_atomically
 from sb3_ext.common.central_critic import CentralCriticPolicy
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES
@@ -36,7 +36,8 @@ def _actor_design(policy: ActorCriticPolicy) -> list[Any]:
 def have_like_actors(first: Any, second: Any) -> bool:
     """Whether two policies for the same spaces would act alike, given the same weights."""
     are_known = all(
-        type(policy) in (*STOCK_POLICIES, *_WITH_OWN_CRITIC, *RECURRENT_POLICIES.values()) for policy in (first, second)
+        type(policy) in (*STOCK_POLICIES, layer_norm.NormedActorCriticPolicy, *_WITH_OWN_CRITIC, *RECURRENT_POLICIES.values())
+        for policy in (first, second)
     )
     return are_known and _actor_design(first) == _actor_design(second)
 
@@ -55,7 +56,7 @@ def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO:
     """A ``PPO`` without an env, whose policy does what the agent's does after ``scaling``."""
     policy, kwargs = model.policy.agents[name], dict(model.policy.agent_arguments[name])
     policy_class, use_sde = type(policy), kwargs.pop("use_sde", False)
-    if policy_class in _WITH_OWN_CRITIC:
+    if policy_class in (layer_norm.NormedActorCriticPolicy, *_WITH_OWN_CRITIC):
         policy_class = stock_class_for(policy.observation_space)
         kwargs = {key: value for key, value in kwargs.items() if key != "n_central"}
         kwargs["share_features_extractor"] = policy.share_features_extractor
@@ -79,6 +80,7 @@ def without_extractor(model: Any) -> tuple[sb3.PPO, Scaling] | None:
 
 def _stock_model(model: Any, policy: ActorCriticPolicy, policy_class: Any, kwargs: dict[str, Any], whose: str) -> sb3.PPO:
     use_sde = kwargs.pop("use_sde")
+    policy_class, kwargs = layer_norm.with_layer_norm(policy_class, kwargs)
     settings = {"gamma": model.gamma, "gae_lambda": model.gae_lambda, "use_sde": use_sde, "device": "cpu"}
     stock = sb3.PPO(policy_class, None, policy_kwargs=kwargs, _init_setup_model=False, **settings)  # type: ignore[arg-type]
     stock.observation_space, stock.action_space, stock.n_envs = policy.observation_space, policy.action_space, 1
@@ -97,7 +99,7 @@ def write_stock_model(stock: sb3.PPO, path: Path) -> None:
     """Save with any class of ours inside the file, so that it loads without this package."""
     content = io.BytesIO()
     with ExitStack() as stack:
-        for module in (extractors, portable):
+        for module in (extractors, layer_norm, portable):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         stock.save(content)
