@@ -63,8 +63,14 @@ gpu: $(INSTALLED)
 	.venv-sbx/bin/pip install --quiet --constraint constraints.txt sbx-rl 'gymnasium[mujoco]'
 	touch $@
 
-benchmark: $(INSTALLED) .venv-sbx/.installed
-	$(BIN)/python benchmarks/speed.py --sbx-python .venv-sbx/bin/python
+# RLtools compiles with the machine's C++ compiler, and its MKL cannot share a process with torch.
+.venv-rltools/.installed: constraints.txt
+	$(PYTHON) -m venv .venv-rltools
+	.venv-rltools/bin/pip install --quiet --constraint constraints.txt rltools==2.2.1 mkl mkl-include gymnasium
+	touch $@
+
+benchmark: $(INSTALLED) .venv-sbx/.installed .venv-rltools/.installed
+	$(BIN)/python benchmarks/speed.py --sbx-python .venv-sbx/bin/python --rltools-python .venv-rltools/bin/python
 	$(BIN)/python benchmarks/release.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/checkpoints.py

@@ -13,6 +13,8 @@ from trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 RELEASE = "0a627a0"
+NEW_GROUPS = ("small_sac", "sac", "td3", "tqc")
+"""The release lacks their classes."""
 
 
 def unpack(commit: str, folder: str) -> None:
@@ -43,7 +45,7 @@ def compare(entrant: Entrant, env_id: str, n_envs: int, earlier: str, rounds: in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default=RELEASE)
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=[each for each in GROUPS if each not in NEW_GROUPS])
     parser.add_argument("--n-envs", nargs="+", type=int, help="default: each group's own")
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()

@@ -73,6 +73,18 @@ def recurrent(n_steps: int, batch_size: int) -> list[Entrant]:
     return [Entrant("sb3_contrib.RecurrentPPO", ROLLOUT // 2, shared | stock), *ours]
 
 
+def at_defaults(name: str, stock_package: str, steps: int) -> list[Entrant]:
+    """An off-policy algorithm of stock's, ours and SBX's."""
+    return [
+        Entrant(f"{stock_package}.{name}", steps),
+        Entrant(f"sb3_ext.{name}", 2 * steps),
+        Entrant(f"sbx.{name}", 2 * steps),
+    ]
+
+
+# RLtools' defaults.
+SMALL_SAC = {"policy_kwargs": {"net_arch": [64, 64]}, "batch_size": 100, "learning_rate": 1e-3}
+ELU_AND_SDE = {"policy_kwargs": {"activation_fn": "ELU", "optimizer_class": "AdamW"}, "use_sde": True, "sde_sample_freq": 4}
 EVERY_DQN_OPTION = dict.fromkeys(("double_q", "dueling", "prioritized_replay", "param_noise"), True)
 ON_PIXELS = {"n_steps": 64, "batch_size": 256, "n_epochs": 4}
 ELU_ADAMW_GSDE = {"use_sde": True, "policy_kwargs": {"activation_fn": "ELU", "optimizer_class": "AdamW"}}
@@ -115,14 +127,30 @@ GROUPS = {
     ),
     "ddpg": ("HalfCheetah-v5", (1,), [Entrant("stable_baselines3.DDPG", 120), Entrant("sb3_ext.DDPG", 200)]),
     "gac": ("HalfCheetah-v5", (1,), OFF_POLICY),
+    "small_sac": (
+        "Pendulum-v1",
+        (1,),
+        [
+            Entrant("stable_baselines3.SAC", 200, SMALL_SAC),
+            *(Entrant(name, 2000, SMALL_SAC) for name in ("sb3_ext.SAC", "sb3_ext.SAC+ours")),
+            Entrant("sbx.SAC", 600, SMALL_SAC),
+            Entrant("rltools.SAC", 2000),
+        ],
+    ),
+    "sac": ("HalfCheetah-v5", (1,), at_defaults("SAC", "stable_baselines3", 120)),
+    "td3": ("HalfCheetah-v5", (1,), at_defaults("TD3", "stable_baselines3", 120)),
+    "tqc": ("HalfCheetah-v5", (1,), at_defaults("TQC", "sb3_contrib", 120)),
+    "sde": ("Pendulum-v1", (1,), [entrant._replace(options=ELU_AND_SDE) for entrant in on_policy(*OUR_PPO)]),
 }
 
 
-def compare(env_id: str, n_envs: int, entrants: list[Entrant], rounds: int, sbx_python: str | None) -> None:
+def compare(env_id: str, n_envs: int, entrants: list[Entrant], rounds: int, pythons: dict[str, str | None]) -> None:
+    """``pythons`` has the interpreter of each package that needs its own. One without is left out."""
     with ExitStack() as stack:
         trainers, steps = {}, {}
         for entrant in entrants:
-            if python := sbx_python if entrant.name.startswith("sbx") else sys.executable:
+            python = pythons.get(entrant.name.partition(".")[0], sys.executable)
+            if python is not None:
                 label = f"{entrant.name} {entrant.note}".strip()
                 trainers[label] = stack.enter_context(Trainer(entrant.name, env_id, n_envs, python, entrant.options))
                 steps[label] = entrant.steps
@@ -146,6 +174,9 @@ def main() -> None:
     parser.add_argument("--n-envs", nargs="+", type=int, help="default: each group's own")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--sbx-python", help="a Python that has sbx-rl; without it SBX is left out")
+    parser.add_argument(
+        "--rltools-python", help="a Python that has rltools, mkl and mkl-include; without it RLtools is left out"
+    )
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("Quartiles need at least two rounds.")
@@ -154,7 +185,7 @@ def main() -> None:
     for group in args.groups:
         env_id, own_n_envs, entrants = GROUPS[group]
         for n_envs in args.n_envs or own_n_envs:
-            compare(env_id, n_envs, entrants, args.rounds, args.sbx_python)
+            compare(env_id, n_envs, entrants, args.rounds, {"sbx": args.sbx_python, "rltools": args.rltools_python})
 
 
 if __name__ == "__main__":

@@ -23,6 +23,9 @@ class Trainer:
         options: dict | None = None,
         **environment: str,
     ) -> None:
+        if name.startswith("rltools."):  # Pip puts MKL into the environment's lib. Without it RLtools is ten times slower.
+            libraries = Path(python).absolute().parents[1] / "lib"
+            environment |= {"LD_LIBRARY_PATH": str(libraries), "RL_TOOLS_FORCE_MKL": "1"}
         self._process = subprocess.Popen(
             [python, str(Path(__file__).with_name("worker.py")), name, env_id, str(n_envs), json.dumps(options or {})],
             stdin=subprocess.PIPE,

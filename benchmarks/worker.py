@@ -79,6 +79,34 @@ class ImitationGAIL:
         self._trainer.train(steps)
 
 
+class RLtoolsSAC:
+    """RLtools' SAC behind a Gymnasium env. Its defaults are 64-64 networks, batches of 100 and one update for each step."""
+
+    def __init__(self, env_id: str) -> None:
+        import gymnasium as gym
+        import rltools
+
+        self.env = gym.wrappers.RescaleAction(gym.make(env_id), -1.0, 1.0)
+        self.env.reset(seed=0)
+        self.num_timesteps = 0
+        # The limit is compiled in, and must outlast every turn.
+        self._module = rltools.SAC(lambda: self.env, enable_evaluation=False, STEP_LIMIT=10**8, REPLAY_BUFFER_CAP=10**6)
+        self._state = self._module.State(0)
+
+    def learn(self, steps: int, reset_num_timesteps: bool) -> None:
+        for _ in range(steps):
+            self._state.step()
+        self.num_timesteps += steps
+
+
+def with_classes(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """JSON carries an activation and an optimiser by name."""
+    import torch as th
+
+    homes = {"activation_fn": th.nn, "optimizer_class": th.optim}
+    return {key: getattr(homes[key], value) if key in homes else value for key, value in policy_kwargs.items()}
+
+
 def build_env(env_id: str, n_envs: int, is_ours: bool, normalize: bool) -> Any:
     if is_ours:
         from sb3_ext import make_vec_env
@@ -100,12 +128,16 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
     """A model with its default settings, but for ``options``. After a plus sign, ``trainer`` may ask for our env stack."""
     if trainer == "simulator":
         return Simulator(env_id, n_envs)
+    if trainer == "rltools.SAC":  # Its MKL and torch cannot share a process.
+        return RLtoolsSAC(env_id)
     import torch as th
 
     th.set_num_threads(1)
     name, _, stack = trainer.partition("+")
     package, _, class_name = name.partition(".")
     module, policy = __import__(package), "CnnPolicy" if "NoFrameskip" in env_id else "MlpPolicy"
+    if "policy_kwargs" in options:
+        options["policy_kwargs"] = with_classes(options["policy_kwargs"])
     if class_name.startswith("Dual") and "/" not in env_id:
         options["agents"] = AGENTS
     if class_name.endswith(("PPO", "GAIL")):
@@ -125,7 +157,9 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
 
 
 def main() -> None:
-    answers, sys.stdout = sys.stdout, sys.stderr
+    # Compiled trainers print too, so the descriptor itself is redirected.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     if hasattr(os, "sched_setaffinity"):  # JAX obeys no thread limit, so every trainer is held to one core.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     model = build(sys.argv[1], sys.argv[2], int(sys.argv[3]), **json.loads(sys.argv[4]))
