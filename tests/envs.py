@@ -60,6 +60,22 @@ class TwoRobots(gym.Env):
         return self._observe(), first + second, False, self.t >= self.length, info
 
 
+class Signs(NoiseEnv):
+    """The action should say whether the first observation is positive."""
+
+    def __init__(self):
+        super().__init__(action_space=gym.spaces.Discrete(2), time_limit=10, end_chance=0)
+
+    def _observe(self):
+        self.obs = self.np_random.uniform(-1, 1, 4).astype(np.float32)
+        return self.obs
+
+    def step(self, action):
+        reward = 1.0 if action == (self.obs[0] > 0) else -1.0
+        obs, _, terminated, truncated, info = super().step(action)
+        return obs, reward, terminated, truncated, info
+
+
 class Clock(gym.Env):
     """Episodes of a set length. It observes the time, and pays 1 shared, 2 to "a" and 3 to "b" for each step."""
 

@@ -1,4 +1,4 @@
-"""What every algorithm of ours must do. One that joins the table is tested here with no new code."""
+"""What every algorithm of ours must do. One that joins the registry is tested here with no new code."""
 
 import shutil
 from concurrent.futures import ProcessPoolExecutor
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_ext import load, make_vec_env, resume
 from sb3_ext.common.model_file import FORMAT_VERSION
@@ -15,16 +16,23 @@ from sb3_ext.core.registry import algorithm_class
 from tests.contract import (
     FIXTURES,
     HALF,
+    LESSONS,
     NAMES,
+    NAMES_WITH_FIXTURES,
     TOTAL,
+    USUAL_LESSON,
     actions_for,
     build,
     checkpoints,
     finish,
+    lesson_error,
+    lesson_model,
     n_envs,
     raw_env,
     required,
     statistics,
+    takes,
+    those_it_takes,
     training_env,
 )
 from tests.helpers import Rows, assert_same, weights
@@ -66,6 +74,43 @@ def test_a_seed_decides_the_run(name):
     first, again, other = (weights(build(name, seed).learn(TOTAL)) for seed in (1, 1, 2))
     assert_same(first, again)
     assert not np.array_equal(first, other)
+
+
+class CollectsOnKernels(callbacks.BaseCallback):
+    """Leaves only the updates to the model's own back end."""
+
+    def _on_rollout_start(self):
+        self.backend = self.model.backend
+        self.model.backend = "tuned"
+
+    def _on_rollout_end(self):
+        self.model.backend = self.backend
+
+    def _on_step(self):
+        return True
+
+
+def trained_on(backend, name):
+    # Parameter noise, and the actions of a stochastic on-policy actor, come from each back end's own generator.
+    model = build(name, backend=backend, **those_it_takes(name, {"param_noise": False}))
+    model.learn(HALF, CollectsOnKernels() if isinstance(model, OnPolicyAlgorithm) else None)
+    assert model.active_backend == backend
+    return weights(model)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if takes(name, "backend")])
+def test_the_two_back_ends_train_alike(name):
+    on_torch = trained_on("torch", name)
+    distance_moved = np.linalg.norm(on_torch - weights(build(name, **those_it_takes(name, {"param_noise": False}))))
+    assert np.linalg.norm(trained_on("tuned", name) - on_torch) < 1e-2 * distance_moved
+
+
+@every_algorithm
+def test_it_learns_a_simple_task(name):
+    model = lesson_model(name)
+    assert lesson_error(name, model) > 0.3
+    model.learn(LESSONS.get(name, USUAL_LESSON).steps)
+    assert lesson_error(name, model) < 0.25
 
 
 @every_algorithm
@@ -110,7 +155,7 @@ def test_a_run_equals_its_first_part_continued_in_a_new_process(name, tmp_path):
     assert_same(statistics(resumed.env), statistics(unbroken.env))
 
 
-@every_algorithm
+@pytest.mark.parametrize("name", NAMES_WITH_FIXTURES)
 def test_it_has_a_fixture_in_todays_format(name):
     assert (FIXTURES / f"format-{FORMAT_VERSION}" / name).is_dir(), "Run `python -m tests.contract`."
 

@@ -27,11 +27,12 @@ RUN = f"--algo cooling_ppo --env CartPole-v1 --gym-packages {MODULE} --seed 0 --
 
 def forget_outside_entries(monkeypatch):
     monkeypatch.setattr(registry, "_entries", dict(BUILT_IN))
-    sys.modules.pop(MODULE, None)
+    monkeypatch.delitem(sys.modules, MODULE, raising=False)
 
 
 @pytest.fixture(autouse=True)
 def only_built_in_entries(monkeypatch):
+    import_module(MODULE)  # So that later tests get back this module together with its entry.
     forget_outside_entries(monkeypatch)
 
 
@@ -123,11 +124,13 @@ def test_an_action_space_outside_the_entry_is_refused(cooling_ppo):
 
 
 def test_a_file_holds_aliases_and_schedules_as_plain_data(cooling_ppo):
-    model = cooling_ppo("MlpPolicy", "CartPole-v1", temperature=LinearSchedule(0.5, 0, 1))
+    features = import_module(MODULE).CoolingFeatures
+    policy_kwargs = {"features_extractor_class": features}
+    model = cooling_ppo("MlpPolicy", "CartPole-v1", temperature=LinearSchedule(0.5, 0, 1), policy_kwargs=policy_kwargs)
     model.save("model")
     assert ModelFile.read("model").manifest["schedules"]["temperature"]["start"] == 0.5
     assert MODULE.encode() not in zipfile.ZipFile("model.zip").read("data")
-    assert type(load("model").policy) is type(model.policy)
+    assert type(load("model").policy.features_extractor) is features
 
 
 def test_a_file_whose_algorithm_is_not_registered_is_refused_with_the_cure(cooling_ppo, monkeypatch, capsys):
