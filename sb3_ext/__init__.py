@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.on_policy.a2c import A2C, DualA2C
     from sb3_ext.algorithms.on_policy.acktr import ACKTR, DualACKTR
     from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
-    from sb3_ext.algorithms.on_policy.team.cross_play import cross_play
     from sb3_ext.algorithms.options.a3c import OptionA3C
     from sb3_ext.base.agents import AgentSpec
     from sb3_ext.base.errors import NonFiniteError
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from sb3_ext.common.split_policy import SplitPolicy
     from sb3_ext.core.registry import register_algorithm
     from sb3_ext.envs.factory import make_vec_env
+    from sb3_ext.multiagent.cross_play import cross_play
     from sb3_ext.zoo.acting import raw_policy
 
 __all__ = [
@@ -86,7 +86,7 @@ _MODULES = {
     "algorithms.on_policy.a2c": ("A2C", "DualA2C"),
     "algorithms.on_policy.acktr": ("ACKTR", "DualACKTR"),
     "algorithms.on_policy.ppo": ("PPO", "DualPPO"),
-    "algorithms.on_policy.team.cross_play": ("cross_play",),
+    "multiagent.cross_play": ("cross_play",),
     "algorithms.options.a3c": ("OptionA3C",),
     "base.agents": ("AgentSpec",),
     "base.errors": ("NonFiniteError",),

@@ -19,8 +19,8 @@ from stable_baselines3.common.utils import LinearSchedule
 import sb3_ext
 from sb3_ext import PPO, CheckpointCallback, EpisodeStatsCallback, EvalCallback, load, make_vec_env, resume
 from sb3_ext.algorithms.on_policy.natural import backends
-from sb3_ext.algorithms.on_policy.parallel.statistics import Moments, merged
 from sb3_ext.base.errors import RankError
+from sb3_ext.distributed.statistics import Moments, merged
 from sb3_ext.envs.normalization import statistics_of
 from tests.contract import required
 from tests.envs import TWO_AGENTS, Clock, NoiseEnv, Shifts, TwoRobots
@@ -123,7 +123,12 @@ def totals_on_rank(rank):
     model = sb3_ext.DualPPO("MlpPolicy", env, n_steps=16, agents=agents, batch_size=16, distributed=True)
     log, evaluation = Rows(model), EvalCallback(Clock, eval_freq=16, best_model_save_path=f"best{rank}", verbose=0)
     model.learn(128, [EpisodeStatsCallback(["r", "rooms"]), evaluation], progress_bar=True).save(f"model{rank}")
-    return model.num_timesteps, log.rows[-1:], statistics_of(env), model._outcomes.scalers["a"].state_dict()["moments"]
+    return (
+        model.num_timesteps,
+        log.rows[-1:],
+        statistics_of(env),
+        model._collector.router.outcomes.scalers["a"].state_dict()["moments"],
+    )
 
 
 def test_totals_statistics_best_returns_and_sets_are_those_of_all_ranks_and_one_rank_writes(tmp_path):

@@ -55,7 +55,7 @@ RAW = np.random.default_rng(0).uniform(48, 58, (20, 4)).astype(np.float32)
 
 def test_a_frozen_agents_weights_and_statistics_never_change(backend):
     model = team(backend=backend)
-    before, scaler = actions(model, RAW), model._outcomes.scalers["robot2"]
+    before, scaler = actions(model, RAW), model._collector.router.outcomes.scalers["robot2"]
     kept = weights(model.policy.agents["robot2"]), scaler.state_dict()["moments"], model.env.normalize_obs(RAW)
     mean, var = model.env.obs_rms.mean[2:], model.env.obs_rms.var[2:]
     model.freeze("robot2")

@@ -75,7 +75,7 @@ def test_happos_factor_is_the_product_of_the_earlier_agents_ratios(backend, stan
     update, orders = A2CRule.update, set()
 
     def watched(rule, learner):
-        used[learner.name] = learner.buffer.advantages.copy(), learner.buffer.generator_ready
+        used[learner.group.name] = learner.buffer.advantages.copy(), learner.buffer.generator_ready
         assert not rule.loss.normalize_advantage
         return update(rule, learner)
 

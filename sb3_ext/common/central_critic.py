@@ -35,6 +35,8 @@ class CentralCriticPolicy(NormedActorCriticPolicy):
     Acting needs only the agent's own observation.
     """
 
+    _has_stock_actor = True
+
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Space, lr_schedule: Schedule, n_central: int, **kwargs: Any
     ) -> None:

@@ -27,13 +27,6 @@ class JointObservation(NamedTuple):
     central: np.ndarray | None = None
 
 
-class WholeObservation:
-    """What a single policy reads, if the env's observations need adapting."""
-
-    def __init__(self, adapter: ObservationAdapter) -> None:
-        self.take = adapter.to_policy
-
-
 class View:
     """``space`` is the space of what ``take`` gives.
 

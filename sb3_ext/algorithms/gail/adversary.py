@@ -12,9 +12,9 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from sb3_ext.algorithms.gail.backends import Backend, TorchBackend, TunedBackend, Verdict
 from sb3_ext.algorithms.gail.discriminator import Discriminator, Pairs
 from sb3_ext.algorithms.on_policy.backend import passes
-from sb3_ext.algorithms.on_policy.parallel.backend import average, gradients_of
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.ranks import Ranks
+from sb3_ext.distributed.averaging import average, gradients_of
 from sb3_ext.envs.normalization import moments_from_state, moments_state
 from sb3_ext.functional.imitation import RewardForm, imitation_reward
 from sb3_ext.kernels.normalization import running_returns

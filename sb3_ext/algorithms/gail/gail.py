@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from numbers import Real
 from statistics import fmean
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, Self, cast, get_args
 
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -16,7 +16,7 @@ from sb3_ext.algorithms.cloning import clone_behaviour
 from sb3_ext.algorithms.gail.adversary import Adversary
 from sb3_ext.algorithms.gail.backends import why_not_tuned
 from sb3_ext.algorithms.gail.discriminator import Discriminator, Pairs
-from sb3_ext.algorithms.gail.seating import UnrewardedSeating
+from sb3_ext.algorithms.gail.router import UnrewardedRouter
 from sb3_ext.algorithms.gail.updates import AnyRule, RuleName
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.base.batches import map_entries, rows_of
@@ -131,7 +131,10 @@ class GAIL(AnyRule):
     def _make_collector(self) -> Collector:
         arch, rate = self.discriminator_arch, self.discriminator_learning_rate
         self.discriminator = Discriminator(self.policy.observation_space, self.policy.action_space, arch, rate).to(self.device)
-        return Collector(super()._make_collector().learners, UnrewardedSeating(self._relabel, self._actions))
+        return super()._make_collector()
+
+    def _make_router(self) -> UnrewardedRouter:
+        return UnrewardedRouter(self._observations, self._actions)
 
     def _why_not_tuned(self, buffer: Any) -> str | None:
         reason = why_not_tuned(self.discriminator)
@@ -198,8 +201,9 @@ class GAIL(AnyRule):
         n_absorbing = int(terminated.sum()) if self.absorbing_states else 0
         return Pairs(lambda rows: (rows_of(obs, rows), actions[rows]), terminated.size, n_absorbing)
 
-    def _relabel(self, buffer: RolloutBuffer, ended: np.ndarray, terminated: np.ndarray) -> None:
+    def _complete_rewards(self, buffer: RolloutBuffer) -> None:
         """Update the discriminator, and add its rewards to the bootstraps that the buffer holds."""
+        ended, terminated = cast(UnrewardedRouter, self._collector.router).episode_ends(buffer.rewards.shape)
         adversary, rollout, starts = self._adversary, self._rollout_pairs(buffer, terminated), buffer.episode_starts != 0
         self._fit_discriminator(rollout)
         rewards, absorbing_reward = adversary.rewards(rollout, self.reward_form)

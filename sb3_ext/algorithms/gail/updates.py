@@ -2,7 +2,6 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import torch as th
@@ -18,6 +17,7 @@ from sb3_ext.algorithms.on_policy.natural.rules import JointRule
 from sb3_ext.algorithms.on_policy.ppo import PPO
 from sb3_ext.algorithms.on_policy.rules import A2CRule
 from sb3_ext.common.layer_norm import without_gains
+from sb3_ext.multiagent.router import AgentGroup
 
 RuleName = Literal["ppo", "a2c", "acktr"]
 _A2C_DEFAULTS = {name: each.default for name, each in inspect.signature(A2C).parameters.items()}
@@ -65,8 +65,8 @@ class AnyRule(PPO):
     def _policy_kwargs(self) -> dict[str, Any]:
         return without_gains(self.policy_kwargs) if self.update_rule == "acktr" else self.policy_kwargs
 
-    def _make_learner(self, name: str | None, views: Mapping[Any, Any]) -> Learner:
-        return NaturalLearner(name, views, False, False) if self.update_rule == "acktr" else super()._make_learner(name, views)
+    def _make_learner(self, group: AgentGroup) -> Learner:
+        return NaturalLearner(group, False, False) if self.update_rule == "acktr" else super()._make_learner(group)
 
     def _minibatch_size(self) -> int | None:
         return super()._minibatch_size() if self.update_rule == "ppo" else None

@@ -10,10 +10,9 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 
 from sb3_ext.algorithms.on_policy.backend import Loss
 from sb3_ext.algorithms.on_policy.base import OnPolicyBase
-from sb3_ext.algorithms.on_policy.dual import DualBase
+from sb3_ext.algorithms.on_policy.dual import Dual
 from sb3_ext.algorithms.on_policy.precision import Precision
 from sb3_ext.algorithms.on_policy.rules import A2CRule
-from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES
 from sb3_ext.common.overrides import trusted
@@ -66,9 +65,13 @@ class A2C(sb3.A2C, OnPolicyBase):
         precision: Precision = "float32",
         distributed: bool = False,
     ) -> None:
-        self.backend, self.precision, self.distributed = backend, precision, distributed
-        self.sequence_length, self.huber_value_loss = sequence_length, huber_value_loss
-        self._is_device_auto, self._is_new = device == "auto", _init_setup_model
+        self.backend = backend
+        self.precision = precision
+        self.distributed = distributed
+        self.sequence_length = sequence_length
+        self.huber_value_loss = huber_value_loss
+        self._is_device_auto = device == "auto"
+        self._is_new = _init_setup_model
         super().__init__(
             policy,
             env,
@@ -104,7 +107,7 @@ class A2C(sb3.A2C, OnPolicyBase):
 
 
 @trusted
-class DualA2C(DualArguments, A2C, DualBase):
+class DualA2C(Dual, A2C):
     """A2C with one actor, critic and optimiser for each of two or more agents. See ``__init__`` for its arguments."""
 
     def learn(

@@ -13,16 +13,16 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 
 from sb3_ext.algorithms.on_policy.a2c import A2C
 from sb3_ext.algorithms.on_policy.backend import Loss
-from sb3_ext.algorithms.on_policy.dual import DualBase
+from sb3_ext.algorithms.on_policy.dual import Dual
 from sb3_ext.algorithms.on_policy.natural import optimizers
 from sb3_ext.algorithms.on_policy.natural.informed_critic import InformedCriticPolicy, timed_space
 from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
 from sb3_ext.algorithms.on_policy.natural.rules import AdaptiveRule, JointRule
-from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName
 from sb3_ext.common.layer_norm import without_gains
 from sb3_ext.common.overrides import trusted
-from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
+from sb3_ext.common.split_policy import STOCK_POLICIES
+from sb3_ext.multiagent.router import AgentGroup
 
 # What None stands for: with one optimiser, and with desired_kl.
 _DEFAULTS = {
@@ -134,24 +134,21 @@ class ACKTR(A2C):
         if self.n_steps is None:
             self.n_steps = _SHORT_ROLLOUT if self.desired_kl is None else math.ceil(_ADAPTIVE_BATCH / self.n_envs)
         if self.informed_critic and self.policy_class in STOCK_POLICIES:
-            if not isinstance(self, DualBase):  # There, each agent gets the extractor that its own space needs.
-                extractor = inspect.signature(self.policy_class).parameters["features_extractor_class"].default
-                self.policy_kwargs = {"features_extractor_class": extractor, **self.policy_kwargs}
+            self._keep_extractor()
             self.policy_class = InformedCriticPolicy
         super()._setup_model()
         if self.desired_kl is not None and self.lr_schedule(1) != self.lr_schedule(0):
             warnings.warn("With desired_kl the learning rate adapts itself, so its schedule only starts it.", stacklevel=1)
 
+    def _keep_extractor(self) -> None:
+        """Before the policy's class is replaced, make its features extractor an argument."""
+        extractor = inspect.signature(self.policy_class).parameters["features_extractor_class"].default
+        self.policy_kwargs = {"features_extractor_class": extractor, **self.policy_kwargs}
+
     def _check_arguments(self) -> None:
-        own = [
-            each.get("policy") for each in (getattr(self, "agent_kwargs", None) or {}).values() if isinstance(each, Mapping)
-        ]
-        classes = (self.policy_aliases.get(each, each) for each in (self.policy_class, *own))  # type: ignore[arg-type]
-        optimizers.check_has_rules(classes, self.use_sde)
+        optimizers.check_has_rules([self.policy_class], self.use_sde)
         if self.informed_critic and not issubclass(self.rollout_buffer_class or DictRolloutBuffer, DictRolloutBuffer):
             raise ValueError("informed_critic needs a DictRolloutBuffer, and cannot be added to a saved model. Leave it out.")
-        if self.informed_critic and getattr(self, "central_critic", False):
-            raise ValueError("informed_critic and central_critic each replace the critic. Leave one of them out.")
         if self.desired_kl is None and self.critic_kfac_kwargs:
             raise ValueError("Only with desired_kl does the critic have its own optimiser. Pass that, or use kfac_kwargs.")
         optimizers.check_settings("kfac_kwargs", self.kfac_kwargs, {"lr": "learning_rate", "max_grad_norm": "max_grad_norm"})
@@ -161,19 +158,16 @@ class ACKTR(A2C):
         policy_kwargs = without_gains(self.policy_kwargs)
         return policy_kwargs if self.desired_kl is None else {"share_features_extractor": False, **policy_kwargs}
 
-    def _make_policy(self) -> ActorCriticPolicy:
-        policy: Any = super()._make_policy()
+    def _prepare_policy(self, policy: ActorCriticPolicy) -> None:
         # A policy gives its optimiser only parameters, and K-FAC needs the layers.
-        for member in policy.agents.values() if isinstance(policy, SplitPolicy) else [policy]:
-            optimizers.check_has_default_optimizer(member)
-            if self.informed_critic != isinstance(member, InformedCriticPolicy):
-                raise ValueError(
-                    f"informed_critic={self.informed_critic} cannot change the critic of {type(member).__name__}. "
-                    "Leave one of them out."
-                )
-            with optimizers.naming_kfac_kwargs():
-                member.optimizer = self._optimizer_for(member)
-        return policy
+        optimizers.check_has_default_optimizer(policy)
+        if self.informed_critic != isinstance(policy, InformedCriticPolicy):
+            raise ValueError(
+                f"informed_critic={self.informed_critic} cannot change the critic of {type(policy).__name__}. "
+                "Leave one of them out."
+            )
+        with optimizers.naming_kfac_kwargs():
+            policy.optimizer = self._optimizer_for(policy)
 
     def _optimizer_for(self, policy: ActorCriticPolicy) -> Any:
         lr = policy.optimizer.param_groups[0]["lr"]
@@ -184,12 +178,8 @@ class ACKTR(A2C):
     def _stored_space(self, policy: ActorCriticPolicy) -> Any:
         return timed_space(policy.observation_space) if self.informed_critic else super()._stored_space(policy)
 
-    def _make_learner(self, name: str | None, views: Mapping[Any, Any]) -> NaturalLearner:
-        return NaturalLearner(name, views, self.monte_carlo_targets, self.informed_critic)
-
-    def _schedule_learning_rates(self) -> None:
-        if self.desired_kl is None:
-            super()._schedule_learning_rates()
+    def _make_learner(self, group: AgentGroup) -> NaturalLearner:
+        return NaturalLearner(group, self.monte_carlo_targets, self.informed_critic)
 
     def train(self) -> None:
         """Update the policy from the rollout buffer."""
@@ -199,7 +189,8 @@ class ACKTR(A2C):
             if self.desired_kl is None:
                 self._train_with(JointRule(loss, self.vf_fisher_coef))
             else:
-                self._train_with(AdaptiveRule(loss, self.vf_fisher_coef, self.desired_kl, self.n_critic_steps))
+                rule = AdaptiveRule(loss, self.vf_fisher_coef, self.desired_kl, self.n_critic_steps)
+                self._train_with(rule, follows_schedule=False)
 
     def learn(
         self,
@@ -234,7 +225,17 @@ class ACKTR(A2C):
 
 
 @trusted
-class DualACKTR(DualArguments, ACKTR, DualBase):
+class DualACKTR(Dual, ACKTR):
     """ACKTR with one actor, critic and K-FAC for each of two or more agents. See ``__init__`` for its arguments."""
 
-    _option_names: ClassVar[tuple[str, ...]] = tuple(dict.fromkeys((*ACKTR._option_names, *DualBase._option_names)))
+    _option_names: ClassVar[tuple[str, ...]] = tuple(dict.fromkeys((*ACKTR._option_names, *Dual._option_names)))
+
+    def _keep_extractor(self) -> None:
+        """Each agent gets the extractor that its own space needs."""
+
+    def _check_arguments(self) -> None:
+        own = [each["policy"] for each in (self.agent_kwargs or {}).values() if isinstance(each, Mapping) and "policy" in each]
+        optimizers.check_has_rules([self.policy_aliases.get(each, each) for each in own], self.use_sde)
+        super()._check_arguments()
+        if self.informed_critic and self.central_critic:
+            raise ValueError("informed_critic and central_critic each replace the critic. Leave one of them out.")

@@ -8,10 +8,10 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 
+from sb3_ext.multiagent.router import Observations
+
 ROWS_PER_PASS = 256
 """Bounds the scratch memory of a pass over a whole rollout."""
-
-Observations = np.ndarray | dict[str, np.ndarray]
 
 
 class Decision(NamedTuple):

@@ -1,16 +1,20 @@
 """SB3's on-policy base class on our collector and back ends."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import nullcontext
 from statistics import fmean
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.on_policy.backend import flatten
@@ -18,49 +22,70 @@ from sb3_ext.algorithms.on_policy.checks import check_fits_in_memory, naming_sma
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.natural.optimizers import kfacs_of
-from sb3_ext.algorithms.on_policy.parallel.base import DataParallel
 from sb3_ext.algorithms.on_policy.precision import Precision, check_precision, dtype_of
+from sb3_ext.algorithms.on_policy.ranked_backend import averaged_gradients
 from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
-from sb3_ext.algorithms.on_policy.seating import Seating
 from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
 from sb3_ext.algorithms.on_policy.tuned_support import why_not_tuned
 from sb3_ext.algorithms.tuned.choice import choose_device
 from sb3_ext.algorithms.tuned.support import why_not_observations
-from sb3_ext.base.parts import Part
+from sb3_ext.base.batches import entries_of
+from sb3_ext.base.gpus import select_gpu
+from sb3_ext.base.ranks import Ranks, joined_ranks
+from sb3_ext.common.algorithm import Algorithm
 from sb3_ext.common.layer_norm import with_layer_norm
+from sb3_ext.common.log_keys import record_named
 from sb3_ext.common.memory.policies import RecurrentPolicy
 from sb3_ext.common.overrides import overrides
-from sb3_ext.common.views import WholeObservation
+from sb3_ext.distributed.data_parallel import DataParallel, JobProgressBar, Replicated
+from sb3_ext.distributed.description import describe_run
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
+from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Infos, Observations
 
 
-class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
-    """Goes after SB3's class among an algorithm's bases, so that SB3's ``super()`` calls arrive here."""
+class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
+    """Goes after SB3's class among an algorithm's bases, so that SB3's ``super()`` calls arrive here.
 
-    _option_names: ClassVar[tuple[str, ...]] = (
-        *DataParallel._option_names,
-        "sequence_length",
-        "huber_value_loss",
-        "precision",
-    )
+    It holds a ``Collector``, with the learners and the router, and on several ranks a ``DataParallel``.
+    """
+
+    _option_names: ClassVar[tuple[str, ...]] = ("backend", "distributed", "sequence_length", "huber_value_loss", "precision")
+    _more_action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = ()
+    """Those that the class takes, and SB3's does not."""
+    distributed: bool
     sequence_length: int | None
     huber_value_loss: bool
     precision: Precision
     _is_new: bool
+    _parallel: DataParallel | None = None
+    _has_own_seed = False
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        *,
+        supported_action_spaces: tuple[type, ...],
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(policy, env, supported_action_spaces=(*supported_action_spaces, *self._more_action_spaces), **kwargs)
 
     def _setup_model(self) -> None:
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
         with naming_small_images():
             self.policy = self._make_policy()
+        for policy in self._acting_policies():
+            self._prepare_policy(policy)
         choose_device(self, needs_gpu=self.precision == "fp16")
-        self._select_gpu()
+        if self.distributed and self.device.type == "cuda":
+            select_gpu(self.device.index)
         self.policy = self.policy.to(self.device)
         if self._is_new:  # A loaded model may only have to play, so it is checked when it learns.
             self._check_settings()
         self.rollout_buffer = self._make_rollout_buffer()
         self._collector = self._make_collector()
-        self._configure_sessions()
+        self._configure_learners()
         self._choose_backend(self.rollout_buffer)
         if not self._is_device_auto:
             self._maybe_recommend_cpu()
@@ -77,12 +102,15 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         each_step = sum(step_bytes(self._stored_space(policy), policy.action_space) for policy in self._acting_policies())
         check_fits_in_memory(each_step * self._rollout_length() * self.n_envs, self._rollout_length(), self.n_envs)
 
-    def _configure_sessions(self) -> None:
+    def _configure_learners(self) -> None:
         """Before each rollout too, since users change settings at any time."""
-        dtype, sequence_length = dtype_of(self.precision), self._sequence_length()
-        for session in (learner.state for learner in self._collector.learners):
-            session.dtype, session.sequence_length = dtype, sequence_length
-            session.loss_scaler = (session.loss_scaler or th.amp.GradScaler(self.device.type)) if dtype is th.float16 else None
+        dtype = dtype_of(self.precision)
+        sequence_length = self._sequence_length()
+        for learner in self._collector.learners:
+            state = learner.state
+            state.dtype = dtype
+            state.sequence_length = sequence_length
+            state.loss_scaler = (state.loss_scaler or th.amp.GradScaler(self.device.type)) if dtype is th.float16 else None
 
     def _minibatch_size(self) -> int | None:
         """The rows of a minibatch, unless it always holds whole rollouts."""
@@ -98,6 +126,9 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
     def _make_policy(self) -> ActorCriticPolicy:
         policy_class, policy_kwargs = with_layer_norm(self.policy_class, self._policy_kwargs())
         return policy_class(*self._adapt_spaces(), self.lr_schedule, use_sde=self.use_sde, **policy_kwargs)
+
+    def _prepare_policy(self, policy: ActorCriticPolicy) -> None:
+        """Complete an agent's new policy, before it moves to its device."""
 
     def _policy_kwargs(self) -> dict[str, Any]:
         return self.policy_kwargs
@@ -129,12 +160,19 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         """The space of what the policy's learner observes."""
         return policy.observation_space
 
-    def _make_learner(self, name: str | None, views: Mapping[Any, Any]) -> Learner:
-        return Learner(name, views)
+    def _make_router(self) -> AgentRouter:
+        return AgentRouter(self._observations, self._actions)
+
+    def _make_learner(self, group: AgentGroup) -> Learner:
+        return Learner(group)
 
     def _make_collector(self) -> Collector:
-        view = Part(self.observation_space, []) if self._observations is None else WholeObservation(self._observations)
-        return Collector([self._make_learner(None, {None: view})], Seating(self._actions))
+        router = self._make_router()
+        learners = [self._make_learner(group) for group in router.groups]
+        if self._rollout_length() > self.n_steps:
+            for learner in learners:
+                learner.segment_length = self.n_steps
+        return Collector(learners, router)
 
     def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
         """Each learner's policy and buffer."""
@@ -145,7 +183,8 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
             return f"the tuned back end cannot run precision={self.precision!r}"
         members = self._members(self.rollout_buffer if buffer is None else buffer)
         for learner, member in zip(self._collector.learners, members, strict=True):
-            if reason := why_not_tuned(*member):
+            reason = why_not_tuned(*member)
+            if reason:
                 return f"the tuned back end cannot run {learner}: {reason}"
         return None
 
@@ -153,6 +192,40 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         tuned = self._choose_backend(rollout_buffer)
         for learner, (policy, buffer) in zip(self._collector.learners, self._members(rollout_buffer), strict=True):
             learner.attach(policy, buffer, tuned)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._has_own_seed = False
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        self._has_own_seed = False
+
+    def _join_ranks(self) -> Ranks | None:
+        self._ranks = joined_ranks() if self.distributed else None
+        self._parallel = None if self._ranks is None else DataParallel(self._ranks)
+        if self._ranks is not None and not self._ranks.is_leader:
+            self.verbose = 0
+            self.set_logger(Logger(None, []))
+        return self._ranks
+
+    def _shared_parts(self) -> list[Replicated]:
+        """The networks and the optimisers, which must be the same on every rank."""
+        return [self.policy, self.policy.optimizer]
+
+    def _running_moments(self) -> list[RunningMeanStd]:
+        """The statistics that rollouts advance."""
+        normalizer = self.get_vec_normalize_env()
+        own = [] if normalizer is None else [normalizer.ret_rms, *entries_of(vars(normalizer).get("obs_rms", {})).values()]
+        return own + self._collector.router.running_moments()
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        if self._ranks is None:
+            return super()._init_callback(callback, progress_bar)
+        root = super()._init_callback(callback)
+        if progress_bar and self._ranks.is_leader:
+            return super()._init_callback(CallbackList([root, JobProgressBar()]))
+        return root
 
     def _setup_learn(
         self,
@@ -165,10 +238,26 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         self._check_settings()
         stop_mujoco_profiler()
         resets_env = reset_num_timesteps or self._last_obs is None
+        if reset_num_timesteps:
+            for returns in self._collector.router.recent_returns().values():
+                returns.clear()
+        self._join_ranks()
+        parallel = self._parallel
+        if parallel is not None:
+            callback = super()._init_callback(callback)
+            last_step = total_timesteps + (0 if reset_num_timesteps else self.num_timesteps)
+            parallel.ranks.check_alike({**describe_run(self, callback), "total_timesteps": last_step})
+            parallel.start_training(self, self._shared_parts(), self._running_moments())
+            if not self._has_own_seed:
+                parallel.seed_apart(self, seeds_envs=resets_env)
+                self._has_own_seed = True
+            parallel.start_steps(self.num_timesteps, self._running_moments())
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        if parallel is not None:
+            parallel.all_reduce_moments(self._running_moments())  # A reset has added to them.
         if resets_env:
             assert self.env is not None
-            self._collector.seating.restart(self.env)
+            self._collector.router.restart(self.env)
         return setup
 
     def learn(
@@ -207,22 +296,61 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
         assert self._last_obs is not None, "No previous observation was provided"
-        self._configure_sessions()
+        assert self._last_episode_starts is not None
+        self._configure_learners()
         self._attach_learners(rollout_buffer)
         callback.update_locals({"rollout_buffer": rollout_buffer})
-        if not self._collector.collect(self, env, callback, n_rollout_steps):
+        self._collector.start(self, env, self._last_obs, self._last_episode_starts, n_rollout_steps)
+        if not self._take_steps(env, callback):
             return False
+        self._complete_rewards(rollout_buffer)
+        self._collector.finish(callback, self.device)
         callback.on_rollout_end()
         return True
 
-    def _train_with(self, rule: UpdateRule) -> None:
-        """Update every agent that acted in the last rollout. SB3's log keys hold the mean over them."""
+    def _take_steps(self, env: VecEnv, callback: BaseCallback) -> bool:
+        """Whether training goes on, on every rank."""
+        parallel = self._parallel
+        if parallel is None:
+            return self._collector.take_steps(self, env, callback, self._end_step, n_ranks=1)
+        parallel.start_steps(self.num_timesteps, self._running_moments())
+        goes_on = self._collector.take_steps(self, env, callback, self._end_step, parallel.ranks.size)
+        returns = self._collector.router.recent_returns()
+        goes_on = parallel.finish_steps(self, goes_on, self._shared_parts(), self._running_moments(), returns)
+        super()._update_info_buffer(parallel.other_endings, np.ones(len(parallel.other_endings), bool))
+        return goes_on
+
+    def _end_step(self, new_obs: Observations, dones: np.ndarray, infos: Infos) -> None:
+        self._update_info_buffer(infos, dones)
+        if self._parallel is not None:
+            self._parallel.note_endings(dones, infos)
+        self._last_obs = new_obs
+        self._last_episode_starts = dones
+
+    def _complete_rewards(self, rollout_buffer: RolloutBuffer) -> None:
+        """The last chance to change the rewards in the full buffer, before advantages are computed."""
+
+    def dump_logs(self, iteration: int = 0) -> None:
+        pooled = None if self._parallel is None else self._parallel.recent_returns
+        for name, returns in (pooled or self._collector.router.recent_returns()).items():
+            if returns:
+                record_named(self.logger, "rollout", name, "ep_rew_mean", fmean(returns))
+        super().dump_logs(iteration)
+
+    def _train_with(self, rule: UpdateRule, follows_schedule: bool = True) -> None:
+        """Update every agent that acted in the last rollout. SB3's log keys hold the mean over them.
+
+        :param follows_schedule: False if the rule sets the learning rates itself.
+        """
         self.policy.set_training_mode(True)
         self._attach_learners(self.rollout_buffer)
-        self._schedule_learning_rates()
-        n_updates, values = 0, dict[str, list[float]]()
-        with self._updating_together(self._learning()):
-            updates = list(self._updates(rule))
+        if follows_schedule:
+            self._schedule_learning_rates()
+        learners = [each for each in self._collector.learners if not self._collector.router.is_frozen(each.group)]
+        with nullcontext() if self._ranks is None else averaged_gradients(learners, self._ranks, self.policy):
+            updates = list(self._updates(learners, rule))
+        n_updates = 0
+        values: dict[str, list[float]] = {}
         for learner, update in updates:
             n_updates = max(n_updates, update.n_updates)
             metrics = {**update.metrics, **learner.diagnostics()}
@@ -241,21 +369,21 @@ class OnPolicyBase(DataParallel, OnPolicyAlgorithm):
         self._n_updates += n_updates
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
-    def _learning(self) -> list[Learner]:
-        """The learners that updates may change."""
-        return [*self._collector.learners]
-
-    def _updates(self, rule: UpdateRule) -> Iterator[tuple[Learner, Update]]:
-        return ((each, rule.update(each)) for each in self._learning() if each.start_update(self.num_timesteps))
+    def _updates(self, learners: list[Learner], rule: UpdateRule) -> Iterator[tuple[Learner, Update]]:
+        return ((each, rule.update(each)) for each in learners if each.start_update(self.num_timesteps))
 
     def _schedule_learning_rates(self) -> None:
         self._update_learning_rate(self.policy.optimizer)
 
     def _record_agent(self, learner: Learner, metrics: dict[str, float]) -> None:
         """Log one agent's own metrics. A single policy has only SB3's keys."""
+        if learner.group.name is None:
+            return
+        for key, value in {**metrics, "learning_rate": learner.policy.optimizer.param_groups[0]["lr"]}.items():
+            record_named(self.logger, "train", learner.group.name, key, value)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_collector", "_iteration", "_is_new"]
+        return [*super()._excluded_save_params(), "_collector", "_iteration", "_is_new", "_parallel", "_has_own_seed"]
 
     def _own_state(self) -> dict[str, Any]:
         return {"collector": self._collector.state_dict()}

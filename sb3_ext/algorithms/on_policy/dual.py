@@ -1,38 +1,43 @@
 """What turns an on-policy algorithm into its Dual form: one policy, buffer and optimiser for each agent."""
 
+import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
+from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.algorithms.on_policy.collector import Collector
+from sb3_ext.algorithms.on_policy.base import OnPolicyBase
+from sb3_ext.algorithms.on_policy.happo import sequential_updates
 from sb3_ext.algorithms.on_policy.learner import Learner
+from sb3_ext.algorithms.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.algorithms.on_policy.rules import Update, UpdateRule
-from sb3_ext.algorithms.on_policy.team.arguments import AgentKwargs, central_part, required_time_limit, rollout_length
-from sb3_ext.algorithms.on_policy.team.happo import sequential_updates
-from sb3_ext.algorithms.on_policy.team.roster import Roster
-from sb3_ext.algorithms.on_policy.team.seating import CentralView, TeamSeating
-from sb3_ext.base.agents import EVERYTHING, Agents, AgentSpec, Selection, parse_agents, plain_selection
-from sb3_ext.base.checks import is_count
-from sb3_ext.base.errors import nearest_hint
-from sb3_ext.common.central_critic import CENTRAL, CentralCriticPolicy
+from sb3_ext.algorithms.tuned.features import flat_features
+from sb3_ext.base.agents import Agents, Selection, parse_agents, plain_selection
+from sb3_ext.base.batches import count_rows
+from sb3_ext.base.checks import check_flag, is_count
+from sb3_ext.base.parts import Part
+from sb3_ext.base.policy_spaces import ObservationAdapter
+from sb3_ext.common.central_critic import CENTRAL
 from sb3_ext.common.extra_inputs import space_with
-from sb3_ext.common.log_keys import record_named
-from sb3_ext.common.memory.policies import RecurrentPolicy
-from sb3_ext.common.split_policy import STOCK_POLICIES, SplitPolicy
-from sb3_ext.envs.discovery import count_frames, discover_agents, pettingzoo_spaces
+from sb3_ext.common.model_file import ModelFile
+from sb3_ext.common.overrides import overrides
+from sb3_ext.common.split_policy import SplitPolicy
+from sb3_ext.common.team import Team
+from sb3_ext.envs.discovery import count_frames, pettingzoo_spaces
 from sb3_ext.envs.factory import as_vec_env
-
-_OVERRIDES = ("learning_rate", "policy", "policy_kwargs", "time_feature")
+from sb3_ext.multiagent import arguments
+from sb3_ext.multiagent.arguments import AgentKwargs
+from sb3_ext.multiagent.partners import Actor, Partners, Source
+from sb3_ext.multiagent.router import Observations
+from sb3_ext.multiagent.team_router import TeamRouter
 
 
 class SplitBuffer:
@@ -47,34 +52,78 @@ class SplitBuffer:
             buffer.reset()
 
 
-class DualBase(Roster):
-    """Goes last among a Dual algorithm's bases, so that SB3's constructor passes through it."""
+class CentralInput:
+    """What central critics read: a part of the joint observation, as ``size`` numbers."""
+
+    def __init__(self, part: Part) -> None:
+        self.size = spaces.flatdim(part.space)
+        self._part = part
+        self._adapter = ObservationAdapter(part.space)
+
+    def __call__(self, obs: Observations) -> np.ndarray:
+        return flat_features(self._adapter.to_policy(self._part.take(obs)), self._adapter.space, count_rows(obs))
+
+
+class Dual(OnPolicyBase):
+    """Goes first among a Dual algorithm's bases. It gives the loop a ``SplitPolicy`` and a ``TeamRouter``."""
 
     _option_names: ClassVar[tuple[str, ...]] = (
-        *Roster._option_names,
+        *OnPolicyBase._option_names,
         *("agents", "central_critic", "sequential_updates", "shared_weights", "time_feature", "n_rollouts"),
         *("_n_frames", "_time_limit"),
     )
     _structural_options: ClassVar[tuple[str, ...]] = ("central_critic", "shared_weights", "time_feature")
-    agents: Agents | None
-    agent_kwargs: AgentKwargs | None
-    central_critic: bool | Selection
-    sequential_updates: bool
-    shared_weights: Mapping[str, Sequence[str]] | None
-    time_feature: bool | int
-    n_rollouts: int | None
+    _more_action_spaces = (spaces.Dict,)
+    policy: SplitPolicy  # type: ignore[assignment]
+    _partner_functions: Mapping[str, Actor] = {}  # In SB3's part of the file, which is pickled.
     _agent_spaces: Mapping[str, tuple[spaces.Space, spaces.Space]] = {}
     """Each agent's observation and action space as PettingZoo has them, for ``raw_policy``."""
 
     def __init__(
-        self, policy: Any, env: GymEnv | str | None, *, supported_action_spaces: tuple[type, ...], **kwargs: Any
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        *args: Any,
+        agents: Agents | None = None,
+        agent_kwargs: AgentKwargs | None = None,
+        central_critic: bool | Selection = False,
+        sequential_updates: bool = False,
+        shared_weights: Mapping[str, Sequence[str]] | None = None,
+        time_feature: bool | int = False,
+        n_rollouts: int | None = None,
+        partners: Mapping[str, Source] | None = None,
+        frozen: Sequence[str] | None = None,
+        **kwargs: Any,
     ) -> None:
+        """The other arguments are those of the single-policy class.
+
+        :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
+        :param agent_kwargs: For some agents, their own ``learning_rate``, ``policy``, ``policy_kwargs`` or ``time_feature``.
+        :param central_critic: Let every critic also read the joint observation, or this selection of it (MAPPO).
+        :param sequential_updates: Update the agents in random order, each allowing for those before it (HAPPO).
+        :param shared_weights: Named groups of like agents, each of which has one policy.
+        :param time_feature: Tell each agent what share is left of the env's time limit, or of so many steps.
+        :param n_rollouts: Update after this many rollouts of ``n_steps``, however many envs there are.
+        :param partners: For some agents, a source for ``replace_agent``.
+        :param frozen: Agents to ``freeze``.
+        """
+        check_flag("sequential_updates", sequential_updates)
+        self.agents = agents
+        self.agent_kwargs = agent_kwargs
+        self.central_critic = central_critic
+        self.sequential_updates = sequential_updates
+        self.shared_weights = shared_weights
+        self.time_feature = time_feature
+        self.n_rollouts = n_rollouts
         self._n_frames: int | None = None
         self._time_limit: int | None = None
-        action_spaces = (*supported_action_spaces, spaces.Dict)
-        vec_env: Any = None if env is None else as_vec_env(env)
-        # A class, since SB3 refuses the name "MlpPolicy" for Dict observations.
-        super().__init__(self._agent_policy_class(policy), vec_env, supported_action_spaces=action_spaces, **kwargs)
+        with warnings.catch_warnings():
+            if n_rollouts is not None:  # SB3 checks batch_size against n_steps of each env, but an update cuts up more.
+                warnings.filterwarnings("ignore", "You have specified a mini-batch size")
+            # A class, since SB3 refuses the name "MlpPolicy" for Dict observations.
+            super().__init__(self._agent_policy_class(policy), env if env is None else as_vec_env(env), *args, **kwargs)
+        if partners or frozen:
+            self._configure_partners(partners, frozen)
 
     def _agent_policy_class(self, policy: Any) -> Any:
         if isinstance(policy, str):
@@ -91,50 +140,42 @@ class DualBase(Roster):
                 raise ValueError(f"{type(self).__name__} needs an env to divide among agents. Pass env=.")
             self._n_frames = count_frames(self.env)
             if self.agents is None:
-                self.agents = self._agents_of_env()
+                self.agents = arguments.agents_of_env(self.env, type(self).__name__)
                 self._agent_spaces = pettingzoo_spaces(self.env)
         assert self.agents is not None
         self.agents = parse_agents(self.agents)
         if not isinstance(self.central_critic, bool):
             self.central_critic = plain_selection(self.central_critic, "central_critic")
-        self._central = central_part(self.central_critic, self.observation_space, self._n_frames)
+        part = arguments.central_part(self.central_critic, self.observation_space, self._n_frames)
+        self._central = None if part is None else CentralInput(part)
         super()._setup_model()
-        if self.sequential_updates and (groups := [names for names in self.policy.groups.values() if len(names) > 1]):
+        groups = [names for names in self.policy.groups.values() if len(names) > 1]
+        if self.sequential_updates and groups:
             raise ValueError(
                 f"sequential_updates needs a policy for each agent, but {groups[0]} share one. Leave out one option."
             )
         if self.verbose >= 1:
             print(self.policy.split.describe())
 
-    def _agents_of_env(self) -> Agents:
-        assert self.env is not None
-        agents = discover_agents(self.env) or {"agent": AgentSpec(EVERYTHING, EVERYTHING)}
-        if len(agents) == 1:
-            warnings.warn(
-                f"The env has no second agent, so {type(self).__name__} trains one policy. "
-                "To divide it, pass agents= or wrap the env in sb3_ext.envs.SplitAgents.",
-                stacklevel=2,
-            )
-        return agents
-
     def _make_policy(self) -> Any:
         assert self.agents is not None and self._n_frames is not None
-        overrides = {name: self._policy_arguments(name, kwargs) for name, kwargs in (self.agent_kwargs or {}).items()}
-        self._lr_schedules = {name: own["lr_schedule"] for name, own in overrides.items() if "lr_schedule" in own}
+        per_agent = {
+            name: arguments.policy_arguments(name, own, self.agents, type(self).__name__, self._agent_policy_class)
+            for name, own in (self.agent_kwargs or {}).items()
+        }
+        self._lr_schedules = {name: own["lr_schedule"] for name, own in per_agent.items() if "lr_schedule" in own}
         shared: dict[str, Any] = {"policy_class": self.policy_class, "use_sde": self.use_sde, **self._policy_kwargs()}
         if self._central is not None:
-            for arguments in (each for each in (shared, *overrides.values()) if "policy_class" in each):
-                if (own := arguments["policy_class"]) in STOCK_POLICIES:
-                    arguments["policy_class"] = CentralCriticPolicy
-                elif not issubclass(own, RecurrentPolicy):
-                    raise ValueError(f"central_critic cannot change the critic of {own.__name__}. Leave one of them out.")
-            shared["n_central"] = spaces.flatdim(self._central.space)
+            shared["n_central"] = self._central.size
+            for kwargs in (shared, *per_agent.values()):
+                if "policy_class" in kwargs:
+                    kwargs["policy_class"] = arguments.with_central_critic(kwargs["policy_class"])
         return SplitPolicy(
             self.observation_space,
             self.action_space,
             self.lr_schedule,
             self.agents,
-            agent_kwargs=overrides,
+            agent_kwargs=per_agent,
             n_frames=self._n_frames,
             horizons={name: self._horizon_of(name) for name in self.agents},
             shared_weights=self.shared_weights,
@@ -144,44 +185,22 @@ class DualBase(Roster):
     def _horizon_of(self, name: str) -> int | None:
         asked = (self.agent_kwargs or {}).get(name, {}).get("time_feature", self.time_feature)
         if asked is True:
-            self._time_limit = self._time_limit or required_time_limit(self.env)
+            self._time_limit = self._time_limit or arguments.required_time_limit(self.env)
             return self._time_limit
         if asked is not False and not is_count(asked):
             raise ValueError(f"time_feature must be True, False or a number of steps, not {asked!r}.")
         return int(asked) or None
 
-    def _policy_arguments(self, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        assert self.agents is not None
-        if name not in self.agents:
-            raise ValueError(f"agent_kwargs names the unknown agent {name!r}. {nearest_hint(name, self.agents)}")
-        if not isinstance(overrides, Mapping):
-            raise TypeError(f"agent_kwargs[{name!r}] must be a dict with keys from {_OVERRIDES}, not {overrides!r}.")
-        for key in overrides:
-            if key not in _OVERRIDES:
-                raise ValueError(f"agent_kwargs[{name!r}] cannot set {key!r}. {nearest_hint(key, _OVERRIDES)}")
-        arguments = dict(overrides.get("policy_kwargs") or {})
-        if "use_sde" in arguments:
-            raise ValueError(f"agent_kwargs[{name!r}] cannot set use_sde. Pass it to {type(self).__name__}, for all agents.")
-        if "optimizer_class" in arguments:
-            arguments.setdefault("optimizer_kwargs", None)  # The shared ones were meant for another class.
-        if "policy" in overrides:
-            arguments["policy_class"] = self._agent_policy_class(overrides["policy"])
-        if "learning_rate" in overrides:
-            arguments["lr_schedule"] = FloatSchedule(overrides["learning_rate"])
-        return arguments
-
     def _take_action_bounds(self) -> None:
         self.policy.take_action_bounds(self.action_space)
 
     def _rollout_length(self) -> int:
-        return rollout_length(self.n_steps, self.n_rollouts, self.n_envs)
+        return arguments.rollout_length(self.n_steps, self.n_rollouts, self.n_envs)
 
     def _stored_space(self, policy: ActorCriticPolicy) -> spaces.Space:
         if self._central is None:
-            return policy.observation_space
-        return space_with(
-            policy.observation_space, CENTRAL, spaces.Box(-np.inf, np.inf, (spaces.flatdim(self._central.space),))
-        )
+            return super()._stored_space(policy)
+        return space_with(policy.observation_space, CENTRAL, spaces.Box(-np.inf, np.inf, (self._central.size,)))
 
     def _acting_policies(self) -> list[ActorCriticPolicy]:
         return list(self.policy.agents.values())
@@ -192,36 +211,17 @@ class DualBase(Roster):
             buffers |= dict.fromkeys(names, self._buffer_for(self.policy.agents[names[0]], len(names)))
         return SplitBuffer({name: buffers[name] for name in self.policy.agents})
 
-    def _make_collector(self) -> Collector:
-        seating = TeamSeating(self.policy, self._central, self.n_envs, self._stats_window_size)
-        self._outcomes = seating.outcomes
-        views = {name: view if self._central is None else CentralView(view) for name, view in self.policy.views.items()}
-        learners = [
-            self._make_learner(group, {name: views[name] for name in names}) for group, names in self.policy.groups.items()
-        ]
-        for learner in learners if self._rollout_length() > self.n_steps else ():
-            learner.segment_length = self.n_steps
-        return Collector(learners, seating)
+    def _make_router(self) -> TeamRouter:
+        return TeamRouter(self.policy, self.n_envs, self._stats_window_size, self._central)
 
     def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
         agents = self.policy.agents
         return [(agents[first], rollout_buffer.agents[first]) for first, *_ in self.policy.groups.values()]
 
-    def _learning(self) -> list[Learner]:
-        return [learner for learner in self._collector.learners if not self.policy.frozen.issuperset(learner.agents)]
-
-    def _updates(self, rule: UpdateRule) -> Iterator[tuple[Learner, Update]]:
+    def _updates(self, learners: list[Learner], rule: UpdateRule) -> Iterator[tuple[Learner, Update]]:
         if self.sequential_updates:
-            return sequential_updates(self._learning(), rule, self.num_timesteps)
-        return super()._updates(rule)
-
-    def _setup_learn(
-        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
-    ) -> tuple[int, BaseCallback]:
-        if reset_num_timesteps:
-            for returns in self._outcomes.recent_returns.values():
-                returns.clear()
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+            return sequential_updates(learners, rule, self.num_timesteps)
+        return super()._updates(learners, rule)
 
     def _schedule_learning_rates(self) -> None:
         agents = self.policy.agents
@@ -229,21 +229,81 @@ class DualBase(Roster):
         for name, schedule in self._lr_schedules.items():
             update_learning_rate(agents[name].optimizer, schedule(self._current_progress_remaining))
 
-    def _record_agent(self, learner: Learner, metrics: dict[str, float]) -> None:
-        for key, value in {**metrics, "learning_rate": learner.policy.optimizer.param_groups[0]["lr"]}.items():
-            record_named(self.logger, "train", str(learner.name), key, value)
+    @property
+    def _partners(self) -> Partners:
+        # K-FAC's factors fade by themselves.
+        return Partners(self, clears_optimizers=not any(kfacs_of(each.optimizer) for each in self._acting_policies()))
 
-    def _running_moments(self) -> list[RunningMeanStd]:
-        return [*super()._running_moments(), *(scaler.moments for scaler in self._outcomes.scalers.values())]
+    @property
+    def frozen_agents(self) -> list[str]:
+        """The agents that do not learn, replaced ones included."""
+        return self._partners.frozen_agents()
 
-    def _episode_windows(self) -> dict[Any, Sequence[float]]:
-        return dict(self._outcomes.recent_returns)
+    def freeze(self, *names: str) -> None:
+        """Stop these agents' learning. They go on sampling actions, and keep the observation statistics of this moment."""
+        self._partners.freeze(*names)
 
-    def dump_logs(self, iteration: int = 0) -> None:
-        for name, returns in (self._pooled_windows or self._episode_windows()).items():
-            if returns:
-                record_named(self.logger, "rollout", name, "ep_rew_mean", fmean(returns))
-        super().dump_logs(iteration)
+    def unfreeze(self, *names: str) -> None:
+        """Let these agents learn again. They still keep their own statistics, so that their inputs do not jump."""
+        self._partners.unfreeze(*names)
+
+    def replace_agent(self, name: str, source: Source, source_agent: str | None = None) -> None:
+        """Have ``source`` act for an agent, which is then frozen. The model's file will carry a copy of it.
+
+        :param source: Source SB3 model or the path of its zip, or a function from one raw observation to one action.
+        :param source_agent: In a Dual model, the agent to take. By default, the one of the same name.
+        """
+        self._partners.replace(name, source, source_agent)
+        self._partner_functions = self._partners.functions()
+
+    def export_agent(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Write a zip that SB3's ``PPO.load`` runs on the agent's raw observations, without this package."""
+        self._partners.export(name, path)
+
+    def _configure_partners(self, partners: Mapping[str, Source] | None, frozen: Sequence[str] | None) -> None:
+        self._partners.configure(partners, frozen)
+        self._partner_functions = self._partners.functions()
+
+    def _honour_overrides(self, names: set[str]) -> None:
+        super()._honour_overrides(names)
+        if names & {"partners", "frozen"}:
+            self._configure_partners(vars(self).pop("partners", None), vars(self).pop("frozen", None))
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+        """As in SB3, which takes weights alone: no agent's own statistics, and no partners."""
+        if isinstance(load_path_or_dict, (str, os.PathLike)):
+            saved = ModelFile.read(load_path_or_dict).manifest.get("state", {}).get("roster", {})
+            names = sorted({*saved.get("scalings", ()), *saved.get("partners", ())})
+            if names:
+                warnings.warn(f"The agents {names} need more of that file than its weights. Use load() instead.", stacklevel=2)
+        super().set_parameters(load_path_or_dict, exact_match, device)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, Any]:
+        """As in SB3. With memory or a time feature, pass ``state`` and ``episode_start``."""
+        if not self.policy.reads_raw:
+            return super().predict(observation, state, episode_start, deterministic)
+        return self.policy.predict_with(
+            self._partners.joint_scaling().invert, observation, state, episode_start, deterministic
+        )
+
+    def _predictor_for(self, env: VecEnv, team: Team) -> Callable[..., tuple[np.ndarray, Any]]:
+        if not (self.policy.reads_raw or self.policy.has_state) or overrides(self, "predict"):
+            return self.predict
+        return self._partners.predictor_for(env, team)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {**super()._own_state(), "roster": self._partners.state_dict()}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        super()._load_own_state(state)
+        saved = state.get("roster", {"frozen": [], "scalings": {}, "partners": {}})
+        self._partners.load_state_dict(saved, self._partner_functions)
 
     def _options(self) -> dict[str, Any]:
         agents = {name: vars(spec) for name, spec in self.policy.split.specs.items()}
@@ -251,4 +311,4 @@ class DualBase(Roster):
         return {**super()._options(), "agents": agents, "shared_weights": groups or None}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_outcomes", "_lr_schedules", "_central"]
+        return [*super()._excluded_save_params(), "_lr_schedules", "_central"]

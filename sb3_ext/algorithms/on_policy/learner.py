@@ -1,7 +1,6 @@
 """One policy in training, with its buffer and the back end that runs them."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +18,7 @@ from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.ranks import Ranks
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.memory.policies import RecurrentPolicy
+from sb3_ext.multiagent.router import AgentGroup, Shared
 
 
 def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
@@ -36,10 +36,9 @@ def _bootstrap_segments(buffer: RolloutBuffer, length: int) -> None:
 
 
 class Learner:
-    """A policy, its buffer and its back end. What must outlive an update is in its ``state``, or a subclass's state.
+    """A policy, its buffer and its back end. What must outlive an update is in its ``state``, or a subclass's own.
 
-    :param name: Of its agent or its group of agents, or ``None`` for the only policy of a model without agents.
-    :param views: For each agent that it acts for, what that reads. Its batches hold their envs side by side.
+    :param group: The agents that it acts for.
     """
 
     backend_classes: ClassVar[tuple[type[TorchBackend], type[TunedBackend]]] = (TorchBackend, TunedBackend)
@@ -47,21 +46,23 @@ class Learner:
     buffer: RolloutBuffer
     backend: Backend
 
-    def __init__(self, name: str | None, views: Mapping[Any, Any]) -> None:
-        self.name, self.agents, self._views = name, list(views), list(views.values())
-        self._present: np.ndarray | None = None
-        self.timesteps, self.state = 0, LearnerState()
+    def __init__(self, group: AgentGroup) -> None:
+        self.group = group
+        self.state = LearnerState()
+        self.timesteps = 0
+        self._acted: np.ndarray | None = None
         self.segment_length: int | None = None
         """If the buffer holds several rollouts one after the other, the steps of each."""
         self.ranks: Ranks | None = None
         """During a data-parallel update."""
 
     def __str__(self) -> str:
-        return "the policy" if self.name is None else f"{'agent' if len(self.agents) == 1 else 'group'} {self.name!r}"
+        return str(self.group)
 
     def attach(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, tuned: bool) -> None:
         """Work on ``policy`` and ``buffer`` as they are now. Users may have replaced or rebound any part of them."""
-        self.policy, self.buffer = policy, buffer
+        self.policy = policy
+        self.buffer = buffer
         backend_class = RecurrentBackend if isinstance(policy, RecurrentPolicy) else self.backend_classes[tuned]
         backend = getattr(self, "backend", None)
         if type(backend) is not backend_class or not backend.is_current(policy):
@@ -69,35 +70,26 @@ class Learner:
 
     def start_rollout(self, n_steps: int) -> None:
         """Get ready to fill the buffer."""
-        self._present = None
+        self._acted = None
         self.to_env = env_action_map(self.policy, self.buffer.n_envs)
         self.backend.start_rollout(n_steps, self.buffer.n_envs)
 
-    def take(self, moment: Any) -> Observations:
-        """What its agents see of a ``Seating``'s moment."""
-        if len(self._views) == 1:
-            return self._views[0].take(moment)
-        batches = [view.take(moment) for view in self._views]
-        if isinstance(batches[0], dict):
-            return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
-        return np.concatenate(batches)
-
-    def observe(self, moment: Any, starts: np.ndarray) -> Observations:
+    def observe(self, shared: Shared, starts: np.ndarray) -> Observations:
         """What the policy reads. ``starts`` says where that begins an episode."""
-        return self.take(moment)
+        return self.group.observe(shared)
 
-    def observe_end(self, moment: Any, member: int, column: int) -> Observations:
+    def observe_end(self, shared: Shared, member: int, column: int) -> Observations:
         """The same for a batch of one: the end of the episode of one of its agents, in a ``column`` of the buffer."""
-        return self._views[member].take(moment)
+        return self.group.views[member](shared)
 
     def record(
-        self, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray, present: np.ndarray | None
+        self, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray, acted: np.ndarray | None
     ) -> None:
-        """Store a step. Where ``present`` is false it is a placeholder, which no update will read."""
-        if present is not None:
-            if self._present is None:
-                self._present = np.ones((self.buffer.buffer_size, self.buffer.n_envs), dtype=bool)
-            self._present[self.buffer.pos] = present
+        """Store a step. Where ``acted`` is false it is a placeholder, which no update will read."""
+        if acted is not None:
+            if self._acted is None:
+                self._acted = np.ones((self.buffer.buffer_size, self.buffer.n_envs), dtype=bool)
+            self._acted[self.buffer.pos] = acted
         self.backend.store(self.buffer, obs, decision, rewards, starts)
 
     def finish_rollout(self, last_obs: Observations, last_dones: np.ndarray) -> None:
@@ -105,12 +97,12 @@ class Learner:
         self.backend.finish_rollout(self.buffer, last_obs, last_dones)
         if self.segment_length is not None:
             _bootstrap_segments(self.buffer, self.segment_length)
-        if self._present is not None:
-            self.buffer.advantages[~self._present] = self.buffer.returns[~self._present] = 0.0
+        if self._acted is not None:
+            self.buffer.advantages[~self._acted] = self.buffer.returns[~self._acted] = 0.0
 
     def rows(self) -> np.ndarray | None:
         """The rows of the buffer to learn from, counted env by env, or ``None`` for all."""
-        return None if self._present is None else np.flatnonzero(self._present.T)
+        return None if self._acted is None else np.flatnonzero(self._acted.T)
 
     def start_update(self, timesteps: int) -> bool:
         """Get ready to learn from the rollout that ended at ``timesteps``. False if the agent never acted in it."""
@@ -119,14 +111,15 @@ class Learner:
         checked_learning_rate(self.policy.optimizer.param_groups[0]["lr"], timesteps, self)
         rows = self.rows()
         has_rows = rows is None or len(rows) > 0
-        if not (has_rows if self.ranks is None or self.name is None else any(self.ranks.gather(has_rows))):
+        if not (has_rows if self.ranks is None or self.group.name is None else any(self.ranks.gather(has_rows))):
             return False
         self.backend.start_update(self.buffer, rows)
         return True
 
     def sample_envs(self, n_envs: int) -> Any:
         """A minibatch of all the steps of ``n_envs`` of the buffer's envs, drawn without replacement."""
-        rows = np.arange(self.buffer.values.size) if (present := self.rows()) is None else present
+        own_rows = self.rows()
+        rows = np.arange(self.buffer.values.size) if own_rows is None else own_rows
         env_of = rows // self.buffer.buffer_size
         return self.backend.minibatch_of(rows[np.isin(env_of, np.random.permutation(np.unique(env_of))[:n_envs])])
 
@@ -141,7 +134,7 @@ class Learner:
             )
         self.backend.apply_gradient()
 
-    def diagnostics(self) -> dict[str, Any]:
+    def diagnostics(self) -> dict[str, float]:
         """What every update rule logs."""
         rows = self.rows()
         values, returns = (

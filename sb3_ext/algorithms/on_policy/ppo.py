@@ -12,10 +12,9 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.algorithms.on_policy.backend import Loss
 from sb3_ext.algorithms.on_policy.base import OnPolicyBase
-from sb3_ext.algorithms.on_policy.dual import DualBase
+from sb3_ext.algorithms.on_policy.dual import Dual
 from sb3_ext.algorithms.on_policy.precision import Precision
 from sb3_ext.algorithms.on_policy.rules import PPORule
-from sb3_ext.algorithms.on_policy.team.arguments import DualArguments
 from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.base.checks import is_count
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES
@@ -75,13 +74,17 @@ class PPO(sb3.PPO, OnPolicyBase):
         n_sampled_envs: int | None = None,
         distributed: bool = False,
     ) -> None:
-        self.backend, self.precision, self.distributed = backend, precision, distributed
-        self.sequence_length, self.huber_value_loss = sequence_length, huber_value_loss
+        self.backend = backend
+        self.precision = precision
+        self.distributed = distributed
+        self.sequence_length = sequence_length
+        self.huber_value_loss = huber_value_loss
         self.n_sampled_envs = n_sampled_envs
-        self._is_device_auto, self._is_new = device == "auto", _init_setup_model
+        self._is_device_auto = device == "auto"
+        self._is_new = _init_setup_model
         with warnings.catch_warnings():
-            # SB3 checks batch_size against n_steps of each env, which is not what these two options cut up.
-            if n_sampled_envs is not None or getattr(self, "n_rollouts", None) is not None:
+            # SB3 checks batch_size against n_steps of each env, which is not what this option cuts up.
+            if n_sampled_envs is not None:
                 warnings.filterwarnings("ignore", "You have specified a mini-batch size")
             super().__init__(
                 policy,
@@ -140,10 +143,10 @@ class PPO(sb3.PPO, OnPolicyBase):
 
 
 @trusted
-class DualPPO(DualArguments, PPO, DualBase):
+class DualPPO(Dual, PPO):
     """PPO with one actor, critic and optimiser for each of two or more agents. See ``__init__`` for its arguments."""
 
-    _option_names: ClassVar[tuple[str, ...]] = tuple(dict.fromkeys((*PPO._option_names, *DualBase._option_names)))
+    _option_names: ClassVar[tuple[str, ...]] = tuple(dict.fromkeys((*PPO._option_names, *Dual._option_names)))
 
     def learn(
         self,

@@ -55,7 +55,7 @@ class PPORule:
             epoch_start = len(history)
             if not self._run_epoch(learner, history):
                 if self.verbose >= 1:
-                    whose = "" if learner.name is None else f" ({learner})"
+                    whose = "" if learner.group.name is None else f" ({learner})"
                     print(f"Early stopping at step {epoch} due to reaching max kl: {history[-1].approx_kl:.2f}{whose}")
                 break
         total, policy, value, entropy, approx_kl, clip_fraction = zip(*history, strict=True)

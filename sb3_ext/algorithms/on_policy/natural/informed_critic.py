@@ -34,6 +34,8 @@ class InformedCriticPolicy(NormedActorCriticPolicy):
     Every method takes plain observations, which count as the start of an episode, or those of ``with_time``.
     """
 
+    _has_stock_actor = True
+
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, lr_schedule: Schedule, **kwargs: Any):
         kwargs.setdefault("features_extractor_class", default_extractor(observation_space))
         super().__init__(observation_space, action_space, lr_schedule, **{**kwargs, "share_features_extractor": False})

@@ -1,6 +1,5 @@
 """An agent that ACKTR trains."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from sb3_ext.algorithms.on_policy.backend import Observations
 from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.algorithms.on_policy.natural.backends import NaturalTorchBackend, NaturalTunedBackend
 from sb3_ext.algorithms.on_policy.natural.informed_critic import with_time
+from sb3_ext.multiagent.router import AgentGroup, Shared
 
 
 def monte_carlo_returns(buffer: RolloutBuffer, segment_length: int | None = None) -> np.ndarray:
@@ -32,19 +32,20 @@ class NaturalLearner(Learner):
 
     backend_classes = (NaturalTorchBackend, NaturalTunedBackend)
 
-    def __init__(self, name: str | None, views: Mapping[Any, Any], monte_carlo_targets: bool, is_timed: bool) -> None:
-        super().__init__(name, views)
-        self._monte_carlo_targets, self._is_timed = monte_carlo_targets, is_timed
+    def __init__(self, group: AgentGroup, monte_carlo_targets: bool, is_timed: bool) -> None:
+        super().__init__(group)
+        self._monte_carlo_targets = monte_carlo_targets
+        self._is_timed = is_timed
         self._steps = np.zeros(0, np.int64)  # For each env, the steps that the episode under way has taken.
 
-    def observe(self, moment: Any, starts: np.ndarray) -> Observations:
+    def observe(self, shared: Shared, starts: np.ndarray) -> Observations:
         if not self._is_timed:
-            return self.take(moment)
+            return self.group.observe(shared)
         self._steps = np.where(starts, 0, self._steps if len(self._steps) == len(starts) else 0)
-        return with_time(self.take(moment), self._steps)
+        return with_time(self.group.observe(shared), self._steps)
 
-    def observe_end(self, moment: Any, member: int, column: int) -> Observations:
-        obs = super().observe_end(moment, member, column)
+    def observe_end(self, shared: Shared, member: int, column: int) -> Observations:
+        obs = super().observe_end(shared, member, column)
         return with_time(obs, self._steps[column : column + 1] + 1) if self._is_timed else obs
 
     def record(self, *step: Any) -> None:

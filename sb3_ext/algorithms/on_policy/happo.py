@@ -8,13 +8,14 @@ import numpy as np
 
 from sb3_ext.algorithms.on_policy.backend import flat_column
 from sb3_ext.algorithms.on_policy.learner import Learner
-from sb3_ext.algorithms.on_policy.parallel.backend import pooled_moments, sums_of
 from sb3_ext.algorithms.on_policy.rules import Update
+from sb3_ext.distributed.averaging import pooled_moments, sums_of
 
 
 def sequential_updates(learners: Sequence[Learner], rule: Any, timesteps: int) -> Iterator[tuple[Learner, Update]]:
     """Update in random order. Each learner's advantages are weighted by ``prod(new / old)`` over the policies before it."""
-    numbers, ranks = np.random.permutation(len(learners)), next((each.ranks for each in learners), None)
+    numbers = np.random.permutation(len(learners))
+    ranks = learners[0].ranks if learners else None
     order = [learners[index] for index in (numbers if ranks is None else ranks.broadcast(numbers))]
     # Standardising comes before weighting, so it is done here, over the whole rollout.
     weighted_rule = replace(rule, loss=replace(rule.loss, normalize_advantage=False))
@@ -32,13 +33,14 @@ def sequential_updates(learners: Sequence[Learner], rule: Any, timesteps: int) -
             )
 
 
-def _weigh_advantages(learner: Learner, factor: np.ndarray, rows: Any, standardise: bool) -> None:
+def _weigh_advantages(learner: Learner, factor: np.ndarray, rows: np.ndarray | slice, standardise: bool) -> None:
     buffer = learner.buffer
     advantages = flat_column(buffer, buffer.advantages)[:, 0].astype(np.float64)
     if standardise and learner.ranks is not None:
         mean, deviation = pooled_moments(learner.ranks.gather(sums_of(advantages[rows])))
         advantages = (advantages - mean) / (deviation + 1e-8)
-    elif standardise and len(own := advantages[rows]) > 1:
+    elif standardise and len(advantages[rows]) > 1:
+        own = advantages[rows]
         advantages = (advantages - own.mean()) / (own.std(ddof=1) + 1e-8)
     weighted = (advantages * factor).astype(np.float32)
     buffer.advantages[...] = weighted[:, None] if buffer.generator_ready else weighted.reshape(buffer.n_envs, -1).T

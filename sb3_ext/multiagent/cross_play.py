@@ -5,16 +5,18 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from sb3_ext.algorithms.on_policy.team.roster import Roster, as_file
+from stable_baselines3.common.base_class import BaseAlgorithm
+
 from sb3_ext.common.evaluation import Evaluation, evaluate
 from sb3_ext.common.loading import load
 from sb3_ext.common.rng import borrowed_rng
+from sb3_ext.multiagent.partners import Partners, Source, as_file, is_team
 
 
 def cross_play(
     agent: str,
-    sources: Sequence[Any],
-    teams: Sequence[Any],
+    sources: Sequence[Source],
+    teams: Sequence[BaseAlgorithm | str | os.PathLike[str]],
     env: Any,
     n_episodes: int = 20,
     *,
@@ -37,17 +39,17 @@ def cross_play(
         table.append([])
         for file in files:
             with borrowed_rng(seed, None):
-                team: Any = load(io.BytesIO(file))
-            team._replace(agent, source)
+                team = load(io.BytesIO(file))
+            Partners(team).replace_unchecked(agent, source)
             cell = evaluate(team, env, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps)
             table[-1].append(cell)
     return table
 
 
-def _team_file(team: Any, agent: str) -> bytes:
+def _team_file(team: BaseAlgorithm | str | os.PathLike[str], agent: str) -> bytes:
     with borrowed_rng(0, None):
         model = load(team) if isinstance(team, (str, os.PathLike)) else team
-    if not isinstance(model, Roster):
+    if not is_team(model):
         raise TypeError(f"A team must be a Dual model or its path, not {team!r}.")
-    model._known([agent])
+    Partners(model).known([agent])
     return as_file(model)

@@ -1,48 +1,20 @@
 """A back end whose minibatch is those of all ranks together."""
 
-import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext.algorithms.on_policy.backend import Loss, LossTerms, flat_column
+from sb3_ext.algorithms.on_policy.learner import Learner
 from sb3_ext.base.ranks import Ranks
+from sb3_ext.distributed.averaging import average, gradients_of, pooled_moments, sums_of
 from sb3_ext.optim import KFAC
-
-
-def average(ranks: Ranks, tensors: Sequence[th.Tensor], numbers: Sequence[float], share: float) -> list[float]:
-    """In one message: replace ``tensors`` by their weighted mean over the ranks, and return that of ``numbers``.
-
-    :param share: This rank's weight. Those of all ranks add up to 1.
-    """
-    message = th.cat([*(each.reshape(-1) for each in tensors), tensors[0].new_tensor(numbers)]).mul_(share)
-    ranks.all_reduce(message)
-    *parts, means = message.split([*map(th.numel, tensors), len(numbers)])
-    for tensor, part in zip(tensors, parts, strict=True):
-        tensor.copy_(part.view_as(tensor))
-    return means.tolist()
-
-
-def gradients_of(optimizer: Any) -> list[th.Tensor]:
-    """Those that its next step will read."""
-    return [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
-
-
-def sums_of(values: np.ndarray) -> tuple[int, float, float]:
-    """What ``pooled_moments`` needs of one rank's values."""
-    mean = float(values.mean(dtype=np.float64)) if len(values) else 0.0
-    return len(values), mean, float(np.square(values - mean, dtype=np.float64).sum())
-
-
-def pooled_moments(every_rank: Sequence[tuple[int, float, float]]) -> tuple[float, float]:
-    """The mean and the unbiased deviation of all the ranks' values. A single value is left as it is."""
-    if (count := sum(n for n, _, _ in every_rank)) < 2:
-        return 0.0, 1.0
-    mean = sum(n * own for n, own, _ in every_rank) / count
-    return mean, math.sqrt(sum(squares + n * (own - mean) ** 2 for n, own, squares in every_rank) / (count - 1))
 
 
 class _Part(NamedTuple):
@@ -56,13 +28,15 @@ class _Part(NamedTuple):
 class RankedBackend:
     """Stands around a learner's back end during an update. See ``Backend`` and ``NaturalBackend``."""
 
-    def __init__(self, inner: Any, ranks: Ranks, policy: Any) -> None:
-        self.inner, self._ranks, self._policy = inner, ranks, policy
+    def __init__(self, inner: Any, ranks: Ranks, policy: ActorCriticPolicy) -> None:
+        self.inner = inner
+        self._ranks = ranks
+        self._policy = policy
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
 
-    def start_update(self, buffer: Any, rows: np.ndarray | None) -> None:
+    def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
         self._is_absent = rows is not None and not len(rows)
         self.inner.start_update(buffer, None if self._is_absent else rows)
         self._advantages = flat_column(buffer, buffer.advantages).reshape(-1)
@@ -107,3 +81,19 @@ class RankedBackend:
 
     def distribution(self, part: _Part) -> Any:
         return self.inner.distribution(part.batch)
+
+
+@contextmanager
+def averaged_gradients(learners: Sequence[Learner], ranks: Ranks, policy: th.nn.Module) -> Iterator[None]:
+    """Inside, every gradient of ``learners`` is the mean over the ranks. ``policy`` holds all their networks."""
+    own_backends = [learner.backend for learner in learners]
+    for learner in learners:
+        learner.backend = RankedBackend(learner.backend, ranks, learner.policy)
+        learner.ranks = ranks
+    try:
+        yield
+    finally:
+        for learner, backend in zip(learners, own_backends, strict=True):
+            learner.backend = backend
+            learner.ranks = None
+    ranks.broadcast_tensors(list(policy.buffers()))  # Such as a batch norm's, which no gradient moves.

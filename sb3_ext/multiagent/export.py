@@ -9,20 +9,22 @@ import cloudpickle
 import stable_baselines3 as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ext.algorithms.on_policy.natural.informed_critic import InformedCriticPolicy
 from sb3_ext.common import extractors, layer_norm, portable
 from sb3_ext.common.atomic import write_atomically
-from sb3_ext.common.central_critic import CentralCriticPolicy
 from sb3_ext.common.memory.policies import RECURRENT_POLICIES
 from sb3_ext.common.rng import borrowed_rng
 from sb3_ext.common.scaling import Scaling
 from sb3_ext.common.split_policy import STOCK_POLICIES, stock_class_for
 
-_WITH_OWN_CRITIC = (CentralCriticPolicy, InformedCriticPolicy)
 _CRITIC = ("mlp_extractor.value_net.", "value_net.")
 
 
-def _is_normalising(policy: Any) -> bool:
+def _has_only_own_critic(policy: object) -> bool:
+    """Whether its very class declares that it differs from SB3's policy in the critic alone. A subclass may not."""
+    return vars(type(policy)).get("_has_stock_actor", False)
+
+
+def _is_normalising(policy: object) -> bool:
     # By name, since a file holds the class by value.
     return type(getattr(policy, "features_extractor", None)).__name__ == portable.NormalisingExtractor.__name__
 
@@ -35,10 +37,8 @@ def _actor_design(policy: ActorCriticPolicy) -> list[Any]:
 
 def have_like_actors(first: Any, second: Any) -> bool:
     """Whether two policies for the same spaces would act alike, given the same weights."""
-    are_known = all(
-        type(policy) in (*STOCK_POLICIES, layer_norm.NormedActorCriticPolicy, *_WITH_OWN_CRITIC, *RECURRENT_POLICIES.values())
-        for policy in (first, second)
-    )
+    known = (*STOCK_POLICIES, layer_norm.NormedActorCriticPolicy, *RECURRENT_POLICIES.values())
+    are_known = all(type(policy) in known or _has_only_own_critic(policy) for policy in (first, second))
     return are_known and _actor_design(first) == _actor_design(second)
 
 
@@ -56,7 +56,7 @@ def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO:
     """A ``PPO`` without an env, whose policy does what the agent's does after ``scaling``."""
     policy, kwargs = model.policy.agents[name], dict(model.policy.agent_arguments[name])
     policy_class, use_sde = type(policy), kwargs.pop("use_sde", False)
-    if policy_class in (layer_norm.NormedActorCriticPolicy, *_WITH_OWN_CRITIC):
+    if policy_class is layer_norm.NormedActorCriticPolicy or _has_only_own_critic(policy):
         policy_class = stock_class_for(policy.observation_space)
         kwargs = {key: value for key, value in kwargs.items() if key != "n_central"}
         kwargs["share_features_extractor"] = policy.share_features_extractor

@@ -9,10 +9,10 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.algorithms.on_policy.seating import Outcome
 from sb3_ext.base.agents import AgentSpec
 from sb3_ext.common.team import Team
 from sb3_ext.envs.normalization import moments_from_state, moments_state, scale_rewards
+from sb3_ext.multiagent.router import Infos, Outcome
 
 
 class RewardScaler:
@@ -26,13 +26,14 @@ class RewardScaler:
         """The rewards of ``step`` under the settings of ``normalizer``. Without one they stay raw."""
         if normalizer is None:
             return step.rewards.astype(np.float32)
-        if step.present is None:
+        acted = step.acted
+        if acted is None:
             return scale_rewards(step.rewards, step.ended, self.returns, self.moments, normalizer)
-        scaled, present = np.zeros(len(self.returns), np.float32), step.present
-        if present.any():
-            returns = self.returns[present]
-            scaled[present] = scale_rewards(step.rewards[present], step.ended[present], returns, self.moments, normalizer)
-            self.returns[present] = returns
+        scaled = np.zeros(len(self.returns), np.float32)
+        if acted.any():
+            returns = self.returns[acted]
+            scaled[acted] = scale_rewards(step.rewards[acted], step.ended[acted], returns, self.moments, normalizer)
+            self.returns[acted] = returns
         return scaled
 
     def state_dict(self) -> dict[str, Any]:
@@ -41,7 +42,8 @@ class RewardScaler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
-        self.moments, self.returns = moments_from_state(state["moments"]), state["returns"].copy()
+        self.moments = moments_from_state(state["moments"])
+        self.returns = state["returns"].copy()
 
 
 class TeamOutcomes:
@@ -71,10 +73,10 @@ class TeamOutcomes:
         normalizer: VecNormalize | None,
         rewards: np.ndarray,
         dones: np.ndarray,
-        infos: list[dict[str, Any]],
+        infos: Infos,
         frozen: Collection[str],
     ) -> list[Outcome]:
-        """Each agent's share of what ``env.step`` just returned. A ``frozen`` one is absent, and its own reward stays raw."""
+        """Each agent's share of what ``env.step`` returned. A ``frozen`` one has not acted, and its own reward stays raw."""
         step = self._team.step(env, rewards if normalizer is None else normalizer.old_reward, dones, infos)
         if step.present is not None and type(normalizer) is VecNormalize and normalizer.norm_obs and normalizer.training:
             warnings.warn(
@@ -87,12 +89,15 @@ class TeamOutcomes:
                 self.recent_returns[name].append(total)
         outcomes = []
         for agent, name in enumerate(self.recent_returns):
-            ended, present = step.ended[agent], None if step.present is None else step.present[agent]
-            scaler, scaling = self.scalers.get(name), normalizer
+            ended = step.ended[agent]
+            acted = None if step.present is None else step.present[agent]
             if name in frozen:
-                present, scaling = np.zeros_like(ended), None
-            own = rewards if scaler is None else scaler.scale(Outcome(step.rewards[agent], ended, present), scaling)
-            outcomes.append(Outcome(own, ended, present))
+                acted = np.zeros_like(ended)
+            own = rewards
+            if name in self.scalers:
+                raw = Outcome(step.rewards[agent], ended, acted)
+                own = self.scalers[name].scale(raw, None if name in frozen else normalizer)
+            outcomes.append(Outcome(own, ended, acted))
         return outcomes
 
     def state_dict(self) -> dict[str, Any]:

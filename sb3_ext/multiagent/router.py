@@ -1,0 +1,130 @@
+"""How an env's steps reach the learners, and their actions the env. Any training loop can hold a router."""
+
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter
+from sb3_ext.common.views import JointObservation
+
+Observations = np.ndarray | dict[str, np.ndarray]
+Shared = Observations | JointObservation
+"""What a router works out once for each step, and every group reads its own observations from."""
+Infos = list[dict[str, Any]]
+Batch = TypeVar("Batch", np.ndarray, th.Tensor)
+
+
+class Outcome(NamedTuple):
+    """A step of an agent or a group, with an entry for each env.
+
+    :param ended: Where the next step does not continue this one. That holds for every step of an absent agent.
+    :param acted: Where the env took the agent's own action, so that it may learn from it. ``None`` is everywhere.
+    """
+
+    rewards: np.ndarray
+    ended: np.ndarray
+    acted: np.ndarray | None
+
+
+class AgentGroup:
+    """The agents that one policy acts for. Its batches hold their envs side by side.
+
+    :param name: That of the group or its only agent, or ``None`` for the policy of a model without agents.
+    :param views: For each agent, a function from the step's ``Shared`` to its observations.
+    """
+
+    def __init__(self, name: str | None, views: Mapping[str | None, Callable[[Any], Observations]]) -> None:
+        self.name = name
+        self.agents = list(views)
+        self.views = list(views.values())
+
+    def __str__(self) -> str:
+        if self.name is None:
+            return "the policy"
+        return f"{'agent' if len(self.agents) == 1 else 'group'} {self.name!r}"
+
+    def observe(self, shared: Shared) -> Observations:
+        """What its agents see."""
+        if len(self.views) == 1:
+            return self.views[0](shared)
+        batches: list[Any] = [view(shared) for view in self.views]
+        if isinstance(batches[0], dict):
+            return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+        return np.concatenate(batches)
+
+
+def _unchanged(obs: Observations) -> Observations:
+    return obs
+
+
+class AgentRouter:
+    """The router of a single policy, which gets the env's own observations, rewards and episodes.
+
+    A loop calls ``restart`` after it resets the env, and ``start_rollout`` before a run of steps. In each step it calls
+    ``share``, each group's ``observe``, ``env_actions`` and ``read``. Every list has an entry for each of ``groups``.
+
+    :param observations: From the env's observations to the policy's, where they differ.
+    :param actions: From the policy's actions to the env's, where they differ.
+    """
+
+    def __init__(self, observations: ObservationAdapter | None = None, actions: ActionAdapter | None = None) -> None:
+        self.groups = [AgentGroup(None, {None: _unchanged if observations is None else observations.to_policy})]
+        self._actions = actions
+
+    def restart(self, env: VecEnv) -> None:
+        """Begin new episodes, just after ``env.reset()``."""
+
+    def start_rollout(self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None) -> list[np.ndarray]:
+        """Get ready, and say for each group where its next step begins an episode."""
+        return [env_starts]
+
+    def share(self, obs: Observations) -> Shared:
+        """What the groups observe, from the env's newest observations."""
+        return obs
+
+    def share_last(self, obs: Observations, env_index: int) -> Shared:
+        """The same for a batch of one: the observation with which the last step ended an episode in that env."""
+        return obs
+
+    def env_actions(self, actions: Sequence[np.ndarray], shared: Shared) -> np.ndarray:
+        """What the env takes, from each group's actions. Call it once for each step."""
+        return actions[0] if self._actions is None else self._actions.to_env(actions[0])
+
+    def join(self, actions: Sequence[np.ndarray]) -> np.ndarray:
+        """The step's joint action again, from another form of the groups' actions."""
+        return actions[0]
+
+    def per_agent(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """A batch for each agent, from one for each group."""
+        return batches
+
+    def read(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> list[Outcome]:
+        """Each group's share of what ``env.step`` just returned. A shared reward is ``rewards`` itself, not a copy."""
+        return [Outcome(rewards, dones, None)]
+
+    def is_frozen(self, group: AgentGroup) -> bool:
+        """Whether updates must leave the group's policy as it is."""
+        return False
+
+    def agent_rewards(self) -> dict[str, np.ndarray]:
+        """The rewards that were last read, by agent."""
+        return {}
+
+    def recent_returns(self) -> Mapping[str, MutableSequence[float]]:
+        """The raw returns of each agent's latest episodes."""
+        return {}
+
+    def running_moments(self) -> list[RunningMeanStd]:
+        """The statistics that ``read`` advances."""
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whatever carries over from step to step."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
