@@ -149,6 +149,19 @@ def total(_: object, vector: types.Type) -> _Intrinsic:
     return types.float32(_VECTOR), generate
 
 
+def _transposed(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
+    """Squares of four are transposed and then moved whole, since shuffles within 128 bits are the cheap ones on every CPU."""
+    zips = [[lane // 4 * 4 + half + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)] for half in (0, 2)]
+    upper_rows = [row for row in range(LANES) if row % 4 < 2]
+    for _ in range(2):
+        rows = [_shuffle(builder, rows[row], rows[row + 2], picks) for row in upper_rows for picks in zips]
+    for bit in (4, 8):
+        lower = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
+        upper = [LANES + lane if lane & bit else lane + bit for lane in range(LANES)]
+        rows = [_shuffle(builder, rows[row & ~bit], rows[row | bit], upper if row & bit else lower) for row in range(LANES)]
+    return rows
+
+
 @intrinsic
 def transpose(
     _: object, target: types.Type, to: types.Type, source: types.Type, at: types.Type, count: types.Type
@@ -160,14 +173,11 @@ def transpose(
             array = context.make_array(signature.args[first])(context, builder, arguments[first])
             return builder.bitcast(builder.gep(array.data, [arguments[first + 1]]), _IR_VECTOR.as_pointer())
 
-        index, half = arguments[4].type, LANES // 2
+        index = arguments[4].type
         last = builder.sub(arguments[4], index(1))
         picks = (builder.select(builder.icmp_signed("<", index(row), last), index(row), last) for row in range(LANES))
         rows = [builder.load(builder.gep(vectors(2), [pick]), align=4) for pick in picks]
-        # A perfect shuffle rotates the bits of every element's place by one, and four swap its row with its column.
-        zips = [[lane + offset for lane in range(start, start + half) for offset in (0, LANES)] for start in (0, half)]
-        for _ in range(LANES.bit_length() - 1):
-            rows = [_shuffle(builder, rows[row], rows[row + half], lanes) for row in range(half) for lanes in zips]
+        rows = _transposed(builder, rows)
         for row, vector in enumerate(rows):
             builder.store(vector, builder.gep(vectors(0), [index(row)]), align=4)
 
