@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_ext import PrioritizedReplayBuffer
-from sb3_ext.algorithms.off_policy.replay import sample_transitions
+from sb3_ext.algorithms.off_policy.replay import sample_arrays
 
 N_ENVS, N_DRAWS, N_ROUNDS = 100, 2000, 9
 
@@ -24,7 +24,7 @@ def full_buffer(size: int) -> PrioritizedReplayBuffer:
 def seconds_for_one(buffer: PrioritizedReplayBuffer) -> float:
     errors, start = np.random.exponential(size=(N_DRAWS, 32)), time.perf_counter()
     for row in errors:
-        buffer.update_priorities(sample_transitions(buffer, 32, None, 0.99).indices, row)
+        buffer.update_priorities(sample_arrays(buffer, 32, None, 0.99).indices, row)
     return (time.perf_counter() - start) / N_DRAWS
 
 

@@ -13,7 +13,7 @@ if "gymnasium" in sys.modules:  # Otherwise sb3_ext.envs does it, so that `sb3-e
 
 if TYPE_CHECKING:
     from sb3_ext.algorithms.cloning import clone_behaviour
-    from sb3_ext.algorithms.ddpg.ddpg import DDPG
+    from sb3_ext.algorithms.ddpg import DDPG
     from sb3_ext.algorithms.dqn.dqn import DQN
     from sb3_ext.algorithms.gac.gac import GAC
     from sb3_ext.algorithms.gail.gail import GAIL
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.on_policy.acktr import ACKTR, DualACKTR
     from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
     from sb3_ext.algorithms.options.a3c import OptionA3C
+    from sb3_ext.algorithms.sac import SAC
+    from sb3_ext.algorithms.td3 import TD3
+    from sb3_ext.algorithms.tqc import TQC
     from sb3_ext.base.agents import AgentSpec
     from sb3_ext.base.errors import NonFiniteError
     from sb3_ext.base.options import Option
@@ -46,6 +49,9 @@ __all__ = [
     "GAC",
     "GAIL",
     "PPO",
+    "SAC",
+    "TD3",
+    "TQC",
     "AgentSpec",
     "CheckpointCallback",
     "Demonstrations",
@@ -78,7 +84,7 @@ __all__ = [
 # Imported on first use, so that `sb3-ext --help` does not wait for torch.
 _MODULES = {
     "algorithms.cloning": ("clone_behaviour",),
-    "algorithms.ddpg.ddpg": ("DDPG",),
+    "algorithms.ddpg": ("DDPG",),
     "algorithms.dqn.dqn": ("DQN",),
     "algorithms.gac.gac": ("GAC",),
     "algorithms.gail.gail": ("GAIL",),
@@ -88,6 +94,9 @@ _MODULES = {
     "algorithms.on_policy.ppo": ("PPO", "DualPPO"),
     "multiagent.cross_play": ("cross_play",),
     "algorithms.options.a3c": ("OptionA3C",),
+    "algorithms.sac": ("SAC",),
+    "algorithms.td3": ("TD3",),
+    "algorithms.tqc": ("TQC",),
     "base.agents": ("AgentSpec",),
     "base.errors": ("NonFiniteError",),
     "base.options": ("Option",),

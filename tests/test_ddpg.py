@@ -156,7 +156,7 @@ def test_files_pass_between_it_and_sb3(tmp_path):
     ],
 )
 def test_a_bad_option_is_refused_at_once(kwargs):
-    with pytest.raises(ValueError, match=f"{next(iter(kwargs))} must be a number from 0"):
+    with pytest.raises(ValueError, match=f"{next(iter(kwargs))} must be (a number from|between) 0"):
         small(action_noise=drift(), **kwargs)
 
 

@@ -14,11 +14,11 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.utils import obs_as_tensor, set_random_seed
 from stable_baselines3.dqn.policies import DQNPolicy
+from torch.distributions import Categorical
 
 from sb3_ext import DQN, CheckpointCallback, NonFiniteError, PrioritizedReplayBuffer, SmallCNN, evaluate, load, make_vec_env
 from sb3_ext.algorithms.dqn.noise import distance_of_epsilon
 from sb3_ext.common import replay_files
-from sb3_ext.functional.q_learning import softmax_divergence
 from sb3_ext.kernels import q_learning
 from tests.envs import NoiseEnv, box
 from tests.helpers import OnStep, Rows, assert_same, weights
@@ -183,8 +183,11 @@ def test_the_distance_is_that_of_perturbing_every_weight(options, backend):
         values = twin(th.tensor(obs))
         for _ in range(1500):
             twin.load_from_vector((vector + np.random.normal(0, 0.1, len(vector))).astype(np.float32))
-            distances.append(softmax_divergence(values, twin(th.tensor(obs))).item())
-    measured = model._attached_backend().noise_distance(obs.repeat(20_000, axis=0), 20_000, 0.1)
+            distances.append(
+                th.distributions.kl_divergence(Categorical(logits=values), Categorical(logits=twin(th.tensor(obs)))).item()
+            )
+    (q_function,) = model.networks
+    measured = q_function.noise_distance(q_function.observe(obs.repeat(20_000, axis=0), model.observation_space), 0.1)
     assert measured == pytest.approx(np.mean(distances), abs=4 * np.std(distances) / 1500**0.5)
     assert model.active_backend == backend
 
@@ -194,7 +197,6 @@ def test_the_divergence_and_its_threshold_follow_their_definitions():
     p, q = (th.distributions.Categorical(logits=th.tensor(each)) for each in (first, second))
     expected = th.distributions.kl_divergence(p, q).mean().item()
     assert q_learning.softmax_divergence(first, second) == pytest.approx(expected, rel=1e-5)
-    assert softmax_divergence(th.tensor(first), th.tensor(second)).item() == pytest.approx(expected, rel=1e-5)
     assert q_learning.softmax_divergence(np.float32([[1e4, 0]]), np.float32([[0, 1e4]])) == pytest.approx(1e4)
     greedy, mixed = th.distributions.Categorical(th.eye(4)[0]), th.distributions.Categorical(0.7 * th.eye(4)[0] + 0.3 / 4)
     assert distance_of_epsilon(0.3, 4) == pytest.approx(th.distributions.kl_divergence(greedy, mixed).item(), rel=1e-5)
@@ -288,14 +290,13 @@ def test_a_network_put_in_sb3s_place_for_it_is_trained_as_in_sb3():
         models.append(model := small(cls=cls))
         model.q_net_target = copy.deepcopy(model.q_net)
         model.learn(80)
-    assert_same(*(model.q_net_target.parameters_to_vector() for model in models))
-    models[0].double_q = True
-    with pytest.raises(ValueError, match="Replace those as well"):
-        models[0].learn(80)
+    np.testing.assert_allclose(*(model.q_net_target.parameters_to_vector() for model in models), atol=1e-6)
+    assert not np.array_equal(*(each.q_net_target.parameters_to_vector() for each in (models[0], models[0].policy)))
 
 
 def test_a_subclass_with_its_own_update_never_binds_kernels_and_a_model_can_be_pickled():
-    assert small(cls=type("Own", (DQN,), {"train": sb3.DQN.train})).learn(80)._backend is None
+    own = small(cls=type("Own", (DQN,), {"train": sb3.DQN.train})).learn(80)
+    assert (own._networks, own.active_backend) == (None, "torch")
     model = DQN("MlpPolicy", "CartPole-v1", buffer_size=200, **EVERY_OPTION).learn(120)
     assert_same(weights(pickle.loads(pickle.dumps(model))), weights(model))
 
@@ -332,9 +333,9 @@ def test_a_bad_option_is_refused_at_once(kwargs, message):
         small(**kwargs)
 
 
-def test_a_policy_of_ones_own_gets_noise_on_the_torch_back_end():
-    model = small(policy=OwnPolicy, param_noise=True).learn(60)
-    assert (type(model.policy), model.active_backend, model.layer_norm) == (OwnPolicy, "torch", False)
+def test_a_policy_of_ones_own_gets_noise_but_no_norms(backend):
+    model = small(policy=OwnPolicy, param_noise=True, backend=backend).learn(60)
+    assert (type(model.policy), model.active_backend, model.layer_norm) == (OwnPolicy, backend, False)
     assert model._noise.sigma > 0.01
 
 

@@ -17,16 +17,17 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from torch import nn
 
 from sb3_ext import GAC, NonFiniteError, evaluate, load, make_vec_env
+from sb3_ext.algorithms.gac import gac
 from sb3_ext.algorithms.gac.alpha import Alpha
-from sb3_ext.algorithms.gac.backend import ActorLoss
-from sb3_ext.algorithms.gac.torch_backend import TorchBackend
-from sb3_ext.algorithms.gac.tuned_backend import TunedBackend
 from sb3_ext.algorithms.off_policy import buffered
+from sb3_ext.algorithms.off_policy.replay import sample_arrays, sample_tensors
+from sb3_ext.algorithms.tuned import ops
 from tests.envs import Clock, NoiseEnv, box
 from tests.helpers import OnStep, Rows, assert_same, weights
 from tests.test_mmd import double_sum, every_kernel
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+SAMPLERS = {"tuned": sample_arrays, "torch": sample_tensors}
 
 
 def small(env=None, policy="MlpPolicy", **kwargs):
@@ -38,13 +39,19 @@ def gradient_of(network):
     return th.cat([parameter.grad.flatten() for parameter in network.parameters()]).numpy().copy()
 
 
+def losses_without_a_step(model, n_rows, seed):
+    model.lr_schedule = lambda _: 0.0
+    np.random.seed(seed)
+    model.train(1, n_rows)
+    return [model.logger.name_to_value[f"train/{name}"] for name in ("critic_loss", "actor_loss", "mmd")]
+
+
 def test_the_losses_are_those_of_a_loop_over_samples(backend):
-    model = small(backend=backend, gamma=0.9).learn(60)
-    policy, runner = model.policy, model._attached_backend()
+    options = {"reward_scale": 3.0, "alpha": 0.7, "n_action_samples": 5, "n_critic_samples": 2, "n_nominal_samples": 5}
+    model = small(backend=backend, gamma=0.9, **options).learn(60)
+    policy = model.policy
     np.random.seed(0)
     samples = model.replay_buffer.sample(30)
-    np.random.seed(0)
-    batch = runner.sample(model.replay_buffer, 30, None, 0.9)
     assert 0 < samples.dones.sum() < 30
     next_latents, latents = policy.draw_latents(30, 1), policy.draw_latents(30, 5)
     uniform = np.random.uniform(-1, 1, (30, 5, 2)).astype(np.float32)
@@ -63,9 +70,8 @@ def test_the_losses_are_those_of_a_loop_over_samples(backend):
         actions.append(th.stack([act(obs, latent) for latent in latents[row]]).detach())
         value += sum(min(values(policy.critic, obs, each)) for each in actions[-1][:2]) / 60
     distance = math.sqrt(double_sum(np.stack(actions), uniform, "energy").mean())
-    assert runner.critic_gradient(batch, next_latents, 3.0) == pytest.approx(critic_loss, rel=1e-4)
-    losses = runner.actor_gradient(batch, latents, uniform, ActorLoss(0.7, "energy", 2, 5))
-    assert losses == pytest.approx((0.7 * distance - value, distance), rel=1e-4)
+    losses = losses_without_a_step(model, 30, seed=0)
+    assert losses == pytest.approx([critic_loss, 0.7 * distance - value, distance], rel=1e-4)
 
 
 @every_kernel
@@ -78,16 +84,16 @@ def test_tuned_gradients_are_autograds(kernel, seed):
         "activation_fn": [None, nn.Tanh, nn.ReLU][seed],
         "n_critics": [2, 1, 3][seed],
     }
-    model = small(NoiseEnv(box(int(rng.integers(1, 9))), box(int(n_actions))), policy_kwargs=policy_kwargs).learn(40)
-    next_latents, latents = model.policy.draw_latents(n_rows, 1), model.policy.draw_latents(n_rows, n_samples)
-    uniform = rng.uniform(-1, 1, (n_rows, n_samples, n_actions)).astype(np.float32) if kernel == "energy" or seed else None
-    loss, results = ActorLoss(1.3, kernel, rng.integers(1, n_samples + 1), 100), []
-    for backend_class in (TunedBackend, TorchBackend):
-        runner = backend_class(policy := deepcopy(model.policy))
-        np.random.seed(seed)
-        batch = runner.sample(model.replay_buffer, n_rows, None, 0.9)
-        losses = runner.critic_gradient(batch, next_latents, 2.0), *runner.actor_gradient(batch, latents, uniform, loss)
-        results.append((losses, gradient_of(policy.critic), gradient_of(policy.actor)))
+    options = {"kernel": kernel, "alpha": 1.3, "reward_scale": 2.0, "n_action_samples": n_samples}
+    options |= {"n_critic_samples": rng.integers(1, n_samples + 1), "n_nominal_samples": n_samples if seed else 100}
+    model = small(NoiseEnv(box(int(rng.integers(1, 9))), box(int(n_actions))), policy_kwargs=policy_kwargs, **options)
+    model.learn(40)
+    results = []
+    for model.backend in ("tuned", "torch"):
+        state = model.state_dict()
+        losses = losses_without_a_step(model, n_rows, seed)
+        results.append((losses, gradient_of(model.critic), gradient_of(model.actor)))
+        model.load_state_dict(state)
     for ours, autograds in zip(*results, strict=True):
         np.testing.assert_allclose(ours, autograds, rtol=1e-3, atol=1e-5 * np.abs(autograds).max())
 
@@ -177,15 +183,13 @@ def test_a_fixed_alpha_stays(alpha):
 
 
 @pytest.mark.parametrize(("n_nominal", "draws_uniform"), [(5, True), (50, False)])
-def test_the_arguments_reach_the_losses(n_nominal, draws_uniform):
-    options = {"kernel": "gaussian", "n_critic_samples": 3, "n_nominal_samples": n_nominal}
-    model = small(reward_scale=7, n_action_samples=5, alpha=0.5, **options)
-    runner = model._attached_backend()
-    runner.critic_gradient, runner.actor_gradient = Mock(wraps=runner.critic_gradient), Mock(wraps=runner.actor_gradient)
+def test_the_arguments_reach_the_losses(n_nominal, draws_uniform, monkeypatch):
+    model = small(n_action_samples=5, alpha=0.5, kernel="gaussian", n_critic_samples=3, n_nominal_samples=n_nominal)
+    monkeypatch.setattr(gac, "distance_from_uniform", Mock(wraps=gac.distance_from_uniform))
     model.learn(22, OnStep(lambda callback: setattr(model, "alpha", callback.num_timesteps / 100)))
-    _, latents, uniform, loss = runner.actor_gradient.call_args.args
-    assert (runner.critic_gradient.call_args.args[2], latents.shape[1], uniform is not None) == (7, 5, draws_uniform)
-    assert loss == ActorLoss(alpha=0.22, **options)
+    actions, uniform, *settings = gac.distance_from_uniform.call_args.args
+    assert (actions.shape[1], uniform is not None, settings) == (5, draws_uniform, ["gaussian", n_nominal])
+    assert model.logger.name_to_value["train/alpha"] == 0.22
 
 
 def test_options_passed_to_load_take_effect(tmp_path):
@@ -241,9 +245,11 @@ def test_the_env_gets_its_own_range_and_the_buffer_the_actors(backend):
 
 def test_the_actors_step_computes_no_gradient_for_the_critics(backend):
     model = small(backend=backend).learn(30)
-    runner, before = model._attached_backend(), gradient_of(model.critic)
-    batch = runner.sample(model.replay_buffer, 9, None, 0.99)
-    runner.actor_gradient(batch, model.policy.draw_latents(9, 4), None, ActorLoss(1.0, "gaussian", 1, 100))
+    actor, critics = model.networks
+    before = gradient_of(model.critic)
+    batch = SAMPLERS[backend](model.replay_buffer, 9, None, 0.99)
+    latents = ops.constant(model.policy.draw_latents(9, 1), like=batch.actions)
+    actor.minimize(critics(batch.observations, actor(batch.observations, latents)[:, 0]).mean())
     assert_same(gradient_of(model.critic), before)
 
 
@@ -268,8 +274,8 @@ def test_acting_and_both_losses_draw_the_same_kind_of_latent(distribution):
 @pytest.mark.parametrize(("terminates", "discount"), [(False, 0.9), (True, 0.0)])
 def test_a_time_limit_is_bootstrapped_and_a_fall_on_the_last_step_is_not(backend, terminates, discount):
     model = small(gym.wrappers.TimeLimit(Clock(5, terminates), 5), backend=backend).learn(20)
-    batch = model._attached_backend().sample(model.replay_buffer, 100, None, 0.9)
-    times, discounts = (batch[2][:, 0], batch.discounts) if backend == "tuned" else (batch[0][2][:, 0], batch[1][:, 0])
+    batch = SAMPLERS[backend](model.replay_buffer, 100, None, 0.9)
+    times, discounts = batch.next_observations[:, 0], batch.discounts[:, 0]
     assert set(times.tolist()) == {1, 2, 3, 4, 5}
     np.testing.assert_allclose(discounts, np.where(times == 5, discount, 0.9))
 
@@ -309,7 +315,7 @@ def test_a_saved_model_holds_alpha_beta_their_block_and_the_optimisers(tmp_path,
         ({"reward_scale": 0}, "reward_scale must be positive"),
         ({"latent_dim": 0}, "latent_dim must be a whole number"),
         ({"latent_distribution": "normal"}, "'gaussian' or 'uniform'"),
-        ({"backend": "tuned", "policy_kwargs": {"activation_fn": nn.GELU}}, "GELU.*Pass backend='auto'"),
+        ({"backend": "tuned", "policy_kwargs": {"activation_fn": nn.Softsign}}, "Softsign.*Pass backend='auto'"),
     ],
 )
 def test_bad_arguments_are_refused_with_the_cure(options, message):

@@ -12,8 +12,9 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from sb3_ext import A2C, ACKTR, GAIL, PPO, CheckpointCallback, Demonstrations, evaluate, load, make_vec_env, record, resume
 from sb3_ext.algorithms.gail.adversary import paired_batches
-from sb3_ext.algorithms.gail.backends import TorchBackend, TunedBackend
 from sb3_ext.algorithms.gail.discriminator import Discriminator
+from sb3_ext.algorithms.gail.network import network_of
+from sb3_ext.algorithms.tuned.network import on_backend
 from sb3_ext.common.demonstrations import data
 from sb3_ext.common.demonstrations.episodes import Episode
 from sb3_ext.functional.imitation import imitation_reward
@@ -55,26 +56,26 @@ def by_definition(network, expert, policy, shares):
 
 
 @pytest.mark.parametrize(
-    ("backend_class", "arch", "activation", "space"),
+    ("is_tuned", "arch", "activation", "space"),
     [
-        (TunedBackend, [100, 100], th.nn.Tanh(), box(17)),
-        (TunedBackend, [5, 19, 3], th.nn.Tanh(), box(2)),
-        (TunedBackend, [], th.nn.Tanh(), box(2)),
-        (TunedBackend, [9, 7], th.nn.LeakyReLU(0.2), box(3)),
-        (TorchBackend, [9, 7], th.nn.Tanh(), box(3)),
-        (TorchBackend, [9], th.nn.Tanh(), spaces.Dict(a=box(3), b=spaces.Box(0, 255, (1, 6, 6), np.uint8))),
+        (True, [100, 100], th.nn.Tanh(), box(17)),
+        (True, [5, 19, 3], th.nn.Tanh(), box(2)),
+        (True, [], th.nn.Tanh(), box(2)),
+        (True, [9, 7], th.nn.LeakyReLU(0.2), box(3)),
+        (False, [9, 7], th.nn.Tanh(), box(3)),
+        (False, [9], th.nn.Tanh(), spaces.Dict(a=box(3), b=spaces.Box(0, 255, (1, 6, 6), np.uint8))),
     ],
 )
-def test_the_loss_the_penalty_and_their_gradient_follow_the_definition(backend_class, arch, activation, space):
+def test_the_loss_the_penalty_and_their_gradient_follow_the_definition(is_tuned, arch, activation, space):
     th.manual_seed(0)
-    network, rng = Discriminator(space, box(2), arch, 1e-3), np.random.default_rng(0)
+    network, rng = Discriminator(space, box(2), arch, 0.0), np.random.default_rng(0)
     for index in range(1, len(network.net), 2):
         network.net[index] = activation
-    twin, backend = copy.deepcopy(network).double(), backend_class(network)
+    twin, backend = copy.deepcopy(network).double(), on_backend(network_of(network), is_tuned, None)
     for n_rows in (37, 5):  # The smaller batch meets what the larger left in the scratch arrays.
         images = [rng.integers(256, size=(2, n_rows, 1, 6, 6), dtype=np.uint8) for _ in network.cnns]
         expert, policy = zip(2 * rng.normal(size=(2, n_rows, network.n_inputs)).astype(np.float32), *images, strict=True)
-        verdict = backend.gradient(expert, policy, shares := rng.random(n_rows, np.float32), 10.0)
+        verdict = backend.update(expert, policy, shares := rng.random(n_rows, np.float32), 10.0)
         loss, penalty = by_definition(twin, expert, policy, shares)
         assert verdict[:2] == pytest.approx((loss.item(), penalty.item()), rel=1e-5)
         for own, expected in zip(network.parameters(), th.autograd.grad(loss + 10 * penalty, twin.parameters()), strict=True):
@@ -141,7 +142,7 @@ def test_the_discriminator_sees_clipped_actions_from_both_sides_and_absorbing_st
     batches = []
     model.discriminator.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0].detach()))
     assert abs(collect(model).actions).max() > 5
-    expert, policy = batches[:2]
+    expert, policy = batches[0].chunk(2)
     assert expert.unique(dim=0).tolist() == [[0] * 6 + [1], [1] * 6 + [0]]
     assert expert[:, -1].mean() == pytest.approx(1 / 5, abs=0.02)
     assert (len(policy), policy[:, -1].sum(), policy[:, 4:6].abs().max()) == (64 + 8, 8, 1)

@@ -11,7 +11,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DQN, NonFiniteError, PrioritizedReplayBuffer, make_vec_env
-from sb3_ext.algorithms.off_policy.replay import sample_transitions
+from sb3_ext.algorithms.off_policy.replay import sample_arrays
 from sb3_ext.kernels.priorities import draw_leaves, empty_trees, set_leaves
 from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same
@@ -96,7 +96,7 @@ def test_kernels_read_what_sample_gives_and_respect_a_subclass(kind, n_envs):
     batches = []
     for cls in (kind, type("Own", (kind,), {})):
         np.random.seed(0)
-        batch = sample_transitions(fill(cls(30, space, ACTIONS, "cpu", n_envs), 14), 20, None, 0.5)
+        batch = sample_arrays(fill(cls(30, space, ACTIONS, "cpu", n_envs), 14), 20, None, 0.5)
         batches.append([*(each for each in batch if each is not None), np.random.random()])
     for direct, sampled in zip(*batches, strict=True):
         np.testing.assert_allclose(direct, sampled, rtol=1e-6)

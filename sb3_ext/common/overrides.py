@@ -5,7 +5,7 @@ that it leaves alone. Loops take their short cuts unless ``overrides`` finds oth
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -25,20 +25,20 @@ def trusted(code: _Code) -> _Code:
     return code
 
 
-def overrides(instance: object, *names: str) -> bool:
+def overrides(instance: object, *names: str, besides: Collection[str] = ()) -> bool:
     """Whether any of these methods is not that of the nearest ``trusted`` class. It is true if there is no such class.
 
     That finds a subclass's or a mixin's method, and one that was replaced on the class or on the instance.
 
     :param names: By default, every method and property of the trusted class. Constructors do not count.
+    :param besides: Methods that are meant to be overridden, by code that keeps the same promise.
     """
     cls = type(instance)
     declared = next((parent for parent in cls.__mro__ if parent in _methods_of), None)
     if declared is None:
         return True
     methods = _methods_of[declared]
-    if names:
-        methods = {name: methods[name] for name in names}
+    methods = {name: methods[name] for name in names or methods if name not in besides}
     # A class that follows the trusted one among the bases is still reached through super().
     if any(methods.keys() & vars(parent) for parent in cls.__mro__ if parent not in declared.__mro__):
         return True

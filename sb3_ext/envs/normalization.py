@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -13,6 +13,7 @@ from sb3_ext.base.presence import absent_agents, is_observation_of
 from sb3_ext.kernels.normalization import normalize_observations, normalize_rewards
 
 SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
+ObservationBatch = np.ndarray | dict[str, np.ndarray]
 
 
 def moments_state(moments: RunningMeanStd) -> dict[str, Any]:
@@ -88,6 +89,37 @@ def scale_rewards(
     return scaled if settings.norm_reward else rewards.astype(np.float32)
 
 
+def _standardise(normalizer: VecNormalize, batch: np.ndarray, moments: RunningMeanStd, update: bool) -> np.ndarray:
+    shape = batch.shape
+    if not shape[1:] == moments.mean.shape == moments.var.shape:
+        raise ValueError(f"The statistics are for observations of shape {moments.mean.shape}, not {shape[1:]}.")
+    # New arrays, as in SB3: whoever kept the old ones must not see them change.
+    mean, var = moments.mean.astype(np.float64, "C"), moments.var.astype(np.float64, "C")
+    normalized = np.empty(shape, np.float32)
+    arrays: tuple[Any, Any, Any, Any] = np.ascontiguousarray(batch, np.float64), mean, var, normalized
+    if len(shape) != 2:
+        arrays = arrays[0].reshape(shape[0], -1), mean.reshape(-1), var.reshape(-1), normalized.reshape(shape[0], -1)
+    moments.count = normalize_observations(
+        *arrays, float(moments.count), bool(update), float(normalizer.epsilon), float(normalizer.clip_obs)
+    )
+    moments.mean, moments.var = mean, var
+    return normalized
+
+
+def normalized_batch(normalizer: VecNormalize | None, obs: ObservationBatch) -> ObservationBatch:
+    """``normalizer.normalize_obs(obs)``, without its deep copy and its temporary arrays where the method is SB3's own."""
+    if normalizer is None:
+        return obs
+    if type(normalizer) not in (VecNormalize, LeanVecNormalize) or "normalize_obs" in vars(normalizer):
+        return normalizer.normalize_obs(obs)
+    if not normalizer.norm_obs:
+        return obs
+    if not isinstance(obs, dict):
+        return _standardise(normalizer, obs, cast(RunningMeanStd, normalizer.obs_rms), update=False)
+    keys = normalizer.norm_obs_keys or ()
+    return obs | {key: _standardise(normalizer, obs[key], normalizer.obs_rms[key], update=False) for key in keys}
+
+
 class LeanVecNormalize(VecNormalize):
     """Gives what ``VecNormalize`` gives, up to rounding, and pickles as that class.
 
@@ -114,7 +146,7 @@ class LeanVecNormalize(VecNormalize):
         if not self.norm_obs:
             return self.normalize_obs(obs)
         if not isinstance(self.obs_rms, dict):
-            return self._standardise(obs, self.obs_rms, self.training)
+            return _standardise(self, obs, self.obs_rms, self.training)
         absent = absent_agents(infos, dones, self.unwrapped.reset_infos)
         return {key: self._observe_entry(key, batch, absent) for key, batch in obs.items()}
 
@@ -123,27 +155,11 @@ class LeanVecNormalize(VecNormalize):
         if moments is None:
             return batch.copy()
         if not any(absent):
-            return self._standardise(batch, moments, self.training)
+            return _standardise(self, batch, moments, self.training)
         present = [not any(is_observation_of(key, agent) for agent in agents) for agents in absent]
         if any(present):
-            self._standardise(batch[present], moments, self.training)
-        return self._standardise(batch, moments, update=False)
-
-    def _standardise(self, batch: np.ndarray, moments: RunningMeanStd, update: bool) -> np.ndarray:
-        shape = batch.shape
-        if not shape[1:] == moments.mean.shape == moments.var.shape:
-            raise ValueError(f"The statistics are for observations of shape {moments.mean.shape}, not {shape[1:]}.")
-        # New arrays, as in SB3: whoever kept the old ones must not see them change.
-        mean, var = moments.mean.astype(np.float64, "C"), moments.var.astype(np.float64, "C")
-        normalized = np.empty(shape, np.float32)
-        arrays: tuple[Any, Any, Any, Any] = np.ascontiguousarray(batch, np.float64), mean, var, normalized
-        if len(shape) != 2:
-            arrays = arrays[0].reshape(shape[0], -1), mean.reshape(-1), var.reshape(-1), normalized.reshape(shape[0], -1)
-        moments.count = normalize_observations(
-            *arrays, float(moments.count), bool(update), float(self.epsilon), float(self.clip_obs)
-        )
-        moments.mean, moments.var = mean, var
-        return normalized
+            _standardise(self, batch[present], moments, self.training)
+        return _standardise(self, batch, moments, update=False)
 
     def state_dict(self) -> dict[str, Any]:
         """The statistics, and the discounted returns of the episodes under way."""

@@ -26,7 +26,7 @@ LONGEST_EPISODE = 100_000
 """Longer episodes are not recorded, so that a checkpoint stays small even if an episode never ends."""
 _LEAST_TIME_PER_LOOK = 50  # Thorough looks between checkpoints take at most a fiftieth of the time.
 _SECONDS_TO_SPARE = 0.1
-_READ_ONLY_METHODS = (RECORDER, "action_masks", "render")
+_READ_ONLY_METHODS = (RECORDER, "action_masks", "compute_reward", "render")
 
 
 class Replay(NamedTuple):

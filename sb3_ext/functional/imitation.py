@@ -18,11 +18,6 @@ def cloning_errors(outputs: th.Tensor, labels: th.Tensor, low: th.Tensor | float
     return errors * th.where(errors > 0, labels < high, labels > low)
 
 
-def discriminator_loss(expert_logits: th.Tensor, policy_logits: th.Tensor) -> th.Tensor:
-    """``-mean log D(expert) - mean log(1 - D(policy))``, with ``D = sigmoid(logit)`` (Ho and Ermon, 2016)."""
-    return F.softplus(-expert_logits).mean() + F.softplus(policy_logits).mean()
-
-
 def gradient_penalty(
     logits_of: Callable[..., th.Tensor], expert: Sequence[th.Tensor], policy: Sequence[th.Tensor], shares: th.Tensor
 ) -> th.Tensor:

@@ -1,56 +1,10 @@
-"""DQN's loss and heads. ``functional.q_learning`` defines them."""
+"""The distance by which DQN's parameter noise moves its policy."""
 
 import math
 
 import numpy as np
 
 from sb3_ext.kernels.jit import helper, kernel
-
-
-@kernel
-def add_centred(values: np.ndarray, advantages: np.ndarray) -> None:
-    """Turn ``advantages``, ``(batch, n_actions)``, into ``values + advantages - their mean``."""
-    for row in range(len(advantages)):
-        shift = values[row, 0]
-        for action in range(advantages.shape[1]):
-            shift -= advantages[row, action] / advantages.shape[1]
-        for action in range(advantages.shape[1]):
-            advantages[row, action] += shift
-
-
-@kernel
-def td_loss(
-    q_values: np.ndarray,
-    actions: np.ndarray,
-    targets: np.ndarray,
-    weights: np.ndarray,
-    d_q_values: np.ndarray,
-    errors: np.ndarray,
-) -> float:
-    """The weighted Huber loss. It writes the gradient at ``q_values``, ``(batch, n_actions)``, and the absolute errors."""
-    loss, n_rows = 0.0, len(q_values)
-    for row in range(n_rows):
-        taken = math.nan
-        for action in range(q_values.shape[1]):
-            taken = q_values[row, action] if action == actions[row, 0] else taken
-        error = taken - targets[row]
-        errors[row] = size = abs(error)
-        loss += weights[row] * (size - 0.5 if size > 1.0 else 0.5 * error * error) / n_rows
-        for action in range(q_values.shape[1]):
-            d_q_values[row, action] = weights[row] * min(max(error, -1.0), 1.0) / n_rows if action == actions[row, 0] else 0.0
-    return loss
-
-
-@kernel
-def td_targets(
-    rewards: np.ndarray, discounts: np.ndarray, next_values: np.ndarray, choosing: np.ndarray, targets: np.ndarray
-) -> None:
-    """``reward + discount * next_values``, at the action that is largest in ``choosing``."""
-    for row in range(len(rewards)):
-        best = 0
-        for action in range(1, choosing.shape[1]):
-            best = action if choosing[row, action] > choosing[row, best] else best
-        targets[row] = rewards[row] + discounts[row] * next_values[row, best]
 
 
 @helper

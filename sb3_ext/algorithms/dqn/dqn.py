@@ -6,30 +6,29 @@ from typing import Any, ClassVar
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ext.algorithms.dqn.backend import Backend
+from sb3_ext.algorithms.dqn.network import QFunction
 from sb3_ext.algorithms.dqn.noise import ParameterNoise, distance_of_epsilon
 from sb3_ext.algorithms.dqn.policies import STOCK_POLICIES, ShapedPolicy
-from sb3_ext.algorithms.dqn.torch_backend import TorchBackend
-from sb3_ext.algorithms.dqn.tuned_backend import TunedBackend, why_not_tuned
-from sb3_ext.algorithms.off_policy.base import OffPolicyBase
-from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer, check_exponent
-from sb3_ext.algorithms.off_policy.replay import STOCK_BUFFERS
+from sb3_ext.algorithms.off_policy.base import Infos, OffPolicyBase
+from sb3_ext.algorithms.off_policy.buffered import PRIORITY_OPTIONS
+from sb3_ext.algorithms.off_policy.replay import Batch
+from sb3_ext.algorithms.tuned import ops
 from sb3_ext.algorithms.tuned.choice import BackendName, first_device
 from sb3_ext.base.batches import count_rows
-from sb3_ext.base.checks import check_count, check_flag
+from sb3_ext.base.checks import check_flag
 from sb3_ext.common.algorithm import Algorithm
-from sb3_ext.common.overrides import trusted
+from sb3_ext.common.overrides import overrides, trusted
+from sb3_ext.envs.normalization import ObservationBatch
 
 
 @trusted
-class DQN(sb3.DQN, OffPolicyBase[Backend]):
+class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
     """SB3's DQN, with the same arguments and the same maths, and four options that combine freely.
 
     :param double_q: Let the trained network choose the next action, and the target network value it.
@@ -47,15 +46,15 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
 
     _option_names: ClassVar[tuple[str, ...]] = (
         *OffPolicyBase._option_names,
-        *("double_q", "dueling", "param_noise", "layer_norm", "prioritized_replay"),
-        *("prioritized_replay_alpha", "prioritized_replay_beta0", "prioritized_replay_beta_iters"),
+        *PRIORITY_OPTIONS,
+        "double_q",
+        "dueling",
+        "param_noise",
+        "layer_norm",
     )
     _structural_options = ("dueling", "layer_norm")
     _progress_names = (*OffPolicyBase._progress_names, "_n_calls", "exploration_rate")
-    _alias_names = ("q_net", "q_net_target")
     _updates_priorities = True
-    _backend_classes = (TorchBackend, TunedBackend)
-    _why_not_kernels = staticmethod(why_not_tuned)
 
     def __init__(
         self,
@@ -96,13 +95,17 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
         layer_norm: bool | None = None,
         backend: BackendName = "auto",
     ) -> None:
-        self.double_q, self.dueling, self.param_noise = double_q, dueling, param_noise
-        self.prioritized_replay, self.prioritized_replay_alpha = prioritized_replay, prioritized_replay_alpha
+        self.double_q = double_q
+        self.dueling = dueling
+        self.param_noise = param_noise
+        self.prioritized_replay = prioritized_replay
+        self.prioritized_replay_alpha = prioritized_replay_alpha
         self.prioritized_replay_beta0 = prioritized_replay_beta0
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         is_stock = (self.policy_aliases.get(policy) if isinstance(policy, str) else policy) in STOCK_POLICIES
         self.layer_norm = bool(param_noise) and is_stock if layer_norm is None else layer_norm
-        self.backend, self._is_device_auto = backend, device == "auto"
+        self.backend = backend
+        self._is_device_auto = device == "auto"
         super().__init__(
             policy,
             env,
@@ -133,56 +136,18 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
         )
 
     def _make_buffer_and_policy(self) -> None:
-        for name in ("prioritized_replay_alpha", "prioritized_replay_beta0"):
-            check_exponent(name, getattr(self, name))
-        if self.prioritized_replay_beta_iters is not None:
-            check_count("prioritized_replay_beta_iters", self.prioritized_replay_beta_iters)
-        for name in ("double_q", "dueling", "prioritized_replay", "param_noise", "layer_norm"):
+        for name in ("double_q", "dueling", "param_noise", "layer_norm"):
             check_flag(name, getattr(self, name))
-        # The saved attributes stay SB3's. Ours stand in for them only while SB3 builds.
-        stand_ins = self._buffer_stand_ins() | self._policy_stand_ins()
-        given = {name: getattr(self, name) for name in stand_ins}
-        vars(self).update(stand_ins)
         super()._make_buffer_and_policy()
-        vars(self).update(given)
         self._noise = ParameterNoise()
         if self.param_noise and not any(isinstance(module, th.nn.Linear) for module in self.policy.q_net.modules()):
             raise ValueError(
                 f"param_noise perturbs nn.Linear layers, and {self.policy_class.__name__} has none. Leave it out."
             )
 
-    def _buffer_stand_ins(self) -> dict[str, Any]:
-        given = self.replay_buffer_class
-        is_chosen = given is not None and issubclass(given, PrioritizedReplayBuffer)
-        # SB3 has no n-step returns for a Dict. Our buffer has, and at alpha 0 it is uniform.
-        lacks_stock = given is None and self.n_steps > 1 and isinstance(self.observation_space, spaces.Dict)
-        if not (self.prioritized_replay or is_chosen or lacks_stock):
-            return {}
-        if not is_chosen and given not in (None, *STOCK_BUFFERS):
-            raise ValueError(
-                f"prioritized_replay needs a PrioritizedReplayBuffer, which {given.__name__} is not. "
-                "Derive it from that class, or leave one of them out."
-            )
-        alpha = self.prioritized_replay_alpha if self.prioritized_replay or is_chosen else 0.0
-        settings = {"alpha": alpha, "beta": self.prioritized_replay_beta0, "n_steps": self.n_steps, "gamma": self.gamma}
-        for key, argument in {"alpha": "prioritized_replay_alpha", "beta": "prioritized_replay_beta0"}.items():
-            if key in self.replay_buffer_kwargs:
-                raise ValueError(f"DQN sets the buffer's {key}. Pass {argument}, and not replay_buffer_kwargs.")
-        # SB3 saves the model's n_steps and gamma among them, where a later change would not reach.
-        given_kwargs = {
-            k: v
-            for k, v in self.replay_buffer_kwargs.items()
-            if k not in settings or given is not NStepReplayBuffer or self.n_steps == 1
-        }
-        return {
-            "replay_buffer_class": given if is_chosen else PrioritizedReplayBuffer,
-            "replay_buffer_kwargs": settings | given_kwargs,
-            "n_steps": 1,
-        }
-
-    def _policy_stand_ins(self) -> dict[str, Any]:
+    def _policy_stand_ins(self) -> dict[str, object]:
         if not (self.dueling or self.layer_norm):
-            return {}
+            return super()._policy_stand_ins()
         if self.policy_class not in STOCK_POLICIES:
             raise ValueError(
                 f"{'dueling' if self.dueling else 'layer_norm'} cannot change the network of {self.policy_class.__name__}. "
@@ -193,11 +158,16 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
         return {"policy_class": ShapedPolicy, "policy_kwargs": shape | self.policy_kwargs}
 
     def _setup_learn(
-        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         if reset_num_timesteps or self._last_obs is None:
             self._noise.end_episodes()
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
 
     def predict(
         self,
@@ -214,74 +184,76 @@ class DQN(sb3.DQN, OffPolicyBase[Backend]):
             return np.array(self.action_space.sample()), state
         return np.array([self.action_space.sample() for _ in range(count_rows(obs))]), state
 
-    def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
+    def _choose_action(
+        self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         if self.num_timesteps < learning_starts:
             return super()._choose_action(learning_starts, action_noise, n_envs)
         if self.param_noise:
             actions = self._env_actions(self._act_with_noise(n_envs))
-        elif not self._acts_on_kernels(DQN.predict):
+            return actions, actions
+        q_function = self._kernel_actor()
+        if q_function is None:
             return super()._choose_action(learning_starts, action_noise, n_envs)
-        elif np.random.random() < self.exploration_rate:  # As in SB3, one draw decides for all envs.
+        if np.random.random() < self.exploration_rate:  # As in SB3, one draw decides for all envs.
             actions = np.array([self.action_space.sample() for _ in range(n_envs)])
         else:
-            obs = self._policy_obs(self._last_obs)
-            actions = self._env_actions(self._attached_backend().greedy_actions(self.policy.q_net, obs, n_envs))
+            actions = self._env_actions(q_function.act(self._last_features(n_envs)))
         return actions, actions
 
     def _act_with_noise(self, n_envs: int) -> np.ndarray:
-        backend, noise = self._attached_backend(), self._noise
-        obs = self._policy_obs(self._last_obs)
-        distance = backend.noise_distance(obs, n_envs, noise.sigma)
-        noise.adapt(distance, distance_of_epsilon(self.exploration_rate, int(self.action_space.n)))  # type: ignore[attr-defined]
-        self.logger.record("rollout/param_noise_scale", noise.sigma)
+        (q_function,) = self._current_networks()
+        observations = q_function.observe(self._policy_obs(self._last_obs), self.policy.observation_space)
+        distance = q_function.noise_distance(observations, self._noise.sigma)
+        self._noise.adapt(distance, distance_of_epsilon(self.exploration_rate, int(self.q_net.action_space.n)))
+        self.logger.record("rollout/param_noise_scale", self._noise.sigma)
         self.logger.record_mean("rollout/param_noise_distance", distance)
-        return noise.act(backend, self.policy.q_net, obs, n_envs)
+        return self._noise.act(q_function, observations, n_envs)
 
     def _store_transition(
-        self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: list[Any]
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: ObservationBatch,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: Infos,
     ) -> None:
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         if self.param_noise:
             self._noise.end_episodes(dones.nonzero()[0].tolist())
 
     def _on_step(self) -> None:
-        if self._has_own_train() or self._has_rebound_aliases():
+        if self._checked_for != "learn" and overrides(self, "train"):
             return super()._on_step()
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            self._attached_backend().update_target(float(self.tau))
+            self._current_networks()[0].update_target(self.tau)
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Update the network ``gradient_steps`` times."""
-        if self._has_lost_its_episodes():
-            return None
-        if self._has_rebound_aliases(self.double_q or isinstance(self.replay_buffer, PrioritizedReplayBuffer)):
-            return super().train(gradient_steps, batch_size)
-        backend, buffer, gamma, total = self._attached_backend(), self.replay_buffer, float(self.gamma), 0.0
-        assert buffer is not None
-        self._schedule_learning_rate([self.policy.optimizer])
-        if (prioritized := buffer if isinstance(buffer, PrioritizedReplayBuffer) else None) is not None:
-            self._anneal(prioritized)
-        for _ in range(gradient_steps):
-            batch = backend.sample(buffer, batch_size, self._vec_normalize_env, gamma)
-            loss, errors = backend.gradient(batch, gamma, self.double_q, prioritized is not None)
-            self._check_loss("the Q-network", loss + 0.0 * backend.clip_gradient(self.max_grad_norm))
-            backend.apply_gradient()
-            if prioritized is not None:
-                prioritized.update_priorities(batch.indices, errors)
-            self._n_updates += 1
-            total += loss
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", total / max(gradient_steps, 1))
+        """Run ``update`` on so many minibatches."""
+        OffPolicyBase.train(self, gradient_steps, batch_size)
 
-    def _anneal(self, buffer: PrioritizedReplayBuffer) -> None:
-        steps, first = self.prioritized_replay_beta_iters, self.prioritized_replay_beta0
-        progress = 1 - self._current_progress_remaining if steps is None else self.num_timesteps / steps
-        buffer.beta = first + (1 - first) * min(progress, 1.0)
-        if buffer.alpha:
-            self.logger.record("train/prioritized_replay_beta", buffer.beta)
+    def make_networks(self) -> tuple[QFunction]:
+        """The Q-function alone."""
+        return (QFunction(self._part("q_net"), self.policy.optimizer, self._part("q_net_target"), "the Q-network"),)
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        """One step on the Huber loss of the TD errors. With ``double_q``, the target is that of van Hasselt et al. (2016)."""
+        (q_function,) = self.networks
+        with th.no_grad():
+            next_values = q_function.target(batch.next_observations)
+            if self.double_q:
+                next_values = ops.take(next_values, q_function.greedy_actions(batch.next_observations))
+            else:
+                next_values = ops.maximum(next_values)
+            targets = batch.rewards + batch.discounts * next_values
+        values = ops.take(q_function(batch.observations), batch.actions)
+        loss = q_function.minimize(ops.huber_error(values, targets, batch.weights), self.max_grad_norm)
+        self._prioritize(batch, values, targets)
+        return {"loss": loss}
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_noise"]

@@ -8,7 +8,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import QNetwork
 
-from sb3_ext.algorithms.dqn.backend import Backend
+from sb3_ext.algorithms.dqn.network import QFunction
+from sb3_ext.algorithms.tuned.network import on_backend
+from sb3_ext.algorithms.tuned.ops import Observations
 from sb3_ext.base.batches import rows_of
 
 _FIRST_SIGMA, _SIGMA_CHANGE = 0.01, 1.01
@@ -26,6 +28,7 @@ class _Copy:
     def __init__(self, source: QNetwork) -> None:
         self.source, self.network = source, deepcopy(source).requires_grad_(False)
         self.network.set_training_mode(False)
+        self.function = QFunction(self.network)
         self._own, self._sources = ([*each.parameters(), *each.buffers()] for each in (self.network, source))
         layers = (module for module in self.network.modules() if isinstance(module, th.nn.Linear))
         self._perturbed = [tensor for layer in layers for tensor in layer.parameters()]
@@ -51,14 +54,17 @@ class ParameterNoise:
         """Those of ``envs``, or of all."""
         self._in_episode.difference_update(list(self._in_episode) if envs is None else envs)
 
-    def act(self, backend: Backend, source: QNetwork, obs: Any, n_envs: int) -> np.ndarray:
+    def act(self, source: QFunction, observations: Observations, n_envs: int) -> np.ndarray:
         """An action for each env."""
         actions = np.empty(n_envs, np.int64)
         for env in range(n_envs):
-            actions[env] = backend.greedy_actions(self._network_of(env, source), rows_of(obs, slice(env, env + 1)), 1)[0]
+            copy = self._copy_of(env, source.module)
+            if copy.function.is_tuned != source.is_tuned:
+                copy.function = on_backend(QFunction(copy.network), source.is_tuned, None)
+            actions[env] = copy.function.greedy_actions(rows_of(observations, slice(env, env + 1))).item()
         return actions
 
-    def _network_of(self, env: int, source: QNetwork) -> QNetwork:
+    def _copy_of(self, env: int, source: QNetwork) -> _Copy:
         if (copy := self._copies.get(env)) is None or copy.source is not source:
             copy = self._copies[env] = _Copy(source)
             if (weights := self._loaded.pop(env, None)) is None:
@@ -68,7 +74,7 @@ class ParameterNoise:
         if env not in self._in_episode:
             copy.redraw(self.sigma)
             self._in_episode.add(env)
-        return copy.network
+        return copy
 
     def adapt(self, distance: float, threshold: float) -> None:
         """Steer the noise so that it moves the policy by about ``threshold``."""

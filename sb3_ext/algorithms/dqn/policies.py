@@ -8,10 +8,16 @@ from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 from torch import nn
 
-from sb3_ext.functional.q_learning import dueling_values
+from sb3_ext.algorithms.tuned import ops
+from sb3_ext.algorithms.tuned.ops import Value
 
 STOCK_POLICIES = (DQNPolicy, CnnPolicy, MultiInputPolicy)
 _STREAM_AFTER_CNN = [256]
+
+
+def dueling_values(values: Value, advantages: Value) -> Value:
+    """``Q = V + A - mean A`` (Wang et al., 2016), from ``(batch, 1)`` and ``(batch, n_actions)``."""
+    return advantages + (values - ops.row_mean(advantages))
 
 
 class DuelingHead(nn.Module):
@@ -21,18 +27,20 @@ class DuelingHead(nn.Module):
         super().__init__()
         self.value, self.advantage = value, advantage
 
-    def forward(self, features: th.Tensor) -> th.Tensor:
+    def forward(self, features: th.Tensor) -> Value:
         return dueling_values(self.value(features), self.advantage(features))
 
 
 class ShapedQNetwork(QNetwork):
     """See ``ShapedPolicy``."""
 
-    def __init__(self, *, dueling: bool, layer_norm: bool, **kwargs: Any) -> None:
+    def __init__(self, *, dueling: bool, layer_norm: bool, layer_norm_gains: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.dueling, self.layer_norm = dueling, layer_norm
+        self.dueling = dueling
+        self.layer_norm = layer_norm
+        self.layer_norm_gains = layer_norm_gains
         arch = self.net_arch or _STREAM_AFTER_CNN if dueling else self.net_arch
-        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=False)] * bool(layer_norm)
+        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=layer_norm_gains)] * bool(layer_norm)
 
         def stream(n_outputs: int) -> nn.Sequential:
             return nn.Sequential(
@@ -43,18 +51,22 @@ class ShapedQNetwork(QNetwork):
         self.q_net = DuelingHead(stream(1), stream(n_actions)) if dueling else stream(n_actions)  # type: ignore[assignment]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {**super()._get_constructor_parameters(), "dueling": self.dueling, "layer_norm": self.layer_norm}
+        shape = {"dueling": self.dueling, "layer_norm": self.layer_norm, "layer_norm_gains": self.layer_norm_gains}
+        return super()._get_constructor_parameters() | shape
 
 
 class ShapedPolicy(DQNPolicy):
     """Other arguments are those of SB3's ``DQNPolicy``.
 
     :param dueling: Give the value and the advantages a ``net_arch`` each, or one layer of 256 if that is empty.
-    :param layer_norm: Put a ``LayerNorm`` without gains before each activation of ``net_arch``.
+    :param layer_norm: Put a ``LayerNorm`` before each activation of ``net_arch``.
+    :param layer_norm_gains: Give those gains and a bias, which ``param_noise`` leaves alone.
     """
 
-    def __init__(self, *args: Any, dueling: bool = False, layer_norm: bool = False, **kwargs: Any) -> None:
-        self._shape = {"dueling": dueling, "layer_norm": layer_norm}
+    def __init__(
+        self, *args: Any, dueling: bool = False, layer_norm: bool = False, layer_norm_gains: bool = False, **kwargs: Any
+    ) -> None:
+        self._shape = {"dueling": dueling, "layer_norm": layer_norm, "layer_norm_gains": layer_norm_gains}
         super().__init__(*args, **kwargs)
 
     def make_q_net(self) -> QNetwork:

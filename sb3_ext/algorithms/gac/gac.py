@@ -1,7 +1,6 @@
 """GAC."""
 
 import math
-from statistics import fmean
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,14 +12,13 @@ from stable_baselines3.common.policies import BasePolicy, ContinuousCritic
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
 from sb3_ext.algorithms.gac.alpha import Alpha
-from sb3_ext.algorithms.gac.backend import ActorLoss, Backend
+from sb3_ext.algorithms.gac.network import PushForward, distance_from_uniform
 from sb3_ext.algorithms.gac.policies import GACCnnPolicy, GACMultiInputPolicy, GACPolicy, LatentName, PushForwardActor
-from sb3_ext.algorithms.gac.torch_backend import TorchBackend
-from sb3_ext.algorithms.gac.tuned_backend import TunedBackend, why_not_tuned
 from sb3_ext.algorithms.off_policy.base import OffPolicyBase
+from sb3_ext.algorithms.off_policy.replay import Batch
+from sb3_ext.algorithms.tuned import ops
 from sb3_ext.algorithms.tuned.choice import BackendName, first_device
-from sb3_ext.base.checks import check_count
-from sb3_ext.common.algorithm import Algorithm
+from sb3_ext.algorithms.tuned.critics import Critics
 from sb3_ext.common.overrides import trusted
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.functional.mmd import KernelName
@@ -29,7 +27,7 @@ _LATENT_OPTIONS = ("latent_dim", "latent_distribution", "eval_latent_scale")
 
 
 @trusted
-class GAC(OffPolicyBase[Backend]):
+class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
     """The generative actor-critic (arXiv 2105.03733). Arguments not listed here mean what they mean for SB3's SAC.
 
     Its actor turns noise into actions, and a penalty on their distance from the uniform distribution keeps them spread.
@@ -63,8 +61,6 @@ class GAC(OffPolicyBase[Backend]):
         *("n_action_samples", "n_critic_samples", "n_nominal_samples"),
         *_LATENT_OPTIONS,
     )
-    _backend_classes = (TorchBackend, TunedBackend)
-    _why_not_kernels = staticmethod(why_not_tuned)
     policy: GACPolicy
 
     def __init__(
@@ -135,12 +131,20 @@ class GAC(OffPolicyBase[Backend]):
             sde_support=False,
             supported_action_spaces=(spaces.Box,),
         )
-        self.kernel, self.alpha, self.alpha_min, self.alpha_max = kernel, alpha, alpha_min, alpha_max
-        self.reward_scale, self.random_steps = reward_scale, random_steps
-        self.n_action_samples, self.n_critic_samples = n_action_samples, n_critic_samples
+        self.kernel = kernel
+        self.alpha = alpha
+        self.alpha_min = alpha_min
+        self.alpha_max = alpha_max
+        self.reward_scale = reward_scale
+        self.random_steps = random_steps
+        self.n_action_samples = n_action_samples
+        self.n_critic_samples = n_critic_samples
         self.n_nominal_samples = n_nominal_samples
-        self.latent_dim, self.latent_distribution, self.eval_latent_scale = latent_dim, latent_distribution, eval_latent_scale
-        self.backend, self._is_device_auto = backend, device == "auto"
+        self.latent_dim = latent_dim
+        self.latent_distribution = latent_distribution
+        self.eval_latent_scale = eval_latent_scale
+        self.backend = backend
+        self._is_device_auto = device == "auto"
         if _init_setup_model:
             self._setup_model()
 
@@ -149,26 +153,20 @@ class GAC(OffPolicyBase[Backend]):
         self._alpha = Alpha(*self._alpha_arguments())
         super()._setup_model()
 
-    def _alpha_arguments(self) -> tuple[Any, ...]:
+    def _alpha_arguments(self) -> tuple[float | str, str, float | None, float | None]:
         return self.alpha, self.kernel, self.alpha_min, self.alpha_max
 
-    def _policy_kwargs(self) -> dict[str, Any]:
+    def _policy_stand_ins(self) -> dict[str, object]:
         for name in self.policy_kwargs.keys() & _LATENT_OPTIONS:
             raise ValueError(f"policy_kwargs cannot set {name}. Pass {name}= to GAC instead.")
-        return {**self.policy_kwargs, **{name: getattr(self, name) for name in _LATENT_OPTIONS}}
+        return {"policy_kwargs": self.policy_kwargs | {name: getattr(self, name) for name in _LATENT_OPTIONS}}
 
     def _check_arguments(self) -> None:
-        counts = {"n_action_samples": 2, "n_critic_samples": 1, "n_nominal_samples": 1, "batch_size": 1, "random_steps": 0}
-        for name, least in counts.items():
-            why = "The spread of a state's actions is measured between pairs of them." if least == 2 else ""
-            check_count(name, getattr(self, name), least, why)
         if self.n_critic_samples > self.n_action_samples:
             raise ValueError(
                 f"The critics cannot judge {self.n_critic_samples} of {self.n_action_samples} actions. "
                 "Lower n_critic_samples, or raise n_action_samples."
             )
-        if not 0 < self.reward_scale < math.inf:
-            raise ValueError(f"reward_scale must be positive, not {self.reward_scale!r}.")
 
     @property
     def actor(self) -> PushForwardActor:  # type: ignore[override]
@@ -185,50 +183,42 @@ class GAC(OffPolicyBase[Backend]):
         """The policy's target critics."""
         return self.policy.critic_target
 
-    def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
-        random_steps = max(learning_starts, self.random_steps)
-        if self.num_timesteps < random_steps or not self._acts_on_kernels(Algorithm.predict):
-            return super()._choose_action(random_steps, action_noise, n_envs)
-        backend: Any = self._attached_backend()
-        actions = backend.act(self._policy_obs(self._last_obs), self.policy.draw_latents(n_envs, 1)).reshape(
-            n_envs, *self.action_space.shape or ()
-        )
-        if action_noise is not None:
-            actions = np.clip(actions + action_noise(), -1, 1)
-        return self.policy.unscale_action(actions), actions
-
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Update the critics, the actor, alpha and the targets, ``gradient_steps`` times."""
-        if self._has_lost_its_episodes():
-            return
+        """Run ``update`` on so many minibatches."""
         self._alpha.configure(*self._alpha_arguments())  # A callback may have changed them.
-        backend = self._attached_backend()
-        lr = self._schedule_learning_rate([self.actor.optimizer, self.critic.optimizer])
-        history = [self._update(backend, batch_size, lr) for _ in range(gradient_steps)]
-        for name, values in zip(("critic_loss", "actor_loss", "mmd"), zip(*history, strict=True), strict=False):
-            self.logger.record(f"train/{name}", fmean(values))
+        super().train(gradient_steps, batch_size)
         self.logger.record("train/alpha", self._alpha.value)
         if self._alpha.is_adaptive:
             self.logger.record("train/beta", self._alpha.beta)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
-    def _update(self, backend: Backend, batch_size: int, lr: float) -> tuple[float, float, float]:
-        assert self.replay_buffer is not None
-        batch = backend.sample(self.replay_buffer, batch_size, self._vec_normalize_env, float(self.gamma))
-        critic_loss = backend.critic_gradient(batch, self.policy.draw_latents(batch_size, 1), float(self.reward_scale))
-        self._check_loss("the critics", critic_loss)
-        backend.step_critics()
+    def make_networks(self) -> tuple[PushForward, Critics]:
+        """The actor and the critics."""
+        actor = PushForward(self.actor, self.actor.optimizer, name="the actor")
+        actor.draw_latents = self.policy.draw_latents
+        return actor, Critics(self.critic, self.critic.optimizer, self.critic_target, "the critics")
 
-        loss = ActorLoss(self._alpha.value, self.kernel, self.n_critic_samples, self.n_nominal_samples)
-        latents = self.policy.draw_latents(batch_size, self.n_action_samples)
-        actor_loss, mmd = backend.actor_gradient(batch, latents, self._draw_uniform(batch_size), loss)
-        self._check_loss("the actor", actor_loss)
-        backend.step_actor()
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Step the critics, then the actor on ``alpha * MMD - mean min Q``, then alpha and the targets."""
+        actor, critics = self.networks
+        n_rows, n_actions = batch.actions.shape
+        with th.no_grad():
+            next_latents = ops.constant(self.policy.draw_latents(n_rows, 1), like=batch.actions)
+            next_actions = actor(batch.next_observations, next_latents)[:, 0]
+            next_values = ops.minimum(critics.target(batch.next_observations, next_actions))
+            targets = self.reward_scale * batch.rewards + batch.discounts * next_values
+        values = critics(batch.observations, batch.actions)
+        critic_loss = critics.minimize(values.shape[1] * ops.squared_error(values, targets))
 
-        self._alpha.update(mmd, lr)
-        backend.update_targets(float(self.tau))
-        self._n_updates += 1
-        return critic_loss, actor_loss, mmd
+        latents = ops.constant(self.policy.draw_latents(n_rows, self.n_action_samples), like=batch.actions)
+        actions = actor(batch.observations, latents)
+        distance = distance_from_uniform(actions, self._draw_uniform(n_rows), self.kernel, self.n_nominal_samples)
+        judged = actions[:, : self.n_critic_samples].reshape(-1, n_actions)
+        action_values = ops.minimum(critics(ops.repeat_rows(batch.observations, self.n_critic_samples), judged))
+        actor_loss = actor.minimize(self._alpha.value * distance - action_values.mean())
+
+        self._alpha.update(distance.item(), float(self.actor.optimizer.param_groups[0]["lr"]))
+        critics.update_target(self.tau)
+        return {"critic_loss": critic_loss, "actor_loss": actor_loss, "mmd": distance.item()}
 
     def _draw_uniform(self, batch_size: int) -> np.ndarray | None:
         # Exact means add no noise. The full estimator draws its points all the same, as published.

@@ -21,7 +21,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
 from sb3_ext.base.batches import count_rows
-from sb3_ext.base.checks import check_count
+from sb3_ext.base.checks import check_count, check_flag
+from sb3_ext.common.layer_norm import LAYER_NORM_KEYS, insert_norms
 
 LatentName = Literal["gaussian", "uniform"]
 _MOST_DEFAULT_LATENTS = 16
@@ -50,6 +51,7 @@ class GACPolicy(BasePolicy):
     :param net_arch: 256-256 by default. ``dict(pi=..., qf=...)`` gives the actor and the critics their own.
     :param activation_fn: ``LeakyReLU(0.2)`` by default.
     :param init_gain: Give every linear layer Xavier-normal weights of this gain and no bias, in place of torch's defaults.
+    :param layer_norm: Put a ``LayerNorm`` before each activation, with gains unless ``layer_norm_gains`` is false.
     """
 
     _default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -67,6 +69,8 @@ class GACPolicy(BasePolicy):
         latent_distribution: LatentName = "gaussian",
         eval_latent_scale: float | None = None,
         init_gain: float | None = None,
+        layer_norm: bool = False,
+        layer_norm_gains: bool = True,
         n_critics: int = 2,
         features_extractor_class: type[BaseFeaturesExtractor] | None = None,
         features_extractor_kwargs: dict[str, Any] | None = None,
@@ -94,6 +98,10 @@ class GACPolicy(BasePolicy):
         self.net_arch, self.activation_fn, self.init_gain, self.n_critics = net_arch, activation_fn, init_gain, n_critics
         self.latent_dim = int(latent_dim or min(math.prod(action_space.shape), _MOST_DEFAULT_LATENTS))
         self.latent_distribution, self.eval_latent_scale = latent_distribution, eval_latent_scale
+        check_flag("layer_norm", layer_norm)
+        check_flag("layer_norm_gains", layer_norm_gains)
+        self.layer_norm = layer_norm
+        self.layer_norm_gains = layer_norm_gains
         self._build(lr_schedule(1))
 
     def _build(self, lr: float) -> None:
@@ -107,6 +115,9 @@ class GACPolicy(BasePolicy):
         self.actor = PushForwardActor(layers, features_extractor=extractor, **common)
         common.update(net_arch=critic_arch, activation_fn=activation, n_critics=self.n_critics, share_features_extractor=False)
         self.critic, self.critic_target = (ContinuousCritic(**self._update_features_extractor(common)) for _ in range(2))
+        if self.layer_norm:
+            for mlp in (self.actor.net, *self.critic.q_networks, *self.critic_target.q_networks):
+                insert_norms(mlp, has_output_layer=True, has_gains=self.layer_norm_gains)
         for module in self.modules():
             if self.init_gain is not None and isinstance(module, nn.Linear):
                 nn.init.xavier_normal_(module.weight, self.init_gain)
@@ -158,6 +169,7 @@ class GACPolicy(BasePolicy):
         names = (
             *("net_arch", "activation_fn", "latent_dim", "latent_distribution", "eval_latent_scale", "init_gain", "n_critics"),
             *("features_extractor_class", "features_extractor_kwargs", "optimizer_class", "optimizer_kwargs"),
+            *LAYER_NORM_KEYS,
         )
         own = {name: getattr(self, name) for name in names}
         return {**super()._get_constructor_parameters(), "lr_schedule": self._dummy_schedule, **own}

@@ -1,6 +1,5 @@
 """Training the discriminator on a rollout, and turning its logits into that rollout's rewards."""
 
-import math
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +8,13 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
-from sb3_ext.algorithms.gail.backends import Backend, TorchBackend, TunedBackend, Verdict
 from sb3_ext.algorithms.gail.discriminator import Discriminator, Pairs
+from sb3_ext.algorithms.gail.network import DiscriminatorNetwork, network_of
 from sb3_ext.algorithms.on_policy.backend import passes
+from sb3_ext.algorithms.tuned import ops
+from sb3_ext.algorithms.tuned.network import on_backend
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.ranks import Ranks
-from sb3_ext.distributed.averaging import average, gradients_of
 from sb3_ext.envs.normalization import moments_from_state, moments_state
 from sb3_ext.functional.imitation import RewardForm, imitation_reward
 from sb3_ext.kernels.normalization import running_returns
@@ -40,7 +40,7 @@ class Adversary:
     """
 
     discriminator: Discriminator
-    backend: Backend
+    network: DiscriminatorNetwork
 
     def __init__(self, window: int) -> None:
         self.ranks: Ranks | None = None
@@ -50,41 +50,41 @@ class Adversary:
 
     def attach(self, discriminator: Discriminator, tuned: bool, ranks: Ranks | None) -> None:
         """Work on ``discriminator`` as it is now."""
-        self.discriminator, self.ranks, backend_class = discriminator, ranks, TunedBackend if tuned else TorchBackend
-        if type(backend := getattr(self, "backend", None)) is not backend_class or not backend.is_current(discriminator):
-            self.backend = backend_class(discriminator)
+        self.discriminator = discriminator
+        self.ranks = ranks
+        self.network = on_backend(network_of(discriminator), tuned, vars(self).get("network"))
+        self.network.ranks = ranks
 
     def _of_every_rank(self, own: Any) -> list[Any]:
         return [own] if self.ranks is None else self.ranks.gather(own)
 
-    def fit(self, expert: Pairs, rollout: Pairs, n_epochs: int, batch_size: int, penalty_weight: float) -> list[Verdict]:
-        """Train the discriminator."""
+    def fit(self, expert: Pairs, rollout: Pairs, n_epochs: int, batch_size: int, penalty_weight: float) -> np.ndarray:
+        """Train the discriminator. Each row of the result holds one step's ``DiscriminatorFigures``, as the ranks' means."""
         self.discriminator.train()
         # Absorbing states make rollouts differ in size, but every rank must take every step.
-        verdicts, least = [], min(self._of_every_rank(rollout.size))
+        n_usable = min(self._of_every_rank(rollout.size))
+        history = []
         for _ in range(n_epochs):
-            for own, theirs in paired_batches(expert.size, rollout.size, batch_size, least):
-                inputs = self.discriminator.inputs(expert, own), self.discriminator.inputs(rollout, theirs)
-                verdict = self.backend.gradient(*inputs, np.random.random(len(own)).astype(np.float32), penalty_weight)
-                if self.ranks is not None:
-                    verdict = Verdict(
-                        *average(self.ranks, gradients_of(self.discriminator.optimizer), verdict, 1 / self.ranks.size)
-                    )
-                if not math.isfinite(verdict.loss + verdict.penalty):
+            for expert_rows, policy_rows in paired_batches(expert.size, rollout.size, batch_size, n_usable):
+                expert_inputs = self.discriminator.inputs(expert, expert_rows)
+                policy_inputs = self.discriminator.inputs(rollout, policy_rows)
+                shares = np.random.random(len(expert_rows)).astype(np.float32)
+                try:
+                    history.append(self.network.update(expert_inputs, policy_inputs, shares, penalty_weight))
+                except NonFiniteError:
                     raise NonFiniteError(
                         f"The discriminator's loss is not finite (NaN or infinity) on rollout {self.n_rollouts + 1}. Its "
                         "weights did not take this step. Lower discriminator_learning_rate, or normalise observations."
-                    )
-                self.backend.apply_gradient()
-                verdicts.append(verdict)
+                    ) from None
         self.n_rollouts += 1
-        return verdicts
+        return np.mean(self._of_every_rank(history), axis=0)
 
     def rewards(self, rollout: Pairs, form: RewardForm) -> tuple[np.ndarray, float]:
         """The reward of each step, and that of the absorbing state."""
         self.discriminator.eval()
         batches = (self.discriminator.inputs(rollout, numbers) for numbers in passes(np.arange(rollout.n_steps + 1)))
-        logits = np.concatenate([self.backend.logits(inputs) for inputs in batches], dtype=np.float64)
+        with th.no_grad():
+            logits = np.concatenate([ops.to_numpy(self.network.logits(inputs))[:, 0] for inputs in batches], dtype=np.float64)
         rewards = imitation_reward(th.from_numpy(logits), form).numpy()
         return rewards[:-1], float(rewards[-1])
 

@@ -14,8 +14,8 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_ext.algorithms.cloning import clone_behaviour
 from sb3_ext.algorithms.gail.adversary import Adversary
-from sb3_ext.algorithms.gail.backends import why_not_tuned
 from sb3_ext.algorithms.gail.discriminator import Discriminator, Pairs
+from sb3_ext.algorithms.gail.network import DiscriminatorFigures, network_of
 from sb3_ext.algorithms.gail.router import UnrewardedRouter
 from sb3_ext.algorithms.gail.updates import AnyRule, RuleName
 from sb3_ext.algorithms.on_policy.collector import Collector
@@ -137,7 +137,7 @@ class GAIL(AnyRule):
         return UnrewardedRouter(self._observations, self._actions)
 
     def _why_not_tuned(self, buffer: Any) -> str | None:
-        reason = why_not_tuned(self.discriminator)
+        reason = network_of(self.discriminator).why_not_tuned()
         return super()._why_not_tuned(buffer) or (reason and f"the tuned back end cannot run the discriminator: {reason}")
 
     def _meet_expert(self) -> None:
@@ -217,12 +217,14 @@ class GAIL(AnyRule):
 
     def _fit_discriminator(self, rollout: Pairs) -> None:
         adversary = self._adversary
-        adversary.attach(self.discriminator, self.backend != "torch" and not why_not_tuned(self.discriminator), self._ranks)
+        adversary.attach(
+            self.discriminator, self.backend != "torch" and not network_of(self.discriminator).why_not_tuned(), self._ranks
+        )
         for group in self.discriminator.optimizer.param_groups:
             group["lr"] = float(self.discriminator_learning_rate)
         n_epochs = self.warmup_epochs if adversary.n_rollouts < self.warmup_rollouts else self.discriminator_epochs
-        verdicts = adversary.fit(self._expert_pairs(), rollout, n_epochs, self.discriminator_batch_size, self.gradient_penalty)
-        for name, values in zip(("loss", "penalty", "accuracy"), zip(*verdicts, strict=True), strict=False):
+        history = adversary.fit(self._expert_pairs(), rollout, n_epochs, self.discriminator_batch_size, self.gradient_penalty)
+        for name, values in zip(DiscriminatorFigures._fields, history.T, strict=False):
             self.logger.record(f"train/discriminator_{name}", fmean(values))
         if self.freeze_normalizer and self._vec_normalize_env is not None and adversary.n_rollouts >= self.warmup_rollouts:
             self._vec_normalize_env.training = False

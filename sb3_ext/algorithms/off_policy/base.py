@@ -1,18 +1,23 @@
-"""SB3's off-policy base class with two back ends, a lean loop, and guards against what is not finite."""
+"""The off-policy loop: collecting steps, guarding against what is not finite, and running an algorithm's updates."""
 
-import math
-from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.off_policy.buffered import Buffered
-from sb3_ext.algorithms.off_policy.replay import KNOWN_BUFFERS
+from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
+from sb3_ext.algorithms.off_policy.replay import KNOWN_BUFFERS, Batch, sample_arrays, sample_tensors
+from sb3_ext.algorithms.tuned import ops, support
+from sb3_ext.algorithms.tuned.actors import GaussianActor
+from sb3_ext.algorithms.tuned.features import flat_features
+from sb3_ext.algorithms.tuned.network import Network, on_backend
 from sb3_ext.base.batches import map_entries
 from sb3_ext.base.checks import checked_learning_rate
 from sb3_ext.base.errors import NonFiniteError, RankError, WorkerError
@@ -22,86 +27,164 @@ from sb3_ext.common.callback_tree import needs_scores, report_env_crash
 from sb3_ext.common.overrides import overrides
 from sb3_ext.envs.checked_steps import checked_results, is_trusted
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
-from sb3_ext.envs.normalization import has_finite_statistics
+from sb3_ext.envs.normalization import ObservationBatch, has_finite_statistics
 
+Networks = TypeVar("Networks", bound=Sequence[Network[Any]])
+Infos = list[dict[str, Any]]
 
-class RunsPolicy(Protocol):
-    """The least that a back end offers."""
-
-    def is_current(self, policy: Any) -> bool:
-        """Whether this back end still runs ``policy`` as it now is."""
-
-
-Backend = TypeVar("Backend", bound=RunsPolicy)
+_HOOKS = ("make_networks", "update", "_setup_model")
+"""A subclass may override these and lose no speed. An update changes the policy only through its networks."""
 
 
 class _AdaptingBuffer:
     """Stands in for a replay buffer as a step is stored, and hands it on in the policy's spaces."""
 
-    def __init__(self, buffer: ReplayBuffer, model: "OffPolicyBase[Any]") -> None:
+    def __init__(self, buffer: ReplayBuffer, model: Buffered) -> None:
         self._buffer = buffer
         self._model = model
 
-    def add(self, obs: Any, next_obs: Any, action: np.ndarray, *rest: Any) -> None:
+    def add(
+        self,
+        obs: ObservationBatch,
+        next_obs: ObservationBatch,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: Infos,
+    ) -> None:
         model = self._model
         own_action = model._policy_actions(action) if has_start(model.action_space) else action  # A Box's is scaled already.
-        self._buffer.add(model._policy_obs(obs), model._policy_obs(next_obs), own_action, *rest)
+        self._buffer.add(model._policy_obs(obs), model._policy_obs(next_obs), own_action, reward, done, infos)
 
 
-class OffPolicyBase(Buffered, Generic[Backend]):
-    """A subclass gives its torch and tuned back ends, ``_choose_action`` and ``train``."""
+class OffPolicyBase(Buffered, Generic[Networks]):
+    """An algorithm on this loop is its ``make_networks``, its settings and its ``update``."""
 
-    _backend_classes: tuple[Any, Any]
-    _why_not_kernels: Callable[[Any], str | None]
-    """Why the tuned back end cannot run a policy."""
-    _alias_names: tuple[str, ...] = ()
-    """Parts of the policy that SB3's class also has as attributes of its own."""
-    _backend: Backend | None = None
-    _is_undisturbed = False  # Whether no code of the user's can reach the policy until learn() ends.
-    _is_checked = False
+    random_steps = 0
+    _networks: Networks | None = None
+    _acting_network: Network[Any] | None = None
+    """The one whose kernels stand in for ``predict``, if any."""
+    _is_undisturbed = False
+    """Whether no code of the user's can reach the policy until ``learn`` ends."""
+    _checked_for: Literal["learn", "rollout"] | None = None
+    """How long the last choice of a back end holds. Choosing costs as much as a small update."""
+    _is_collecting = False
     _is_env_trusted = False
-    _is_chosen: bool | None = None  # In a rollout, whether the back end has been chosen since it began.
-    _stepping_from: int | None = None  # The step count while the env has control, or has returned what cannot be stored.
+    _stepping_from: int | None = None
+    """The step count while the env has control, or has returned what cannot be stored."""
     _callback: BaseCallback | None = None
+    _gradient_step = 0
+    """The number of the present update within its call of ``train``."""
 
-    def _why_not_tuned(self, buffer: Any) -> str | None:
-        reason = self._why_not_kernels(self.policy)
+    def make_networks(self) -> Networks:
+        """Wrap the policy's modules, with the one that acts first. It is called again whenever they may have changed."""
+        raise NotImplementedError
+
+    def update(self, batch: Batch) -> Mapping[str, float]:
+        """Learn from one minibatch through ``networks``. The means of what it returns are logged under ``train/``."""
+        raise NotImplementedError
+
+    @property
+    def networks(self) -> Networks:
+        """What ``make_networks`` gave, on the back end that runs the model."""
+        return self._current_networks() if self._networks is None else self._networks
+
+    def _part(self, name: str) -> Any:
+        """A module of the policy. SB3 trains the model's own attribute of that name, which a user may have replaced."""
+        return vars(self)[name] if name in vars(self) else getattr(self.policy, name)
+
+    # The choice of a back end.
+
+    @property
+    def active_backend(self) -> Literal["tuned", "torch"]:
+        """The back end that runs the model as it is now."""
+        has_bypassed_networks = self._networks is None and overrides(self, "train")
+        return "torch" if has_bypassed_networks else super().active_backend
+
+    def _why_not_tuned(self, buffer: object) -> str | None:
+        reason = support.why_altered_module(self.policy)
+        for network in self.make_networks():
+            reason = reason or network.why_not_tuned()
         return reason and f"the tuned back end cannot run the policy: {reason}"
 
-    def _attached_backend(self) -> Backend:
-        """The back end for the policy as it is now. Looking costs as much as a small update, so it is skipped if it can be."""
-        if self._backend is None or not (self._is_checked or (self._is_chosen and self._backend.is_current(self.policy))):
-            backend_class = self._backend_classes[self._choose_backend()]
-            if type(self._backend) is not backend_class or self._backend is None or not self._backend.is_current(self.policy):
-                self._backend = backend_class(self.policy)
-            self._is_checked, self._is_chosen = self._is_undisturbed, None if self._is_chosen is None else True
-        assert self._backend is not None
-        return self._backend
+    def _current_networks(self) -> Networks:
+        """The networks of the policy as it is now."""
+        if self._networks is not None and self._checked_for == "learn":
+            return self._networks
+        made = self.make_networks()
+        running = self._networks if self._networks is not None and len(self._networks) == len(made) else None
+        if running is not None and self._checked_for == "rollout" and all(map(Network.stands_for, running, made)):
+            return running
+        is_tuned = self._choose_backend()
+        networks = tuple(on_backend(new, is_tuned, old) for new, old in zip(made, running or [None] * len(made), strict=True))
+        self._networks = cast(Networks, networks)
+        self._acting_network = networks[0] if is_tuned and networks[0].acts_for(self.policy) else None
+        self._checked_for = "learn" if self._is_undisturbed else "rollout" if self._is_collecting else None
+        return self._networks
 
-    def _acts_on_kernels(self, stock_predict: Any) -> bool:
-        """Whether the tuned back end may stand in for ``predict``, which the user may have replaced."""
-        # An update in torch would unbind the kernels' views each time.
-        is_stock = getattr(self.predict, "__func__", None) is stock_predict and not (
-            self._has_own_train() or self._has_rebound_aliases()
-        )
-        return is_stock and type(self._attached_backend()) is self._backend_classes[True]
+    def _kernel_actor(self) -> Network[Any] | None:
+        """The network that may stand in for ``predict``. An update in torch would unbind its views each time."""
+        if self._checked_for != "learn":
+            if overrides(self, "predict", "train"):
+                return None
+            self._current_networks()
+        return self._acting_network
 
-    def _has_own_train(self) -> bool:
-        return not self._is_checked and overrides(self, "train")
+    # Learning.
 
-    def _has_rebound_aliases(self, needs_own_update: bool = False) -> bool:
-        """Whether the user has put another network in such a place. SB3's code trains that one, and ours the policy's."""
-        if self._is_checked or all(vars(self)[name] is getattr(self.policy, name) for name in self._alias_names):
-            return False
-        if needs_own_update:
-            raise ValueError(
-                f"The model's options work on its policy's {self._alias_names}. Replace those as well as the model's."
-            )
-        return True
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Run ``update`` on so many minibatches."""
+        buffer = self.replay_buffer
+        assert buffer is not None
+        if self._has_lost_its_episodes():
+            return
+        is_tuned = self._current_networks()[0].is_tuned
+        if not is_tuned:
+            self.policy.set_training_mode(True)
+        self._configure_optimizers()
+        if self._updates_priorities and isinstance(buffer, PrioritizedReplayBuffer):
+            self._anneal_importance_weights(buffer)
+        sample = sample_arrays if is_tuned else sample_tensors
+        history: dict[str, list[float]] = {}
+        for gradient_step in range(gradient_steps):
+            self._gradient_step = gradient_step
+            batch = sample(buffer, batch_size, self._vec_normalize_env, float(self.gamma))
+            try:
+                figures = self.update(batch)
+            except NonFiniteError as error:
+                raise NonFiniteError(f"The update after step {self.num_timesteps} failed. {error}") from None
+            self._n_updates += 1
+            for name, figure in figures.items():
+                history.setdefault(name, []).append(figure)
+        logger = self.logger
+        logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in history.items():
+            logger.record(f"train/{name}", sum(values) / len(values))
 
-    def learn(self, *args: Any, **kwargs: Any) -> Any:
+    def _configure_optimizers(self) -> None:
+        optimizers = [network.optimizer for network in self.networks if network.optimizer is not None]
+        self._update_learning_rate(optimizers)
+        checked_learning_rate(float(optimizers[0].param_groups[0]["lr"]), self.num_timesteps)
+
+    def _prioritize(self, batch: Batch, values: ops.Value, targets: ops.Value) -> None:
+        """Give a prioritized buffer each transition's mean absolute error. ``values`` has a column for each critic."""
+        if batch.indices is not None and self._updates_priorities:
+            errors = np.abs(ops.to_numpy(values) - ops.to_numpy(targets))
+            mean_errors = errors if errors.shape[1] == 1 else errors.mean(axis=1)
+            cast(PrioritizedReplayBuffer, self.replay_buffer).update_priorities(batch.indices, mean_errors)
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "run",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3."""
         try:
-            return super().learn(*args, **kwargs)
+            return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         except Exception as error:
             has_env_failed = self._stepping_from == self.num_timesteps or isinstance(error, WorkerError)
             # SB3's own normaliser takes in a NaN, and would spoil the newest checkpoint.
@@ -115,18 +198,30 @@ class OffPolicyBase(Buffered, Generic[Backend]):
                 report_env_crash(self._callback)
             raise
         finally:
-            self._is_undisturbed = self._is_checked = False
-            self._callback = self._stepping_from = None
+            self._is_undisturbed = False
+            self._checked_for = None
+            self._callback = None
+            self._stepping_from = None
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
         stop_mujoco_profiler()
-        total_timesteps, callback = super()._setup_learn(*args, **kwargs)
+        total, root = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._check_finite("an observation", self._last_obs)
-        self._is_checked = False
-        self._is_undisturbed = not overrides(self) and not needs_scores(callback) and not self._has_rebound_aliases()
+        self._checked_for = None
+        self._is_undisturbed = not overrides(self, besides=_HOOKS) and not needs_scores(root)
         self._is_env_trusted = self.env is not None and is_trusted(self.env)
-        self._callback, self._stepping_from = callback, None
-        return total_timesteps, callback
+        self._callback = root
+        self._stepping_from = None
+        return total, root
+
+    # Collecting.
 
     def collect_rollouts(
         self,
@@ -138,35 +233,53 @@ class OffPolicyBase(Buffered, Generic[Backend]):
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
-        # SB3's loop first visits every module to set its mode, which takes as long as an update on kernels. They have no mode.
-        is_on_kernels = self._is_checked and type(self._backend) is self._backend_classes[True]
-        if not (is_on_kernels and self._is_env_trusted) or train_freq.unit is not TrainFrequencyUnit.STEP:
-            try:
-                self._is_chosen = False
-                return super().collect_rollouts(
-                    env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval
-                )
-            finally:
-                self._is_chosen = None
+        """As in SB3, whose names the callbacks find in ``locals``. Tests hold both loops to the same transitions."""
+        assert train_freq.frequency > 0, "train_freq must be at least 1."
+        assert env.num_envs == 1 or train_freq.unit is TrainFrequencyUnit.STEP, "Training by episodes takes only one env."
+        # Visiting every module takes as long as an update on kernels, which have no mode.
+        if self._checked_for != "learn" or self._acting_network is None:
+            self.policy.set_training_mode(False)
+        num_collected_steps = 0
+        num_collected_episodes = 0
+        continue_training = True
         callback.on_rollout_start()
-        n_envs, first_episode = env.num_envs, self._episode_num
-        for step in range(1, train_freq.frequency + 1):
-            actions, buffer_actions = self._sample_action(learning_starts, action_noise, n_envs)
-            new_obs, rewards, dones, infos = env.step(actions)
-            self.num_timesteps += n_envs
-            callback.update_locals({"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos})
-            if not callback.on_step():
-                return RolloutReturn(step * n_envs, self._episode_num - first_episode, continue_training=False)
-            self._update_info_buffer(infos, dones)
-            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
-            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-            self._on_step()
-            for index in dones.nonzero()[0].tolist():
-                self._end_episode(index, action_noise, log_interval)
+        self._is_collecting = True
+        try:
+            # SB3 draws before the callbacks hear of the rollout. A run resumes there, and would not repeat the draw.
+            if self.use_sde:
+                self._redraw_noise(env.num_envs)
+            while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
+                if self.use_sde and self.sde_sample_freq > 0 and num_collected_steps % self.sde_sample_freq == 0:
+                    self._redraw_noise(env.num_envs)
+                actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+                new_obs, rewards, dones, infos = env.step(actions)
+                self.num_timesteps += env.num_envs
+                num_collected_steps += 1
+                callback.update_locals(locals())
+                if not callback.on_step():
+                    return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training=False)
+                self._update_info_buffer(infos, dones)
+                self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
+                self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+                self._on_step()
+                for index in np.asarray(dones).nonzero()[0].tolist():
+                    num_collected_episodes += 1
+                    self._end_episode(index, action_noise, log_interval)
+        finally:
+            self._is_collecting = False
+            if self._checked_for == "rollout":
+                self._checked_for = None
         callback.on_rollout_end()
-        return RolloutReturn(train_freq.frequency * n_envs, self._episode_num - first_episode, continue_training=True)
+        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
 
-    def _end_episode(self, env: int, action_noise: Any, log_interval: int | None) -> None:
+    def _redraw_noise(self, n_envs: int) -> None:
+        actor = self._kernel_actor()
+        if isinstance(actor, GaussianActor):
+            actor.redraw_noise(n_envs)
+        else:
+            self._part("actor").reset_noise(n_envs)
+
+    def _end_episode(self, env: int, action_noise: ActionNoise | None, log_interval: int | None) -> None:
         self._episode_num += 1
         if action_noise is not None:
             action_noise.reset(**({"indices": [env]} if self.n_envs > 1 else {}))
@@ -189,12 +302,31 @@ class OffPolicyBase(Buffered, Generic[Backend]):
         if dones is None or len(dones) == len(infos):  # Otherwise storing the step says what is wrong.
             super()._update_info_buffer(infos, dones)
 
-    def _choose_action(self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int) -> tuple[Any, Any]:
+    def _choose_action(
+        self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the env, and for the buffer."""
-        return super()._sample_action(learning_starts, action_noise, n_envs)
+        random_steps = max(learning_starts, self.random_steps)
+        is_random = self.num_timesteps < random_steps and not (self.use_sde and self.use_sde_at_warmup)
+        actor = None if is_random else self._kernel_actor()
+        if actor is None:
+            return super()._sample_action(random_steps, action_noise, n_envs)
+        actions = actor.act(self._last_features(n_envs)).reshape(n_envs, *self.action_space.shape or ())
+        if action_noise is not None:
+            actions = np.clip(actions + action_noise(), -1, 1)
+        return self.policy.unscale_action(actions), actions
+
+    def _last_features(self, n_envs: int) -> np.ndarray:
+        return flat_features(self._policy_obs(self._last_obs), self.policy.observation_space, n_envs)
 
     def _store_transition(
-        self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: list[Any]
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: ObservationBatch,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: Infos,
     ) -> None:
         if not self._is_env_trusted and self.env is not None:
             new_obs, reward, dones, infos = checked_results(self.env, new_obs, reward, dones, infos)
@@ -203,16 +335,18 @@ class OffPolicyBase(Buffered, Generic[Backend]):
         self._check_finite("an observation", new_obs)
         self._check_finite("a reward", reward)
         for info in infos:
-            if (last := info.get("terminal_observation")) is not None:
+            last = info.get("terminal_observation")
+            if last is not None:
                 self._check_finite("a last observation", map_entries(np.asarray, last))
         is_plain = self._vec_normalize_env is None and type(new_obs) is np.ndarray and type(replay_buffer) in KNOWN_BUFFERS
         if is_plain and True not in dones.tolist():  # SB3 would make a deep copy, to put last observations into.
             replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
-            self._last_original_obs, self._last_obs = self._last_obs, new_obs
+            self._last_original_obs = self._last_obs
+            self._last_obs = new_obs
         else:
             super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
-    def _check_finite(self, what: str, batch: Any) -> None:
+    def _check_finite(self, what: str, batch: object) -> None:
         if not is_finite(batch):
             self._stepping_from = self.num_timesteps
             raise NonFiniteError(
@@ -220,25 +354,7 @@ class OffPolicyBase(Buffered, Generic[Backend]):
                 "reached the replay buffer. Look for an unstable simulation or a division by zero in the env."
             )
 
-    def _check_loss(self, whose: str, loss: float) -> None:
-        if not math.isfinite(loss):
-            raise NonFiniteError(
-                f"The loss of {whose} is {loss} in the update after step {self.num_timesteps}. Its weights did not take "
-                "this step. Lower the learning rate, or normalise observations and rewards."
-            )
-
-    def _schedule_learning_rate(self, optimizers: list[Any]) -> float:
-        self._update_learning_rate(optimizers)
-        return checked_learning_rate(float(optimizers[0].param_groups[0]["lr"]), self.num_timesteps)
-
     def _excluded_save_params(self) -> list[str]:
-        return [
-            *super()._excluded_save_params(),
-            "_backend",
-            "_is_undisturbed",
-            "_is_checked",
-            "_is_env_trusted",
-            "_is_chosen",
-            "_stepping_from",
-            "_callback",
-        ]
+        of_the_back_end = ["_networks", "_acting_network", "_is_undisturbed", "_checked_for"]
+        of_the_loop = ["_is_collecting", "_is_env_trusted", "_stepping_from", "_callback", "_gradient_step"]
+        return [*super()._excluded_save_params(), *of_the_back_end, *of_the_loop]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.type_aliases import GymEnv
@@ -19,13 +19,22 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.algorithms.off_policy.replay import STOCK_BUFFERS
 from sb3_ext.algorithms.tuned.choice import choose_device
+from sb3_ext.base.checks import check_flag
 from sb3_ext.base.errors import InputError
 from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter, has_start, is_integer_box
 from sb3_ext.common.algorithm import Algorithm
+from sb3_ext.common.layer_norm import with_layer_norm
+from sb3_ext.common.overrides import overrides
 from sb3_ext.common.replay_files import BlockedBuffer
 from sb3_ext.common.sizes import available_memory, bytes_of
 
 _CONTENTS = ("buffer_size", "pos", "full", "observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+PRIORITY_OPTIONS = (
+    "prioritized_replay",
+    "prioritized_replay_alpha",
+    "prioritized_replay_beta0",
+    "prioritized_replay_beta_iters",
+)
 
 
 class OtherEnvCountError(InputError):
@@ -38,6 +47,11 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
     _option_names: ClassVar[tuple[str, ...]] = ("backend",)
     _saves_buffer_in_blocks = True
     _updates_priorities = False
+    """A class that does has ``PRIORITY_OPTIONS`` among its arguments."""
+    prioritized_replay = False
+    prioritized_replay_alpha = 0.6
+    prioritized_replay_beta0 = 0.4
+    prioritized_replay_beta_iters: int | None = None
 
     def _setup_model(self) -> None:
         for name in ("tau", "gamma"):
@@ -62,19 +76,21 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         self.policy = self.policy.to(self.device)
         assert self.replay_buffer is not None
         self.replay_buffer.device = self.device
-        is_ours = type(self).__module__.startswith("sb3_ext.")
-        if isinstance(self.replay_buffer, PrioritizedReplayBuffer) and not self._updates_priorities and is_ours:
+        is_prioritized = isinstance(self.replay_buffer, PrioritizedReplayBuffer)
+        if is_prioritized and not self._updates_priorities and not overrides(self, "train"):
             warnings.warn(f"{type(self).__name__} never updates priorities, so it will replay uniformly.", stacklevel=1)
         self._choose_backend()
 
     def _make_buffer_and_policy(self) -> None:
+        # The saved attributes stay SB3's. Ours stand in for them only while SB3 builds.
+        stand_ins = self._policy_stand_ins() | (self._buffer_stand_ins() if self._updates_priorities else {})
         buffer_class: Any = self.replay_buffer_class or ReplayBuffer
         is_hindsight = issubclass(buffer_class, HerReplayBuffer)
         if is_hindsight and has_start(self.observation_space["desired_goal"]):  # type: ignore[index]
             raise ValueError("HER would pass compute_reward its goals counted from 0. Give their spaces no start.")
-        given = {name: getattr(self, name) for name in ("observation_space", "action_space", "policy_kwargs")}
-        self.policy_kwargs = self._policy_kwargs()
-        self.observation_space, self.action_space = self._adapt_spaces()
+        stand_ins["observation_space"], stand_ins["action_space"] = self._adapt_spaces()
+        given = {name: getattr(self, name) for name in stand_ins}
+        vars(self).update(stand_ins)
         if self.env is None and is_hindsight:  # SB3 could not even load it to play.
             both = self.observation_space, self.action_space
             self.replay_buffer = buffer_class(self.buffer_size, *both, None, n_envs=self.n_envs, **self.replay_buffer_kwargs)
@@ -83,8 +99,47 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         if self.seed is not None:
             self.action_space.seed(self.seed)
 
-    def _policy_kwargs(self) -> dict[str, Any]:
-        return self.policy_kwargs
+    def _policy_stand_ins(self) -> dict[str, object]:
+        """The ``policy_class`` and the ``policy_kwargs`` to build with."""
+        policy_class, policy_kwargs = with_layer_norm(self.policy_class, self.policy_kwargs)
+        return {"policy_class": policy_class, "policy_kwargs": policy_kwargs}
+
+    def _buffer_stand_ins(self) -> dict[str, object]:
+        check_flag("prioritized_replay", self.prioritized_replay)
+        given = self.replay_buffer_class
+        is_chosen = given is not None and issubclass(given, PrioritizedReplayBuffer)
+        # SB3 has no n-step returns for a Dict. Our buffer has, and at alpha 0 it is uniform.
+        lacks_stock = given is None and self.n_steps > 1 and isinstance(self.observation_space, spaces.Dict)
+        if not (self.prioritized_replay or is_chosen or lacks_stock):
+            return {}
+        if not is_chosen and given not in (None, *STOCK_BUFFERS):
+            raise ValueError(
+                f"prioritized_replay needs a PrioritizedReplayBuffer, which {given.__name__} is not. "
+                "Derive it from that class, or leave one of them out."
+            )
+        alpha = self.prioritized_replay_alpha if self.prioritized_replay or is_chosen else 0.0
+        settings = {"alpha": alpha, "beta": self.prioritized_replay_beta0, "n_steps": self.n_steps, "gamma": self.gamma}
+        for key, argument in {"alpha": "prioritized_replay_alpha", "beta": "prioritized_replay_beta0"}.items():
+            if key in self.replay_buffer_kwargs:
+                raise ValueError(f"The model sets the buffer's {key}. Pass {argument}, and not replay_buffer_kwargs.")
+        # SB3 saves the model's n_steps and gamma among them, where a later change would not reach.
+        given_kwargs = {
+            k: v
+            for k, v in self.replay_buffer_kwargs.items()
+            if k not in settings or given is not NStepReplayBuffer or self.n_steps == 1
+        }
+        return {
+            "replay_buffer_class": given if is_chosen else PrioritizedReplayBuffer,
+            "replay_buffer_kwargs": settings | given_kwargs,
+            "n_steps": 1,
+        }
+
+    def _anneal_importance_weights(self, buffer: PrioritizedReplayBuffer) -> None:
+        steps = self.prioritized_replay_beta_iters
+        progress = 1 - self._current_progress_remaining if steps is None else self.num_timesteps / steps
+        buffer.beta = self.prioritized_replay_beta0 + (1 - self.prioritized_replay_beta0) * min(progress, 1.0)
+        if buffer.alpha:
+            self.logger.record("train/prioritized_replay_beta", buffer.beta)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)

@@ -126,7 +126,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             map_entries(self.to_torch, rows.next_obs),
             self.to_torch(rows.terminated[:, None]),
             self.to_torch(rows.rewards[:, None]),
-            None if self.n_steps == 1 else self.to_torch(rows.discounts[:, None]),
+            None if self.n_steps == 1 else self.to_torch(np.reshape(rows.discounts, (-1, 1))),
             self.to_torch(weights[:, None]),
             indices,
         )

@@ -46,6 +46,11 @@ def _why_altered(thing: Any, hooks: Sequence[str]) -> str | None:
     return None
 
 
+def why_altered_module(module: nn.Module) -> str | None:
+    """Check that ``module`` itself has no hook, and no method that was replaced on the instance."""
+    return _why_altered(module, _MODULE_HOOKS)
+
+
 def why_not_modules(module: Any, known_types: Collection[type]) -> str | None:
     """Check that ``module`` and all below it are unaltered instances of ``known_types``."""
     if type(module) not in known_types:
@@ -58,7 +63,7 @@ def why_not_modules(module: Any, known_types: Collection[type]) -> str | None:
     return None
 
 
-def _sizes_fit(stages: Sequence[Stage], n_inputs: int, n_outputs: int) -> bool:
+def _sizes_fit(stages: Sequence[Stage], n_inputs: int, n_outputs: int | None) -> bool:
     n_read = n_inputs
     n_written = n_inputs
     for linear, norm, _, is_sibling in stages:
@@ -71,17 +76,19 @@ def _sizes_fit(stages: Sequence[Stage], n_inputs: int, n_outputs: int) -> bool:
         if norm is not None and {norm.normalized_shape, *(each.shape for each in parameters_of([[norm]]))} != {units}:
             return False
         n_written += units[0]
-    return n_written == n_outputs
+    return n_outputs in (None, n_written)
 
 
-def why_not_mlp(modules: Modules, n_inputs: int, n_outputs: int) -> str | None:
-    """Check that ``modules`` are known layers, in an order that kernels have, and that they fit together."""
+def why_not_mlp(modules: Modules, n_inputs: int | None = None, n_outputs: int | None = None) -> str | None:
+    """Check that ``modules`` are known layers in an order that kernels have, and that all sizes fit together."""
     if not is_compiling():
         return "Numba's compiler is turned off"
     try:
         stages = stages_of(modules)
     except UnknownLayerError as error:
         return str(error)
+    if n_inputs is None:
+        n_inputs = stages[0].linear.weight.shape[1]
     return None if _sizes_fit(stages, n_inputs, n_outputs) else "the sizes of its layers do not fit together"
 
 

@@ -1,1 +1,0 @@
-"""DDPG and its two back ends."""

@@ -1,0 +1,86 @@
+"""DQN's Q-function as a network."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from torch import nn
+
+from sb3_ext.algorithms.dqn.policies import DuelingHead, ShapedQNetwork, dueling_values
+from sb3_ext.algorithms.frame_stacks import channels_last_in
+from sb3_ext.algorithms.tuned import ops
+from sb3_ext.algorithms.tuned.actors import acts_like
+from sb3_ext.algorithms.tuned.kernel_form import KernelForm
+from sb3_ext.algorithms.tuned.layers import Modules
+from sb3_ext.algorithms.tuned.network import Network, modules_of
+from sb3_ext.algorithms.tuned.ops import Observations, Value
+from sb3_ext.kernels.q_learning import softmax_divergence
+
+
+class QFunction(Network[QNetwork]):
+    """``q_function(observations)`` gives each action's value, ``(batch, n_actions)``."""
+
+    _module_types = frozenset({QNetwork, ShapedQNetwork, DuelingHead})
+
+    def greedy_actions(self, observations: Observations) -> Value:
+        """The best action for each row, ``(batch, 1)``, in the mode in which it acts."""
+        if self._kernels is not None:
+            return self.act(ops.dense(cast(Value, observations)))[:, None]
+        was_training = self.module.training
+        self.module.set_training_mode(False)
+        with th.no_grad():
+            actions = self.module._predict(cast(th.Tensor, observations))
+        self.module.set_training_mode(was_training)
+        return actions[:, None]
+
+    def acts_for(self, policy: BasePolicy) -> bool:
+        return acts_like(policy, DQNPolicy) and policy.q_net is self.module
+
+    def act(self, features: np.ndarray) -> np.ndarray:
+        assert self._kernels is not None
+        # A dueling head's value moves all actions alike.
+        return self._kernels.mlp(0).forward(features).argmax(axis=1)
+
+    def noise_distance(self, observations: Observations, sigma: float) -> float:
+        """The divergence of the values' softmax under fresh noise on the linear layers, for each row its own."""
+        if self._kernels is None:
+            return softmax_divergence(*self._with_and_without_noise(observations, sigma))
+        features = ops.dense(cast(Value, observations))
+        mlp = self._kernels.mlp(0)  # A softmax does not depend on a dueling head's value either.
+        noise = np.zeros((2 * len(features), mlp.n_neurons), np.float32)
+        noise[len(features) :] = np.random.normal(0.0, sigma, (len(features), mlp.n_neurons))
+        values = mlp.forward(np.concatenate([features, features]), noise=noise)  # A few rows cost no more than one.
+        return softmax_divergence(values[: len(features)], values[len(features) :])
+
+    @th.no_grad()
+    def _with_and_without_noise(self, observations: Observations, sigma: float) -> tuple[np.ndarray, np.ndarray]:
+        values = self.module(observations)
+        with ExitStack() as hooks:
+            for layer in self.module.modules():
+                if isinstance(layer, nn.Linear):
+                    hooks.enter_context(layer.register_forward_hook(partial(_add_weight_noise, sigma)))
+            return ops.to_numpy(values), ops.to_numpy(self.module(observations))
+
+    def _on_torch(self, *inputs: th.Tensor) -> Value:
+        if not th.is_grad_enabled():
+            return self.module(*inputs)
+        with channels_last_in(self.module):
+            return self.module(*inputs)
+
+    def _on_kernels(self, kernels: KernelForm, *inputs: Value) -> Value:
+        advantages = kernels.run((0,), *inputs)
+        return advantages if kernels.n_stacks == 1 else dueling_values(kernels.run((1,), *inputs), advantages)
+
+    def _stacks(self) -> list[Modules]:
+        head = self.module.q_net
+        return [modules_of(head.advantage), modules_of(head.value)] if isinstance(head, DuelingHead) else [modules_of(head)]
+
+
+def _add_weight_noise(sigma: float, layer: nn.Linear, inputs: tuple[th.Tensor], outputs: th.Tensor) -> th.Tensor:
+    """What noise on the weights would add, with one draw for each output and not for each weight (Kingma et al., 2015)."""
+    deviations = (inputs[0].square().sum(dim=-1, keepdim=True) + (layer.bias is not None)).sqrt()
+    return outputs + sigma * deviations * th.randn_like(outputs)
