@@ -195,7 +195,7 @@ def test_it_learns_to_copy_its_observation():
     assert evaluate(model, lambda: TwoRobots(1), 50, seed=0).mean_reward > -0.3
 
 
-@pytest.mark.parametrize("algo", ["sac", "td3", "ddpg --stock", "dqn --stock", "ddpg", "dqn"])
+@pytest.mark.parametrize("algo", ["sac", "td3", "sac --stock", "td3 --stock", "ddpg --stock", "dqn --stock", "ddpg", "dqn"])
 def test_the_command_resumes_any_off_policy_run_exactly_with_its_buffer(algo):
     env = "CartPole-v1" if "dqn" in algo else "Pendulum-v1"
     sizes = "buffer_size:200 learning_starts:20 batch_size:8 policy_kwargs:dict(net_arch=[8])"

@@ -193,3 +193,13 @@ def test_a_subclass_of_sb3s_own_class_trains_from_a_file_and_inherits_its_search
     assert registry.entry_named("plain").search_space == BUILT_IN["a2c"].search_space
     assert main(["train", "--algo", "plain", "--env", "CartPole-v1", "--eval-freq", "-1", "--verbose", "0"]) == 0
     assert type(load("logs/plain/CartPole-v1_1/CartPole-v1.zip")) is cls
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "tqc"])
+def test_a_name_that_we_share_with_sb3_means_ours_unless_stock_is_asked_for(name):
+    words = f"train --algo {name} --env Pendulum-v1 -n 2 --eval-freq -1 --verbose 0 -params buffer_size:10".split()
+    assert main(words) == 0
+    assert main([*words, "--stock"]) == 0
+    ours = getattr(sb3_ext, name.upper())
+    assert type(load(f"logs/{name}/Pendulum-v1_1/Pendulum-v1.zip")) is ours
+    assert type(load(f"logs/{name}/Pendulum-v1_2/Pendulum-v1.zip")) is ours.__bases__[0]

@@ -26,10 +26,7 @@ if spec is None:
 HYPERPARAMS = Path(spec.origin).with_name("hyperparams")
 SECTIONS = [
     (algo, name)
-    for algo in (
-        "dqn",
-        "ddpg",
-    )
+    for algo in ("dqn", "ddpg", "sac", "td3", "tqc")
     for name, section in read_mapping(HYPERPARAMS / f"{algo}.yml").items()
     if section["policy"] != "CnnPolicy"
 ]

@@ -4,3 +4,10 @@
 # Not tuned, and not measured.
 default:
   n_timesteps: 1e5
+
+# RL Zoo's rate, on networks that are small enough for the task.
+# Not tuned, and not measured.
+Pendulum-v1:
+  n_timesteps: 2e4
+  learning_rate: 1e-3
+  policy_kwargs: {net_arch: [64, 64]}

@@ -1,4 +1,4 @@
-# SB3's own SAC in a loop that goes by episodes: random actions at first, then gradient_steps updates
+# SAC in a loop that goes by episodes: random actions at first, then gradient_steps updates
 # after every step. For a save every 100 episodes of 1,000 steps, pass --save-freq 1e5.
 # Not tuned, and not measured.
 default:

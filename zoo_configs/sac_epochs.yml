@@ -1,4 +1,4 @@
-# SB3's own SAC in a loop that goes by epochs, with gradient_steps updates after every step. For an evaluation and a snapshot
+# SAC in a loop that goes by epochs, with gradient_steps updates after every step. For an evaluation and a snapshot
 # after each epoch of 1,000 steps, pass --eval-freq 1000 --save-freq 1000 --keep-checkpoints 3.
 # Not tuned, and not measured.
 default:

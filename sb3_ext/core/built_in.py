@@ -197,12 +197,29 @@ _DQN = Entry(
         "policy_kwargs.net_arch": [[64, 64], [256, 256]],
     },
 )
-_SAC = Entry("sac", stock="stable_baselines3:SAC", action_spaces=_BOX, search_space=_ACTOR_CRITIC_SEARCH)
-_TD3 = Entry("td3", stock="stable_baselines3:TD3", action_spaces=_BOX, search_space=_DDPG.search_space)
-_TQC = Entry(
-    "tqc",
-    stock="sb3_contrib:TQC",
+_TD3 = Entry(
+    "td3",
+    own="sb3_ext:TD3",
+    stock="stable_baselines3:TD3",
+    ranges={**_PRIORITY_RANGES, "critic_learning_rate": _OPTIONAL_SIZE, "random_steps": _COUNT_FROM_ZERO},
+    schedules=("critic_learning_rate",),
     action_spaces=_BOX,
+    search_space=_DDPG.search_space,
+)
+_SAC = Entry(
+    "sac",
+    own="sb3_ext:SAC",
+    stock="stable_baselines3:SAC",
+    ranges={**_TD3.ranges, "policy_delay": _COUNT},
+    schedules=("critic_learning_rate",),
+    action_spaces=_BOX,
+    search_space=_ACTOR_CRITIC_SEARCH,
+)
+_TQC = replace(
+    _SAC,
+    name="tqc",
+    own="sb3_ext:TQC",
+    stock="sb3_contrib:TQC",
     search_space={**_ACTOR_CRITIC_SEARCH, "top_quantiles_to_drop_per_net": {"low": 0, "high": 5}},
 )
 _ARS = Entry(
