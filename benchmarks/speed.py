@@ -87,17 +87,11 @@ SMALL_SAC = {"policy_kwargs": {"net_arch": [64, 64]}, "batch_size": 100, "learni
 ELU_AND_SDE = {"policy_kwargs": {"activation_fn": "ELU", "optimizer_class": "AdamW"}, "use_sde": True, "sde_sample_freq": 4}
 EVERY_DQN_OPTION = dict.fromkeys(("double_q", "dueling", "prioritized_replay", "param_noise"), True)
 ON_PIXELS = {"n_steps": 64, "batch_size": 256, "n_epochs": 4}
-ELU_ADAMW_GSDE = {"use_sde": True, "policy_kwargs": {"activation_fn": "ELU", "optimizer_class": "AdamW"}}
 OUR_PPO = (STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours")
 # An env, its numbers of copies, and the entrants, of which the first is the baseline.
 GROUPS = {
     "cheetah": ("HalfCheetah-v5", (1, 8), on_policy(*OUR_PPO, "sb3_ext.DualPPO+ours", "sbx.PPO", "simulator")),
     "cartpole": ("CartPole-v1", (1, 8), on_policy(*OUR_PPO, "sbx.PPO")),
-    "gsde": (
-        "Pendulum-v1",
-        (1, 8),
-        [each._replace(options=ELU_ADAMW_GSDE, note="with ELU, AdamW and gSDE") for each in on_policy(*OUR_PPO)],
-    ),
     "a2c": ("CartPole-v1", (1, 8), on_policy("stable_baselines3.A2C", "sb3_ext.A2C")),
     "acktr": ("CartPole-v1", (8,), [*acktr(16_000), Entrant("sb3_ext.ACKTR+ours", 16_000)]),
     "pong": ("PongNoFrameskip-v4", (16,), acktr(3200)),

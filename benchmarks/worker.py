@@ -144,9 +144,6 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
         options.setdefault("n_steps", ROLLOUT // n_envs)
     if (class_name, policy) == ("ACKTR", "CnnPolicy"):
         options["policy_kwargs"] = {"features_extractor_class": module.NarrowCNN, "net_arch": []}
-    for key, home in (("activation_fn", th.nn), ("optimizer_class", th.optim)):  # JSON holds their names.
-        if key in options.get("policy_kwargs", {}):
-            options["policy_kwargs"][key] = getattr(home, options["policy_kwargs"][key])
     normalize = class_name.startswith("Dual") or (env_id.startswith("HalfCheetah") and class_name.endswith("PPO"))
     env = build_env(env_id, n_envs, stack == "ours", normalize)
     if name == "imitation.GAIL":

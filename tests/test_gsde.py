@@ -8,10 +8,10 @@ import pytest
 import torch as th
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
-from sb3_ext import A2C, PPO
+from sb3_ext import A2C, PPO, DualA2C, make_vec_env
 from sb3_ext.kernels.gsde import Gsde, GsdeSettings
 from sb3_ext.kernels.mlp import Layer, Mlp
-from tests.envs import NoiseEnv, box
+from tests.envs import TWO_AGENTS, NoiseEnv, box
 from tests.helpers import collect, weights
 from tests.test_kernels import assert_close, leaf, normal
 from tests.test_sb3_compatibility import stock_twin
@@ -89,6 +89,16 @@ def test_one_env_explores_with_the_shared_matrix_as_in_stock():
         collect(PPO("MlpPolicy", NoiseEnv(), n_steps=16, batch_size=16, use_sde=True, seed=0, backend=backend)).actions
         for backend in ("tuned", "torch")
     ]
+    assert_close(*actions)
+
+
+def test_a_team_redraws_the_same_noise_on_both_back_ends():
+    options = {"agents": TWO_AGENTS, "n_steps": 8, "use_sde": True, "sde_sample_freq": 3, "seed": 0}
+    actions = []
+    for backend in ("tuned", "torch"):
+        model = DualA2C("MlpPolicy", make_vec_env(NoiseEnv, 3), backend=backend, **options)
+        collect(model)
+        actions.append([learner.buffer.actions for learner in model._collector.learners])
     assert_close(*actions)
 
 

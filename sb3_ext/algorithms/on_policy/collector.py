@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.on_policy.backend import Decision
 from sb3_ext.algorithms.on_policy.learner import Learner
+from sb3_ext.algorithms.on_policy.tuned_backend import TunedBackend
 from sb3_ext.base.batches import map_entries, rows_of
 from sb3_ext.base.errors import NonFiniteError
 from sb3_ext.base.finite import is_finite
@@ -61,7 +62,7 @@ class Collector:
         n_envs_in_job = env.num_envs * n_ranks
         for step in range(self._n_steps):
             if model.use_sde and _is_noise_due(step, model.n_steps, model.sde_sample_freq):
-                model.policy.reset_noise(env.num_envs)
+                self._reset_noise(model, env.num_envs)
             shared = router.share(self._obs)
             observations = []
             decisions = []
@@ -107,6 +108,14 @@ class Collector:
             per_learner = [learner.backend.predict_values(obs) for learner, obs in last_obs.items()]
             values = np.stack(self.router.per_agent(per_learner), axis=1)
             callback.update_locals({"values": th.as_tensor(values, device=device), "n_steps": self.learners[0].buffer.pos})
+
+    def _reset_noise(self, model: OnPolicyAlgorithm, n_envs: int) -> None:
+        tuned = [learner.backend for learner in self.learners if isinstance(learner.backend, TunedBackend)]
+        if len(tuned) < len(self.learners):
+            model.policy.reset_noise(n_envs)
+            return
+        for backend in tuned:
+            backend.reset_noise()
 
     def _check_step(self, obs: Observations, outcomes: list[Outcome], timesteps: int) -> None:
         if not is_finite(obs):

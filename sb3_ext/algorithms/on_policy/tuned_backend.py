@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch as th
@@ -62,8 +62,8 @@ def _exploration_matrices(distribution: StateDependentNoiseDistribution, n_rows:
     """Those that SB3 would use for so many rows. The policy keeps them, so that its callers and checkpoints see them."""
     matrices = distribution.exploration_matrices
     if n_rows > 1 and n_rows == matrices.shape[0]:
-        return matrices.detach().numpy()
-    return distribution.exploration_mat.detach().numpy()[None]
+        return matrices.numpy(force=True)
+    return distribution.exploration_mat.numpy(force=True)[None]
 
 
 def _float32(array: np.ndarray, *shape: int) -> np.ndarray:
@@ -79,12 +79,13 @@ class TunedBackend:
         networks = actor_and_critic(policy)
         self._layouts = [layout_of(modules) for modules in networks]
         self.actor, self.critic = (self._parameters.mlp(modules) for modules in networks)
-        self._observation_space, self._action_shape = policy.observation_space, policy.action_space.shape or ()
+        self._observation_space = policy.observation_space
+        self._action_shape = policy.action_space.shape or ()
         self._n_actions = math.prod(self._action_shape)
         self._gsde = _gsde_settings(policy)
         self._distribution = self._make_distribution(policy.action_space)
 
-    def _make_distribution(self, space: Any) -> Distribution:
+    def _make_distribution(self, space: spaces.Space) -> Distribution:
         if self._gsde is not None:
             log_std = self._policy.log_std
             weights, gradient = self._parameters.views(log_std)
@@ -93,9 +94,11 @@ class TunedBackend:
             return Gaussian(*self._parameters.views(self._policy.log_std))
         if isinstance(space, spaces.MultiBinary):
             return Bernoulli(self._n_actions)
-        return Categorical([space.n] if isinstance(space, spaces.Discrete) else space.nvec)
+        if isinstance(space, spaces.MultiDiscrete):
+            return Categorical(space.nvec.tolist())
+        return Categorical([spaces.flatdim(space)])
 
-    def is_current(self, policy: Any) -> bool:
+    def is_current(self, policy: ActorCriticPolicy) -> bool:
         return (
             policy is self._policy
             and self._parameters.is_bound_to(policy.optimizer)
@@ -103,7 +106,7 @@ class TunedBackend:
             and self._layouts == [layout_of(modules) for modules in actor_and_critic(policy)]
         )
 
-    def _features(self, obs: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    def _features(self, obs: Observations, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
         """What the actor reads, and what the critic does."""
         own, central = split_extra(obs, CENTRAL)
         features = flat_features(own, self._observation_space, n_rows)
@@ -115,10 +118,18 @@ class TunedBackend:
             draw = np.random.standard_normal if isinstance(self._distribution, Gaussian) else np.random.random
             self._noise = draw((n_steps, n_envs, self._n_actions))
 
+    def reset_noise(self) -> None:
+        """Draw the gSDE matrices that the policy's own method would, without its graph and its checks."""
+        distribution = cast(StateDependentNoiseDistribution, self._policy.action_dist)
+        std = distribution.get_std(self._policy.log_std.detach())
+        distribution.exploration_mat = th.randn_like(std).mul_(std)
+        distribution.exploration_matrices = std.new_empty((len(self._envs), *std.shape)).normal_().mul_(std)
+
     def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
         if with_scores:  # The callback that reads them may also have changed the weights.
             self._parameters.reclaim_weights()
-        rows, own = self._envs, split_extra(obs, CENTRAL)[0] if isinstance(obs, dict) else obs
+        rows = self._envs
+        own = split_extra(obs, CENTRAL)[0] if isinstance(obs, dict) else obs
         outputs = self.actor.forward(flat_features(own, self._observation_space, len(rows)), rows)
         if self._gsde is None:
             noise = self._noise[step]

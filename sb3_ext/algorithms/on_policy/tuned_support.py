@@ -1,6 +1,6 @@
 """Which actor-critic policies the tuned back end can run."""
 
-from typing import Any, cast
+from typing import cast
 
 from gymnasium import spaces
 from stable_baselines3.common import distributions
@@ -43,13 +43,14 @@ def _why_not_spread(policy: ActorCriticPolicy, n_actions: int) -> str | None:
     return support.why_not_unaltered(distribution.bijector, (distributions.TanhBijector,))
 
 
-def why_not_tuned(policy: Any, buffer: RolloutBuffer) -> str | None:
+def why_not_tuned(policy: ActorCriticPolicy, buffer: RolloutBuffer) -> str | None:
     """The first reason why ``policy`` needs the torch back end, or ``None`` if it does not."""
     if reason := support.why_not_modules(policy, _MODULES):
         return reason
     if not all(support.only_flattens(extractor) for extractor in (policy.pi_features_extractor, policy.vf_features_extractor)):
         return "its features extractor does more than flatten"
-    n_inputs, n_outputs = policy.features_dim, spaces.flatdim(policy.action_space)
+    n_inputs = policy.features_dim
+    n_outputs = spaces.flatdim(policy.action_space)
     actor, critic = actor_and_critic(policy)
     parameters = parameters_of([[policy], actor, critic])
     return (

@@ -38,7 +38,8 @@ class FlatWeights:
         self.weights = aligned_zeros(self._ends[-1])
         for tensor in self._tensors:
             tensor.data = self._adopt(self.weights, tensor, tensor.data)
-        self._address, self._weight_addresses = self.weights.ctypes.data, [tensor.data_ptr() for tensor in self._tensors]
+        self._address = self.weights.ctypes.data
+        self._weight_addresses = [tensor.data_ptr() for tensor in self._tensors]
 
     def _view(self, flat: np.ndarray, tensor: th.Tensor) -> np.ndarray:
         return flat[self._starts[tensor] :][: tensor.numel()]

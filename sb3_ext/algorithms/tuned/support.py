@@ -5,7 +5,6 @@ Only exact, known types pass, so that an overridden method or a hook is never sk
 
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Any
 
 import torch as th
 from gymnasium import spaces
@@ -37,11 +36,14 @@ def _method_names(cls: type) -> frozenset[str]:
     return frozenset(name for name in dir(cls) if callable(getattr(cls, name, None))) | {"_compiled_call_impl"}
 
 
-def _why_altered(thing: Any, hooks: Sequence[str]) -> str | None:
-    attributes, name = vars(thing), type(thing).__name__
+def _why_altered(thing: object, hooks: Sequence[str]) -> str | None:
+    attributes = vars(thing)
+    name = type(thing).__name__
     if any(map(attributes.get, hooks)):
         return f"a hook is registered on its {name}"
-    if replaced := _method_names(thing.__class__).intersection(attributes):
+    kind: type = type(thing)
+    replaced = _method_names(kind).intersection(attributes)
+    if replaced:
         return f"{min(replaced)} was replaced on its {name}"
     return None
 
@@ -51,9 +53,9 @@ def why_altered_module(module: nn.Module) -> str | None:
     return _why_altered(module, _MODULE_HOOKS)
 
 
-def why_not_modules(module: Any, known_types: Collection[type]) -> str | None:
+def why_not_modules(module: nn.Module | None, known_types: Collection[type]) -> str | None:
     """Check that ``module`` and all below it are unaltered instances of ``known_types``."""
-    if type(module) not in known_types:
+    if module is None or type(module) not in known_types:
         return f"{type(module).__name__} has no tuned form"
     if reason := _why_altered(module, _MODULE_HOOKS):
         return reason
@@ -99,7 +101,7 @@ def why_not_penalty(modules: Modules) -> str | None:
     return "its gradient penalty is tuned only for tanh, ReLU and LeakyReLU, without LayerNorm"
 
 
-def only_flattens(extractor: Any) -> bool:
+def only_flattens(extractor: object) -> bool:
     """Whether a features extractor computes what ``features.flat_features`` does."""
     if type(extractor) is CombinedExtractor:
         return all(type(member) is nn.Flatten for member in extractor.extractors.values())
@@ -112,7 +114,7 @@ def why_not_observations(space: spaces.Space) -> str | None:
     return "its observations hold images" if any(map(is_image_space, members)) else None
 
 
-def why_not_optimizer(optimizer: Any, parameters: Sequence[Any]) -> str | None:
+def why_not_optimizer(optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor]) -> str | None:
     """Check that ``optimizer`` is one of ``MOMENTS``, unaltered, over just ``parameters``, in float32 on the CPU."""
     if type(optimizer) not in MOMENTS:
         return f"its optimiser is {type(optimizer).__name__}, not Adam, AdamW, RMSprop or RMSpropTFLike"
@@ -123,7 +125,7 @@ def why_not_optimizer(optimizer: Any, parameters: Sequence[Any]) -> str | None:
     return why_not_parameters(optimizer, parameters) or _why_altered(optimizer, _OPTIMIZER_HOOKS)
 
 
-def why_not_parameters(optimizer: Any, parameters: Sequence[Any]) -> str | None:
+def why_not_parameters(optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor]) -> str | None:
     """Check that kernels can compute the gradient for ``optimizer``, whoever then applies it."""
     if sorted(id(each) for group in optimizer.param_groups for each in group["params"]) != sorted(map(id, parameters)):
         return "its optimiser does not hold exactly its networks' parameters"
@@ -141,7 +143,7 @@ def why_not_parameters(optimizer: Any, parameters: Sequence[Any]) -> str | None:
     return None
 
 
-def why_not_target(targets: Sequence[Any], sources: Sequence[Any]) -> str | None:
+def why_not_target(targets: Sequence[th.Tensor], sources: Sequence[th.Tensor]) -> str | None:
     """Check that ``targets`` are separate tensors, each like its source."""
     are_alike = [(t.shape, t.dtype, t.device) for t in targets] == [(s.shape, s.dtype, s.device) for s in sources]
     are_separate = len(set(map(id, [*targets, *sources]))) == 2 * len(sources)
