@@ -33,8 +33,10 @@ nav:
       - ACKTR and K-FAC: acktr.md
       - GAIL and cloning: imitation.md
       - GAC: gac.md
-      - DQN, DDPG and SAC: dqn-ddpg.md
+      - SAC, TD3 and TQC: sac.md
+      - DQN and DDPG: dqn-ddpg.md
       - OptionA3C: options.md
+      - Your own algorithm: extending.md
   - Running:
       - Callbacks: callbacks.md
       - Saving and resuming: resuming.md

@@ -1,11 +1,9 @@
-"""SB3's own SAC in its two usual loops, from our callbacks. Run it again to resume. Usage: sac_loops.py [STEPS]"""
+"""SAC in its two usual loops, from our callbacks. Run it again to resume. Usage: sac_loops.py [STEPS]"""
 
 import sys
 from pathlib import Path
 
-from stable_baselines3 import SAC
-
-from sb3_ext import CheckpointCallback, EvalCallback, PhaseTimerCallback, evaluate, make_vec_env, resume
+from sb3_ext import SAC, CheckpointCallback, EvalCallback, PhaseTimerCallback, evaluate, make_vec_env, resume
 
 ENV_ID, EPISODE, EPOCH = "Pendulum-v1", 200, 1000
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 20_000

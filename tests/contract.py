@@ -27,7 +27,7 @@ from sb3_ext.zoo.schema import key_types
 from tests.envs import NoiseEnv, Signs, TwoRobots
 
 # Each algorithm that one of these modules registers is held to the contract, as ours are.
-OUTSIDE_MODULES = ("tests.outside_algorithm",)
+OUTSIDE_MODULES = ("tests.outside_algorithm", "examples.softmax_ddpg")
 for module in OUTSIDE_MODULES:
     import_module(module)
 ENTRIES = [entry for entry in registered_entries() if entry.own is not None]

@@ -67,6 +67,11 @@ class Network(Generic[Module]):
             raise ValueError(f"No target was given for {self.name}. Pass one as its third argument.")
         return cast(Self, self._target)
 
+    @property
+    def parts(self) -> tuple[object, ...]:
+        """The module, the optimiser and the target's module. One that it lacks is ``None``."""
+        return self.module, self.optimizer, self._target and self._target.module
+
     def minimize(self, loss: Value, max_grad_norm: float | None = None) -> float:
         """Take one step of the optimiser down the gradient of ``loss``, and return the loss. No other weights change."""
         if self.optimizer is None:
