@@ -94,12 +94,20 @@ def test_a_sample_holds_what_sb3s_n_step_buffer_gives_for_that_transition(n_adde
 def test_kernels_read_what_sample_gives_and_respect_a_subclass(kind, n_envs):
     space = spaces.Dict(x=box(2)) if kind is DictReplayBuffer else box(2)
     batches = []
-    for cls in (kind, type("Own", (kind,), {})):
+    for cls in (kind, type("Own", (kind,), {"is_own": True})):
         np.random.seed(0)
         batch = sample_arrays(fill(cls(30, space, ACTIONS, "cpu", n_envs), 14), 20, None, 0.5)
         batches.append([*(each for each in batch if each is not None), np.random.random()])
     for direct, sampled in zip(*batches, strict=True):
         np.testing.assert_allclose(direct, sampled, rtol=1e-6)
+
+
+def test_an_empty_subclass_is_read_directly_as_its_parent_is(monkeypatch):
+    class Own(PrioritizedReplayBuffer):
+        """It adds nothing."""
+
+    monkeypatch.setattr("sb3_ext.algorithms.off_policy.replay.sample_tensors", None)
+    assert len(sample_arrays(fill(Own(30, box(2), ACTIONS, "cpu"), 14), 20, None, 0.5).indices) == 20
 
 
 def test_a_bad_update_changes_no_priority():

@@ -11,6 +11,14 @@ from weakref import WeakKeyDictionary, WeakSet
 
 _Code = TypeVar("_Code", bound=Callable[..., object])
 
+_BARE_ATTRIBUTES = frozenset(vars(type("Bare", (), {}))) | {
+    "__abstractmethods__",
+    "_abc_impl",
+    "__firstlineno__",
+    "__static_attributes__",
+}
+"""Those that Python gives a class whose body is empty."""
+
 _methods_of: WeakKeyDictionary[type, dict[str, object]] = WeakKeyDictionary()
 _trusted_functions: WeakSet[Callable[..., object]] = WeakSet()
 
@@ -46,3 +54,13 @@ def overrides(instance: object, *names: str, besides: Collection[str] = ()) -> b
     if any(attributes[name] not in _trusted_functions for name in methods.keys() & attributes):
         return True
     return any(getattr(cls, name) is not method for name, method in methods.items())
+
+
+def acting_type(instance: object) -> type:
+    """The type of ``instance``. An empty subclass of a ``trusted`` class counts as that class."""
+    for cls in type(instance).__mro__:
+        if cls in _methods_of:
+            return cls
+        if not all(name in _BARE_ATTRIBUTES for name in vars(cls)):
+            break
+    return type(instance)

@@ -24,7 +24,7 @@ from sb3_ext.base.errors import NonFiniteError, RankError, WorkerError
 from sb3_ext.base.finite import is_finite
 from sb3_ext.base.policy_spaces import has_start
 from sb3_ext.common.callback_tree import needs_scores, report_env_crash
-from sb3_ext.common.overrides import overrides
+from sb3_ext.common.overrides import acting_type, overrides
 from sb3_ext.envs.checked_steps import checked_results, is_trusted
 from sb3_ext.envs.lean_vec_env import stop_mujoco_profiler
 from sb3_ext.envs.normalization import ObservationBatch, has_finite_statistics
@@ -338,7 +338,9 @@ class OffPolicyBase(Buffered, Generic[Networks]):
             last = info.get("terminal_observation")
             if last is not None:
                 self._check_finite("a last observation", map_entries(np.asarray, last))
-        is_plain = self._vec_normalize_env is None and type(new_obs) is np.ndarray and type(replay_buffer) in KNOWN_BUFFERS
+        is_plain = (
+            self._vec_normalize_env is None and type(new_obs) is np.ndarray and acting_type(replay_buffer) in KNOWN_BUFFERS
+        )
         if is_plain and True not in dones.tolist():  # SB3 would make a deep copy, to put last observations into.
             replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
             self._last_original_obs = self._last_obs

@@ -13,6 +13,7 @@ from sb3_ext.algorithms.off_policy.reading import read_rows
 from sb3_ext.base.batches import map_entries
 from sb3_ext.base.checks import check_count
 from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.common.overrides import trusted
 from sb3_ext.kernels.priorities import draw_leaves, empty_trees, fill_leaves, set_leaves
 
 _LEAST_PRIORITY = 1e-6
@@ -38,6 +39,7 @@ def check_exponent(name: str, value: object) -> None:
         raise ValueError(f"{name} must be between 0 and 1, not {value!r}.")
 
 
+@trusted
 class PrioritizedReplayBuffer(ReplayBuffer):
     """Draws a transition in proportion to ``(|TD error| + 1e-6) ** alpha`` (Schaul et al., 2016).
 

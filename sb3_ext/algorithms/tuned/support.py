@@ -14,6 +14,7 @@ from torch import nn
 
 from sb3_ext.algorithms.tuned.layers import LAYER_TYPES, Modules, Stage, UnknownLayerError, layers_of, parameters_of, stages_of
 from sb3_ext.algorithms.tuned.parameters import MOMENTS
+from sb3_ext.common.overrides import acting_type
 from sb3_ext.kernels.jit import is_compiling
 from sb3_ext.kernels.penalty import can_penalise
 
@@ -152,4 +153,4 @@ def why_not_target(targets: Sequence[th.Tensor], sources: Sequence[th.Tensor]) -
 
 def why_not_unaltered(thing: object, known_types: Collection[type]) -> str | None:
     """Check that ``thing``, which is no module, is an unaltered instance of ``known_types``."""
-    return _why_altered(thing, ()) if type(thing) in known_types else f"{type(thing).__name__} has no tuned form"
+    return _why_altered(thing, ()) if acting_type(thing) in known_types else f"{type(thing).__name__} has no tuned form"
