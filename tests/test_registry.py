@@ -114,6 +114,17 @@ def test_a_constructor_checks_the_ranges_of_its_nearest_entry(cooling_ppo, argum
             cls("MlpPolicy", "CartPole-v1", **arguments)
 
 
+def test_an_argument_that_is_stored_late_is_checked_before_training():
+    class Late(sb3_ext.A2C):
+        def __init__(self, *args, share=0.5, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.share = share
+
+    register_algorithm("late", Late, ranges={"share": (0, 1)})
+    with pytest.raises(ValueError, match="share must be between 0 and 1, not 2"):
+        Late("MlpPolicy", "CartPole-v1", share=2).learn(5)
+
+
 def test_a_drop_in_takes_what_sb3_takes_although_a_config_would_not():
     assert sb3_ext.PPO("MlpPolicy", "CartPole-v1", gamma=1.01).gamma == 1.01
 

@@ -17,7 +17,7 @@ from sb3_ext.base.ranks import Ranks
 from sb3_ext.common.bounds import adopted_spaces
 from sb3_ext.common.loading import restore_model
 from sb3_ext.common.model_file import ModelFile, ZipPath, model_preprocessing, save_model
-from sb3_ext.core.registry import check_against_entry
+from sb3_ext.core.registry import check_against_entry, entry_of
 from sb3_ext.envs.checked_steps import checked_observations, is_trusted
 from sb3_ext.envs.factory import as_vec_env, check_no_text
 from sb3_ext.envs.preprocessing import for_training
@@ -120,6 +120,9 @@ class Algorithm(BaseAlgorithm):
         return self._env_actions(actions), state
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        entry = entry_of(type(self))
+        if entry is not None and entry.outside_module is not None:
+            check_against_entry(self)  # Its constructor may have set attributes after its parent's had checked them.
         setup = super()._setup_learn(*args, **kwargs)
         if self.env is not None and not is_trusted(self.env):
             self._last_obs = checked_observations(self.env, self._last_obs)

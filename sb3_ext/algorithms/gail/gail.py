@@ -1,8 +1,6 @@
 """GAIL."""
 
-import math
 from collections.abc import Sequence
-from numbers import Real
 from statistics import fmean
 from typing import Any, ClassVar, Self, cast, get_args
 
@@ -20,15 +18,13 @@ from sb3_ext.algorithms.gail.router import UnrewardedRouter
 from sb3_ext.algorithms.gail.updates import AnyRule, RuleName
 from sb3_ext.algorithms.on_policy.collector import Collector
 from sb3_ext.base.batches import map_entries, rows_of
-from sb3_ext.base.checks import check_count, check_flag, is_count
+from sb3_ext.base.checks import check_flag, is_count
 from sb3_ext.common.actions import env_action_map
 from sb3_ext.common.demonstrations.data import Source, as_demonstrations, from_stored_form, stored_form
 from sb3_ext.common.demonstrations.expert import Expert
 from sb3_ext.common.overrides import trusted
+from sb3_ext.core.registry import check_against_entry
 from sb3_ext.functional.imitation import RewardForm
-
-_LEAST_COUNTS = {"subsample": 1, "discriminator_batch_size": 1, "discriminator_epochs": 0}
-_LEAST_COUNTS |= {"warmup_epochs": 0, "warmup_rollouts": 0, "cloning_updates": 0}
 
 
 @trusted
@@ -56,7 +52,8 @@ class GAIL(AnyRule):
 
     _option_names: ClassVar[tuple[str, ...]] = (
         *AnyRule._option_names,
-        *_LEAST_COUNTS,
+        *("subsample", "discriminator_batch_size", "discriminator_epochs", "warmup_epochs", "warmup_rollouts"),
+        "cloning_updates",
         *("n_demonstrations", "reward_form", "absorbing_states", "scale_rewards", "gradient_penalty", "freeze_normalizer"),
         *("discriminator_arch", "discriminator_learning_rate"),
     )
@@ -110,12 +107,7 @@ class GAIL(AnyRule):
             self._meet_expert()
 
     def _check_arguments(self) -> None:
-        counts = _LEAST_COUNTS if self.n_demonstrations is None else {**_LEAST_COUNTS, "n_demonstrations": 1}
-        for name, least in counts.items():
-            check_count(name, getattr(self, name), least)
-        for name in ("gradient_penalty", "discriminator_learning_rate"):
-            if not isinstance(value := getattr(self, name), Real) or not 0 <= float(value) < math.inf:
-                raise ValueError(f"{name} must be a number from 0, not {value!r}.")
+        check_against_entry(self)
         for name in ("absorbing_states", "scale_rewards", "freeze_normalizer"):
             check_flag(name, getattr(self, name))
         arch = self.discriminator_arch
