@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext import OptionA3C, evaluate, load
 from sb3_ext.envs.catalog import env_constructor
-from sb3_ext.envs.fetch import KnockedBlock
+from sb3_ext.envs.tasks.fetch import KnockedBlock
 
 FETCH, N_EPISODES, SEED = "FetchPickAndPlace-v4", 50, 10_000
 WARM_UP, TIMED = 500, 4000

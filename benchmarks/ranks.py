@@ -50,7 +50,7 @@ def data_parallel(case: str, is_apart: bool) -> dict[str, float]:
     from worker import build_env
 
     from sb3_ext import PPO
-    from sb3_ext.base.ranks import joined_ranks
+    from sb3_ext.distributed.ranks import joined_ranks
 
     (env_id, steps, kwargs), size = DATA_PARALLEL[case], int(os.environ["WORLD_SIZE"])
     model = PPO(env=build_env(env_id, 8, case != "cnn", False), seed=0, device="cpu", distributed=not is_apart, **kwargs)
@@ -76,7 +76,7 @@ def observers() -> dict[str, float]:
 def messages() -> dict[str, float]:
     import torch as th
 
-    from sb3_ext.base.ranks import joined_ranks
+    from sb3_ext.distributed.ranks import joined_ranks
 
     ranks: Any = joined_ranks()
 

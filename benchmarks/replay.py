@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_ext import PrioritizedReplayBuffer
-from sb3_ext.algorithms.off_policy.replay import sample_arrays
+from sb3_ext.training.off_policy.replay import sample_arrays
 
 N_ENVS, N_DRAWS, N_ROUNDS = 100, 2000, 9
 

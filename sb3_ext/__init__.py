@@ -4,41 +4,44 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.base.env_ids import register_envs
+from sb3_ext import released_paths
+from sb3_ext.core.env_ids import register_envs
 
 __version__ = "0.3.0"
+
+released_paths.install()
 
 if "gymnasium" in sys.modules:  # Otherwise sb3_ext.envs does it, so that `sb3-ext --help` need not wait for Gymnasium.
     register_envs()
 
 if TYPE_CHECKING:
+    from sb3_ext.algorithms.a2c import A2C, DualA2C
+    from sb3_ext.algorithms.acktr import ACKTR, DualACKTR
     from sb3_ext.algorithms.cloning import clone_behaviour
     from sb3_ext.algorithms.ddpg import DDPG
     from sb3_ext.algorithms.dqn.dqn import DQN
     from sb3_ext.algorithms.gac.gac import GAC
     from sb3_ext.algorithms.gail.gail import GAIL
-    from sb3_ext.algorithms.off_policy.prioritized import PrioritizedReplayBuffer
-    from sb3_ext.algorithms.on_policy.a2c import A2C, DualA2C
-    from sb3_ext.algorithms.on_policy.acktr import ACKTR, DualACKTR
-    from sb3_ext.algorithms.on_policy.ppo import PPO, DualPPO
     from sb3_ext.algorithms.options.a3c import OptionA3C
+    from sb3_ext.algorithms.ppo import PPO, DualPPO
     from sb3_ext.algorithms.sac import SAC
     from sb3_ext.algorithms.td3 import TD3
     from sb3_ext.algorithms.tqc import TQC
-    from sb3_ext.base.agents import AgentSpec
-    from sb3_ext.base.errors import NonFiniteError
-    from sb3_ext.base.options import Option
     from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCallback, PhaseTimerCallback
     from sb3_ext.callbacks.resuming import resume
-    from sb3_ext.common.demonstrations.data import Demonstrations
-    from sb3_ext.common.demonstrations.recording import record
-    from sb3_ext.common.evaluation import Evaluation, evaluate
-    from sb3_ext.common.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
-    from sb3_ext.common.loading import load
-    from sb3_ext.common.split_policy import SplitPolicy
+    from sb3_ext.core.errors import NonFiniteError
+    from sb3_ext.core.option import Option
     from sb3_ext.core.registry import register_algorithm
     from sb3_ext.envs.factory import make_vec_env
-    from sb3_ext.multiagent.cross_play import cross_play
+    from sb3_ext.evaluation.cross_play import cross_play
+    from sb3_ext.evaluation.scoring import Evaluation, evaluate
+    from sb3_ext.imitation.demonstrations.data import Demonstrations
+    from sb3_ext.imitation.demonstrations.recording import record
+    from sb3_ext.multiagent.split_policy import SplitPolicy
+    from sb3_ext.nn.policies.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
+    from sb3_ext.persistence.loading import load
+    from sb3_ext.spaces.agents import AgentSpec
+    from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
     from sb3_ext.zoo.acting import raw_policy
 
 __all__ = [
@@ -88,26 +91,26 @@ _MODULES = {
     "algorithms.dqn.dqn": ("DQN",),
     "algorithms.gac.gac": ("GAC",),
     "algorithms.gail.gail": ("GAIL",),
-    "algorithms.off_policy.prioritized": ("PrioritizedReplayBuffer",),
-    "algorithms.on_policy.a2c": ("A2C", "DualA2C"),
-    "algorithms.on_policy.acktr": ("ACKTR", "DualACKTR"),
-    "algorithms.on_policy.ppo": ("PPO", "DualPPO"),
-    "multiagent.cross_play": ("cross_play",),
+    "training.off_policy.prioritized": ("PrioritizedReplayBuffer",),
+    "algorithms.a2c": ("A2C", "DualA2C"),
+    "algorithms.acktr": ("ACKTR", "DualACKTR"),
+    "algorithms.ppo": ("PPO", "DualPPO"),
+    "evaluation.cross_play": ("cross_play",),
     "algorithms.options.a3c": ("OptionA3C",),
     "algorithms.sac": ("SAC",),
     "algorithms.td3": ("TD3",),
     "algorithms.tqc": ("TQC",),
-    "base.agents": ("AgentSpec",),
-    "base.errors": ("NonFiniteError",),
-    "base.options": ("Option",),
+    "spaces.agents": ("AgentSpec",),
+    "core.errors": ("NonFiniteError",),
+    "core.option": ("Option",),
     "callbacks": ("CheckpointCallback", "EpisodeStatsCallback", "EvalCallback", "PhaseTimerCallback"),
     "callbacks.resuming": ("resume",),
-    "common.demonstrations.data": ("Demonstrations",),
-    "common.demonstrations.recording": ("record",),
-    "common.evaluation": ("Evaluation", "evaluate"),
-    "common.extractors": ("ImageAndVectorExtractor", "NarrowCNN", "SmallCNN"),
-    "common.loading": ("load",),
-    "common.split_policy": ("SplitPolicy",),
+    "imitation.demonstrations.data": ("Demonstrations",),
+    "imitation.demonstrations.recording": ("record",),
+    "evaluation.scoring": ("Evaluation", "evaluate"),
+    "nn.policies.extractors": ("ImageAndVectorExtractor", "NarrowCNN", "SmallCNN"),
+    "persistence.loading": ("load",),
+    "multiagent.split_policy": ("SplitPolicy",),
     "core.registry": ("register_algorithm",),
     "envs.factory": ("make_vec_env",),
     "zoo.acting": ("raw_policy",),

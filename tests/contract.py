@@ -19,10 +19,10 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_ext import CheckpointCallback, load, make_vec_env, resume
-from sb3_ext.common import replay_files
-from sb3_ext.common.model_file import FORMAT_VERSION
 from sb3_ext.core.registry import algorithm_class, entry_named, registered_entries
-from sb3_ext.envs.normalization import statistics_of
+from sb3_ext.envs.vec.normalization import statistics_of
+from sb3_ext.persistence import replay_files
+from sb3_ext.persistence.model_file import FORMAT_VERSION
 from sb3_ext.zoo.schema import key_types
 from tests.envs import NoiseEnv, Signs, TwoRobots
 

@@ -18,8 +18,8 @@ from stable_baselines3.sac.policies import SACPolicy
 from torch import nn
 
 from sb3_ext import DDPG, DQN, GAC, SAC, TD3, TQC, NonFiniteError, make_vec_env
-from sb3_ext.algorithms.off_policy.replay import sample_arrays
-from sb3_ext.algorithms.tuned.features import flat_features
+from sb3_ext.nn.features import flat_features
+from sb3_ext.training.off_policy.replay import sample_arrays
 from tests.envs import NoiseEnv, box
 from tests.helpers import OnStep, Rows, assert_same, weights
 from tests.test_ddpg import noise_env, small
@@ -274,7 +274,7 @@ def test_a_policy_that_acts_in_its_own_way_is_obeyed():
 def test_an_empty_subclass_takes_its_parents_short_cuts(cls, monkeypatch):
     model = small(cls=type("Own", (cls,), {}))
     checks = []
-    monkeypatch.setattr("sb3_ext.algorithms.tuned.support.why_altered_module", checks.append)
+    monkeypatch.setattr("sb3_ext.nn.support.why_altered_module", checks.append)
     model.learn(60)
     assert len(checks) == 1
 

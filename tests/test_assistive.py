@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import check_env
 
 from sb3_ext import CheckpointCallback, DualPPO, load, make_vec_env, resume
 from sb3_ext.envs import AssistiveGymEnv
-from sb3_ext.envs.assistive.scratch import GENTLE_FORCE, RUBBING_NEEDED, SPOT_RADIUS, ScratchAssistEnv
+from sb3_ext.envs.tasks.scratch import GENTLE_FORCE, RUBBING_NEEDED, SPOT_RADIUS, ScratchAssistEnv
 from tests.helpers import assert_same, weights
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
 

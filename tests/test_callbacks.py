@@ -29,7 +29,7 @@ from sb3_ext import (
     resume,
 )
 from sb3_ext.callbacks import checkpoint, timer
-from sb3_ext.common.callback_tree import needs_scores
+from sb3_ext.training.callback_tree import needs_scores
 from tests.envs import CLOCK_AGENTS, Clock
 from tests.helpers import OnStep, Rows, assert_same, log_rows, weights
 

@@ -7,7 +7,7 @@ import stable_baselines3 as sb3
 from gymnasium import spaces
 
 from sb3_ext import ACKTR, GAC, GAIL, PPO, DualPPO, OptionA3C, clone_behaviour, load, make_vec_env
-from sb3_ext.common.demonstrations.episodes import Episode
+from sb3_ext.imitation.demonstrations.episodes import Episode
 from tests.envs import TWO_AGENTS, NoiseEnv, box, clock_options
 from tests.helpers import assert_same, weights
 

@@ -9,9 +9,9 @@ import torch as th
 from stable_baselines3 import TD3, HerReplayBuffer
 
 from sb3_ext import PPO, AgentSpec, DualPPO
-from sb3_ext.base.errors import InputError
 from sb3_ext.cli import main
 from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.core.errors import InputError
 from sb3_ext.core.registry import algorithm_class
 from sb3_ext.zoo.config import parse_assignments, read_config, shipped_config
 from sb3_ext.zoo.schema import Import

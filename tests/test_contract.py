@@ -11,8 +11,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_ext import load, make_vec_env, resume
-from sb3_ext.common.model_file import FORMAT_VERSION
 from sb3_ext.core.registry import algorithm_class
+from sb3_ext.persistence.model_file import FORMAT_VERSION
 from tests.contract import (
     FIXTURES,
     HALF,

@@ -18,10 +18,10 @@ from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_ext
 from sb3_ext import PPO, CheckpointCallback, EpisodeStatsCallback, EvalCallback, load, make_vec_env, resume
-from sb3_ext.algorithms.on_policy.natural import backends
-from sb3_ext.base.errors import RankError
+from sb3_ext.core.errors import RankError
 from sb3_ext.distributed.statistics import Moments, merged
-from sb3_ext.envs.normalization import statistics_of
+from sb3_ext.envs.vec.normalization import statistics_of
+from sb3_ext.training.on_policy.natural import backends
 from tests.contract import required
 from tests.envs import TWO_AGENTS, Clock, NoiseEnv, Shifts, TwoRobots
 from tests.helpers import OnStep, Rows, assert_same, collect, log_rows, weights

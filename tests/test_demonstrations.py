@@ -20,11 +20,11 @@ from minari.dataset.minari_storage import MinariStorage
 from stable_baselines3.common.vec_env import VecCheckNan, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_ext import GAIL, PPO, Demonstrations, evaluate, make_vec_env, record
-from sb3_ext.base.batches import map_entries, rows_of
 from sb3_ext.cli import main
-from sb3_ext.common.demonstrations.episodes import Episode
-from sb3_ext.common.demonstrations.expert import Expert
-from sb3_ext.common.demonstrations.npz import FORMAT_VERSION
+from sb3_ext.imitation.demonstrations.episodes import Episode
+from sb3_ext.imitation.demonstrations.expert import Expert
+from sb3_ext.imitation.demonstrations.npz import FORMAT_VERSION
+from sb3_ext.spaces.batches import map_entries, rows_of
 from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same
 

@@ -9,9 +9,9 @@ import pytest
 import torch as th
 
 from sb3_ext import A2C, GAIL, PPO, EvalCallback, evaluate, load, resume
-from sb3_ext.algorithms.on_policy.precision import check_precision
-from sb3_ext.base import gpus
 from sb3_ext.cli import main
+from sb3_ext.distributed import gpus
+from sb3_ext.nn.precision import check_precision
 from tests import contract
 from tests.envs import Clock, NoiseEnv
 from tests.helpers import assert_same

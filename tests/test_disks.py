@@ -16,7 +16,7 @@ from stable_baselines3.common.logger import configure
 
 from sb3_ext import A2C, DQN, CheckpointCallback, EvalCallback, load, make_vec_env, resume
 from sb3_ext.cli import main
-from sb3_ext.common import checkpoint_folder
+from sb3_ext.persistence import checkpoint_folder
 from tests.helpers import OnStep, assert_same, disk_is_full, log_rows, weights
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
 

@@ -18,8 +18,8 @@ from torch.distributions import Categorical
 
 from sb3_ext import DQN, CheckpointCallback, NonFiniteError, PrioritizedReplayBuffer, SmallCNN, evaluate, load, make_vec_env
 from sb3_ext.algorithms.dqn.noise import distance_of_epsilon
-from sb3_ext.common import replay_files
-from sb3_ext.kernels import q_learning
+from sb3_ext.nn.kernels import q_learning
+from sb3_ext.persistence import replay_files
 from tests.envs import NoiseEnv, box
 from tests.helpers import OnStep, Rows, assert_same, weights
 from tests.test_resume import assert_resumes_exactly

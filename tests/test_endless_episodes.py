@@ -30,7 +30,7 @@ from sb3_ext import (
     resume,
 )
 from sb3_ext.cli import main
-from sb3_ext.common import evaluation
+from sb3_ext.evaluation import scoring as evaluation
 from tests.envs import CLOCK_AGENTS, Clock
 from tests.helpers import assert_same, log_rows, weights
 from tests.test_cli import in_empty_folder, train  # noqa: F401

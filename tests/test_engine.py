@@ -10,10 +10,10 @@ from torch import nn
 
 from examples.softmax_ddpg import SoftmaxDDPG
 from sb3_ext import NonFiniteError, load
-from sb3_ext.algorithms.tuned.network import on_backend
-from sb3_ext.algorithms.tuned.tape import Node, back_propagate
 from sb3_ext.cli import main
 from sb3_ext.engine import Network, ops
+from sb3_ext.nn.network import on_backend
+from sb3_ext.nn.tape import Node, back_propagate
 from tests.envs import NoiseEnv
 from tests.helpers import assert_same
 from tests.test_cli import in_empty_folder  # noqa: F401

@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from sb3_ext import A2C, DualA2C, evaluate, load, make_vec_env
-from sb3_ext.common.rng import rng_state
+from sb3_ext.core.rng import rng_state
 from tests.envs import CLOCK_AGENTS, TWO_AGENTS, Clock, NoiseEnv, TwoRobots, box
 from tests.helpers import assert_same
 

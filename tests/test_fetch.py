@@ -11,7 +11,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from sb3_ext import OptionA3C, evaluate, load, make_vec_env
 from sb3_ext.algorithms.options import fetch_kit
 from sb3_ext.envs.catalog import env_constructor
-from sb3_ext.envs.fetch import KnockedBlock
+from sb3_ext.envs.tasks.fetch import KnockedBlock
 from tests.contract import FIXTURES
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
 

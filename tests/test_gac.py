@@ -19,9 +19,9 @@ from torch import nn
 from sb3_ext import GAC, NonFiniteError, evaluate, load, make_vec_env
 from sb3_ext.algorithms.gac import gac
 from sb3_ext.algorithms.gac.alpha import Alpha
-from sb3_ext.algorithms.off_policy import buffered
-from sb3_ext.algorithms.off_policy.replay import sample_arrays, sample_tensors
-from sb3_ext.algorithms.tuned import ops
+from sb3_ext.nn import ops
+from sb3_ext.training.off_policy import buffered
+from sb3_ext.training.off_policy.replay import sample_arrays, sample_tensors
 from tests.envs import Clock, NoiseEnv, box
 from tests.helpers import OnStep, Rows, assert_same, weights
 from tests.test_mmd import double_sum, every_kernel

@@ -11,13 +11,13 @@ from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from sb3_ext import A2C, ACKTR, GAIL, PPO, CheckpointCallback, Demonstrations, evaluate, load, make_vec_env, record, resume
-from sb3_ext.algorithms.gail.adversary import paired_batches
-from sb3_ext.algorithms.gail.discriminator import Discriminator
-from sb3_ext.algorithms.gail.network import network_of
-from sb3_ext.algorithms.tuned.network import on_backend
-from sb3_ext.common.demonstrations import data
-from sb3_ext.common.demonstrations.episodes import Episode
-from sb3_ext.functional.imitation import imitation_reward
+from sb3_ext.imitation.adversary import paired_batches
+from sb3_ext.imitation.demonstrations import data
+from sb3_ext.imitation.demonstrations.episodes import Episode
+from sb3_ext.imitation.discriminator import Discriminator
+from sb3_ext.imitation.discriminator_network import network_of
+from sb3_ext.imitation.losses import imitation_reward
+from sb3_ext.nn.network import on_backend
 from tests.envs import Clock, NoiseEnv, box
 from tests.helpers import OnStep, Rows, assert_same, collect, value_of, weights
 

@@ -9,8 +9,8 @@ import torch as th
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
 from sb3_ext import A2C, PPO, DualA2C, make_vec_env
-from sb3_ext.kernels.gsde import Gsde, GsdeSettings
-from sb3_ext.kernels.mlp import Layer, Mlp
+from sb3_ext.nn.kernels.gsde import Gsde, GsdeSettings
+from sb3_ext.nn.kernels.mlp import Layer, Mlp
 from tests.envs import TWO_AGENTS, NoiseEnv, box
 from tests.helpers import collect, weights
 from tests.test_kernels import assert_close, leaf, normal

@@ -10,13 +10,13 @@ import numba
 import numpy as np
 import pytest
 
-from sb3_ext.kernels.jit import kernel
+from sb3_ext.nn.kernels.jit import kernel
 
 # Each run is a process of its own, since damaged machine code kills the one that loads it.
 SCRIPT = """
 import sys
 import numpy as np
-from sb3_ext.kernels.optimizers import clip_norm, polyak_step
+from sb3_ext.nn.kernels.optimizers import clip_norm, polyak_step
 
 for dtype in sys.argv[1:]:
     target = np.array([0, 0], dtype)

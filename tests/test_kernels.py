@@ -13,12 +13,12 @@ import torch as th
 from torch import distributions as D
 
 import sb3_ext
-from sb3_ext.functional import losses as reference
-from sb3_ext.kernels import activations, losses
-from sb3_ext.kernels.activations import Activation
-from sb3_ext.kernels.distributions import Bernoulli, Categorical, Gaussian
-from sb3_ext.kernels.mlp import Layer, Mlp
-from sb3_ext.kernels.optimizers import adam_step, clip_norm, rmsprop_step
+from sb3_ext.nn import losses as reference
+from sb3_ext.nn.kernels import activations, losses
+from sb3_ext.nn.kernels.activations import Activation
+from sb3_ext.nn.kernels.distributions import Bernoulli, Categorical, Gaussian
+from sb3_ext.nn.kernels.mlp import Layer, Mlp
+from sb3_ext.nn.kernels.optimizers import adam_step, clip_norm, rmsprop_step
 
 TANH = Activation(activations.TANH)
 
@@ -240,12 +240,12 @@ def test_kernels_run_from_a_read_only_install(tmp_path, cache_is_writable):
     package = shutil.copytree(
         Path(sb3_ext.__file__).parent, tmp_path / "sb3_ext", ignore=shutil.ignore_patterns("__pycache__")
     )
-    (package / "kernels" / "__pycache__").touch()
+    (package / "nn" / "kernels" / "__pycache__").touch()
     if not cache_is_writable:
         (tmp_path / "home").touch()
     env = {key: value for key, value in os.environ.items() if key not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
     script = (
-        "import numpy as np; from sb3_ext.kernels.optimizers import clip_norm;"
+        "import numpy as np; from sb3_ext.nn.kernels.optimizers import clip_norm;"
         "print(clip_norm(np.array([3, 4], 'f'), 1.0), len(clip_norm.stats.cache_hits))"
     )
     run = {"cwd": tmp_path, "env": {**env, "HOME": str(tmp_path / "home")}, "text": True}

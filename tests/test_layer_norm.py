@@ -11,7 +11,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_ext import A2C, ACKTR, GAIL, PPO, DualA2C, DualACKTR, DualPPO, load
-from sb3_ext.common.layer_norm import with_layer_norm
+from sb3_ext.nn.policies.layer_norm import with_layer_norm
 from sb3_ext.zoo.config import config_from
 from tests.envs import TWO_AGENTS, NoiseEnv, box
 from tests.helpers import assert_same, collect, weights

@@ -9,10 +9,10 @@ import torch as th
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import nn
 
-from sb3_ext.algorithms.tuned.layers import layout_of, parameters_of
-from sb3_ext.algorithms.tuned.parameters import FlatParameters, FlatWeights
-from sb3_ext.algorithms.tuned.support import why_not_mlp, why_not_optimizer, why_not_penalty
-from sb3_ext.kernels.penalty import PenalisedMlp
+from sb3_ext.nn.kernels.penalty import PenalisedMlp
+from sb3_ext.nn.layers import layout_of, parameters_of
+from sb3_ext.nn.parameters import FlatParameters, FlatWeights
+from sb3_ext.nn.support import why_not_mlp, why_not_optimizer, why_not_penalty
 from tests.helpers import assert_same
 from tests.test_kernels import assert_close, leaf, normal
 

@@ -11,8 +11,8 @@ import torch as th
 import yaml
 
 from sb3_ext import Demonstrations, load
-from sb3_ext.base import archives
 from sb3_ext.cli import main
+from sb3_ext.system import archives
 from sb3_ext.zoo.yaml_file import parse_yaml
 from tests.helpers import assert_same, weights
 from tests.test_cli import in_empty_folder, train  # noqa: F401

@@ -12,9 +12,9 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext import A2C, ACKTR, PPO, CheckpointCallback, DualA2C, DualACKTR, DualPPO, evaluate, load, make_vec_env, resume
-from sb3_ext.algorithms.on_policy.backend import Loss
-from sb3_ext.common.memory.policies import RECURRENT_POLICIES
-from sb3_ext.common.memory.sequences import advance, unroll
+from sb3_ext.nn.policies.recurrent import RECURRENT_POLICIES
+from sb3_ext.nn.policies.sequences import advance, unroll
+from sb3_ext.training.on_policy.backend import Loss
 from tests.envs import Clock, NoiseEnv, Shifts, TwoRobots, box
 from tests.helpers import OnStep, assert_same, collect, weights
 
@@ -162,7 +162,7 @@ def test_every_policy_resumes_exactly_in_mid_episode_and_is_stored_by_alias(algo
     model = algorithm(policy, env(), **SMALL, **({"batch_size": 8, "n_epochs": 2} if algorithm is PPO else {}))
     model.learn(64, CheckpointCallback(16, tmp_path))
     assert_same(weights(resume(tmp_path / "rl_model_32_steps.zip", env(), CheckpointCallback(16, tmp_path))), weights(model))
-    assert b"sb3_ext.common" not in (tmp_path / "rl_model_32_steps.zip").read_bytes()
+    assert b"sb3_ext.nn" not in (tmp_path / "rl_model_32_steps.zip").read_bytes()
     model.policy.save(tmp_path / "policy.pth")
     obs, twin = env().reset(), type(model.policy).load(tmp_path / "policy.pth")
     assert_same(twin.predict(obs, deterministic=True), model.predict(obs, deterministic=True))

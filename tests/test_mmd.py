@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_ext.functional.mmd import SMALLEST_SQUARE, mmd, squared_mmd
-from sb3_ext.kernels import mmd as tuned
+from sb3_ext.algorithms.gac.mmd import SMALLEST_SQUARE, mmd, squared_mmd
+from sb3_ext.nn.kernels import mmd as tuned
 
 KERNELS = {
     "energy": lambda difference: -np.linalg.norm(difference, axis=-1),

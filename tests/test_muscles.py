@@ -10,7 +10,8 @@ import pytest
 
 from sb3_ext import GAC, load, make_vec_env
 from sb3_ext.cli import main
-from sb3_ext.envs import L2MShapedReward, l2m
+from sb3_ext.envs import L2MShapedReward
+from sb3_ext.envs.tasks import l2m
 from tests.helpers import assert_same
 
 needs_opensim = pytest.mark.skipif(not find_spec("opensim"), reason="run `make muscles`")

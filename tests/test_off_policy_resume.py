@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_ext import CheckpointCallback, EvalCallback, NonFiniteError, load, make_vec_env, resume
 from sb3_ext.cli import main
-from sb3_ext.common import replay_files
+from sb3_ext.persistence import replay_files
 from tests.contract import FIXTURES, HALF, TOTAL, checkpoints, training_env
 from tests.envs import Clock, Fragile, NoiseEnv, box
 from tests.helpers import assert_same, disk_is_full, log_rows, weights

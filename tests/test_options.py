@@ -17,8 +17,8 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext import PPO, CheckpointCallback, NonFiniteError, Option, OptionA3C, evaluate, load, make_vec_env, resume
 from sb3_ext.algorithms.options.player import Player
+from sb3_ext.algorithms.options.semi_markov import advantages_of
 from sb3_ext.algorithms.options.update import compute_gradient
-from sb3_ext.functional.semi_markov import advantages_of
 from sb3_ext.optim.shared_adam import SharedAdam
 from tests.envs import Clock, Fragile, NoiseEnv, box, clock_options
 from tests.helpers import OnStep, Rows, assert_same, weights

@@ -5,8 +5,8 @@ from stable_baselines3.common import callbacks as stock
 
 import sb3_ext
 from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCallback, PhaseTimerCallback
-from sb3_ext.common.callback_tree import needs_scores
-from sb3_ext.common.overrides import overrides, trusted
+from sb3_ext.core.overrides import overrides, trusted
+from sb3_ext.training.callback_tree import needs_scores
 
 
 class Base:

@@ -11,10 +11,10 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ext import A2C, PPO, CheckpointCallback, ImageAndVectorExtractor, SmallCNN, load, make_vec_env, resume
-from sb3_ext.algorithms.on_policy import base
-from sb3_ext.algorithms.on_policy.backend import Loss
 from sb3_ext.cli import main
 from sb3_ext.envs import MiniGridView, VisitedRooms
+from sb3_ext.training.on_policy import base
+from sb3_ext.training.on_policy.backend import Loss
 from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same, collect, log_rows, weights
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401

@@ -16,8 +16,8 @@ import psutil
 import pytest
 import sqlalchemy
 
-from sb3_ext.base.passwords import without_password
 from sb3_ext.cli import main
+from sb3_ext.system.passwords import without_password
 from sb3_ext.zoo.tuning.postgres import AdvisoryLock, engine_arguments
 from tests.helpers import start_command
 from tests.ranks import free_port

@@ -11,8 +11,8 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DQN, NonFiniteError, PrioritizedReplayBuffer, make_vec_env
-from sb3_ext.algorithms.off_policy.replay import sample_arrays
-from sb3_ext.kernels.priorities import draw_leaves, empty_trees, set_leaves
+from sb3_ext.nn.kernels.priorities import draw_leaves, empty_trees, set_leaves
+from sb3_ext.training.off_policy.replay import sample_arrays
 from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same
 
@@ -106,7 +106,7 @@ def test_an_empty_subclass_is_read_directly_as_its_parent_is(monkeypatch):
     class Own(PrioritizedReplayBuffer):
         """It adds nothing."""
 
-    monkeypatch.setattr("sb3_ext.algorithms.off_policy.replay.sample_tensors", None)
+    monkeypatch.setattr("sb3_ext.training.off_policy.replay.sample_tensors", None)
     assert len(sample_arrays(fill(Own(30, box(2), ACTIONS, "cpu"), 14), 20, None, 0.5).indices) == 20
 
 

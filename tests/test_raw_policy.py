@@ -10,7 +10,7 @@ from mpe2 import simple_speaker_listener_v4
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_ext import DQN, GAC, PPO, DualPPO, OptionA3C, SmallCNN, evaluate, make_vec_env, raw_policy, record
-from sb3_ext.base.batches import rows_of
+from sb3_ext.spaces.batches import rows_of
 from tests.envs import TWO_AGENTS, NoiseEnv, Shifts, box
 from tests.helpers import assert_same
 from tests.test_cli import in_empty_folder, train  # noqa: F401

@@ -13,11 +13,11 @@ from stable_baselines3.common.utils import LinearSchedule
 import sb3_ext
 from sb3_ext import load, register_algorithm
 from sb3_ext.cli import main
-from sb3_ext.common.model_file import ModelFile
 from sb3_ext.core import registry
 from sb3_ext.core.built_in import BUILT_IN
 from sb3_ext.core.entry import class_from
 from sb3_ext.core.signatures import arguments_of
+from sb3_ext.persistence.model_file import ModelFile
 from tests.helpers import assert_same, start_command, weights
 from tests.test_cli import in_empty_folder  # noqa: F401
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext import GAC, PPO, CheckpointCallback, EvalCallback, make_vec_env, resume
-from sb3_ext.base.errors import RankError, WorkerError
+from sb3_ext.core.errors import RankError, WorkerError
 from sb3_ext.envs import RemoteVecEnv, serve_envs
 from tests.envs import Fragile, NoiseEnv, box
 from tests.helpers import assert_same, log_rows, weights

@@ -10,11 +10,11 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ext import AgentSpec
-from sb3_ext.base.policy_spaces import ActionAdapter
-from sb3_ext.base.presence import ABSENT_KEY, ENDED_KEY
-from sb3_ext.base.split import Split
-from sb3_ext.common.views import View
 from sb3_ext.multiagent.team_router import TeamRouter
+from sb3_ext.multiagent.views import View
+from sb3_ext.spaces.policy_spaces import ActionAdapter
+from sb3_ext.spaces.presence import ABSENT_KEY, ENDED_KEY
+from sb3_ext.spaces.split import Split
 
 AGENTS = {name: AgentSpec([index], [index], reward=f"{name}_reward") for index, name in enumerate("abc")}
 

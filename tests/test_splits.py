@@ -7,8 +7,8 @@ from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_ext import AgentSpec, DualA2C, DualPPO, make_vec_env
-from sb3_ext.base.split import Split
 from sb3_ext.envs import SplitAgents
+from sb3_ext.spaces.split import Split
 from tests.envs import CLOCK_AGENTS, TWO_AGENTS, Clock, NoiseEnv, TwoRobots, box
 from tests.helpers import assert_same, collect, weights
 

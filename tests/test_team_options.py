@@ -10,10 +10,10 @@ from gymnasium import spaces
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext import CheckpointCallback, DualA2C, DualACKTR, DualPPO, evaluate, load, make_vec_env, resume
-from sb3_ext.algorithms.on_policy.backend import Loss
-from sb3_ext.algorithms.on_policy.rules import A2CRule
-from sb3_ext.common.central_critic import CENTRAL
 from sb3_ext.envs import ObserveState, PettingZooEnv
+from sb3_ext.nn.policies.central_critic import CENTRAL
+from sb3_ext.training.on_policy.backend import Loss
+from sb3_ext.training.on_policy.rules import A2CRule
 from tests.envs import CLOCK_AGENTS, TWO_AGENTS, Clock, NoiseEnv, Shifts, TwoRobots, box
 from tests.helpers import OnStep, assert_same, collect, weights
 

@@ -18,10 +18,10 @@ import yaml
 from optuna.trial import TrialState
 
 from sb3_ext import evaluate, load
-from sb3_ext.base.passwords import without_password
 from sb3_ext.cli import main
 from sb3_ext.core.built_in import BUILT_IN
 from sb3_ext.core.registry import algorithm_class
+from sb3_ext.system.passwords import without_password
 from sb3_ext.zoo.config import config_from, read_config, shipped_config
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.search_space import LEAST_UPDATES, fitted, space_for, with_sample

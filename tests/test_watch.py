@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_ext.base import objects, plain_data
-from sb3_ext.base.watch import Watch
+from sb3_ext.core import objects, plain_data
+from sb3_ext.core.watch import Watch
 from tests.helpers import assert_same
 
 

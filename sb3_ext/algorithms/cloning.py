@@ -15,17 +15,17 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ext.algorithms.gac.policies import GACPolicy
 from sb3_ext.algorithms.options.policy import OptionPolicy
-from sb3_ext.base.batches import rows_of
-from sb3_ext.base.checks import check_count
-from sb3_ext.base.errors import NonFiniteError
-from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter, has_start
-from sb3_ext.common.actions import action_units
-from sb3_ext.common.demonstrations.data import Source, as_demonstrations
-from sb3_ext.common.demonstrations.expert import Expert
-from sb3_ext.common.memory.policies import RecurrentPolicy
-from sb3_ext.common.split_policy import SplitPolicy
-from sb3_ext.common.views import JointObservation
-from sb3_ext.functional.imitation import cloning_errors
+from sb3_ext.core.checks import check_count
+from sb3_ext.core.errors import NonFiniteError
+from sb3_ext.imitation.demonstrations.data import Source, as_demonstrations
+from sb3_ext.imitation.demonstrations.expert import Expert
+from sb3_ext.imitation.losses import cloning_errors
+from sb3_ext.multiagent.split_policy import SplitPolicy
+from sb3_ext.multiagent.views import JointObservation
+from sb3_ext.nn.policies.recurrent import RecurrentPolicy
+from sb3_ext.spaces.actions import action_units
+from sb3_ext.spaces.batches import rows_of
+from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter, has_start
 
 _TARGETS = {"actor": "actor_target", "q_net": "q_net_target"}
 

@@ -10,10 +10,10 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.td3.policies import TD3Policy
 
-from sb3_ext.algorithms.off_policy.base import OffPolicyBase
 from sb3_ext.algorithms.td3 import DeterministicActorCritic
-from sb3_ext.algorithms.tuned.choice import BackendName, first_device
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.overrides import trusted
+from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.off_policy.base import OffPolicyBase
 
 _NUMBERS = ("noise_decay", "noise_floor", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
 

@@ -9,15 +9,15 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.td3.policies import TD3Policy
 
-from sb3_ext.algorithms.off_policy.actor_critic import ActorCritic
-from sb3_ext.algorithms.off_policy.base import OffPolicyBase
-from sb3_ext.algorithms.off_policy.buffered import PRIORITY_OPTIONS
-from sb3_ext.algorithms.off_policy.replay import Batch
-from sb3_ext.algorithms.tuned import ops
-from sb3_ext.algorithms.tuned.actors import DeterministicActor
-from sb3_ext.algorithms.tuned.choice import BackendName, first_device
-from sb3_ext.algorithms.tuned.critics import Critics
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.overrides import trusted
+from sb3_ext.nn import ops
+from sb3_ext.nn.actors import DeterministicActor
+from sb3_ext.nn.critics import Critics
+from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.off_policy.actor_critic import ActorCritic
+from sb3_ext.training.off_policy.base import OffPolicyBase
+from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
+from sb3_ext.training.off_policy.replay import Batch
 
 
 class DeterministicActorCritic(ActorCritic[tuple[DeterministicActor, Critics]]):

@@ -9,14 +9,14 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_ext.algorithms.off_policy.base import OffPolicyBase
-from sb3_ext.algorithms.off_policy.replay import Batch
 from sb3_ext.algorithms.sac import SoftActorCritic
-from sb3_ext.algorithms.tuned import ops
-from sb3_ext.algorithms.tuned.choice import BackendName, first_device
-from sb3_ext.algorithms.tuned.critics import Critics
-from sb3_ext.algorithms.tuned.ops import Value
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.overrides import trusted
+from sb3_ext.nn import ops
+from sb3_ext.nn.critics import Critics
+from sb3_ext.nn.ops import Value
+from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.off_policy.base import OffPolicyBase
+from sb3_ext.training.off_policy.replay import Batch
 
 
 @trusted

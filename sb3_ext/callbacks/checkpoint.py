@@ -11,20 +11,20 @@ from typing import Any
 import torch as th
 from stable_baselines3.common import callbacks as stock
 
-from sb3_ext.base import plain_data
-from sb3_ext.base.disk import warning_if_unwritten
-from sb3_ext.base.ranks import is_leader, ranks_of
-from sb3_ext.base.signals import STOP_SIGNALS, StopSignals
 from sb3_ext.callbacks.rank_state import rank_state
 from sb3_ext.callbacks.standby import EvaluationForecast
 from sb3_ext.callbacks.state import CallbackStates
-from sb3_ext.common.callback_tree import run_before_rollouts, walk
-from sb3_ext.common.checkpoint_folder import CheckpointFolder
-from sb3_ext.common.log_files import logger_state, outlast_full_disk
-from sb3_ext.common.loop_state import loop_state
-from sb3_ext.common.model_settings import settings_of_model
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core import plain_data
+from sb3_ext.core.overrides import trusted
+from sb3_ext.distributed.ranks import is_leader, ranks_of
 from sb3_ext.envs.restoring import env_state, shield_workers, start_recording, vec_wrapper_names
+from sb3_ext.persistence.checkpoint_folder import CheckpointFolder
+from sb3_ext.persistence.log_files import logger_state, outlast_full_disk
+from sb3_ext.persistence.loop_state import loop_state
+from sb3_ext.persistence.model_settings import settings_of_model
+from sb3_ext.system.disk import warning_if_unwritten
+from sb3_ext.system.signals import STOP_SIGNALS, StopSignals
+from sb3_ext.training.callback_tree import run_before_rollouts, walk
 
 _LEAST_TRAINING_PER_SAVE = 50  # Timed saves are spread out so that they take at most a fiftieth of the time.
 _QUICK_SAVE_SECONDS = 0.5  # Slower standby saves are spread out in the same way.

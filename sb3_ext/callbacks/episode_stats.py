@@ -12,9 +12,9 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext.base.ranks import ranks_of
-from sb3_ext.common.log_keys import record_named
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.log_keys import record_named
+from sb3_ext.core.overrides import trusted
+from sb3_ext.distributed.ranks import ranks_of
 
 
 def episode_value(info: dict[str, Any], key: str) -> Any:

@@ -11,17 +11,17 @@ import numpy as np
 from stable_baselines3.common import callbacks as stock
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.base.disk import TrackedFolder, warning_if_unwritten
-from sb3_ext.base.errors import InputError
-from sb3_ext.base.ranks import is_leader
 from sb3_ext.callbacks.episode_stats import EpisodeSummary, episode_value
-from sb3_ext.common.atomic import atomic_file
-from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, check_step_cap, evaluate
-from sb3_ext.common.evaluation_history import read_evaluations
-from sb3_ext.common.log_keys import record_named
-from sb3_ext.common.model_file import save_model
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.errors import InputError
+from sb3_ext.core.log_keys import record_named
+from sb3_ext.core.overrides import trusted
+from sb3_ext.distributed.ranks import is_leader
 from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.evaluation.history import read_evaluations
+from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS, Evaluation, check_step_cap, evaluate
+from sb3_ext.persistence.model_file import save_model
+from sb3_ext.system.atomic import atomic_file
+from sb3_ext.system.disk import TrackedFolder, warning_if_unwritten
 
 
 def _simulators(env: VecEnv) -> set[int]:

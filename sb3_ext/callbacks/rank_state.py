@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from sb3_ext.common.model_file import ModelFile
+from sb3_ext.persistence.model_file import ModelFile
 
 _OWN_ENTRIES = ("loop", "env", "callbacks")
 _LAST_STEP = ("_last_obs", "_last_original_obs", "_last_episode_starts")

@@ -13,15 +13,21 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from sb3_ext.base.errors import InputError
-from sb3_ext.base.objects import describe
-from sb3_ext.base.ranks import Ranks, joined_ranks
 from sb3_ext.callbacks.checkpoint import CheckpointCallback, arithmetic_of, use_deterministic_torch
 from sb3_ext.callbacks.rank_state import as_seen_by, n_ranks_in
 from sb3_ext.callbacks.state import CallbackStates
-from sb3_ext.common import model_settings
-from sb3_ext.common.callback_tree import run_before_rollouts, walk
-from sb3_ext.common.checkpoints import (
+from sb3_ext.core.errors import InputError
+from sb3_ext.core.objects import describe
+from sb3_ext.core.overrides import trusted
+from sb3_ext.core.schedules import REPLACED_LR_SCHEDULE, rebuilt_schedule_names
+from sb3_ext.core.versions import differences, warn_of_new_versions
+from sb3_ext.distributed.ranks import Ranks, joined_ranks
+from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.restoring import changed_settings, describe_env, set_env_state, undo_edits, vec_wrapper_names
+from sb3_ext.envs.vec.normalization import set_statistics
+from sb3_ext.envs.vec.preprocessing import for_training, preprocessing_of, settings_of
+from sb3_ext.persistence import model_settings
+from sb3_ext.persistence.checkpoints import (
     companion_path,
     list_checkpoints,
     newest_checkpoint,
@@ -29,17 +35,11 @@ from sb3_ext.common.checkpoints import (
     read_checkpoint,
     run_lock,
 )
-from sb3_ext.common.loading import class_in, restore_model, saved_attributes
-from sb3_ext.common.log_files import reopen_logger, set_pending_values
-from sb3_ext.common.loop_state import set_loop_state
-from sb3_ext.common.model_file import ModelFile
-from sb3_ext.common.overrides import trusted
-from sb3_ext.common.schedules import REPLACED_LR_SCHEDULE, rebuilt_schedule_names
-from sb3_ext.common.versions import differences, warn_of_new_versions
-from sb3_ext.envs.factory import as_vec_env
-from sb3_ext.envs.normalization import set_statistics
-from sb3_ext.envs.preprocessing import for_training, preprocessing_of, settings_of
-from sb3_ext.envs.restoring import changed_settings, describe_env, set_env_state, undo_edits, vec_wrapper_names
+from sb3_ext.persistence.loading import class_in, restore_model, saved_attributes
+from sb3_ext.persistence.log_files import reopen_logger, set_pending_values
+from sb3_ext.persistence.loop_state import set_loop_state
+from sb3_ext.persistence.model_file import ModelFile
+from sb3_ext.training.callback_tree import run_before_rollouts, walk
 
 _INEXACT = "The run goes on, but not exactly as it would have."
 _MACHINE_ARGUMENTS = {"device", "verbose", "distributed"}

@@ -10,7 +10,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from sb3_ext.callbacks.evaluation import EvalCallback
-from sb3_ext.common.callback_tree import walk
+from sb3_ext.training.callback_tree import walk
 
 
 class EvaluationForecast:

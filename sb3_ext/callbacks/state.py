@@ -9,9 +9,9 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
 
-from sb3_ext.base.plain_data import is_plain, plain_state_of
-from sb3_ext.base.watch import Watch, is_equal
-from sb3_ext.common.callback_tree import walk
+from sb3_ext.core.plain_data import is_plain, plain_state_of
+from sb3_ext.core.watch import Watch, is_equal
+from sb3_ext.training.callback_tree import walk
 
 _NEVER_STATE = ("locals", "globals", "parent", "_before_rollouts")
 # Set by SB3, and by the callbacks of ours that stand in for another's methods.

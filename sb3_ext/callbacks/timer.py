@@ -7,8 +7,8 @@ import torch as th
 from stable_baselines3.common import callbacks as stock
 
 from sb3_ext.callbacks.checkpoint import CheckpointCallback
-from sb3_ext.common.callback_tree import walk
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.overrides import trusted
+from sb3_ext.training.callback_tree import walk
 
 
 @trusted

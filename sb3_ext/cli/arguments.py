@@ -7,8 +7,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.base.checks import MOST_ENVS
-from sb3_ext.base.errors import InputError, as_input_errors
+from sb3_ext.core.checks import MOST_ENVS
+from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.core.registry import algorithm_names
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from sb3_ext.base.errors import InputError, as_input_errors
 from sb3_ext.cli.arguments import add_packages_argument
+from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.core.registry import algorithm_class, algorithm_names
 
 

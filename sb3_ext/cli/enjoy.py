@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from sb3_ext.base.errors import InputError
 from sb3_ext.cli.arguments import add_playback_arguments, check_writable, playback_from, positive_number
+from sb3_ext.core.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from sb3_ext.base.errors import InputError, as_input_errors
 from sb3_ext.cli.arguments import check_writable
+from sb3_ext.core.errors import InputError, as_input_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
-from sb3_ext.base.errors import InputError, as_input_errors
 from sb3_ext.cli.arguments import add_playback_arguments, check_writable, playback_from
+from sb3_ext.core.errors import InputError, as_input_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ import shlex
 import sys
 from typing import TYPE_CHECKING
 
-from sb3_ext.base.errors import InputError, RankError, WorkerError
-from sb3_ext.base.ranks import Ranks, is_launched
 from sb3_ext.cli.train_arguments import add_arguments
 from sb3_ext.cli.train_folder import run_of, run_under_torchrun
+from sb3_ext.core.errors import InputError, RankError, WorkerError
+from sb3_ext.distributed.ranks import Ranks, is_launched
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.run_folder import RunFolder

@@ -5,11 +5,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sb3_ext.base.errors import InputError, as_input_errors
-from sb3_ext.base.gpus import spread_device
-from sb3_ext.base.ranks import Ranks, joined_ranks
 from sb3_ext.cli.arguments import check_writable, overrides_from, settings_from
 from sb3_ext.cli.train_arguments import add_arguments
+from sb3_ext.core.errors import InputError, as_input_errors
+from sb3_ext.distributed.gpus import spread_device
+from sb3_ext.distributed.ranks import Ranks, joined_ranks
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.config import Config
@@ -35,7 +35,7 @@ def run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool
 
 def run_under_torchrun(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool, Ranks | None]:
     """The same under torchrun, with the ranks that train it. A restart finds its folder, and an observer never returns."""
-    from sb3_ext.envs.remote import serve_envs
+    from sb3_ext.envs.vec.remote import serve_envs
     from sb3_ext.zoo import job
     from sb3_ext.zoo.building import prepare
     from sb3_ext.zoo.config import config_from
@@ -98,7 +98,7 @@ def _config(args: argparse.Namespace, settings: "RunSettings", default_path: Pat
 
 def _earlier_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
     """The run to resume. Other flags may repeat how it was started, but only the machine's settings may differ."""
-    from sb3_ext.common.versions import differences
+    from sb3_ext.core.versions import differences
     from sb3_ext.zoo.building import config_for
     from sb3_ext.zoo.run_folder import RunFolder
 

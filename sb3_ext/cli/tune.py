@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.base.errors import InputError, as_input_errors
-from sb3_ext.base.passwords import without_password
 from sb3_ext.cli.arguments import (
     add_run_arguments,
     add_study_arguments,
@@ -19,6 +17,8 @@ from sb3_ext.cli.arguments import (
     settings_from,
     whole_number,
 )
+from sb3_ext.core.errors import InputError, as_input_errors
+from sb3_ext.system.passwords import without_password
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.run_folder import RunSettings
@@ -149,8 +149,8 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
 
 def _search(args: argparse.Namespace, study: "Study", settings: "RunSettings", n_jobs: int) -> list["Candidate"]:
     """Run the trials and the reruns. If no trial is complete, there are no candidates."""
-    from sb3_ext.base.signals import collected_signals
     from sb3_ext.cli.tune_output import StudyProgress
+    from sb3_ext.system.signals import collected_signals
     from sb3_ext.zoo.tuning.pool import Pool
     from sb3_ext.zoo.tuning.report import write_table
     from sb3_ext.zoo.tuning.search import Search, ranked_trials

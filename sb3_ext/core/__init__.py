@@ -1,1 +1,1 @@
-"""The registry of algorithms. It imports no class until one is asked for, and so needs neither torch nor SB3."""
+"""What every other package builds on: the registry, errors, checks, and state as plain data. Importing it loads no torch."""

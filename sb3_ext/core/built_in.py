@@ -29,9 +29,9 @@ def _log_range(low: float, high: float) -> dict[str, object]:
 
 
 SHARED_ALIASES = {
-    **_homes("common.extractors", "NarrowCNN", "SmallCNN", "ImageAndVectorExtractor"),
-    **_homes("common.memory.policies", "MlpGruPolicy", "CnnGruPolicy", "MultiInputGruPolicy"),
-    **_homes("common.memory.policies", "MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy"),
+    **_homes("nn.policies.extractors", "NarrowCNN", "SmallCNN", "ImageAndVectorExtractor"),
+    **_homes("nn.policies.recurrent", "MlpGruPolicy", "CnnGruPolicy", "MultiInputGruPolicy"),
+    **_homes("nn.policies.recurrent", "MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy"),
 }
 """Classes that any algorithm may hold."""
 
@@ -96,7 +96,7 @@ _ACKTR = Entry(
         "n_critic_steps": replace(_POSITIVE, is_whole=True),
     },
     action_spaces=_ARRAYS,
-    aliases=_homes("algorithms.on_policy.natural.informed_critic", "InformedCriticPolicy"),
+    aliases=_homes("nn.policies.informed_critic", "InformedCriticPolicy"),
     search_space={
         **_ON_POLICY_SEARCH,
         "n_steps": [8, 16, 32, 64, 128, 256],

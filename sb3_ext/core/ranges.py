@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from sb3_ext.base.checks import MOST_ENVS
+from sb3_ext.core.checks import MOST_ENVS
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sb3_ext.base.errors import InputError, nearest_hint
 from sb3_ext.core.built_in import BUILT_IN
 from sb3_ext.core.entry import COMMON_SCHEDULES, Entry, class_from, is_source_of
+from sb3_ext.core.errors import InputError, nearest_hint
 from sb3_ext.core.ranges import Range
 from sb3_ext.core.signatures import arguments_of
 

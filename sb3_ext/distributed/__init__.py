@@ -1,1 +1,1 @@
-"""Data-parallel training: what the ranks exchange in an update, and between rollouts."""
+"""The ranks of a ``torchrun`` job, and what they exchange."""

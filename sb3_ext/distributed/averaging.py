@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch as th
 
-from sb3_ext.base.ranks import Ranks
+from sb3_ext.distributed.ranks import Ranks
 
 
 def average(ranks: Ranks, tensors: Sequence[th.Tensor], numbers: Sequence[float], share: float) -> list[float]:

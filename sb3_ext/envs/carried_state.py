@@ -9,8 +9,8 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_ext.base.objects import GENERATORS, Kind, generator_state, set_generator_state
-from sb3_ext.base.watch import Watch
+from sb3_ext.core.objects import GENERATORS, Kind, generator_state, set_generator_state
+from sb3_ext.core.watch import Watch
 
 _MOST_OBJECTS = 2000
 # The recorder's own attributes, and Gymnasium's for building an env again and for drawing it.

@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env_id
 
-from sb3_ext.base.env_ids import L2M, register_envs
-from sb3_ext.base.errors import InputError, nearest_hint
-from sb3_ext.envs.assistive.assistive_gym import AssistiveGymEnv
+from sb3_ext.core.env_ids import L2M, register_envs
+from sb3_ext.core.errors import InputError, nearest_hint
+from sb3_ext.envs.adapters.assistive_gym import AssistiveGymEnv
 
 _ATARI = r"ALE/.*|.*NoFrameskip-v\d+"
 # The ids that a package registers when imported, the modules that it needs, and the extra that installs them.

@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
-from sb3_ext.base.agents import Agents, AgentSpec
-from sb3_ext.base.checks import is_count
-from sb3_ext.base.parts import flat_size
-from sb3_ext.envs.preprocessing import wrappers_of
+from sb3_ext.core.checks import is_count
 from sb3_ext.envs.restoring import describe_env
+from sb3_ext.envs.vec.preprocessing import wrappers_of
+from sb3_ext.spaces.agents import Agents, AgentSpec
+from sb3_ext.spaces.parts import flat_size
 
 _CURE = "Correct the lengths, remove any wrapper that changes the spaces, or pass agents= to give the split yourself."
 

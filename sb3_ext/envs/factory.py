@@ -15,15 +15,15 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from sb3_ext.base.plain_data import is_plain
+from sb3_ext.core.plain_data import is_plain
+from sb3_ext.envs.adapters.pettingzoo_env import PettingZooEnv
 from sb3_ext.envs.catalog import env_constructor
-from sb3_ext.envs.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.monitor import PatientMonitor
-from sb3_ext.envs.normalization import LeanVecNormalize
-from sb3_ext.envs.pettingzoo_env import PettingZooEnv
 from sb3_ext.envs.recorder import EpisodeRecorder
-from sb3_ext.envs.remote import RemoteVecEnv
-from sb3_ext.envs.watched_vec_env import WatchedSubprocVecEnv
+from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
+from sb3_ext.envs.vec.normalization import LeanVecNormalize
+from sb3_ext.envs.vec.remote import RemoteVecEnv
+from sb3_ext.envs.vec.watched_vec_env import WatchedSubprocVecEnv
 
 # Beside the VecEnvs and not in them, where a closure would keep them from being pickled.
 _COPY_BUILDERS: WeakKeyDictionary[VecEnv, Callable[[], gym.Env]] = WeakKeyDictionary()

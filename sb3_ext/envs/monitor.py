@@ -10,8 +10,8 @@ import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import VecMonitor
 
-from sb3_ext.base.log_file import LogFile
 from sb3_ext.envs.carried_state import layers_of
+from sb3_ext.system.log_file import LogFile
 
 
 class PatientMonitor(Monitor):

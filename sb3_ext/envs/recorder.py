@@ -15,9 +15,9 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_ext.base.objects import fingerprint
-from sb3_ext.base.plain_data import is_plain
-from sb3_ext.base.watch import Change
+from sb3_ext.core.objects import fingerprint
+from sb3_ext.core.plain_data import is_plain
+from sb3_ext.core.watch import Change
 from sb3_ext.envs.carried_state import CarriedState, layers_of
 from sb3_ext.envs.monitor import log_file_of, monitor_state, set_monitor_state, write_episode
 

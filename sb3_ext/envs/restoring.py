@@ -19,14 +19,14 @@ from stable_baselines3.common.vec_env import (
     VecVideoRecorder,
 )
 
-from sb3_ext.base.errors import RankError
-from sb3_ext.base.plain_data import plain_state_of
-from sb3_ext.base.watch import Watch
+from sb3_ext.core.errors import RankError
+from sb3_ext.core.plain_data import plain_state_of
+from sb3_ext.core.watch import Watch
 from sb3_ext.envs.monitor import log_file_of, monitor_state, set_monitor_state, write_episode
-from sb3_ext.envs.normalization import load_normalizer_state, normalizer_state
-from sb3_ext.envs.preprocessing import wrappers_of
 from sb3_ext.envs.recorder import RECORDER, EpisodeRecorder, Replay, describe_layers, lost_recording
-from sb3_ext.envs.remote import RemoteVecEnv
+from sb3_ext.envs.vec.normalization import load_normalizer_state, normalizer_state
+from sb3_ext.envs.vec.preprocessing import wrappers_of
+from sb3_ext.envs.vec.remote import RemoteVecEnv
 
 _MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
 # Their state is listed below, or they have none that training depends on.

@@ -9,14 +9,14 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.base.agents import EVERYTHING, Agents, AgentSpec, Selection
-from sb3_ext.base.checks import is_count
-from sb3_ext.base.errors import nearest_hint
-from sb3_ext.base.parts import Part, select
-from sb3_ext.common.central_critic import CentralCriticPolicy
-from sb3_ext.common.memory.policies import RecurrentPolicy
-from sb3_ext.common.split_policy import STOCK_POLICIES
+from sb3_ext.core.checks import is_count
+from sb3_ext.core.errors import nearest_hint
 from sb3_ext.envs.discovery import discover_agents, time_limit_of
+from sb3_ext.multiagent.split_policy import STOCK_POLICIES
+from sb3_ext.nn.policies.central_critic import CentralCriticPolicy
+from sb3_ext.nn.policies.recurrent import RecurrentPolicy
+from sb3_ext.spaces.agents import EVERYTHING, Agents, AgentSpec, Selection
+from sb3_ext.spaces.parts import Part, select
 
 AgentKwargs = Mapping[str, Mapping[str, Any]]
 _OVERRIDES = ("learning_rate", "policy", "policy_kwargs", "time_feature")

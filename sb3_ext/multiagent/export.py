@@ -9,12 +9,13 @@ import cloudpickle
 import stable_baselines3 as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ext.common import extractors, layer_norm, portable
-from sb3_ext.common.atomic import write_atomically
-from sb3_ext.common.memory.policies import RECURRENT_POLICIES
-from sb3_ext.common.rng import borrowed_rng
-from sb3_ext.common.scaling import Scaling
-from sb3_ext.common.split_policy import STOCK_POLICIES, stock_class_for
+from sb3_ext.core.rng import borrowed_rng
+from sb3_ext.multiagent import portable
+from sb3_ext.multiagent.scaling import Scaling
+from sb3_ext.multiagent.split_policy import STOCK_POLICIES, stock_class_for
+from sb3_ext.nn.policies import extractors, layer_norm
+from sb3_ext.nn.policies.recurrent import RECURRENT_POLICIES
+from sb3_ext.system.atomic import write_atomically
 
 _CRITIC = ("mlp_extractor.value_net.", "value_net.")
 

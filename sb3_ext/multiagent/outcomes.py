@@ -9,10 +9,10 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.base.agents import AgentSpec
-from sb3_ext.common.team import Team
-from sb3_ext.envs.normalization import moments_from_state, moments_state, scale_rewards
+from sb3_ext.envs.vec.normalization import moments_from_state, moments_state, scale_rewards
 from sb3_ext.multiagent.router import Infos, Outcome
+from sb3_ext.multiagent.team_steps import Team
+from sb3_ext.spaces.agents import AgentSpec
 
 
 class RewardScaler:

@@ -12,19 +12,19 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ext.base.errors import nearest_hint
-from sb3_ext.base.policy_spaces import ObservationAdapter
-from sb3_ext.common.loading import NO_BUFFER, load
-from sb3_ext.common.memory.policies import RecurrentPolicy
-from sb3_ext.common.model_file import model_preprocessing, save_model
-from sb3_ext.common.partners import Partner
-from sb3_ext.common.rng import borrowed_rng
-from sb3_ext.common.scaling import Scaling, newest_raw
-from sb3_ext.common.split_policy import SplitPolicy
-from sb3_ext.common.team import Team
-from sb3_ext.common.views import JointObservation, View, layout_of
+from sb3_ext.core.errors import nearest_hint
+from sb3_ext.core.rng import borrowed_rng
 from sb3_ext.multiagent import export
+from sb3_ext.multiagent.outside_agents import Partner
 from sb3_ext.multiagent.router import Observations
+from sb3_ext.multiagent.scaling import Scaling, newest_raw
+from sb3_ext.multiagent.split_policy import SplitPolicy
+from sb3_ext.multiagent.team_steps import Team
+from sb3_ext.multiagent.views import JointObservation, View, layout_of
+from sb3_ext.nn.policies.recurrent import RecurrentPolicy
+from sb3_ext.persistence.loading import NO_BUFFER, load
+from sb3_ext.persistence.model_file import model_preprocessing, save_model
+from sb3_ext.spaces.policy_spaces import ObservationAdapter
 
 Actor = BasePolicy | Callable[[Any], Any]
 Source = BaseAlgorithm | str | os.PathLike[str] | Callable[[Any], Any]

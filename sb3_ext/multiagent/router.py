@@ -8,8 +8,8 @@ import torch as th
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.base.policy_spaces import ActionAdapter, ObservationAdapter
-from sb3_ext.common.views import JointObservation
+from sb3_ext.multiagent.views import JointObservation
+from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
 
 Observations = np.ndarray | dict[str, np.ndarray]
 Shared = Observations | JointObservation

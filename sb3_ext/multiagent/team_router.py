@@ -9,16 +9,16 @@ from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.base.policy_spaces import ActionAdapter
-from sb3_ext.base.split import Split
-from sb3_ext.common.central_critic import CENTRAL
-from sb3_ext.common.extra_inputs import with_extra
-from sb3_ext.common.partners import Partner
-from sb3_ext.common.scaling import Scaling, newest_raw
-from sb3_ext.common.views import JointObservation, View
-from sb3_ext.envs.preprocessing import preprocessing_of
+from sb3_ext.envs.vec.preprocessing import preprocessing_of
 from sb3_ext.multiagent.outcomes import TeamOutcomes
+from sb3_ext.multiagent.outside_agents import Partner
 from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Batch, Infos, Observations, Outcome, Shared
+from sb3_ext.multiagent.scaling import Scaling, newest_raw
+from sb3_ext.multiagent.views import JointObservation, View
+from sb3_ext.nn.policies.central_critic import CENTRAL
+from sb3_ext.spaces.extra_inputs import with_extra
+from sb3_ext.spaces.policy_spaces import ActionAdapter
+from sb3_ext.spaces.split import Split
 
 
 class TeamLayout(Protocol):

@@ -10,7 +10,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_ext.base.errors import nearest_hint
+from sb3_ext.core.errors import nearest_hint
 from sb3_ext.optim.factors import Eigen, decompose, input_rows, output_rows, sum_of_outer_products
 
 State = dict[str, Any]

@@ -11,7 +11,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.optim.blocks import Block, Call, LayerBlock, find_blocks, flush_tiny
 
 # Far past where the trust region makes the gradient's scale irrelevant, and far short of where its square overflows.

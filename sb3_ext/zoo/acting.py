@@ -8,12 +8,12 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ext.base.batches import entries_of
-from sb3_ext.common.loading import NO_BUFFER, load
-from sb3_ext.common.model_file import SAVED_ENV, ModelFile, ZipPath, model_preprocessing
-from sb3_ext.common.raw_policy import RawPolicy
-from sb3_ext.common.rng import borrowed_rng
-from sb3_ext.envs.preprocessing import Preprocessing, normalizer_step
+from sb3_ext.core.rng import borrowed_rng
+from sb3_ext.envs.vec.preprocessing import Preprocessing, normalizer_step
+from sb3_ext.evaluation.raw_policy import RawPolicy
+from sb3_ext.persistence.loading import NO_BUFFER, load
+from sb3_ext.persistence.model_file import SAVED_ENV, ModelFile, ZipPath, model_preprocessing
+from sb3_ext.spaces.batches import entries_of
 from sb3_ext.zoo.run_folder import RunFolder
 from sb3_ext.zoo.trained_agent import warn_of_missing_statistics, zoo_normalizer
 

@@ -16,15 +16,15 @@ from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, Ornst
 from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
-from sb3_ext.algorithms.tuned.choice import first_device
-from sb3_ext.base.policy_spaces import has_start
-from sb3_ext.base.ranks import Ranks
 from sb3_ext.callbacks import CheckpointCallback, EvalCallback
-from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS
 from sb3_ext.core.registry import algorithm_class, algorithm_name
+from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.catalog import env_constructor, import_packages
 from sb3_ext.envs.factory import make_vec_env, normalized
-from sb3_ext.envs.remote import RemoteVecEnv
+from sb3_ext.envs.vec.remote import RemoteVecEnv
+from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS
+from sb3_ext.spaces.policy_spaces import has_start
+from sb3_ext.training.device import first_device
 from sb3_ext.zoo.config import Config, config_path, parse_assignments, read_config
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, env_file_name
 from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports

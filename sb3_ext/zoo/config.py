@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.base.errors import InputError, nearest_hint
 from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.core.errors import InputError, nearest_hint
 from sb3_ext.core.registry import algorithm_name, entry_named
 from sb3_ext.envs.catalog import is_atari
 from sb3_ext.zoo.schema import interpret_for, key_types

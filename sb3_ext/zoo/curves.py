@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from sb3_ext.base.errors import InputError
-from sb3_ext.common.evaluation_history import read_evaluations
+from sb3_ext.core.errors import InputError
+from sb3_ext.evaluation.history import read_evaluations
 from sb3_ext.zoo.figures import save_figure
 from sb3_ext.zoo.intervals import bootstrap_interval, interquartile_mean
 from sb3_ext.zoo.run_folder import RunFolder

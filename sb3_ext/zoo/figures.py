@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from sb3_ext.common.atomic import write_atomically
+from sb3_ext.system.atomic import write_atomically
 
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import psutil
 
-from sb3_ext.base.errors import InputError
-from sb3_ext.base.ranks import Ranks
-from sb3_ext.common.atomic import write_atomically
+from sb3_ext.core.errors import InputError
 from sb3_ext.core.registry import algorithm_class
+from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.catalog import import_packages
+from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, runs_of
 
 _JOB_FILE = "job.txt"

@@ -12,18 +12,18 @@ import imageio.v2 as imageio
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.base.batches import entries_of
-from sb3_ext.base.errors import InputError, as_input_errors
-from sb3_ext.common.atomic import write_atomically
-from sb3_ext.common.demonstrations.data import Demonstrations
-from sb3_ext.common.demonstrations.recording import record
-from sb3_ext.common.evaluation import MAX_EVALUATION_ENVS, Evaluation, evaluate
-from sb3_ext.common.loading import NO_BUFFER, load
-from sb3_ext.common.model_file import SAVED_ENV, model_preprocessing
-from sb3_ext.common.split_policy import SplitPolicy
-from sb3_ext.common.views import layout_of
-from sb3_ext.envs.raw_frames import raw_space_of
-from sb3_ext.multiagent.cross_play import cross_play
+from sb3_ext.core.errors import InputError, as_input_errors
+from sb3_ext.envs.vec.raw_frames import raw_space_of
+from sb3_ext.evaluation.cross_play import cross_play
+from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS, Evaluation, evaluate
+from sb3_ext.imitation.demonstrations.data import Demonstrations
+from sb3_ext.imitation.demonstrations.recording import record
+from sb3_ext.multiagent.split_policy import SplitPolicy
+from sb3_ext.multiagent.views import layout_of
+from sb3_ext.persistence.loading import NO_BUFFER, load
+from sb3_ext.persistence.model_file import SAVED_ENV, model_preprocessing
+from sb3_ext.spaces.batches import entries_of
+from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.building import build_raw_env, prepare, with_preprocessing
 from sb3_ext.zoo.config import Config, config_from
 from sb3_ext.zoo.played_model import PlayedModel

@@ -8,13 +8,13 @@ from typing import Any, Literal
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.base.errors import InputError
-from sb3_ext.common.checkpoints import checkpoint_path, list_checkpoints, newest_checkpoint
-from sb3_ext.common.loading import algorithm_in, check_is_registered
-from sb3_ext.common.model_file import ModelFile
+from sb3_ext.core.errors import InputError
 from sb3_ext.envs.catalog import find_spec, import_packages
 from sb3_ext.envs.recorder import comparable
 from sb3_ext.envs.restoring import describe_env
+from sb3_ext.persistence.checkpoints import checkpoint_path, list_checkpoints, newest_checkpoint
+from sb3_ext.persistence.loading import algorithm_in, check_is_registered
+from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.zoo.config import read_env_settings
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 from sb3_ext.zoo.schema import RUN_KEYS

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.base.errors import InputError
-from sb3_ext.common.atomic import write_atomically
-from sb3_ext.common.model_file import DamagedFileError, ModelFile
+from sb3_ext.core.errors import InputError
+from sb3_ext.persistence.model_file import DamagedFileError, ModelFile
+from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.yaml_file import dump_yaml, plain, read_mapping
 
 

@@ -12,13 +12,13 @@ from typing import Any, Literal
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.base.agents import parse_agents
-from sb3_ext.base.errors import nearest_hint
-from sb3_ext.common.algorithm import Algorithm
-from sb3_ext.common.layer_norm import NORMED_POLICIES
+from sb3_ext.core.errors import nearest_hint
 from sb3_ext.core.ranges import CONFIG_RANGES, Range
 from sb3_ext.core.registry import algorithm_name, entry_of
 from sb3_ext.core.signatures import arguments_of
+from sb3_ext.nn.policies.layer_norm import NORMED_POLICIES
+from sb3_ext.spaces.agents import parse_agents
+from sb3_ext.training.algorithm import Algorithm
 from sb3_ext.zoo.values import CLASS_KEYS, allowed_class, parse_value
 
 

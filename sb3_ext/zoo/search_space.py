@@ -10,7 +10,7 @@ from typing import Any
 
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from sb3_ext.base.errors import nearest_hint
+from sb3_ext.core.errors import nearest_hint
 from sb3_ext.core.registry import entry_named
 from sb3_ext.zoo.schema import interpret_for, key_types
 from sb3_ext.zoo.values import parse_value, spell_value

@@ -11,9 +11,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
 
 from sb3_ext.callbacks import CheckpointCallback
-from sb3_ext.common.atomic import write_atomically
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.overrides import trusted
 from sb3_ext.envs.catalog import install_hint
+from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.config import Config
 from sb3_ext.zoo.run_folder import RunFolder
 

@@ -11,14 +11,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext.base.disk import TrackedFolder
-from sb3_ext.base.errors import NonFiniteError, RankError, as_input_errors
-from sb3_ext.base.ranks import Ranks
 from sb3_ext.callbacks import EvalCallback
 from sb3_ext.callbacks.resuming import resume
-from sb3_ext.common.atomic import atomic_file, remove_partial_files, write_atomically
-from sb3_ext.common.checkpoints import list_checkpoints, run_lock
-from sb3_ext.common.model_file import save_model
+from sb3_ext.core.errors import NonFiniteError, RankError, as_input_errors
+from sb3_ext.distributed.ranks import Ranks
+from sb3_ext.persistence.checkpoints import list_checkpoints, run_lock
+from sb3_ext.persistence.model_file import save_model
+from sb3_ext.system.atomic import atomic_file, remove_partial_files, write_atomically
+from sb3_ext.system.disk import TrackedFolder
 from sb3_ext.zoo.building import build_callbacks, build_listed_callbacks, build_logger, build_model, build_training_env
 from sb3_ext.zoo.config import Config
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings

@@ -11,8 +11,8 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers, torch_layers
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
-from sb3_ext.base.errors import nearest_hint
-from sb3_ext.common.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
+from sb3_ext.core.errors import nearest_hint
+from sb3_ext.nn.policies.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
 
 _ACTIVATIONS = (
     "ELU",

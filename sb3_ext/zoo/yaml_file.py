@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from sb3_ext.base.errors import InputError
+from sb3_ext.core.errors import InputError
 from sb3_ext.zoo.values import ALLOWED_NAMES, ODD_SPACE, describe_odd_space
 
 MAX_BYTES = 1_000_000

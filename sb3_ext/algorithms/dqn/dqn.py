@@ -15,16 +15,16 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_ext.algorithms.dqn.network import QFunction
 from sb3_ext.algorithms.dqn.noise import ParameterNoise, distance_of_epsilon
 from sb3_ext.algorithms.dqn.policies import STOCK_POLICIES, ShapedPolicy
-from sb3_ext.algorithms.off_policy.base import Infos, OffPolicyBase
-from sb3_ext.algorithms.off_policy.buffered import PRIORITY_OPTIONS
-from sb3_ext.algorithms.off_policy.replay import Batch
-from sb3_ext.algorithms.tuned import ops
-from sb3_ext.algorithms.tuned.choice import BackendName, first_device
-from sb3_ext.base.batches import count_rows
-from sb3_ext.base.checks import check_flag
-from sb3_ext.common.algorithm import Algorithm
-from sb3_ext.common.overrides import overrides, trusted
-from sb3_ext.envs.normalization import ObservationBatch
+from sb3_ext.core.checks import check_flag
+from sb3_ext.core.overrides import overrides, trusted
+from sb3_ext.envs.vec.normalization import ObservationBatch
+from sb3_ext.nn import ops
+from sb3_ext.spaces.batches import count_rows
+from sb3_ext.training.algorithm import Algorithm
+from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.off_policy.base import Infos, OffPolicyBase
+from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
+from sb3_ext.training.off_policy.replay import Batch
 
 
 @trusted

@@ -11,14 +11,14 @@ from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 
 from sb3_ext.algorithms.dqn.policies import DuelingHead, ShapedQNetwork, dueling_values
-from sb3_ext.algorithms.frame_stacks import channels_last_in
-from sb3_ext.algorithms.tuned import ops
-from sb3_ext.algorithms.tuned.actors import acts_like
-from sb3_ext.algorithms.tuned.kernel_form import KernelForm
-from sb3_ext.algorithms.tuned.layers import Modules
-from sb3_ext.algorithms.tuned.network import Network, modules_of
-from sb3_ext.algorithms.tuned.ops import Observations, Value
-from sb3_ext.kernels.q_learning import softmax_divergence
+from sb3_ext.nn import ops
+from sb3_ext.nn.actors import acts_like
+from sb3_ext.nn.frame_stacks import channels_last_in
+from sb3_ext.nn.kernel_form import KernelForm
+from sb3_ext.nn.kernels.q_learning import softmax_divergence
+from sb3_ext.nn.layers import Modules
+from sb3_ext.nn.network import Network, modules_of
+from sb3_ext.nn.ops import Observations, Value
 
 
 class QFunction(Network[QNetwork]):

@@ -9,9 +9,9 @@ import torch as th
 from stable_baselines3.dqn.policies import QNetwork
 
 from sb3_ext.algorithms.dqn.network import QFunction
-from sb3_ext.algorithms.tuned.network import on_backend
-from sb3_ext.algorithms.tuned.ops import Observations
-from sb3_ext.base.batches import rows_of
+from sb3_ext.nn.network import on_backend
+from sb3_ext.nn.ops import Observations
+from sb3_ext.spaces.batches import rows_of
 
 _FIRST_SIGMA, _SIGMA_CHANGE = 0.01, 1.01
 _LEAST_SIGMA, _LARGEST_SIGMA = 1e-8, 1e3  # From either it can come back in a few thousand steps.

@@ -8,8 +8,8 @@ from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 from torch import nn
 
-from sb3_ext.algorithms.tuned import ops
-from sb3_ext.algorithms.tuned.ops import Value
+from sb3_ext.nn import ops
+from sb3_ext.nn.ops import Value
 
 STOCK_POLICIES = (DQNPolicy, CnnPolicy, MultiInputPolicy)
 _STREAM_AFTER_CNN = [256]

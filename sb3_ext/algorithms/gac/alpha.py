@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sb3_ext.base.errors import nearest_hint
+from sb3_ext.core.errors import nearest_hint
 
 ALPHA_BANDS = {"energy": (1.0, 1.8), "gaussian": (2.0, 3.6), "mean_action": (1.0, 1.8)}
 """For each kernel, where alpha is steered to by default."""

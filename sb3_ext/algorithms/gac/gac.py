@@ -12,16 +12,16 @@ from stable_baselines3.common.policies import BasePolicy, ContinuousCritic
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
 from sb3_ext.algorithms.gac.alpha import Alpha
+from sb3_ext.algorithms.gac.mmd import KernelName
 from sb3_ext.algorithms.gac.network import PushForward, distance_from_uniform
 from sb3_ext.algorithms.gac.policies import GACCnnPolicy, GACMultiInputPolicy, GACPolicy, LatentName, PushForwardActor
-from sb3_ext.algorithms.off_policy.base import OffPolicyBase
-from sb3_ext.algorithms.off_policy.replay import Batch
-from sb3_ext.algorithms.tuned import ops
-from sb3_ext.algorithms.tuned.choice import BackendName, first_device
-from sb3_ext.algorithms.tuned.critics import Critics
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.overrides import trusted
 from sb3_ext.envs.factory import as_vec_env
-from sb3_ext.functional.mmd import KernelName
+from sb3_ext.nn import ops
+from sb3_ext.nn.critics import Critics
+from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.off_policy.base import OffPolicyBase
+from sb3_ext.training.off_policy.replay import Batch
 
 _LATENT_OPTIONS = ("latent_dim", "latent_distribution", "eval_latent_scale")
 

@@ -8,15 +8,15 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_ext.algorithms.gac.mmd import SMALLEST_SQUARE, KernelName, mmd
 from sb3_ext.algorithms.gac.policies import GACPolicy, PushForwardActor
-from sb3_ext.algorithms.tuned import ops
-from sb3_ext.algorithms.tuned.actors import acts_like
-from sb3_ext.algorithms.tuned.kernel_form import KernelForm
-from sb3_ext.algorithms.tuned.layers import Modules
-from sb3_ext.algorithms.tuned.network import Network, modules_of
-from sb3_ext.algorithms.tuned.ops import Value
-from sb3_ext.functional.mmd import SMALLEST_SQUARE, KernelName, mmd
-from sb3_ext.kernels.mmd import squared_mmd
+from sb3_ext.nn import ops
+from sb3_ext.nn.actors import acts_like
+from sb3_ext.nn.kernel_form import KernelForm
+from sb3_ext.nn.kernels.mmd import squared_mmd
+from sb3_ext.nn.layers import Modules
+from sb3_ext.nn.network import Network, modules_of
+from sb3_ext.nn.ops import Value
 
 
 class PushForward(Network[PushForwardActor]):
@@ -46,7 +46,7 @@ class PushForward(Network[PushForwardActor]):
 
 
 def distance_from_uniform(actions: Value, uniform: np.ndarray | None, kernel: KernelName, n_nominal: int) -> Value:
-    """``functional.mmd.mmd`` on either back end."""
+    """``algorithms.gac.mmd.mmd`` on either back end."""
     if isinstance(actions, th.Tensor):
         return mmd(actions, None if uniform is None else th.from_numpy(uniform).to(actions.device), kernel, n_nominal)
     square, slopes = squared_mmd(ops.dense(actions), uniform, kernel, n_nominal)

@@ -20,9 +20,9 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
-from sb3_ext.base.batches import count_rows
-from sb3_ext.base.checks import check_count, check_flag
-from sb3_ext.common.layer_norm import LAYER_NORM_KEYS, insert_norms
+from sb3_ext.core.checks import check_count, check_flag
+from sb3_ext.nn.policies.layer_norm import LAYER_NORM_KEYS, insert_norms
+from sb3_ext.spaces.batches import count_rows
 
 LatentName = Literal["gaussian", "uniform"]
 _MOST_DEFAULT_LATENTS = 16

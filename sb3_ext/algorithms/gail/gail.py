@@ -11,20 +11,20 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_ext.algorithms.cloning import clone_behaviour
-from sb3_ext.algorithms.gail.adversary import Adversary
-from sb3_ext.algorithms.gail.discriminator import Discriminator, Pairs
-from sb3_ext.algorithms.gail.network import DiscriminatorFigures, network_of
-from sb3_ext.algorithms.gail.router import UnrewardedRouter
 from sb3_ext.algorithms.gail.updates import AnyRule, RuleName
-from sb3_ext.algorithms.on_policy.collector import Collector
-from sb3_ext.base.batches import map_entries, rows_of
-from sb3_ext.base.checks import check_flag, is_count
-from sb3_ext.common.actions import env_action_map
-from sb3_ext.common.demonstrations.data import Source, as_demonstrations, from_stored_form, stored_form
-from sb3_ext.common.demonstrations.expert import Expert
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.checks import check_flag, is_count
+from sb3_ext.core.overrides import trusted
 from sb3_ext.core.registry import check_against_entry
-from sb3_ext.functional.imitation import RewardForm
+from sb3_ext.imitation.adversary import Adversary
+from sb3_ext.imitation.demonstrations.data import Source, as_demonstrations, from_stored_form, stored_form
+from sb3_ext.imitation.demonstrations.expert import Expert
+from sb3_ext.imitation.discriminator import Discriminator, Pairs
+from sb3_ext.imitation.discriminator_network import DiscriminatorFigures, network_of
+from sb3_ext.imitation.losses import RewardForm
+from sb3_ext.imitation.router import UnrewardedRouter
+from sb3_ext.spaces.actions import env_action_map
+from sb3_ext.spaces.batches import map_entries, rows_of
+from sb3_ext.training.on_policy.collector import Collector
 
 
 @trusted

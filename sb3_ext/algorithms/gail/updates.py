@@ -7,17 +7,17 @@ from typing import Any, ClassVar, Literal
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ext.algorithms.on_policy import acktr
-from sb3_ext.algorithms.on_policy.a2c import A2C
-from sb3_ext.algorithms.on_policy.backend import Loss
-from sb3_ext.algorithms.on_policy.learner import Learner
-from sb3_ext.algorithms.on_policy.natural import optimizers
-from sb3_ext.algorithms.on_policy.natural.learner import NaturalLearner
-from sb3_ext.algorithms.on_policy.natural.rules import JointRule
-from sb3_ext.algorithms.on_policy.ppo import PPO
-from sb3_ext.algorithms.on_policy.rules import A2CRule
-from sb3_ext.common.layer_norm import without_gains
+from sb3_ext.algorithms import acktr
+from sb3_ext.algorithms.a2c import A2C
+from sb3_ext.algorithms.ppo import PPO
 from sb3_ext.multiagent.router import AgentGroup
+from sb3_ext.nn.policies.layer_norm import without_gains
+from sb3_ext.training.on_policy.backend import Loss
+from sb3_ext.training.on_policy.learner import Learner
+from sb3_ext.training.on_policy.natural import optimizers
+from sb3_ext.training.on_policy.natural.learner import NaturalLearner
+from sb3_ext.training.on_policy.natural.rules import JointRule
+from sb3_ext.training.on_policy.rules import A2CRule
 
 RuleName = Literal["ppo", "a2c", "acktr"]
 _A2C_DEFAULTS = {name: each.default for name, each in inspect.signature(A2C).parameters.items()}

@@ -24,15 +24,15 @@ from sb3_ext.algorithms.options.sets import stored_options
 from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
 from sb3_ext.algorithms.options.usage import Usage
 from sb3_ext.algorithms.options.workers import Workers
-from sb3_ext.base.batches import rows_of
-from sb3_ext.base.checks import checked_learning_rate
-from sb3_ext.base.errors import WorkerError
-from sb3_ext.base.options import Option
-from sb3_ext.common.algorithm import Algorithm
-from sb3_ext.common.callback_tree import report_env_crash
-from sb3_ext.common.model_file import ModelFile
+from sb3_ext.core.checks import checked_learning_rate
+from sb3_ext.core.errors import WorkerError
+from sb3_ext.core.option import Option
 from sb3_ext.envs.factory import as_vec_env, copy_builder
 from sb3_ext.envs.restoring import describe_env, write_episodes
+from sb3_ext.persistence.model_file import ModelFile
+from sb3_ext.spaces.batches import rows_of
+from sb3_ext.training.algorithm import Algorithm
+from sb3_ext.training.callback_tree import report_env_crash
 
 
 class OptionA3C(Algorithm):

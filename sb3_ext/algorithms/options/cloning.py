@@ -11,8 +11,8 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from sb3_ext.algorithms.cloning import descend
 from sb3_ext.algorithms.options.models import read_model_file
 from sb3_ext.algorithms.options.policy import OptionPolicy
-from sb3_ext.common.model_file import ModelFile
-from sb3_ext.functional.imitation import cloning_errors
+from sb3_ext.imitation.losses import cloning_errors
+from sb3_ext.persistence.model_file import ModelFile
 
 _LEARNING_RATE, _BATCH_SIZE, _UPDATES_PER_STEP = 3e-3, 128, 1
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.base.options import Option
+from sb3_ext.core.option import Option
 
 # Places in the `observation` entry. Only the rotated task has the last.
 _BLOCK, _TO_BLOCK, _FINGERS, _BLOCK_YAW, _GRIPPER_YAW = slice(3, 6), slice(6, 9), slice(9, 11), 13, 25

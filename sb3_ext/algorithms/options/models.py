@@ -10,11 +10,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_obs_shape
 
-from sb3_ext.common.loading import NO_BUFFER, load, restore_model
-from sb3_ext.common.model_file import ModelFile, model_preprocessing, save_model
-from sb3_ext.common.rng import borrowed_rng
 from sb3_ext.core.registry import algorithm_class, algorithm_name
-from sb3_ext.envs.preprocessing import normalize_with
+from sb3_ext.core.rng import borrowed_rng
+from sb3_ext.envs.vec.preprocessing import normalize_with
+from sb3_ext.persistence.loading import NO_BUFFER, load, restore_model
+from sb3_ext.persistence.model_file import ModelFile, model_preprocessing, save_model
 
 
 def stored_form(name: str, policy: Any) -> Any:

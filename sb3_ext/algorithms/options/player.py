@@ -10,8 +10,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.options.networks import Memory
 from sb3_ext.algorithms.options.policy import OptionPolicy
-from sb3_ext.base.batches import rows_of
-from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.core.errors import NonFiniteError
+from sb3_ext.spaces.batches import rows_of
 
 RewardName = Literal["env", "dense", "sparse"]
 _FINAL_REWARDS = {"dense": (-1.0, 1.0), "sparse": (-1.0, 10.0)}

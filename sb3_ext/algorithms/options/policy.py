@@ -15,9 +15,9 @@ from sb3_ext.algorithms.options.loops import GuardedMemory, LoopGuard, unpack_gu
 from sb3_ext.algorithms.options.models import ModelPolicy
 from sb3_ext.algorithms.options.networks import Behaviours, Controller, Memory
 from sb3_ext.algorithms.options.sets import PRIMITIVE, option_set
-from sb3_ext.base.batches import count_rows, rows_of
-from sb3_ext.base.errors import NonFiniteError
+from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.optim.shared_adam import SharedAdam
+from sb3_ext.spaces.batches import count_rows, rows_of
 
 _NONE = -1
 

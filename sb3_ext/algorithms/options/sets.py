@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from sb3_ext.algorithms.options import fetch_kit
 from sb3_ext.algorithms.options.models import stored_form
-from sb3_ext.base.errors import nearest_hint
-from sb3_ext.base.options import Option, parse_options
+from sb3_ext.core.errors import nearest_hint
+from sb3_ext.core.option import Option, parse_options
 
 FETCH, PRIMITIVE = "fetch", "primitive"
 

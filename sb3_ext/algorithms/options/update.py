@@ -6,8 +6,8 @@ from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_ext.algorithms.options.networks import Controller
 from sb3_ext.algorithms.options.player import Rollout, Settings
-from sb3_ext.base.errors import NonFiniteError
-from sb3_ext.functional.semi_markov import a3c_losses, advantages_of
+from sb3_ext.algorithms.options.semi_markov import a3c_losses, advantages_of
+from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.optim.shared_adam import SharedAdam
 
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_ext.algorithms.options.player import Decision
 from sb3_ext.algorithms.options.policy import OptionPolicy
-from sb3_ext.common.log_keys import record_named
+from sb3_ext.core.log_keys import record_named
 
 _DECISIONS_PER_EPISODE = 10
 

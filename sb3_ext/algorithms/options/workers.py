@@ -20,10 +20,10 @@ from stable_baselines3.common.utils import set_random_seed
 from sb3_ext.algorithms.options.player import Decision, Episode, Player, Settings, Step
 from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
-from sb3_ext.base.errors import WorkerError
-from sb3_ext.base.processes import become_worker, signals_held
-from sb3_ext.envs.lean_vec_env import LeanDummyVecEnv
+from sb3_ext.core.errors import WorkerError
+from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.optim.shared_adam import SharedAdam
+from sb3_ext.system.processes import become_worker, signals_held
 
 _MOST_COPY_ATTEMPTS, _STEPS_PER_POLL, _SECONDS_TO_CLOSE = 1000, 8, 3.0
 

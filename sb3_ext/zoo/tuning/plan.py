@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sb3_ext.base.checks import check_format
+from sb3_ext.core.checks import check_format
 from sb3_ext.core.registry import algorithm_class
 from sb3_ext.zoo.search_space import Space, with_sample
 from sb3_ext.zoo.yaml_file import dump_yaml, parse_yaml

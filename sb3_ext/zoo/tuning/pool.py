@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import psutil
 
-from sb3_ext.base.errors import InputError
-from sb3_ext.base.processes import become_worker, signals_held
+from sb3_ext.core.errors import InputError
+from sb3_ext.system.processes import become_worker, signals_held
 
 _METHOD: Any = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
 _SECONDS_TO_CLOSE = 2

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 
 import sqlalchemy
 
-from sb3_ext.base.errors import InputError
+from sb3_ext.core.errors import InputError
 from sb3_ext.envs.catalog import install_hint
 
 _SCHEME = re.compile(r"postgres(ql)?(?P<driver>\+\w+)?://")

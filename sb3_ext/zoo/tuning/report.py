@@ -9,7 +9,7 @@ import optuna
 from matplotlib.figure import Figure
 from optuna.trial import FrozenTrial, TrialState
 
-from sb3_ext.common.atomic import write_atomically
+from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.figures import save_figure
 from sb3_ext.zoo.tuning.search import Candidate, ranked_trials
 from sb3_ext.zoo.tuning.study import Study, config_of, failure_of

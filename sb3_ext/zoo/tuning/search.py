@@ -10,7 +10,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from sb3_ext.base.errors import InputError
+from sb3_ext.core.errors import InputError
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.tuning.pool import Message, Pool
 from sb3_ext.zoo.tuning.study import Failure, Study, config_of, derived_seed, is_spent

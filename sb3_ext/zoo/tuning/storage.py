@@ -17,8 +17,8 @@ import optuna
 from optuna.storages.journal import JournalFileBackend
 from sqlalchemy.exc import SQLAlchemyError
 
-from sb3_ext.base.errors import InputError
-from sb3_ext.base.passwords import without_password
+from sb3_ext.core.errors import InputError
+from sb3_ext.system.passwords import without_password
 from sb3_ext.zoo.run_folder import RunSettings, env_file_name
 from sb3_ext.zoo.tuning import postgres
 

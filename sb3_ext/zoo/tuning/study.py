@@ -16,8 +16,8 @@ import optuna
 import psutil
 from optuna.trial import FrozenTrial, TrialState
 
-from sb3_ext.base.errors import InputError, nearest_hint
-from sb3_ext.common.versions import differences
+from sb3_ext.core.errors import InputError, nearest_hint
+from sb3_ext.core.versions import differences
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.tuning.plan import Plan
 from sb3_ext.zoo.tuning.sampling import decoded, make_pruner, sample, suggest

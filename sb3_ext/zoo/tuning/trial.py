@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ext.base.errors import NonFiniteError, as_input_errors
-from sb3_ext.common.evaluation import evaluate
-from sb3_ext.common.overrides import trusted
+from sb3_ext.core.errors import NonFiniteError, as_input_errors
+from sb3_ext.core.overrides import trusted
+from sb3_ext.evaluation.scoring import evaluate
 from sb3_ext.zoo.building import build_evaluation_env, prepare
 from sb3_ext.zoo.config import Config, config_from
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings

@@ -1,1 +1,0 @@
-"""Plain descriptions that every layer shares. Importing them does not import torch."""

@@ -1,1 +1,0 @@
-"""What all algorithms share: the policy of a team, model files and evaluation."""

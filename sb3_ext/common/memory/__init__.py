@@ -1,1 +1,0 @@
-"""Policies with memory, and running a recurrent network over whole sequences."""

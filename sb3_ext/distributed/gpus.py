@@ -1,0 +1,58 @@
+"""Which GPU each rank of a job takes. A host is a machine, or a set of visible GPUs on one."""
+
+import os
+import socket
+import warnings
+
+from sb3_ext.core.errors import InputError
+from sb3_ext.distributed.ranks import Ranks
+
+
+def _count_gpus() -> int:
+    import torch as th  # Here, since the command line imports this module even for --help.
+
+    return th.cuda.device_count()
+
+
+def select_gpu(index: int | None) -> None:
+    """Make ``"cuda"`` mean the GPU with this ``index``, or else this rank's own."""
+    import torch as th
+
+    if index is None and "LOCAL_RANK" in os.environ:
+        index = int(os.environ["LOCAL_RANK"]) % _count_gpus()
+    if index is not None:
+        th.cuda.set_device(index)
+
+
+def _choices_on_this_host(ranks: Ranks, choice: object) -> tuple[list[object], list[list[object]]]:
+    """What the ranks on this host have chosen, and the same for every host that has several GPUs."""
+    host = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), _count_gpus()
+    by_host: dict[tuple[str, str | None, int], list[object]] = {}
+    for their_host, their_choice in ranks.gather((host, choice)):
+        by_host.setdefault(their_host, []).append(their_choice)
+    return by_host[host], [choices for (_, _, n_gpus), choices in by_host.items() if n_gpus > 1]
+
+
+def _are_crowded(choices: list[object]) -> bool:
+    return len(choices) > 1 and len(set(choices)) == 1
+
+
+def spread_device(ranks: Ranks, device: str) -> str:
+    """This rank's device. One command line starts them all, so if all of a host name one GPU, that is the first one's."""
+    choices, _ = _choices_on_this_host(ranks, device)
+    kind, _, index = device.partition(":")
+    if kind != "cuda" or not index.isdigit() or not _are_crowded(choices) or _count_gpus() < 2:
+        return device
+    if ranks.is_leader:
+        warnings.warn(f"With --device {device}, a host's ranks take that GPU and those after it, one each.", stacklevel=1)
+    return f"cuda:{(int(index) + int(os.environ.get('LOCAL_RANK', 0))) % _count_gpus()}"
+
+
+def check_gpus_are_spread(ranks: Ranks, index: int) -> None:
+    """Refuse, on every rank, a job in which all ranks of a host are on one GPU while it has others."""
+    _, hosts = _choices_on_this_host(ranks, index)
+    for choices in filter(_are_crowded, hosts):
+        raise InputError(
+            f"{len(choices)} ranks are all on cuda:{choices[0]}, although their host has more GPUs. Pass device='cuda', "
+            "which gives each its own. To share one on purpose, hide the others with CUDA_VISIBLE_DEVICES."
+        )

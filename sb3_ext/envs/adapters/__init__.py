@@ -1,0 +1,1 @@
+"""Envs of other APIs, as Gymnasium's."""

@@ -1,0 +1,63 @@
+"""Assistive Gym's envs as Gymnasium envs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_ext.spaces.presence import STATS_KEY
+
+_AGENTS = ("robot", "human")
+
+
+class AssistiveGymEnv(gym.Env):
+    """An env of Assistive Gym, in its flat form or in the co-op form that exchanges dicts, on the old ``gym`` API.
+
+    Observations and actions are flat, with the robot's first, and ``info`` has the lengths from which a Dual algorithm takes
+    its agents. The reward is the shared one. ``is_success`` is the env's ``task_success``.
+
+    :param max_episode_steps: Its tasks end only by time, so every end is a truncation.
+    """
+
+    def __init__(self, env: Any, max_episode_steps: int = 200) -> None:
+        for name in ("observation_space", "action_space"):
+            if not hasattr(space := getattr(env, name, None), "low"):
+                raise TypeError(f"AssistiveGymEnv needs an env whose {name} is a flat Box, not {space!r}.")
+        self.assistive_env, self.max_episode_steps = env, max_episode_steps
+        # Its observations are float64, whatever its spaces say.
+        self.observation_space = spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float64)
+        self.action_space = spaces.Box(env.action_space.low, env.action_space.high, dtype=np.float32)
+        self._lengths: dict[str, int] = {}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        env = self.assistive_env
+        env.seed(int(self.np_random.integers(2**31)))  # For each episode, so that a resumed run can play it again.
+        obs = env.reset()
+        if isinstance(obs, Mapping):
+            self._lengths = {f"obs_{agent}_len": len(obs[agent]) for agent in _AGENTS}
+            self._lengths |= {f"action_{agent}_len": getattr(env, f"action_space_{agent}").shape[0] for agent in _AGENTS}
+        self._n_steps, self._impulse = 0, 0.0
+        return self._flat(obs), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self._lengths:
+            actions = dict(zip(_AGENTS, np.split(np.array(action), [self._lengths["action_robot_len"]]), strict=True))
+            obs, rewards, dones, infos = self.assistive_env.step(actions)
+            reward, done, info = rewards["robot"], dones["__all__"], infos["robot"]  # Both agents get the same.
+        else:
+            obs, reward, done, info = self.assistive_env.step(np.array(action))
+        self._n_steps += 1
+        self._impulse += float(info.get("total_force_on_human", 0.0))
+        success = bool(info.get("task_success"))
+        stats = {"task_success": float(success), "mean_force_on_human": self._impulse / self._n_steps}
+        info = {**info, **self._lengths, "is_success": success, STATS_KEY: stats}
+        return self._flat(obs), float(reward), False, bool(done) or self._n_steps >= self.max_episode_steps, info
+
+    def _flat(self, obs: Any) -> np.ndarray:
+        return np.array(np.concatenate([obs[agent] for agent in _AGENTS]) if self._lengths else obs, np.float64)
+
+    def close(self) -> None:
+        self.assistive_env.close()

@@ -1,0 +1,205 @@
+"""PettingZoo's parallel envs as Gymnasium envs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_ext.spaces.agents import AgentSpec
+from sb3_ext.spaces.parts import concatenate_spaces, flat_size
+from sb3_ext.spaces.presence import ABSENT_KEY, ENDED_KEY
+
+
+def is_native(space: spaces.Space) -> bool:
+    """Whether SB3's policies can read ``space`` as it is."""
+    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        return not np.any(space.start) and len(space.shape or ()) <= 1
+    return isinstance(space, (spaces.Box, spaces.MultiBinary))
+
+
+class _Seat:
+    """One agent's place in the joint observation and action."""
+
+    def __init__(self, env: Any, agent: Any) -> None:
+        self.agent, self.name = agent, str(agent)
+        self.reward_key = f"reward_{self.name}"
+        observation_space = env.observation_space(agent)
+        # For each joint key: the key in the agent's own Dict, if it has one, and the space.
+        self._sources: dict[str, tuple[Any, spaces.Space]] = {self.name: (None, observation_space)}
+        self.obs_selection: Any = self.name
+        if isinstance(observation_space, spaces.Dict):
+            self._sources = {f"{self.name}/{key}": (key, space) for key, space in observation_space.items()}
+            self.obs_selection = {str(own): key for key, (own, _) in self._sources.items()}
+        self._flattened = {key for key, (_, space) in self._sources.items() if not is_native(space)}
+        self.observation_spaces = {
+            key: spaces.flatten_space(space) if key in self._flattened else space for key, (_, space) in self._sources.items()
+        }
+        self.action_space, self._action_start = self._zero_based(env.action_space(agent))
+        self.action_index: Any = self.name
+
+    def _zero_based(self, space: spaces.Space) -> tuple[spaces.Space, Any]:
+        if isinstance(space, spaces.Discrete):
+            return spaces.Discrete(space.n), int(space.start)
+        if isinstance(space, spaces.MultiDiscrete):
+            return spaces.MultiDiscrete(space.nvec), space.start
+        if isinstance(space, (spaces.Box, spaces.MultiBinary)):
+            return space, None
+        raise ValueError(
+            f"Agent {self.name!r} acts in {space}, but a policy needs Box, Discrete, MultiDiscrete or MultiBinary "
+            "actions. Wrap the PettingZoo env to flatten them."
+        )
+
+    def write_observation(self, observations: Mapping[Any, Any], joint: dict[str, Any]) -> None:
+        """Copy this agent's observation into ``joint``, or zeros if it has none."""
+        for key, (own, source_space) in self._sources.items():
+            space = self.observation_spaces[key]
+            if self.agent not in observations:
+                joint[key] = np.zeros(space.shape or (), space.dtype)
+                continue
+            value = observations[self.agent] if own is None else observations[self.agent][own]
+            joint[key] = np.array(spaces.flatten(source_space, value) if key in self._flattened else value, space.dtype)
+
+    def action_from(self, joint_action: Any) -> Any:
+        """This agent's action, as its own space spells it."""
+        action = joint_action[self.action_index]
+        if self._action_start is None:
+            return np.asarray(action, self.action_space.dtype)
+        return action + self._action_start
+
+
+def _time_limit_of(parallel_env: Any) -> int | None:
+    """PettingZoo has no place for it. These are MPE's and MaMuJoCo's."""
+    base = getattr(parallel_env, "unwrapped", parallel_env)
+    spec = getattr(getattr(base, "single_agent_env", None), "spec", None)
+    return getattr(base, "max_cycles", None) or getattr(spec, "max_episode_steps", None)
+
+
+class PettingZooEnv(gym.Env):
+    """A PettingZoo parallel env as one Gymnasium env that publishes its agents to the Dual algorithms.
+
+    The observation is a Dict with each agent's own space under its name, or under ``name/key`` if that space is a Dict.
+    The action is the agents' actions end to end if all are flat Boxes or all are Discrete, and a Dict otherwise.
+    The reward is the mean over the agents that acted. ``info["reward_<name>"]`` holds each one's own, and
+    ``info["agent_infos"]`` their infos. An episode ends when no agent is left.
+    """
+
+    def __init__(self, parallel_env: Any) -> None:
+        if hasattr(parallel_env, "agent_iter") or not hasattr(parallel_env, "possible_agents"):
+            raise TypeError(
+                f"PettingZooEnv needs a parallel env that lists its possible_agents, not {parallel_env!r}. "
+                "Build it with the module's parallel_env(), or convert it with pettingzoo.utils.aec_to_parallel."
+            )
+        self.parallel_env = parallel_env
+        self.metadata = {"render_modes": [], **getattr(parallel_env, "metadata", {})}
+        # MaMuJoCo keeps its render mode on the env that it wraps.
+        self.render_mode = getattr(getattr(parallel_env, "single_agent_env", parallel_env), "render_mode", None)
+        self.max_episode_steps = _time_limit_of(parallel_env)
+        self._seats = {agent: _Seat(parallel_env, agent) for agent in parallel_env.possible_agents}
+        self.agent_spaces = {
+            str(agent): (parallel_env.observation_space(agent), parallel_env.action_space(agent)) for agent in self._seats
+        }
+        self._present: list[_Seat] = []
+        entries = [entry for seat in self._seats.values() for entry in seat.observation_spaces.items()]
+        if len(dict(entries)) < len(entries):
+            raise ValueError(f"The names of agents {list(self._seats)} give two observations one key. Rename an agent.")
+        self.observation_space = spaces.Dict(entries)
+        self.action_space = self._lay_out_actions()
+        self.agent_specs = {
+            seat.name: AgentSpec(
+                seat.obs_selection,
+                [seat.action_index] if isinstance(seat.action_index, int) else seat.action_index,
+                seat.reward_key,
+            )
+            for seat in self._seats.values()
+        }
+
+    def _lay_out_actions(self) -> spaces.Space:
+        seats = list(self._seats.values())
+        joint = concatenate_spaces([seat.action_space for seat in seats])
+        if joint is None or any(len(seat.action_space.shape or ()) > 1 for seat in seats):
+            return spaces.Dict([(seat.name, seat.action_space) for seat in seats])
+        start = 0
+        for seat in seats:
+            size = flat_size(seat.action_space)
+            seat.action_index = start if size is None else slice(start, start + size)
+            start += size or 1
+        return joint
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        observations, infos = self.parallel_env.reset(seed=seed, options=options)
+        self._present = [self._seats[agent] for agent in self.parallel_env.agents]
+        return self._joint_observation(observations), self._joint_info(infos)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        acting = self._present
+        if not acting:
+            raise RuntimeError("No agent is present. Call reset(), which must leave at least one in `env.agents`.")
+        actions = {seat.agent: seat.action_from(action) for seat in acting}
+        observations, rewards, terminations, truncations, infos = self.parallel_env.step(actions)
+        self._present = [
+            self._seats[agent] for agent in self.parallel_env.agents if not (terminations.get(agent) or truncations.get(agent))
+        ]
+        info, ended, total = self._joint_info(infos), {}, 0.0
+        for seat in acting:
+            agent = seat.agent
+            info[seat.reward_key] = reward = float(rewards[agent])
+            total += reward
+            if seat not in self._present:
+                # A value can only be bootstrapped from a last observation.
+                ended[seat.name] = bool(truncations.get(agent)) and not terminations.get(agent) and agent in observations
+        if ended:
+            info[ENDED_KEY] = ended
+        done = not self._present
+        truncated = done and any(ended.values())
+        return self._joint_observation(observations), total / len(acting), done and not truncated, truncated, info
+
+    def _joint_observation(self, observations: Mapping[Any, Any]) -> dict[str, Any]:
+        joint: dict[str, Any] = {}
+        for seat in self._seats.values():
+            seat.write_observation(observations, joint)
+        return joint
+
+    def _joint_info(self, infos: Mapping[Any, Any]) -> dict[str, Any]:
+        info: dict[str, Any] = {}
+        if len(self._present) < len(self._seats):
+            info[ABSENT_KEY] = tuple(seat.name for seat in self._seats.values() if seat not in self._present)
+        if agent_infos := {seat.name: infos[agent] for agent, seat in self._seats.items() if infos.get(agent)}:
+            info["agent_infos"] = agent_infos
+            if successes := [own["is_success"] for own in agent_infos.values() if "is_success" in own]:
+                info["is_success"] = all(successes)
+        return info
+
+    def state(self) -> np.ndarray:
+        """The parallel env's global state."""
+        return self.parallel_env.state()
+
+    def render(self) -> Any:
+        return self.parallel_env.render()
+
+    def close(self) -> None:
+        self.parallel_env.close()
+
+
+class ObserveState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
+    """Add the env's ``state()`` to a Dict observation, under the key ``"state"``, for ``central_critic="state"``."""
+
+    def __init__(self, env: gym.Env) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.ObservationWrapper.__init__(self, env)
+        if not isinstance(env.observation_space, spaces.Dict) or "state" in env.observation_space.spaces:
+            raise ValueError(f"ObserveState needs a Dict observation without a 'state', not {env.observation_space}.")
+        env.unwrapped.reset()  # Not every env declares the space of its state.
+        try:
+            shape = self._state().shape
+        except (AttributeError, NotImplementedError) as error:
+            raise ValueError(f"{env.unwrapped} has no state(). Pass central_critic=True to use all observations.") from error
+        self.observation_space = spaces.Dict([*env.observation_space.items(), ("state", spaces.Box(-np.inf, np.inf, shape))])
+
+    def _state(self) -> np.ndarray:
+        return np.array(self.env.unwrapped.state(), np.float32)  # type: ignore[attr-defined]
+
+    def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
+        return {**observation, "state": self._state()}

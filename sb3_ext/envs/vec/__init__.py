@@ -1,0 +1,1 @@
+"""Stepping many envs, and preparing their observations."""

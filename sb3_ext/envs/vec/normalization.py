@@ -1,0 +1,182 @@
+"""A ``VecNormalize`` on compiled kernels, and the state of any ``VecNormalize`` as plain data."""
+
+from collections.abc import Collection
+from copy import deepcopy
+from typing import Any, cast
+
+import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from sb3_ext.nn.kernels.normalization import normalize_observations, normalize_rewards
+from sb3_ext.spaces.presence import absent_agents, is_observation_of
+
+SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
+ObservationBatch = np.ndarray | dict[str, np.ndarray]
+
+
+def moments_state(moments: RunningMeanStd) -> dict[str, Any]:
+    """Running moments as plain data."""
+    return {"mean": np.array(moments.mean), "var": np.array(moments.var), "count": float(moments.count)}
+
+
+def moments_from_state(state: dict[str, Any]) -> RunningMeanStd:
+    """The inverse of ``moments_state``."""
+    moments = RunningMeanStd()
+    moments.mean, moments.var, moments.count = np.array(state["mean"]), np.array(state["var"]), state["count"]
+    return moments
+
+
+def statistics_of(normalizer: VecNormalize) -> dict[str, Any]:
+    """What a ``VecNormalize`` has learned, as plain data."""
+    # Not getattr: a VecEnvWrapper would pass the question on to the env inside.
+    obs_rms = vars(normalizer).get("obs_rms")
+    statistics: dict[str, Any] = {"returns": moments_state(normalizer.ret_rms)}
+    if isinstance(obs_rms, dict):
+        statistics["obs_by_key"] = {key: moments_state(moments) for key, moments in obs_rms.items()}
+    elif obs_rms is not None:
+        statistics["obs"] = moments_state(obs_rms)
+    return statistics
+
+
+def set_statistics(normalizer: VecNormalize, statistics: dict[str, Any]) -> None:
+    """The inverse of ``statistics_of``."""
+    normalizer.ret_rms = moments_from_state(statistics["returns"])
+    if "obs_by_key" in statistics:
+        normalizer.obs_rms = {key: moments_from_state(state) for key, state in statistics["obs_by_key"].items()}
+    elif "obs" in statistics:
+        normalizer.obs_rms = moments_from_state(statistics["obs"])  # type: ignore[assignment]
+
+
+def normalizer_state(normalizer: VecNormalize) -> dict[str, Any]:
+    """The statistics, whether they still learn, and what a ``VecNormalize`` remembers of the episodes under way."""
+    episodes = {name: deepcopy(vars(normalizer).get(name)) for name in ("training", "returns", "old_obs", "old_reward")}
+    return {"statistics": statistics_of(normalizer), **episodes}
+
+
+def load_normalizer_state(normalizer: VecNormalize, state: dict[str, Any]) -> None:
+    """The inverse of ``normalizer_state``."""
+    if len(state["returns"]) != normalizer.num_envs:
+        raise ValueError(f"The state is of {len(state['returns'])} envs, not {normalizer.num_envs}. Build as many as it had.")
+    set_statistics(normalizer, state["statistics"])
+    vars(normalizer).update(
+        {name: deepcopy(value) for name, value in state.items() if name != "statistics" and value is not None}
+    )
+
+
+def scale_rewards(
+    rewards: np.ndarray, ended: np.ndarray, returns: np.ndarray, moments: RunningMeanStd, settings: VecNormalize
+) -> np.ndarray:
+    """Scale one step's rewards as ``settings`` would, advancing the discounted ``returns`` and their ``moments``."""
+    if not len(rewards) == len(ended) == len(returns):
+        raise ValueError(f"Got the rewards of {len(rewards)} envs, but kept the returns of {len(returns)}. Reset the env.")
+    scaled = np.empty(len(rewards), np.float32)
+    mean, var, moments.count = normalize_rewards(
+        rewards.astype(np.float64),
+        ended,
+        returns,
+        float(moments.mean),
+        float(moments.var),
+        float(moments.count),
+        bool(settings.training),
+        float(settings.gamma),
+        float(settings.epsilon),
+        float(settings.clip_reward),
+        scaled,
+    )
+    moments.mean, moments.var = np.float64(mean), np.float64(var)  # type: ignore[assignment]
+    return scaled if settings.norm_reward else rewards.astype(np.float32)
+
+
+def _standardise(normalizer: VecNormalize, batch: np.ndarray, moments: RunningMeanStd, update: bool) -> np.ndarray:
+    shape = batch.shape
+    if not shape[1:] == moments.mean.shape == moments.var.shape:
+        raise ValueError(f"The statistics are for observations of shape {moments.mean.shape}, not {shape[1:]}.")
+    # New arrays, as in SB3: whoever kept the old ones must not see them change.
+    mean, var = moments.mean.astype(np.float64, "C"), moments.var.astype(np.float64, "C")
+    normalized = np.empty(shape, np.float32)
+    arrays: tuple[Any, Any, Any, Any] = np.ascontiguousarray(batch, np.float64), mean, var, normalized
+    if len(shape) != 2:
+        arrays = arrays[0].reshape(shape[0], -1), mean.reshape(-1), var.reshape(-1), normalized.reshape(shape[0], -1)
+    moments.count = normalize_observations(
+        *arrays, float(moments.count), bool(update), float(normalizer.epsilon), float(normalizer.clip_obs)
+    )
+    moments.mean, moments.var = mean, var
+    return normalized
+
+
+def normalized_batch(normalizer: VecNormalize | None, obs: ObservationBatch) -> ObservationBatch:
+    """``normalizer.normalize_obs(obs)``, without its deep copy and its temporary arrays where the method is SB3's own."""
+    if normalizer is None:
+        return obs
+    if type(normalizer) not in (VecNormalize, LeanVecNormalize) or "normalize_obs" in vars(normalizer):
+        return normalizer.normalize_obs(obs)
+    if not normalizer.norm_obs:
+        return obs
+    if not isinstance(obs, dict):
+        return _standardise(normalizer, obs, cast(RunningMeanStd, normalizer.obs_rms), update=False)
+    keys = normalizer.norm_obs_keys or ()
+    return obs | {key: _standardise(normalizer, obs[key], normalizer.obs_rms[key], update=False) for key in keys}
+
+
+class LeanVecNormalize(VecNormalize):
+    """Gives what ``VecNormalize`` gives, up to rounding, and pickles as that class.
+
+    It differs in keeping two things out of its statistics: the placeholders of absent agents, and batches that are
+    not finite.
+    """
+
+    def step_wait(self) -> VecEnvStepReturn:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        self.old_reward = rewards
+        normalized = self._observe(obs, infos, dones)
+        scaled = scale_rewards(rewards, dones, self.returns, self.ret_rms, self)
+        for env in dones.nonzero()[0].tolist():
+            if "terminal_observation" in infos[env]:
+                infos[env]["terminal_observation"] = self.normalize_obs(infos[env]["terminal_observation"])
+        return normalized, scaled, dones, infos
+
+    def reset(self) -> Any:
+        self.returns = np.zeros(self.num_envs)
+        return self._observe(self.venv.reset(), [], np.ones(self.num_envs, dtype=bool))
+
+    def _observe(self, obs: Any, infos: list[dict[str, Any]], dones: np.ndarray) -> Any:
+        self.old_obs = obs
+        if not self.norm_obs:
+            return self.normalize_obs(obs)
+        if not isinstance(self.obs_rms, dict):
+            return _standardise(self, obs, self.obs_rms, self.training)
+        absent = absent_agents(infos, dones, self.unwrapped.reset_infos)
+        return {key: self._observe_entry(key, batch, absent) for key, batch in obs.items()}
+
+    def _observe_entry(self, key: str, batch: np.ndarray, absent: list[Collection[str]]) -> np.ndarray:
+        moments = self.obs_rms.get(key)
+        if moments is None:
+            return batch.copy()
+        if not any(absent):
+            return _standardise(self, batch, moments, self.training)
+        present = [not any(is_observation_of(key, agent) for agent in agents) for agents in absent]
+        if any(present):
+            _standardise(self, batch[present], moments, self.training)
+        return _standardise(self, batch, moments, update=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The statistics, and the discounted returns of the episodes under way."""
+        return normalizer_state(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        load_normalizer_state(self, state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (VecNormalize,), self.__getstate__()
+
+
+def has_finite_statistics(normalizer: VecNormalize | None) -> bool:
+    """Whether a normaliser, if there is one, has taken in no NaN or infinity."""
+    if normalizer is None:
+        return True
+    observed = vars(normalizer).get("obs_rms", {})
+    every = normalizer.ret_rms, *(observed.values() if isinstance(observed, dict) else [observed])
+    return all(np.isfinite(each.var).all() for each in every)

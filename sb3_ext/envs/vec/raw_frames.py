@@ -1,0 +1,107 @@
+"""What a VecEnv's normalisers, frame stacks and transposers make of raw observations, worked out without the VecEnv."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_ext.envs.vec.preprocessing import Preprocessing, normalize_with
+from sb3_ext.spaces.batches import count_rows, entries_of, map_entries
+
+
+def frames_needed(steps: Preprocessing) -> int:
+    """How many raw observations in a row one of the model's depends on."""
+    return 1 + sum(step["n_stack"] - 1 for name, step in steps.items() if name.startswith("frame_stack"))
+
+
+def _stack_axis(step: dict[str, Any], key: str | None) -> int:
+    """In one observation."""
+    order = step["channels_order"]
+    return 0 if (order[key] if isinstance(order, dict) else order) == "first" else -1
+
+
+def raw_space_of(space: spaces.Space, steps: Preprocessing) -> spaces.Space:
+    """The space that ``steps`` turn into ``space``. A normaliser's effect on the bounds is not undone."""
+    members: dict[str | None, Any] = entries_of(space) if isinstance(space, spaces.Dict) else {None: space}
+    for name, step in reversed(steps.items()):
+        members = {key: _before_step(member, key, name, step) for key, member in members.items()}
+    return members[None] if None in members else spaces.Dict(list(members.items()))  # type: ignore[arg-type]
+
+
+def _before_step(space: Any, key: str | None, name: str, step: dict[str, Any]) -> spaces.Space:
+    if name.startswith("frame_stack"):
+        low, high = (np.split(bound, step["n_stack"], _stack_axis(step, key))[0] for bound in (space.low, space.high))
+        return spaces.Box(low, high, dtype=space.dtype)
+    if name.startswith("transpose") and not step["skip"] and is_image_space(space):
+        return spaces.Box(0, 255, (*space.shape[1:], space.shape[0]), space.dtype)
+    return space
+
+
+@dataclass(frozen=True)
+class RawFrames:
+    """The latest raw observations of a batch of envs.
+
+    :param history: Batches, the newest first. Those from before an episode's start mean nothing.
+    :param times: How many steps each env's episode has taken, ``(n_envs,)``.
+    """
+
+    history: list[Any]
+    times: np.ndarray
+
+    @classmethod
+    def advance(cls, batch: Any, state: Any, starts: np.ndarray, n_frames: int) -> tuple["RawFrames", Any]:
+        """The frames once ``batch`` has come, and what follows theirs in ``state``, if anything."""
+        n_envs = count_rows(batch)
+        newest = map_entries(np.array, batch)  # The env may write its next observation into the same array.
+        if state is None:
+            return cls([newest] * n_frames, np.zeros(n_envs, int)), None
+        keys = list(entries_of(batch))
+        n_arrays = 1 + (n_frames - 1) * len(keys)
+        if not isinstance(state, (tuple, list)) or len(state) < n_arrays or np.shape(state[0]) != (n_envs,):
+            raise ValueError(
+                f"This state is not of {n_envs} env(s) and this policy. Pass what the last predict() on these envs returned, "
+                "or None to start afresh."
+            )
+        arrays = iter(state[1:n_arrays])
+        earlier = [{key: next(arrays) for key in keys} for _ in range(n_frames - 1)]
+        history = [newest, *(frame.get(None, frame) for frame in earlier)]
+        return cls(history, np.where(starts, 0, state[0])), tuple(state[n_arrays:]) or None
+
+    def state(self) -> tuple[np.ndarray, ...]:
+        """What ``advance`` takes with the next batch."""
+        return self.times + 1, *(array for frame in self.history[:-1] for array in entries_of(frame).values())
+
+    def mapped(self, function: Callable[[Any], Any]) -> "RawFrames":
+        """With ``function`` of each batch in its place."""
+        return RawFrames([function(frame) for frame in self.history], self.times)
+
+    def through(self, steps: Preprocessing, lag: int = 0) -> Any:
+        """What the outermost of ``steps`` gave ``lag`` steps ago."""
+        if not steps:
+            return self.history[lag]
+        *inner_steps, (name, step) = steps.items()
+        inner = dict(inner_steps)
+        if name.startswith("normalize"):
+            return normalize_with(step, self.through(inner, lag))
+        if name.startswith("transpose"):
+            return self.through(inner, lag) if step["skip"] else map_entries(_channels_first, self.through(inner, lag))
+        lags = range(lag + step["n_stack"] - 1, lag - 1, -1)
+        frames = [entries_of(self._zero_before_start(self.through(inner, each), each)) for each in lags]
+        stacked = {key: _stacked([frame[key] for frame in frames], _stack_axis(step, key)) for key in frames[0]}
+        return stacked.get(None, stacked)
+
+    def _zero_before_start(self, batch: Any, lag: int) -> Any:
+        is_real = self.times >= lag
+        return map_entries(lambda array: array * is_real.reshape(-1, *[1] * (array.ndim - 1)), batch)
+
+
+def _channels_first(batch: np.ndarray) -> np.ndarray:
+    is_images = batch.ndim == 4 and batch.dtype == np.uint8
+    return batch.transpose(0, 3, 1, 2) if is_images else batch
+
+
+def _stacked(frames: list[np.ndarray], axis: int) -> np.ndarray:
+    return np.concatenate(frames, axis=1 if axis == 0 else -1)

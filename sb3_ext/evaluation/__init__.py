@@ -1,0 +1,1 @@
+"""Playing a trained model: its score, its raw policy, and cross-play."""

@@ -1,0 +1,55 @@
+"""How well each saved agent does with the partners of other runs."""
+
+import io
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext.core.rng import borrowed_rng
+from sb3_ext.evaluation.scoring import Evaluation, evaluate
+from sb3_ext.multiagent.partners import Partners, Source, as_file, is_team
+from sb3_ext.persistence.loading import load
+
+
+def cross_play(
+    agent: str,
+    sources: Sequence[Source],
+    teams: Sequence[BaseAlgorithm | str | os.PathLike[str]],
+    env: Any,
+    n_episodes: int = 20,
+    *,
+    seed: int = 0,
+    deterministic: bool = True,
+    max_episode_steps: int | None = None,
+) -> list[list[Evaluation]]:
+    """A table with a row for each source and a column for each team. Every cell plays the same episodes.
+
+    :param agent: The agent that the row's source acts for. The column's team plays the others.
+    :param sources: Whatever ``replace_agent`` takes.
+    :param teams: Dual models or their paths. They stay as they are.
+    :param env: As for ``evaluate``, like the arguments after it.
+    """
+    if not all(isinstance(each, (list, tuple)) for each in (sources, teams)):
+        raise TypeError("sources and teams must each be a list, also if there is only one.")
+    files = [_team_file(team, agent) for team in teams]
+    table: list[list[Evaluation]] = []
+    for source in sources:
+        table.append([])
+        for file in files:
+            with borrowed_rng(seed, None):
+                team = load(io.BytesIO(file))
+            Partners(team).replace_unchecked(agent, source)
+            cell = evaluate(team, env, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps)
+            table[-1].append(cell)
+    return table
+
+
+def _team_file(team: BaseAlgorithm | str | os.PathLike[str], agent: str) -> bytes:
+    with borrowed_rng(0, None):
+        model = load(team) if isinstance(team, (str, os.PathLike)) else team
+    if not is_team(model):
+        raise TypeError(f"A team must be a Dual model or its path, not {team!r}.")
+    Partners(model).known([agent])
+    return as_file(model)

@@ -1,0 +1,164 @@
+"""A model that acts on an env's raw observations, with no env at hand."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext.core.errors import nearest_hint
+from sb3_ext.envs.adapters.pettingzoo_env import is_native
+from sb3_ext.envs.vec.preprocessing import Preprocessing
+from sb3_ext.envs.vec.raw_frames import RawFrames, frames_needed, raw_space_of
+from sb3_ext.multiagent.split_policy import SplitPolicy
+from sb3_ext.multiagent.views import JointObservation
+from sb3_ext.nn.policies.recurrent import starts_of
+from sb3_ext.spaces.batches import count_rows, entries_of
+from sb3_ext.spaces.parts import select
+
+State = tuple[np.ndarray, ...]
+
+
+class RawPolicy:
+    """What ``raw_policy`` returns.
+
+    :param preprocessing: Gives the steps between the env and the model. A model that still trains changes them.
+    """
+
+    observation_space: spaces.Space
+    """The shapes of the raw observations. Where they are normalised, its bounds may not be the env's."""
+    action_space: spaces.Space
+
+    def __init__(self, model: BaseAlgorithm, preprocessing: Callable[[], Preprocessing], agent: str | None) -> None:
+        self._model = model
+        self._preprocessing = preprocessing
+        self._agent = agent
+        self._joint_space = raw_space_of(model.observation_space, preprocessing())
+        self._n_frames = frames_needed(preprocessing())
+        self.observation_space = self._own_space = self._joint_space
+        self.action_space = model.action_space
+        if agent is not None:
+            self._choose_agent(agent)
+
+    def _choose_agent(self, agent: str) -> None:
+        team = self._model.policy
+        if not isinstance(team, SplitPolicy):
+            raise ValueError(
+                f"This {type(self._model).__name__} has a single policy, and no agent {agent!r}. Leave out agent."
+            )
+        if agent not in team.agents:
+            raise ValueError(f"There is no agent {agent!r}. {nearest_hint(agent, team.agents)}")
+        self._part = select(self._joint_space, team.split.specs[agent].obs, is_action=False)
+        self._own_space = self._part.space
+        as_trained = self._own_space, team.split.actions[agent].space
+        self.observation_space, self.action_space = getattr(self._model, "_agent_spaces", {}).get(agent, as_trained)
+        self._is_from_pettingzoo = agent in getattr(self._model, "_agent_spaces", {})
+
+    def predict(
+        self,
+        observation: Any,
+        state: State | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, State | None]:
+        """The env's action for one raw observation or a batch, and the state to pass to the next call.
+
+        :param state: It holds earlier frames, memory and the time. ``None`` starts an episode.
+        :param episode_start: For a batch, where a new episode starts.
+        :param action_masks: For a model that takes them, such as ``MaskablePPO``.
+        """
+        masks = self._mask_arguments(action_masks)
+        if self._agent is None and not self._preprocessing():
+            return self._model.predict(observation, state, episode_start, deterministic, **masks)
+        batch, is_batch = self._as_batch(observation)
+        starts = starts_of(episode_start, count_rows(batch))
+        keeps_frames = self._n_frames > 1 or self._has_time_feature()
+        frames, memory = RawFrames.advance(batch, state if keeps_frames else None, starts, self._n_frames)
+        actions, memory = self._act(frames, memory if keeps_frames else state, starts, deterministic, masks)
+        state = (*frames.state(), *(memory or ())) if keeps_frames else memory
+        return (actions if is_batch else _only_row(actions)), state
+
+    def _mask_arguments(self, action_masks: np.ndarray | None) -> dict[str, np.ndarray]:
+        if action_masks is None:
+            return {}
+        if "action_masks" not in inspect.signature(self._model.predict).parameters:
+            raise ValueError(f"{type(self._model).__name__} takes no action_masks, and would ignore them. Leave them out.")
+        return {"action_masks": action_masks}
+
+    def _has_time_feature(self) -> bool:
+        team = self._model.policy
+        if self._agent is None or not isinstance(team, SplitPolicy):
+            return False
+        view = team.partners[self._agent].view if self._agent in team.partners else team.views[self._agent]
+        return view.horizon is not None
+
+    def _as_batch(self, observation: Any) -> tuple[Any, bool]:
+        if self._agent is not None and self._is_from_pettingzoo:
+            observation = _as_in_joint_observation(observation, self.observation_space)
+        if isinstance(observation, tuple) and isinstance(observation[-1], dict):
+            raise ValueError("You have passed a tuple to predict(). Gymnasium's reset() returns (obs, info): pass obs alone.")
+        members = entries_of(self._own_space)
+        given = entries_of(observation)
+        if not members.keys() <= given.keys():
+            raise ValueError(f"The policy reads raw observations in {self._own_space}, but got the entries {list(given)}.")
+        arrays = {key: np.asarray(given[key], space.dtype) for key, space in members.items()}
+        is_batch = any(array.shape != members[key].shape for key, array in arrays.items())
+        for key, array in arrays.items():
+            if is_batch and (array.ndim == 0 or array.shape[1:] != members[key].shape):
+                raise ValueError(
+                    f"The policy reads a raw observation of shape {members[key].shape}, or a batch, but got the shape "
+                    f"{array.shape}{'' if key is None else f' under {key!r}'}. Pass it as the env gives it, not stacked."
+                )
+        batch = {key: array if is_batch else array[None] for key, array in arrays.items()}
+        return batch.get(None, batch), is_batch
+
+    def _act(
+        self, frames: RawFrames, memory: Any, starts: np.ndarray, deterministic: bool, masks: dict[str, np.ndarray]
+    ) -> tuple[np.ndarray, Any]:
+        steps = self._preprocessing()
+        team = self._model.policy
+        frames = frames if self._agent is None else frames.mapped(self._in_joint_observation)
+        obs = frames.through(steps)
+        if not isinstance(team, SplitPolicy) or (self._agent is None and not team.reads_raw):
+            return self._model.predict(obs, memory, starts, deterministic, **masks)
+        unnormalized = frames.through({name: step for name, step in steps.items() if not name.startswith("normalize")})
+        if self._agent is None:
+            return team.predict_with(lambda _: unnormalized, obs, memory, starts, deterministic)
+        team.set_training_mode(False)
+        actions, memory = team.act(
+            self._agent, JointObservation(obs, unnormalized, frames.times), memory, starts, deterministic
+        )
+        if self._is_from_pettingzoo:  # PettingZooEnv counts every agent's choices from 0.
+            actions = np.asarray(actions + getattr(self.action_space, "start", 0), self.action_space.dtype)
+        return actions, memory
+
+    def _in_joint_observation(self, own: Any) -> Any:
+        """The other agents' entries are zeros, which this one never reads."""
+        n_rows = count_rows(own)
+        zeros = {key: np.zeros((n_rows, *space.shape), space.dtype) for key, space in entries_of(self._joint_space).items()}
+        joint = zeros.get(None, zeros)
+        self._part.put(joint, own)
+        return joint
+
+
+def _only_row(actions: np.ndarray) -> Any:
+    return actions[0] if actions.dtype.hasobject else np.asarray(actions[0])
+
+
+def _as_in_joint_observation(observation: Any, space: spaces.Space) -> Any:
+    """``PettingZooEnv`` flattens what a policy cannot read, and names entries by text."""
+    if isinstance(space, spaces.Dict) and isinstance(observation, dict):
+        return {str(key): _flattened(observation[key], space[key]) for key in space if key in observation}
+    return _flattened(observation, space)
+
+
+def _flattened(observation: Any, space: spaces.Space) -> Any:
+    if is_native(space):
+        return observation
+    is_batch = (
+        isinstance(observation, (list, np.ndarray)) and space.shape is not None and np.ndim(observation) > len(space.shape)
+    )
+    return np.array([spaces.flatten(space, row) for row in observation]) if is_batch else spaces.flatten(space, observation)

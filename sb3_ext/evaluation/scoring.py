@@ -1,0 +1,243 @@
+"""Scoring a model on raw returns."""
+
+import inspect
+import secrets
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
+
+from sb3_ext.core.checks import check_count
+from sb3_ext.core.rng import borrowed_rng
+from sb3_ext.envs.discovery import has_attribute, time_limit_of
+from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.restoring import describe_env
+from sb3_ext.envs.vec.checked_steps import checked_step
+from sb3_ext.envs.vec.preprocessing import for_evaluation
+from sb3_ext.multiagent.split_policy import SplitPolicy
+from sb3_ext.multiagent.team_steps import Team
+from sb3_ext.persistence.model_file import model_preprocessing
+from sb3_ext.spaces.presence import STATS_KEY
+
+MAX_EVALUATION_ENVS = 10
+DEFAULT_STEP_CAP = 10_000
+"""An episode is cut off after so many steps, unless the env has a longer time limit."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The episodes of an evaluation, in the order in which they ended. All returns are raw."""
+
+    episode_rewards: list[float] = field(default_factory=list)
+    episode_lengths: list[int] = field(default_factory=list)
+    episode_agent_rewards: list[dict[str, float]] = field(default_factory=list)
+    """The return of each agent that took part."""
+    episode_infos: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The ``info`` of the last step."""
+
+    @property
+    def mean_reward(self) -> float:
+        """The mean return."""
+        return float(np.mean(self.episode_rewards))
+
+    @property
+    def std_reward(self) -> float:
+        """The standard deviation of the return."""
+        return float(np.std(self.episode_rewards))
+
+    @property
+    def success_rate(self) -> float | None:
+        """The mean of ``info["is_success"]`` at the last step, or ``None`` if the env never reports it."""
+        successes = [info["is_success"] for info in self.episode_infos if info.get("is_success") is not None]
+        return float(np.mean(successes)) if successes else None
+
+    @property
+    def episode_stats(self) -> dict[str, float]:
+        """The mean of each number in ``info["episode_stats"]`` at the last step, if the env reports any."""
+        return _means([info.get(STATS_KEY, {}) for info in self.episode_infos])
+
+    @property
+    def agent_rewards(self) -> dict[str, float]:
+        """Each agent's mean return, over the episodes in which it took part. Empty for a model without agents."""
+        return _means(self.episode_agent_rewards)
+
+
+def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for values in episodes for name in values)
+    return {name: float(np.mean([values[name] for values in episodes if name in values])) for name in names}
+
+
+def evaluation_env(env: Any, n_episodes: int) -> AbstractContextManager[VecEnv]:
+    """A VecEnv to play on. It is closed afterwards if it was built here."""
+    if n_episodes < 1:
+        raise ValueError(f"n_episodes must be at least 1, not {n_episodes}.")
+    vec_env = as_vec_env(env, n_envs=min(n_episodes, MAX_EVALUATION_ENVS))
+    return closing(vec_env) if isinstance(env, str) or callable(env) else nullcontext(vec_env)
+
+
+def check_step_cap(max_episode_steps: int | None) -> None:
+    """Refuse a bad value of that argument."""
+    if max_episode_steps is not None:
+        check_count("max_episode_steps", max_episode_steps)
+
+
+def _default_step_cap(env: VecEnv) -> int:
+    atari_limit = describe_env(env).get("arguments", {}).get("max_num_frames_per_episode")
+    return max(DEFAULT_STEP_CAP, time_limit_of(env) or 0, atari_limit or 0)
+
+
+def evaluate(
+    model: BaseAlgorithm,
+    env: Any,
+    n_episodes: int = 10,
+    *,
+    seed: int | None = None,
+    deterministic: bool = True,
+    on_step: Callable[[VecEnv], None] | None = None,
+    max_episode_steps: int | None = None,
+) -> Evaluation:
+    """Play ``n_episodes`` with the model's own statistics, which stay as they are, like the global generators.
+
+    Each env of a VecEnv plays a fixed share of the episodes, so that short ones are not favoured.
+
+    :param model: Ours, or any other SB3 model.
+    :param env: An id, a function that returns an env, an env or a VecEnv. The model's ``VecNormalize`` and
+        ``VecFrameStack`` are added where they are missing.
+    :param seed: Seeds the envs and the sampling of actions.
+    :param on_step: Called with the VecEnv before each step, for instance to render it.
+    :param max_episode_steps: An episode that reaches so many steps is cut off, and counts with the return that it has.
+        By default that is 10,000 or the env's longer time limit, and reaching it gives a warning.
+    """
+    check_step_cap(max_episode_steps)
+    with ExitStack() as stack:
+        stack.enter_context(borrowed_rng(secrets.randbits(32) if seed is None else seed, model.action_space))
+        vec_env = stack.enter_context(evaluation_env(env, n_episodes))
+        if seed is not None:
+            _seed(vec_env, seed)
+        if vec_env.action_space.shape != model.action_space.shape:
+            raise ValueError(
+                f"Action spaces do not match: {model.action_space} != {vec_env.action_space}. Pass the model's env."
+            )
+        if model.env is not None and vec_env.unwrapped is model.env.unwrapped:
+            model._last_obs = None  # Its episodes are gone, so the next learn() must reset it.
+        vec_env = stack.enter_context(for_evaluation(vec_env, model_preprocessing(model)))
+        scorer = _Scorer(model, vec_env, n_episodes, max_episode_steps or _default_step_cap(vec_env))
+        _play(model, vec_env, scorer, deterministic, on_step)
+    if scorer.was_cut and max_episode_steps is None:
+        warnings.warn(
+            f"An episode was cut off after {scorer.step_cap:,} steps, since no time limit of the env's had ended it. "
+            "Give the env a time limit, or set another cap with max_episode_steps (--max-episode-steps).",
+            stacklevel=2,
+        )
+    return scorer.result
+
+
+def _seed(env: VecEnv, seed: int) -> None:
+    try:
+        env.seed(seed)
+    except (AttributeError, NotImplementedError):  # SuperSuit's, for one.
+        warnings.warn(f"A {type(env).__name__} cannot be seeded, so each evaluation plays other episodes.", stacklevel=1)
+
+
+class _Scorer:
+    """Counts each env's share of the episodes.
+
+    A VecEnv cannot reset one env. So one whose episode is cut off waits, until that episode ends or all are reset.
+    """
+
+    def __init__(self, model: BaseAlgorithm, env: VecEnv, n_episodes: int, step_cap: int) -> None:
+        self.result = Evaluation()
+        self.step_cap = step_cap
+        self.was_cut = False
+        self.team = Team(model.policy.split.specs) if isinstance(model.policy, SplitPolicy) else None
+        self._env = env
+        self._quotas = np.array([(n_episodes + index) // env.num_envs for index in range(env.num_envs)])
+        self._has_monitors = bool(env.env_is_wrapped(Monitor)[0])
+        self._is_monitored = self._has_monitors or is_vecenv_wrapped(env, VecMonitor)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._quotas.any()
+
+    @property
+    def is_anyone_playing(self) -> bool:
+        return bool(self._quotas[~self._is_waiting].any())
+
+    def restart(self) -> None:
+        """Call it after each ``env.reset()``."""
+        self._returns = np.zeros(self._env.num_envs)
+        self._lengths = np.zeros(self._env.num_envs, dtype=int)
+        self._is_waiting = np.zeros(self._env.num_envs, dtype=bool)
+        if self.team is not None:
+            self.team.restart(self._env)
+
+    def step(self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        agent_returns = {} if self.team is None else self.team.step(self._env, rewards, dones, infos).finished
+        self._returns += rewards
+        self._lengths += 1
+        for index in np.flatnonzero(dones).tolist():
+            if not self._is_only_a_life(infos[index]):
+                self._end(index, infos[index], agent_returns.get(index, {}))
+        for index in np.flatnonzero(self._lengths == self.step_cap).tolist():
+            self._cut(index, infos[index])
+
+    def _is_only_a_life(self, info: dict[str, Any]) -> bool:
+        """Atari's wrappers end an episode with each life, and the Monitor inside them sees the whole game."""
+        return self._is_monitored and "episode" not in info and bool(info.get("lives")) and not info.get("TimeLimit.truncated")
+
+    def _end(self, index: int, info: dict[str, Any], agent_returns: dict[str, float]) -> None:
+        if not self._is_waiting[index]:
+            episode = info.get("episode")
+            if isinstance(episode, Mapping) and {"r", "l"} <= episode.keys():  # A Monitor sees rewards before any clipping.
+                self._count(index, episode["r"], episode["l"], agent_returns, info)
+            else:
+                self._count(index, self._returns[index], self._lengths[index], agent_returns, info)
+        self._returns[index] = 0.0
+        self._lengths[index] = 0
+        self._is_waiting[index] = False
+
+    def _cut(self, index: int, info: dict[str, Any]) -> None:
+        self.was_cut |= bool(self._quotas[index])
+        self._is_waiting[index] = True
+        info["TimeLimit.truncated"] = True
+        total = self._returns[index]
+        length = self._lengths[index]
+        if self._has_monitors:
+            raw_rewards = self._env.get_attr("rewards", index)[0]
+            total = sum(raw_rewards)
+            length = len(raw_rewards)
+        self._count(index, total, length, {} if self.team is None else self.team.returns_so_far(index, total), info)
+
+    def _count(self, index: int, total: float, length: int, agent_returns: dict[str, float], info: dict[str, Any]) -> None:
+        if self._quotas[index] > 0:
+            self._quotas[index] -= 1
+            self.result.episode_rewards.append(float(total))
+            self.result.episode_lengths.append(int(length))
+            self.result.episode_agent_rewards.append(agent_returns)
+            self.result.episode_infos.append(info)
+
+
+def _play(
+    model: BaseAlgorithm, env: VecEnv, scorer: _Scorer, deterministic: bool, on_step: Callable[[VecEnv], None] | None
+) -> None:
+    takes_masks = "action_masks" in inspect.signature(model.predict).parameters and has_attribute(env, "action_masks")
+    predict: Any = model._predictor_for(env, scorer.team) if hasattr(model, "_predictor_for") else model.predict
+    step = checked_step(env)
+    while not scorer.is_finished:
+        obs = env.reset()
+        state = None
+        dones = np.ones(env.num_envs, dtype=bool)
+        scorer.restart()
+        while scorer.is_anyone_playing:
+            if on_step is not None:
+                on_step(env)
+            masks = {"action_masks": np.stack(env.env_method("action_masks"))} if takes_masks else {}
+            actions, state = predict(obs, state, dones, deterministic, **masks)
+            obs, rewards, dones, infos = step(actions)
+            scorer.step(rewards, dones, infos)

@@ -1,1 +1,0 @@
-"""Pure functions in torch: the readable definition of the maths that the kernels speed up."""

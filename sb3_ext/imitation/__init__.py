@@ -1,0 +1,1 @@
+"""Learning from demonstrations: their files, the discriminator and the losses."""

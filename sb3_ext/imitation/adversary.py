@@ -1,0 +1,124 @@
+"""Training the discriminator on a rollout, and turning its logits into that rollout's rewards."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+
+from sb3_ext.core.errors import NonFiniteError
+from sb3_ext.distributed.ranks import Ranks
+from sb3_ext.envs.vec.normalization import moments_from_state, moments_state
+from sb3_ext.imitation.discriminator import Discriminator, Pairs
+from sb3_ext.imitation.discriminator_network import DiscriminatorNetwork, network_of
+from sb3_ext.imitation.losses import RewardForm, imitation_reward
+from sb3_ext.nn import ops
+from sb3_ext.nn.kernels.normalization import running_returns
+from sb3_ext.nn.network import on_backend
+from sb3_ext.training.on_policy.backend import passes
+
+
+def paired_batches(n_expert: int, n_policy: int, batch_size: int, n_usable: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """An epoch: shuffled whole batches of both sources, until either runs out. A small source still gives one.
+
+    :param n_usable: The most pairs of the policy's that it may take.
+    """
+    size = min(batch_size, n_usable)
+    n_rows = max(min(n_expert, n_usable) // size, 1) * size
+    # Unlike the global generator, this one draws a few of a million without shuffling them all.
+    rng = np.random.default_rng(np.random.randint(2**31))
+    expert, policy = (np.resize(rng.choice(n, min(n, n_rows), replace=False), n_rows) for n in (n_expert, n_policy))
+    return zip(expert.reshape(-1, size), policy.reshape(-1, size), strict=True)
+
+
+class Adversary:
+    """Keeps what the reward needs from one rollout to the next.
+
+    :param window: How many episodes' learned returns are kept for the logs.
+    """
+
+    discriminator: Discriminator
+    network: DiscriminatorNetwork
+
+    def __init__(self, window: int) -> None:
+        self.ranks: Ranks | None = None
+        self.n_rollouts, self.episode_returns = 0, deque[float](maxlen=window)
+        self._moments = RunningMeanStd()
+        self._discounted = self._undiscounted = np.zeros(0)
+
+    def attach(self, discriminator: Discriminator, tuned: bool, ranks: Ranks | None) -> None:
+        """Work on ``discriminator`` as it is now."""
+        self.discriminator = discriminator
+        self.ranks = ranks
+        self.network = on_backend(network_of(discriminator), tuned, vars(self).get("network"))
+        self.network.ranks = ranks
+
+    def _of_every_rank(self, own: Any) -> list[Any]:
+        return [own] if self.ranks is None else self.ranks.gather(own)
+
+    def fit(self, expert: Pairs, rollout: Pairs, n_epochs: int, batch_size: int, penalty_weight: float) -> np.ndarray:
+        """Train the discriminator. Each row of the result holds one step's ``DiscriminatorFigures``, as the ranks' means."""
+        self.discriminator.train()
+        # Absorbing states make rollouts differ in size, but every rank must take every step.
+        n_usable = min(self._of_every_rank(rollout.size))
+        history = []
+        for _ in range(n_epochs):
+            for expert_rows, policy_rows in paired_batches(expert.size, rollout.size, batch_size, n_usable):
+                expert_inputs = self.discriminator.inputs(expert, expert_rows)
+                policy_inputs = self.discriminator.inputs(rollout, policy_rows)
+                shares = np.random.random(len(expert_rows)).astype(np.float32)
+                try:
+                    history.append(self.network.update(expert_inputs, policy_inputs, shares, penalty_weight))
+                except NonFiniteError:
+                    raise NonFiniteError(
+                        f"The discriminator's loss is not finite (NaN or infinity) on rollout {self.n_rollouts + 1}. Its "
+                        "weights did not take this step. Lower discriminator_learning_rate, or normalise observations."
+                    ) from None
+        self.n_rollouts += 1
+        return np.mean(self._of_every_rank(history), axis=0)
+
+    def rewards(self, rollout: Pairs, form: RewardForm) -> tuple[np.ndarray, float]:
+        """The reward of each step, and that of the absorbing state."""
+        self.discriminator.eval()
+        batches = (self.discriminator.inputs(rollout, numbers) for numbers in passes(np.arange(rollout.n_steps + 1)))
+        with th.no_grad():
+            logits = np.concatenate([ops.to_numpy(self.network.logits(inputs))[:, 0] for inputs in batches], dtype=np.float64)
+        rewards = imitation_reward(th.from_numpy(logits), form).numpy()
+        return rewards[:-1], float(rewards[-1])
+
+    def count_episodes(self, rewards: np.ndarray, starts: np.ndarray, ended: np.ndarray) -> None:
+        """Add every rank's to ``episode_returns``. Each argument is ``(n_steps, n_envs)``."""
+        self._undiscounted, returns = _advanced(self._undiscounted, rewards, starts, 1.0)
+        for own in self._of_every_rank(returns[ended].tolist()):
+            self.episode_returns.extend(own)
+
+    def scaled(self, rewards: np.ndarray, starts: np.ndarray, gamma: float) -> np.ndarray:
+        """``rewards`` over the running deviation of their discounted sums. They are neither centred nor clipped."""
+        self._discounted, returns = _advanced(self._discounted, rewards, starts, gamma)
+        for moments in self._of_every_rank((returns.mean(), returns.var(), returns.size)):
+            self._moments.update_from_moments(*moments)
+        return rewards / np.sqrt(self._moments.var + 1e-8)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the discriminator."""
+        return {
+            "n_rollouts": self.n_rollouts,
+            "episode_returns": list(self.episode_returns),
+            "moments": moments_state(self._moments),
+            "sums": [self._discounted, self._undiscounted],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self.n_rollouts, self._moments = state["n_rollouts"], moments_from_state(state["moments"])
+        self.episode_returns = deque(state["episode_returns"], self.episode_returns.maxlen)
+        self._discounted, self._undiscounted = state["sums"]
+
+
+def _advanced(carried: np.ndarray, rewards: np.ndarray, starts: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
+    """The sums after the rollout, and at each of its steps. A model may have moved to another number of envs."""
+    carried = carried.copy() if len(carried) == rewards.shape[1] else np.zeros(rewards.shape[1])
+    running_returns(rewards, starts, float(gamma), carried, returns := np.empty(rewards.shape))
+    return carried, returns

@@ -1,0 +1,79 @@
+"""The network that tells an expert's steps from a policy's, and what it reads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import create_mlp
+from torch import nn
+
+from sb3_ext.nn.features import flat_features
+from sb3_ext.nn.policies.extractors import cnn_for
+from sb3_ext.spaces.actions import action_units
+from sb3_ext.spaces.batches import entries_of
+
+Inputs = list[np.ndarray]
+"""A batch for the discriminator: a float32 vector, then each image as bytes."""
+
+_IMAGE_FEATURES = 64
+
+
+class Pairs(NamedTuple):
+    """Steps that ``fetch`` gives by number, as observations and the env's actions. After them come absorbing ones."""
+
+    fetch: Callable[[np.ndarray], tuple[Any, np.ndarray]]
+    n_steps: int
+    n_absorbing: int
+
+    @property
+    def size(self) -> int:
+        """Of both kinds."""
+        return self.n_steps + self.n_absorbing
+
+
+class Discriminator(nn.Module):
+    """Its logit is high for the expert. An MLP reads the observation, the action, and a flag for the absorbing state.
+
+    Each image passes through a CNN first. The absorbing state is all zeros but for its flag.
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space, net_arch: Sequence[int], learning_rate: float
+    ) -> None:
+        super().__init__()
+        self._action_space, members = action_space, entries_of(observation_space)
+        self._action_units = action_units(action_space) if isinstance(action_space, spaces.Box) else None
+        self._images = {key: space for key, space in members.items() if is_image_space(space)}
+        self._others = {key: space for key, space in members.items() if key not in self._images}
+        self.cnns = nn.ModuleList(cnn_for(space)(space, _IMAGE_FEATURES) for space in self._images.values())
+        self.n_inputs = sum(map(spaces.flatdim, [*self._others.values(), action_space])) + 1
+        n_features = self.n_inputs + _IMAGE_FEATURES * len(self.cnns)
+        self.net = nn.Sequential(*create_mlp(n_features, 1, list(net_arch), nn.Tanh))
+        self.optimizer = th.optim.Adam(self.parameters(), learning_rate)
+
+    def inputs(self, pairs: Pairs, numbers: np.ndarray) -> Inputs:
+        """Those of the given pairs."""
+        obs, actions = pairs.fetch(numbers % pairs.n_steps)
+        obs, n_rows, is_absorbing = entries_of(obs), len(numbers), numbers >= pairs.n_steps
+        if self._action_units is not None:
+            actions = (actions - self._action_units[0]) / self._action_units[1]
+        columns = [flat_features(obs[key], space, n_rows) for key, space in self._others.items()]
+        columns += [flat_features(actions, self._action_space, n_rows), is_absorbing[:, None]]
+        inputs = [np.concatenate(columns, axis=1, dtype=np.float32), *(obs[key] for key in self._images)]
+        if is_absorbing.any():
+            for array in inputs:
+                array[is_absorbing] = 0
+            inputs[0][:, -1] = is_absorbing
+        return inputs
+
+    def tensors(self, inputs: Inputs) -> list[th.Tensor]:
+        """What ``forward`` takes, with images scaled to ``[0, 1]``."""
+        vector, *images = (th.as_tensor(array, device=next(self.parameters()).device) for array in inputs)
+        return [vector, *(image.float() / 255 for image in images)]
+
+    def forward(self, vector: th.Tensor, *images: th.Tensor) -> th.Tensor:
+        """The logits, ``(batch,)``."""
+        return self.net(th.cat([vector, *(cnn(image) for cnn, image in zip(self.cnns, images, strict=True))], dim=1))[:, 0]

@@ -1,0 +1,131 @@
+"""Following several agents through the steps of a VecEnv: who acts, what each earns, and whose episode ends."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.core.errors import InputError
+from sb3_ext.spaces.agents import AgentSpec
+from sb3_ext.spaces.presence import ABSENT_KEY, ENDED_KEY, absent_agents
+
+
+class TeamStep(NamedTuple):
+    """One step for every agent. The arrays are ``(n_agents, n_envs)``."""
+
+    rewards: np.ndarray
+    """Raw, and 0 for an absent agent."""
+    present: np.ndarray | None
+    """Who acted, or ``None`` if everyone did."""
+    ended: np.ndarray
+    """Where the agent's next step, if there is one, does not continue this one."""
+    finished: dict[int, dict[str, float]]
+    """For each env whose episode ended, the return of each agent that took part."""
+
+
+class Team:
+    """Keeps one account for each agent and env. Call ``restart`` whenever the VecEnv is reset."""
+
+    starts: np.ndarray
+    """Where an agent's next step begins an episode, ``(n_agents, n_envs)`` like the arrays below."""
+    _present: np.ndarray
+    _took_part: np.ndarray
+    _missed_steps: np.ndarray
+    _returns: np.ndarray
+    _nowhere: np.ndarray
+    _all_present: bool
+
+    def __init__(self, agents: Mapping[str, AgentSpec]) -> None:
+        self._reward_keys = {name: spec.reward for name, spec in agents.items()}
+        self._begin(np.ones((len(agents), 0), dtype=bool))
+
+    def restart(self, env: VecEnv) -> None:
+        """Begin new episodes, just after ``env.reset()``."""
+        self._begin(self._presence([], np.ones(env.num_envs, dtype=bool), env))
+
+    def _begin(self, present: np.ndarray) -> None:
+        flags = {"present": present, "took_part": present, "missed_steps": ~present, "starts": np.ones_like(present)}
+        self.load_state_dict({**flags, "returns": np.zeros(present.shape)})
+
+    def _presence(self, infos: Sequence[dict[str, Any]], dones: np.ndarray, env: VecEnv) -> np.ndarray:
+        absent = absent_agents(infos, dones, env.unwrapped.reset_infos)
+        if strangers := {agent for agents in absent for agent in agents} - self._reward_keys.keys():
+            raise InputError(
+                f"The env says that {sorted(strangers)} are absent, but the model's agents are {list(self._reward_keys)}. "
+                "Give the agents the env's own names, or leave out agents=."
+            )
+        return np.array([[name not in agents for agents in absent] for name in self._reward_keys])
+
+    def step(self, env: VecEnv, shared_rewards: np.ndarray, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> TeamStep:
+        """Account for what ``env.step`` just returned. ``shared_rewards`` must be raw."""
+        present = None if self._all_present else self._present
+        rewards = np.empty(self._returns.shape)
+        for agent, (name, key) in enumerate(self._reward_keys.items()):
+            rewards[agent] = shared_rewards if key is None else self._own_rewards(name, key, infos, self._present[agent])
+        if present is not None:
+            rewards[~present] = 0.0
+        self._returns += rewards
+        if present is None and True not in dones.tolist() and not any(ABSENT_KEY in i or ENDED_KEY in i for i in infos):
+            self.starts = self._nowhere
+            return TeamStep(rewards, None, self.starts, {})
+
+        next_present = self._presence(infos, dones, env)
+        left = np.array([[name in info.get(ENDED_KEY, ()) for info in infos] for name in self._reward_keys])
+        self.starts = dones | left | ~self._present | ~next_present
+        finished = {index: self._close_episode(index, infos[index]) for index in dones.nonzero()[0].tolist()}
+        self._present, self._all_present = next_present, bool(next_present.all())
+        self._took_part |= next_present
+        self._missed_steps |= ~next_present
+        return TeamStep(rewards, present, self.starts, finished)
+
+    def _close_episode(self, env: int, info: dict[str, Any]) -> dict[str, float]:
+        episode = info.get("episode")
+        returns = self.returns_so_far(env, episode.get("r") if isinstance(episode, Mapping) else None)
+        self._returns[:, env], self._took_part[:, env], self._missed_steps[:, env] = 0.0, False, False
+        return returns
+
+    def returns_so_far(self, env: int, shared_return: float | None) -> dict[str, float]:
+        """The return of each agent that has taken part in an env's episode.
+
+        :param shared_return: The Monitor's, which saw the shared reward before any wrapper changed it.
+        """
+        returns = {}
+        for agent, (name, key) in enumerate(self._reward_keys.items()):
+            if key is None and shared_return is not None and not self._missed_steps[agent, env]:
+                returns[name] = float(shared_return)
+            elif self._took_part[agent, env]:
+                returns[name] = float(self._returns[agent, env])
+        return returns
+
+    @staticmethod
+    def _own_rewards(name: str, key: str, infos: Sequence[dict[str, Any]], present: np.ndarray) -> list[float]:
+        rewards = []
+        for info, is_present in zip(infos, present.tolist(), strict=True):
+            try:
+                rewards.append(float(info[key]) if is_present else 0.0)
+            except KeyError:
+                raise InputError(
+                    f"Agent {name!r} takes its reward from info[{key!r}], but the env's info has only {list(info)}. "
+                    "Return it from every env.step(), or set reward=None to train the agent on the shared reward."
+                ) from None
+            except (TypeError, ValueError):
+                raise InputError(
+                    f"info[{key!r}], the reward of agent {name!r}, must be a number, not {info[key]!r}."
+                ) from None
+        return rewards
+
+    def state_dict(self) -> dict[str, Any]:
+        """The episodes under way."""
+        flags = {"present": self._present, "took_part": self._took_part, "missed_steps": self._missed_steps}
+        return {name: array.copy() for name, array in {**flags, "starts": self.starts, "returns": self._returns}.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self._present = state["present"].copy()
+        self._took_part = state["took_part"].copy()
+        self._missed_steps = state["missed_steps"].copy()
+        self._returns = state["returns"].copy()
+        self.starts = state["starts"].copy()
+        self._all_present = bool(self._present.all())
+        self._nowhere = np.zeros_like(self._present)

@@ -1,0 +1,38 @@
+"""SB3's and sb3-contrib's critics as networks."""
+
+from typing import cast
+
+import torch as th
+from sb3_contrib.tqc.policies import Critic as QuantileCritic
+from stable_baselines3.common.policies import ContinuousCritic
+
+from sb3_ext.nn.kernel_form import KernelForm
+from sb3_ext.nn.layers import Modules
+from sb3_ext.nn.network import Network, modules_of
+from sb3_ext.nn.ops import Observations, Value
+
+
+class Critics(Network[ContinuousCritic | QuantileCritic]):
+    """``critics(observations, actions)`` gives every critic's outputs side by side, ``(batch, n_critics * n_outputs)``."""
+
+    _module_types = frozenset({ContinuousCritic, QuantileCritic})
+
+    def first(self, observations: Observations, actions: Value) -> Value:
+        """The value that the first of SB3's critics gives, ``(batch, 1)``."""
+        if self._kernels is None:
+            return cast(ContinuousCritic, self.module).q1_forward(cast(th.Tensor, observations), cast(th.Tensor, actions))
+        return self._kernels.run((0,), cast(Value, observations), actions)
+
+    def _on_torch(self, *inputs: th.Tensor) -> Value:
+        outputs = self.module(*inputs)
+        return outputs.flatten(1) if isinstance(outputs, th.Tensor) else th.cat(outputs, dim=1)
+
+    def _on_kernels(self, kernels: KernelForm, *inputs: Value) -> Value:
+        return kernels.run(range(len(self.module.q_networks)), *inputs)
+
+    def _stacks(self) -> list[Modules]:
+        return [modules_of(critic) for critic in self.module.q_networks]
+
+    def _why_not_structure(self) -> str | None:
+        widths = {getattr(stack[-1], "out_features", None) for stack in self._stacks()}
+        return None if len(widths) == 1 else "its critics do not all have the same number of outputs"

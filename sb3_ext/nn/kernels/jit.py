@@ -1,0 +1,33 @@
+"""The decorators that compile kernels."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import numba
+
+from sb3_ext.nn.kernels.cache import cache_for
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+# Kernels allocate nothing, so they need no reference counting, which would cost more than the smallest of them.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def is_compiling() -> bool:
+    """False under ``NUMBA_DISABLE_JIT``, where the kernels that use vectors cannot run."""
+    return not numba.config.DISABLE_JIT
+
+
+def kernel(function: Function) -> Function:
+    """Compile on the first call, and keep the result in the user's cache folder."""
+    # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning: callers look for them.
+    compiled = numba.njit(fastmath={"contract", "reassoc"}, **_OPTIONS)(function)
+    if not is_compiling():
+        return function
+    compiled._cache = cache_for(function)  # Numba's enable_caching() sets this too, but takes no cache of ours.
+    return cast(Function, compiled)
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call, and that disappears into them."""
+    return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))

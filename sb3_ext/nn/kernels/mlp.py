@@ -1,0 +1,273 @@
+"""Forward and backward passes of a multi-layer perceptron whose weights lie in one flat array.
+
+Scratch that a network does not need is ``None``. Numba drops the branches that would use it, and never compiles them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_ext.nn.kernels.activations import (
+    FIRST_WITH_KEPT_SLOPES,
+    Activation,
+    activate,
+    activate_keeping_slopes,
+    multiply_by_kept_slopes,
+    multiply_by_slopes,
+)
+from sb3_ext.nn.kernels.jit import helper, kernel
+from sb3_ext.nn.kernels.layer_norm import ABSENT, Norm, gain_gradient, kept_size, normalise, normalise_backward
+from sb3_ext.nn.kernels.layers import BLOCKS_IN_CACHE, linear, linear_transposed, weight_gradient
+from sb3_ext.nn.kernels.simd import LANES, splat, store
+
+_INTEGER_FIELDS = ("n_in", "n_out", "weight", "bias", "source", "target", "has_later_sibling", "activation", "gain", "shift")
+_RECORD = np.dtype(
+    [*((name, np.int64) for name in (*_INTEGER_FIELDS, "kept")), ("epsilon", np.float64), ("coefficient", np.float32)],
+    align=True,
+)
+"""A layer as kernels read it. ``source`` and ``target`` are the first units that it reads and writes."""
+
+
+class Layer(NamedTuple):
+    """A linear layer, then any norm, then its activation.
+
+    :param weight: Where its ``(n_out, n_in)`` weight starts in the flat array, as its bias does at ``bias``.
+    :param is_sibling: Whether it reads what the layer before it reads. Their outputs are then concatenated.
+    """
+
+    n_in: int
+    n_out: int
+    weight: int
+    bias: int
+    activation: Activation = Activation()
+    norm: Norm | None = None
+    is_sibling: bool = False
+
+
+def _as_records(layers: Sequence[Layer]) -> np.ndarray:
+    records = np.zeros(len(layers), _RECORD)
+    source = 0
+    end_of_source = layers[0].n_in
+    target = layers[0].n_in
+    kept = 0
+    for depth, layer in enumerate(layers):
+        if depth > 0 and layer.is_sibling:
+            records[depth - 1]["has_later_sibling"] = True
+        elif depth > 0:
+            source = end_of_source
+            end_of_source = target
+        if layer.n_in != end_of_source - source:
+            raise ValueError(f"Each layer must take the outputs of the one before, which these do not: {layers}.")
+        fields = {
+            **layer._asdict(),
+            **(layer.norm or Norm())._asdict(),
+            "activation": layer.activation.kind,
+            "coefficient": layer.activation.coefficient,
+            "source": source,
+            "target": target,
+            "kept": ABSENT if layer.norm is None else kept,
+        }
+        for name in fields.keys() & set(_RECORD.names or ()):
+            records[depth][name] = fields[name]
+        target += layer.n_out
+        kept += 0 if layer.norm is None else kept_size(layer.n_out)
+    return records
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """Float32 zeros that start on a cache line, so that no vector straddles two."""
+    size = int(np.prod(shape))
+    memory = np.zeros(size + LANES, dtype=np.float32)
+    start = -memory.ctypes.data % (4 * LANES) // 4
+    return memory[start : start + size].reshape(shape)
+
+
+@helper
+def _add_weight_noise(layer: np.record, values: np.ndarray, noise: np.ndarray) -> None:
+    """To one row's outputs of a layer. Unit noise on its weights and biases would move each by ``sqrt(|x|^2 + 1)``."""
+    square = 1.0
+    for unit in range(layer.n_in):
+        square += values[layer.source + unit] ** 2
+    for unit in range(layer.n_out):
+        values[layer.target + unit] += math.sqrt(square) * noise[unit]
+
+
+@kernel
+def _forward(
+    params: np.ndarray,
+    layers: np.ndarray,
+    inputs: np.ndarray,
+    rows: np.ndarray,
+    noise: np.ndarray | None,
+    values: np.ndarray,
+    slopes: np.ndarray | None,
+    norms: np.ndarray | None,
+    outputs: np.ndarray,
+) -> None:
+    n_units = values.shape[1]
+    n_inputs = inputs.shape[1]
+    n_outputs = outputs.shape[1]
+    for block in range((len(rows) + LANES - 1) // LANES):
+        first = block * LANES
+        n_lanes = min(LANES, len(rows) - first)
+        start = block * n_units * LANES
+        if n_lanes < LANES:
+            for unit in range(n_inputs):
+                store(values, start + unit * LANES, splat(0.0))
+        for lane in range(n_lanes):
+            row = rows[first + lane]
+            for unit in range(n_inputs):
+                values[block, unit, lane] = inputs[row, unit]
+        for layer in layers:
+            target = start + layer.target * LANES
+            linear(params, layer, values, start)
+            if noise is not None:
+                for lane in range(n_lanes):
+                    _add_weight_noise(layer, values[block, :, lane], noise[first + lane, layer.target - n_inputs :])
+            if norms is not None and layer.kept != ABSENT:
+                normalise(params, layer, values, target, norms[block])
+            if slopes is not None and layer.activation >= FIRST_WITH_KEPT_SLOPES:
+                activate_keeping_slopes(layer, values, target, slopes)
+            activate(layer, values, target)
+        for lane in range(n_lanes):
+            for unit in range(n_outputs):
+                outputs[first + lane, unit] = values[block, n_units - n_outputs + unit, lane]
+
+
+@kernel
+def _propagate(
+    params: np.ndarray,
+    layers: np.ndarray,
+    d_outputs: np.ndarray,
+    values: np.ndarray,
+    slopes: np.ndarray | None,
+    norms: np.ndarray | None,
+    deltas: np.ndarray,
+) -> None:
+    n_units = values.shape[1]
+    n_rows, n_outputs = d_outputs.shape
+    for block in range((n_rows + LANES - 1) // LANES):
+        start = block * n_units * LANES
+        for lane in range(LANES):
+            row = block * LANES + lane
+            for unit in range(n_outputs):
+                deltas[block, n_units - n_outputs + unit, lane] = d_outputs[row, unit] if row < n_rows else 0.0
+        for depth in range(len(layers) - 1, -1, -1):
+            layer = layers[depth]
+            target = start + layer.target * LANES
+            multiply_by_slopes(layer, values, target, deltas)
+            if slopes is not None and layer.activation >= FIRST_WITH_KEPT_SLOPES:
+                multiply_by_kept_slopes(layer, slopes, target, deltas)
+            if norms is not None and layer.kept != ABSENT:
+                normalise_backward(params, layer, deltas, target, norms[block])
+            if layer.source > 0:
+                linear_transposed(params, layer, deltas, start, 0)
+
+
+@kernel
+def _propagate_to_inputs(params: np.ndarray, layers: np.ndarray, n_rows: int, first: int, deltas: np.ndarray) -> None:
+    for block in range((n_rows + LANES - 1) // LANES):
+        for depth in range(len(layers) - 1, -1, -1):
+            if layers[depth].source == 0:
+                linear_transposed(params, layers[depth], deltas, block * deltas.shape[1] * LANES, first)
+
+
+@kernel
+def _copy_rows(scratch: np.ndarray, first_unit: int, rows: np.ndarray) -> None:
+    for row in range(len(rows)):
+        block, lane = divmod(row, LANES)
+        for unit in range(rows.shape[1]):
+            rows[row, unit] = scratch[block, first_unit + unit, lane]
+
+
+class Mlp:
+    """Linear layers, each with its own norm and activation, and the scratch of one pass through them.
+
+    :param params: The flat float32 weights. They are read in place on every pass.
+    :param layers: The layers, first to last.
+    """
+
+    def __init__(self, params: np.ndarray, layers: Sequence[Layer]) -> None:
+        self._params = params
+        self._layers = _as_records(layers)
+        self._sources = [slice(int(each["source"]), int(each["source"] + each["n_in"])) for each in self._layers]
+        self._targets = [slice(int(each["target"]), int(each["target"] + each["n_out"])) for each in self._layers]
+        self._n_inputs = layers[0].n_in
+        self._n_outputs = self._targets[-1].stop - self._sources[-1].stop
+        self._n_rows = 0
+        self.n_neurons = sum(layer.n_out for layer in layers)
+        self._keeps_slopes = any(layer.activation.kind >= FIRST_WITH_KEPT_SLOPES for layer in layers)
+        self._norms_size = sum(kept_size(layer.n_out) for layer in layers if layer.norm is not None)
+        self._has_gains = any(max(each["gain"], each["shift"]) != ABSENT for each in self._layers)
+        self._transposed = aligned_zeros((1 + BLOCKS_IN_CACHE * LANES) * LANES)
+        self._reserve(LANES)
+
+    def _reserve(self, n_rows: int) -> None:
+        n_blocks = -(-n_rows // LANES)
+        shape = (n_blocks, self._n_inputs + self.n_neurons, LANES)
+        self._values = aligned_zeros(*shape)
+        self._deltas = aligned_zeros(*shape)
+        self._slopes = aligned_zeros(*shape) if self._keeps_slopes else None
+        self._norms = aligned_zeros(n_blocks, self._norms_size) if self._norms_size else None
+        self._capacity = n_blocks * LANES
+        self._every_row = np.arange(self._capacity)
+
+    def forward(self, inputs: np.ndarray, rows: np.ndarray | None = None, noise: np.ndarray | None = None) -> np.ndarray:
+        """Run ``inputs[rows]`` through the network, and remember each layer's values for ``backward``.
+
+        :param inputs: ``(n, n_inputs)``, float32.
+        :param rows: Indices into ``inputs``, ``(batch,)``, if not all of them run.
+        :param noise: Normal numbers of deviation ``sigma``, ``(batch, n_neurons)``. Each row's outputs are then distributed
+            as if it had its own such noise on every weight and bias (Kingma et al., 2015). It has no ``backward``.
+        :return: ``(batch, n_outputs)``.
+        """
+        if inputs.shape[1] != self._n_inputs:
+            raise ValueError(f"The network takes {self._n_inputs} inputs, but was given {inputs.shape[1]}.")
+        self._n_rows = n_rows = len(inputs if rows is None else rows)
+        if noise is not None and noise.shape != (n_rows, self.n_neurons):
+            raise ValueError(f"The noise must have the shape {(n_rows, self.n_neurons)}, not {noise.shape}.")
+        if n_rows > self._capacity:
+            self._reserve(n_rows)
+        rows = self._every_row[:n_rows] if rows is None else rows
+        outputs = np.empty((n_rows, self._n_outputs), np.float32)
+        _forward(self._params, self._layers, inputs, rows, noise, self._values, self._slopes, self._norms, outputs)
+        return outputs
+
+    def backward(self, d_outputs: np.ndarray, gradient: np.ndarray) -> None:
+        """Back-propagate through the last ``forward``.
+
+        :param d_outputs: The loss's gradient at the outputs, ``(batch, n_outputs)``.
+        :param gradient: Laid out like the weights. This network's entries are overwritten.
+        """
+        self.propagate(d_outputs)
+        weight_gradient(self._layers, self._n_rows, self._values, self._deltas, self._transposed, gradient)
+        if self._has_gains and self._norms is not None:
+            gain_gradient(self._layers, self._n_rows, self._norms, gradient)
+
+    def propagate(self, d_outputs: np.ndarray) -> None:
+        """The first half of ``backward``: the gradient at each layer's output, but none for the weights."""
+        if d_outputs.shape != (self._n_rows, self._n_outputs):
+            raise ValueError(f"The last forward pass gave {(self._n_rows, self._n_outputs)} outputs, not {d_outputs.shape}.")
+        _propagate(self._params, self._layers, d_outputs, self._values, self._slopes, self._norms, self._deltas)
+
+    def input_gradients(self, first: int) -> np.ndarray:
+        """The gradient at the inputs from ``first`` on, in the last ``propagate``, ``(batch, n_inputs - first)``."""
+        if not 0 <= first < self._n_inputs:
+            raise ValueError(f"The network has {self._n_inputs} inputs, so it has none at {first}.")
+        _propagate_to_inputs(self._params, self._layers, self._n_rows, first, self._deltas)
+        return self._as_rows(self._deltas, slice(first, self._n_inputs))
+
+    def layer_inputs(self, depth: int) -> np.ndarray:
+        """What layer ``depth`` read in the last ``forward``, ``(batch, n_in)``."""
+        return self._as_rows(self._values, self._sources[depth])
+
+    def layer_output_gradients(self, depth: int) -> np.ndarray:
+        """The gradient at layer ``depth``'s linear output in the last ``propagate``, ``(batch, n_out)``."""
+        return self._as_rows(self._deltas, self._targets[depth])
+
+    def _as_rows(self, scratch: np.ndarray, units: slice) -> np.ndarray:
+        rows = np.empty((self._n_rows, units.stop - units.start), np.float32)
+        _copy_rows(scratch, units.start, rows)
+        return rows

@@ -1,0 +1,234 @@
+"""A module with its optimiser and its target, on either back end."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.utils import get_parameters_by_name, obs_as_tensor, polyak_update
+from torch import nn
+
+from sb3_ext.core.errors import NonFiniteError
+from sb3_ext.distributed.averaging import average, gradients_of
+from sb3_ext.distributed.ranks import Ranks
+from sb3_ext.nn import ops, support
+from sb3_ext.nn.features import flat_features
+from sb3_ext.nn.kernel_form import KernelForm, tensors_of
+from sb3_ext.nn.layers import Modules
+from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.nn.parameters import FlatParameters, FlatWeights
+from sb3_ext.spaces.batches import count_rows
+
+Module = TypeVar("Module", bound=nn.Module)
+_LARGEST_LOSS = float(np.finfo(np.float32).max)  # Beyond it, the gradient's square would overflow in Adam.
+
+
+class Network(Generic[Module]):
+    """Runs an ``nn.Sequential`` on its inputs side by side. Subclasses run SB3's actors and critics.
+
+    The module alone owns the weights. Kernels work on views of the same memory.
+
+    :param optimizer: Leave it out for a network that is never trained.
+    :param target: A copy of the module, which ``update_target`` moves towards it.
+    :param name: What messages call it.
+    """
+
+    _module_types: ClassVar[frozenset[type]] = frozenset()
+    """Those whose ``forward`` the kernel form reproduces, besides the layers."""
+
+    def __init__(
+        self,
+        module: Module,
+        optimizer: th.optim.Optimizer | None = None,
+        target: Module | None = None,
+        name: str = "the network",
+    ) -> None:
+        self.module = module
+        self.optimizer = optimizer
+        self.name = name
+        self.ranks: Ranks | None = None
+        self._target = None if target is None else type(self)(target)
+        self._kernels: KernelForm | None = None
+        self._n_parts = 0
+
+    def __call__(self, *inputs: Observations) -> Value:
+        """The outputs, ``(batch, n_outputs)``."""
+        if self._kernels is None:
+            return self._on_torch(*cast(tuple[th.Tensor, ...], inputs))
+        return self._on_kernels(self._kernels, *cast(tuple[Value, ...], inputs))
+
+    @property
+    def target(self) -> Self:
+        """The slow copy."""
+        if self._target is None:
+            raise ValueError(f"No target was given for {self.name}. Pass one as its third argument.")
+        return cast(Self, self._target)
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        """The module, the optimiser and the target's module. One that it lacks is ``None``."""
+        return self.module, self.optimizer, self._target and self._target.module
+
+    def minimize(self, loss: Value, max_grad_norm: float | None = None) -> float:
+        """Take one step of the optimiser down the gradient of ``loss``, and return the loss. No other weights change."""
+        if self.optimizer is None:
+            raise ValueError(f"No optimiser was given for {self.name}. Pass one as its second argument.")
+        if math.prod(loss.shape) != 1:
+            raise ValueError(f"The loss of {self.name} must be one number, not of shape {tuple(loss.shape)}. Take its mean().")
+        self._back_propagate(loss, self.optimizer)
+        number = float(loss.item())
+        if self.ranks is not None:
+            (number,) = average(self.ranks, gradients_of(self.optimizer), [number], 1 / self.ranks.size)
+        norm = self._clip_gradient(self.optimizer, math.inf if max_grad_norm is None else max_grad_norm)
+        if not (abs(number) <= _LARGEST_LOSS and math.isfinite(norm)):
+            raise NonFiniteError(
+                f"The loss of {self.name} or its gradient is not finite (NaN or infinity): the loss is {number:g}. Its "
+                "weights did not take this step. Lower the learning rate, or normalise observations and rewards."
+            )
+        if self._kernels is None:
+            self.optimizer.step()
+        else:
+            self._kernels.trained.apply_gradient()
+            self._kernels.n_steps += 1
+        return number
+
+    def _back_propagate(self, loss: Value, optimizer: th.optim.Optimizer) -> None:
+        if self._kernels is None:
+            optimizer.zero_grad()
+            # Naming the inputs spares autograd the gradients of other networks' weights.
+            trained = [tensor for tensor in _tensors_in(optimizer) if tensor.requires_grad]
+            if trained:
+                cast(th.Tensor, loss).backward(inputs=trained)
+        elif not self._kernels.back_propagate(loss, self._n_parts):
+            raise ValueError(f"The loss does not depend on every part of {self.name}. Use all of it, or pass backend='torch'.")
+
+    def _clip_gradient(self, optimizer: th.optim.Optimizer, max_norm: float) -> float:
+        if self._kernels is not None:
+            return self._kernels.trained.clip_gradient(max_norm)
+        return nn.utils.clip_grad_norm_(_tensors_in(optimizer), max_norm).item()
+
+    def update_target(self, tau: float) -> None:
+        """Move the target by the share ``tau`` of the way to this network. As in SB3, running statistics are copied."""
+        target = self.target
+        if self._kernels is not None and target._kernels is not None:
+            target._kernels.weights.follow(self._kernels.weights, float(tau))
+            target._kernels.n_steps += 1
+            return
+        polyak_update(self.module.parameters(), target.module.parameters(), tau)
+        if next(self.module.buffers(), None) is not None:
+            statistics = [get_parameters_by_name(each.module, ["running_"]) for each in (self, target)]
+            polyak_update(statistics[0], statistics[1], 1.0)
+
+    def observe(self, obs: np.ndarray | dict[str, np.ndarray], space: spaces.Space) -> Observations:
+        """A batch of an env's observations, in the form that this back end takes."""
+        if self._kernels is None:
+            return obs_as_tensor(obs, next(self.module.parameters()).device)
+        return flat_features(obs, space, count_rows(obs))
+
+    def acts_for(self, policy: BasePolicy) -> bool:
+        """Whether ``act`` gives what ``policy.predict`` gives, before actions are scaled to the env's bounds."""
+        return False
+
+    def act(self, features: np.ndarray) -> np.ndarray:
+        """On kernels, an action for each row."""
+        raise NotImplementedError
+
+    # What a subclass says about its kind of module.
+
+    def _on_torch(self, *inputs: th.Tensor) -> Value:
+        return self.module(ops.concatenate(*inputs))
+
+    def _on_kernels(self, kernels: KernelForm, *inputs: Value) -> Value:
+        return kernels.run((0,), *inputs)
+
+    def _stacks(self) -> list[Modules]:
+        """The layers of each of its MLPs."""
+        return [modules_of(self.module)]
+
+    def _other_tensors(self) -> list[th.Tensor]:
+        """The trained tensors that belong to no layer."""
+        return []
+
+    def _why_not_structure(self) -> str | None:
+        """What else keeps the kernels from a module whose parts are all of known types."""
+        return None
+
+    # The choice of a back end.
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether it runs on kernels."""
+        return self._kernels is not None
+
+    def why_not_tuned(self) -> str | None:
+        """The first reason why it needs the torch back end, or ``None`` if it does not."""
+        reason = self._why_not_layers()
+        if reason is None and self.optimizer is not None:
+            reason = support.why_not_optimizer(self.optimizer, self._tensors())
+        if reason is None and self._target is not None:
+            reason = self._target._why_not_layers() or support.why_not_target(self._target._tensors(), self._tensors())
+        return reason
+
+    def _why_not_layers(self) -> str | None:
+        reason = support.why_not_modules(self.module, support.MLP_MODULES | self._module_types)
+        reason = reason or _why_not_features(self.module) or self._why_not_structure()
+        for stack in [] if reason else self._stacks():
+            reason = reason or support.why_not_mlp(stack)
+        return reason
+
+    def _tensors(self) -> list[th.Tensor]:
+        return tensors_of(self._stacks(), self._other_tensors())
+
+    def use_kernels(self) -> None:
+        """Run on kernels from now on. ``why_not_tuned`` must have found no reason."""
+        weights = FlatWeights(self._tensors()) if self.optimizer is None else FlatParameters(self.optimizer)
+        self._kernels = KernelForm(self._stacks(), weights)
+        self._n_parts = len(self._stacks()) + len(self._other_tensors())
+        if self._target is not None:
+            target_weights = weights.mirror(self._tensors(), self._target._tensors())
+            self._target._kernels = KernelForm(self._target._stacks(), target_weights)
+
+    def stands_for(self, other: "Network[Module]") -> bool:
+        """Whether this runs the module, the optimiser and the target of ``other``, as they are now."""
+        if type(other) is not type(self) or other.module is not self.module or other.optimizer is not self.optimizer:
+            return False
+        if self._kernels is not None and not self._kernels.runs(other._stacks(), other.optimizer):
+            return False
+        if self._target is None or other._target is None:
+            return self._target is other._target
+        return self._target.stands_for(other._target)
+
+    def __getstate__(self) -> Mapping[str, object]:
+        return {**vars(self), "_kernels": None}  # A copy's tensors are no views of a copy's arrays.
+
+
+Kind = TypeVar("Kind", bound=Network[Any])
+
+
+def on_backend(network: Kind, is_tuned: bool, running: Kind | None) -> Kind:
+    """``network`` on the chosen back end. If the one that is ``running`` still does the same, that one."""
+    if running is not None and running.is_tuned == is_tuned and running.stands_for(network):
+        return running
+    if is_tuned:
+        network.use_kernels()
+    return network
+
+
+def modules_of(module: nn.Module) -> list[nn.Module]:
+    """Those of an ``nn.Sequential``. Any other module is one layer."""
+    return list(module) if type(module) is nn.Sequential else [module]
+
+
+def _tensors_in(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _why_not_features(module: nn.Module) -> str | None:
+    if "features_extractor" not in module._modules:
+        return None
+    if not support.only_flattens(module.features_extractor):
+        return "its features extractor does more than flatten"
+    return support.why_not_observations(cast(spaces.Space, module.observation_space))

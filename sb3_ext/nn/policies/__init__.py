@@ -1,0 +1,1 @@
+"""Our policies and features extractors, beside SB3's."""

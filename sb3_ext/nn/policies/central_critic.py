@@ -1,0 +1,77 @@
+"""A policy whose critic sees more than its actor does (Yu et al., 2022)."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
+from stable_baselines3.common.torch_layers import MlpExtractor
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_ext.nn.policies.extractors import default_extractor
+from sb3_ext.nn.policies.layer_norm import NormedActorCriticPolicy
+from sb3_ext.spaces.extra_inputs import split_extra
+
+CENTRAL = "_central"
+
+
+def widen_critic(policy: ActorCriticPolicy, n_inputs: int) -> None:
+    """Build the critic's hidden layers again, for ``n_inputs``."""
+    wider = MlpExtractor(n_inputs, policy.net_arch, policy.activation_fn, policy.device)
+    policy.mlp_extractor.value_net, policy.mlp_extractor.latent_dim_vf = wider.value_net, wider.latent_dim_vf
+
+
+def central_values(policy: ActorCriticPolicy, features: th.Tensor, central: th.Tensor | None) -> th.Tensor:
+    """The values, ``(batch, 1)``, of a widened critic."""
+    if central is None:
+        raise ValueError("A central critic needs more than its agent's observation. Read values from the rollout buffer.")
+    return policy.value_net(policy.mlp_extractor.forward_critic(th.cat([features, central], dim=1)))
+
+
+class CentralCriticPolicy(NormedActorCriticPolicy):
+    """Its critic reads the agent's own features, and after them the ``n_central`` numbers under the extra key ``CENTRAL``.
+
+    Acting needs only the agent's own observation.
+    """
+
+    _has_stock_actor = True
+
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space, lr_schedule: Schedule, n_central: int, **kwargs: Any
+    ) -> None:
+        self.n_central = n_central
+        kwargs.setdefault("features_extractor_class", default_extractor(observation_space))
+        super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+
+    def _build_mlp_extractor(self) -> None:
+        super()._build_mlp_extractor()
+        widen_critic(self, self.features_dim + self.n_central)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        sharing = {"share_features_extractor": self.share_features_extractor}
+        return {**super()._get_constructor_parameters(), **sharing, "n_central": self.n_central}
+
+    def get_distribution(self, obs: Any) -> Distribution:
+        return super().get_distribution(split_extra(obs, CENTRAL)[0])
+
+    def _distribution_and_values(self, obs: Any) -> tuple[Distribution, th.Tensor]:
+        own, central = split_extra(obs, CENTRAL)
+        features: Any = self.extract_features(own)
+        for_actor, for_critic = (features, features) if self.share_features_extractor else features
+        return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(for_actor)), central_values(
+            self, for_critic, central
+        )
+
+    def predict_values(self, obs: Any) -> th.Tensor:
+        own, central = split_extra(obs, CENTRAL)
+        return central_values(self, BaseModel.extract_features(self, own, self.vf_features_extractor), central)
+
+    def forward(self, obs: Any, deterministic: bool = False) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        distribution, values = self._distribution_and_values(obs)
+        actions = distribution.get_actions(deterministic=deterministic)
+        return actions.reshape(-1, *(self.action_space.shape or ())), values, distribution.log_prob(actions)
+
+    def evaluate_actions(self, obs: Any, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
+        distribution, values = self._distribution_and_values(obs)
+        return values, distribution.log_prob(actions), distribution.entropy()

@@ -1,0 +1,59 @@
+"""Mixed precision for a policy's hidden layers."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_ext.core.errors import nearest_hint
+
+Precision = Literal["float32", "bf16", "fp16"]
+_DTYPES = {"float32": th.float32, "bf16": th.bfloat16, "fp16": th.float16}
+
+
+def dtype_of(precision: str) -> th.dtype:
+    """What a precision's name stands for."""
+    if precision not in _DTYPES:
+        raise ValueError(f"There is no precision {precision!r}. {nearest_hint(precision, _DTYPES)}")
+    return _DTYPES[precision]
+
+
+def check_precision(precision: str, device: th.device, has_kfac: bool = False) -> None:
+    """Refuse what ``device`` or the optimiser cannot train with."""
+    if precision == "fp16" and has_kfac:
+        raise ValueError("K-FAC cannot take the scaled gradients of precision='fp16'. Pass 'bf16' or 'float32'.")
+    if precision == "fp16" and device.type != "cuda":
+        raise ValueError(f"precision='fp16' needs a CUDA device, not {device}. Pass 'bf16', which needs no loss scaling.")
+    if precision == "bf16" and device.type == "cuda" and not _has_bf16(device):
+        raise ValueError("This GPU has no bf16, and emulating it is slower than float32. Pass precision='fp16'.")
+
+
+def _has_bf16(device: th.device) -> bool:
+    with th.cuda.device(-1 if device.index is None else device.index):  # The question is about the current one.
+        return th.cuda.is_bf16_supported(including_emulation=False)
+
+
+@contextmanager
+def hidden_layers_in(dtype: th.dtype, policy: ActorCriticPolicy) -> Iterator[None]:
+    """Run the extractors and the MLPs under autocast, and hand their outputs on in float32.
+
+    Autocast around a whole ``forward`` would also round the heads, and with them the log-probabilities.
+    """
+    bodies = {policy.pi_features_extractor, policy.vf_features_extractor, *policy.mlp_extractor.children()}
+    entered: list[Any] = []
+
+    def enter(*_: Any) -> None:
+        entered.append(th.autocast(policy.device.type, dtype))
+        entered[-1].__enter__()
+
+    def leave(_: Any, __: Any, output: Any) -> Any:
+        entered.pop().__exit__(None, None, None)
+        return output.float() if isinstance(output, th.Tensor) else output
+
+    with ExitStack() as hooks:
+        for body in bodies:
+            hooks.enter_context(body.register_forward_pre_hook(enter))
+            hooks.enter_context(body.register_forward_hook(leave, always_call=True))
+        yield

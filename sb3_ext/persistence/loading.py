@@ -1,0 +1,309 @@
+"""Rebuilding a model from its zip."""
+
+import io
+import json
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, NoReturn, TypeVar
+
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import VectorizedActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.save_util import json_to_data
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.core.errors import InputError
+from sb3_ext.core.registry import algorithm_class, find_entry
+from sb3_ext.core.schedules import schedules_from_plain, schedules_of_rl_zoo
+from sb3_ext.core.versions import warn_of_new_versions
+from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.vec.preprocessing import for_training
+from sb3_ext.persistence.aliases import resolved_attributes
+from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, DamagedFileError, ModelFile, ZipPath
+from sb3_ext.persistence.old_files import modern_attributes
+from sb3_ext.spaces.bounds import adopted_spaces
+from sb3_ext.spaces.policy_spaces import has_start, is_integer_box
+
+Model = TypeVar("Model", bound=BaseAlgorithm)
+
+NO_BUFFER: dict[str, Any] = {"replay_buffer_class": None, "replay_buffer_kwargs": {}, "buffer_size": 1}
+"""``custom_objects`` for playing, which needs no replay buffer. One would take memory and, with HER, an env."""
+
+# SB3's own files do not name their algorithm. The first entry whose attribute they hold decides.
+_TELLTALE_ATTRIBUTES = {
+    "n_delta": "ars",
+    "cg_max_steps": "trpo",
+    "clip_range": "ppo",
+    "n_steps gae_lambda": "a2c",
+    "top_quantiles_to_drop_per_net": "tqc",
+    "target_entropy policy_delay": "crossq",
+    "target_entropy": "sac",
+    "n_quantiles": "qrdqn",
+    "exploration_rate": "dqn",
+    "policy_delay": "td3",
+}
+_SPACES = ("observation_space", "action_space")
+
+
+def load(path: ZipPath, env: Any = None, device: th.device | str = "auto", **kwargs: Any) -> BaseAlgorithm:
+    """Load a model with the class that its zip names. Files that SB3 or sb3-contrib wrote load too.
+
+    Its ``predict`` takes observations as its training env gave them, normalised and stacked. To act on an env's raw
+    observations, use ``raw_policy``. A zip holds pickled parts, so load only files that you trust.
+
+    :param env: Needed only to train further. It gets the model's ``VecNormalize`` and ``VecFrameStack`` if it lacks them.
+    :param kwargs: As in SB3's ``load``.
+    """
+    file = ModelFile.read(path)
+    cls = class_in(file)
+    if cls is None:
+        raise ValueError(f"{file.name} holds none of the algorithms that sb3_ext knows. Load it with its own class's load().")
+    return restore_model(cls, file, env, device=device, **kwargs)
+
+
+def class_in(file: ModelFile) -> type[BaseAlgorithm] | None:
+    """The class that loads a file, if it is registered or sb3-contrib's."""
+    name = algorithm_in(file)
+    if name is not None:
+        check_is_registered(file)
+        return algorithm_class(name, stock=file.manifest.get("stock", False))
+    return import_module("sb3_contrib").MaskablePPO if _has_contribs_policy(file, "maskable") else None
+
+
+def check_is_registered(file: ModelFile) -> None:
+    """Refuse a file that names an algorithm which this process does not know."""
+    name = file.manifest.get("algorithm")
+    if name is None or find_entry(name) is not None:
+        return
+    module = file.manifest.get("module")
+    if module is None:
+        cure = "A later release may have written it. Upgrade sb3_ext."
+    elif module == "__main__":
+        cure = "Import the script that trained it first, or pass that script's module as --gym-packages."
+    else:
+        cure = f"Import {module} first, or pass --gym-packages {module}."
+    raise InputError(f"{file.name} holds the algorithm {name!r}, which is not registered. {cure}")
+
+
+def _has_contribs_policy(file: ModelFile, kind: str) -> bool:
+    """Only the bases of its policy tell a ``"recurrent"`` or a ``"maskable"`` PPO from a plain one."""
+    data = file.stock_data()
+    if "clip_range" not in data or "'__module__': 'stable_baselines3" in str(data.get("policy_class")):
+        return False
+    try:
+        policy_class = saved_attributes(file, ["policy_class"]).get("policy_class")
+    except Exception:  # Loading will say why, unless the user replaces the class.
+        return kind == "recurrent" and "RecurrentActorCritic" in str(data.get("policy_class"))
+    return any(each.__module__.startswith(f"sb3_contrib.common.{kind}") for each in getattr(policy_class, "__mro__", ()))
+
+
+def algorithm_in(file: ModelFile) -> str | None:
+    """The name of the algorithm that a file holds, if that can be told."""
+    if file.manifest:
+        return file.manifest["algorithm"]
+    data = file.stock_data()
+    if _has_contribs_policy(file, "recurrent"):
+        return "ppo_lstm"
+    is_old_her = "model_class" in data  # SB3 had such a class before version 1.1.
+    if is_old_her or _has_contribs_policy(file, "maskable"):
+        return None
+    for attributes, name in _TELLTALE_ATTRIBUTES.items():
+        if all(attribute in data for attribute in attributes.split()):
+            # DDPG is TD3 with one setting of its options.
+            return "ddpg" if name == "td3" and data["policy_delay"] == 1 and data["target_noise_clip"] == 0 else name
+    return None
+
+
+def restore_model(
+    cls: type[Model], file: ModelFile, env: Any, before_parameters: Callable[[Model], None] | None = None, **kwargs: Any
+) -> Model:
+    """Build a ``cls`` through SB3's ``load``, then add what the manifest holds.
+
+    :param before_parameters: Gets the model when it is built, before its weights and optimisers are loaded.
+    """
+    manifest = file.manifest
+    _check_structure(cls, file, kwargs)
+    warn_of_new_versions(file.name, manifest.get("simulators", {}), "The env may behave differently.")
+    if env is not None:
+        env = cls._wrap_env(for_training(as_vec_env(env), manifest.get("preprocessing", {})))
+    overridden = {*kwargs, *(kwargs.get("custom_objects") or {})}
+    with _naming_failures(file):
+        arguments = {**manifest.get("options", {}), **_load_arguments(cls, file, env, kwargs)}
+        model = _load(cls, file, env, arguments, before_parameters)
+    if env is None and manifest:
+        setattr(model, SAVED_ENV, {entry: manifest.get(entry, {}) for entry in ENV_ENTRIES})
+    if env is not None and isinstance(model.action_noise, VectorizedActionNoise) and model.action_noise.n_envs != env.num_envs:
+        model.action_noise = model.action_noise.base_noise  # learn() makes a copy for each env.
+    is_ours = hasattr(model, "_load_own_state")
+    if is_ours and "state" in manifest and not manifest["stock"]:  # SB3's class has no use for it.
+        model._load_own_state(manifest["state"])  # type: ignore[attr-defined]
+        model._honour_overrides(overridden)  # type: ignore[attr-defined]
+    if is_ours and not manifest.get("adapts_spaces"):
+        _warn_of_adapted_spaces(file, model)
+    return model
+
+
+def _check_structure(cls: type, file: ModelFile, kwargs: dict[str, Any]) -> None:
+    options = file.manifest.get("options", {})
+    if ("agents" in options) != ("agents" in getattr(cls, "_option_names", ())):
+        holds = "one policy for each agent" if "agents" in options else "a single policy"
+        raise ValueError(f"{file.name} holds {holds}, which {cls.__name__} cannot load. Use sb3_ext.load(path).")
+    if "agents" in kwargs and list(kwargs["agents"]) != list(options.get("agents", ())):
+        raise ValueError(
+            f"{file.name} holds the agents {list(options.get('agents', ()))}. Keep their names, or leave out agents=."
+        )
+    for name in (name for name in getattr(cls, "_structural_options", ()) if name in kwargs):
+        saved = options.get(name, cls._structure_in_parents_file(name, kwargs[name]))  # type: ignore[attr-defined]
+        given, saved = (list(each) if isinstance(each, tuple) else each for each in (kwargs[name], saved))
+        if (given or None) != (saved or None):
+            raise ValueError(f"{file.name} was built with {name}={saved!r}, which its weights need. Leave it out.")
+
+
+def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[str, Any]) -> dict[str, Any]:
+    """The user's arguments, and what SB3's ``load`` needs beside them to open this file for this env."""
+    data = file.stock_data()
+    users_objects = given.get("custom_objects") or {}
+    aliased = [name for name in file.manifest.get("aliased", ()) if name not in users_objects]
+    objects = {
+        **modern_attributes({name: entry for name, entry in data.items() if name not in users_objects}),
+        **schedules_of_rl_zoo(data),
+        **schedules_from_plain(file.manifest.get("schedules", {})),
+        **resolved_attributes(data, aliased),
+        **users_objects,
+    }
+    arguments = dict(given)
+    if env is not None:
+        objects |= adopted_spaces(saved_attributes(file, _SPACES, objects), env)
+        if data.get("n_envs") != env.num_envs:
+            arguments["force_reset"] = True
+    if "policy_kwargs" in given:
+        saved = saved_attributes(file, ["policy_kwargs"], objects).get("policy_kwargs", {})
+        added = {key: saved[key] for key in getattr(cls, "_added_policy_kwargs", ()) if key in saved}
+        if added | (given["policy_kwargs"] or {}) == saved:
+            del arguments["policy_kwargs"]
+    if hasattr(cls, "_load_own_state") and given.get("device", "auto") == "auto":
+        arguments["device"] = "cpu"  # Ours choose their device once they know their policy, or always take the CPU.
+        arguments["_is_device_auto"] = True
+    return {**arguments, "custom_objects": objects}
+
+
+def saved_attributes(file: ModelFile, names: Any, replacements: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Those of the model's attributes ``names`` that the file holds, unpickled."""
+    entries = {name: entry for name, entry in file.stock_data().items() if name in names}
+    return json_to_data(json.dumps(entries), replacements)
+
+
+def _load(
+    cls: type[Model],
+    file: ModelFile,
+    env: VecEnv | None,
+    arguments: dict[str, Any],
+    before_parameters: Callable[[Model], None] | None,
+) -> Model:
+    if before_parameters is not None:
+        # SB3 sets its further arguments as attributes, so this one stands in for the method, and only takes note.
+        parameters: dict[str, Any] = {}
+        model = _load(cls, file, env, {**arguments, "set_parameters": lambda given, **_: parameters.update(given)}, None)
+        del model.set_parameters
+        before_parameters(model)
+        model.set_parameters(parameters)
+        return model
+    try:
+        return _stock_load(cls, file, env, arguments)
+    except Exception as error:  # Each buffer that lacks its env, its module or its memory refuses in a way of its own.
+        if env is not None or not issubclass(cls, OffPolicyAlgorithm):
+            raise
+        return _load_without_buffer(cls, file, arguments, error)
+
+
+def _stock_load(cls: type[Model], file: ModelFile, env: VecEnv | None, arguments: dict[str, Any]) -> Model:
+    return BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **arguments)  # type: ignore[attr-defined]
+
+
+def _load_without_buffer(cls: type[Model], file: ModelFile, arguments: dict[str, Any], cause: Exception) -> Model:
+    try:
+        model = _stock_load(cls, file, None, {**arguments, "custom_objects": arguments["custom_objects"] | NO_BUFFER})
+    except Exception:
+        raise cause from None
+    vars(model).update(saved_attributes(file, ["buffer_size"]), replay_buffer=_MissingBuffer(file.name, cause))
+    try:
+        vars(model).update(saved_attributes(file, NO_BUFFER, arguments["custom_objects"]))
+    except ImportError as error:
+        warnings.warn(
+            f"The replay buffer of {file.name} is left out ({error}). The model can act, but not learn.", stacklevel=1
+        )
+    return model
+
+
+class _MissingBuffer:
+    """In a model that was loaded only to act."""
+
+    def __init__(self, file_name: str, cause: Exception) -> None:
+        self._reason = f"{file_name} was loaded without its replay buffer, which could not be built ({cause})"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        error = AttributeError if name.startswith("_") else InputError
+        raise error(f"{vars(self).get('_reason')}. To train it, pass env= to load().")
+
+
+@contextmanager
+def _naming_failures(file: ModelFile) -> Iterator[None]:
+    """Say which file, and which part of it, is the cause."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        entry = next((name for name in file.stock_data() if _raises(ImportError, saved_attributes, file, [name])), None)
+        if entry is None:
+            raise
+        raise ModuleNotFoundError(
+            f"{file.name} needs the module {error.name!r} for its {entry}, and there is none. Install that module or put it "
+            f"on Python's path, or replace the entry: load(..., custom_objects={{{entry!r}: ...}}).",
+            name=error.name,
+        ) from error
+    except Exception as error:
+        member = _unreadable_member(file)
+        if member is None:
+            raise
+        raise DamagedFileError(file.name, f"its {member} cannot be read") from error
+
+
+def _raises(kind: type[Exception], function: Callable[..., object], *arguments: object) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            function(*arguments)
+    except Exception as error:
+        return isinstance(error, kind)
+    return False
+
+
+def _unreadable_member(file: ModelFile) -> str | None:
+    with zipfile.ZipFile(io.BytesIO(file.content)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist() if name.endswith(".pth")}
+    for name in {"policy.pth": None, **members}:
+        if name not in members or _raises(Exception, _check_torch_member, members[name]):
+            return name
+    for name in file.stock_data():
+        if _raises(Exception, saved_attributes, file, [name]) and not _raises(ImportError, saved_attributes, file, [name]):
+            return f"entry {name!r}"
+    return None
+
+
+def _check_torch_member(content: bytes) -> None:
+    if not isinstance(th.load(io.BytesIO(content), map_location="cpu", weights_only=True), dict | None):
+        raise TypeError("It holds no state_dict.")
+
+
+def _warn_of_adapted_spaces(file: ModelFile, model: BaseAlgorithm) -> None:
+    """SB3, and sb3_ext up to 0.3.0, ignored a ``start`` and sent fractions to an integer Box."""
+    is_affected = has_start(model.observation_space) or has_start(model.action_space) or is_integer_box(model.action_space)
+    if is_affected and file.manifest.get("algorithm") != "option_a3c":
+        warnings.warn(
+            f"{file.name} was trained without regard to the start or the integers of its spaces, {model.observation_space} "
+            f"and {model.action_space}. They are obeyed now, so it acts differently. Train it further, or anew.",
+            stacklevel=1,
+        )

@@ -1,0 +1,147 @@
+"""What a run may change in a model, and ``load`` builds anew from the model's arguments.
+
+That is the settings of its buffers, modules and distributions, which parameters are frozen, and its schedules.
+"""
+
+from collections.abc import Collection, Iterator
+from copy import deepcopy
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.distributions import Distribution
+
+from sb3_ext.core.objects import Kind, describe, kind_of, plain_cost
+
+Settings = dict[str, dict[str, Any]]
+"""Under ``values`` what is plain data, and under ``checksums`` the rest, each by a name such as ``rollout_buffer.gamma``.
+Under ``optimizers`` is each optimiser's class, and the names of the parameters in each of its groups."""
+
+_LARGEST_VALUE = 1_000_000
+_OF_THE_PROCESS = ("verbose", "start_time", "tensorboard_log", "distributed", "device", "training")
+_OF_THE_LAST_BATCH = ("distribution", "gaussian_actions", "weights_dist", "exploration_mat", "exploration_matrices")
+_OF_THE_CONTENTS = ("pos", "full", "generator_ready", "pad", "pad_and_flatten")  # The last two are RecurrentPPO's.
+_HOOKS = (
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "_post_accumulate_grad_hooks"),
+)
+_FROZEN = "requires_grad"
+
+
+def _parts(model: BaseAlgorithm) -> Iterator[tuple[str, Any]]:
+    """The model's networks with all that is in them, and its buffers."""
+    seen: set[th.nn.Module] = set()
+    networks = {"policy": model.policy, **vars(model)}
+    for name, network in networks.items():
+        for path, module in network.named_modules(seen, name) if isinstance(network, th.nn.Module) else ():
+            yield path, module
+            for key, member in vars(module).items():
+                if isinstance(member, (Distribution, th.optim.Optimizer)):
+                    yield f"{path}.{key}", member
+            for key, parameter in module.named_parameters(path, recurse=False):
+                yield key, parameter
+    for name in ("rollout_buffer", "replay_buffer"):
+        buffer = getattr(model, name, None)
+        if isinstance(buffer, BaseBuffer):
+            yield name, buffer
+        for agent, own in getattr(buffer, "agents", {}).items():
+            yield f"{name}.agents[{agent!r}]", own
+
+
+def _attributes(part: Any) -> dict[str, Any]:
+    if isinstance(part, th.nn.Parameter):
+        return {_FROZEN: part.requires_grad}
+    if isinstance(part, th.optim.Optimizer):
+        return {}  # Its state_dict has its settings.
+    skipped = (*_OF_THE_PROCESS, *_OF_THE_LAST_BATCH, *_OF_THE_CONTENTS)
+    attributes = {key: value for key, value in vars(part).items() if not key.startswith("_") and key not in skipped}
+    if isinstance(part, th.nn.Module):
+        unsaved = {key: part._buffers[key] for key in part._non_persistent_buffers_set}
+        own = (Distribution, th.optim.Optimizer)
+        return {key: value for key, value in attributes.items() if not isinstance(value, own)} | unsaved
+    return {key: value for key, value in attributes.items() if kind_of(value) is Kind.SCALAR or callable(value)}
+
+
+def _is_ours(value: object) -> bool:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return any(type(member).__module__.startswith("sb3_ext.") for member in members)
+
+
+def settings_of_model(model: BaseAlgorithm) -> Settings:
+    """As they are now."""
+    values = {f"model.{key}": value for key, value in _attributes(model).items() if _is_storable(value)}
+    checksums: dict[str, Any] = {}
+    parts = dict(_parts(model))
+    layouts = _optimizer_layouts(parts)
+    optimised = {name for _, groups in layouts.values() for names in groups for name in names}
+    for path, part in parts.items():
+        attributes = _attributes(part)
+        if isinstance(part, th.nn.Parameter) and part.grad is not None and path not in optimised:
+            attributes["grad"] = part.grad.cpu()  # No optimiser zeroes it, and it counts when gradients are clipped.
+        n_hooks = sum(len(getattr(part, name, None) or ()) for name in _HOOKS)
+        if n_hooks:
+            checksums[f"the hooks of {path}"] = n_hooks
+        if not isinstance(part, th.nn.Parameter):
+            checksums[path] = type(part).__name__
+        for key, value in attributes.items():
+            if _is_storable(value):
+                values[f"{path}.{key}"] = deepcopy(value)
+            elif not (_is_ours(value) or key.endswith("_space")):
+                checksums[f"{path}.{key}"] = describe(value, {id(model): "model", id(model.policy): "policy"})
+    return {"values": values, "checksums": checksums, "optimizers": layouts}
+
+
+def _optimizer_layouts(parts: dict[str, Any]) -> dict[str, Any]:
+    names = {id(part): path for path, part in parts.items()}
+    return {
+        path: [type(part).__name__, [[names.get(id(each)) for each in group["params"]] for group in part.param_groups]]
+        for path, part in parts.items()
+        if isinstance(part, th.optim.Optimizer)
+    }
+
+
+def rebuild_optimizers(saved: Settings, model: BaseAlgorithm) -> None:
+    """Where the run had put one of torch's optimisers in place of the model's, do so again, so that its state fits."""
+    parts = dict(_parts(model))
+    layouts = _optimizer_layouts(parts)
+    for path, (class_name, groups) in saved["optimizers"].items():
+        holder, _, key = path.rpartition(".")
+        is_known = hasattr(th.optim, class_name) and holder in parts and all(name in parts for each in groups for name in each)
+        if is_known and layouts.get(path) != [class_name, groups]:
+            parameter_groups = [{"params": [parts[name] for name in names]} for names in groups]
+            setattr(parts[holder], key, getattr(th.optim, class_name)(parameter_groups))
+
+
+def _is_storable(value: object) -> bool:
+    cost = plain_cost(value, _LARGEST_VALUE)
+    return cost is not None and cost <= _LARGEST_VALUE
+
+
+def differing_values(saved: Settings, now: Settings) -> dict[str, Any]:
+    """The entries of ``saved["values"]`` that are not so ``now``."""
+    return {
+        name: value
+        for name, value in saved["values"].items()
+        if name not in now["values"] or describe(value, {}) != describe(now["values"][name], {})
+    }
+
+
+def set_values(model: BaseAlgorithm, values: dict[str, Any], skipped_keys: Collection[str] = ()) -> None:
+    """Put back entries of ``Settings["values"]``."""
+    parts = {"model": model, **dict(_parts(model))}
+    for name, value in values.items():
+        path, _, key = name.rpartition(".")
+        if path not in parts or key in skipped_keys:
+            continue
+        setattr(parts[path], key, value.to(model.device, copy=True) if isinstance(value, th.Tensor) else deepcopy(value))
+
+
+def unrestored_settings(saved: Settings, now: Settings) -> list[str]:
+    """The names of what is not plain data, and differs. A part that differs stands for all that is in it."""
+    names: list[str] = []
+    for name in {**saved["checksums"], **now["checksums"]}:
+        is_inside = any(name.startswith(f"{outer}.") for outer in names)
+        if saved["checksums"].get(name) != now["checksums"].get(name) and name not in saved["values"] and not is_inside:
+            names.append(name)
+    return names

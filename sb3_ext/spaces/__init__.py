@@ -1,0 +1,1 @@
+"""Observation and action spaces, and each agent's part in them."""

@@ -1,0 +1,1 @@
+"""Files, signals and processes, when disks fill and jobs are killed."""

@@ -1,0 +1,1 @@
+"""The base class of our algorithms, and the on-policy and the off-policy loop."""

@@ -1,0 +1,204 @@
+"""What every algorithm of ours adds to SB3's base class: complete files, explicit state and a choice of back end."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any, ClassVar, Literal, Self
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.core.registry import check_against_entry, entry_of
+from sb3_ext.distributed.ranks import Ranks
+from sb3_ext.envs.factory import as_vec_env, check_no_text
+from sb3_ext.envs.vec.checked_steps import checked_observations, is_trusted
+from sb3_ext.envs.vec.preprocessing import for_training
+from sb3_ext.persistence.loading import restore_model
+from sb3_ext.persistence.model_file import ModelFile, ZipPath, model_preprocessing, save_model
+from sb3_ext.spaces.bounds import adopted_spaces
+from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
+
+
+class Algorithm(BaseAlgorithm):
+    """A subclass lists its new arguments in ``_option_names``, and gives its new state in ``_own_state``.
+
+    Both go into the zip's manifest, so that SB3's members hold nothing that SB3 cannot load.
+    """
+
+    _option_names: ClassVar[tuple[str, ...]] = ()
+    _shared_state_names: ClassVar[tuple[str, ...]] = ()
+    """Entries of ``_own_state`` that are the same on every rank, and large."""
+    _added_policy_kwargs: ClassVar[tuple[str, ...]] = ()
+    """The keys that the constructor may add to its copy of ``policy_kwargs``."""
+    _progress_names: ClassVar[tuple[str, ...]] = (
+        *("num_timesteps", "_total_timesteps", "_current_progress_remaining", "_episode_num", "_n_updates"),
+        *("ep_info_buffer", "ep_success_buffer", "_last_obs", "_last_original_obs", "_last_episode_starts"),
+    )
+    """What changes in training, and SB3 saves."""
+    backend: str = "torch"
+    """The back end that was asked for. An algorithm that has kernels takes it as an option, and gives ``_why_not_tuned``."""
+    _is_device_auto = False
+    _announced: str | None = None
+    _ranks: Ranks | None = None
+    """Set by a data-parallel ``learn``."""
+    _observations: ObservationAdapter | None = None
+    _actions: ActionAdapter | None = None
+    """These two are set where the policy cannot take the env's own space, and is built for another."""
+
+    def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
+        if callable(env) or (isinstance(env, str) and env not in gym.registry):  # SB3 would not know what to do with them.
+            env = as_vec_env(env)
+        super().__init__(policy, env, *args, **kwargs)
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        check_no_text(getattr(env, "observation_space", None))
+        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+    @property
+    def active_backend(self) -> Literal["tuned", "torch"]:
+        """The back end that runs the model as it is now."""
+        return "torch" if self._why_torch(None) else "tuned"
+
+    def _why_not_tuned(self, buffer: Any) -> str | None:
+        """The first reason why the model needs the torch back end. ``buffer`` is ``None`` for the model's own."""
+        return f"{type(self).__name__} has no tuned form"
+
+    def _why_torch(self, buffer: object) -> str | None:
+        if self.backend not in ("auto", "tuned", "torch"):
+            raise ValueError(f"backend must be 'auto', 'tuned' or 'torch', not {self.backend!r}.")
+        return "backend='torch' was asked for" if self.backend == "torch" else self._why_not_tuned(buffer)
+
+    def _choose_backend(self, buffer: object = None) -> bool:
+        """Whether the tuned back end runs. Asked before each rollout and update, since users add hooks at any time."""
+        reason = self._why_torch(buffer)
+        if reason and self.backend == "tuned":
+            raise ValueError(f"backend='tuned' was asked for, but {reason}. Pass backend='auto' or 'torch'.")
+        announcement = f"Using the torch back end, because {reason}" if reason else "Using the tuned back end: MLPs on the CPU"
+        if self.verbose >= 1 and announcement != self._announced:
+            print(announcement)
+        self._announced = announcement
+        return reason is None
+
+    def _setup_lr_schedule(self) -> None:
+        # Every ``_setup_model`` starts here, when the constructor or ``load`` has set all the arguments.
+        check_against_entry(self)
+        super()._setup_lr_schedule()
+
+    def _adapt_spaces(self) -> tuple[gym.Space, gym.Space]:
+        """The observation and action spaces to build a single policy for."""
+        observations = ObservationAdapter(self.observation_space)
+        actions = ActionAdapter(self.action_space)
+        self._observations = observations if observations.is_needed else None
+        self._actions = actions if actions.is_needed else None
+        return observations.space, actions.space
+
+    def _policy_obs(self, obs: Any) -> Any:
+        return obs if self._observations is None else self._observations.to_policy(obs)
+
+    def _env_actions(self, actions: np.ndarray) -> np.ndarray:
+        return actions if self._actions is None else self._actions.to_env(actions)
+
+    def _policy_actions(self, actions: np.ndarray) -> np.ndarray:
+        return actions if self._actions is None else self._actions.to_policy(actions)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3, it takes observations as the training env gave them. For an env's raw ones, use ``raw_policy``."""
+        is_usual_mistake = isinstance(observation, tuple) and isinstance(observation[-1], dict)  # SB3 explains it.
+        obs = observation if is_usual_mistake else self._policy_obs(observation)
+        actions, state = self.policy.predict(obs, state, episode_start, deterministic)
+        return self._env_actions(actions), state
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        entry = entry_of(type(self))
+        if entry is not None and entry.outside_module is not None:
+            check_against_entry(self)  # Its constructor may have set attributes after its parent's had checked them.
+        setup = super()._setup_learn(*args, **kwargs)
+        if self.env is not None and not is_trusted(self.env):
+            self._last_obs = checked_observations(self.env, self._last_obs)
+        return setup
+
+    def _options(self) -> dict[str, Any]:
+        """Attributes that ``load`` must set before the model is built, as plain data."""
+        return {name: getattr(self, name) for name in self._option_names}
+
+    @classmethod
+    def _structure_in_parents_file(cls, name: str, asked: Any) -> Any:
+        """The value of one of the ``_structural_options`` that a file without it stands for."""
+        return None
+
+    def _own_state(self) -> dict[str, Any]:
+        """What changes in training and SB3 does not save, as plain data."""
+        return {}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        """The inverse of ``_own_state``."""
+
+    def _honour_overrides(self, names: set[str]) -> None:
+        """After a ``load`` that replaced these arguments: undo whatever the saved state has put in their place."""
+
+    def _excluded_save_params(self) -> list[str]:
+        own = ["_ranks", "_observations", "_actions", "_announced", "_is_device_auto"]
+        return [*super()._excluded_save_params(), *self._option_names, *own]
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that training changes in the model. It has no env, replay buffer, action noise or generator."""
+        progress = {name: getattr(self, name) for name in self._progress_names}
+        return deepcopy({"parameters": self.get_parameters(), "progress": progress, "own": self._own_state()})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from the ``state_dict`` of a model with the same arguments."""
+        state = deepcopy(state)
+        self.set_parameters(state["parameters"])
+        vars(self).update(state["progress"])
+        self._load_own_state(state["own"])
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As in SB3, but the model's ``VecNormalize`` and ``VecFrameStack`` follow it to an env that lacks them."""
+        vec_env = self._wrap_env(for_training(as_vec_env(env), model_preprocessing(self)), self.verbose)
+        own = {"observation_space": self.observation_space, "action_space": self.action_space}
+        adopted = adopted_spaces(own, vec_env)
+        vars(self).update(adopted)
+        try:
+            super().set_env(vec_env, force_reset)
+        except (AssertionError, ValueError):
+            vars(self).update(own)
+            raise
+        if "action_space" in adopted:
+            self._take_action_bounds()
+
+    def _take_action_bounds(self) -> None:
+        """Give the policy those of the model's ``action_space``, which has just changed."""
+        space = self.action_space if self._actions is None else ActionAdapter(self.action_space).space
+        for module in self.policy.modules():
+            if hasattr(module, "action_space"):
+                module.action_space = space  # type: ignore[assignment]
+
+    def save(self, path: ZipPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """As in SB3, but atomic, and with the normaliser's present statistics inside. Of several ranks, rank 0 writes."""
+        save_model(self, path, exclude, include)
+
+    @classmethod
+    def load(
+        cls,
+        path: ZipPath,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """As in SB3, but ``env`` gets the model's ``VecNormalize`` and ``VecFrameStack`` if it lacks them."""
+        kwargs.update(device=device, custom_objects=custom_objects, print_system_info=print_system_info)
+        return restore_model(cls, ModelFile.read(path), env, force_reset=force_reset, **kwargs)

@@ -1,0 +1,142 @@
+"""What a training loop holds when it is one of several ranks that train one model."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import ProgressBarCallback
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.utils import set_random_seed
+
+from sb3_ext.core import plain_data
+from sb3_ext.core.overrides import trusted
+from sb3_ext.distributed.gpus import check_gpus_are_spread
+from sb3_ext.distributed.ranks import Ranks
+from sb3_ext.distributed.statistics import Moments, merged
+from sb3_ext.envs.restoring import write_episodes
+
+Replicated = th.nn.Module | th.optim.Optimizer
+"""A part of a model that must be the same on every rank."""
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others when it has taken its steps."""
+
+    goes_on: bool
+    n_steps: int
+    moments: list[Moments]
+    endings: list[dict[str, Any]]
+    returns: dict[str, list[float]]
+    weight_sums: list[float]
+
+
+@trusted
+class JobProgressBar(ProgressBarCallback):
+    """SB3's counts one rank's steps."""
+
+    _is_stateless = True
+
+    def _on_training_start(self) -> None:
+        super()._on_training_start()
+        self._first = self.model.num_timesteps
+
+    def _on_step(self) -> bool:
+        self.pbar.update(self.num_timesteps - self._first - self.pbar.n)
+        return True
+
+
+class DataParallel:
+    """Keeps one model alike on all ranks for one ``learn``. They meet at its start, and at the end of each rollout.
+
+    Methods take a model's parts and its running statistics anew each time, since resuming and callbacks may replace them.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.recent_returns: dict[str, list[float]] = {}
+        """Each agent's on all ranks, as the last rollout ended."""
+        self.other_endings: list[dict[str, Any]] = []
+        """The infos of the episodes that ended on the other ranks in that rollout."""
+
+    def start_training(self, model: BaseAlgorithm, parts: Sequence[Replicated], running: Sequence[RunningMeanStd]) -> None:
+        """Give every rank the leader's weights, optimisers and statistics."""
+        if model.device.type == "cuda":
+            check_gpus_are_spread(self.ranks, model.policy.device.index)
+        self._broadcast(parts, model.device)
+        for own, moments in zip(running, self.ranks.broadcast([*map(Moments.of, running)]), strict=True):
+            moments.put(own)
+
+    def _broadcast(self, parts: Sequence[Replicated], device: th.device) -> None:
+        # As plain data, in which a tensor has no device.
+        text, arrays = plain_data.encode([part.state_dict() for part in parts if self.ranks.is_leader])
+        text = self.ranks.broadcast(text)
+        arrays = self.ranks.broadcast_bytes(arrays, device)
+        if not self.ranks.is_leader:
+            for part, state in zip(parts, plain_data.decode(text, arrays), strict=True):
+                part.load_state_dict(state)
+
+    def seed_apart(self, model: BaseAlgorithm, seeds_envs: bool) -> None:
+        """Give each rank a seed of its own. Whatever they were seeded with so far, it was probably the same."""
+        assert model.env is not None
+        seed = self.ranks.broadcast(int(np.random.randint(2**31)) if model.seed is None else model.seed) + model.num_timesteps
+        own = int(np.random.SeedSequence([seed, self.ranks.rank]).generate_state(1)[0])
+        set_random_seed(own)
+        model.action_space.seed(own)
+        if seeds_envs:  # As the envs of one process would be.
+            model.env.seed(seed + self.ranks.rank * model.n_envs)
+
+    def start_steps(self, timesteps: int, running: Sequence[RunningMeanStd]) -> None:
+        """Note what this rank is about to add to."""
+        self._first_timestep = timesteps
+        self._first_moments = [*map(Moments.of, running)]
+        self._endings: list[dict[str, Any]] = []
+
+    def note_endings(self, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> None:
+        """Keep the episodes that a step has ended, for the other ranks."""
+        for env in dones.nonzero()[0].tolist():
+            self._endings.append({key: infos[env][key] for key in ("episode", "is_success") if key in infos[env]})
+
+    def all_reduce_moments(self, running: Sequence[RunningMeanStd]) -> None:
+        """Add to these statistics what the other ranks have added since ``start_steps``."""
+        self._merge_moments(running, self.ranks.gather([*map(Moments.of, running)]))
+
+    def _merge_moments(self, running: Sequence[RunningMeanStd], every_rank: list[list[Moments]]) -> None:
+        for own, start, *grown in zip(running, self._first_moments, *every_rank, strict=True):
+            merged(start, grown).put(own)
+
+    def finish_steps(
+        self,
+        model: BaseAlgorithm,
+        goes_on: bool,
+        parts: Sequence[Replicated],
+        running: Sequence[RunningMeanStd],
+        recent_returns: Mapping[str, Sequence[float]],
+    ) -> bool:
+        """Whether every rank goes on. Each then has the steps, the statistics and the episodes of all."""
+        report = _Report(
+            goes_on,
+            n_steps=(model.num_timesteps - self._first_timestep) // self.ranks.size,
+            moments=[*map(Moments.of, running)],
+            endings=self._endings,
+            returns={name: list(returns) for name, returns in recent_returns.items()},
+            weight_sums=th.stack([each.detach().sum() for each in model.policy.parameters()]).tolist(),
+        )
+        reports = self.ranks.gather(report)
+        if not all(np.allclose(each.weight_sums, reports[0].weight_sums, rtol=1e-5, atol=1e-5) for each in reports):
+            warnings.warn(
+                "The ranks' weights had drifted apart, so all have taken those of rank 0. A callback that changes the model "
+                "must run on every rank, which those under EvalCallback do not.",
+                stacklevel=1,
+            )
+            self._broadcast(parts, model.device)
+        model.num_timesteps = self._first_timestep + sum(each.n_steps for each in reports)
+        self._merge_moments(running, [each.moments for each in reports])
+        self.recent_returns = {name: [value for each in reports for value in each.returns[name]] for name in recent_returns}
+        others = [each for rank, each in enumerate(reports) if rank != self.ranks.rank]
+        self.other_endings = [ending for each in others for ending in each.endings]
+        if self.ranks.is_leader and model.env is not None:
+            write_episodes(model.env, [ending["episode"] for ending in self.other_endings if "episode" in ending])
+        return all(each.goes_on for each in reports)

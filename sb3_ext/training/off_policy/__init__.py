@@ -1,0 +1,1 @@
+"""The off-policy loop and its replay buffers."""

@@ -1,0 +1,99 @@
+"""The base class for other people's off-policy algorithms."""
+
+from typing import Any, ClassVar
+
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_ext.core.overrides import trusted
+from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.off_policy.base import Networks, OffPolicyBase
+
+
+@trusted
+class OffPolicyAlgorithm(OffPolicyBase[Networks]):
+    """A subclass gives ``policy_aliases``, ``make_networks`` and ``update``. It gets both back ends and exact resume.
+
+    Its constructor stores its own settings as attributes, and then calls this one. They are saved with the model.
+    The arguments mean what they mean for ``SAC``.
+    """
+
+    _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, "random_steps")
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 3e-4,
+        *,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 256,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        n_steps: int = 1,
+        random_steps: int = 0,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        backend: BackendName = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        self.random_steps = random_steps
+        self.backend = backend
+        self._is_device_auto = device == "auto"
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            action_noise=action_noise,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=dict(replay_buffer_kwargs or {}),
+            n_steps=n_steps,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=dict(policy_kwargs or {}),
+            verbose=verbose,
+            seed=seed,
+            device=first_device(device),
+            support_multi_env=True,
+            sde_support=False,
+        )
+        if _init_setup_model:
+            self._setup_model()
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        saved = {id(each) for each in (*self.policy.modules(), *self._optimizers().values(), None)}
+        for network in self.make_networks():
+            if not saved.issuperset(map(id, network.parts)):
+                raise ValueError(
+                    f"A saved model would lack a part of {network.name}. Make its module and its target parts of the "
+                    "policy, and keep its optimiser as the attribute `optimizer` of one of them or of the policy."
+                )
+
+    def _optimizers(self) -> dict[str, th.optim.Optimizer]:
+        """Those of the policy's modules, by their path from the model."""
+        modules = self.policy.named_modules(prefix="policy")
+        return {f"{path}.optimizer": module.optimizer for path, module in modules if "optimizer" in vars(module)}
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", *self._optimizers()], []

@@ -1,0 +1,56 @@
+"""Reading given transitions from a buffer that has SB3's arrays, flat or by key."""
+
+from typing import NamedTuple
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext.envs.vec.normalization import ObservationBatch, normalized_batch
+
+
+class Rows(NamedTuple):
+    """Normalised as SB3 does. The last three are ``(batch,)``, and a discount of one step is just a number."""
+
+    obs: ObservationBatch
+    actions: np.ndarray
+    next_obs: ObservationBatch
+    rewards: np.ndarray
+    terminated: np.ndarray
+    discounts: np.ndarray | float
+
+
+def _take(column: ObservationBatch, indices: np.ndarray) -> ObservationBatch:
+    if isinstance(column, dict):
+        return {key: _take_rows(each, indices) for key, each in column.items()}
+    return _take_rows(column, indices)
+
+
+def _take_rows(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    return column.reshape(-1, *column.shape[2:]).take(indices, axis=0)
+
+
+def read_rows(buffer: ReplayBuffer, indices: np.ndarray, normalizer: VecNormalize | None, n_steps: int, gamma: float) -> Rows:
+    """The transitions at ``position * n_envs + env``, each over ``n_steps`` or to the end of its episode or of the data."""
+    if n_steps == 1:
+        lasts = indices
+        rewards = buffer._normalize_reward(buffer.rewards.take(indices), normalizer)
+        discounts: np.ndarray | float = gamma
+    else:
+        spans = (indices[:, None] + np.arange(n_steps) * buffer.n_envs) % buffer.dones.size
+        is_last = (buffer.dones.take(spans) != 0) | (spans // buffer.n_envs == (buffer.pos - 1) % buffer.buffer_size)
+        is_last[:, -1] = True
+        n_further = is_last.argmax(axis=1)
+        powers = gamma ** np.arange(n_steps + 1, dtype=np.float32)
+        each_reward = buffer._normalize_reward(buffer.rewards.take(spans), normalizer)
+        rewards = (each_reward * powers[:-1] * (np.arange(n_steps) <= n_further[:, None])).sum(axis=1)
+        lasts = spans[np.arange(len(spans)), n_further]
+        discounts = powers[n_further + 1]
+    return Rows(
+        normalized_batch(normalizer, _take(buffer.observations, indices)),
+        _take_rows(buffer.actions, indices),
+        normalized_batch(normalizer, _take(buffer.next_observations, lasts)),
+        rewards,
+        buffer.dones.take(lasts) * (1 - buffer.timeouts.take(lasts)),
+        discounts,
+    )

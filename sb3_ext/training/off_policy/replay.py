@@ -1,0 +1,102 @@
+"""Minibatches from SB3's replay buffers, for either back end."""
+
+from typing import NamedTuple
+
+import numpy as np
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext.nn.features import flat_features
+from sb3_ext.nn.ops import Observations, Value, to_numpy
+from sb3_ext.nn.support import why_not_unaltered
+from sb3_ext.spaces.batches import map_entries
+from sb3_ext.training.off_policy.hindsight import read_with_hindsight
+from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
+from sb3_ext.training.off_policy.reading import read_rows
+
+STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+KNOWN_BUFFERS = (*STOCK_BUFFERS, PrioritizedReplayBuffer)
+_READ_DIRECTLY = (*KNOWN_BUFFERS, HerReplayBuffer)
+
+
+class Batch(NamedTuple):
+    """Transitions from the replay buffer, normalised as the env's are now. Continuous actions lie in ``[-1, 1]``.
+
+    :param rewards: ``(batch, 1)``. With n-step returns, their discounted sum.
+    :param discounts: Of the next values, ``(batch, 1)``. They are 0 where an episode terminated.
+    :param weights: A prioritized buffer's importance weights, ``(batch, 1)``.
+    :param indices: And where it holds the transitions.
+    """
+
+    observations: Observations
+    actions: Value
+    next_observations: Observations
+    rewards: Value
+    discounts: Value
+    weights: Value | None = None
+    indices: np.ndarray | None = None
+
+
+def sample_tensors(buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Batch:
+    """A batch for the torch back end."""
+    samples = buffer.sample(batch_size, env=normalizer)
+    own_discounts = getattr(samples, "discounts", None)
+    discounts = (1 - samples.dones) * (gamma if own_discounts is None else own_discounts)
+    batch = Batch(samples.observations, samples.actions, samples.next_observations, samples.rewards, discounts)
+    if not isinstance(buffer, PrioritizedReplayBuffer):
+        return batch
+    return batch._replace(weights=samples.weights.reshape(-1, 1), indices=samples.indices)  # type: ignore[attr-defined]
+
+
+def sample_arrays(buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Batch:
+    """The same for the tuned back end, from the same random numbers. Only buffers of known types are read directly."""
+    if why_not_unaltered(buffer, _READ_DIRECTLY) or buffer.optimize_memory_usage:
+        return _as_arrays(sample_tensors(buffer, batch_size, normalizer, gamma), buffer)
+    weights = None
+    indices = None
+    if isinstance(buffer, HerReplayBuffer):
+        rows = read_with_hindsight(buffer, batch_size, normalizer, gamma)
+    elif isinstance(buffer, PrioritizedReplayBuffer):
+        indices, flat_weights = buffer._draw(batch_size)
+        weights = flat_weights[:, None]
+        rows = read_rows(buffer, indices, normalizer, buffer.n_steps, gamma if buffer.n_steps == 1 else buffer.gamma)
+    elif isinstance(buffer, NStepReplayBuffer) and buffer.n_steps > 1:
+        rows = read_rows(buffer, _draw_uniformly(buffer, batch_size), normalizer, buffer.n_steps, buffer.gamma)
+    else:
+        rows = read_rows(buffer, _draw_uniformly(buffer, batch_size), normalizer, 1, gamma)
+    return Batch(
+        flat_features(rows.obs, buffer.observation_space, batch_size),
+        rows.actions.astype(np.float32, copy=False),
+        flat_features(rows.next_obs, buffer.observation_space, batch_size),
+        rows.rewards.astype(np.float32, copy=False)[:, None],
+        ((1 - rows.terminated) * rows.discounts).astype(np.float32, copy=False)[:, None],
+        weights,
+        indices,
+    )
+
+
+def _draw_uniformly(buffer: ReplayBuffer, batch_size: int) -> np.ndarray:
+    positions = np.random.randint(0, buffer.size(), batch_size)
+    # A choice among one env takes no random number.
+    return positions if buffer.n_envs == 1 else positions * buffer.n_envs + np.random.randint(0, buffer.n_envs, batch_size)
+
+
+def _as_arrays(batch: Batch, buffer: ReplayBuffer) -> Batch:
+    n_rows = len(batch.actions)
+
+    def features(observations: Observations) -> np.ndarray:
+        return flat_features(map_entries(to_numpy, observations), buffer.observation_space, n_rows)
+
+    def matrix(value: Value) -> np.ndarray:
+        return to_numpy(value).astype(np.float32).reshape(n_rows, -1)
+
+    return Batch(
+        features(batch.observations),
+        matrix(batch.actions),
+        features(batch.next_observations),
+        matrix(batch.rewards),
+        matrix(batch.discounts),
+        None if batch.weights is None else matrix(batch.weights),
+        batch.indices,
+    )

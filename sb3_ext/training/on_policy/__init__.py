@@ -1,0 +1,1 @@
+"""The on-policy loop: one collector, a learner for each policy, update rules and back ends."""

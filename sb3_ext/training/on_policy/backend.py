@@ -1,0 +1,145 @@
+"""What the collector and the update rules ask of a back end. Each agent has its own."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+
+from sb3_ext.multiagent.router import Observations
+
+ROWS_PER_PASS = 256
+"""Bounds the scratch memory of a pass over a whole rollout."""
+
+
+class Decision(NamedTuple):
+    """Unclipped actions for a batch of envs, with the scores that ``policy.forward`` would give, where they are known."""
+
+    actions: np.ndarray
+    values: th.Tensor | None
+    log_probs: th.Tensor | None
+
+
+@dataclass(frozen=True)
+class Loss:
+    """``policy loss + ent_coef * entropy loss + vf_coef * value loss``, as in ``nn.losses``.
+
+    :param clip_range: PPO's, or ``None`` for the plain policy gradient.
+    :param advantage_moments: A mean and a deviation to standardise the advantages by, which several ranks have agreed on.
+    """
+
+    ent_coef: float
+    vf_coef: float
+    normalize_advantage: bool
+    clip_range: float | None = None
+    clip_range_vf: float | None = None
+    huber: bool = False
+    advantage_moments: tuple[float, float] | None = None
+
+
+class LossTerms(NamedTuple):
+    """A minibatch's loss and its parts."""
+
+    total: float
+    policy: float
+    value: float
+    entropy: float
+    approx_kl: float
+    clip_fraction: float
+
+
+@dataclass
+class LearnerState:
+    """A learner's settings for its back end, and what must outlive one: back ends are rebuilt whenever a policy changes."""
+
+    dtype: th.dtype = th.float32
+    sequence_length: int = 1
+    memory: th.Tensor | None = None
+    """A recurrent policy's state after its latest step."""
+    sequence_states: list[th.Tensor] = field(default_factory=list)
+    """Its state at the start of each sequence of the rollout."""
+    loss_scaler: Any = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """What carries over from one rollout to the next."""
+        return {"memory": self.memory, "loss_scaler": self.loss_scaler and self.loss_scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self.memory = state["memory"]
+        if self.loss_scaler and state["loss_scaler"]:
+            self.loss_scaler.load_state_dict(state["loss_scaler"])
+
+
+class Backend(Protocol):
+    """Runs one SB3 policy, which stays the only owner of its weights and its optimiser's state."""
+
+    def is_current(self, policy: Any) -> bool:
+        """Whether this back end still runs ``policy`` as it now is."""
+
+    def start_rollout(self, n_steps: int, n_envs: int) -> None:
+        """Get ready to act."""
+
+    def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
+        """Sample the actions of step ``step`` of the rollout. Asking for scores must not change them."""
+
+    def predict_values(self, obs: Observations, column: int | None = None) -> np.ndarray:
+        """The values, ``(batch,)``, of the next observation of every env, or of the one in a ``column`` of the buffer."""
+
+    def store(
+        self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray
+    ) -> None:
+        """Append a step to ``buffer``."""
+
+    def finish_rollout(self, buffer: RolloutBuffer, last_obs: Observations, last_dones: np.ndarray) -> None:
+        """Complete the values, log-probabilities, advantages and returns of a full buffer."""
+
+    def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
+        """Get ready to learn from ``rows`` of the buffer, counted env by env, or from all of them."""
+
+    def minibatches(self, batch_size: int | None) -> Iterator[Any]:
+        """One pass in random order, in the form that ``gradient`` takes. ``None`` gives one batch of everything."""
+
+    def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
+        """The rows of each minibatch of such a pass."""
+
+    def minibatch_of(self, rows: np.ndarray) -> Any:
+        """These rows in the same form."""
+
+    def gradient(self, minibatch: Any, loss: Loss) -> LossTerms:
+        """Leave the gradient of ``loss`` in each parameter's ``grad``."""
+
+    def log_probs(self, rows: np.ndarray) -> np.ndarray:
+        """The log-probabilities that the policy now gives the actions in ``rows`` of the update's buffer."""
+
+    def clip_gradient(self, max_norm: float) -> float:
+        """Scale the gradient to at most ``max_norm``, and return the norm that it had."""
+
+    def apply_gradient(self) -> None:
+        """Take one step of the policy's optimiser."""
+
+
+def shuffled_batches(rows: np.ndarray, batch_size: int | None) -> Iterator[np.ndarray]:
+    """``rows`` in random order, drawn and cut as SB3's buffers do."""
+    rows, size = np.random.permutation(rows), batch_size or len(rows)
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def passes(rows: np.ndarray) -> list[np.ndarray]:
+    """``rows`` in order, cut to ``ROWS_PER_PASS``."""
+    return [rows[start : start + ROWS_PER_PASS] for start in range(0, len(rows), ROWS_PER_PASS)]
+
+
+def flatten(buffer: RolloutBuffer) -> None:
+    """Give a full buffer a row for each transition. Only sampling does that, and its draw must not count."""
+    if not buffer.generator_ready:
+        generator_state = np.random.get_state()
+        next(buffer.get(1))
+        np.random.set_state(generator_state)
+
+
+def flat_column(buffer: RolloutBuffer, array: np.ndarray) -> np.ndarray:
+    """One of the buffer's arrays with a row for each transition, env by env. SB3 does this in place when it samples."""
+    return array if buffer.generator_ready else buffer.swap_and_flatten(array)

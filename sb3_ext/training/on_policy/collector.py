@@ -1,0 +1,188 @@
+"""The one on-policy rollout loop. A single policy is a team of one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.core.errors import NonFiniteError
+from sb3_ext.core.finite import is_finite
+from sb3_ext.envs.vec.checked_steps import checked_step
+from sb3_ext.multiagent.router import AgentRouter, Infos, Observations, Outcome
+from sb3_ext.spaces.batches import map_entries, rows_of
+from sb3_ext.spaces.presence import ENDED_KEY
+from sb3_ext.training.callback_tree import needs_scores
+from sb3_ext.training.on_policy.backend import Decision
+from sb3_ext.training.on_policy.learner import Learner
+from sb3_ext.training.on_policy.tuned_backend import TunedBackend
+
+
+class Collector:
+    """Steps an env with every learner's policy, and fills their buffers. Of a model it uses only SB3's public attributes.
+
+    :param learners: One for each of the router's groups.
+    """
+
+    def __init__(self, learners: Sequence[Learner], router: AgentRouter) -> None:
+        self.learners = learners
+        self.router = router
+
+    def start(self, model: OnPolicyAlgorithm, env: VecEnv, obs: Observations, env_starts: np.ndarray, n_steps: int) -> None:
+        """Begin a rollout of ``n_steps`` in every env, from its newest observations."""
+        self._obs = obs
+        self._n_steps = n_steps
+        self._starts = self.router.start_rollout(env, env_starts, model.get_vec_normalize_env())
+        self._check_step(obs, [], model.num_timesteps)
+        for learner in self.learners:
+            learner.start_rollout(n_steps)
+
+    def take_steps(
+        self,
+        model: OnPolicyAlgorithm,
+        env: VecEnv,
+        callback: BaseCallback,
+        end_step: Callable[[Observations, np.ndarray, Infos], None],
+        n_ranks: int,
+    ) -> bool:
+        """Take the rollout's steps, calling ``callback`` as SB3 does. False if it asked to stop.
+
+        :param end_step: Gets each step's observations, dones and infos, after the callback.
+        :param n_ranks: The processes whose steps ``num_timesteps`` counts.
+        """
+        callback.update_locals({"self": model, "env": env, "callback": callback, "n_rollout_steps": self._n_steps})
+        with_scores = self._with_scores = needs_scores(callback)
+        router = self.router
+        starts = self._starts
+        step_env = checked_step(env)
+        n_envs_in_job = env.num_envs * n_ranks
+        for step in range(self._n_steps):
+            if model.use_sde and _is_noise_due(step, model.n_steps, model.sde_sample_freq):
+                self._reset_noise(model, env.num_envs)
+            shared = router.share(self._obs)
+            observations = []
+            decisions = []
+            actions = []
+            for index, learner in enumerate(self.learners):
+                observation = learner.observe(shared, starts[index])
+                decision = learner.backend.act(observation, step, starts[index], with_scores)
+                observations.append(observation)
+                decisions.append(decision)
+                actions.append(learner.to_env(decision.actions))
+            clipped_actions = router.env_actions(actions, shared)
+            new_obs, rewards, dones, infos = step_env(clipped_actions)
+            model.num_timesteps += n_envs_in_job
+            outcomes = router.read(env, rewards, dones, infos)
+            self._check_step(new_obs, outcomes, model.num_timesteps)
+
+            step_locals = {"n_steps": step, "new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos}
+            if with_scores:
+                step_locals.update(self._scores(decisions, model.device), clipped_actions=clipped_actions)
+            callback.update_locals(step_locals)
+            go_on = callback.on_step()
+
+            # Also when stopping: the env has moved, and a later learn() continues from here.
+            self._obs = new_obs
+            end_step(new_obs, dones, infos)
+            for index, learner in enumerate(self.learners):
+                own_rewards, ended, acted = outcomes[index]
+                if True in ended.tolist():
+                    own_rewards = own_rewards + self._bootstrap(model, learner, outcomes[index], dones, infos)
+                learner.record(observations[index], decisions[index], own_rewards, starts[index], acted)
+                starts[index] = ended
+            if not go_on:
+                return False
+        return True
+
+    def finish(self, callback: BaseCallback, device: th.device) -> None:
+        """Compute the advantages and returns of the full buffers."""
+        shared = self.router.share(self._obs)
+        last_obs = {each: each.observe(shared, ended) for each, ended in zip(self.learners, self._starts, strict=True)}
+        for learner, ended in zip(self.learners, self._starts, strict=True):
+            learner.finish_rollout(last_obs[learner], ended)
+        if self._with_scores:  # As in SB3, on_rollout_end sees the values of the last observation.
+            per_learner = [learner.backend.predict_values(obs) for learner, obs in last_obs.items()]
+            values = np.stack(self.router.per_agent(per_learner), axis=1)
+            callback.update_locals({"values": th.as_tensor(values, device=device), "n_steps": self.learners[0].buffer.pos})
+
+    def _reset_noise(self, model: OnPolicyAlgorithm, n_envs: int) -> None:
+        tuned = [learner.backend for learner in self.learners if isinstance(learner.backend, TunedBackend)]
+        if len(tuned) < len(self.learners):
+            model.policy.reset_noise(n_envs)
+            return
+        for backend in tuned:
+            backend.reset_noise()
+
+    def _check_step(self, obs: Observations, outcomes: list[Outcome], timesteps: int) -> None:
+        if not is_finite(obs):
+            shared = self.router.share(obs)
+            affected = [learner for learner in self.learners if not is_finite(learner.group.observe(shared))]
+            raise _non_finite_error("an observation", affected, timesteps)
+        for outcome in outcomes:
+            if not is_finite(outcome.rewards):
+                affected = [each for each, own in zip(self.learners, outcomes, strict=True) if not is_finite(own.rewards)]
+                raise _non_finite_error("a reward", affected, timesteps)
+
+    def _scores(self, decisions: list[Decision], device: th.device) -> dict[str, object]:
+        """The locals that only a user's callbacks pay for. With several agents, ``values`` has a column for each."""
+        actions, values, log_probs = zip(*decisions, strict=True)
+        agent_values = self.router.per_agent(values)
+        agent_log_probs = self.router.per_agent(log_probs)
+        is_team = len(agent_values) > 1
+        return {
+            "obs_tensor": obs_as_tensor(self._obs, device),
+            "actions": self.router.join(actions),
+            "values": th.cat([*agent_values], dim=1) if is_team else agent_values[0],
+            "log_probs": sum(agent_log_probs) if is_team else agent_log_probs[0],
+            "agent_rewards": self.router.agent_rewards(),
+        }
+
+    def _bootstrap(
+        self, model: OnPolicyAlgorithm, learner: Learner, outcome: Outcome, dones: np.ndarray, infos: Infos
+    ) -> np.ndarray:
+        """The discounted value of the agent's last observation wherever a time limit ended its episode, and 0 elsewhere."""
+        bonus = np.zeros(len(outcome.ended), np.float32)
+        ended = outcome.ended if outcome.acted is None else outcome.ended & outcome.acted
+        for column in ended.nonzero()[0].tolist():
+            member, env = divmod(column, len(dones))
+            info = infos[env]
+            if not info.get(ENDED_KEY, {}).get(learner.group.agents[member], info.get("TimeLimit.truncated", False)):
+                continue
+            if not dones[env]:  # The agent left alone, and its last observation is still in its place.
+                last_obs = rows_of(self._obs, slice(env, env + 1))
+            elif info.get("terminal_observation") is not None:
+                last_obs = map_entries(lambda value: np.array(value)[None], info["terminal_observation"])
+            else:
+                continue
+            observation = learner.observe_end(self.router.share_last(last_obs, env), member, column)
+            if not is_finite(observation):
+                raise _non_finite_error("a last observation", [learner], model.num_timesteps)
+            bonus[column] = model.gamma * learner.backend.predict_values(observation, column)[0]
+        return bonus
+
+    def state_dict(self) -> dict[str, Any]:
+        """What carries over from one rollout to the next, under the keys of released files."""
+        return {"outcomes": self.router.state_dict(), "sessions": [each.state.state_dict() for each in self.learners]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a ``state_dict``."""
+        self.router.load_state_dict(state["outcomes"])
+        for learner, own_state in zip(self.learners, state.get("sessions", ()), strict=False):
+            learner.state.load_state_dict(own_state)
+
+
+def _is_noise_due(step: int, n_steps: int, frequency: int) -> bool:
+    """Whether gSDE draws anew. With ``n_rollouts``, a new rollout begins every ``n_steps``."""
+    return step % n_steps % frequency == 0 if frequency > 0 else step > 0 and step % n_steps == 0
+
+
+def _non_finite_error(what: str, affected: Sequence[Learner], timesteps: int) -> NonFiniteError:
+    return NonFiniteError(
+        f"At step {timesteps} the env returned {what} that is not finite (NaN or infinity), for "
+        f"{' and '.join(map(str, affected)) or 'none of the agents'}. It has not reached the weights. Look for an unstable "
+        "simulation or a division by zero in the env."
+    )

@@ -1,0 +1,314 @@
+"""What turns an on-policy algorithm into its Dual form: one policy, buffer and optimiser for each agent."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.core.checks import check_flag, is_count
+from sb3_ext.core.overrides import overrides
+from sb3_ext.envs.discovery import count_frames, pettingzoo_spaces
+from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.multiagent import arguments
+from sb3_ext.multiagent.arguments import AgentKwargs
+from sb3_ext.multiagent.partners import Actor, Partners, Source
+from sb3_ext.multiagent.router import Observations
+from sb3_ext.multiagent.split_policy import SplitPolicy
+from sb3_ext.multiagent.team_router import TeamRouter
+from sb3_ext.multiagent.team_steps import Team
+from sb3_ext.nn.features import flat_features
+from sb3_ext.nn.policies.central_critic import CENTRAL
+from sb3_ext.persistence.model_file import ModelFile
+from sb3_ext.spaces.agents import Agents, Selection, parse_agents, plain_selection
+from sb3_ext.spaces.batches import count_rows
+from sb3_ext.spaces.extra_inputs import space_with
+from sb3_ext.spaces.parts import Part
+from sb3_ext.spaces.policy_spaces import ObservationAdapter
+from sb3_ext.training.on_policy.base import OnPolicyBase
+from sb3_ext.training.on_policy.happo import sequential_updates
+from sb3_ext.training.on_policy.learner import Learner
+from sb3_ext.training.on_policy.natural.optimizers import kfacs_of
+from sb3_ext.training.on_policy.rules import Update, UpdateRule
+
+
+class SplitBuffer:
+    """A Dual model's ``rollout_buffer``. ``agents[name]`` is a stock SB3 buffer, which agents with one policy share."""
+
+    def __init__(self, agents: dict[str, RolloutBuffer]) -> None:
+        self.agents = agents
+
+    def reset(self) -> None:
+        """Empty every agent's buffer."""
+        for buffer in self.agents.values():
+            buffer.reset()
+
+
+class CentralInput:
+    """What central critics read: a part of the joint observation, as ``size`` numbers."""
+
+    def __init__(self, part: Part) -> None:
+        self.size = spaces.flatdim(part.space)
+        self._part = part
+        self._adapter = ObservationAdapter(part.space)
+
+    def __call__(self, obs: Observations) -> np.ndarray:
+        return flat_features(self._adapter.to_policy(self._part.take(obs)), self._adapter.space, count_rows(obs))
+
+
+class Dual(OnPolicyBase):
+    """Goes first among a Dual algorithm's bases. It gives the loop a ``SplitPolicy`` and a ``TeamRouter``."""
+
+    _option_names: ClassVar[tuple[str, ...]] = (
+        *OnPolicyBase._option_names,
+        *("agents", "central_critic", "sequential_updates", "shared_weights", "time_feature", "n_rollouts"),
+        *("_n_frames", "_time_limit"),
+    )
+    _structural_options: ClassVar[tuple[str, ...]] = ("central_critic", "shared_weights", "time_feature")
+    _more_action_spaces = (spaces.Dict,)
+    policy: SplitPolicy  # type: ignore[assignment]
+    _partner_functions: Mapping[str, Actor] = {}  # In SB3's part of the file, which is pickled.
+    _agent_spaces: Mapping[str, tuple[spaces.Space, spaces.Space]] = {}
+    """Each agent's observation and action space as PettingZoo has them, for ``raw_policy``."""
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        *args: Any,
+        agents: Agents | None = None,
+        agent_kwargs: AgentKwargs | None = None,
+        central_critic: bool | Selection = False,
+        sequential_updates: bool = False,
+        shared_weights: Mapping[str, Sequence[str]] | None = None,
+        time_feature: bool | int = False,
+        n_rollouts: int | None = None,
+        partners: Mapping[str, Source] | None = None,
+        frozen: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """The other arguments are those of the single-policy class.
+
+        :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
+        :param agent_kwargs: For some agents, their own ``learning_rate``, ``policy``, ``policy_kwargs`` or ``time_feature``.
+        :param central_critic: Let every critic also read the joint observation, or this selection of it (MAPPO).
+        :param sequential_updates: Update the agents in random order, each allowing for those before it (HAPPO).
+        :param shared_weights: Named groups of like agents, each of which has one policy.
+        :param time_feature: Tell each agent what share is left of the env's time limit, or of so many steps.
+        :param n_rollouts: Update after this many rollouts of ``n_steps``, however many envs there are.
+        :param partners: For some agents, a source for ``replace_agent``.
+        :param frozen: Agents to ``freeze``.
+        """
+        check_flag("sequential_updates", sequential_updates)
+        self.agents = agents
+        self.agent_kwargs = agent_kwargs
+        self.central_critic = central_critic
+        self.sequential_updates = sequential_updates
+        self.shared_weights = shared_weights
+        self.time_feature = time_feature
+        self.n_rollouts = n_rollouts
+        self._n_frames: int | None = None
+        self._time_limit: int | None = None
+        with warnings.catch_warnings():
+            if n_rollouts is not None:  # SB3 checks batch_size against n_steps of each env, but an update cuts up more.
+                warnings.filterwarnings("ignore", "You have specified a mini-batch size")
+            # A class, since SB3 refuses the name "MlpPolicy" for Dict observations.
+            super().__init__(self._agent_policy_class(policy), env if env is None else as_vec_env(env), *args, **kwargs)
+        if partners or frozen:
+            self._configure_partners(partners, frozen)
+
+    def _agent_policy_class(self, policy: Any) -> Any:
+        if isinstance(policy, str):
+            return self._get_policy_from_name(policy)
+        if policy is SplitPolicy:
+            return ActorCriticPolicy
+        if isinstance(policy, type) and issubclass(policy, SplitPolicy):
+            raise TypeError(f"{policy.__name__} derives from SplitPolicy. Pass the class of each agent's own policy instead.")
+        return policy
+
+    def _setup_model(self) -> None:
+        if self._n_frames is None:
+            if self.env is None:
+                raise ValueError(f"{type(self).__name__} needs an env to divide among agents. Pass env=.")
+            self._n_frames = count_frames(self.env)
+            if self.agents is None:
+                self.agents = arguments.agents_of_env(self.env, type(self).__name__)
+                self._agent_spaces = pettingzoo_spaces(self.env)
+        assert self.agents is not None
+        self.agents = parse_agents(self.agents)
+        if not isinstance(self.central_critic, bool):
+            self.central_critic = plain_selection(self.central_critic, "central_critic")
+        part = arguments.central_part(self.central_critic, self.observation_space, self._n_frames)
+        self._central = None if part is None else CentralInput(part)
+        super()._setup_model()
+        groups = [names for names in self.policy.groups.values() if len(names) > 1]
+        if self.sequential_updates and groups:
+            raise ValueError(
+                f"sequential_updates needs a policy for each agent, but {groups[0]} share one. Leave out one option."
+            )
+        if self.verbose >= 1:
+            print(self.policy.split.describe())
+
+    def _make_policy(self) -> Any:
+        assert self.agents is not None and self._n_frames is not None
+        per_agent = {
+            name: arguments.policy_arguments(name, own, self.agents, type(self).__name__, self._agent_policy_class)
+            for name, own in (self.agent_kwargs or {}).items()
+        }
+        self._lr_schedules = {name: own["lr_schedule"] for name, own in per_agent.items() if "lr_schedule" in own}
+        shared: dict[str, Any] = {"policy_class": self.policy_class, "use_sde": self.use_sde, **self._policy_kwargs()}
+        if self._central is not None:
+            shared["n_central"] = self._central.size
+            for kwargs in (shared, *per_agent.values()):
+                if "policy_class" in kwargs:
+                    kwargs["policy_class"] = arguments.with_central_critic(kwargs["policy_class"])
+        return SplitPolicy(
+            self.observation_space,
+            self.action_space,
+            self.lr_schedule,
+            self.agents,
+            agent_kwargs=per_agent,
+            n_frames=self._n_frames,
+            horizons={name: self._horizon_of(name) for name in self.agents},
+            shared_weights=self.shared_weights,
+            **shared,
+        )
+
+    def _horizon_of(self, name: str) -> int | None:
+        asked = (self.agent_kwargs or {}).get(name, {}).get("time_feature", self.time_feature)
+        if asked is True:
+            self._time_limit = self._time_limit or arguments.required_time_limit(self.env)
+            return self._time_limit
+        if asked is not False and not is_count(asked):
+            raise ValueError(f"time_feature must be True, False or a number of steps, not {asked!r}.")
+        return int(asked) or None
+
+    def _take_action_bounds(self) -> None:
+        self.policy.take_action_bounds(self.action_space)
+
+    def _rollout_length(self) -> int:
+        return arguments.rollout_length(self.n_steps, self.n_rollouts, self.n_envs)
+
+    def _stored_space(self, policy: ActorCriticPolicy) -> spaces.Space:
+        if self._central is None:
+            return super()._stored_space(policy)
+        return space_with(policy.observation_space, CENTRAL, spaces.Box(-np.inf, np.inf, (self._central.size,)))
+
+    def _acting_policies(self) -> list[ActorCriticPolicy]:
+        return list(self.policy.agents.values())
+
+    def _make_rollout_buffer(self) -> Any:
+        buffers: dict[str, RolloutBuffer] = {}
+        for names in self.policy.groups.values():
+            buffers |= dict.fromkeys(names, self._buffer_for(self.policy.agents[names[0]], len(names)))
+        return SplitBuffer({name: buffers[name] for name in self.policy.agents})
+
+    def _make_router(self) -> TeamRouter:
+        return TeamRouter(self.policy, self.n_envs, self._stats_window_size, self._central)
+
+    def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
+        agents = self.policy.agents
+        return [(agents[first], rollout_buffer.agents[first]) for first, *_ in self.policy.groups.values()]
+
+    def _updates(self, learners: list[Learner], rule: UpdateRule) -> Iterator[tuple[Learner, Update]]:
+        if self.sequential_updates:
+            return sequential_updates(learners, rule, self.num_timesteps)
+        return super()._updates(learners, rule)
+
+    def _schedule_learning_rates(self) -> None:
+        agents = self.policy.agents
+        self._update_learning_rate([policy.optimizer for policy in agents.values()])
+        for name, schedule in self._lr_schedules.items():
+            update_learning_rate(agents[name].optimizer, schedule(self._current_progress_remaining))
+
+    @property
+    def _partners(self) -> Partners:
+        # K-FAC's factors fade by themselves.
+        return Partners(self, clears_optimizers=not any(kfacs_of(each.optimizer) for each in self._acting_policies()))
+
+    @property
+    def frozen_agents(self) -> list[str]:
+        """The agents that do not learn, replaced ones included."""
+        return self._partners.frozen_agents()
+
+    def freeze(self, *names: str) -> None:
+        """Stop these agents' learning. They go on sampling actions, and keep the observation statistics of this moment."""
+        self._partners.freeze(*names)
+
+    def unfreeze(self, *names: str) -> None:
+        """Let these agents learn again. They still keep their own statistics, so that their inputs do not jump."""
+        self._partners.unfreeze(*names)
+
+    def replace_agent(self, name: str, source: Source, source_agent: str | None = None) -> None:
+        """Have ``source`` act for an agent, which is then frozen. The model's file will carry a copy of it.
+
+        :param source: Source SB3 model or the path of its zip, or a function from one raw observation to one action.
+        :param source_agent: In a Dual model, the agent to take. By default, the one of the same name.
+        """
+        self._partners.replace(name, source, source_agent)
+        self._partner_functions = self._partners.functions()
+
+    def export_agent(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Write a zip that SB3's ``PPO.load`` runs on the agent's raw observations, without this package."""
+        self._partners.export(name, path)
+
+    def _configure_partners(self, partners: Mapping[str, Source] | None, frozen: Sequence[str] | None) -> None:
+        self._partners.configure(partners, frozen)
+        self._partner_functions = self._partners.functions()
+
+    def _honour_overrides(self, names: set[str]) -> None:
+        super()._honour_overrides(names)
+        if names & {"partners", "frozen"}:
+            self._configure_partners(vars(self).pop("partners", None), vars(self).pop("frozen", None))
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+        """As in SB3, which takes weights alone: no agent's own statistics, and no partners."""
+        if isinstance(load_path_or_dict, (str, os.PathLike)):
+            saved = ModelFile.read(load_path_or_dict).manifest.get("state", {}).get("roster", {})
+            names = sorted({*saved.get("scalings", ()), *saved.get("partners", ())})
+            if names:
+                warnings.warn(f"The agents {names} need more of that file than its weights. Use load() instead.", stacklevel=2)
+        super().set_parameters(load_path_or_dict, exact_match, device)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, Any]:
+        """As in SB3. With memory or a time feature, pass ``state`` and ``episode_start``."""
+        if not self.policy.reads_raw:
+            return super().predict(observation, state, episode_start, deterministic)
+        return self.policy.predict_with(
+            self._partners.joint_scaling().invert, observation, state, episode_start, deterministic
+        )
+
+    def _predictor_for(self, env: VecEnv, team: Team) -> Callable[..., tuple[np.ndarray, Any]]:
+        if not (self.policy.reads_raw or self.policy.has_state) or overrides(self, "predict"):
+            return self.predict
+        return self._partners.predictor_for(env, team)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {**super()._own_state(), "roster": self._partners.state_dict()}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        super()._load_own_state(state)
+        saved = state.get("roster", {"frozen": [], "scalings": {}, "partners": {}})
+        self._partners.load_state_dict(saved, self._partner_functions)
+
+    def _options(self) -> dict[str, Any]:
+        agents = {name: vars(spec) for name, spec in self.policy.split.specs.items()}
+        groups = {group: list(names) for group, names in (self.shared_weights or {}).items()}
+        return {**super()._options(), "agents": agents, "shared_weights": groups or None}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_lr_schedules", "_central"]

@@ -1,0 +1,148 @@
+"""One policy in training, with its buffer and the back end that runs them."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common import utils
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_ext.core.checks import checked_learning_rate
+from sb3_ext.core.errors import NonFiniteError
+from sb3_ext.distributed.ranks import Ranks
+from sb3_ext.multiagent.router import AgentGroup, Shared
+from sb3_ext.nn.policies.recurrent import RecurrentPolicy
+from sb3_ext.spaces.actions import env_action_map
+from sb3_ext.training.on_policy.backend import Backend, Decision, LearnerState, LossTerms, Observations, flat_column
+from sb3_ext.training.on_policy.recurrent_backend import RecurrentBackend
+from sb3_ext.training.on_policy.torch_backend import TorchBackend
+from sb3_ext.training.on_policy.tuned_backend import TunedBackend
+
+
+def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
+    """SB3's, in float64, where the squares of huge returns still fit."""
+    return utils.explained_variance(values.astype(np.float64), returns.astype(np.float64))
+
+
+def _bootstrap_segments(buffer: RolloutBuffer, length: int) -> None:
+    """Make each rollout in the buffer bootstrap from its own last value, by taking out what GAE carried over from the next."""
+    advantages = buffer.advantages.reshape(-1, length, buffer.n_envs)
+    decays = buffer.gamma * buffer.gae_lambda * (1.0 - np.roll(buffer.episode_starts, -1, axis=0).reshape(advantages.shape))
+    carried = np.cumprod(decays[:-1, ::-1], axis=1)[:, ::-1] * advantages[1:, :1]
+    advantages[:-1] -= carried
+    buffer.returns = buffer.advantages + buffer.values
+
+
+class Learner:
+    """A policy, its buffer and its back end. What must outlive an update is in its ``state``, or a subclass's own.
+
+    :param group: The agents that it acts for.
+    """
+
+    backend_classes: ClassVar[tuple[type[TorchBackend], type[TunedBackend]]] = (TorchBackend, TunedBackend)
+    policy: ActorCriticPolicy
+    buffer: RolloutBuffer
+    backend: Backend
+
+    def __init__(self, group: AgentGroup) -> None:
+        self.group = group
+        self.state = LearnerState()
+        self.timesteps = 0
+        self._acted: np.ndarray | None = None
+        self.segment_length: int | None = None
+        """If the buffer holds several rollouts one after the other, the steps of each."""
+        self.ranks: Ranks | None = None
+        """During a data-parallel update."""
+
+    def __str__(self) -> str:
+        return str(self.group)
+
+    def attach(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, tuned: bool) -> None:
+        """Work on ``policy`` and ``buffer`` as they are now. Users may have replaced or rebound any part of them."""
+        self.policy = policy
+        self.buffer = buffer
+        backend_class = RecurrentBackend if isinstance(policy, RecurrentPolicy) else self.backend_classes[tuned]
+        backend = getattr(self, "backend", None)
+        if type(backend) is not backend_class or not backend.is_current(policy):
+            self.backend = backend_class(policy, self.state)
+
+    def start_rollout(self, n_steps: int) -> None:
+        """Get ready to fill the buffer."""
+        self._acted = None
+        self.to_env = env_action_map(self.policy, self.buffer.n_envs)
+        self.backend.start_rollout(n_steps, self.buffer.n_envs)
+
+    def observe(self, shared: Shared, starts: np.ndarray) -> Observations:
+        """What the policy reads. ``starts`` says where that begins an episode."""
+        return self.group.observe(shared)
+
+    def observe_end(self, shared: Shared, member: int, column: int) -> Observations:
+        """The same for a batch of one: the end of the episode of one of its agents, in a ``column`` of the buffer."""
+        return self.group.views[member](shared)
+
+    def record(
+        self, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray, acted: np.ndarray | None
+    ) -> None:
+        """Store a step. Where ``acted`` is false it is a placeholder, which no update will read."""
+        if acted is not None:
+            if self._acted is None:
+                self._acted = np.ones((self.buffer.buffer_size, self.buffer.n_envs), dtype=bool)
+            self._acted[self.buffer.pos] = acted
+        self.backend.store(self.buffer, obs, decision, rewards, starts)
+
+    def finish_rollout(self, last_obs: Observations, last_dones: np.ndarray) -> None:
+        """Compute the advantages and returns."""
+        self.backend.finish_rollout(self.buffer, last_obs, last_dones)
+        if self.segment_length is not None:
+            _bootstrap_segments(self.buffer, self.segment_length)
+        if self._acted is not None:
+            self.buffer.advantages[~self._acted] = self.buffer.returns[~self._acted] = 0.0
+
+    def rows(self) -> np.ndarray | None:
+        """The rows of the buffer to learn from, counted env by env, or ``None`` for all."""
+        return None if self._acted is None else np.flatnonzero(self._acted.T)
+
+    def start_update(self, timesteps: int) -> bool:
+        """Get ready to learn from the rollout that ended at ``timesteps``. False if the agent never acted in it."""
+        assert self.buffer.full, "The rollout buffer is not full. Collect a rollout before calling train()."
+        self.timesteps = timesteps
+        checked_learning_rate(self.policy.optimizer.param_groups[0]["lr"], timesteps, self)
+        rows = self.rows()
+        has_rows = rows is None or len(rows) > 0
+        if not (has_rows if self.ranks is None or self.group.name is None else any(self.ranks.gather(has_rows))):
+            return False
+        self.backend.start_update(self.buffer, rows)
+        return True
+
+    def sample_envs(self, n_envs: int) -> Any:
+        """A minibatch of all the steps of ``n_envs`` of the buffer's envs, drawn without replacement."""
+        own_rows = self.rows()
+        rows = np.arange(self.buffer.values.size) if own_rows is None else own_rows
+        env_of = rows // self.buffer.buffer_size
+        return self.backend.minibatch_of(rows[np.isin(env_of, np.random.permutation(np.unique(env_of))[:n_envs])])
+
+    def descend(self, terms: LossTerms, max_grad_norm: float) -> None:
+        """Clip the gradient that gave ``terms``, and apply it if all is finite."""
+        norm = self.backend.clip_gradient(max_grad_norm)
+        if not math.isfinite(terms.total + norm):
+            raise NonFiniteError(
+                f"The loss of {self} is not finite (NaN or infinity) in the update after step {self.timesteps}: "
+                f"policy loss {terms.policy}, value loss {terms.value}, gradient norm {norm}. Its weights did not take "
+                "this step. Lower the learning rate, or normalise observations and rewards."
+            )
+        self.backend.apply_gradient()
+
+    def diagnostics(self) -> dict[str, float]:
+        """What every update rule logs."""
+        rows = self.rows()
+        values, returns = (
+            flat_column(self.buffer, column).reshape(-1) for column in (self.buffer.values, self.buffer.returns)
+        )
+        if rows is not None and len(rows):
+            values, returns = values[rows], returns[rows]
+        metrics = {"explained_variance": explained_variance(values, returns)}
+        if hasattr(self.policy, "log_std"):
+            metrics["std"] = th.exp(self.policy.log_std.detach()).mean().item()
+        return metrics

@@ -1,0 +1,99 @@
+"""A back end whose minibatch is those of all ranks together."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_ext.distributed.averaging import average, gradients_of, pooled_moments, sums_of
+from sb3_ext.distributed.ranks import Ranks
+from sb3_ext.optim import KFAC
+from sb3_ext.training.on_policy.backend import Loss, LossTerms, flat_column
+from sb3_ext.training.on_policy.learner import Learner
+
+
+class _Part(NamedTuple):
+    """This rank's minibatch, its share of the rows of all, and the mean and the deviation of all their advantages."""
+
+    batch: Any
+    share: float
+    moments: tuple[float, float]
+
+
+class RankedBackend:
+    """Stands around a learner's back end during an update. See ``Backend`` and ``NaturalBackend``."""
+
+    def __init__(self, inner: Any, ranks: Ranks, policy: ActorCriticPolicy) -> None:
+        self.inner = inner
+        self._ranks = ranks
+        self._policy = policy
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
+        self._is_absent = rows is not None and not len(rows)
+        self.inner.start_update(buffer, None if self._is_absent else rows)
+        self._advantages = flat_column(buffer, buffer.advantages).reshape(-1)
+
+    def minibatches(self, batch_size: int | None) -> Iterator[_Part]:
+        return self._parts(self.inner.row_batches(batch_size))
+
+    def minibatch_of(self, rows: np.ndarray) -> _Part:
+        return next(self._parts(self.inner.row_batches(None) if self._is_absent else [rows]))
+
+    def _parts(self, batches: list[np.ndarray]) -> Iterator[_Part]:
+        """One exchange serves an epoch. A rank whose agent was absent more often goes on with rows that have no weight."""
+        counted = [] if self._is_absent else batches
+        every_rank = self._ranks.gather([sums_of(self._advantages[rows]) for rows in counted])
+        for index in range(max(map(len, every_rank))):
+            sums = [own[index] for own in every_rank if index < len(own)]
+            share = len(batches[index]) / sum(n for n, _, _ in sums) if index < len(counted) else 0.0
+            yield _Part(self.inner.minibatch_of(batches[index % len(batches)]), share, pooled_moments(sums))
+
+    @staticmethod
+    def _loss(part: _Part, loss: Loss) -> Loss:
+        return replace(loss, normalize_advantage=False, advantage_moments=part.moments) if loss.normalize_advantage else loss
+
+    def gradient(self, part: _Part, loss: Loss) -> LossTerms:
+        terms = self.inner.gradient(part.batch, self._loss(part, loss))
+        return LossTerms(*average(self._ranks, gradients_of(self._policy.optimizer), terms, part.share))
+
+    def joint_gradient(self, part: _Part, loss: Loss, optimizer: KFAC, vf_fisher_coef: float) -> LossTerms:
+        terms = self.inner.joint_gradient(part.batch, self._loss(part, loss), optimizer, vf_fisher_coef)
+        return LossTerms(*self._average_with_factors(optimizer, terms, part))
+
+    def critic_gradient(self, part: _Part, optimizer: KFAC, vf_fisher_coef: float) -> None:
+        self.inner.critic_gradient(part.batch, optimizer, vf_fisher_coef)
+        self._average_with_factors(optimizer, (), part)
+
+    def _average_with_factors(self, optimizer: KFAC, numbers: Sequence[float], part: _Part) -> list[float]:
+        # The running factors were equal before this batch, so their mean is what the whole batch would have left.
+        return average(self._ranks, [*gradients_of(optimizer), *optimizer._factors()], numbers, part.share)
+
+    def values_and_targets(self, part: _Part) -> tuple[np.ndarray, np.ndarray]:
+        return self.inner.values_and_targets(part.batch)
+
+    def distribution(self, part: _Part) -> Any:
+        return self.inner.distribution(part.batch)
+
+
+@contextmanager
+def averaged_gradients(learners: Sequence[Learner], ranks: Ranks, policy: th.nn.Module) -> Iterator[None]:
+    """Inside, every gradient of ``learners`` is the mean over the ranks. ``policy`` holds all their networks."""
+    own_backends = [learner.backend for learner in learners]
+    for learner in learners:
+        learner.backend = RankedBackend(learner.backend, ranks, learner.policy)
+        learner.ranks = ranks
+    try:
+        yield
+    finally:
+        for learner, backend in zip(learners, own_backends, strict=True):
+            learner.backend = backend
+            learner.ranks = None
+    ranks.broadcast_tensors(list(policy.buffers()))  # Such as a batch norm's, which no gradient moves.

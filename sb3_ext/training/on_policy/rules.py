@@ -1,0 +1,80 @@
+"""The update rules. Each improves one agent from its buffer, on either back end."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple, Protocol
+
+from sb3_ext.training.on_policy.backend import Loss, LossTerms
+from sb3_ext.training.on_policy.learner import Learner
+
+
+class Update(NamedTuple):
+    """What an update did: how much to add to SB3's ``n_updates``, and what to log under ``train/``."""
+
+    n_updates: int
+    metrics: dict[str, float]
+
+
+class UpdateRule(Protocol):
+    """An algorithm's settings for one update, with its schedules read."""
+
+    def update(self, learner: Learner) -> Update:
+        """Learn from the rollout in ``learner``."""
+
+
+@dataclass(frozen=True)
+class A2CRule:
+    """One gradient step on the whole rollout."""
+
+    loss: Loss
+    max_grad_norm: float
+
+    def update(self, learner: Learner) -> Update:
+        for batch in learner.backend.minibatches(None):
+            terms = learner.backend.gradient(batch, self.loss)
+            learner.descend(terms, self.max_grad_norm)
+        return Update(1, {"policy_loss": terms.policy, "value_loss": terms.value, "entropy_loss": terms.entropy})
+
+
+@dataclass(frozen=True)
+class PPORule:
+    """Epochs of minibatch steps on the clipped surrogate, cut short when the policy moves past ``target_kl``."""
+
+    loss: Loss
+    max_grad_norm: float
+    n_epochs: int
+    batch_size: int
+    target_kl: float | None
+    verbose: int
+    n_sampled_envs: int | None = None
+    """If given, an epoch is one step on the whole rollouts of so many envs."""
+
+    def update(self, learner: Learner) -> Update:
+        history: list[LossTerms] = []
+        for epoch in range(self.n_epochs):
+            epoch_start = len(history)
+            if not self._run_epoch(learner, history):
+                if self.verbose >= 1:
+                    whose = "" if learner.group.name is None else f" ({learner})"
+                    print(f"Early stopping at step {epoch} due to reaching max kl: {history[-1].approx_kl:.2f}{whose}")
+                break
+        total, policy, value, entropy, approx_kl, clip_fraction = zip(*history, strict=True)
+        metrics = {
+            "loss": total[-1],
+            "policy_gradient_loss": fmean(policy),
+            "value_loss": fmean(value),
+            "entropy_loss": fmean(entropy),
+            "approx_kl": fmean(approx_kl[epoch_start:]),
+            "clip_fraction": fmean(clip_fraction),
+        }
+        return Update(epoch + 1, metrics)
+
+    def _run_epoch(self, learner: Learner, history: list[LossTerms]) -> bool:
+        n_envs = self.n_sampled_envs
+        for minibatch in learner.backend.minibatches(self.batch_size) if n_envs is None else [learner.sample_envs(n_envs)]:
+            terms = learner.backend.gradient(minibatch, self.loss)
+            history.append(terms)
+            if self.target_kl is not None and terms.approx_kl > 1.5 * self.target_kl:
+                return False
+            learner.descend(terms, self.max_grad_norm)
+        return True

@@ -1,0 +1,249 @@
+"""The back end that runs stock MLP policies on compiled kernels."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.distributions import StateDependentNoiseDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_ext.nn.features import flat_features
+from sb3_ext.nn.kernels import losses
+from sb3_ext.nn.kernels.distributions import Bernoulli, Categorical, Distribution, Gaussian
+from sb3_ext.nn.kernels.gsde import Gsde, GsdeSettings
+from sb3_ext.nn.parameters import FlatParameters, layout_of
+from sb3_ext.nn.policies.central_critic import CENTRAL
+from sb3_ext.spaces.batches import count_rows
+from sb3_ext.spaces.extra_inputs import split_extra
+from sb3_ext.training.on_policy.backend import (
+    Decision,
+    LearnerState,
+    Loss,
+    LossTerms,
+    Observations,
+    flat_column,
+    passes,
+    shuffled_batches,
+)
+
+
+class _Rollout(NamedTuple):
+    """A buffer's columns in float32, with a row for each transition."""
+
+    features: np.ndarray
+    critic_features: np.ndarray
+    actions: np.ndarray
+    values: np.ndarray
+    log_probs: np.ndarray
+    advantages: np.ndarray
+    returns: np.ndarray
+
+
+def actor_and_critic(policy: ActorCriticPolicy) -> tuple[list[th.nn.Module], list[th.nn.Module]]:
+    """The modules of the two networks, in the order in which they run."""
+    hidden = policy.mlp_extractor
+    return [*hidden.policy_net, policy.action_net], [*hidden.value_net, policy.value_net]
+
+
+def _gsde_settings(policy: ActorCriticPolicy) -> GsdeSettings | None:
+    distribution = policy.action_dist
+    if not isinstance(distribution, StateDependentNoiseDistribution):
+        return None
+    bijector = distribution.bijector
+    squash_epsilon = 0.0 if bijector is None else float(bijector.epsilon)
+    return GsdeSettings(bool(distribution.use_expln), float(distribution.epsilon), bijector is not None, squash_epsilon)
+
+
+def _exploration_matrices(distribution: StateDependentNoiseDistribution, n_rows: int) -> np.ndarray:
+    """Those that SB3 would use for so many rows. The policy keeps them, so that its callers and checkpoints see them."""
+    matrices = distribution.exploration_matrices
+    if n_rows > 1 and n_rows == matrices.shape[0]:
+        return matrices.numpy(force=True)
+    return distribution.exploration_mat.numpy(force=True)[None]
+
+
+def _float32(array: np.ndarray, *shape: int) -> np.ndarray:
+    return np.ascontiguousarray(array, np.float32).reshape(shape)
+
+
+class TunedBackend:
+    """See ``Backend``. ``tuned_support.why_not_tuned`` says which policies it can run."""
+
+    def __init__(self, policy: ActorCriticPolicy, learner_state: LearnerState) -> None:
+        self._policy = policy
+        self._parameters = FlatParameters(policy.optimizer)
+        networks = actor_and_critic(policy)
+        self._layouts = [layout_of(modules) for modules in networks]
+        self.actor, self.critic = (self._parameters.mlp(modules) for modules in networks)
+        self._observation_space = policy.observation_space
+        self._action_shape = policy.action_space.shape or ()
+        self._n_actions = math.prod(self._action_shape)
+        self._gsde = _gsde_settings(policy)
+        self._distribution = self._make_distribution(policy.action_space)
+
+    def _make_distribution(self, space: spaces.Space) -> Distribution:
+        if self._gsde is not None:
+            log_std = self._policy.log_std
+            weights, gradient = self._parameters.views(log_std)
+            return Gsde(self.actor, weights.reshape(log_std.shape), gradient.reshape(log_std.shape), self._gsde)
+        if isinstance(space, spaces.Box):
+            return Gaussian(*self._parameters.views(self._policy.log_std))
+        if isinstance(space, spaces.MultiBinary):
+            return Bernoulli(self._n_actions)
+        if isinstance(space, spaces.MultiDiscrete):
+            return Categorical(space.nvec.tolist())
+        return Categorical([spaces.flatdim(space)])
+
+    def is_current(self, policy: ActorCriticPolicy) -> bool:
+        return (
+            policy is self._policy
+            and self._parameters.is_bound_to(policy.optimizer)
+            and self._gsde == _gsde_settings(policy)
+            and self._layouts == [layout_of(modules) for modules in actor_and_critic(policy)]
+        )
+
+    def _features(self, obs: Observations, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """What the actor reads, and what the critic does."""
+        own, central = split_extra(obs, CENTRAL)
+        features = flat_features(own, self._observation_space, n_rows)
+        return features, features if central is None else np.concatenate([features, central.reshape(n_rows, -1)], axis=1)
+
+    def start_rollout(self, n_steps: int, n_envs: int) -> None:
+        self._envs = np.arange(n_envs)
+        if self._gsde is None:
+            draw = np.random.standard_normal if isinstance(self._distribution, Gaussian) else np.random.random
+            self._noise = draw((n_steps, n_envs, self._n_actions))
+
+    def reset_noise(self) -> None:
+        """Draw the gSDE matrices that the policy's own method would, without its graph and its checks."""
+        distribution = cast(StateDependentNoiseDistribution, self._policy.action_dist)
+        std = distribution.get_std(self._policy.log_std.detach())
+        distribution.exploration_mat = th.randn_like(std).mul_(std)
+        distribution.exploration_matrices = std.new_empty((len(self._envs), *std.shape)).normal_().mul_(std)
+
+    def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
+        if with_scores:  # The callback that reads them may also have changed the weights.
+            self._parameters.reclaim_weights()
+        rows = self._envs
+        own = split_extra(obs, CENTRAL)[0] if isinstance(obs, dict) else obs
+        outputs = self.actor.forward(flat_features(own, self._observation_space, len(rows)), rows)
+        if self._gsde is None:
+            noise = self._noise[step]
+        else:
+            noise = _exploration_matrices(cast(StateDependentNoiseDistribution, self._policy.action_dist), len(rows))
+        samples = self._distribution.sample(outputs, noise)
+        actions = samples if len(self._action_shape) == 1 else samples.reshape(len(rows), *self._action_shape)
+        if not with_scores:
+            return Decision(actions, None, None)
+        log_probs, _ = self._distribution.score(outputs, samples.astype(np.float32), rows)
+        return Decision(actions, th.from_numpy(self.predict_values(obs)[:, None]), th.from_numpy(log_probs))
+
+    def predict_values(self, obs: Observations, column: int | None = None) -> np.ndarray:
+        n_rows = count_rows(obs)
+        return self.critic.forward(self._features(obs, n_rows)[1], np.arange(n_rows)).reshape(-1)
+
+    def store(
+        self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray
+    ) -> None:
+        step, stored = buffer.pos, buffer.observations
+        if isinstance(stored, dict):
+            for key, column in stored.items():
+                column[step] = obs[key].reshape(column.shape[1:])
+        else:
+            stored[step] = obs if obs.ndim > 1 else obs[:, None]  # type: ignore[union-attr, index]
+        actions = decision.actions
+        buffer.actions[step] = actions if actions.ndim == 2 else actions.reshape(len(actions), -1)
+        buffer.rewards[step] = rewards
+        buffer.episode_starts[step] = starts
+        if decision.values is not None and decision.log_probs is not None:
+            buffer.values[step], buffer.log_probs[step] = decision.values.numpy()[:, 0], decision.log_probs.numpy()
+        buffer.pos = step + 1
+        buffer.full = buffer.pos == buffer.buffer_size
+
+    def finish_rollout(self, buffer: RolloutBuffer, last_obs: Observations, last_dones: np.ndarray) -> None:
+        self._parameters.reclaim_weights()
+        n_rows = buffer.values.size
+        features, critic_features = self._features(buffer.observations, n_rows)
+        actions = _float32(buffer.actions, n_rows, self._n_actions)
+        for rows in passes(np.arange(n_rows)):
+            buffer.log_probs.flat[rows] = self._distribution.score(self.actor.forward(features, rows), actions, rows)[0]
+            buffer.values.flat[rows] = self.critic.forward(critic_features, rows)
+        last_values = self.predict_values(last_obs)
+        if not last_values.shape == last_dones.shape == (buffer.n_envs,):
+            raise ValueError(f"Got {last_values.shape} values and {last_dones.shape} dones for {buffer.n_envs} envs.")
+        losses.generalised_advantages(
+            buffer.rewards,
+            buffer.values,
+            buffer.episode_starts,
+            last_values,
+            last_dones,
+            float(buffer.gamma),
+            float(buffer.gae_lambda),
+            buffer.advantages,
+        )
+        buffer.returns = buffer.advantages + buffer.values
+
+    def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
+        n_rows, stored = buffer.values.size, buffer.observations
+        obs = (
+            {k: flat_column(buffer, v) for k, v in stored.items()} if isinstance(stored, dict) else flat_column(buffer, stored)
+        )
+        columns = (buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
+        self._rollout = _Rollout(
+            *self._features(obs, n_rows),
+            _float32(flat_column(buffer, buffer.actions), n_rows, self._n_actions),
+            *(_float32(flat_column(buffer, column), n_rows) for column in columns),
+        )
+        self._rows = np.arange(n_rows) if rows is None else rows
+
+    def minibatches(self, batch_size: int | None) -> Iterator[np.ndarray]:
+        return shuffled_batches(self._rows, batch_size)
+
+    def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
+        return list(self.minibatches(batch_size))
+
+    def minibatch_of(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    def gradient(self, minibatch: np.ndarray, loss: Loss) -> LossTerms:
+        rows, rollout, gradient = minibatch, self._rollout, self._parameters.gradient
+        outputs = self.actor.forward(rollout.features, rows)
+        log_probs, entropy = self._distribution.score(outputs, rollout.actions, rows)
+        d_log_probs, advantages = np.empty(len(rows), np.float32), rollout.advantages
+        if loss.advantage_moments is not None:
+            advantages = np.empty_like(advantages)
+            advantages[rows] = (rollout.advantages[rows] - loss.advantage_moments[0]) / (loss.advantage_moments[1] + 1e-8)
+        if loss.clip_range is None:
+            policy_loss = losses.policy_gradient_loss(log_probs, advantages, rows, loss.normalize_advantage, d_log_probs)
+            approx_kl = clip_fraction = 0.0
+        else:
+            policy_loss, approx_kl, clip_fraction = losses.clipped_surrogate_loss(
+                log_probs, rollout.log_probs, advantages, rows, loss.normalize_advantage, loss.clip_range, d_log_probs
+            )
+        self.actor.backward(self._distribution.backward(outputs, rollout.actions, rows, d_log_probs, -loss.ent_coef), gradient)
+        value_loss = self._value_gradient(rows, loss.vf_coef, loss.clip_range_vf, loss.huber)
+        total = policy_loss - loss.ent_coef * entropy + loss.vf_coef * value_loss
+        return LossTerms(total, policy_loss, value_loss, -entropy, approx_kl, clip_fraction)
+
+    def _value_gradient(self, rows: np.ndarray, coefficient: float, clip_range: float | None, huber: bool = False) -> float:
+        rollout = self._rollout
+        values = self.critic.forward(rollout.critic_features, rows)
+        d_values = np.empty(values.shape, np.float32)
+        clip_range = math.inf if clip_range is None else clip_range
+        value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range, huber, coefficient, d_values)
+        self.critic.backward(d_values, self._parameters.gradient)
+        return value_loss
+
+    def log_probs(self, rows: np.ndarray) -> np.ndarray:
+        features, actions, score = self._rollout.features, self._rollout.actions, self._distribution.score
+        return np.concatenate([score(self.actor.forward(features, each), actions, each)[0] for each in passes(rows)])
+
+    def clip_gradient(self, max_norm: float) -> float:
+        return self._parameters.clip_gradient(max_norm)
+
+    def apply_gradient(self) -> None:
+        self._parameters.apply_gradient()
