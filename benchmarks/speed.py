@@ -73,12 +73,12 @@ def recurrent(n_steps: int, batch_size: int) -> list[Entrant]:
     return [Entrant("sb3_contrib.RecurrentPPO", ROLLOUT // 2, shared | stock), *ours]
 
 
-def at_defaults(name: str, stock_package: str, steps: int) -> list[Entrant]:
-    """An off-policy algorithm of stock's, ours and SBX's."""
+def at_defaults(name: str, stock_package: str, steps: int, net_arch: list[int]) -> list[Entrant]:
+    """An off-policy algorithm of stock's, ours and SBX's. SBX is given ``net_arch``, which is the others' default."""
     return [
         Entrant(f"{stock_package}.{name}", steps),
         Entrant(f"sb3_ext.{name}", 2 * steps),
-        Entrant(f"sbx.{name}", 2 * steps),
+        Entrant(f"sbx.{name}", 2 * steps, {"policy_kwargs": {"net_arch": net_arch}}),
     ]
 
 
@@ -131,9 +131,9 @@ GROUPS = {
             Entrant("rltools.SAC", 2000),
         ],
     ),
-    "sac": ("HalfCheetah-v5", (1,), at_defaults("SAC", "stable_baselines3", 120)),
-    "td3": ("HalfCheetah-v5", (1,), at_defaults("TD3", "stable_baselines3", 120)),
-    "tqc": ("HalfCheetah-v5", (1,), at_defaults("TQC", "sb3_contrib", 120)),
+    "sac": ("HalfCheetah-v5", (1,), at_defaults("SAC", "stable_baselines3", 120, [256, 256])),
+    "td3": ("HalfCheetah-v5", (1,), at_defaults("TD3", "stable_baselines3", 120, [400, 300])),
+    "tqc": ("HalfCheetah-v5", (1,), at_defaults("TQC", "sb3_contrib", 120, [256, 256])),
     "sde": ("Pendulum-v1", (1,), [entrant._replace(options=ELU_AND_SDE) for entrant in on_policy(*OUR_PPO)]),
 }
 
