@@ -295,6 +295,48 @@ def test_layer_norm_is_offered_by_every_off_policy_mlp(cls, has_gains, tmp_path)
     assert_same(weights(type(tuned).load(tmp_path / "model")), weights(tuned))
 
 
+def test_networks_that_share_a_layer_run_on_torch():
+    model = small(cls=TD3, policy_kwargs={"net_arch": [6, 6]})
+    model.critic.qf0[2] = model.actor.mu[2]
+    model.critic.optimizer = th.optim.Adam(model.critic.parameters())
+    assert "share parameters" in model._why_not_tuned(None)
+
+
+def test_changed_bounds_of_sb3s_deviation_are_obeyed_on_torch(monkeypatch):
+    monkeypatch.setattr("stable_baselines3.sac.policies.LOG_STD_MAX", 0)
+    assert small(cls=SAC).active_backend == "torch"
+
+
+def test_hindsight_takes_a_column_of_rewards_and_refuses_one_for_all_goals(monkeypatch):
+    model = small(goal_env(), SAC, **HER).learn(20)
+    monkeypatch.setattr(BitFlippingEnv, "compute_reward", lambda self, achieved, *_: np.full((len(achieved), 1), 7.0))
+    assert (sample_arrays(model.replay_buffer, 10, None, 1.0).rewards == 7).sum() == 8
+    monkeypatch.setattr(BitFlippingEnv, "compute_reward", lambda *_: np.float64(7))
+    with pytest.raises(ValueError, match=r"1 reward\(s\) for 8 goals"):
+        sample_arrays(model.replay_buffer, 10, None, 1.0)
+
+
+def test_a_buffer_whose_keys_are_in_another_order_is_read_in_the_policys():
+    entries = [("b", box(2)), ("a", box(2))]
+    buffer = small(noise_env(spaces.Dict(entries)), SAC).learn(24).replay_buffer
+    results = []
+    for backend in ("tuned", "torch"):
+        model = small(noise_env(spaces.Dict(entries[::-1])), SAC, backend=backend)
+        Rows(model)
+        model.replay_buffer = buffer
+        model.train(3, 8)
+        results.append(weights(model))
+    np.testing.assert_allclose(*results, atol=1e-4)
+
+
+def test_arguments_passed_to_load_reach_a_stock_file_or_are_refused(tmp_path):
+    small(cls=sb3.SAC, ent_coef=0.1, n_steps=3).save(tmp_path / "model")
+    loaded = SAC.load(tmp_path / "model", noise_env(), ent_coef=0.5, gamma=0.5, n_steps=5)
+    assert (loaded.ent_coef_tensor, loaded.replay_buffer.gamma, loaded.replay_buffer.n_steps) == (0.5, 0.5, 5)
+    with pytest.raises(ValueError, match="between a learned and a fixed one"):
+        SAC.load(tmp_path / "model", ent_coef="auto")
+
+
 def test_dropping_every_quantile_is_refused():
     with pytest.raises(ValueError, match="Lower top_quantiles_to_drop_per_net"):
         small(cls=TQC, top_quantiles_to_drop_per_net=25)

@@ -5,17 +5,19 @@ import copy
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from sb3_contrib.common.utils import quantile_huber_loss
+from sb3_contrib.tqc import policies as tqc
 from torch import nn
 
 from examples.softmax_ddpg import SoftmaxDDPG
 from sb3_ext import NonFiniteError, load
 from sb3_ext.cli import main
-from sb3_ext.engine import Network, ops
+from sb3_ext.engine import Critics, GaussianActor, Network, OffPolicyAlgorithm, ops
 from sb3_ext.nn.network import on_backend
 from sb3_ext.nn.tape import Node, back_propagate
-from tests.envs import NoiseEnv
-from tests.helpers import assert_same
+from tests.envs import NoiseEnv, box
+from tests.helpers import assert_same, weights
 from tests.test_cli import in_empty_folder  # noqa: F401
 
 
@@ -163,6 +165,8 @@ def test_a_loss_that_misses_the_network_is_refused(backend):
         loss = net(inputs_for(backend)).mean()
     with pytest.raises((ValueError, RuntimeError), match=r"does not (depend on|require grad)"):
         net.minimize(loss)
+    with pytest.raises(ValueError, match="does not depend on"):
+        net.minimize(network(backend)(inputs_for(backend)).mean())
     with pytest.raises(ValueError, match="Take its mean"):
         net.minimize(net(inputs_for(backend)))
 
@@ -175,6 +179,45 @@ def test_a_gradient_that_is_not_finite_stops_before_the_weights_though_the_loss_
     with pytest.raises(NonFiniteError, match="the test's network"):
         net.minimize(((outputs - ops.detach(outputs)) ** 0.5).mean())
     assert_same(net.module.state_dict(), before)
+
+
+class WithValueNetwork(OffPolicyAlgorithm):
+    """It regresses a plain network on TQC's critics, in the ways that a newcomer would write it."""
+
+    def __init__(self, *args, shares_optimizer=False, **kwargs):
+        self.shares_optimizer = shares_optimizer
+        super().__init__(*args, **kwargs)
+
+    def make_networks(self):
+        policy = self.policy
+        if not hasattr(policy, "value"):
+            policy.value = nn.Sequential(nn.Linear(spaces.flatdim(self.observation_space), 5), nn.ELU(), nn.Linear(5, 1))
+            policy.value.optimizer = th.optim.Adam(policy.value.parameters())
+        optimizer = policy.actor.optimizer if self.shares_optimizer else policy.value.optimizer
+        return GaussianActor(policy.actor, policy.actor.optimizer), Critics(policy.critic), Network(policy.value, optimizer)
+
+    def update(self, batch):
+        actor, critics, value = self.networks
+        actions = ops.constant(np.random.uniform(-1, 1, batch.actions.shape), like=batch.actions)
+        errors = value(self.features(batch.observations)) - ops.row_mean(critics.first(batch.observations, actions))
+        loss = (errors**2).sum() / np.prod(errors.shape)
+        value.minimize(loss)
+        actor.minimize(-critics(batch.observations, actor(batch.observations)).mean())
+        return {"loss": loss}
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-1, 1, (2, 3), np.float64), spaces.Dict(b=spaces.Discrete(3), a=box(2))])
+def test_a_plain_network_reads_any_observations_on_both_back_ends(space):
+    policy = tqc.MultiInputPolicy if isinstance(space, spaces.Dict) else tqc.MlpPolicy
+    settings = {"learning_starts": 10, "batch_size": 4, "seed": 0, "policy_kwargs": {"net_arch": [4]}}
+    tuned, torch = (
+        WithValueNetwork(policy, NoiseEnv(copy.deepcopy(space)), backend=name, **settings).learn(15)
+        for name in ("tuned", "torch")
+    )
+    np.testing.assert_allclose(weights(tuned), weights(torch), atol=1e-5)
+    assert tuned.logger.name_to_value["train/loss"] == pytest.approx(torch.logger.name_to_value["train/loss"], rel=1e-3)
+    with pytest.raises(ValueError, match="share an optimiser"):
+        WithValueNetwork(policy, NoiseEnv(space), shares_optimizer=True)
 
 
 def test_a_network_that_a_file_would_lack_is_refused():

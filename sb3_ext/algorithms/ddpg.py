@@ -135,6 +135,7 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
                     group["weight_decay"] = float(decay)
 
     def _honour_overrides(self, names: set[str]) -> None:
+        super()._honour_overrides(names)
         if any(name.startswith("noise_") for name in names):
             self._check_has_noise(self.action_noise)
         for name in (name for name in ("actor", "critic") if f"{name}_weight_decay" in names):

@@ -96,6 +96,7 @@ class SoftActorCritic(ActorCritic[SoftNetworks]):
             self.log_ent_coef.data.fill_(state["log_ent_coef"])
 
     def _honour_overrides(self, names: set[str]) -> None:
+        super()._honour_overrides(names)
         if "ent_coef" in names and self.log_ent_coef is None:
             self.ent_coef_tensor.fill_(float(self.ent_coef))
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from sb3_ext.nn import ops, support
 from sb3_ext.nn.kernel_form import KernelForm
-from sb3_ext.nn.kernels.operations import LOG_ROOT_TWO_PI, SQUASH_EPSILON
+from sb3_ext.nn.kernels.operations import HIGHEST_LOG_STD, LOG_ROOT_TWO_PI, LOWEST_LOG_STD, SQUASH_EPSILON
 from sb3_ext.nn.layers import Modules
 from sb3_ext.nn.network import Network, modules_of
 from sb3_ext.nn.ops import Observations, Value
@@ -157,6 +157,8 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
             return reason
         squashing = distribution.bijector if self.module.use_sde else distribution
         is_stock = getattr(squashing, "epsilon", None) == SQUASH_EPSILON and getattr(distribution, "learn_features", True)
+        home = tqc if isinstance(self.module, tqc.Actor) else sac
+        is_stock = is_stock and (home.LOG_STD_MIN, home.LOG_STD_MAX) == (LOWEST_LOG_STD, HIGHEST_LOG_STD)
         return None if is_stock else "the settings of its action distribution were changed"
 
     def __getstate__(self) -> dict[str, object]:
@@ -179,9 +181,14 @@ class EntropyCoefficient(Network[nn.Module]):
 
     def update(self, log_probs: Value, target_entropy: float) -> float:
         """One step on ``-log(coefficient) * mean(log_probs + target_entropy)``, which it returns."""
-        shortfall = ops.detach(log_probs).sum().item() / len(log_probs) + target_entropy
-        own = self._log_coefficient if self._kernels is None else self._kernels.parameter(self._log_coefficient)
-        return self.minimize(own * -shortfall)
+        assert self.optimizer is not None
+        slope = -(ops.detach(log_probs).sum().item() / len(log_probs) + target_entropy)
+        if self._kernels is None:
+            return self.minimize(slope * self._log_coefficient)
+        # The tape would take longer than this whole step.
+        weights = self._kernels.trained
+        weights.gradient[0] = slope
+        return self._step(self.optimizer, slope * weights.weights.item(0), math.inf)
 
     def stands_for(self, other: Network[nn.Module]) -> bool:
         return super().stands_for(other) and other._other_tensors()[0] is self._log_coefficient

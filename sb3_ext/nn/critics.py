@@ -18,10 +18,12 @@ class Critics(Network[ContinuousCritic | QuantileCritic]):
     _module_types = frozenset({ContinuousCritic, QuantileCritic})
 
     def first(self, observations: Observations, actions: Value) -> Value:
-        """The value that the first of SB3's critics gives, ``(batch, 1)``."""
-        if self._kernels is None:
-            return cast(ContinuousCritic, self.module).q1_forward(cast(th.Tensor, observations), cast(th.Tensor, actions))
-        return self._kernels.run((0,), cast(Value, observations), actions)
+        """The outputs of the first critic alone, ``(batch, n_outputs)``."""
+        if self._kernels is not None:
+            return self._kernels.run((0,), cast(Value, observations), actions)
+        if isinstance(self.module, QuantileCritic):
+            return self.module(observations, actions)[:, 0]
+        return self.module.q1_forward(cast(th.Tensor, observations), cast(th.Tensor, actions))
 
     def _on_torch(self, *inputs: th.Tensor) -> Value:
         outputs = self.module(*inputs)

@@ -1,7 +1,7 @@
 """A module with its optimiser and its target, on either back end."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
@@ -78,32 +78,40 @@ class Network(Generic[Module]):
             raise ValueError(f"No optimiser was given for {self.name}. Pass one as its second argument.")
         if math.prod(loss.shape) != 1:
             raise ValueError(f"The loss of {self.name} must be one number, not of shape {tuple(loss.shape)}. Take its mean().")
-        self._back_propagate(loss, self.optimizer)
-        number = float(loss.item())
+        if not self._back_propagate(loss, self.optimizer):
+            raise ValueError(
+                f"The loss does not depend on every part of {self.name}. Use all its outputs, outside th.no_grad()."
+            )
+        return self._step(self.optimizer, float(loss.item()), math.inf if max_grad_norm is None else max_grad_norm)
+
+    def _step(self, optimizer: th.optim.Optimizer, number: float, max_grad_norm: float) -> float:
+        """Apply the gradient of a loss of that ``number``."""
         if self.ranks is not None:
-            (number,) = average(self.ranks, gradients_of(self.optimizer), [number], 1 / self.ranks.size)
-        norm = self._clip_gradient(self.optimizer, math.inf if max_grad_norm is None else max_grad_norm)
+            (number,) = average(self.ranks, gradients_of(optimizer), [number], 1 / self.ranks.size)
+        norm = self._clip_gradient(optimizer, max_grad_norm)
         if not (abs(number) <= _LARGEST_LOSS and math.isfinite(norm)):
             raise NonFiniteError(
                 f"The loss of {self.name} or its gradient is not finite (NaN or infinity): the loss is {number:g}. Its "
                 "weights did not take this step. Lower the learning rate, or normalise observations and rewards."
             )
         if self._kernels is None:
-            self.optimizer.step()
+            optimizer.step()
         else:
             self._kernels.trained.apply_gradient()
             self._kernels.n_steps += 1
         return number
 
-    def _back_propagate(self, loss: Value, optimizer: th.optim.Optimizer) -> None:
-        if self._kernels is None:
-            optimizer.zero_grad()
-            # Naming the inputs spares autograd the gradients of other networks' weights.
-            trained = [tensor for tensor in _tensors_in(optimizer) if tensor.requires_grad]
-            if trained:
-                cast(th.Tensor, loss).backward(inputs=trained)
-        elif not self._kernels.back_propagate(loss, self._n_parts):
-            raise ValueError(f"The loss does not depend on every part of {self.name}. Use all of it, or pass backend='torch'.")
+    def _back_propagate(self, loss: Value, optimizer: th.optim.Optimizer) -> bool:
+        """Leave the gradient in each ``grad``, and say whether the step can be taken."""
+        if self._kernels is not None:
+            return self._kernels.back_propagate(loss, self._n_parts)
+        optimizer.zero_grad()
+        trained = [tensor for tensor in _tensors_in(optimizer) if tensor.requires_grad]
+        if not trained:  # The user has frozen it.
+            return True
+        # Naming the inputs spares autograd the gradients of other networks' weights.
+        cast(th.Tensor, loss).backward(inputs=trained)
+        return any(tensor.grad is not None for tensor in trained)
 
     def _clip_gradient(self, optimizer: th.optim.Optimizer, max_norm: float) -> float:
         if self._kernels is not None:
@@ -215,6 +223,18 @@ def on_backend(network: Kind, is_tuned: bool, running: Kind | None) -> Kind:
     if is_tuned:
         network.use_kernels()
     return network
+
+
+def why_not_together(networks: Sequence[Network[Any]]) -> str | None:
+    """The first reason why one of ``networks`` needs the torch back end, and so all of them do."""
+    tensors: list[th.Tensor] = []
+    for network in networks:
+        reason = network.why_not_tuned()
+        if reason is not None:
+            return reason
+        tensors += network._tensors()
+        tensors += [] if network._target is None else network._target._tensors()
+    return None if len(set(map(id, tensors))) == len(tensors) else "its networks share parameters"
 
 
 def modules_of(module: nn.Module) -> list[nn.Module]:

@@ -49,7 +49,7 @@ _NO_WEIGHTS = np.zeros((0, 1), np.float32)
 
 def dense(value: Value) -> np.ndarray:
     """The numbers of a value of the tuned back end, as kernels take them."""
-    return np.ascontiguousarray(value_of(value), np.float32)
+    return np.ascontiguousarray(value.value if type(value) is Node else value, np.float32)
 
 
 def to_numpy(value: Value) -> np.ndarray:
@@ -58,7 +58,9 @@ def to_numpy(value: Value) -> np.ndarray:
 
 
 def constant(array: np.ndarray, like: Value) -> Value:
-    """``array`` on the back end and the device of ``like``."""
+    """``array`` on the back end and the device of ``like``. Fractions become float32."""
+    if array.dtype.kind == "f":
+        array = array.astype(np.float32, copy=False)
     return th.as_tensor(array, device=like.device) if isinstance(like, th.Tensor) else array
 
 

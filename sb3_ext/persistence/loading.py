@@ -141,6 +141,7 @@ def restore_model(
     is_ours = hasattr(model, "_load_own_state")
     if is_ours and "state" in manifest and not manifest["stock"]:  # SB3's class has no use for it.
         model._load_own_state(manifest["state"])  # type: ignore[attr-defined]
+    if is_ours:
         model._honour_overrides(overridden)  # type: ignore[attr-defined]
     if is_ours and not manifest.get("adapts_spaces"):
         _warn_of_adapted_spaces(file, model)
@@ -155,6 +156,12 @@ def _check_structure(cls: type, file: ModelFile, kwargs: dict[str, Any]) -> None
     if "agents" in kwargs and list(kwargs["agents"]) != list(options.get("agents", ())):
         raise ValueError(
             f"{file.name} holds the agents {list(options.get('agents', ()))}. Keep their names, or leave out agents=."
+        )
+    saved_ent_coef = file.stock_data().get("ent_coef") if "ent_coef" in kwargs else None
+    if saved_ent_coef is not None and str(saved_ent_coef).startswith("auto") != str(kwargs["ent_coef"]).startswith("auto"):
+        raise ValueError(
+            f"{file.name} was built with ent_coef={saved_ent_coef!r}, and cannot change between a learned and a fixed one. "
+            "Build a new model, and copy the weights with model.policy.load_state_dict()."
         )
     for name in (name for name in getattr(cls, "_structural_options", ()) if name in kwargs):
         saved = options.get(name, cls._structure_in_parents_file(name, kwargs[name]))  # type: ignore[attr-defined]

@@ -251,6 +251,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         self._alpha.load_state_dict(state["alpha"])
 
     def _honour_overrides(self, names: set[str]) -> None:
+        super()._honour_overrides(names)
         if "alpha" in names:
             self._alpha = Alpha(*self._alpha_arguments())
 

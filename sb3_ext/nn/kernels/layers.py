@@ -11,7 +11,7 @@ of any width share one code path.
 import numpy as np
 
 from sb3_ext.nn.kernels.jit import helper, kernel
-from sb3_ext.nn.kernels.simd import LANES, Vector, broadcast, load, splat, store, total, transpose
+from sb3_ext.nn.kernels.simd import LANES, Vector, broadcast, load, splat, store, total, transpose, where_less
 
 TILE = 6  # Six sums, one input and one weight take 15 of AVX2's 16 registers, and 29 of NEON's 32.
 BLOCKS_IN_CACHE = 16  # This many blocks of LANES inputs take 16 KiB, and stay in the first-level cache.
@@ -54,8 +54,8 @@ def _accumulate(sums: _Tile, scalars: np.ndarray, starts: tuple[int, ...], offse
 
 
 @helper
-def linear(params: np.ndarray, layer: np.record, values: np.ndarray, block: int) -> None:
-    """One layer on the block that starts at the offset ``block`` of ``values``."""
+def linear(params: np.ndarray, layer: np.record, values: np.ndarray, block: int, floor: float) -> None:
+    """One layer on the block that starts at the offset ``block`` of ``values``. Results below ``floor`` are raised to it."""
     n_in = layer.n_in
     n_out = layer.n_out
     bias = layer.bias
@@ -68,7 +68,8 @@ def linear(params: np.ndarray, layer: np.record, values: np.ndarray, block: int)
             sums = _accumulate(sums, params, starts, k, load(values, source + k * LANES))
         for i in range(TILE):
             if first + i < n_out:
-                store(values, target + (first + i) * LANES, sums[i] + broadcast(params, bias + first + i))
+                result = sums[i] + broadcast(params, bias + first + i)
+                store(values, target + (first + i) * LANES, where_less(result, floor, floor, result))
 
 
 @helper

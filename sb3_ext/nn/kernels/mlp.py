@@ -11,6 +11,7 @@ import numpy as np
 
 from sb3_ext.nn.kernels.activations import (
     FIRST_WITH_KEPT_SLOPES,
+    LEAKY_RELU,
     Activation,
     activate,
     activate_keeping_slopes,
@@ -116,13 +117,16 @@ def _forward(
         if n_lanes < LANES:
             for unit in range(n_inputs):
                 store(values, start + unit * LANES, splat(0.0))
-        for lane in range(n_lanes):
-            row = rows[first + lane]
-            for unit in range(n_inputs):
-                values[block, unit, lane] = inputs[row, unit]
+        for unit in range(n_inputs):
+            for lane in range(n_lanes):
+                values[block, unit, lane] = inputs[rows[first + lane], unit]
         for layer in layers:
             target = start + layer.target * LANES
-            linear(params, layer, values, start)
+            # A ReLU straight after the product costs nothing as its floor.
+            is_fused = noise is None and layer.kept == ABSENT and layer.activation == LEAKY_RELU and layer.coefficient == 0
+            linear(params, layer, values, start, 0.0 if is_fused else -math.inf)
+            if is_fused:
+                continue
             if noise is not None:
                 for lane in range(n_lanes):
                     _add_weight_noise(layer, values[block, :, lane], noise[first + lane, layer.target - n_inputs :])
@@ -131,8 +135,8 @@ def _forward(
             if slopes is not None and layer.activation >= FIRST_WITH_KEPT_SLOPES:
                 activate_keeping_slopes(layer, values, target, slopes)
             activate(layer, values, target)
-        for lane in range(n_lanes):
-            for unit in range(n_outputs):
+        for unit in range(n_outputs):
+            for lane in range(n_lanes):
                 outputs[first + lane, unit] = values[block, n_units - n_outputs + unit, lane]
 
 
@@ -150,9 +154,9 @@ def _propagate(
     n_rows, n_outputs = d_outputs.shape
     for block in range((n_rows + LANES - 1) // LANES):
         start = block * n_units * LANES
-        for lane in range(LANES):
-            row = block * LANES + lane
-            for unit in range(n_outputs):
+        for unit in range(n_outputs):
+            for lane in range(LANES):
+                row = block * LANES + lane
                 deltas[block, n_units - n_outputs + unit, lane] = d_outputs[row, unit] if row < n_rows else 0.0
         for depth in range(len(layers) - 1, -1, -1):
             layer = layers[depth]

@@ -5,6 +5,7 @@ pass carries ``v`` forward as a tangent. A weight then counts in two ways: it mu
 values at which the activations' slopes are taken.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,7 +37,7 @@ def _carry_tangents(
         start = block * values.shape[1] * LANES
         for layer in layers[:-1]:
             target = start + layer.target * LANES
-            linear(weights, layer, tangents, start)
+            linear(weights, layer, tangents, start, -math.inf)
             if layer.activation == TANH:
                 for at in range(target, target + layer.n_out * LANES, LANES):
                     store(bends, at, -2.0 * load(values, at) * load(deltas, at) * load(tangents, at))

@@ -1,6 +1,7 @@
 """The off-policy loop: collecting steps, guarding against what is not finite, and running an algorithm's updates."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import numpy as np
@@ -21,7 +22,7 @@ from sb3_ext.envs.vec.normalization import ObservationBatch, has_finite_statisti
 from sb3_ext.nn import ops, support
 from sb3_ext.nn.actors import GaussianActor
 from sb3_ext.nn.features import flat_features
-from sb3_ext.nn.network import Network, on_backend
+from sb3_ext.nn.network import Network, on_backend, why_not_together
 from sb3_ext.spaces.batches import map_entries
 from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.callback_tree import needs_scores, report_env_crash
@@ -80,7 +81,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         """Wrap the policy's modules, with the one that acts first. It is called again whenever they may have changed."""
         raise NotImplementedError
 
-    def update(self, batch: Batch) -> Mapping[str, float]:
+    def update(self, batch: Batch) -> Mapping[str, float | ops.Value]:
         """Learn from one minibatch through ``networks``. The means of what it returns are logged under ``train/``."""
         raise NotImplementedError
 
@@ -102,9 +103,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         return "torch" if has_bypassed_networks else super().active_backend
 
     def _why_not_tuned(self, buffer: object) -> str | None:
-        reason = support.why_altered_module(self.policy)
-        for network in self.make_networks():
-            reason = reason or network.why_not_tuned()
+        reason = support.why_altered_module(self.policy) or why_not_together(self.make_networks())
         return reason and f"the tuned back end cannot run the policy: {reason}"
 
     def _current_networks(self) -> Networks:
@@ -144,7 +143,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         self._configure_optimizers()
         if self._updates_priorities and isinstance(buffer, PrioritizedReplayBuffer):
             self._anneal_importance_weights(buffer)
-        sample = sample_arrays if is_tuned else sample_tensors
+        sample = partial(sample_arrays, space=self.policy.observation_space) if is_tuned else sample_tensors
         history: dict[str, list[float]] = {}
         for gradient_step in range(gradient_steps):
             self._gradient_step = gradient_step
@@ -155,7 +154,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
                 raise NonFiniteError(f"The update after step {self.num_timesteps} failed. {error}") from None
             self._n_updates += 1
             for name, figure in figures.items():
-                history.setdefault(name, []).append(figure)
+                history.setdefault(name, []).append(figure if isinstance(figure, (float, int)) else figure.item())
         logger = self.logger
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, values in history.items():

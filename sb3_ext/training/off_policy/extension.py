@@ -1,14 +1,18 @@
 """The base class for other people's off-policy algorithms."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_ext.core.overrides import trusted
+from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.spaces.batches import entries_of
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.off_policy.base import Networks, OffPolicyBase
 
@@ -83,12 +87,24 @@ class OffPolicyAlgorithm(OffPolicyBase[Networks]):
     def _setup_model(self) -> None:
         super()._setup_model()
         saved = {id(each) for each in (*self.policy.modules(), *self._optimizers().values(), None)}
-        for network in self.make_networks():
+        networks = self.make_networks()
+        optimizers = [network.optimizer for network in networks if network.optimizer is not None]
+        if len(set(map(id, optimizers))) < len(optimizers):
+            raise ValueError("Two networks share an optimiser, so each one's loss would train both. Give each its own.")
+        for network in networks:
             if not saved.issuperset(map(id, network.parts)):
                 raise ValueError(
                     f"A saved model would lack a part of {network.name}. Make its module and its target parts of the "
-                    "policy, and keep its optimiser as the attribute `optimizer` of one of them or of the policy."
+                    "policy, and keep its optimiser as its module's attribute `optimizer`."
                 )
+
+    def features(self, observations: Observations) -> Value:
+        """A batch's observations as ``(batch, n_features)``, for a plain ``Network``. Discrete entries are one-hot."""
+        if isinstance(observations, np.ndarray):
+            return observations
+        space = self.policy.observation_space
+        numbers = entries_of(preprocess_obs(cast(th.Tensor, observations), space, self.policy.normalize_images))
+        return th.cat([numbers[key].reshape(len(numbers[key]), -1) for key in entries_of(space)], dim=1)
 
     def _optimizers(self) -> dict[str, th.optim.Optimizer]:
         """Those of the policy's modules, by their path from the model."""

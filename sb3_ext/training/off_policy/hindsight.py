@@ -25,7 +25,13 @@ def read_with_hindsight(buffer: HerReplayBuffer, batch_size: int, normalizer: Ve
     infos: object = deepcopy(buffer.infos[positions, envs]) if buffer.copy_info_dict else [{} for _ in range(n_relabelled)]
     relabelled = slice(batch_size - n_relabelled, None)
     achieved = rows.next_obs["achieved_goal"][relabelled]
-    (rows.rewards[relabelled],) = buffer.env.env_method("compute_reward", achieved, goals, infos, indices=[0])
+    rewards = np.reshape(buffer.env.env_method("compute_reward", achieved, goals, infos, indices=[0]), -1)
+    if len(rewards) != n_relabelled:
+        raise ValueError(
+            f"compute_reward gave {len(rewards)} reward(s) for {n_relabelled} goals. HER passes it a row for each goal, so "
+            "reduce over the last axis alone, as in np.linalg.norm(..., axis=-1)."
+        )
+    rows.rewards[relabelled] = rewards
     rows.obs["desired_goal"][relabelled] = goals
     rows.next_obs["desired_goal"][relabelled] = goals
     return rows._replace(

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
@@ -49,10 +50,16 @@ def sample_tensors(buffer: ReplayBuffer, batch_size: int, normalizer: VecNormali
     return batch._replace(weights=samples.weights.reshape(-1, 1), indices=samples.indices)  # type: ignore[attr-defined]
 
 
-def sample_arrays(buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Batch:
-    """The same for the tuned back end, from the same random numbers. Only buffers of known types are read directly."""
+def sample_arrays(
+    buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float, space: spaces.Space | None = None
+) -> Batch:
+    """The same for the tuned back end, from the same random numbers. Only buffers of known types are read directly.
+
+    :param space: The policy's observation space, whose keys may be in another order than those of a loaded buffer.
+    """
+    space = buffer.observation_space if space is None else space
     if why_not_unaltered(buffer, _READ_DIRECTLY) or buffer.optimize_memory_usage:
-        return _as_arrays(sample_tensors(buffer, batch_size, normalizer, gamma), buffer)
+        return _as_arrays(sample_tensors(buffer, batch_size, normalizer, gamma), space)
     weights = None
     indices = None
     if isinstance(buffer, HerReplayBuffer):
@@ -66,9 +73,9 @@ def sample_arrays(buffer: ReplayBuffer, batch_size: int, normalizer: VecNormaliz
     else:
         rows = read_rows(buffer, _draw_uniformly(buffer, batch_size), normalizer, 1, gamma)
     return Batch(
-        flat_features(rows.obs, buffer.observation_space, batch_size),
+        flat_features(rows.obs, space, batch_size),
         rows.actions.astype(np.float32, copy=False),
-        flat_features(rows.next_obs, buffer.observation_space, batch_size),
+        flat_features(rows.next_obs, space, batch_size),
         rows.rewards.astype(np.float32, copy=False)[:, None],
         ((1 - rows.terminated) * rows.discounts).astype(np.float32, copy=False)[:, None],
         weights,
@@ -82,11 +89,11 @@ def _draw_uniformly(buffer: ReplayBuffer, batch_size: int) -> np.ndarray:
     return positions if buffer.n_envs == 1 else positions * buffer.n_envs + np.random.randint(0, buffer.n_envs, batch_size)
 
 
-def _as_arrays(batch: Batch, buffer: ReplayBuffer) -> Batch:
+def _as_arrays(batch: Batch, space: spaces.Space) -> Batch:
     n_rows = len(batch.actions)
 
     def features(observations: Observations) -> np.ndarray:
-        return flat_features(map_entries(to_numpy, observations), buffer.observation_space, n_rows)
+        return flat_features(map_entries(to_numpy, observations), space, n_rows)
 
     def matrix(value: Value) -> np.ndarray:
         return to_numpy(value).astype(np.float32).reshape(n_rows, -1)
