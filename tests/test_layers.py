@@ -84,7 +84,8 @@ def test_any_list_of_known_layers_matches_autograd(seed):
     assert_close(outputs, expected)
     np.testing.assert_array_equal(alone, outputs[-1:])
     first = rng.integers(inputs.shape[1])
-    assert_close(mlp.input_gradients(first), x.grad[:, first:])
+    assert_close(mlp.propagate(d_outputs, inputs.shape[1] - first), x.grad[:, first:])
+    np.testing.assert_array_equal(mlp.forward(inputs, is_kept=False), outputs)
     for parameter, twin in zip(parameters_of([modules]), parameters_of([twins]), strict=True):
         assert_close(parameter.grad, twin.grad)
 
@@ -101,8 +102,7 @@ def test_an_activation_and_its_slope_are_accurate_everywhere_and_keep_nan(activa
     expected = modules[1](x)
     expected.sum().backward()
     np.testing.assert_allclose(mlp.forward(inputs), expected.detach(), rtol=5e-7, atol=4e-7)
-    mlp.propagate(np.ones_like(inputs))
-    np.testing.assert_allclose(mlp.input_gradients(0)[:-1], x.grad[:-1], rtol=0, atol=1e-6)
+    np.testing.assert_allclose(mlp.propagate(np.ones_like(inputs), 1)[:-1], x.grad[:-1], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(

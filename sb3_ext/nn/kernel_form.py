@@ -64,11 +64,13 @@ class KernelForm:
         rows = dense(inputs[0]) if len(inputs) == 1 else np.concatenate([dense(each) for each in inputs], axis=1)
         if rows.ndim != 2:
             raise ValueError(f"A network's inputs must have the shape (batch, n), not {rows.shape}.")
-        outputs = [self.mlp(index).forward(rows) for index in indices]
+        outputs = [self.mlp(index).forward(rows, None, None, is_tracked) for index in indices]
         joined = outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=1)
         if not is_tracked:
             return joined
         passes = [_Pass(self._idle[index]) for index in indices]
+        for later in passes[1:]:  # They go back one after another.
+            later.mlp.share_deltas(passes[0].mlp)
         links: list[tuple[Node, Pullback]] = []
         sources = self._sources
         if self._parameters is not None:
@@ -76,7 +78,7 @@ class KernelForm:
         start = 0
         for each in inputs:
             if type(each) is Node:
-                links.append((each, partial(self._to_input, self.n_steps, passes, start, each.shape[1])))
+                links.append((each, partial(self._to_input, self.n_steps, passes, rows.shape[1] - start, each.shape[1])))
                 sources |= each.sources
             start += each.shape[1]
         return Node(joined, links, sources)
@@ -101,12 +103,13 @@ class KernelForm:
                 each.mlp.backward(share, total)
                 self._reached.add(index)
 
-    def _to_input(self, n_steps: int, passes: list[_Pass], start: int, width: int, gradient: np.ndarray) -> np.ndarray:
-        gradients = []
-        for each, share in zip(passes, self._shares(n_steps, gradient, len(passes)), strict=True):
-            each.mlp.propagate(share)
-            gradients.append(each.mlp.input_gradients(start)[:, :width])
-        return sum(gradients[1:], gradients[0])
+    def _to_input(self, n_steps: int, passes: list[_Pass], n_last: int, width: int, gradient: np.ndarray) -> np.ndarray:
+        """For the input that takes the first ``width`` of the last ``n_last`` columns."""
+        shares = self._shares(n_steps, gradient, len(passes))
+        total = passes[0].mlp.propagate(shares[0], n_last)
+        for each, share in zip(passes[1:], shares[1:], strict=True):
+            total += each.mlp.propagate(share, n_last)
+        return total[:, :width]
 
     def parameter(self, tensor: th.Tensor) -> Value:
         """A tensor that belongs to no stack."""

@@ -1,1 +1,1 @@
-"""DQN: its networks, its two back ends, and parameter noise."""
+"""DQN: its policies, its Q-function, and parameter noise."""

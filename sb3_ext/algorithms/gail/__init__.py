@@ -1,1 +1,1 @@
-"""GAIL: its discriminator, the reward that comes from it, and the algorithm."""
+"""GAIL, and its choice of update rule. Its discriminator is in ``imitation``."""

@@ -105,13 +105,14 @@ def _forward(
     values: np.ndarray,
     slopes: np.ndarray | None,
     norms: np.ndarray | None,
+    is_kept: bool,
     outputs: np.ndarray,
 ) -> None:
     n_units = values.shape[1]
     n_inputs = inputs.shape[1]
     n_outputs = outputs.shape[1]
-    for block in range((len(rows) + LANES - 1) // LANES):
-        first = block * LANES
+    for first in range(0, len(rows), LANES):
+        block = first // LANES if is_kept else 0  # One block that is used again stays in the cache.
         n_lanes = min(LANES, len(rows) - first)
         start = block * n_units * LANES
         if n_lanes < LANES:
@@ -149,9 +150,12 @@ def _propagate(
     slopes: np.ndarray | None,
     norms: np.ndarray | None,
     deltas: np.ndarray,
+    d_inputs: np.ndarray,
 ) -> None:
+    """``d_inputs`` gets the gradient at the last inputs, as many as it has columns."""
     n_units = values.shape[1]
     n_rows, n_outputs = d_outputs.shape
+    first_input = layers[0].n_in - d_inputs.shape[1]
     for block in range((n_rows + LANES - 1) // LANES):
         start = block * n_units * LANES
         for unit in range(n_outputs):
@@ -166,16 +170,10 @@ def _propagate(
                 multiply_by_kept_slopes(layer, slopes, target, deltas)
             if norms is not None and layer.kept != ABSENT:
                 normalise_backward(params, layer, deltas, target, norms[block])
-            if layer.source > 0:
-                linear_transposed(params, layer, deltas, start, 0)
-
-
-@kernel
-def _propagate_to_inputs(params: np.ndarray, layers: np.ndarray, n_rows: int, first: int, deltas: np.ndarray) -> None:
-    for block in range((n_rows + LANES - 1) // LANES):
-        for depth in range(len(layers) - 1, -1, -1):
-            if layers[depth].source == 0:
-                linear_transposed(params, layers[depth], deltas, block * deltas.shape[1] * LANES, first)
+            linear_transposed(params, layer, deltas, start, 0 if layer.source > 0 else first_input)
+        for unit in range(d_inputs.shape[1]):
+            for lane in range(min(LANES, n_rows - block * LANES)):
+                d_inputs[block * LANES + lane, unit] = deltas[block, first_input + unit, lane]
 
 
 @kernel
@@ -218,26 +216,35 @@ class Mlp:
         self._capacity = n_blocks * LANES
         self._every_row = np.arange(self._capacity)
 
-    def forward(self, inputs: np.ndarray, rows: np.ndarray | None = None, noise: np.ndarray | None = None) -> np.ndarray:
+    def forward(
+        self, inputs: np.ndarray, rows: np.ndarray | None = None, noise: np.ndarray | None = None, is_kept: bool = True
+    ) -> np.ndarray:
         """Run ``inputs[rows]`` through the network, and remember each layer's values for ``backward``.
 
         :param inputs: ``(n, n_inputs)``, float32.
         :param rows: Indices into ``inputs``, ``(batch,)``, if not all of them run.
         :param noise: Normal numbers of deviation ``sigma``, ``(batch, n_neurons)``. Each row's outputs are then distributed
             as if it had its own such noise on every weight and bias (Kingma et al., 2015). It has no ``backward``.
+        :param is_kept: If not, the pass is faster and has no ``backward``.
         :return: ``(batch, n_outputs)``.
         """
         if inputs.shape[1] != self._n_inputs:
             raise ValueError(f"The network takes {self._n_inputs} inputs, but was given {inputs.shape[1]}.")
-        self._n_rows = n_rows = len(inputs if rows is None else rows)
+        n_rows = len(inputs if rows is None else rows)
+        self._n_rows = n_rows if is_kept else 0
         if noise is not None and noise.shape != (n_rows, self.n_neurons):
             raise ValueError(f"The noise must have the shape {(n_rows, self.n_neurons)}, not {noise.shape}.")
         if n_rows > self._capacity:
             self._reserve(n_rows)
         rows = self._every_row[:n_rows] if rows is None else rows
         outputs = np.empty((n_rows, self._n_outputs), np.float32)
-        _forward(self._params, self._layers, inputs, rows, noise, self._values, self._slopes, self._norms, outputs)
+        _forward(self._params, self._layers, inputs, rows, noise, self._values, self._slopes, self._norms, is_kept, outputs)
         return outputs
+
+    def share_deltas(self, other: "Mlp") -> None:
+        """Back-propagate in the scratch of ``other``, if it has the same shape. That is likely to be in the cache."""
+        if other._deltas.shape == self._deltas.shape:
+            self._deltas = other._deltas
 
     def backward(self, d_outputs: np.ndarray, gradient: np.ndarray) -> None:
         """Back-propagate through the last ``forward``.
@@ -250,18 +257,18 @@ class Mlp:
         if self._has_gains and self._norms is not None:
             gain_gradient(self._layers, self._n_rows, self._norms, gradient)
 
-    def propagate(self, d_outputs: np.ndarray) -> None:
-        """The first half of ``backward``: the gradient at each layer's output, but none for the weights."""
+    def propagate(self, d_outputs: np.ndarray, n_inputs: int = 0) -> np.ndarray:
+        """The first half of ``backward``: the gradient at each layer's output, but none for the weights.
+
+        :return: The gradient at the last ``n_inputs`` inputs, ``(batch, n_inputs)``.
+        """
         if d_outputs.shape != (self._n_rows, self._n_outputs):
             raise ValueError(f"The last forward pass gave {(self._n_rows, self._n_outputs)} outputs, not {d_outputs.shape}.")
-        _propagate(self._params, self._layers, d_outputs, self._values, self._slopes, self._norms, self._deltas)
-
-    def input_gradients(self, first: int) -> np.ndarray:
-        """The gradient at the inputs from ``first`` on, in the last ``propagate``, ``(batch, n_inputs - first)``."""
-        if not 0 <= first < self._n_inputs:
-            raise ValueError(f"The network has {self._n_inputs} inputs, so it has none at {first}.")
-        _propagate_to_inputs(self._params, self._layers, self._n_rows, first, self._deltas)
-        return self._as_rows(self._deltas, slice(first, self._n_inputs))
+        if not 0 <= n_inputs <= self._n_inputs:
+            raise ValueError(f"The network has {self._n_inputs} inputs, not {n_inputs}.")
+        d_inputs = np.empty((self._n_rows, n_inputs), np.float32)
+        _propagate(self._params, self._layers, d_outputs, self._values, self._slopes, self._norms, self._deltas, d_inputs)
+        return d_inputs
 
     def layer_inputs(self, depth: int) -> np.ndarray:
         """What layer ``depth`` read in the last ``forward``, ``(batch, n_in)``."""

@@ -90,8 +90,7 @@ class PenalisedMlp(Mlp):
 
     def add_gradient_penalty(self, inputs: np.ndarray, coefficient: float, gradient: np.ndarray) -> float:
         """Return ``mean (|grad f(inputs)| - 1)^2``, and add ``coefficient`` times its gradient to ``gradient``."""
-        self.propagate(np.ones_like(self.forward(inputs)))
-        slopes = self.input_gradients(0)
+        slopes = self.propagate(np.ones_like(self.forward(inputs)), inputs.shape[1])
         n_rows = len(inputs)
         norms = np.sqrt(np.square(slopes).sum(axis=1, keepdims=True))
         directions = slopes * (np.float32(2 * coefficient / n_rows) * (norms - 1) / np.where(norms > 0, norms, 1))

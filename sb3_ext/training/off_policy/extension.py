@@ -86,11 +86,11 @@ class OffPolicyAlgorithm(OffPolicyBase[Networks]):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        saved = {id(each) for each in (*self.policy.modules(), *self._optimizers().values(), None)}
         networks = self.make_networks()
         optimizers = [network.optimizer for network in networks if network.optimizer is not None]
         if len(set(map(id, optimizers))) < len(optimizers):
             raise ValueError("Two networks share an optimiser, so each one's loss would train both. Give each its own.")
+        saved = {id(each) for each in (*self.policy.modules(), *self._optimizers().values(), None)}
         for network in networks:
             if not saved.issuperset(map(id, network.parts)):
                 raise ValueError(
