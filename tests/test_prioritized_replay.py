@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DQN, NonFiniteError, PrioritizedReplayBuffer, make_vec_env
 from sb3_ext.nn.kernels.priorities import draw_leaves, empty_trees, set_leaves
-from sb3_ext.training.off_policy.replay import sample_arrays
+from sb3_ext.training.off_policy.replay import add_plain_step, sample_arrays
 from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same
 
@@ -108,6 +108,23 @@ def test_an_empty_subclass_is_read_directly_as_its_parent_is(monkeypatch):
 
     monkeypatch.setattr("sb3_ext.training.off_policy.replay.sample_tensors", None)
     assert len(sample_arrays(fill(Own(30, box(2), ACTIONS, "cpu"), 14), 20, None, 0.5).indices) == 20
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, NStepReplayBuffer, PrioritizedReplayBuffer])
+@pytest.mark.parametrize("space", [box(2, 3), spaces.Discrete(9), spaces.MultiDiscrete([4, 5])])
+def test_a_plain_step_is_stored_as_the_buffer_would_store_it(kind, space):
+    ours, stock = (kind(12, space, box(2), "cpu", n_envs=3) for _ in range(2))
+    rng = np.random.default_rng(0)
+    for step in range(11):
+        obs, next_obs = (np.array([space.sample() for _ in range(3)]) for _ in range(2))
+        arrays = obs, next_obs, rng.normal(size=(3, 2)), rng.normal(size=3)
+        infos = [{"TimeLimit.truncated": step % 3 == 0}, {}, {}]
+        stock.add(*arrays, np.full(3, step < 2), infos)
+        if step < 2:
+            ours.add(*arrays, np.ones(3), infos)
+        else:
+            add_plain_step(ours, *arrays, infos)
+        assert pickle.dumps(ours) == pickle.dumps(stock)
 
 
 def test_a_bad_update_changes_no_priority():

@@ -58,9 +58,12 @@ def overrides(instance: object, *names: str, besides: Collection[str] = ()) -> b
 
 def acting_type(instance: object) -> type:
     """The type of ``instance``. An empty subclass of a ``trusted`` class counts as that class."""
-    for cls in type(instance).__mro__:
-        if cls in _methods_of:
-            return cls
-        if not all(name in _BARE_ATTRIBUTES for name in vars(cls)):
-            break
-    return type(instance)
+    own = type(instance)
+    if not _is_bare(own):
+        return own
+    parent = next(cls for cls in own.__mro__ if not _is_bare(cls))
+    return parent if parent in _methods_of else own
+
+
+def _is_bare(cls: type) -> bool:
+    return _BARE_ATTRIBUTES.issuperset(vars(cls))

@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 
-from sb3_ext.algorithms.dqn.policies import DuelingHead, ShapedQNetwork, dueling_values
+from sb3_ext.algorithms.dqn.policies import DuelingHead, ShapedQNetwork
 from sb3_ext.nn import ops
 from sb3_ext.nn.actors import acts_like
 from sb3_ext.nn.frame_stacks import channels_last_in
@@ -19,6 +19,7 @@ from sb3_ext.nn.kernels.q_learning import softmax_divergence
 from sb3_ext.nn.layers import Modules
 from sb3_ext.nn.network import Network, modules_of
 from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.nn.tape import derived, value_of
 
 
 class QFunction(Network[QNetwork]):
@@ -73,11 +74,23 @@ class QFunction(Network[QNetwork]):
 
     def _on_kernels(self, kernels: KernelForm, *inputs: Value) -> Value:
         advantages = kernels.run((0,), *inputs)
-        return advantages if kernels.n_stacks == 1 else dueling_values(kernels.run((1,), *inputs), advantages)
+        return advantages if kernels.n_stacks == 1 else _dueling_values(kernels.run((1,), *inputs), advantages)
 
     def _stacks(self) -> list[Modules]:
         head = self.module.q_net
         return [modules_of(head.advantage), modules_of(head.value)] if isinstance(head, DuelingHead) else [modules_of(head)]
+
+
+def _dueling_values(values: Value, advantages: Value) -> Value:
+    """``DuelingHead``'s last step, on kernels."""
+
+    def centred(numbers: np.ndarray) -> np.ndarray:
+        return numbers - row_sums(numbers) / numbers.shape[1]
+
+    def row_sums(numbers: np.ndarray) -> np.ndarray:
+        return np.add.reduce(numbers, axis=1, keepdims=True)
+
+    return derived(value_of(values) + centred(value_of(advantages)), (values, row_sums), (advantages, centred))
 
 
 def _add_weight_noise(sigma: float, layer: nn.Linear, inputs: tuple[th.Tensor], outputs: th.Tensor) -> th.Tensor:

@@ -8,16 +8,8 @@ from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 from torch import nn
 
-from sb3_ext.nn import ops
-from sb3_ext.nn.ops import Value
-
 STOCK_POLICIES = (DQNPolicy, CnnPolicy, MultiInputPolicy)
 _STREAM_AFTER_CNN = [256]
-
-
-def dueling_values(values: Value, advantages: Value) -> Value:
-    """``Q = V + A - mean A`` (Wang et al., 2016), from ``(batch, 1)`` and ``(batch, n_actions)``."""
-    return advantages + (values - ops.row_mean(advantages))
 
 
 class DuelingHead(nn.Module):
@@ -27,8 +19,11 @@ class DuelingHead(nn.Module):
         super().__init__()
         self.value, self.advantage = value, advantage
 
-    def forward(self, features: th.Tensor) -> Value:
-        return dueling_values(self.value(features), self.advantage(features))
+    def forward(self, features: th.Tensor) -> th.Tensor:
+        """``Q = V + A - mean A`` (Wang et al., 2016)."""
+        values = self.value(features)
+        advantages = self.advantage(features)
+        return values + advantages - advantages.mean(dim=1, keepdim=True)
 
 
 class ShapedQNetwork(QNetwork):

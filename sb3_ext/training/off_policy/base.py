@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.core.checks import checked_learning_rate
 from sb3_ext.core.errors import NonFiniteError, RankError, WorkerError
 from sb3_ext.core.finite import is_finite
-from sb3_ext.core.overrides import acting_type, overrides
+from sb3_ext.core.overrides import overrides
 from sb3_ext.envs.vec.checked_steps import checked_results, is_trusted
 from sb3_ext.envs.vec.lean_vec_env import stop_mujoco_profiler
 from sb3_ext.envs.vec.normalization import ObservationBatch, has_finite_statistics
@@ -28,7 +28,7 @@ from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.callback_tree import needs_scores, report_env_crash
 from sb3_ext.training.off_policy.buffered import Buffered
 from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
-from sb3_ext.training.off_policy.replay import KNOWN_BUFFERS, Batch, sample_arrays, sample_tensors
+from sb3_ext.training.off_policy.replay import Batch, add_plain_step, sample_arrays, sample_tensors, takes_plain_steps
 
 Networks = TypeVar("Networks", bound=Sequence[Network[Any]])
 Infos = list[dict[str, Any]]
@@ -254,7 +254,9 @@ class OffPolicyBase(Buffered, Generic[Networks]):
                 new_obs, rewards, dones, infos = env.step(actions)
                 self.num_timesteps += env.num_envs
                 num_collected_steps += 1
-                callback.update_locals(locals())
+                # Trusted callbacks read only these four, and listing every name takes as long as acting.
+                step = {"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos}
+                callback.update_locals(step if self._is_undisturbed else locals())
                 if not callback.on_step():
                     return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training=False)
                 self._update_info_buffer(infos, dones)
@@ -337,11 +339,9 @@ class OffPolicyBase(Buffered, Generic[Networks]):
             last = info.get("terminal_observation")
             if last is not None:
                 self._check_finite("a last observation", map_entries(np.asarray, last))
-        is_plain = (
-            self._vec_normalize_env is None and type(new_obs) is np.ndarray and acting_type(replay_buffer) in KNOWN_BUFFERS
-        )
+        is_plain = self._vec_normalize_env is None and type(new_obs) is np.ndarray and takes_plain_steps(replay_buffer)
         if is_plain and True not in dones.tolist():  # SB3 would make a deep copy, to put last observations into.
-            replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
+            add_plain_step(replay_buffer, self._last_obs, new_obs, buffer_action, reward, infos)  # type: ignore[arg-type]
             self._last_original_obs = self._last_obs
             self._last_obs = new_obs
         else:

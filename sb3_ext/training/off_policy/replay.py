@@ -1,5 +1,6 @@
 """Minibatches from SB3's replay buffers, for either back end."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ext.core.overrides import acting_type
 from sb3_ext.nn.features import flat_features
 from sb3_ext.nn.ops import Observations, Value, to_numpy
 from sb3_ext.nn.support import why_not_unaltered
@@ -37,6 +39,36 @@ class Batch(NamedTuple):
     discounts: Value
     weights: Value | None = None
     indices: np.ndarray | None = None
+
+
+def takes_plain_steps(buffer: ReplayBuffer) -> bool:
+    """Whether ``add_plain_step`` does what the buffer's own ``add`` does."""
+    is_known = type(buffer) in KNOWN_BUFFERS or acting_type(buffer) is PrioritizedReplayBuffer
+    return is_known and not buffer.optimize_memory_usage and "add" not in vars(buffer)
+
+
+def add_plain_step(
+    buffer: ReplayBuffer,
+    obs: np.ndarray,
+    next_obs: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    infos: Sequence[Mapping[str, object]],
+) -> None:
+    """Store a step of flat observations in which no episode ended, without the copies that SB3 makes on the way."""
+    position = buffer.pos
+    shape = buffer.observations.shape[1:]
+    buffer.observations[position] = obs.reshape(shape)
+    buffer.next_observations[position] = next_obs.reshape(shape)
+    buffer.actions[position] = actions.reshape(buffer.n_envs, buffer.action_dim)
+    buffer.rewards[position] = rewards
+    for env, info in enumerate(infos):
+        buffer.dones[position, env] = 0
+        buffer.timeouts[position, env] = buffer.handle_timeout_termination and info.get("TimeLimit.truncated", False)
+    buffer.pos = (position + 1) % buffer.buffer_size
+    buffer.full = buffer.full or buffer.pos == 0
+    if isinstance(buffer, PrioritizedReplayBuffer):
+        buffer._set_to_largest(position * buffer.n_envs, (position + 1) * buffer.n_envs)
 
 
 def sample_tensors(buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Batch:
