@@ -151,6 +151,12 @@ def dqn_and_ddpg(lab: Lab) -> None:
     lab.report(started)
 
 
+def sac_td3_and_tqc(lab: Lab) -> None:
+    lab.report(
+        {("Pendulum-v1", name.upper()): lab.start(name, "Pendulum-v1", n_episodes=100) for name in ("sac", "td3", "tqc")}
+    )
+
+
 TASKS = {
     "cheetah": partial(dual_ppo, CHEETAH),
     "mamujoco": partial(dual_ppo, "mamujoco/HalfCheetah-2x3"),
@@ -159,6 +165,7 @@ TASKS = {
     "memory": with_memory,
     "gail": gail_beside_cloning,
     "dqn": dqn_and_ddpg,
+    "sac": sac_td3_and_tqc,
     "cartpole": partial(ppo_beside_stock, "CartPole-v1", 61_440),
     "pendulum": partial(ppo_beside_stock, "Pendulum-v1", 102_400),
     "acktr": acktr_beside_a2c,
