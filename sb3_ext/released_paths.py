@@ -48,6 +48,11 @@ class _ReleasedPaths:
             sys.modules[module.__name__] = import_module(_TODAYS_MODULES[module.__name__])
 
 
+def todays_path(module: str) -> str:
+    """Where the module of that path is now. A class that was pickled by value keeps the path that it had."""
+    return _TODAYS_MODULES.get(module, module)
+
+
 def install() -> None:
     """Let Python import those paths."""
     sys.meta_path.append(_ReleasedPaths())

@@ -329,6 +329,7 @@ def test_a_buffer_whose_keys_are_in_another_order_is_read_in_the_policys():
     np.testing.assert_allclose(*results, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_arguments_passed_to_load_reach_a_stock_file_or_are_refused(tmp_path):
     small(cls=sb3.SAC, ent_coef=0.1, n_steps=3).save(tmp_path / "model")
     loaded = SAC.load(tmp_path / "model", noise_env(), ent_coef=0.5, gamma=0.5, n_steps=5)

@@ -24,7 +24,21 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_ext import A2C, ACKTR, DDPG, GAC, PPO, CheckpointCallback, DualPPO, EvalCallback, evaluate, load, make_vec_env, resume
+from sb3_ext import (
+    A2C,
+    ACKTR,
+    DDPG,
+    GAC,
+    PPO,
+    TQC,
+    CheckpointCallback,
+    DualPPO,
+    EvalCallback,
+    evaluate,
+    load,
+    make_vec_env,
+    resume,
+)
 from sb3_ext.cli import main
 from tests import contract
 from tests.envs import TWO_AGENTS, Clock, NoiseEnv, box
@@ -121,7 +135,7 @@ def test_load_opens_every_class_of_sb3_contrib(name, policy):
     cls = getattr(sb3_contrib, name)
     model = cls(policy, "CartPole-v1" if name in ("MaskablePPO", "QRDQN") else "Pendulum-v1")
     model.save("model")
-    assert type(load("model")) is cls
+    assert type(load("model")) is (TQC if name == "TQC" else cls)
     assert_same(weights(load("model")), weights(model))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+import sb3_ext.engine
 import sb3_ext.envs
 import sb3_ext.optim
 from sb3_ext import PPO, record
@@ -121,5 +122,9 @@ def test_each_block_of_a_page_runs(page, tmp_path, monkeypatch):
 
 
 def test_the_api_page_lists_the_public_surface():
-    public = {f"{module.__name__}.{name}" for module in (sb3_ext, sb3_ext.envs, sb3_ext.optim) for name in module.__all__}
+    public = {
+        f"{module.__name__}.{name}"
+        for module in (sb3_ext, sb3_ext.envs, sb3_ext.optim, sb3_ext.engine)
+        for name in module.__all__
+    }
     assert set(re.findall(r"::: (\S+)", (ROOT / "docs/api.md").read_text())) == public - {"sb3_ext.envs.make_vec_env"}

@@ -89,7 +89,7 @@ def test_no_setting_is_silently_ignored(capsys):
 def test_a_setting_that_leaves_no_place_for_saved_state_is_refused(capsys):
     arguments = "--algo sac --env Pendulum-v1 -n 2 --eval-freq -1 -params buffer_size:10"
     assert main(["train", *f"{arguments} ent_coef:0.1 -i {train(arguments)}/Pendulum-v1.zip".split()]) == 2
-    assert "leaves no place" in capsys.readouterr().err
+    assert "between a learned and a fixed one" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

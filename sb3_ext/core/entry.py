@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sb3_ext.core.ranges import Range
+from sb3_ext.released_paths import todays_path
 
 ClassSource = str | type
 """A class, or its place as ``module:Name``, which is imported when it is needed."""
@@ -67,4 +68,4 @@ def is_source_of(source: ClassSource | None, cls: type) -> bool:
     if not isinstance(source, str):
         return source is cls
     module, _, name = source.partition(":")
-    return cls.__name__ == name and f"{cls.__module__}.".startswith(f"{module}.")
+    return cls.__name__ == name and f"{todays_path(cls.__module__)}.".startswith(f"{module}.")

@@ -55,10 +55,9 @@ class CheckpointFolder:
         with run_lock(self.path, self._prefix):
             remove_partial_files(self.path, f"{self._prefix}_")
             self._remove_leftovers()
-            try:
-                yield
-            finally:
-                self.drop_standby()
+            yield
+            # Not when a failed run is garbage-collected, which may be long after. The next claim clears up then.
+            self.drop_standby()
 
     def _remove_leftovers(self) -> None:
         """Companions that are newer than every zip belong to a save that was cut short."""

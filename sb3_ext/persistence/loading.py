@@ -4,7 +4,7 @@ import io
 import json
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NoReturn, TypeVar
@@ -187,6 +187,8 @@ def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[
         objects |= adopted_spaces(saved_attributes(file, _SPACES, objects), env)
         if data.get("n_envs") != env.num_envs:
             arguments["force_reset"] = True
+    if hasattr(cls, "_load_own_state") and "replay_buffer_kwargs" not in {*given, *users_objects}:
+        objects |= _n_step_buffer_following(file, given)
     if "policy_kwargs" in given:
         saved = saved_attributes(file, ["policy_kwargs"], objects).get("policy_kwargs", {})
         added = {key: saved[key] for key in getattr(cls, "_added_policy_kwargs", ()) if key in saved}
@@ -196,6 +198,17 @@ def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[
         arguments["device"] = "cpu"  # Ours choose their device once they know their policy, or always take the CPU.
         arguments["_is_device_auto"] = True
     return {**arguments, "custom_objects": objects}
+
+
+def _n_step_buffer_following(file: ModelFile, given: Mapping[str, object]) -> dict[str, object]:
+    """SB3 saves copies of ``gamma`` and ``n_steps`` among an n-step buffer's arguments, where new ones would not reach."""
+    changed = {name: given[name] for name in given.keys() & {"gamma", "n_steps"}}
+    if not changed or "replay_buffer_kwargs" not in file.stock_data():
+        return {}
+    saved = saved_attributes(file, ["replay_buffer_kwargs", "n_steps"])
+    settings = saved["replay_buffer_kwargs"]
+    is_copy = "gamma" in settings and settings.get("n_steps") == saved.get("n_steps")
+    return {"replay_buffer_kwargs": settings | changed} if is_copy else {}
 
 
 def saved_attributes(file: ModelFile, names: Any, replacements: dict[str, Any] | None = None) -> dict[str, Any]:

@@ -51,12 +51,17 @@ class LoopGuard(NamedTuple):
             self.missed_picks[option] = generator.uniform(-0.5, 0.5)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GuardedMemory:
     """An env's entry in the last array of ``predict``'s state, whose five arrays users may count on."""
 
     option_memory: object
     guard: LoopGuard
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, GuardedMemory):
+            return NotImplemented
+        return self.option_memory == other.option_memory and all(map(np.array_equal, self.guard, other.guard))
 
 
 def unpack_guard(entry: object, n_options: int) -> tuple[object, LoopGuard]:

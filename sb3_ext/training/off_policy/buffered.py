@@ -141,13 +141,6 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         if buffer.alpha:
             self.logger.record("train/prioritized_replay_beta", buffer.beta)
 
-    def _honour_overrides(self, names: set[str]) -> None:
-        # SB3 saves copies of these among the buffer's arguments.
-        if type(self.replay_buffer) is NStepReplayBuffer:
-            for name in names & {"gamma", "n_steps"}:
-                self.replay_buffer_kwargs[name] = getattr(self, name)
-                setattr(self.replay_buffer, name, getattr(self, name))
-
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
         if isinstance(self.replay_buffer, HerReplayBuffer):
