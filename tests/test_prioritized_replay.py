@@ -119,11 +119,10 @@ def test_a_plain_step_is_stored_as_the_buffer_would_store_it(kind, space):
         obs, next_obs = (np.array([space.sample() for _ in range(3)]) for _ in range(2))
         arrays = obs, next_obs, rng.normal(size=(3, 2)), rng.normal(size=3)
         infos = [{"TimeLimit.truncated": step % 3 == 0}, {}, {}]
-        stock.add(*arrays, np.full(3, step < 2), infos)
-        if step < 2:
-            ours.add(*arrays, np.ones(3), infos)
-        else:
-            add_plain_step(ours, *arrays, infos)
+        dones = np.full(3, step < 2)
+        add_plain_step(ours, *arrays, dones, [infos[0], {"terminal_observation": obs[2]}, {}])
+        next_obs[1] = obs[2] if dones[1] else next_obs[1]
+        stock.add(*arrays, dones, infos)
         assert pickle.dumps(ours) == pickle.dumps(stock)
 
 

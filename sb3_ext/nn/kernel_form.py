@@ -64,8 +64,10 @@ class KernelForm:
         rows = dense(inputs[0]) if len(inputs) == 1 else np.concatenate([dense(each) for each in inputs], axis=1)
         if rows.ndim != 2:
             raise ValueError(f"A network's inputs must have the shape (batch, n), not {rows.shape}.")
-        outputs = [self.mlp(index).forward(rows, None, None, is_tracked) for index in indices]
-        joined = outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=1)
+        if len(indices) == 1:
+            joined = self.mlp(indices[0]).forward(rows, None, None, is_tracked)
+        else:
+            joined = np.concatenate([self.mlp(index).forward(rows, None, None, is_tracked) for index in indices], axis=1)
         if not is_tracked:
             return joined
         passes = [_Pass(self._idle[index]) for index in indices]

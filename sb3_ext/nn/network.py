@@ -57,15 +57,15 @@ class Network(Generic[Module]):
     def __call__(self, *inputs: Observations) -> Value:
         """The outputs, ``(batch, n_outputs)``."""
         if self._kernels is None:
-            return self._on_torch(*cast(tuple[th.Tensor, ...], inputs))
-        return self._on_kernels(self._kernels, *cast(tuple[Value, ...], inputs))
+            return self._on_torch(*inputs)  # type: ignore[arg-type]
+        return self._on_kernels(self._kernels, *inputs)  # type: ignore[arg-type]
 
     @property
     def target(self) -> Self:
         """The slow copy."""
         if self._target is None:
             raise ValueError(f"No target was given for {self.name}. Pass one as its third argument.")
-        return cast(Self, self._target)
+        return self._target  # type: ignore[return-value]
 
     @property
     def parts(self) -> tuple[object, ...]:

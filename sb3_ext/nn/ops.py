@@ -239,7 +239,12 @@ def quantile_loss(quantiles: Value, targets: Value, weights: Value | None = None
 
 def scalar(number: float, operand: Value, slopes: np.ndarray, scale: float = 1.0) -> Value:
     """``scale`` times a number that a kernel has computed from ``operand``, together with its gradient."""
-    return derived(np.array(scale * number), (operand, lambda gradient: slopes * (scale * float(gradient))))
+
+    def pullback(gradient: np.ndarray) -> np.ndarray:
+        factor = scale * float(gradient)
+        return slopes if factor == 1 else slopes * factor
+
+    return derived(np.array(scale * number), (operand, pullback))
 
 
 def matrix_product(left: Value, right: Value) -> Value:
@@ -310,8 +315,9 @@ def _check_column(name: str, value: Value, n_rows: int) -> None:
 
 
 def _column(name: str, value: Value, n_rows: int) -> np.ndarray:
-    _check_column(name, value, n_rows)
-    return dense(value)
+    numbers = dense(value)
+    _check_column(name, numbers, n_rows)
+    return numbers
 
 
 def _target_column(targets: Value, n_rows: int) -> th.Tensor:

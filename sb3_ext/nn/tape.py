@@ -147,7 +147,7 @@ def _summed_to(shape: tuple[int, ...], wider_shape: tuple[int, ...], pullback: P
 
 def back_propagate(loss: Node, source: Hashable) -> None:
     """Carry the gradient of ``loss`` to the weights of ``source``. Paths that lead only to other weights are skipped."""
-    gradients = {loss: _ONE.reshape(loss.value.shape)}
+    gradients = {loss: _ONE if loss.value.ndim == 0 else _ONE.reshape(loss.value.shape)}
     # The newest node comes first, so each has heard from all that used it.
     waiting = [(loss.age, loss)]
     while waiting:

@@ -339,9 +339,8 @@ class OffPolicyBase(Buffered, Generic[Networks]):
             last = info.get("terminal_observation")
             if last is not None:
                 self._check_finite("a last observation", map_entries(np.asarray, last))
-        is_plain = self._vec_normalize_env is None and type(new_obs) is np.ndarray and takes_plain_steps(replay_buffer)
-        if is_plain and True not in dones.tolist():  # SB3 would make a deep copy, to put last observations into.
-            add_plain_step(replay_buffer, self._last_obs, new_obs, buffer_action, reward, infos)  # type: ignore[arg-type]
+        if self._vec_normalize_env is None and type(new_obs) is np.ndarray and takes_plain_steps(replay_buffer):
+            add_plain_step(replay_buffer, self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
             self._last_original_obs = self._last_obs
             self._last_obs = new_obs
         else:

@@ -8,6 +8,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.envs.vec.normalization import ObservationBatch, normalized_batch
 
+_ONE = np.ones((), np.float32)  # NumPy would convert a Python number at every call.
+
 
 class Rows(NamedTuple):
     """Normalised as SB3 does. The last three are ``(batch,)``, and a discount of one step is just a number."""
@@ -51,6 +53,6 @@ def read_rows(buffer: ReplayBuffer, indices: np.ndarray, normalizer: VecNormaliz
         _take_rows(buffer.actions, indices),
         normalized_batch(normalizer, _take(buffer.next_observations, lasts)),
         rewards,
-        buffer.dones.take(lasts) * (1 - buffer.timeouts.take(lasts)),
+        buffer.dones.take(lasts) * (_ONE - buffer.timeouts.take(lasts)),
         discounts,
     )

@@ -53,18 +53,23 @@ def add_plain_step(
     next_obs: np.ndarray,
     actions: np.ndarray,
     rewards: np.ndarray,
+    dones: np.ndarray,
     infos: Sequence[Mapping[str, object]],
 ) -> None:
-    """Store a step of flat observations in which no episode ended, without the copies that SB3 makes on the way."""
+    """Store a step of flat observations as SB3's loop does, without the copies that it makes on the way."""
     position = buffer.pos
     shape = buffer.observations.shape[1:]
     buffer.observations[position] = obs.reshape(shape)
     buffer.next_observations[position] = next_obs.reshape(shape)
     buffer.actions[position] = actions.reshape(buffer.n_envs, buffer.action_dim)
     buffer.rewards[position] = rewards
+    buffer.dones[position] = dones
+    buffer.timeouts[position] = 0
     for env, info in enumerate(infos):
-        buffer.dones[position, env] = 0
-        buffer.timeouts[position, env] = buffer.handle_timeout_termination and info.get("TimeLimit.truncated", False)
+        if info.get("TimeLimit.truncated") and buffer.handle_timeout_termination:
+            buffer.timeouts[position, env] = 1
+        if info.get("terminal_observation") is not None and dones[env]:
+            buffer.next_observations[position, env] = info["terminal_observation"]
     buffer.pos = (position + 1) % buffer.buffer_size
     buffer.full = buffer.full or buffer.pos == 0
     if isinstance(buffer, PrioritizedReplayBuffer):
