@@ -135,14 +135,3 @@ def add_mixed_rows(shares: np.ndarray, rows: np.ndarray, mixtures: np.ndarray) -
             share = shares[mixture, row]
             for column in range(rows.shape[1]):
                 mixtures[mixture, column] += share * rows[row, column]
-
-
-@kernel
-def count_open_rows(episode_lengths: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> None:
-    """For each column of a ring buffer, write how many rows from its start on have a length of 0."""
-    size = len(episode_lengths)
-    for env in range(len(counts)):
-        count = 0
-        while count < size and episode_lengths[(starts[env] + count) % size, env] == 0:
-            count += 1
-        counts[env] = count

@@ -7,7 +7,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.envs.vec.normalization import normalized_batch
-from sb3_ext.nn.kernels.operations import count_open_rows
+from sb3_ext.nn.kernels.replay import count_open_rows
 from sb3_ext.training.off_policy.reading import Rows, read_rows
 
 

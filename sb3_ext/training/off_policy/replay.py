@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.core.overrides import acting_type
 from sb3_ext.nn.features import flat_features
+from sb3_ext.nn.kernels.replay import gather_transitions
 from sb3_ext.nn.ops import Observations, Value, to_numpy
 from sb3_ext.nn.support import why_not_unaltered
 from sb3_ext.spaces.batches import map_entries
@@ -101,14 +102,15 @@ def sample_arrays(
     indices = None
     if isinstance(buffer, HerReplayBuffer):
         rows = read_with_hindsight(buffer, batch_size, normalizer, gamma)
-    elif isinstance(buffer, PrioritizedReplayBuffer):
-        indices, flat_weights = buffer._draw(batch_size)
-        weights = flat_weights[:, None]
-        rows = read_rows(buffer, indices, normalizer, buffer.n_steps, gamma if buffer.n_steps == 1 else buffer.gamma)
-    elif isinstance(buffer, NStepReplayBuffer) and buffer.n_steps > 1:
-        rows = read_rows(buffer, _draw_uniformly(buffer, batch_size), normalizer, buffer.n_steps, buffer.gamma)
     else:
-        rows = read_rows(buffer, _draw_uniformly(buffer, batch_size), normalizer, 1, gamma)
+        if isinstance(buffer, PrioritizedReplayBuffer):
+            indices, flat_weights = buffer._draw(batch_size)
+            weights = flat_weights[:, None]
+        drawn = _draw_uniformly(buffer, batch_size) if indices is None else indices
+        n_steps = getattr(buffer, "n_steps", 1)
+        if n_steps == 1 and normalizer is None and _holds_vectors(buffer):
+            return Batch(*_gather(buffer, drawn, gamma), weights, indices)
+        rows = read_rows(buffer, drawn, normalizer, n_steps, gamma if n_steps == 1 else vars(buffer)["gamma"])
     return Batch(
         flat_features(rows.obs, space, batch_size),
         rows.actions.astype(np.float32, copy=False),
@@ -118,6 +120,34 @@ def sample_arrays(
         weights,
         indices,
     )
+
+
+def _holds_vectors(buffer: ReplayBuffer) -> bool:
+    """Whether ``_gather`` can read it. Kernels check no bounds, so the arrays must be those that it was built with."""
+    if type(buffer.observation_space) is not spaces.Box or len(buffer.obs_shape) != 1:
+        return False
+    layout = (buffer.buffer_size, buffer.n_envs)
+    return (
+        buffer.observations.dtype.char in "fd"
+        and buffer.actions.dtype.char in "flq"
+        and buffer.observations.shape == buffer.next_observations.shape
+        and buffer.observations.shape[:-1] == buffer.actions.shape[:-1] == layout
+        and buffer.rewards.shape == buffer.dones.shape == buffer.timeouts.shape == layout
+    )
+
+
+def _gather(
+    buffer: ReplayBuffer, indices: np.ndarray, gamma: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The first five fields of a batch in one call. NumPy's twenty would take longer than a narrow network's forward pass."""
+    n_rows = len(indices)
+    observations = np.empty((n_rows, buffer.observations.shape[2]), np.float32)
+    actions = np.empty((n_rows, buffer.actions.shape[2]), np.float32)
+    rewards = np.empty((n_rows, 1), np.float32)
+    fields = (observations, actions, np.empty_like(observations), rewards, np.empty_like(rewards))
+    stored = (buffer.observations, buffer.actions, buffer.next_observations, buffer.rewards, buffer.dones, buffer.timeouts)
+    gather_transitions(indices, gamma, *stored, *fields)
+    return fields
 
 
 def _draw_uniformly(buffer: ReplayBuffer, batch_size: int) -> np.ndarray:
