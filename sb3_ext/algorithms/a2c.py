@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from sb3_ext.core.overrides import trusted
 from sb3_ext.nn.policies.recurrent import RECURRENT_POLICIES
 from sb3_ext.nn.precision import Precision
+from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.on_policy.backend import Loss
 from sb3_ext.training.on_policy.base import OnPolicyBase
@@ -24,6 +25,7 @@ class A2C(sb3.A2C, OnPolicyBase):
 
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
+    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
     :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``.
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
     :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
@@ -60,12 +62,14 @@ class A2C(sb3.A2C, OnPolicyBase):
         _init_setup_model: bool = True,
         *,
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
         sequence_length: int | None = None,
         huber_value_loss: bool = False,
         precision: Precision = "float32",
         distributed: bool = False,
     ) -> None:
         self.backend = backend
+        self.n_threads = n_threads
         self.precision = precision
         self.distributed = distributed
         self.sequence_length = sequence_length

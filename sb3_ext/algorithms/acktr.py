@@ -17,6 +17,7 @@ from sb3_ext.multiagent.router import AgentGroup
 from sb3_ext.multiagent.split_policy import STOCK_POLICIES
 from sb3_ext.nn.policies.informed_critic import InformedCriticPolicy, timed_space
 from sb3_ext.nn.policies.layer_norm import without_gains
+from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.on_policy.backend import Loss
 from sb3_ext.training.on_policy.dual import Dual
@@ -96,6 +97,7 @@ class ACKTR(A2C):
         seed: int | None = None,
         device: th.device | str = "auto",
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
         distributed: bool = False,
         _init_setup_model: bool = True,
     ) -> None:
@@ -125,6 +127,7 @@ class ACKTR(A2C):
             device=device,
             _init_setup_model=_init_setup_model,
             backend=backend,
+            n_threads=n_threads,
             distributed=distributed,
             **varying,
         )

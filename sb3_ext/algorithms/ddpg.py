@@ -12,6 +12,7 @@ from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_ext.algorithms.td3 import DeterministicActorCritic
 from sb3_ext.core.overrides import trusted
+from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.off_policy.base import OffPolicyBase
 
@@ -30,6 +31,7 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
     :param critic_weight_decay: And of the critic's.
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
+    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
     """
 
     # A schedule may be a function, so those are saved where SB3 saves its own.
@@ -68,6 +70,7 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
         actor_weight_decay: float | None = None,
         critic_weight_decay: float | None = None,
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
     ) -> None:
         self.noise_schedule = noise_schedule
         self.noise_decay = noise_decay
@@ -77,6 +80,7 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
         self.actor_weight_decay = actor_weight_decay
         self.critic_weight_decay = critic_weight_decay
         self.backend = backend
+        self.n_threads = n_threads
         self._is_device_auto = device == "auto"
         self._check_has_noise(action_noise)
         super().__init__(

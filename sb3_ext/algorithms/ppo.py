@@ -14,6 +14,7 @@ from sb3_ext.core.checks import is_count
 from sb3_ext.core.overrides import trusted
 from sb3_ext.nn.policies.recurrent import RECURRENT_POLICIES
 from sb3_ext.nn.precision import Precision
+from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.on_policy.backend import Loss
 from sb3_ext.training.on_policy.base import OnPolicyBase
@@ -27,6 +28,7 @@ class PPO(sb3.PPO, OnPolicyBase):
 
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
+    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
     :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``,
         or ``batch_size`` if that is less.
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
@@ -68,6 +70,7 @@ class PPO(sb3.PPO, OnPolicyBase):
         _init_setup_model: bool = True,
         *,
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
         sequence_length: int | None = None,
         huber_value_loss: bool = False,
         precision: Precision = "float32",
@@ -75,6 +78,7 @@ class PPO(sb3.PPO, OnPolicyBase):
         distributed: bool = False,
     ) -> None:
         self.backend = backend
+        self.n_threads = n_threads
         self.precision = precision
         self.distributed = distributed
         self.sequence_length = sequence_length

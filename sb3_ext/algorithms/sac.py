@@ -14,6 +14,7 @@ from sb3_ext.nn import ops
 from sb3_ext.nn.actors import EntropyCoefficient, GaussianActor
 from sb3_ext.nn.critics import Critics
 from sb3_ext.nn.ops import Value
+from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.off_policy.actor_critic import ActorCritic
 from sb3_ext.training.off_policy.base import OffPolicyBase
@@ -111,6 +112,7 @@ class SAC(sb3.SAC, SoftActorCritic):
     :param prioritized_replay: Replay transitions by the critics' mean error. It and the next three are as for ``DQN``.
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
+    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
     """
 
     def __init__(
@@ -152,6 +154,7 @@ class SAC(sb3.SAC, SoftActorCritic):
         prioritized_replay_beta0: float = 0.4,
         prioritized_replay_beta_iters: int | None = None,
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
     ) -> None:
         self.policy_delay = policy_delay
         self.critic_learning_rate = critic_learning_rate
@@ -161,6 +164,7 @@ class SAC(sb3.SAC, SoftActorCritic):
         self.prioritized_replay_beta0 = prioritized_replay_beta0
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         self.backend = backend
+        self.n_threads = n_threads
         self._is_device_auto = device == "auto"
         super().__init__(
             policy,

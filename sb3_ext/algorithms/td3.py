@@ -13,6 +13,7 @@ from sb3_ext.core.overrides import trusted
 from sb3_ext.nn import ops
 from sb3_ext.nn.actors import DeterministicActor
 from sb3_ext.nn.critics import Critics
+from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.off_policy.actor_critic import ActorCritic
 from sb3_ext.training.off_policy.base import OffPolicyBase
@@ -64,6 +65,7 @@ class TD3(sb3.TD3, DeterministicActorCritic):
     :param prioritized_replay: Replay transitions by the critics' mean error. It and the next three are as for ``DQN``.
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
+    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
     """
 
     _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, *PRIORITY_OPTIONS, "random_steps")
@@ -104,6 +106,7 @@ class TD3(sb3.TD3, DeterministicActorCritic):
         prioritized_replay_beta0: float = 0.4,
         prioritized_replay_beta_iters: int | None = None,
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
     ) -> None:
         self.critic_learning_rate = critic_learning_rate
         self.random_steps = random_steps
@@ -112,6 +115,7 @@ class TD3(sb3.TD3, DeterministicActorCritic):
         self.prioritized_replay_beta0 = prioritized_replay_beta0
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         self.backend = backend
+        self.n_threads = n_threads
         self._is_device_auto = device == "auto"
         super().__init__(
             policy,

@@ -14,6 +14,7 @@ from sb3_ext.core.overrides import trusted
 from sb3_ext.nn import ops
 from sb3_ext.nn.critics import Critics
 from sb3_ext.nn.ops import Value
+from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.off_policy.base import OffPolicyBase
 from sb3_ext.training.off_policy.replay import Batch
@@ -63,6 +64,7 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
         prioritized_replay_beta0: float = 0.4,
         prioritized_replay_beta_iters: int | None = None,
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
     ) -> None:
         self.policy_delay = policy_delay
         self.critic_learning_rate = critic_learning_rate
@@ -72,6 +74,7 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
         self.prioritized_replay_beta0 = prioritized_replay_beta0
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         self.backend = backend
+        self.n_threads = n_threads
         self._is_device_auto = device == "auto"
         super().__init__(
             policy,

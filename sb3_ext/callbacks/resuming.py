@@ -42,7 +42,7 @@ from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.training.callback_tree import run_before_rollouts, walk
 
 _INEXACT = "The run goes on, but not exactly as it would have."
-_MACHINE_ARGUMENTS = {"device", "verbose", "distributed"}
+_MACHINE_ARGUMENTS = {"device", "verbose", "distributed", "n_threads"}
 
 
 @trusted
@@ -126,8 +126,8 @@ def resume(
     :param env: A new env, built as the run's was. Its normaliser and frame stack are added if it lacks them.
     :param callback: New callbacks, built as the run's were. They get their state back.
     :param algorithm: The model's class, if it is your own.
-    :param kwargs: For SB3's ``load``, such as ``device`` and ``verbose``. A data-parallel run is resumed on every rank,
-        and with ``distributed=True`` only rank 0 reads ``path``.
+    :param kwargs: For SB3's ``load``, such as ``device``, ``n_threads`` and ``verbose``. A data-parallel run is resumed
+        on every rank, and with ``distributed=True`` only rank 0 reads ``path``.
     """
     callbacks = [
         each if isinstance(each, BaseCallback) else ConvertCallback(each)

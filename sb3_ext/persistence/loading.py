@@ -126,6 +126,8 @@ def restore_model(
     :param before_parameters: Gets the model when it is built, before its weights and optimisers are loaded.
     """
     manifest = file.manifest
+    if not hasattr(cls, "n_threads"):  # A stock model has no kernels, and would write the number into its files.
+        kwargs.pop("n_threads", None)
     _check_structure(cls, file, kwargs)
     warn_of_new_versions(file.name, manifest.get("simulators", {}), "The env may behave differently.")
     if env is not None:

@@ -19,7 +19,7 @@ Settings = dict[str, dict[str, Any]]
 Under ``optimizers`` is each optimiser's class, and the names of the parameters in each of its groups."""
 
 _LARGEST_VALUE = 1_000_000
-_OF_THE_PROCESS = ("verbose", "start_time", "tensorboard_log", "distributed", "device", "training")
+_OF_THE_PROCESS = ("verbose", "start_time", "tensorboard_log", "distributed", "device", "training", "n_threads")
 _OF_THE_LAST_BATCH = ("distribution", "gaussian_actions", "weights_dist", "exploration_mat", "exploration_matrices")
 _OF_THE_CONTENTS = ("pos", "full", "generator_ready", "pad", "pad_and_flatten")  # The last two are RecurrentPPO's.
 _HOOKS = (

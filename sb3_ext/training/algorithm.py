@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.core.checks import is_count
 from sb3_ext.core.registry import check_against_entry, entry_of
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.factory import as_vec_env, check_no_text
@@ -21,6 +22,13 @@ from sb3_ext.persistence.loading import restore_model
 from sb3_ext.persistence.model_file import ModelFile, ZipPath, model_preprocessing, save_model
 from sb3_ext.spaces.bounds import adopted_spaces
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
+
+ThreadCount = int | Literal["auto"]
+
+
+def _check_n_threads(count: object) -> None:
+    if not (is_count(count) or (isinstance(count, str) and count == "auto")):
+        raise ValueError(f"n_threads must be a whole number from 1, or 'auto' for one on each core, not {count!r}.")
 
 
 class Algorithm(BaseAlgorithm):
@@ -60,6 +68,16 @@ class Algorithm(BaseAlgorithm):
         return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
 
     @property
+    def n_threads(self) -> ThreadCount:
+        """The most threads that kernels may use. It is a setting of the machine, so files do not hold it."""
+        return vars(self).get("n_threads", 1)  # Under its own name, where SB3's load puts its arguments.
+
+    @n_threads.setter
+    def n_threads(self, count: ThreadCount) -> None:
+        _check_n_threads(count)
+        vars(self)["n_threads"] = count
+
+    @property
     def active_backend(self) -> Literal["tuned", "torch"]:
         """The back end that runs the model as it is now."""
         return "torch" if self._why_torch(None) else "tuned"
@@ -87,6 +105,7 @@ class Algorithm(BaseAlgorithm):
     def _setup_lr_schedule(self) -> None:
         # Every ``_setup_model`` starts here, when the constructor or ``load`` has set all the arguments.
         check_against_entry(self)
+        _check_n_threads(self.n_threads)
         super()._setup_lr_schedule()
 
     def _adapt_spaces(self) -> tuple[gym.Space, gym.Space]:
@@ -148,7 +167,7 @@ class Algorithm(BaseAlgorithm):
         """After a ``load`` that replaced these arguments: undo whatever the saved state has put in their place."""
 
     def _excluded_save_params(self) -> list[str]:
-        own = ["_ranks", "_observations", "_actions", "_announced", "_is_device_auto"]
+        own = ["_ranks", "_observations", "_actions", "_announced", "_is_device_auto", "n_threads"]
         return [*super()._excluded_save_params(), *self._option_names, *own]
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from sb3_ext.envs.restoring import describe_env
 from sb3_ext.envs.vec.preprocessing import preprocessing_of, settings_of
 from sb3_ext.training.callback_tree import walk
 
-_MAY_DIFFER = {"self", "policy", "env", "seed", "device", "verbose", "tensorboard_log", "demonstrations"}
+_MAY_DIFFER = {"self", "policy", "env", "seed", "device", "verbose", "tensorboard_log", "demonstrations", "n_threads"}
 _SCHEDULES = {"learning_rate", "clip_range", "clip_range_vf"}
 
 

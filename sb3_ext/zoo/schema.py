@@ -59,6 +59,7 @@ _SET_BY_FLAGS = {
     "tensorboard_log",
     "action_noise",
     "distributed",
+    "n_threads",
     "_init_setup_model",
 }
 _DOTTED_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")

@@ -20,7 +20,7 @@ from sb3_ext.core.overrides import overrides, trusted
 from sb3_ext.envs.vec.normalization import ObservationBatch
 from sb3_ext.nn import ops
 from sb3_ext.spaces.batches import count_rows
-from sb3_ext.training.algorithm import Algorithm
+from sb3_ext.training.algorithm import Algorithm, ThreadCount
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.off_policy.base import Infos, OffPolicyBase
 from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
@@ -42,6 +42,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         ``param_noise``, unless the policy's class is your own.
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
+    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
     """
 
     _option_names: ClassVar[tuple[str, ...]] = (
@@ -94,6 +95,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         param_noise: bool = False,
         layer_norm: bool | None = None,
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
     ) -> None:
         self.double_q = double_q
         self.dueling = dueling
@@ -105,6 +107,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         is_stock = (self.policy_aliases.get(policy) if isinstance(policy, str) else policy) in STOCK_POLICIES
         self.layer_norm = bool(param_noise) and is_stock if layer_norm is None else layer_norm
         self.backend = backend
+        self.n_threads = n_threads
         self._is_device_auto = device == "auto"
         super().__init__(
             policy,

@@ -19,6 +19,7 @@ from sb3_ext.core.overrides import trusted
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.nn import ops
 from sb3_ext.nn.critics import Critics
+from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.off_policy.base import OffPolicyBase
 from sb3_ext.training.off_policy.replay import Batch
@@ -48,6 +49,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         with 0.5. By default it is repeatable: the action that the critics like best, of eight fixed latents.
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
+    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -100,6 +102,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         seed: int | None = None,
         device: th.device | str = "auto",
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
         _init_setup_model: bool = True,
     ) -> None:
         vec_env: Any = None if env is None else as_vec_env(env)
@@ -144,6 +147,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         self.latent_distribution = latent_distribution
         self.eval_latent_scale = eval_latent_scale
         self.backend = backend
+        self.n_threads = n_threads
         self._is_device_auto = device == "auto"
         if _init_setup_model:
             self._setup_model()

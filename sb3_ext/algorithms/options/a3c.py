@@ -31,7 +31,7 @@ from sb3_ext.envs.factory import as_vec_env, copy_builder
 from sb3_ext.envs.restoring import describe_env, write_episodes
 from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.spaces.batches import rows_of
-from sb3_ext.training.algorithm import Algorithm
+from sb3_ext.training.algorithm import Algorithm, ThreadCount
 from sb3_ext.training.callback_tree import report_env_crash
 
 
@@ -53,6 +53,7 @@ class OptionA3C(Algorithm):
         else -1. ``"dense"`` pays 1 or -1 there, and 1 the first time in an episode that each option reaches its aim.
     :param cloning_steps: The first steps of training, in which options are picked at random and the clones learn.
     :param behaviours: The zip of an earlier model with the same options, whose clones are taken over instead.
+    :param n_threads: Has no effect, since it runs no kernels. Use ``n_workers``.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict.fromkeys(("MlpPolicy", "MultiInputPolicy"), OptionPolicy)
@@ -80,6 +81,7 @@ class OptionA3C(Algorithm):
         controller_reward: RewardName = "env",
         cloning_steps: int = 5000,
         behaviours: str | os.PathLike[str] | None = None,
+        n_threads: ThreadCount = 1,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -90,6 +92,7 @@ class OptionA3C(Algorithm):
     ) -> None:
         if str(device) not in ("auto", "cpu"):
             raise ValueError(f"OptionA3C decides one step at a time, and runs on the CPU, not on {device}. Pass device='cpu'.")
+        self.n_threads = n_threads
         super().__init__(
             self._get_policy_from_name(policy) if isinstance(policy, str) else policy,  # SB3 refuses "MlpPolicy" for Dicts.
             None if env is None else as_vec_env(env),

@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from sb3_ext.core.overrides import trusted
 from sb3_ext.nn.ops import Observations, Value
 from sb3_ext.spaces.batches import entries_of
+from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName, first_device
 from sb3_ext.training.off_policy.base import Networks, OffPolicyBase
 
@@ -52,10 +53,12 @@ class OffPolicyAlgorithm(OffPolicyBase[Networks]):
         seed: int | None = None,
         device: th.device | str = "auto",
         backend: BackendName = "auto",
+        n_threads: ThreadCount = 1,
         _init_setup_model: bool = True,
     ) -> None:
         self.random_steps = random_steps
         self.backend = backend
+        self.n_threads = n_threads
         self._is_device_auto = device == "auto"
         super().__init__(
             policy,
