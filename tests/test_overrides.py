@@ -63,6 +63,12 @@ def test_an_empty_subclass_of_an_algorithm_overrides_nothing(name):
     assert not overrides(object.__new__(empty_subclass(getattr(sb3_ext, name))))
 
 
+@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
+@pytest.mark.parametrize("make_class", [lambda parent: parent, empty_subclass])
+def test_a_built_model_overrides_nothing(name, make_class):
+    assert not overrides(make_class(getattr(sb3_ext, name))("MlpPolicy", "CartPole-v1" if name == "DQN" else "Pendulum-v1"))
+
+
 def test_empty_subclasses_of_callbacks_keep_the_short_cuts_while_they_run(tmp_path):
     callbacks = stock.CallbackList(
         [

@@ -51,7 +51,9 @@ def overrides(instance: object, *names: str, besides: Collection[str] = ()) -> b
     if any(methods.keys() & vars(parent) for parent in cls.__mro__ if parent not in declared.__mro__):
         return True
     attributes = vars(instance)
-    if any(attributes[name] not in _trusted_functions for name in methods.keys() & attributes):
+    # An entry of the instance's cannot hide a property, which may keep its value there.
+    replaced = [name for name in methods.keys() & attributes if not isinstance(methods[name], property)]
+    if any(attributes[name] not in _trusted_functions for name in replaced):
         return True
     return any(getattr(cls, name) is not method for name, method in methods.items())
 
