@@ -1,14 +1,19 @@
 """Building environments, and adapters that make other kinds look like Gymnasium's."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from sb3_ext.core.env_ids import register_envs
 from sb3_ext.envs.adapters.assistive_gym import AssistiveGymEnv
 from sb3_ext.envs.adapters.obstacle_tower import ObstacleTowerEnv
 from sb3_ext.envs.adapters.pettingzoo_env import ObserveState, PettingZooEnv
 from sb3_ext.envs.adapters.split_agents import SplitAgents
-from sb3_ext.envs.factory import make_vec_env
 from sb3_ext.envs.tasks.l2m import L2MShapedReward
 from sb3_ext.envs.tasks.partial import MiniGridView, VisitedRooms
-from sb3_ext.envs.vec.remote import RemoteVecEnv, serve_envs
+
+if TYPE_CHECKING:
+    from sb3_ext.envs.factory import make_vec_env
+    from sb3_ext.envs.vec.remote import RemoteVecEnv, serve_envs
 
 __all__ = [
     "AssistiveGymEnv",
@@ -24,4 +29,17 @@ __all__ = [
     "serve_envs",
 ]
 
+# Imported on first use, since they need torch and env workers do not.
+_HOMES = {"make_vec_env": "factory", "RemoteVecEnv": "vec.remote", "serve_envs": "vec.remote"}
+
 register_envs()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

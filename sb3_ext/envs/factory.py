@@ -1,8 +1,8 @@
 """``make_vec_env``."""
 
-import os
 import secrets
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,17 +13,16 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
-from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
+from sb3_ext.core.checks import is_count
 from sb3_ext.core.plain_data import is_plain
-from sb3_ext.envs.adapters.pettingzoo_env import PettingZooEnv
 from sb3_ext.envs.catalog import env_constructor
-from sb3_ext.envs.monitor import PatientMonitor
-from sb3_ext.envs.recorder import EpisodeRecorder
+from sb3_ext.envs.single_env import EnvBuilder, as_gymnasium, check_no_text
 from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.vec.normalization import LeanVecNormalize
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.envs.vec.watched_vec_env import WatchedSubprocVecEnv
+from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
 
 # Beside the VecEnvs and not in them, where a closure would keep them from being pickled.
 _COPY_BUILDERS: WeakKeyDictionary[VecEnv, Callable[[], gym.Env]] = WeakKeyDictionary()
@@ -44,6 +43,7 @@ def make_vec_env(
     wrapper_kwargs: dict[str, Any] | None = None,
     *,
     normalize: bool | Mapping[str, Any] = False,
+    n_workers: int = 1,
 ) -> VecEnv:
     """SB3's ``make_vec_env``, with more ids, PettingZoo envs, and less overhead per step.
 
@@ -51,40 +51,43 @@ def make_vec_env(
         a Gymnasium env or a PettingZoo parallel env.
     :param normalize: Whether to add a ``VecNormalize``, or its arguments. In a Dict observation it takes the Box
         entries that are not images, unless ``norm_obs_keys`` says otherwise.
+    :param n_workers: The processes that step the envs, this one included. There are never more than ``n_envs``.
     """
     if n_envs < 1:
         raise ValueError(f"n_envs must be at least 1, not {n_envs}.")
     if not isinstance(env_id, str) and not callable(env_id):
         raise TypeError(f"env_id must be an id or a function that returns a new env, not {env_id!r}. Try `lambda: MyEnv()`.")
     constructor = partial(env_constructor(env_id) if isinstance(env_id, str) else env_id, **(env_kwargs or {}))
-    vec_env_class = WatchedSubprocVecEnv if vec_env_cls is SubprocVecEnv else vec_env_cls or LeanDummyVecEnv
+    vec_env_class = _vec_env_class(vec_env_cls, n_envs, n_workers)
     # Envs in other processes cannot be given a recorder later, and there its cost does not show.
-    is_remote = isinstance(vec_env_class, type) and issubclass(vec_env_class, (SubprocVecEnv, RemoteVecEnv))
-    if is_remote and issubclass(vec_env_class, RemoteVecEnv):  # Other machines may not have the folder.
+    is_remote = _derives_from(vec_env_class, SubprocVecEnv) or _derives_from(vec_env_class, RemoteVecEnv)
+    if _derives_from(vec_env_class, RemoteVecEnv):  # Other machines may not have the folder.
         vec_env_kwargs = {"monitor_dir": monitor_dir, "monitor_kwargs": monitor_kwargs, **(vec_env_kwargs or {})}
         monitor_dir = None
 
-    def build(rank: int, monitor_dir: str | None = monitor_dir) -> gym.Env:
-        env = as_gymnasium(constructor())
-        if seed is not None:
-            env.action_space.seed(seed + rank)
-        file = None if monitor_dir is None else os.path.join(monitor_dir, f"{rank}.{Monitor.EXT}")
-        env = PatientMonitor(env, file, **(monitor_kwargs or {}))
-        if wrapper_class is not None:
-            env = wrapper_class(env, **(wrapper_kwargs or {}))
-        check_no_text(env.observation_space)
-        if is_remote:
-            EpisodeRecorder(env)
-        return env
-
+    build = EnvBuilder(constructor, seed, monitor_dir, monitor_kwargs or {}, wrapper_class, wrapper_kwargs or {}, is_remote)
     env = vec_env_class([partial(build, start_index + index) for index in range(n_envs)], **(vec_env_kwargs or {}))
     env.seed(seed)
-    _COPY_BUILDERS[env] = partial(build, start_index, monitor_dir=None)
+    _COPY_BUILDERS[env] = partial(replace(build, monitor_dir=None), start_index)
     if isinstance(env_id, str) and is_plain(dict(env_kwargs or {})):
         _RECIPES[env] = {"id": env_id, "kwargs": dict(env_kwargs or {})}
     if isinstance(normalize, Mapping):
         return normalized(env, **normalize)
     return normalized(env) if normalize else env
+
+
+def _vec_env_class(chosen: Callable[..., VecEnv] | None, n_envs: int, n_workers: int) -> Callable[..., VecEnv]:
+    if not is_count(n_workers):
+        raise ValueError(f"n_workers must be a whole number from 1 up, not {n_workers!r}. It counts this process too.")
+    if n_workers > 1 and chosen is not None:
+        raise ValueError(f"n_workers={n_workers} and vec_env_cls both say where the envs run. Leave out one of them.")
+    if min(n_workers, n_envs) > 1:
+        return partial(WorkerPoolVecEnv, n_workers=n_workers)
+    return WatchedSubprocVecEnv if chosen is SubprocVecEnv else chosen or LeanDummyVecEnv
+
+
+def _derives_from(constructor: Callable[..., VecEnv], parent: type[VecEnv]) -> bool:
+    return isinstance(constructor, type) and issubclass(constructor, parent)
 
 
 def copy_builder(env: VecEnv) -> Callable[[], gym.Env]:
@@ -118,20 +121,3 @@ def as_vec_env(env: Any, n_envs: int = 1) -> VecEnv:
     single = as_gymnasium(env)
     check_no_text(single.observation_space)
     return LeanDummyVecEnv([lambda: single if is_wrapped(single, Monitor) else Monitor(single)])
-
-
-def check_no_text(space: Any, where: str = "The observation") -> None:
-    """Refuse text, which no VecEnv can hold and no policy read."""
-    members = space.spaces if isinstance(space, (spaces.Dict, spaces.Tuple)) else {}
-    for key, member in members.items() if isinstance(members, Mapping) else enumerate(members):
-        check_no_text(member, f"The observation's {key!r}")
-    if isinstance(space, spaces.Text) or getattr(getattr(space, "dtype", None), "kind", "") in ("U", "S"):
-        raise ValueError(
-            f"{where} is text ({type(space).__name__}), which no policy can read. Remove it with Gymnasium's "
-            "FilterObservation, or for MiniGrid with the wrapper sb3_ext.envs.MiniGridView."
-        )
-
-
-def as_gymnasium(env: Any) -> gym.Env:
-    """A Gymnasium env from a PettingZoo parallel env, an env of the old ``gym``, or one that already is."""
-    return PettingZooEnv(env) if not isinstance(env, gym.Env) and hasattr(env, "possible_agents") else _patch_env(env)

@@ -4,14 +4,16 @@ import csv
 import os
 import time
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
-from stable_baselines3.common.vec_env import VecMonitor
 
 from sb3_ext.envs.carried_state import layers_of
 from sb3_ext.system.log_file import LogFile
+
+if TYPE_CHECKING:  # Its package imports torch, which env workers do without.
+    from stable_baselines3.common.vec_env import VecMonitor
 
 
 class PatientMonitor(Monitor):
@@ -37,7 +39,7 @@ class PatientMonitor(Monitor):
         return super().reset(**kwargs)
 
 
-def log_file_of(monitor: Monitor | VecMonitor) -> LogFile | None:
+def log_file_of(monitor: "Monitor | VecMonitor") -> LogFile | None:
     """The monitor's file, if it has one that is open. From now on a full disk does not stop the monitor."""
     writer = monitor.results_writer
     if writer is None or writer.file_handler.closed:
@@ -58,7 +60,7 @@ def write_episode(env: gym.Env, episode: dict[str, Any]) -> None:
             writer.write_row({key: episode.get(key, "") for key in writer.logger.fieldnames})
 
 
-def monitor_state(monitor: Monitor | VecMonitor) -> dict[str, Any]:
+def monitor_state(monitor: "Monitor | VecMonitor") -> dict[str, Any]:
     """The monitor's clock, and the size of its file, which is flushed to the disk."""
     size = None
     file = log_file_of(monitor)
@@ -68,7 +70,7 @@ def monitor_state(monitor: Monitor | VecMonitor) -> dict[str, Any]:
     return {"seconds": time.time() - monitor.t_start, "file_size": size}
 
 
-def set_monitor_state(monitor: Monitor | VecMonitor, state: dict[str, Any]) -> None:
+def set_monitor_state(monitor: "Monitor | VecMonitor", state: dict[str, Any]) -> None:
     """Turn the clock back to a ``monitor_state``, and drop the rows that were written after it."""
     monitor.t_start = time.time() - state["seconds"]
     if isinstance(monitor, PatientMonitor):

@@ -7,6 +7,7 @@ import hashlib
 import math
 import signal
 import time
+from collections.abc import Sequence
 from copy import deepcopy
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -89,7 +90,7 @@ def describe_layers(env: gym.Env) -> dict[str, Any]:
 
 
 def lost_recording(reason: str, seconds: float) -> dict[str, Any]:
-    """In place of the ``recording`` of an env that can no longer be asked. Its Monitors go on with the rows that they have."""
+    """In place of the ``recording`` of an env that cannot be asked. Its Monitors go on with the rows that they have."""
     return {"every_monitor": {"seconds": seconds, "file_size": None}, "episode": reason}
 
 
@@ -291,3 +292,14 @@ class EpisodeRecorder:
         """In a subprocess: outlive the signals that ask the whole job to stop, since saving needs this env."""
         for number in numbers:
             signal.signal(number, signal.SIG_IGN)
+
+
+def add_recorders(envs: Sequence[gym.Env], reset_seeds: Sequence[int | None], is_reset: bool) -> None:
+    """To those that have none.
+
+    :param is_reset: Whether they have just been reset, with ``reset_seeds`` as far as those are known.
+    """
+    for env, seed in zip(envs, reset_seeds, strict=True):
+        if RECORDER not in vars(env):
+            first_seed = env.unwrapped.np_random_seed if seed is None else seed
+            EpisodeRecorder(env, first_seed if is_reset else None)

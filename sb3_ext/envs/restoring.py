@@ -6,6 +6,7 @@ from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
+import gymnasium as gym
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
@@ -23,10 +24,12 @@ from sb3_ext.core.errors import RankError
 from sb3_ext.core.plain_data import plain_state_of
 from sb3_ext.core.watch import Watch
 from sb3_ext.envs.monitor import log_file_of, monitor_state, set_monitor_state, write_episode
-from sb3_ext.envs.recorder import RECORDER, EpisodeRecorder, Replay, describe_layers, lost_recording
+from sb3_ext.envs.recorder import RECORDER, Replay, add_recorders, describe_layers, lost_recording
 from sb3_ext.envs.vec.normalization import load_normalizer_state, normalizer_state
 from sb3_ext.envs.vec.preprocessing import wrappers_of
 from sb3_ext.envs.vec.remote import RemoteVecEnv
+from sb3_ext.envs.vec.sharded import ShardedVecEnv
+from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
 
 _MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
 # Their state is listed below, or they have none that training depends on.
@@ -40,10 +43,9 @@ def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
     """Have every env record its episodes. False if they are out of reach, in a VecEnv that we did not build."""
     base = env.unwrapped
     if isinstance(base, DummyVecEnv):
-        for each, seed in zip(base.envs, getattr(base, "reset_seeds", [None] * base.num_envs), strict=True):
-            if RECORDER not in vars(each):
-                first_seed = each.unwrapped.np_random_seed if seed is None else seed
-                EpisodeRecorder(each, first_seed if is_reset else None)
+        add_recorders(base.envs, getattr(base, "reset_seeds", [None] * base.num_envs), is_reset)
+    elif isinstance(base, WorkerPoolVecEnv):
+        base.call_shards("start_recording", is_reset)
     _watch_on_wrappers(env)
     for wrapper in wrappers_of(env):
         if isinstance(wrapper, VecMonitor):
@@ -80,7 +82,7 @@ def changed_settings(state: dict[str, Any]) -> set[str]:
 
 
 def _is_recording(base: VecEnv) -> bool:
-    return isinstance(base, (DummyVecEnv, SubprocVecEnv, RemoteVecEnv)) and base.has_attr(RECORDER)
+    return isinstance(base, (DummyVecEnv, SubprocVecEnv, ShardedVecEnv)) and base.has_attr(RECORDER)
 
 
 def shield_workers(env: VecEnv, signals: list[int]) -> None:
@@ -93,11 +95,19 @@ def shield_workers(env: VecEnv, signals: list[int]) -> None:
         base.env_method(RECORDER, "ignore_signals", signals)
 
 
+def first_env_of(base: VecEnv) -> gym.Env | None:
+    """The first env of an unwrapped VecEnv, if it lives in this process."""
+    if isinstance(base, WorkerPoolVecEnv):
+        return base.own_envs[0]
+    return base.envs[0] if isinstance(base, DummyVecEnv) else None
+
+
 def describe_env(env: VecEnv) -> dict[str, Any]:
     """The env's id, package, arguments and wrappers, or nothing if it cannot be asked."""
     base = env.unwrapped
-    if isinstance(base, DummyVecEnv):
-        return describe_layers(base.envs[0])
+    first_env = first_env_of(base)
+    if first_env is not None:
+        return describe_layers(first_env)
     try:
         if not (vars(base).get("closed") or vars(base).get("waiting")) and _is_recording(base):
             return base.env_method(RECORDER, "describe", indices=0)[0]
@@ -108,9 +118,11 @@ def describe_env(env: VecEnv) -> dict[str, Any]:
 
 def write_episodes(env: VecEnv, episodes: list[dict[str, Any]]) -> None:
     """Add episodes that were played elsewhere to the Monitor file of the first env."""
-    if isinstance(base := env.unwrapped, DummyVecEnv):
+    base = env.unwrapped
+    first_env = first_env_of(base)
+    if first_env is not None:
         for episode in episodes:
-            write_episode(base.envs[0], episode)
+            write_episode(first_env, episode)
     elif episodes and _is_recording(base):
         base.env_method(RECORDER, "write_episodes", episodes, indices=0)
 

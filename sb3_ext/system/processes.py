@@ -26,15 +26,21 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def become_worker(pipe: connection.Connection, seconds_to_close: float) -> None:
-    """Call this first in a worker. It will exit at most ``seconds_to_close`` after its parent."""
+def leave_signals_to_parent() -> None:
+    """Outlive the stop signals, and print the Python stack after a crash in native code."""
     # A terminal or a scheduler sends these to a whole job. The parent answers them, and needs its workers until it has saved.
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)  # An env's own subprocesses would inherit SIG_IGN, the mask and the pipe.
+        signal.signal(number, lambda *_: None)  # An env's own subprocesses would inherit SIG_IGN and the mask.
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        os.set_inheritable(pipe.fileno(), False)
     faulthandler.enable(2)
+
+
+def become_worker(pipe: connection.Connection, seconds_to_close: float) -> None:
+    """Call this first in a worker of ``multiprocessing``. It will exit at most ``seconds_to_close`` after its parent."""
+    leave_signals_to_parent()
+    if os.name == "posix":
+        os.set_inheritable(pipe.fileno(), False)
     threading.Thread(target=_exit_with_parent, args=(seconds_to_close,), daemon=True).start()
 
 

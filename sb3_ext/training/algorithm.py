@@ -15,7 +15,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.core.checks import is_count
 from sb3_ext.core.registry import check_against_entry, entry_of
 from sb3_ext.distributed.ranks import Ranks
-from sb3_ext.envs.factory import as_vec_env, check_no_text
+from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.single_env import check_no_text
 from sb3_ext.envs.vec.checked_steps import checked_observations, is_trusted
 from sb3_ext.envs.vec.preprocessing import for_training
 from sb3_ext.persistence.loading import restore_model

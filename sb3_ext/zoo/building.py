@@ -1,6 +1,7 @@
 """From a config to envs and a model. Here, and only here, a config's dotted paths are imported."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from sb3_ext.core.registry import algorithm_class, algorithm_name
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.catalog import env_constructor, import_packages
 from sb3_ext.envs.factory import make_vec_env, normalized
+from sb3_ext.envs.single_env import wrapped
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS
 from sb3_ext.spaces.policy_spaces import has_start
@@ -57,10 +59,8 @@ def config_for(settings: RunSettings, path: Path | None, overrides: dict[str, An
     return read_config(config_path(path, settings.algo), algorithm, settings.env, overrides)
 
 
-def _wrap(env: Any, wrappers: list[Import]) -> Any:
-    for wrapper in wrappers:
-        env = wrapper.load()(env, **with_imports(wrapper.kwargs))
-    return env
+def _loaded(wrappers: list[Import]) -> list[Callable[[Any], Any]]:
+    return [partial(wrapper.load(), **with_imports(wrapper.kwargs)) for wrapper in wrappers]
 
 
 def build_raw_env(
@@ -68,20 +68,18 @@ def build_raw_env(
 ) -> VecEnv:
     """The run's env with its wrappers, but without the normaliser and the frame stack, which a saved model brings."""
     values = with_imports(config.values)
-    for wrapper in values.get("env_wrapper", []):
-        wrapper.load()  # Here, where a failure is not hidden in a subprocess.
     monitor_kwargs = {key: tuple(v) if isinstance(v, list) else v for key, v in (values.get("monitor_kwargs") or {}).items()}
     env = make_vec_env(
         settings.env,
         n_envs,
         settings.seed,
         monitor_dir=None if monitor_dir is None else str(monitor_dir),
-        wrapper_class=partial(_wrap, wrappers=values.get("env_wrapper", [])),
+        wrapper_class=partial(wrapped, wrappers=_loaded(values.get("env_wrapper", []))),
         env_kwargs={**(values.get("env_kwargs") or {}), **env_kwargs},
         vec_env_cls={"subproc": SubprocVecEnv if n_envs > 1 else None, "remote": RemoteVecEnv}.get(settings.vec_env),
         monitor_kwargs=monitor_kwargs,
     )
-    return _wrap(env, values.get("vec_env_wrapper", []))
+    return wrapped(env, _loaded(values.get("vec_env_wrapper", [])))
 
 
 def build_evaluation_env(settings: RunSettings, config: Config) -> VecEnv:

@@ -19,7 +19,7 @@ import gymnasium as gym
 from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.core.registry import algorithm_class, find_entry, registered_entries
 from sb3_ext.envs.catalog import env_constructor, import_packages, install_hint
-from sb3_ext.envs.factory import as_gymnasium
+from sb3_ext.envs.single_env import as_gymnasium
 from sb3_ext.nn.policies.extractors import NarrowCNN
 from sb3_ext.system.passwords import without_password
 from sb3_ext.zoo.building import build_raw_env, config_for, default_policy

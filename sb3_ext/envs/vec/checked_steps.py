@@ -18,13 +18,23 @@ from stable_baselines3.common.vec_env import (
 from sb3_ext.core.errors import InputError
 from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.vec.normalization import LeanVecNormalize
+from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
 from sb3_ext.spaces.batches import entries_of
 
 Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 
 # These write into arrays of the right shapes, and return new ones.
 _TRUSTED = frozenset(
-    {DummyVecEnv, LeanDummyVecEnv, VecNormalize, LeanVecNormalize, VecFrameStack, VecTransposeImage, VecMonitor}
+    {
+        DummyVecEnv,
+        LeanDummyVecEnv,
+        WorkerPoolVecEnv,
+        VecNormalize,
+        LeanVecNormalize,
+        VecFrameStack,
+        VecTransposeImage,
+        VecMonitor,
+    }
 )
 
 

@@ -17,8 +17,9 @@ from sb3_ext.core.errors import NonFiniteError, RankError, WorkerError
 from sb3_ext.core.finite import is_finite
 from sb3_ext.core.overrides import overrides
 from sb3_ext.envs.vec.checked_steps import checked_results, is_trusted
-from sb3_ext.envs.vec.lean_vec_env import stop_mujoco_profiler
 from sb3_ext.envs.vec.normalization import ObservationBatch, has_finite_statistics
+from sb3_ext.envs.vec.stepping import stop_mujoco_profiler
+from sb3_ext.envs.workers.pool import rest_workers
 from sb3_ext.nn import ops, support
 from sb3_ext.nn.actors import GaussianActor
 from sb3_ext.nn.features import flat_features
@@ -137,6 +138,8 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         assert buffer is not None
         if self._has_lost_its_episodes():
             return
+        if self.n_envs > 1:
+            rest_workers(self.env)
         is_tuned = self._current_networks()[0].is_tuned
         if not is_tuned:
             self.policy.set_training_mode(True)

@@ -21,7 +21,8 @@ from sb3_ext.core.log_keys import record_named
 from sb3_ext.core.overrides import overrides
 from sb3_ext.distributed.gpus import select_gpu
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
-from sb3_ext.envs.vec.lean_vec_env import stop_mujoco_profiler
+from sb3_ext.envs.vec.stepping import stop_mujoco_profiler
+from sb3_ext.envs.workers.pool import rest_workers
 from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Infos, Observations
 from sb3_ext.nn.policies.layer_norm import with_layer_norm
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
@@ -303,6 +304,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         self._collector.start(self, env, self._last_obs, self._last_episode_starts, n_rollout_steps)
         if not self._take_steps(env, callback):
             return False
+        rest_workers(env)
         self._complete_rewards(rollout_buffer)
         self._collector.finish(callback, self.device)
         callback.on_rollout_end()

@@ -1,0 +1,75 @@
+"""Building one env of a VecEnv. Env workers do this too, so it imports no torch."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import gymnasium as gym
+from gymnasium import spaces
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_ext.envs.adapters.pettingzoo_env import PettingZooEnv
+from sb3_ext.envs.monitor import PatientMonitor
+from sb3_ext.envs.recorder import EpisodeRecorder
+
+Env = TypeVar("Env")
+
+
+@dataclass(frozen=True)
+class EnvBuilder:
+    """The arguments of ``make_vec_env`` that concern each env.
+
+    :param is_recorded: Whether the env gets its ``EpisodeRecorder`` at once.
+    """
+
+    constructor: Callable[[], Any]
+    seed: int | None
+    monitor_dir: str | None
+    monitor_kwargs: dict[str, Any]
+    wrapper_class: Callable[..., gym.Env] | None
+    wrapper_kwargs: dict[str, Any]
+    is_recorded: bool
+
+    def __call__(self, rank: int) -> gym.Env:
+        env = as_gymnasium(self.constructor())
+        if self.seed is not None:
+            env.action_space.seed(self.seed + rank)
+        file = None if self.monitor_dir is None else os.path.join(self.monitor_dir, f"{rank}.{Monitor.EXT}")
+        env = PatientMonitor(env, file, **self.monitor_kwargs)
+        if self.wrapper_class is not None:
+            env = self.wrapper_class(env, **self.wrapper_kwargs)
+        check_no_text(env.observation_space)
+        if self.is_recorded:
+            EpisodeRecorder(env)
+        return env
+
+
+def wrapped(env: Env, wrappers: Sequence[Callable[[Env], Env]]) -> Env:
+    """``env`` inside each of ``wrappers``, the first innermost."""
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env
+
+
+def check_no_text(space: Any, where: str = "The observation") -> None:
+    """Refuse text, which no VecEnv can hold and no policy read."""
+    members = space.spaces if isinstance(space, (spaces.Dict, spaces.Tuple)) else {}
+    for key, member in members.items() if isinstance(members, Mapping) else enumerate(members):
+        check_no_text(member, f"The observation's {key!r}")
+    if isinstance(space, spaces.Text) or getattr(getattr(space, "dtype", None), "kind", "") in ("U", "S"):
+        raise ValueError(
+            f"{where} is text ({type(space).__name__}), which no policy can read. Remove it with Gymnasium's "
+            "FilterObservation, or for MiniGrid with the wrapper sb3_ext.envs.MiniGridView."
+        )
+
+
+def as_gymnasium(env: Any) -> gym.Env:
+    """A Gymnasium env from a PettingZoo parallel env, an env of the old ``gym``, or one that already is."""
+    if isinstance(env, gym.Env):
+        return env
+    if hasattr(env, "possible_agents"):
+        return PettingZooEnv(env)
+    from stable_baselines3.common.vec_env.patch_gym import _patch_env  # Its package imports torch.
+
+    return _patch_env(env)
