@@ -3,6 +3,7 @@
 import argparse
 import os
 import secrets
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sb3_ext.core.checks import MOST_ENVS
 from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.core.registry import algorithm_names
+from sb3_ext.system.cores import usable_cores
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.playback import Playback
@@ -50,6 +52,10 @@ def seed_number(text: str) -> int:
     return number
 
 
+def _or_auto(number: Callable[[str], int]) -> Callable[[str], int | str]:
+    return lambda text: "auto" if text.lower() == "auto" else number(text)
+
+
 def _add_common_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> None:
     add = parser.add_argument
     add("--algo", type=str.lower, help=f"one of {', '.join(algorithm_names())} (default: ppo)")
@@ -63,7 +69,20 @@ def add_env_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> 
     add("--env-kwargs", help=env_kwargs_help, **_PAIRS)
     add_packages_argument(parser)
     add("--device", default="auto", help="a torch device (default: %(default)s)")
-    add("--num-threads", type=whole_number, default=-1, metavar="N", help="torch's threads")
+    add(
+        "--num-threads",
+        type=_or_auto(whole_number),
+        default=-1,
+        metavar="N",
+        help="the threads of the kernels and of torch, or auto (default: auto, up to OMP_NUM_THREADS)",
+    )
+    add(
+        "--env-workers",
+        type=_or_auto(env_count),
+        metavar="N",
+        help="the processes that step the envs, this one included, or auto (default: in training, auto unless the run has "
+        "code of your own)",
+    )
     add(
         "--max-episode-steps",
         type=positive_number,
@@ -122,7 +141,14 @@ def settings_from(args: argparse.Namespace) -> "RunSettings":
         raise InputError(f"--seed must be below {2**32}, not {args.seed}.")
     parse_assignments(args.eval_env_kwargs)
     settings = RunSettings(**{each.name: getattr(args, each.name) for each in fields(RunSettings) if each.name in args})
+    check_env_workers(settings)
     return replace(settings, algo=args.algo or "ppo", seed=args.seed if args.seed >= 0 else secrets.randbelow(2**31))
+
+
+def check_env_workers(settings: "RunSettings") -> None:
+    """Refuse two flags that both say where the envs run."""
+    if settings.vec_env != "dummy" and settings.env_workers not in (None, "auto", 1):
+        raise InputError(f"--env-workers and --vec-env {settings.vec_env} both say where the envs run. Leave out one of them.")
 
 
 def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
@@ -195,6 +221,7 @@ def played_model(args: argparse.Namespace, path: Path, env_id: str | None, which
         vec_env="dummy",
         device=args.device,
         num_threads=args.num_threads,
+        env_workers=usable_cores() if args.env_workers == "auto" else args.env_workers,
         gym_packages=[*played.settings.gym_packages, *args.gym_packages],
     )
     return replace(played, settings=settings)

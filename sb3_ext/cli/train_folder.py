@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sb3_ext.cli.arguments import check_writable, overrides_from, settings_from
+from sb3_ext.cli.arguments import check_env_workers, check_writable, overrides_from, settings_from
 from sb3_ext.cli.train_arguments import add_arguments
 from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.distributed.gpus import spread_device
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sb3_ext.zoo.config import Config
     from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 
-_MACHINE_SETTINGS = ("device", "num_threads")
+_MACHINE_SETTINGS = ("device", "num_threads", "env_workers")
 
 
 def run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:
@@ -107,13 +107,15 @@ def _earlier_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
     folder = RunFolder.open(args.resume)
     if folder.zoo_arguments is not None:
         raise InputError(f"RL Zoo wrote {folder.path}, without the state that resuming needs. Train its model on with -i.")
+    folder.settings = replace(folder.settings, n_jobs=1)  # A study's trial goes on alone.
     saved = asdict(folder.settings)
-    given = {name: getattr(args, name) for name in saved if getattr(args, name) != parser.get_default(name)}
+    given = {name: getattr(args, name) for name in saved if name in args and getattr(args, name) != parser.get_default(name)}
     folder.settings = replace(folder.settings, **{name: given.pop(name) for name in _MACHINE_SETTINGS if name in given})
     changes = differences(saved, saved | given)
     config = config_for(folder.settings, folder.config)
     if not changes:
         changes = differences(config.written, _config(args, folder.settings, folder.config).written)
+    check_env_workers(folder.settings)
     if changes:
         raise InputError(
             f"A run resumes as it was started, but {'; '.join(changes)}. Pass --resume alone, or start a new run."

@@ -1,7 +1,6 @@
 """Search for an algorithm's best settings on an env, and write them as a config."""
 
 import argparse
-import os
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -18,6 +17,7 @@ from sb3_ext.cli.arguments import (
     whole_number,
 )
 from sb3_ext.core.errors import InputError, as_input_errors
+from sb3_ext.system.cores import usable_cores
 from sb3_ext.system.passwords import without_password
 
 if TYPE_CHECKING:
@@ -86,11 +86,11 @@ def run(args: argparse.Namespace) -> int:
     from sb3_ext.zoo.tuning.storage import StudyPlace
     from sb3_ext.zoo.tuning.study import Strategy, Study
 
-    n_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    n_cores = usable_cores()
     n_jobs = n_cores if args.n_jobs == -1 else args.n_jobs
     with as_input_errors():
-        settings = replace(settings_from(args), eval_freq=-1, save_freq=-1)
-        if settings.num_threads < 1 and n_jobs > 1:
+        settings = replace(settings_from(args), eval_freq=-1, save_freq=-1, n_jobs=n_jobs)
+        if settings.given_threads is None and n_jobs > 1:
             settings = replace(settings, num_threads=max(n_cores // n_jobs, 1))
         plan = _plan(args, settings)
     place = StudyPlace.of(args.log_folder, settings, args.study_name, args.storage)
@@ -119,6 +119,7 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
     from sb3_ext.envs.restoring import describe_env
     from sb3_ext.zoo.building import build_evaluation_env, prepare
     from sb3_ext.zoo.config import config_path, read_config
+    from sb3_ext.zoo.core_plan import plan_cores
     from sb3_ext.zoo.search_space import fitted, space_for
     from sb3_ext.zoo.training import unsaved_model
     from sb3_ext.zoo.tuning.plan import Plan
@@ -139,6 +140,8 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
     with unsaved_model(settings, budgeted) as (model, _):  # So that most mistakes show before there is a study.
         build_evaluation_env(settings, budgeted).close()
         episode_steps = describe_env(model.env).get("time limit")  # type: ignore[arg-type]
+    if args.verbose >= 1:
+        print(f"The starting config trains with {plan_cores(settings, budgeted)}")
     asked = {"algo": settings.algo, **{f"--{name.replace('_', '-')}": getattr(args, name) for name in _STUDY_FLAGS}}
     written = start.with_whole_numbers()
     asked |= {key: value for key, value in written.items() if args.conf_file or key in given}

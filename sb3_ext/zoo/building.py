@@ -48,8 +48,8 @@ def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
     if settings.device.startswith("cuda") and device.type == "cpu":
         warnings.warn(f"Torch finds no GPU, so --device {settings.device} runs on the CPU.", stacklevel=1)
     env_constructor(settings.env)
-    if settings.num_threads > 0:
-        th.set_num_threads(settings.num_threads)
+    if settings.given_threads is not None:
+        th.set_num_threads(settings.given_threads)
     return algorithm
 
 
@@ -78,6 +78,7 @@ def build_raw_env(
         env_kwargs={**(values.get("env_kwargs") or {}), **env_kwargs},
         vec_env_cls={"subproc": SubprocVecEnv if n_envs > 1 else None, "remote": RemoteVecEnv}.get(settings.vec_env),
         monitor_kwargs=monitor_kwargs,
+        n_workers=settings.env_workers if isinstance(settings.env_workers, int) else 1,
     )
     return wrapped(env, _loaded(values.get("vec_env_wrapper", [])))
 
@@ -148,9 +149,12 @@ def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
     return logger
 
 
-def build_callbacks(folder: RunFolder, config: Config, verbose: int, ranks: Ranks | None) -> list[BaseCallback]:
+def build_callbacks(
+    folder: RunFolder, settings: RunSettings, config: Config, verbose: int, ranks: Ranks | None
+) -> list[BaseCallback]:
     """The run's checkpoints, its evaluation and tracking unless they are off, and the callbacks that the config lists."""
-    settings, total, is_leader = folder.settings, config.values["n_timesteps"], ranks is None or ranks.is_leader
+    total = config.values["n_timesteps"]
+    is_leader = ranks is None or ranks.is_leader
     n_envs = config.values.get("n_envs", 1) * (1 if ranks is None else ranks.size)
     is_timed, save_freq = settings.save_freq is None, settings.save_freq or -1
     keep = settings.keep_checkpoints or (DEFAULT_KEPT_CHECKPOINTS if is_timed else -1)

@@ -77,4 +77,6 @@ def run_of_job(log_folder: Path, settings: RunSettings, command: str, names: set
 def describe_command(settings: RunSettings, written_config: dict[str, Any]) -> dict[str, Any]:
     """What must be the same on every rank."""
     flags = {f"--{name.replace('_', '-')}": value for name, value in asdict(settings).items()}
-    return {name: value for name, value in flags.items() if name not in ("--device", "--num-threads")} | written_config
+    return {
+        name: value for name, value in flags.items() if name not in ("--device", "--num-threads", "--env-workers")
+    } | written_config

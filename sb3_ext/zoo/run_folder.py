@@ -6,7 +6,7 @@ import uuid
 import warnings
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sb3_ext.core.errors import InputError
 from sb3_ext.persistence.model_file import DamagedFileError, ModelFile
@@ -24,7 +24,10 @@ class RunSettings:
     stock: bool = False
     vec_env: str = "dummy"
     device: str = "auto"
-    num_threads: int = -1
+    num_threads: int | Literal["auto"] = -1
+    env_workers: int | Literal["auto"] | None = None
+    n_jobs: int = 1
+    """The runs that share this machine's cores."""
     gym_packages: list[str] = field(default_factory=list)
     tensorboard_log: str | None = None
     log_interval: int = -1
@@ -44,6 +47,11 @@ class RunSettings:
     wandb_entity: str | None = None
     wandb_group: str | None = None
     wandb_tags: list[str] = field(default_factory=list)
+
+    @property
+    def given_threads(self) -> int | None:
+        """The number of ``--num-threads``, unless it is left to us."""
+        return self.num_threads if isinstance(self.num_threads, int) and self.num_threads > 0 else None
 
 
 def env_file_name(env_id: str) -> str:

@@ -21,6 +21,7 @@ from sb3_ext.system.atomic import atomic_file, remove_partial_files, write_atomi
 from sb3_ext.system.disk import TrackedFolder
 from sb3_ext.zoo.building import build_callbacks, build_listed_callbacks, build_logger, build_model, build_training_env
 from sb3_ext.zoo.config import Config
+from sb3_ext.zoo.core_plan import plan_cores
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 from sb3_ext.zoo.tracking import TrackingCallback
 
@@ -51,10 +52,8 @@ def train(
     :param more: Callbacks beside the run's own.
     :param ranks: Of a data-parallel run. Only their leader touches the folder.
     """
-    settings = folder.settings
     is_leader = ranks is None or ranks.is_leader
     verbose *= is_leader
-    sharing = {} if ranks is None else {"distributed": True}
     tracked = TrackedFolder(folder.path)
     # The folder goes last, since Windows removes none whose files are open.
     with ExitStack() as unless_built, ExitStack() as closing:
@@ -66,16 +65,21 @@ def train(
         if is_new and is_leader:
             unless_built.callback(shutil.rmtree, folder.path, ignore_errors=True)
         with nullcontext() if ranks is None else ranks.failing_together(), as_input_errors():
+            cores = plan_cores(folder.settings, config)
+            settings = cores.applied_to(folder.settings)
+            of_machine = cores.model_arguments() | ({} if ranks is None else {"distributed": True})
             env = build_training_env(settings, config, folder.path if is_leader else None)
             closing.callback(close_env, env)
-            callbacks: list[Any] = [*build_callbacks(folder, config, verbose, ranks), *more]
+            callbacks: list[Any] = [*build_callbacks(folder, settings, config, verbose, ranks), *more]
             _close_later(callbacks, closing)
-            model = None if has_checkpoints else build_model(settings, config, env, verbose, **sharing)
+            model = None if has_checkpoints else build_model(settings, config, env, verbose, **of_machine)
         unless_built.pop_all()
         if is_leader:
             print(f"Resuming {folder.path}" if model is None else _announcement(model, folder, ranks), flush=True)
+        if is_leader and (verbose >= 1 or "auto" in (folder.settings.env_workers, settings.num_threads)):
+            print(f"Using {cores}", flush=True)
         if model is None:
-            own = {"progress_bar": progress, "device": settings.device, "verbose": verbose, **sharing}
+            own = {"progress_bar": progress, "device": settings.device, "verbose": verbose, **of_machine}
             with _naming_divergence():
                 model = resume(folder.path, env, callbacks, **own)  # type: ignore[arg-type]
             closing.callback(_close_logger, model)
@@ -118,10 +122,11 @@ def unsaved_model(settings: RunSettings, config: Config) -> Iterator[tuple[BaseA
     """The model that ``train`` would start from and the config's callbacks, with no folder and no logs."""
     with ExitStack() as closing:
         with as_input_errors():
-            env = build_training_env(settings, config, None)
+            cores = plan_cores(settings, config)
+            env = build_training_env(cores.applied_to(settings), config, None)
             closing.callback(close_env, env)
             callbacks = build_listed_callbacks(config)
-            model = build_model(settings, config, env, verbose=0)
+            model = build_model(settings, config, env, verbose=0, **cores.model_arguments())
         model.set_logger(Logger(None, []))
         yield model, callbacks
 

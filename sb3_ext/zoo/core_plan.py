@@ -1,0 +1,152 @@
+"""How a run uses its cores: how many processes step its envs, and how many threads run its kernels."""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from statistics import median
+
+import numpy as np
+
+from sb3_ext.core.registry import algorithm_class
+from sb3_ext.distributed.ranks import is_launched
+from sb3_ext.envs.catalog import find_spec
+from sb3_ext.envs.global_generators import global_generators_state
+from sb3_ext.system.cores import usable_cores
+from sb3_ext.training.algorithm import Algorithm
+from sb3_ext.zoo.building import build_raw_env
+from sb3_ext.zoo.config import Config
+from sb3_ext.zoo.run_folder import RunSettings
+from sb3_ext.zoo.schema import Import
+
+# Their envs, wrappers and callbacks do not care which process they are in.
+_KNOWN_MODULES = (
+    *("gymnasium", "gymnasium_robotics", "ale_py", "minigrid", "shimmy", "stable_baselines3", "sb3_contrib"),
+    *("torch", "sb3_ext"),
+)
+_KNOWN_FAMILIES = ("mpe2/", "mamujoco/")
+_OUTSIDE_SIMULATORS = ("assistive_gym/", "sb3_ext/ObstacleTower")
+
+_SECONDS_PER_HAND_OVER = 60e-6
+"""What each worker adds to a step of the trainer's: sending its actions, and reading its infos."""
+_SECONDS_TO_START = 2.0
+_MOST_TIMED_STEPS = 50
+_MOST_TIMING_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class CorePlan:
+    """Neither number changes any result.
+
+    :param n_threads: ``None`` for a class that has no kernels.
+    :param n_cores: This run's share of the cores, if a number was chosen from it.
+    """
+
+    env_workers: int
+    n_threads: int | None
+    n_cores: int | None
+
+    def __str__(self) -> str:
+        threads = "" if self.n_threads is None else f" and {_counted(self.n_threads, 'kernel thread')}"
+        cores = "" if self.n_cores is None else f", chosen for {_counted(self.n_cores, 'core')}"
+        return f"{_counted(self.env_workers, 'env worker')}{threads}{cores}"
+
+    def applied_to(self, settings: RunSettings) -> RunSettings:
+        """The settings from which the run's envs are built."""
+        return replace(settings, env_workers=self.env_workers)
+
+    def model_arguments(self) -> dict[str, int]:
+        """For the model's constructor, or for ``resume``."""
+        return {} if self.n_threads is None else {"n_threads": self.n_threads}
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def plan_cores(settings: RunSettings, config: Config) -> CorePlan:
+    """Take the numbers that the flags give, and choose the others. Workers and threads take turns on the same cores."""
+    n_sharing = settings.n_jobs * (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_launched() else 1)
+    share = max(usable_cores() // n_sharing, 1)
+    if "auto" not in (settings.env_workers, settings.num_threads):
+        share = min(share, _thread_limit(settings) or share)
+    n_envs = config.values.get("n_envs", 1)
+    if isinstance(settings.env_workers, int):
+        env_workers = min(settings.env_workers, n_envs)
+    else:
+        env_workers = _choose_env_workers(settings, config, min(share, n_envs))
+    has_kernels = issubclass(algorithm_class(settings.algo, stock=settings.stock), Algorithm)
+    n_threads = (settings.given_threads or share) if has_kernels else None
+    is_given = isinstance(settings.env_workers, int) and (settings.given_threads is not None or not has_kernels)
+    return CorePlan(env_workers, n_threads, None if is_given else share)
+
+
+def _thread_limit(settings: RunSettings) -> int | None:
+    """Whoever limits torch's threads wants the other cores left alone."""
+    if settings.given_threads is not None:
+        return settings.given_threads
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return int(limit) if limit.isdecimal() and not is_launched() else None  # Torchrun sets it to 1 unasked.
+
+
+def _choose_env_workers(settings: RunSettings, config: Config, most: int) -> int:
+    is_asked = settings.env_workers == "auto"
+    if most == 1 or settings.vec_env != "dummy" or os.name != "posix":
+        return 1
+    if not is_asked and could_notice_workers(settings, config):
+        return 1
+    seconds = seconds_per_env_step(settings, config)
+    if seconds is None or (not is_asked and seconds * config.values["n_timesteps"] < 2 * _SECONDS_TO_START):
+        return 1
+    return fastest_worker_count(seconds, config.values.get("n_envs", 1), most)
+
+
+def fastest_worker_count(seconds_per_step: float, n_envs: int, most: int) -> int:
+    """A step lasts as long as the largest share of the envs, and the hand-overs, which come one after another."""
+
+    def seconds_with(n_workers: int) -> float:
+        return math.ceil(n_envs / n_workers) * seconds_per_step + (n_workers - 1) * _SECONDS_PER_HAND_OVER
+
+    return min(range(1, most + 1), key=seconds_with)
+
+
+def seconds_per_env_step(settings: RunSettings, config: Config) -> float | None:
+    """Timed on an env of its own. ``None`` if that draws from the global generators, which workers would not share."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The run's own envs will give them.
+        with closing(build_raw_env(replace(settings, env_workers=1), config, 1)) as env:
+            generators = global_generators_state()
+            env.reset()
+            durations: list[float] = []
+            while len(durations) < _MOST_TIMED_STEPS and sum(durations) < _MOST_TIMING_SECONDS:
+                actions = np.array([env.action_space.sample()])
+                start = time.perf_counter()
+                env.step(actions)
+                durations.append(time.perf_counter() - start)
+            return median(durations) if generators == global_generators_state() else None
+
+
+def could_notice_workers(settings: RunSettings, config: Config) -> bool:
+    """Whether the run has code of the user's, which may count on finding every env in its own process."""
+    env_kwargs = config.values.get("env_kwargs") or {}
+    if settings.gym_packages or env_kwargs.get("render_mode") == "human" or settings.env.startswith(_OUTSIDE_SIMULATORS):
+        return True
+    paths = [algorithm_class(settings.algo, stock=settings.stock).__module__, *_imported_paths(config.values)]
+    if not settings.env.startswith(_KNOWN_FAMILIES):
+        spec = find_spec(settings.env)
+        entry_point = getattr(spec.entry_point, "func", spec.entry_point)  # Shimmy registers partials.
+        paths.append(entry_point if isinstance(entry_point, str) else getattr(entry_point, "__module__", ""))
+        paths += [wrapper.entry_point for wrapper in spec.additional_wrappers]
+    return any(path.replace(":", ".").partition(".")[0] not in _KNOWN_MODULES for path in paths)
+
+
+def _imported_paths(value: object) -> Iterator[str]:
+    if isinstance(value, Import):
+        yield value.path
+        yield from _imported_paths(value.kwargs)
+    elif isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _imported_paths(item)
