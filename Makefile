@@ -72,6 +72,7 @@ gpu: $(INSTALLED)
 benchmark: $(INSTALLED) .venv-sbx/.installed .venv-rltools/.installed
 	$(BIN)/python benchmarks/speed.py --sbx-python .venv-sbx/bin/python --rltools-python .venv-rltools/bin/python
 	$(BIN)/python benchmarks/release.py
+	$(BIN)/python benchmarks/cores.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/tuning.py

@@ -35,8 +35,15 @@ class Trainer:
         )
 
     def train(self, steps: int) -> dict[str, float]:
-        """Train further, and return the steps, the seconds, the seconds in ``env.step`` and the peak memory."""
+        """Train further, and return the ``result``."""
+        self.start(steps)
+        return self.result()
+
+    def start(self, steps: int) -> None:
         print(steps, file=self._process.stdin, flush=True)
+
+    def result(self) -> dict[str, float]:
+        """Wait for the steps, the seconds, the seconds in ``env.step`` and the peak memory."""
         return json.loads(self._process.stdout.readline())
 
     def __enter__(self) -> Self:

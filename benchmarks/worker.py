@@ -107,11 +107,11 @@ def with_classes(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: getattr(homes[key], value) if key in homes else value for key, value in policy_kwargs.items()}
 
 
-def build_env(env_id: str, n_envs: int, is_ours: bool, normalize: bool) -> Any:
+def build_env(env_id: str, n_envs: int, is_ours: bool, normalize: bool, **env_options: Any) -> Any:
     if is_ours:
         from sb3_ext import make_vec_env
 
-        return make_vec_env(env_id, n_envs, normalize=normalize)
+        return make_vec_env(env_id, n_envs, normalize=normalize, **env_options)
     from stable_baselines3.common import env_util, vec_env
 
     if "NoFrameskip" in env_id:
@@ -120,7 +120,7 @@ def build_env(env_id: str, n_envs: int, is_ours: bool, normalize: bool) -> Any:
         return vec_env.VecFrameStack(env_util.make_atari_env(env_id, n_envs), 4)
     if env_id.startswith("sb3_ext/"):
         import sb3_ext.envs  # noqa: F401
-    env = env_util.make_vec_env(env_id, n_envs)
+    env = env_util.make_vec_env(env_id, n_envs, vec_env_cls=getattr(vec_env, env_options.get("vec_env_cls", "DummyVecEnv")))
     return vec_env.VecNormalize(env) if normalize else env
 
 
@@ -132,7 +132,7 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
         return RLtoolsSAC(env_id)
     import torch as th
 
-    th.set_num_threads(1)
+    th.set_num_threads(options.pop("torch_threads", 1))
     name, _, stack = trainer.partition("+")
     package, _, class_name = name.partition(".")
     module, policy = __import__(package), "CnnPolicy" if "NoFrameskip" in env_id else "MlpPolicy"
@@ -144,8 +144,10 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
         options.setdefault("n_steps", ROLLOUT // n_envs)
     if (class_name, policy) == ("ACKTR", "CnnPolicy"):
         options["policy_kwargs"] = {"features_extractor_class": module.NarrowCNN, "net_arch": []}
-    normalize = class_name.startswith("Dual") or (env_id.startswith("HalfCheetah") and class_name.endswith("PPO"))
-    env = build_env(env_id, n_envs, stack == "ours", normalize)
+    normalize = class_name.startswith("Dual") or (
+        env_id.startswith(("HalfCheetah", "Humanoid")) and class_name.endswith("PPO")
+    )
+    env = build_env(env_id, n_envs, stack == "ours", normalize, **options.pop("env_options", {}))
     if name == "imitation.GAIL":
         return ImitationGAIL(env)
     if class_name == "GAIL":
@@ -157,9 +159,12 @@ def main() -> None:
     # Compiled trainers print too, so the descriptor itself is redirected.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    if hasattr(os, "sched_setaffinity"):  # JAX obeys no thread limit, so every trainer is held to one core.
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    model = build(sys.argv[1], sys.argv[2], int(sys.argv[3]), **json.loads(sys.argv[4]))
+    options = json.loads(sys.argv[4])
+    cores = options.pop("cores", [-1])
+    if hasattr(os, "sched_setaffinity"):  # JAX obeys no thread limit, so every trainer is held to its cores.
+        usable = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {usable[index] for index in cores})
+    model = build(sys.argv[1], sys.argv[2], int(sys.argv[3]), **options)
     step, env_seconds = model.env.step, 0.0
 
     def timed_step(actions: Any) -> Any:

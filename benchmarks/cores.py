@@ -1,0 +1,153 @@
+"""Whole training on several cores, over the same on one. The trainers take turns.
+
+Beside each row stand as many independent runs, one on each core. They exchange nothing, and so show what the cores allow.
+"""
+
+import argparse
+import math
+import time
+from contextlib import ExitStack, closing
+from statistics import median, quantiles
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+from trainer import STOCK, Trainer
+from worker import ROLLOUT
+
+from sb3_ext import make_vec_env
+from sb3_ext.system.cores import usable_cores
+
+ESTIMATED_CORES = (8, 32, 64)
+ESTIMATED_ENVS = 64
+
+
+class Work(NamedTuple):
+    """A trainer at its defaults, and its steps in each turn."""
+
+    trainer: str
+    env_id: str
+    n_envs: int
+    steps: int
+
+
+WORK = {
+    "cheetah": Work("sb3_ext.PPO+ours", "HalfCheetah-v5", 8, 2 * ROLLOUT),
+    "humanoid": Work("sb3_ext.PPO+ours", "Humanoid-v5", 8, ROLLOUT),
+    "ant": Work("sb3_ext.DualPPO+ours", "mamujoco/Ant-2x4", 8, ROLLOUT),
+    "sac": Work("sb3_ext.SAC+ours", "HalfCheetah-v5", 1, 120),
+}
+Team = list[Trainer]
+"""Trainers that run at the same time."""
+
+
+def speed_of(team: Team, steps: int) -> tuple[float, float]:
+    """Their steps a second in all, and the first one's share of time in ``env.step``."""
+    for trainer in team:
+        trainer.start(steps)
+    results = [trainer.result() for trainer in team]
+    return sum(each["steps"] / each["seconds"] for each in results), results[0]["env_seconds"] / results[0]["seconds"]
+
+
+def ratio(speeds: list[float], baseline: list[float]) -> str:
+    low, middle, high = quantiles([own / other for own, other in zip(speeds, baseline, strict=True)])
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
+def stock_options(n_cores: int) -> dict[str, dict]:
+    """The ways in which stock PPO can use the cores."""
+    cores = {"cores": list(range(n_cores))}
+    return {
+        "one thread": cores,
+        "torch's threads": {**cores, "torch_threads": n_cores},
+        "SubprocVecEnv": {**cores, "env_options": {"vec_env_cls": "SubprocVecEnv"}},
+    }
+
+
+def compare(work: Work, n_cores: int, rounds: int, with_stock: bool) -> tuple[float, float]:
+    """Print a row, and return the steps a second on one core, with the share of that time in ``env.step``."""
+    with ExitStack() as stack:
+
+        def start(name: str, options: dict) -> Trainer:
+            return stack.enter_context(Trainer(name, work.env_id, work.n_envs, options=options))
+
+        alone = [start(work.trainer, {"cores": [core]}) for core in range(n_cores)]
+        spread = {"cores": list(range(n_cores)), "n_threads": n_cores, "env_options": {"n_workers": n_cores}}
+        teams = {"one": alone[-1:], "all": [start(work.trainer, spread)], "apart": alone}
+        stock = {name: [start(STOCK, options)] for name, options in stock_options(n_cores).items() if with_stock}
+        history: dict[str, list[tuple[float, float]]] = {name: [] for name in teams | stock}
+        for _ in range(rounds + 1):
+            for name, team in (teams | stock).items():
+                history[name].append(speed_of(team, ROLLOUT if name in stock else work.steps))
+    # The first turn compiles and warms up.
+    speeds = {name: [speed for speed, _ in turns[1:]] for name, turns in history.items()}
+    env_share = median(share for _, share in history["one"][1:])
+    print(
+        f"| {work.trainer} | {work.env_id} | {median(speeds['one']):,.0f} | {env_share:.0%} "
+        f"| {ratio(speeds['all'], speeds['one'])} | {ratio(speeds['apart'], speeds['one'])} |",
+        flush=True,
+    )
+    for name in stock:
+        print(f"| | Over stock PPO with {name} | {median(speeds[name]):,.0f} | | {ratio(speeds['all'], speeds[name])} | |")
+    return median(speeds["one"]), env_share
+
+
+def hand_over_seconds() -> float:
+    """What a second CartPole in a worker adds to the step of one. That is a whole round trip."""
+    with closing(make_vec_env("CartPole-v1", 1)) as alone, closing(make_vec_env("CartPole-v1", 2, n_workers=2)) as pooled:
+        seconds: dict[int, list[float]] = {1: [], 2: []}
+        for _ in range(20):
+            for env in (alone, pooled):
+                env.reset()
+                actions = np.zeros(env.num_envs, int)
+                start = time.perf_counter()
+                for _ in range(200):
+                    env.step(actions)
+                seconds[env.num_envs].append((time.perf_counter() - start) / 200)
+    return median(seconds[2]) - median(seconds[1])
+
+
+def worker_megabytes(env_id: str) -> float:
+    """The resident memory of a worker with one env."""
+    with closing(make_vec_env(env_id, 2, n_workers=2)) as env:
+        env.reset()
+        env.step(np.array([env.action_space.sample()] * 2))
+        (worker,) = psutil.Process().children()
+        return worker.memory_info().rss / 2**20
+
+
+def estimate(speed: float, env_share: float, hand_over: float, n_cores: int) -> str:
+    """The speed-up with the best number of workers, if only the envs run side by side and hand-overs never overlap."""
+    env_seconds = env_share / speed
+    serial_seconds = ESTIMATED_ENVS * (1 - env_share) / speed
+    seconds, n_workers = min(
+        (serial_seconds + math.ceil(ESTIMATED_ENVS / n) * env_seconds + (n - 1) * hand_over, n) for n in range(1, n_cores + 1)
+    )
+    return f"{ESTIMATED_ENVS / speed / seconds:.1f} ({n_workers} workers)"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--cores", type=int, default=usable_cores())
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--no-stock", action="store_true", help="leave out stock PPO, which takes most of the time")
+    args = parser.parse_args()
+    print(f"| Trainer | Env | Steps/s on one core | In env.step | On {args.cores} cores (quartiles) | Independent runs |")
+    print("| --- " * 6 + "|")
+    on_one_core = {
+        name: compare(WORK[name], args.cores, args.rounds, name == "cheetah" and not args.no_stock) for name in args.work
+    }
+    hand_over = hand_over_seconds()
+    print(
+        f"\nA hand-over takes {hand_over * 1e6:.0f} µs. A worker with a CartPole has {worker_megabytes('CartPole-v1'):.0f} MB."
+    )
+    print(f"\nEstimates for {ESTIMATED_ENVS} envs:\n\n| Env | {' | '.join(f'{n} cores' for n in ESTIMATED_CORES)} |")
+    print("| --- " * (1 + len(ESTIMATED_CORES)) + "|")
+    for name, (speed, env_share) in on_one_core.items():
+        if WORK[name].n_envs > 1:
+            print(f"| {WORK[name].env_id} | {' | '.join(estimate(speed, env_share, hand_over, n) for n in ESTIMATED_CORES)} |")
+
+
+if __name__ == "__main__":
+    main()
