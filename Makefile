@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Installs leave out bytecode, most of which is never used. The rest must then be cached when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo postgres test lint format docs installs shipped extras oldest gpu benchmark learning soak muscles
+.PHONY: install demo postgres old-python test lint format docs installs shipped extras oldest gpu benchmark learning soak muscles
 
 install: $(INSTALLED)
 
@@ -27,7 +27,21 @@ postgres: $(INSTALLED)
 	  if command -v $$tool >/dev/null; then $$tool create -qy -p $(abspath $(VENV))/postgres -c conda-forge postgresql; break; fi; \
 	done
 
-test: $(INSTALLED) postgres
+# Envs under another Python are tested on a real old one, procgen, which installs on no Python that we run on.
+OLD_PYTHON := $(VENV)/old-python
+old-python: $(OLD_PYTHON)/.installed
+
+$(OLD_PYTHON)/.installed: | $(INSTALLED)
+	@tool=$$(command -v micromamba || command -v mamba || command -v conda); \
+	if [ -z "$$tool" ] || [ "$$(uname -m)" != x86_64 ]; then \
+	  echo "The tests on procgen will be skipped: they need x86-64, and micromamba, mamba or conda."; exit 0; \
+	fi; \
+	rm -rf $(OLD_PYTHON) && \
+	$$tool create -qy -p $(abspath $(OLD_PYTHON)) --override-channels -c conda-forge python=3.8 pip libglib && \
+	$(OLD_PYTHON)/bin/python -I -m pip install --quiet --no-compile procgen==0.10.7 gym==0.17.3 numpy==1.23.5 && \
+	touch $@
+
+test: $(INSTALLED) postgres old-python
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q
 
 lint: $(INSTALLED)
@@ -46,8 +60,9 @@ docs: $(INSTALLED)
 installs:
 	$(PYTHON) scripts/check_installs.py core
 
+oldest: old-python
 extras oldest: $(INSTALLED) postgres
-	$(BIN)/python scripts/check_installs.py $@
+	SB3_EXT_OLD_PYTHON=$(abspath $(OLD_PYTHON))/bin/python $(BIN)/python scripts/check_installs.py $@
 
 shipped: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q -m shipped tests/test_shipped.py

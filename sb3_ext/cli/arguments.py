@@ -3,6 +3,7 @@
 import argparse
 import os
 import secrets
+import shutil
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
@@ -56,6 +57,12 @@ def _or_auto(number: Callable[[str], int]) -> Callable[[str], int | str]:
     return lambda text: "auto" if text.lower() == "auto" else number(text)
 
 
+def _interpreter(text: str) -> str:
+    """Absolute, since a run remembers it. A link stays a link, or a venv's Python would lose its packages."""
+    found = shutil.which(os.path.expanduser(text))
+    return text if found is None else os.path.abspath(found)
+
+
 def _add_common_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> None:
     add = parser.add_argument
     add("--algo", type=str.lower, help=f"one of {', '.join(algorithm_names())} (default: ppo)")
@@ -67,6 +74,7 @@ def add_env_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> 
     add = parser.add_argument
     add("--env", help="a Gymnasium id, mpe2/<module> or mamujoco/<Scenario>-<split>")
     add("--env-kwargs", help=env_kwargs_help, **_PAIRS)
+    add("--env-python", type=_interpreter, metavar="PYTHON", help="run the simulators under this interpreter")
     add_packages_argument(parser)
     add("--device", default="auto", help="a torch device (default: %(default)s)")
     add(
@@ -213,12 +221,13 @@ def played_model(args: argparse.Namespace, path: Path, env_id: str | None, which
         raise InputError("Name one run: a run's folder says which env it needs, so --env and -conf only go with a zip.")
     with as_input_errors():
         if is_zip(path):
-            played = PlayedModel.of_zip(path, env_id, args.conf_file, args.gym_packages)
+            played = PlayedModel.of_zip(path, env_id, args.conf_file, args.gym_packages, args.env_python)
         else:
             played = PlayedModel.of_run(RunFolder.open(path), which)
     settings = replace(
         played.settings,
         vec_env="dummy",
+        env_python=args.env_python or played.settings.env_python,
         device=args.device,
         num_threads=args.num_threads,
         env_workers=usable_cores() if args.env_workers == "auto" else args.env_workers,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sb3_ext.zoo.config import Config
     from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 
-_MACHINE_SETTINGS = ("device", "num_threads", "env_workers")
+_MACHINE_SETTINGS = ("device", "num_threads", "env_workers", "env_python")
 
 
 def run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:

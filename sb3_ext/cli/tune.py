@@ -175,6 +175,16 @@ def _search(args: argparse.Namespace, study: "Study", settings: "RunSettings", n
         return search.rerun(args.n_finalists, args.n_final_seeds, progress.show_reruns) if ranked_trials(study) else []
 
 
+def _flags_to_repeat(args: argparse.Namespace) -> list[str]:
+    """Those that ``train`` needs too, since no config holds them."""
+    flags = ["--stock"] if args.stock else []
+    if args.gym_packages:
+        flags += ["--gym-packages", *args.gym_packages]
+    if args.env_python:
+        flags += ["--env-python", args.env_python]
+    return flags
+
+
 def _conclude(args: argparse.Namespace, study: "Study", candidates: list["Candidate"]) -> int:
     from sb3_ext.cli.tune_output import print_results
     from sb3_ext.zoo.tuning import report
@@ -189,5 +199,5 @@ def _conclude(args: argparse.Namespace, study: "Study", candidates: list["Candid
         if not args.no_optim_plots:
             report.draw_history(study)
             report.draw_importance(study)
-    print_results(study, candidates, winner, with_tables=args.verbose >= 1, is_stock=args.stock, packages=args.gym_packages)
+    print_results(study, candidates, winner, with_tables=args.verbose >= 1, flags=_flags_to_repeat(args))
     return 0

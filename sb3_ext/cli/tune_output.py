@@ -52,10 +52,8 @@ class StudyProgress:
         self._bar.stop()
 
 
-def print_results(
-    study: Study, candidates: list[Candidate], winner: Candidate, with_tables: bool, is_stock: bool, packages: list[str]
-) -> None:
-    """The best trials, the reruns, and the command that trains the winner."""
+def print_results(study: Study, candidates: list[Candidate], winner: Candidate, with_tables: bool, flags: list[str]) -> None:
+    """The best trials, the reruns, and the command with ``flags`` that trains the winner."""
     plan, best = study.plan, ranked_trials(study)[:_N_SHOWN]
     if with_tables:
         settings = [[name, *(settings_of(trial)[name] for trial in best)] for name in plan.space]
@@ -66,7 +64,6 @@ def print_results(
             for each in sorted(candidates, key=lambda each: -each.mean)
         ]
         print_table("On unseen seeds", ["", "mean", "seeds"], rows)
-    flags = ["--stock"] * is_stock + (["--gym-packages", *packages] if packages else [])
     command = [
         "sb3-ext",
         "train",

@@ -18,6 +18,11 @@ _ENVS: dict[str, dict[str, Any]] = {
 }
 
 
+def registration_of(env_id: str) -> dict[str, Any] | None:
+    """The arguments of ``gymnasium.register``, if the id is ours."""
+    return _ENVS.get(env_id)
+
+
 def register_envs(prefix: str = "sb3_ext/") -> None:
     """Add those that start with ``prefix`` to Gymnasium's registry. Ids outside our namespace wait until asked for."""
     import gymnasium as gym

@@ -53,7 +53,7 @@ _KINDS_OF_CLASSES = {
             *("multiprocessing.BaseProcess", "multiprocessing._ConnectionBase", "tqdm.tqdm", "torch.SummaryWriter"),
             *("stable_baselines3.Logger", "stable_baselines3.KVWriter", "stable_baselines3.BaseCallback"),
             *("stable_baselines3.VecEnv", "gymnasium.EnvSpec", "gymnasium.MujocoRenderer", "sb3_ext.TrackedFolder"),
-            *("matplotlib.Artist", "optuna.BaseTrial", "wandb.Run"),
+            *("matplotlib.Artist", "optuna.BaseTrial", "wandb.Run", "sb3_ext.ForeignSimulator"),
         ),
         Kind.IGNORED,
     ),

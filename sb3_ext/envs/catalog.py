@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -47,9 +48,21 @@ def _require(module: str, extra: str, env_id: str) -> ModuleType:
         raise ImportError(f"{env_id} needs {module}, which cannot be imported ({error}). {install_hint(extra)}") from error
 
 
-def import_packages(packages: list[str]) -> None:
-    """Import those of ``--gym-packages``, so that they register their envs and algorithms."""
+def modules_for(env_id: str) -> list[str]:
+    """Those that must be imported before an id of a well-known family is registered."""
+    return [module for pattern, modules, _ in _FAMILIES if re.fullmatch(pattern, env_id) for module in modules]
+
+
+def import_packages(packages: list[str], env_python: str | None = None) -> None:
+    """Import those of ``--gym-packages``, so that they register their envs and algorithms.
+
+    :param env_python: The Python that runs the envs, if it is another. It must import those that this one cannot.
+    """
     for package in packages:
+        if env_python is not None:
+            with suppress(Exception):  # A package for old libraries fails in any way on ours.
+                import_module(package)
+            continue
         try:
             import_module(package)
         except ImportError as error:
@@ -130,7 +143,8 @@ def _assistive_gym_class(name: str) -> Any:
         classes = vars(import_module("assistive_gym.envs"))
     except ImportError as error:
         raise ImportError(
-            f"assistive_gym cannot be imported ({error}). sb3_ext/ScratchAssist-v0 needs only MuJoCo."
+            f"assistive_gym cannot be imported ({error}). Install it under an old Python, and pass that as --env-python or "
+            "python=. sb3_ext/ScratchAssist-v0 needs only MuJoCo."
         ) from error
     tasks = [each.removesuffix("Env") for each in classes if each.endswith("Env")]
     if (task := re.sub(r"-v\d+$", "", name)) not in tasks:

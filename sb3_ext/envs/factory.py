@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from sb3_ext.core.checks import is_count
 from sb3_ext.core.plain_data import is_plain
 from sb3_ext.envs.catalog import env_constructor
+from sb3_ext.envs.foreign.constructor import ForeignConstructor, Python
 from sb3_ext.envs.single_env import EnvBuilder, as_gymnasium, check_no_text
 from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.vec.normalization import LeanVecNormalize
@@ -44,6 +45,7 @@ def make_vec_env(
     *,
     normalize: bool | Mapping[str, Any] = False,
     n_workers: int = 1,
+    python: Python | None = None,
 ) -> VecEnv:
     """SB3's ``make_vec_env``, with more ids, PettingZoo envs, and less overhead per step.
 
@@ -52,13 +54,20 @@ def make_vec_env(
     :param normalize: Whether to add a ``VecNormalize``, or its arguments. In a Dict observation it takes the Box
         entries that are not images, unless ``norm_obs_keys`` says otherwise.
     :param n_workers: The processes that step the envs, this one included. There are never more than ``n_envs``.
+    :param python: Another interpreter, under which the simulators of an id run. Wrappers still run under this one.
     """
     if n_envs < 1:
         raise ValueError(f"n_envs must be at least 1, not {n_envs}.")
     if not isinstance(env_id, str) and not callable(env_id):
         raise TypeError(f"env_id must be an id or a function that returns a new env, not {env_id!r}. Try `lambda: MyEnv()`.")
-    constructor = partial(env_constructor(env_id) if isinstance(env_id, str) else env_id, **(env_kwargs or {}))
+    if python is not None:
+        env_function: Callable[..., Any] = ForeignConstructor(env_id, python)
+    else:
+        env_function = env_constructor(env_id) if isinstance(env_id, str) else env_id
+    constructor = partial(env_function, **(env_kwargs or {}))
     vec_env_class = _vec_env_class(vec_env_cls, n_envs, n_workers)
+    if python is not None and _derives_from(vec_env_class, SubprocVecEnv):
+        constructor().close()  # Here, where a failure is not hidden in a subprocess.
     # Envs in other processes cannot be given a recorder later, and there its cost does not show.
     is_remote = _derives_from(vec_env_class, SubprocVecEnv) or _derives_from(vec_env_class, RemoteVecEnv)
     if _derives_from(vec_env_class, RemoteVecEnv):  # Other machines may not have the folder.

@@ -22,6 +22,7 @@ from sb3_ext.core.registry import algorithm_class, algorithm_name
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.catalog import env_constructor, import_packages
 from sb3_ext.envs.factory import make_vec_env, normalized
+from sb3_ext.envs.foreign.interpreter import Interpreter
 from sb3_ext.envs.single_env import wrapped
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS
@@ -39,7 +40,7 @@ DEFAULT_KEPT_CHECKPOINTS = 3
 
 def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
     """Import the run's packages, set its threads, check that its device and env exist, and return its algorithm."""
-    import_packages(settings.gym_packages)
+    import_packages(settings.gym_packages, settings.env_python)
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     try:
         device = get_device(first_device(settings.device))
@@ -47,7 +48,10 @@ def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
         raise ValueError(f"--device {settings.device!r} is not a torch device. Use auto, cpu, cuda or cuda:N.") from None
     if settings.device.startswith("cuda") and device.type == "cpu":
         warnings.warn(f"Torch finds no GPU, so --device {settings.device} runs on the CPU.", stacklevel=1)
-    env_constructor(settings.env)
+    if settings.env_python is None:
+        env_constructor(settings.env)
+    else:
+        Interpreter(settings.env_python).executable()
     if settings.given_threads is not None:
         th.set_num_threads(settings.given_threads)
     return algorithm
@@ -79,6 +83,7 @@ def build_raw_env(
         vec_env_cls={"subproc": SubprocVecEnv if n_envs > 1 else None, "remote": RemoteVecEnv}.get(settings.vec_env),
         monitor_kwargs=monitor_kwargs,
         n_workers=settings.env_workers if isinstance(settings.env_workers, int) else 1,
+        python=None if settings.env_python is None else Interpreter(settings.env_python, settings.gym_packages),
     )
     return wrapped(env, _loaded(values.get("vec_env_wrapper", [])))
 

@@ -131,6 +131,8 @@ def seconds_per_env_step(settings: RunSettings, config: Config) -> float | None:
 
 def could_notice_workers(settings: RunSettings, config: Config) -> bool:
     """Whether the run has code of the user's, which may count on finding every env in its own process."""
+    if settings.env_python is not None:  # We cannot see whose code runs there.
+        return True
     env_kwargs = config.values.get("env_kwargs") or {}
     if settings.gym_packages or env_kwargs.get("render_mode") == "human" or settings.env.startswith(_OUTSIDE_SIMULATORS):
         return True

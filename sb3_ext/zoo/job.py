@@ -20,7 +20,7 @@ _JOB_FILE = "job.txt"
 
 def check_can_share(settings: RunSettings) -> None:
     """Refuse an algorithm whose ranks would each train a copy."""
-    import_packages(settings.gym_packages)
+    import_packages(settings.gym_packages, settings.env_python)
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     if settings.vec_env != "remote" and "distributed" not in getattr(algorithm, "_option_names", ()):
         name = f"SB3's {algorithm.__name__}" if settings.stock else algorithm.__name__
@@ -78,5 +78,7 @@ def describe_command(settings: RunSettings, written_config: dict[str, Any]) -> d
     """What must be the same on every rank."""
     flags = {f"--{name.replace('_', '-')}": value for name, value in asdict(settings).items()}
     return {
-        name: value for name, value in flags.items() if name not in ("--device", "--num-threads", "--env-workers")
+        name: value
+        for name, value in flags.items()
+        if name not in ("--device", "--num-threads", "--env-workers", "--env-python")
     } | written_config

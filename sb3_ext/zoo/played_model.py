@@ -44,7 +44,9 @@ class PlayedModel:
         return cls(_model_of(folder, which), folder.settings, _env_keys(folder.written_config()), folder.config, folder)
 
     @classmethod
-    def of_zip(cls, path: Path, env_id: str | None, config: Path | None, gym_packages: list[str]) -> "PlayedModel":
+    def of_zip(
+        cls, path: Path, env_id: str | None, config: Path | None, gym_packages: list[str], env_python: str | None = None
+    ) -> "PlayedModel":
         """The env is ``env_id``, or else that of the run whose folder holds the zip, or else the one that the zip names."""
         file = ModelFile.read(path)
         path = Path(file.name)
@@ -53,7 +55,7 @@ class PlayedModel:
             played = cls(path, folder.settings, _env_keys(folder.written_config()), folder.config, folder)
             played = replace(played, settings=replace(played.settings, env=env_id or played.settings.env))
         else:
-            import_packages(gym_packages)
+            import_packages(gym_packages, env_python)
             check_is_registered(file)
             own_id, own_kwargs = _env_named_in(file)
             if env_id is None and own_id is None:

@@ -23,6 +23,7 @@ class RunSettings:
     seed: int
     stock: bool = False
     vec_env: str = "dummy"
+    env_python: str | None = None
     device: str = "auto"
     num_threads: int | Literal["auto"] = -1
     env_workers: int | Literal["auto"] | None = None

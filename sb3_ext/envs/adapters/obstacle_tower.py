@@ -1,5 +1,6 @@
 """Unity's Obstacle Tower as a Gymnasium env."""
 
+from collections.abc import Callable
 from importlib import import_module
 from itertools import count
 from typing import Any
@@ -66,13 +67,21 @@ def launch(render_mode: str | None = None, **kwargs: Any) -> ObstacleTowerEnv:
     try:
         tower_class = import_module("obstacle_tower_env").ObstacleTowerEnv
     except ImportError as error:
-        raise ImportError(f"obstacle_tower_env cannot be imported ({error}). Get it and its binary from Unity.") from error
+        raise ImportError(
+            f"obstacle_tower_env cannot be imported ({error}). Get it and its binary from Unity, install it under an old "
+            "Python, and pass that as --env-python or python=."
+        ) from error
+    return launch_with(tower_class, render_mode, **kwargs)
+
+
+def launch_with(start_tower: Callable[..., object], /, render_mode: str | None = None, **kwargs: Any) -> ObstacleTowerEnv:
+    """The same, given the package's class or a function that starts one under another Python."""
     kwargs = {"realtime_mode": render_mode == "human", **kwargs, "retro": False}
     first = kwargs.pop("worker_id", 0)
     for _ in range(_MOST_WORKERS):
         try:
-            return ObstacleTowerEnv(tower_class(worker_id=first + next(_WORKER_IDS) % _MOST_WORKERS, **kwargs))
+            return ObstacleTowerEnv(start_tower(worker_id=first + next(_WORKER_IDS) % _MOST_WORKERS, **kwargs))
         except Exception as error:  # Its module has moved between releases of ML-Agents.
-            if type(error).__name__ != "UnityWorkerInUseException":
+            if getattr(error, "class_name", type(error).__name__) != "UnityWorkerInUseException":
                 raise
     raise OSError(f"The ports of {_MOST_WORKERS} Obstacle Tower workers are taken. End the towers that still run.")

@@ -1,0 +1,1 @@
+"""Envs whose simulators run under another Python."""

@@ -1,0 +1,98 @@
+"""From an env id to a function that builds its simulator under another Python, and its adapter under ours."""
+
+import os
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import gymnasium as gym
+
+from sb3_ext.core.env_ids import registration_of
+from sb3_ext.envs.adapters import obstacle_tower
+from sb3_ext.envs.adapters.assistive_gym import AssistiveGymEnv
+from sb3_ext.envs.adapters.pettingzoo_env import PettingZooEnv
+from sb3_ext.envs.catalog import modules_for
+from sb3_ext.envs.foreign.interpreter import Host, Interpreter
+from sb3_ext.envs.foreign.proxies import ForeignEnv, ForeignSimulator, SimulatorState
+
+Python = str | os.PathLike[str] | Interpreter
+
+
+class ForeignConstructor:
+    """Builds the envs of one id. Those that one process builds share a host, and a pickled copy starts its own."""
+
+    def __init__(self, env_id: str | Callable[..., Any], python: Python) -> None:
+        if not isinstance(env_id, str):
+            raise TypeError(
+                "Another Python cannot run a function of this one. Register the env in a module that it can import, and "
+                "pass 'module:id' with python=."
+            )
+        interpreter = python if isinstance(python, Interpreter) else Interpreter(python)
+        self._env_id = env_id
+        self._python = interpreter.executable()
+        # A package that this Python has imported may be meant for it alone, as one that registers an algorithm is.
+        self._optional_packages = [package for package in interpreter.packages if package in sys.modules]
+        self._packages = [package for package in interpreter.packages if package not in sys.modules]
+        self._host: weakref.ref[Host] | None = None  # Weak, so that envs that are dropped unclosed take it with them.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_host": None}
+
+    def __call__(self, **kwargs: Any) -> gym.Env:
+        family, _, name = self._env_id.partition("/")
+        if family == "assistive_gym":
+            return self._make_assistive_gym(name, **kwargs)
+        if self._env_id == "sb3_ext/ObstacleTower-v0":
+            return obstacle_tower.launch_with(self._start_tower, **kwargs)
+        if family == "mpe2":
+            return self._make_pettingzoo(f"mpe2.{name}", [], "unwrapped.max_cycles", kwargs)
+        if family == "mamujoco":
+            scenario, _, partition = name.partition("-")
+            time_limit = "single_agent_env.spec.max_episode_steps"
+            return self._make_pettingzoo("gymnasium_robotics.mamujoco_v1", [scenario, partition], time_limit, kwargs)
+        return self._make_registered(kwargs)
+
+    def _start(self, *recipe: object) -> ForeignSimulator:
+        host = None if self._host is None else self._host()
+        if host is None or not host.is_usable:
+            host = Host(self._python)
+            self._host = weakref.ref(host)
+        return ForeignSimulator(host, self._env_id, *recipe)
+
+    @contextmanager
+    def _adapting(self, *recipe: object) -> Iterator[ForeignSimulator]:
+        """A new simulator, which is closed if no env can be made of it."""
+        with ExitStack() as unless_adapted:
+            simulator = self._start(*recipe)
+            unless_adapted.callback(simulator.close)
+            yield simulator
+            unless_adapted.pop_all()
+
+    def _make_registered(self, kwargs: dict[str, Any]) -> gym.Env:
+        module, _, name = self._env_id.rpartition(":")
+        modules = [*self._packages, *([module] if module else modules_for(name))]
+        with self._adapting("make", name, kwargs, modules, self._optional_packages, registration_of(name)) as simulator:
+            env = ForeignEnv(simulator, name, kwargs)
+        time_limit = env.spec and env.spec.max_episode_steps
+        return gym.wrappers.TimeLimit(env, int(time_limit)) if time_limit else env
+
+    def _make_assistive_gym(self, name: str, /, max_episode_steps: int = 200, **kwargs: Any) -> gym.Env:
+        class_name = re.sub(r"-v\d+$", "", name) + "Env"
+        with self._adapting("construct", "assistive_gym.envs", class_name, [], kwargs, None) as simulator:
+            return AssistiveGymEnv(simulator, max_episode_steps)
+
+    def _start_tower(self, **kwargs: Any) -> ForeignSimulator:
+        # The rest of its info holds Unity's whole message.
+        return self._start("construct", "obstacle_tower_env", "ObstacleTowerEnv", [], kwargs, ["current_floor"])
+
+    def _make_pettingzoo(self, module: str, args: list[str], time_limit: str, kwargs: dict[str, Any]) -> gym.Env:
+        """:param time_limit: The attribute that holds it."""
+        kwargs = {"render_mode": "rgb_array", **kwargs}
+        with self._adapting("construct", module, "parallel_env", args, kwargs, None) as simulator:
+            env = PettingZooEnv(simulator)
+            env.render_mode = kwargs["render_mode"]
+            env.max_episode_steps = getattr(simulator, time_limit, None)
+            return SimulatorState(env, simulator)
