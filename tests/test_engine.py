@@ -15,6 +15,7 @@ from sb3_ext import NonFiniteError, load
 from sb3_ext.cli import main
 from sb3_ext.engine import Critics, GaussianActor, Network, OffPolicyAlgorithm, ops
 from sb3_ext.nn.network import on_backend
+from sb3_ext.nn.noise import NormalNoise
 from sb3_ext.nn.tape import Node, back_propagate
 from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same, weights
@@ -55,6 +56,7 @@ OPERATIONS = {
     "squared_error": lambda x, y: ops.squared_error(x, y[:, :1]) - 3 * ops.squared_error(y, column(x), column(x, 1)),
     "huber_error": lambda x, y: ops.huber_error(x, y[:, :1]) - 3 * ops.huber_error(y, column(x), column(x, 1)),
     "quantile_loss": lambda x, y: ops.quantile_loss(ops.concatenate(x, y).reshape(len(x), 2, -1), x[:, 1:] * 2, column(x)),
+    "soft_policy_loss": lambda x, y: 3 * ops.soft_policy_loss(x[:, :1], 1 * y[:, 1:2], 0.3),
     "matrix_product": lambda x, y: (th.mm if isinstance(x, th.Tensor) else ops.matrix_product)(x, y.reshape(-1, len(x))),
     "squashed_gaussian": lambda x, y: squashed(ops.concatenate(0.3 * x, 0.2 * y - 1)),
 }
@@ -89,6 +91,19 @@ def test_each_operation_and_its_gradient_are_autograds(name, seed):
     assert_matches_autograd(
         OPERATIONS[name], rng.normal(size=(2, rng.integers(1, 40), rng.integers(2, 20))).astype(np.float32)
     )
+
+
+def test_kept_noise_is_what_torch_draws_and_so_is_a_copys():
+    shapes = [(1, 1), (100, 3), (1, 1), (5, 3), (100, 3)]
+    th.manual_seed(0)
+    expected = [th.randn(shape) for shape in 2 * shapes]
+    th.manual_seed(0)
+    noise = NormalNoise()
+    drawn = [noise.draw(*shape).copy() for shape in shapes]
+    noise = copy.deepcopy(noise)
+    drawn += [noise.draw(*shape).copy() for shape in shapes]
+    for own, stock in zip(drawn, expected, strict=True):
+        np.testing.assert_array_equal(own, stock)
 
 
 def test_a_deviation_beyond_its_bounds_gets_no_gradient():

@@ -14,7 +14,7 @@ from sb3_ext import A2C, ACKTR, GAIL, PPO, CheckpointCallback, Demonstrations, e
 from sb3_ext.imitation.adversary import paired_batches
 from sb3_ext.imitation.demonstrations import data
 from sb3_ext.imitation.demonstrations.episodes import Episode
-from sb3_ext.imitation.discriminator import Discriminator
+from sb3_ext.imitation.discriminator import Discriminator, Pairs
 from sb3_ext.imitation.discriminator_network import network_of
 from sb3_ext.imitation.losses import imitation_reward
 from sb3_ext.nn.network import on_backend
@@ -95,11 +95,23 @@ def test_rewards_follow_their_formulas_and_stay_finite_for_a_discriminator_that_
     [(200, 2048, 1, 128), (10**6, 2048, 16, 128), (3, 300, 1, 128), (500, 5, 1, 5)],
 )
 def test_an_epoch_pairs_whole_batches_until_a_source_runs_out(n_expert, n_policy, n_batches, size):
-    expert, policy = np.array(list(paired_batches(n_expert, n_policy, 128, n_policy))).transpose(1, 0, 2)
+    expert, policy = paired_batches(n_expert, n_policy, 128, n_policy)
     assert expert.shape == (n_batches, size)
     for rows, n in ((expert, n_expert), (policy, n_policy)):
         assert len(np.unique(rows)) == min(rows.size, n)
         assert rows.max() < n
+
+
+@pytest.mark.parametrize("width", [3, 3000, 20_000])
+def test_batches_that_are_prepared_together_equal_those_that_are_prepared_alone(width):
+    rng = np.random.default_rng(0)
+    obs = rng.normal(size=(30, width))
+    actions = rng.integers(3, size=30)
+    discriminator = Discriminator(spaces.Box(-9, 9, (width,)), spaces.Discrete(3), [2], 0.1)
+    pairs = Pairs(lambda rows: (obs[rows], actions[rows]), 30, 5)
+    numbers = rng.permutation(35).reshape(7, 5)
+    alone = [discriminator.inputs(pairs, row) for row in numbers]
+    np.testing.assert_array_equal(list(discriminator.input_batches(pairs, numbers)), alone)
 
 
 def test_the_warm_up_has_its_own_epochs_and_may_freeze_the_normaliser():

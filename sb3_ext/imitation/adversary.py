@@ -1,7 +1,6 @@
 """Training the discriminator on a rollout, and turning its logits into that rollout's rewards."""
 
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,17 +19,18 @@ from sb3_ext.nn.network import on_backend
 from sb3_ext.training.on_policy.backend import passes
 
 
-def paired_batches(n_expert: int, n_policy: int, batch_size: int, n_usable: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def paired_batches(n_expert: int, n_policy: int, batch_size: int, n_usable: int) -> tuple[np.ndarray, np.ndarray]:
     """An epoch: shuffled whole batches of both sources, until either runs out. A small source still gives one.
 
     :param n_usable: The most pairs of the policy's that it may take.
+    :return: The expert's rows and the policy's, each ``(n_batches, size)``.
     """
     size = min(batch_size, n_usable)
     n_rows = max(min(n_expert, n_usable) // size, 1) * size
     # Unlike the global generator, this one draws a few of a million without shuffling them all.
     rng = np.random.default_rng(np.random.randint(2**31))
     expert, policy = (np.resize(rng.choice(n, min(n, n_rows), replace=False), n_rows) for n in (n_expert, n_policy))
-    return zip(expert.reshape(-1, size), policy.reshape(-1, size), strict=True)
+    return expert.reshape(-1, size), policy.reshape(-1, size)
 
 
 class Adversary:
@@ -65,10 +65,11 @@ class Adversary:
         n_usable = min(self._of_every_rank(rollout.size))
         history = []
         for _ in range(n_epochs):
-            for expert_rows, policy_rows in paired_batches(expert.size, rollout.size, batch_size, n_usable):
-                expert_inputs = self.discriminator.inputs(expert, expert_rows)
-                policy_inputs = self.discriminator.inputs(rollout, policy_rows)
-                shares = np.random.random(len(expert_rows)).astype(np.float32)
+            expert_rows, policy_rows = paired_batches(expert.size, rollout.size, batch_size, n_usable)
+            expert_batches = self.discriminator.input_batches(expert, expert_rows)
+            policy_batches = self.discriminator.input_batches(rollout, policy_rows)
+            all_shares = np.random.random(expert_rows.shape).astype(np.float32)
+            for expert_inputs, policy_inputs, shares in zip(expert_batches, policy_batches, all_shares, strict=True):
                 try:
                     history.append(self.network.update(expert_inputs, policy_inputs, shares, penalty_weight))
                 except NonFiniteError:

@@ -1,6 +1,6 @@
 """The network that tells an expert's steps from a policy's, and what it reads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ Inputs = list[np.ndarray]
 """A batch for the discriminator: a float32 vector, then each image as bytes."""
 
 _IMAGE_FEATURES = 64
+_NUMBERS_AT_ONCE = 2**16
 
 
 class Pairs(NamedTuple):
@@ -68,6 +69,15 @@ class Discriminator(nn.Module):
                 array[is_absorbing] = 0
             inputs[0][:, -1] = is_absorbing
         return inputs
+
+    def input_batches(self, pairs: Pairs, numbers: np.ndarray) -> Iterator[Inputs]:
+        """The ``inputs`` for each row of ``numbers``. Small ones are prepared together, which saves most of the time."""
+        n_batches, batch_size = numbers.shape
+        n_together = 1 if self._images else max(_NUMBERS_AT_ONCE // (batch_size * self.n_inputs), 1)
+        for first in range(0, n_batches, n_together):
+            inputs = self.inputs(pairs, numbers[first : first + n_together].reshape(-1))
+            for start in range(0, len(inputs[0]), batch_size):
+                yield [array[start : start + batch_size] for array in inputs]
 
     def tensors(self, inputs: Inputs) -> list[th.Tensor]:
         """What ``forward`` takes, with images scaled to ``[0, 1]``."""

@@ -1,6 +1,7 @@
 """The actors of SB3's TD3 and SAC as networks, and SAC's entropy coefficient."""
 
 import math
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -17,6 +18,7 @@ from sb3_ext.nn.kernel_form import KernelForm
 from sb3_ext.nn.kernels.operations import HIGHEST_LOG_STD, LOG_ROOT_TWO_PI, LOWEST_LOG_STD, SQUASH_EPSILON
 from sb3_ext.nn.layers import Modules
 from sb3_ext.nn.network import Network, modules_of
+from sb3_ext.nn.noise import NormalNoise
 from sb3_ext.nn.ops import Observations, Value
 
 _ACTING_METHODS = ("predict", "_predict", "forward", "obs_to_tensor", "scale_action", "unscale_action", "set_training_mode")
@@ -64,13 +66,17 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
     _noise: tuple[Value, Value] | None = None
     """With gSDE on kernels: the matrix of noise that an update uses, and its deviations."""
 
+    @cached_property
+    def _normal(self) -> NormalNoise:
+        return NormalNoise()
+
     def sample(self, observations: Observations) -> tuple[Value, Value]:
         """Draw actions in ``[-1, 1]``, and give their log-probabilities, ``(batch, 1)``. Gradients flow through both."""
         if self._kernels is None:
             actions, log_probs = self.module.action_log_prob(cast(th.Tensor, observations))
             return actions, log_probs.reshape(-1, 1)
         outputs = self._kernels.run((0,), cast(Value, observations))
-        return self._sample_with_sde(outputs) if self.module.use_sde else ops.squashed_gaussian(outputs)
+        return self._sample_with_sde(outputs) if self.module.use_sde else ops.squashed_gaussian(outputs, self._normal)
 
     def redraw_noise(self, n_envs: int = 1) -> None:
         """With gSDE, draw one matrix of noise that all rows share, and one for each env. Each update must do so."""
@@ -126,7 +132,7 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
         assert self._kernels is not None
         outputs = self._kernels.mlp(0).forward(features)
         if not self.module.use_sde:
-            return ops.to_numpy(ops.squashed_gaussian(outputs)[0])
+            return ops.to_numpy(ops.squashed_gaussian(outputs, self._normal)[0])
         distribution = self.module.action_dist
         is_shared = len(outputs) == 1 or len(outputs) != len(distribution.exploration_matrices)
         matrices = distribution.exploration_mat if is_shared else distribution.exploration_matrices
@@ -177,7 +183,8 @@ class EntropyCoefficient(Network[nn.Module]):
     @property
     def value(self) -> float:
         """The coefficient."""
-        return math.exp(self._log_coefficient.item())
+        log_coefficient = self._log_coefficient if self._kernels is None else self._kernels.weights.weights[:1]
+        return math.exp(log_coefficient.item())
 
     def update(self, log_probs: Value, target_entropy: float) -> float:
         """One step on ``-log(coefficient) * mean(log_probs + target_entropy)``, which it returns."""

@@ -6,6 +6,7 @@ A ``Value`` is a tensor on the torch back end, and an array on the tuned one. Bo
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch as th
 import torch.nn.functional as F
 
 from sb3_ext.nn.kernels import operations
+from sb3_ext.nn.noise import NormalNoise
 from sb3_ext.nn.tape import Node, derived, value_of
 
 Value: TypeAlias = th.Tensor | np.ndarray | Node
@@ -173,7 +175,7 @@ def _extreme(values: Value, sign: float) -> Value:
     extremes = np.empty((len(numbers), 1), np.float32)
     is_extreme = np.zeros(numbers.shape, np.float32)
     operations.row_extremes(numbers, sign, extremes, is_extreme)
-    return derived(extremes, (values, is_extreme.__mul__))
+    return derived(extremes, (values, partial(_chained, is_extreme)))
 
 
 def take(values: Value, columns: Value) -> Value:
@@ -184,7 +186,7 @@ def take(values: Value, columns: Value) -> Value:
     taken = np.empty((len(numbers), 1), np.float32)
     is_taken = np.zeros(numbers.shape, np.float32)
     operations.take_columns(numbers, _column("columns", columns, len(numbers)), taken, is_taken)
-    return derived(taken, (values, is_taken.__mul__))
+    return derived(taken, (values, partial(_chained, is_taken)))
 
 
 def sort(values: Value) -> Value:
@@ -237,14 +239,37 @@ def quantile_loss(quantiles: Value, targets: Value, weights: Value | None = None
     return scalar(loss, quantiles, slopes.reshape(quantiles.shape))
 
 
-def scalar(number: float, operand: Value, slopes: np.ndarray, scale: float = 1.0) -> Value:
-    """``scale`` times a number that a kernel has computed from ``operand``, together with its gradient."""
+def soft_policy_loss(values: Value, log_probs: Value, ent_coef: float) -> Value:
+    """``mean(ent_coef * log_probs - values)`` (Haarnoja et al., 2018). Both are ``(batch, 1)``."""
+    if isinstance(values, th.Tensor):
+        return (ent_coef * log_probs - values).mean()
+    n_rows = len(values)
+    value_slopes = np.empty((n_rows, 1), np.float32)
+    log_prob_slopes = np.empty((n_rows, 1), np.float32)
+    loss = operations.soft_policy_loss(
+        _column("values", values, n_rows), _column("log_probs", log_probs, n_rows), ent_coef, value_slopes, log_prob_slopes
+    )
+    to_values = (values, partial(_scaled, value_slopes))
+    to_log_probs = (log_probs, partial(_scaled, log_prob_slopes))
+    return derived(np.array(loss), to_values, to_log_probs)
 
-    def pullback(gradient: np.ndarray) -> np.ndarray:
-        factor = scale * float(gradient)
-        return slopes if factor == 1 else slopes * factor
 
-    return derived(np.array(scale * number), (operand, pullback))
+def scalar(number: float, operand: Value, slopes: np.ndarray) -> Value:
+    """A number that a kernel has computed from ``operand``, together with its gradient."""
+    return derived(np.array(number), (operand, partial(_scaled, slopes)))
+
+
+def _scaled(slopes: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """The pullback of one number."""
+    factor = float(gradient)
+    return slopes if factor == 1 else slopes * factor
+
+
+def _chained(slopes: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """The pullback of an operation on each row. NumPy's broadcasting would take twice as long."""
+    products = np.empty(slopes.shape, np.float32)
+    operations.chain_rule(slopes, dense(gradient), products)
+    return products
 
 
 def matrix_product(left: Value, right: Value) -> Value:
@@ -266,32 +291,33 @@ def matrix_product(left: Value, right: Value) -> Value:
     return derived(products, to_left, to_right)
 
 
-def squashed_gaussian(heads: Value) -> tuple[Value, Value]:
+def squashed_gaussian(heads: Value, source: NormalNoise | None = None) -> tuple[Value, Value]:
     """On the tuned back end, draw ``tanh(mean + std * noise)``, and give its log-density, ``(batch, 1)``.
 
     :param heads: The means, and then the logarithms of the deviations, which are clipped as SB3's SAC clips them.
+    :param source: Of the noise. A caller that draws often keeps one.
     """
     numbers = _matrix(heads)
-    noise = th.randn(len(numbers), numbers.shape[1] // 2).numpy()
-    actions = np.empty_like(noise)
+    noise = (source or NormalNoise()).draw(len(numbers), numbers.shape[1] // 2)
+    actions = np.empty(noise.shape, np.float32)
     log_probs = np.empty((len(noise), 1), np.float32)
     slopes = np.empty((2, *numbers.shape), np.float32)
     operations.squashed_gaussian(numbers, noise, actions, log_probs, slopes)
     if not isinstance(heads, Node):
         return actions, log_probs
     return (
-        derived(actions, (heads, lambda gradient: slopes[0] * np.concatenate([gradient, gradient], axis=1))),
-        derived(log_probs, (heads, slopes[1].__mul__)),
+        derived(actions, (heads, partial(_chained, slopes[0]))),
+        derived(log_probs, (heads, partial(_chained, slopes[1]))),
     )
 
 
 def _huber_on_kernels(values: Value, targets: Value, weights: Value | None, threshold: float, scale: float) -> Value:
     numbers = _matrix(values)
     n_rows = len(numbers)
-    slopes = np.empty_like(numbers)
+    slopes = np.empty(numbers.shape, np.float32)
     target_column = _column("targets", targets, n_rows)
-    loss = operations.huber_loss(numbers, target_column, _weight_column(weights, n_rows), threshold, slopes)
-    return scalar(loss, values, slopes, scale)
+    loss = operations.huber_loss(numbers, target_column, _weight_column(weights, n_rows), threshold, scale, slopes)
+    return scalar(loss, values, slopes)
 
 
 def _weighted_mean(losses: th.Tensor, weights: Value | None) -> th.Tensor:

@@ -61,7 +61,7 @@ class Node:
     def __mul__(self, other: Operand) -> "Node":
         left = self.value
         if type(other) is float or type(other) is int:  # The usual case, in half the time.
-            return Node(left * other, [(self, lambda gradient: gradient * other)], self.sources)
+            return self if other == 1 else Node(left * other, [(self, lambda gradient: gradient * other)], self.sources)
         right = value_of(other)
         return _broadcast(left * right, self, lambda gradient: gradient * right, other, lambda gradient: gradient * left)
 

@@ -36,8 +36,33 @@ def take_columns(values: np.ndarray, columns: np.ndarray, taken: np.ndarray, is_
 
 
 @kernel
-def huber_loss(values: np.ndarray, targets: np.ndarray, weights: np.ndarray, threshold: float, slopes: np.ndarray) -> float:
-    """The mean over all of ``values`` of ``weight * huber(value - target)``. ``slopes`` gets its gradient.
+def chain_rule(slopes: np.ndarray, gradient: np.ndarray, products: np.ndarray) -> None:
+    """Write ``slopes * gradient``. The columns of ``gradient`` repeat, until there are as many as ``slopes`` has."""
+    for column in range(slopes.shape[1]):
+        source = column % gradient.shape[1]
+        for row in range(len(slopes)):
+            products[row, column] = slopes[row, column] * gradient[row, source]
+
+
+@kernel
+def soft_policy_loss(
+    values: np.ndarray, log_probs: np.ndarray, ent_coef: float, value_slopes: np.ndarray, log_prob_slopes: np.ndarray
+) -> float:
+    """``mean(ent_coef * log_probs - values)``. The last two arrays get its gradient. All are ``(batch, 1)``."""
+    share = np.float32(1.0 / len(values))
+    loss = 0.0
+    for row in range(len(values)):
+        loss += ent_coef * log_probs[row, 0] - values[row, 0]
+        value_slopes[row, 0] = -share
+        log_prob_slopes[row, 0] = share * np.float32(ent_coef)
+    return loss / len(values)
+
+
+@kernel
+def huber_loss(
+    values: np.ndarray, targets: np.ndarray, weights: np.ndarray, threshold: float, scale: float, slopes: np.ndarray
+) -> float:
+    """``scale`` times the mean over all of ``values`` of ``weight * huber(value - target)``. ``slopes`` gets its gradient.
 
     :param targets: ``(batch, 1)``.
     :param weights: ``(batch, 1)``, or empty if all are 1.
@@ -49,8 +74,8 @@ def huber_loss(values: np.ndarray, targets: np.ndarray, weights: np.ndarray, thr
             error = np.float64(values[row, column] - targets[row, 0])
             clipped = min(max(error, -threshold), threshold)
             loss += weight * clipped * (error - 0.5 * clipped)
-            slopes[row, column] = weight * clipped
-    return loss
+            slopes[row, column] = np.float32(weight * clipped) * np.float32(scale)
+    return scale * loss
 
 
 @kernel

@@ -1,10 +1,10 @@
 """The off-policy loop: collecting steps, guarding against what is not finite, and running an algorithm's updates."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
@@ -29,7 +29,15 @@ from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.callback_tree import needs_scores, report_env_crash
 from sb3_ext.training.off_policy.buffered import Buffered
 from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
-from sb3_ext.training.off_policy.replay import Batch, add_plain_step, sample_arrays, sample_tensors, takes_plain_steps
+from sb3_ext.training.off_policy.replay import (
+    Batch,
+    add_plain_step,
+    is_plain,
+    sample_arrays,
+    sample_plain,
+    sample_tensors,
+    takes_plain_steps,
+)
 
 Networks = TypeVar("Networks", bound=Sequence[Network[Any]])
 Infos = list[dict[str, Any]]
@@ -70,6 +78,8 @@ class OffPolicyBase(Buffered, Generic[Networks]):
     """Whether no code of the user's can reach the policy until ``learn`` ends."""
     _checked_for: Literal["learn", "rollout"] | None = None
     """How long the last choice of a back end holds. Choosing costs as much as a small update."""
+    _plain_buffer: ReplayBuffer | None = None
+    """The replay buffer, if it ``is_plain`` until ``learn`` ends. Asking takes as long as sampling."""
     _is_collecting = False
     _is_env_trusted = False
     _stepping_from: int | None = None
@@ -136,7 +146,8 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         """Run ``update`` on so many minibatches."""
         buffer = self.replay_buffer
         assert buffer is not None
-        if self._has_lost_its_episodes():
+        may_be_special = buffer is not self._plain_buffer
+        if may_be_special and self._has_lost_its_episodes():
             return
         if self.n_envs > 1:
             rest_workers(self.env)
@@ -144,13 +155,12 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         if not is_tuned:
             self.policy.set_training_mode(True)
         self._configure_optimizers()
-        if self._updates_priorities and isinstance(buffer, PrioritizedReplayBuffer):
+        if may_be_special and self._updates_priorities and isinstance(buffer, PrioritizedReplayBuffer):
             self._anneal_importance_weights(buffer)
-        sample = partial(sample_arrays, space=self.policy.observation_space) if is_tuned else sample_tensors
         history: dict[str, list[float]] = {}
         for gradient_step in range(gradient_steps):
             self._gradient_step = gradient_step
-            batch = sample(buffer, batch_size, self._vec_normalize_env, float(self.gamma))
+            batch = self._sample_batch(buffer, batch_size, is_tuned)
             try:
                 figures = self.update(batch)
             except NonFiniteError as error:
@@ -162,6 +172,23 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, values in history.items():
             logger.record(f"train/{name}", sum(values) / len(values))
+
+    def _sample_batch(self, buffer: ReplayBuffer, batch_size: int, is_tuned: bool) -> Batch:
+        normalizer = self._vec_normalize_env
+        gamma = float(self.gamma)
+        if not is_tuned:
+            return sample_tensors(buffer, batch_size, normalizer, gamma)
+        if buffer is self._plain_buffer and normalizer is None:
+            return sample_plain(buffer, batch_size, gamma)
+        return sample_arrays(buffer, batch_size, normalizer, gamma, self.policy.observation_space)
+
+    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
+        # SB3 asks the schedule again for each optimiser.
+        rate = self.lr_schedule(self._current_progress_remaining)
+        self.logger.record("train/learning_rate", rate)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
 
     def _configure_optimizers(self) -> None:
         optimizers = [network.optimizer for network in self.networks if network.optimizer is not None]
@@ -202,6 +229,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         finally:
             self._is_undisturbed = False
             self._checked_for = None
+            self._plain_buffer = None
             self._callback = None
             self._stepping_from = None
 
@@ -218,6 +246,8 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         self._check_finite("an observation", self._last_obs)
         self._checked_for = None
         self._is_undisturbed = not overrides(self, besides=_HOOKS) and not needs_scores(root)
+        buffer = self.replay_buffer
+        self._plain_buffer = buffer if self._is_undisturbed and buffer is not None and is_plain(buffer) else None
         self._is_env_trusted = self.env is not None and is_trusted(self.env)
         self._callback = root
         self._stepping_from = None
@@ -342,7 +372,8 @@ class OffPolicyBase(Buffered, Generic[Networks]):
             last = info.get("terminal_observation")
             if last is not None:
                 self._check_finite("a last observation", map_entries(np.asarray, last))
-        if self._vec_normalize_env is None and type(new_obs) is np.ndarray and takes_plain_steps(replay_buffer):
+        is_raw_array = self._vec_normalize_env is None and type(new_obs) is np.ndarray
+        if is_raw_array and (replay_buffer is self._plain_buffer or takes_plain_steps(replay_buffer)):
             add_plain_step(replay_buffer, self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
             self._last_original_obs = self._last_obs
             self._last_obs = new_obs
@@ -358,6 +389,6 @@ class OffPolicyBase(Buffered, Generic[Networks]):
             )
 
     def _excluded_save_params(self) -> list[str]:
-        of_the_back_end = ["_networks", "_acting_network", "_is_undisturbed", "_checked_for"]
+        of_the_back_end = ["_networks", "_acting_network", "_is_undisturbed", "_checked_for", "_plain_buffer"]
         of_the_loop = ["_is_collecting", "_is_env_trusted", "_stepping_from", "_callback", "_gradient_step"]
         return [*super()._excluded_save_params(), *of_the_back_end, *of_the_loop]

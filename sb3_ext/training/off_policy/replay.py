@@ -48,6 +48,12 @@ def takes_plain_steps(buffer: ReplayBuffer) -> bool:
     return is_known and not buffer.optimize_memory_usage and "add" not in vars(buffer)
 
 
+def is_plain(buffer: ReplayBuffer) -> bool:
+    """Whether it is SB3's simplest buffer, which ``add_plain_step`` can fill and ``sample_plain`` can read."""
+    is_stock = why_not_unaltered(buffer, [ReplayBuffer]) is None
+    return is_stock and not buffer.optimize_memory_usage and _holds_vectors(buffer)
+
+
 def add_plain_step(
     buffer: ReplayBuffer,
     obs: np.ndarray,
@@ -73,7 +79,7 @@ def add_plain_step(
             buffer.next_observations[position, env] = info["terminal_observation"]
     buffer.pos = (position + 1) % buffer.buffer_size
     buffer.full = buffer.full or buffer.pos == 0
-    if isinstance(buffer, PrioritizedReplayBuffer):
+    if type(buffer) is not ReplayBuffer and isinstance(buffer, PrioritizedReplayBuffer):  # An ABC is slow to ask.
         buffer._set_to_largest(position * buffer.n_envs, (position + 1) * buffer.n_envs)
 
 
@@ -88,10 +94,15 @@ def sample_tensors(buffer: ReplayBuffer, batch_size: int, normalizer: VecNormali
     return batch._replace(weights=samples.weights.reshape(-1, 1), indices=samples.indices)  # type: ignore[attr-defined]
 
 
+def sample_plain(buffer: ReplayBuffer, batch_size: int, gamma: float) -> Batch:
+    """What ``sample_arrays`` gives without a normaliser, from a buffer that ``is_plain``."""
+    return Batch(*_gather(buffer, _draw_uniformly(buffer, batch_size), gamma))
+
+
 def sample_arrays(
     buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float, space: spaces.Space | None = None
 ) -> Batch:
-    """The same for the tuned back end, from the same random numbers. Only buffers of known types are read directly.
+    """A batch for the tuned back end, from the same random numbers. Only buffers of known types are read directly.
 
     :param space: The policy's observation space, whose keys may be in another order than those of a loaded buffer.
     """
@@ -144,7 +155,7 @@ def _gather(
     observations = np.empty((n_rows, buffer.observations.shape[2]), np.float32)
     actions = np.empty((n_rows, buffer.actions.shape[2]), np.float32)
     rewards = np.empty((n_rows, 1), np.float32)
-    fields = (observations, actions, np.empty_like(observations), rewards, np.empty_like(rewards))
+    fields = (observations, actions, np.empty(observations.shape, np.float32), rewards, np.empty(rewards.shape, np.float32))
     stored = (buffer.observations, buffer.actions, buffer.next_observations, buffer.rewards, buffer.dones, buffer.timeouts)
     gather_transitions(indices, gamma, *stored, *fields)
     return fields
