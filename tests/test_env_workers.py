@@ -1,12 +1,12 @@
 """The pool of env workers, with SB3's DummyVecEnv as its oracle."""
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections import OrderedDict
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from sb3_ext import SAC, CheckpointCallback, DualPPO, load, make_vec_env, resume
 from sb3_ext.core.errors import InputError, WorkerError
 from sb3_ext.envs.single_env import wrapped
 from sb3_ext.envs.vec.sharded import divide_envs
+from sb3_ext.envs.vec.stepping import Steps
 from sb3_ext.envs.workers import messages, pool
 from sb3_ext.system import spinning
 from sb3_ext.system.child_process import TIMEOUT_VARIABLE
@@ -304,15 +305,44 @@ def test_a_spin_is_short_and_pauses_once_another_process_wants_the_core(monkeypa
     assert count_looks(1e-5) > 100
 
 
-def test_a_steps_message_keeps_values_types_and_shapes():
+def assert_identical(copy, value):
+    assert type(copy) is type(value)
+    if isinstance(value, dict):
+        assert [(key, type(key)) for key in copy] == [(key, type(key)) for key in value]
+        for key in value:
+            assert_identical(copy[key], value[key])
+    else:
+        np.testing.assert_array_equal(copy, value, strict=True)
+        assert not isinstance(copy, np.ndarray) or copy.flags.writeable
+
+
+def test_a_steps_messages_keep_values_types_and_shapes():
     rng = np.random.default_rng(0)
-    for dtype in (bool, np.uint8, np.int32, np.int64, np.float16, np.float32, np.float64, ">f4", np.complex64, "U3", object):
+    values = [None, True, 2**70, float("nan"), "text", b"bytes", [1, 2], {np.int64(1): 2}, OrderedDict(a=1), {}]
+    for dtype in (bool, np.uint8, np.int32, np.int64, np.float16, np.float32, np.float64, np.complex64, "U3", object):
         array = np.clip(rng.normal(size=(4, 6)) * 50, 0, None).astype(dtype)
-        for value in (array, array.T, array[::2, 1], array[:0], array[0, 0], np.array(array[0, 0], dtype)):
-            copy = pickle.loads(messages.dumps_step({"x": value}))["x"]
-            assert type(copy) is type(value) and np.shape(copy) == np.shape(value) and np.all(copy == value)
-            assert np.asarray(copy).dtype.name == np.asarray(value).dtype.name
-            assert not isinstance(copy, np.ndarray) or copy.flags.writeable
+        values += [array, array.T, array[::2, 1], array[:0], array[0, 0], np.array(array[0, 0], dtype)]
+        for actions in (array, array.T, list(array)):
+            request = messages.dump_actions(actions)
+            assert not messages.is_pickle(request)
+            assert_identical(messages.load_actions(request), actions)
+    for _ in range(200):
+        first, second, third = (values[index] for index in rng.integers(len(values), size=3))
+        info = {"a": first, "inner": {"b": second}, "c": third}
+        answer = messages.dump_steps(Steps([0.5], [True], [info], [OrderedDict(info)]))
+        rewards, dones, (copy,), (reset_copy,) = messages.load_steps(answer)
+        assert not messages.is_pickle(answer) and (rewards, dones) == ([0.5], [True])
+        assert_identical(copy, info)
+        assert_identical(reset_copy, OrderedDict(info))
+
+
+def test_large_messages_and_an_info_that_refers_to_itself_arrive_whole():
+    large = np.random.default_rng(0).normal(size=100_000)
+    with closing(probes("loop")) as env:
+        env.env_method("set_wrapper_attr", "level", large)
+        assert_same(env.get_attr("level"), [large, large])
+        info = env.step(ZEROS)[3][1]
+    assert info["itself"] is info
 
 
 def test_envs_are_divided_evenly_and_in_order():

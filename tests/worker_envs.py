@@ -40,6 +40,8 @@ class Probe(gym.Env):
             info["handle"] = threading.Lock()
         if self.deed == "unpicklable":
             info["handle"] = CopiedButNeverPickled()
+        if self.deed == "loop":
+            info["itself"] = info
         if self.deed == "global":
             info["draw"] = np.random.random()
         if self.deed == "warn":

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from sb3_ext.core.errors import InputError, WorkerError
+from sb3_ext.system.framing import read_message, write_message
 
 TIMEOUT_VARIABLE = "SB3_EXT_ENV_TIMEOUT"
 _DEFAULT_TIMEOUT = 60.0
@@ -34,7 +35,7 @@ def _chosen_timeout() -> float | None:
 class ChildProcess:
     """Starts ``command`` with two more arguments: the descriptors on which it reads requests and writes answers.
 
-    Messages are those of ``multiprocessing.connection.Connection``. The child should exit when its requests end. It leads a
+    It answers each message before it gets the next; see ``framing``. The child should exit when its requests end. It leads a
     session of its own, so a terminal's signals miss it, and whatever it starts is killed with it.
 
     :param name: What messages call it.
@@ -77,7 +78,7 @@ class ChildProcess:
         if not self.is_open:
             raise WorkerError(f"{self.name} has ended. Build the env again.")
         try:
-            self._requests.send_bytes(request)
+            write_message(self._requests.fileno(), request)
         except BrokenPipeError:
             self._raise_death()
 
@@ -97,7 +98,7 @@ class ChildProcess:
         if waited > self._slowest_answer:
             self._slowest_answer = waited
         try:
-            return self._answers.recv_bytes()
+            return read_message(self._answers.fileno())
         except (EOFError, OSError):
             self._raise_death()
 

@@ -1,51 +1,112 @@
-"""Pickling what passes between the trainer and its env workers."""
+"""What passes between the trainer and its env workers.
 
-import io
+Most messages are pickles. Those of a step are marshalled where they can be, since pickling NumPy's numbers and arrays
+would take as long as a small simulator's step. The first byte tells the two apart.
+"""
+
+import marshal
 import pickle
 from collections.abc import Callable
+from functools import lru_cache
+from operator import call
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from sb3_ext.envs.vec.stepping import Info, Steps
+
+Converter = Callable[[Any], Any]
+PlainArray = tuple[tuple[int, ...], str, bytes]
+PlainInfo = tuple[tuple[str, ...], bytes, list[Any]]
+"""Its keys, the place of each value's type in ``_FORMS``, and its values in their plain forms."""
+
 _NUMBER_KINDS = "biuf"
-_PROTOCOL = 5
-
-
-def _reduce_array(array: np.ndarray) -> Any:
-    if array.dtype.kind not in _NUMBER_KINDS or not array.flags.c_contiguous or array.size == 0:
-        return array.__reduce__()
-    return np.ndarray, (array.shape, array.dtype.str, bytearray(array.data))
-
-
-def _reduce_float(number: np.floating) -> tuple[type, tuple[float]]:
-    return type(number), (float(number),)
-
-
-def _reduce_scalar(number: np.generic) -> tuple[type, tuple[object]]:
-    return type(number), (number.item(),)
-
-
-# NumPy's own pickles spell out their dtype, and take several times as long.
-_REDUCERS: dict[type, Callable[[Any], Any]] = {
-    np.ndarray: _reduce_array,
-    **dict.fromkeys((np.float64, np.float32), _reduce_float),
-    **dict.fromkeys((np.bool_, np.int64, np.int32), _reduce_scalar),
-}
 
 
 def dumps(value: object) -> bytes:
-    """Whatever ``cloudpickle`` takes, such as lambdas and the classes of a script."""
+    """A pickle of whatever ``cloudpickle`` takes, such as lambdas and the classes of a script."""
     return bytes(cloudpickle.dumps(value))
 
 
-def dumps_step(value: object) -> bytes:
-    """The same for actions and infos, which are nearly always plain data, and must be quick."""
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file, _PROTOCOL)
-    pickler.dispatch_table = _REDUCERS
-    try:
-        pickler.dump(value)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return dumps(value)
-    return file.getvalue()
+def is_pickle(message: bytes) -> bool:
+    """If not, it holds the actions or the results of a step."""
+    return message.startswith(pickle.PROTO)
+
+
+def _plain_array(array: np.ndarray) -> PlainArray | bytes:
+    if array.dtype.kind not in _NUMBER_KINDS:
+        return dumps(array)
+    return array.shape, array.dtype.str, array.tobytes()
+
+
+def _array(plain: PlainArray | bytes) -> np.ndarray:
+    if isinstance(plain, bytes):
+        return pickle.loads(plain)
+    shape, dtype, data = plain
+    return np.ndarray(shape, dtype, bytearray(data))
+
+
+def _plain_info(info: Info) -> PlainInfo | bytes:
+    if type(info) is not dict:
+        return dumps(info)
+    plan = _plan(tuple(info), tuple(map(type, info.values())))
+    if plan is None:
+        return dumps(info)
+    keys, places, converters = plan
+    return keys, places, list(map(call, converters, info.values()))
+
+
+def _info(plain: PlainInfo | bytes) -> Info:
+    if isinstance(plain, bytes):
+        return pickle.loads(plain)
+    keys, places, values = plain
+    return dict(zip(keys, map(call, _restorers(places), values), strict=True))
+
+
+# A type, the function that gives a form of it that marshal takes, and the way back. The first row serves all others.
+_FORMS: list[tuple[type, Converter, Converter]] = [
+    (object, dumps, pickle.loads),
+    (dict, _plain_info, _info),
+    (np.ndarray, _plain_array, _array),
+    *((kind, float, kind) for kind in (float, np.float64, np.float32)),
+    *((kind, int, kind) for kind in (int, np.int64, np.int32, np.uint8)),
+    *((kind, bool, kind) for kind in (bool, np.bool_)),
+    (str, str, str),
+]
+_PLACES = {kind: place for place, (kind, _, _) in enumerate(_FORMS)}
+
+
+@lru_cache
+def _plan(keys: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[tuple[str, ...], bytes, list[Converter]] | None:
+    if any(type(key) is not str for key in keys):
+        return None
+    places = bytes(_PLACES.get(kind, 0) for kind in kinds)
+    return keys, places, [_FORMS[place][1] for place in places]
+
+
+@lru_cache
+def _restorers(places: bytes) -> list[Converter]:
+    return [_FORMS[place][2] for place in places]
+
+
+def dump_actions(actions: np.ndarray) -> bytes:
+    """The request for a step."""
+    return marshal.dumps(_plain_array(actions) if type(actions) is np.ndarray else dumps(actions))
+
+
+def load_actions(message: bytes) -> np.ndarray:
+    """The inverse of ``dump_actions``."""
+    return _array(marshal.loads(message))
+
+
+def dump_steps(steps: Steps) -> bytes:
+    """Its answer. An info that refers to itself raises a ``RecursionError``."""
+    infos = list(map(_plain_info, steps.infos))
+    return marshal.dumps((steps.rewards, steps.dones, infos, list(map(_plain_info, steps.reset_infos))))
+
+
+def load_steps(message: bytes) -> Steps:
+    """The inverse of ``dump_steps``."""
+    rewards, dones, infos, reset_infos = marshal.loads(message)
+    return Steps(rewards, dones, list(map(_info, infos)), list(map(_info, reset_infos)))

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env.util import dict_to_obs, obs_space_info
 from sb3_ext.core.errors import InputError, WorkerError
 from sb3_ext.envs.vec.shard import EnvShard
 from sb3_ext.envs.vec.sharded import Call, ShardedVecEnv, divide_envs
-from sb3_ext.envs.workers.messages import dumps, dumps_step
+from sb3_ext.envs.workers.messages import dump_actions, dumps, is_pickle, load_steps
 from sb3_ext.envs.workers.registry import pickled_registry
 from sb3_ext.envs.workers.shared_memory import SharedBatches, open_nameless_file
 from sb3_ext.system.child_process import ChildProcess
@@ -189,12 +189,12 @@ def _pickled(value: object) -> bytes:
 
 
 def _pickled_call(call: Call) -> bytes:
-    return dumps_step(call) if call[0] == "step" else _pickled(call)
+    return dump_actions(*call[1]) if call[0] == "step" else _pickled(call)
 
 
 def _unpickled(answer: bytes) -> tuple[Any, Exception | None, list[tuple[str, type[Warning]]]]:
     try:
-        return pickle.loads(answer)
+        return pickle.loads(answer) if is_pickle(answer) else (load_steps(answer), None, [])
     except Exception as error:  # An object's own constructor may raise anything.
         raise InputError(
             f"An env's info or result cannot be read outside its worker ({error!r}). Remove that entry, or make it plain data."

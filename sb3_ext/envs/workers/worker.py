@@ -7,16 +7,16 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 from sb3_ext.core.errors import InputError, WorkerError
 from sb3_ext.envs.global_generators import global_generators_state, seed_global_generators
 from sb3_ext.envs.vec.shard import EnvShard
 from sb3_ext.envs.vec.stepping import Info, Steps, unsendable_info_error
-from sb3_ext.envs.workers.messages import dumps, dumps_step
+from sb3_ext.envs.workers.messages import dump_steps, dumps, is_pickle, load_actions
 from sb3_ext.envs.workers.registry import adopt_registry
 from sb3_ext.envs.workers.shared_memory import Layout, SharedBatches
+from sb3_ext.system.framing import read_message, write_message
 from sb3_ext.system.processes import leave_signals_to_parent
 from sb3_ext.system.spinning import Spinner
 
@@ -72,8 +72,9 @@ class _WorkerShard(EnvShard):
 
 def _pickled_answer(name: str, result: Any, caught: list[tuple[str, type[Warning]]]) -> bytes:
     try:
-        if name == "step":
-            return dumps_step((tuple(result), None, caught))
+        if name == "step" and not caught:
+            with suppress(RecursionError):
+                return dump_steps(result)
         return dumps((result, None, caught))
     except Exception as error:  # An object's own __reduce__ may raise anything.
         infos = result.infos + result.reset_infos if name == "step" else result if name == "reset" else []
@@ -84,7 +85,7 @@ def _pickled_answer(name: str, result: Any, caught: list[tuple[str, type[Warning
 
 def _answer(shard: _WorkerShard, request: bytes, caught: list[tuple[str, type[Warning]]]) -> bytes:
     try:
-        name, args = pickle.loads(request)
+        name, args = pickle.loads(request) if is_pickle(request) else ("step", (load_actions(request),))
         return _pickled_answer(name, getattr(shard, name)(*args), caught)
     except InputError as error:
         return dumps((None, InputError(str(error)), caught))
@@ -92,13 +93,11 @@ def _answer(shard: _WorkerShard, request: bytes, caught: list[tuple[str, type[Wa
         return dumps((None, WorkerError(f"An env failed in its worker process:\n\n{traceback.format_exc()}"), caught))
 
 
-def serve(requests_file: int, answers_file: int) -> None:
+def serve(requests: int, answers: int) -> None:
     """Answer the trainer's calls until it hangs up."""
     leave_signals_to_parent()
-    for file in (requests_file, answers_file):
+    for file in (requests, answers):
         os.set_inheritable(file, False)
-    requests = Connection(requests_file, writable=False)
-    answers = Connection(answers_file, readable=False)
     caught: list[tuple[str, type[Warning]]] = []
     warnings.showwarning = lambda message, category, *_, **__: caught.append((str(message), category))
     shard = _WorkerShard()
@@ -111,7 +110,7 @@ def serve(requests_file: int, answers_file: int) -> None:
 
     with suppress(EOFError, BrokenPipeError):
         while True:
-            answers.send_bytes(_answer(shard, requests.recv_bytes(), caught))
+            write_message(answers, _answer(shard, read_message(requests), caught))
             caught.clear()
             spinner.spin_until(is_spin_over)
     shard.close()
