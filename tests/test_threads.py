@@ -1,12 +1,62 @@
 """``n_threads``: a setting of the machine, on which no result depends."""
 
 import warnings
+from copy import deepcopy
 
+import cloudpickle
 import pytest
 
 from sb3_ext import PPO, load, resume
-from tests.contract import HALF, NAMES, TOTAL, build, checkpoints, training_env
+from sb3_ext.nn.kernels import threads
+from sb3_ext.training import algorithm
+from tests.contract import HALF, NAMES, TOTAL, build, checkpoints, takes, training_env
 from tests.helpers import assert_same
+
+
+@pytest.fixture(autouse=True)
+def thread_counts(monkeypatch):
+    """As on 5 cores, where all work is divided. It holds the number of threads of each hand-over."""
+    counts = []
+    run_calls = threads.run_calls
+
+    def counting(board, calls, n_parts, n_threads, work):
+        counts.append(n_threads)
+        run_calls(board, calls, n_parts, n_threads, work)
+
+    monkeypatch.setattr(algorithm, "usable_cores", lambda: 5)
+    monkeypatch.setattr(threads, "WORK_PER_THREAD", 1)
+    monkeypatch.setattr(threads, "run_calls", counting)
+    yield counts
+    threads.use_threads(1)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if takes(name, "backend")])
+def test_no_weight_depends_on_the_number(name, thread_counts):
+    expected = build(name).learn(HALF).get_parameters()
+    assert not thread_counts
+    assert_same(build(name, n_threads=3).learn(HALF).get_parameters(), expected)
+    assert max(thread_counts) == 3
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_a_live_model_takes_a_new_number_and_uses_no_more_threads_than_cores(name, thread_counts):
+    model = build(name)
+    for asked, used in ((2, 2), (64, 5), (1, 1), ("auto", 5)):
+        model.n_threads = asked
+        thread_counts.clear()
+        model.learn(48)
+        assert max(thread_counts, default=1) == used
+
+
+@pytest.mark.parametrize("copy_of", [deepcopy, lambda model: cloudpickle.loads(cloudpickle.dumps(model))])
+def test_a_copy_of_a_model_trains_on_as_the_model_does(copy_of):
+    model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1, n_threads=2).learn(HALF)
+    del model._logger  # It holds an open file.
+    twin = copy_of(model)
+    for each in (model, twin):
+        each.set_random_seed(1)
+        each.learn(HALF)
+    assert_same(twin.get_parameters(), model.get_parameters())
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 import torch as th
 
-from sb3_ext.nn.kernels.mlp import Mlp, aligned_zeros
+from sb3_ext.nn.kernels.mlp import Mlp
 from sb3_ext.nn.kernels.penalty import PenalisedMlp
+from sb3_ext.nn.kernels.simd import aligned_zeros
+from sb3_ext.nn.kernels.threads import jobs_for
 from sb3_ext.nn.layers import Modules, layout_of, parameters_of
 from sb3_ext.nn.ops import Value, dense
 from sb3_ext.nn.parameters import FlatParameters, FlatWeights
@@ -64,23 +66,28 @@ class KernelForm:
         rows = dense(inputs[0]) if len(inputs) == 1 else np.concatenate([dense(each) for each in inputs], axis=1)
         if rows.ndim != 2:
             raise ValueError(f"A network's inputs must have the shape (batch, n), not {rows.shape}.")
-        if len(indices) == 1:
-            joined = self.mlp(indices[0]).forward(rows, None, None, is_tracked)
-        else:
-            joined = np.concatenate([self.mlp(index).forward(rows, None, None, is_tracked) for index in indices], axis=1)
+        first = self.mlp(indices[0])
+        work = len(rows) * first.n_weights * len(indices)
+        jobs = jobs_for(work)
+        outputs = [first.forward(rows, None, None, is_tracked, jobs)]
+        for index in indices[1:]:
+            outputs.append(self.mlp(index).forward(rows, None, None, is_tracked, jobs))
+        if jobs is not None:
+            jobs.run()
+        joined = outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=1)
         if not is_tracked:
             return joined
         passes = [_Pass(self._idle[index]) for index in indices]
-        for later in passes[1:]:  # They go back one after another.
+        for later in passes[1:]:  # On one thread they go back one after another.
             later.mlp.share_deltas(passes[0].mlp)
         links: list[tuple[Node, Pullback]] = []
         sources = self._sources
         if self._parameters is not None:
-            links.append((self._leaf, partial(self._to_weights, self.n_steps, indices, passes)))
+            links.append((self._leaf, partial(self._to_weights, self.n_steps, work, indices, passes)))
         start = 0
         for each in inputs:
             if type(each) is Node:
-                links.append((each, partial(self._to_input, self.n_steps, passes, rows.shape[1] - start, each.shape[1])))
+                links.append((each, partial(self._to_input, self.n_steps, work, passes, rows.shape[1] - start, each.shape[1])))
                 sources |= each.sources
             start += each.shape[1]
         return Node(joined, links, sources)
@@ -94,23 +101,36 @@ class KernelForm:
         width = gradient.shape[1] // n_stacks
         return [dense(gradient[:, start : start + width]) for start in range(0, gradient.shape[1], width)]
 
-    def _to_weights(self, n_steps: int, indices: Sequence[int], passes: list[_Pass], gradient: np.ndarray) -> None:
+    def _to_weights(self, n_steps: int, work: int, indices: Sequence[int], passes: list[_Pass], gradient: np.ndarray) -> None:
         total = self.trained.gradient
+        jobs = jobs_for(work)
+        addends = []
         for index, each, share in zip(indices, passes, self._shares(n_steps, gradient, len(passes)), strict=True):
             if index in self._reached:  # An Mlp overwrites its entries.
-                addend = aligned_zeros(len(total))
-                each.mlp.backward(share, addend)
-                total += addend
+                addends.append(aligned_zeros(len(total)))
+                each.mlp.backward(share, addends[-1], jobs)
             else:
-                each.mlp.backward(share, total)
+                each.mlp.backward(share, total, jobs)
                 self._reached.add(index)
+        if jobs is not None:
+            jobs.run()
+        for addend in addends:
+            total += addend
 
-    def _to_input(self, n_steps: int, passes: list[_Pass], n_last: int, width: int, gradient: np.ndarray) -> np.ndarray:
+    def _to_input(
+        self, n_steps: int, work: int, passes: list[_Pass], n_last: int, width: int, gradient: np.ndarray
+    ) -> np.ndarray:
         """For the input that takes the first ``width`` of the last ``n_last`` columns."""
         shares = self._shares(n_steps, gradient, len(passes))
-        total = passes[0].mlp.propagate(shares[0], n_last)
-        for each, share in zip(passes[1:], shares[1:], strict=True):
-            total += each.mlp.propagate(share, n_last)
+        jobs = jobs_for(work)
+        total = passes[0].mlp.propagate(shares[0], n_last, jobs)
+        addends = []
+        for index in range(1, len(passes)):
+            addends.append(passes[index].mlp.propagate(shares[index], n_last, jobs))
+        if jobs is not None:
+            jobs.run()
+        for addend in addends:
+            total += addend
         return total[:, :width]
 
     def parameter(self, tensor: th.Tensor) -> Value:

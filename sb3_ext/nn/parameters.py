@@ -6,9 +6,10 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
-from sb3_ext.nn.kernels.mlp import Layer, Mlp, aligned_zeros
+from sb3_ext.nn.kernels.mlp import Layer, Mlp
 from sb3_ext.nn.kernels.optimizers import adam_step, clip_norm, polyak_step, rmsprop_step
-from sb3_ext.nn.kernels.simd import LANES
+from sb3_ext.nn.kernels.simd import LANES, aligned_zeros
+from sb3_ext.nn.kernels.threads import Arguments, Divisible, jobs_for, run_divided
 from sb3_ext.nn.layers import Modules, layers_of, layout_of, parameters_of
 
 __all__ = ["MOMENTS", "FlatParameters", "FlatWeights", "layout_of", "parameters_of"]
@@ -20,6 +21,10 @@ MOMENTS: dict[type, dict[str, float]] = {
     RMSpropTFLike: {"square_avg": 1.0},
 }
 """The optimisers that kernels can stand in for, the tensors that each keeps for a parameter, and their first values."""
+
+# What each weight costs, in the multiply-adds of a matrix product that take as long.
+_STEP_WORK = 32
+_POLYAK_WORK = 10
 
 
 def _optimised_by(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
@@ -75,7 +80,7 @@ class FlatWeights:
 
     def follow(self, source: "FlatWeights", tau: float) -> None:
         """Polyak averaging: move by the share ``tau`` of the way to the weights that this is a ``mirror`` of."""
-        polyak_step(self.weights, source.weights, tau)
+        run_divided(polyak_step, (self.weights, source.weights, tau), _POLYAK_WORK * len(self.weights))
 
 
 class FlatParameters(FlatWeights):
@@ -143,12 +148,19 @@ class FlatParameters(FlatWeights):
             beta1, beta2 = group["betas"]
             # Older versions of torch have no such entry, and tell by the class alone.
             is_decoupled = bool(group.get("decoupled_weight_decay", type(self._optimizer) is th.optim.AdamW))
-            adam_step(*arrays, self._ends, lr, float(beta1), float(beta2), eps, decay, is_decoupled)
+            self._step(adam_step, (*arrays, self._ends, lr, float(beta1), float(beta2), eps, decay, is_decoupled))
         else:
-            square = moments["square_avg"]
-            rmsprop_step(
-                self.weights, self.gradient, square, self._steps, lr, float(group["alpha"]), eps, decay, self._is_tf_like
-            )
+            settings = (lr, float(group["alpha"]), eps, decay, self._is_tf_like)
+            self._step(rmsprop_step, (self.weights, self.gradient, moments["square_avg"], self._steps, *settings))
         if self._is_tf_like:
             for state in self._optimizer.state.values():
                 state["step"] += 1
+
+    def _step(self, step: Divisible, arguments: Arguments) -> None:
+        jobs = jobs_for(_STEP_WORK * len(self.weights))
+        if jobs is None:
+            step(*arguments, 0, 1)
+            return
+        jobs.add(step, arguments)
+        jobs.run()
+        self._steps += 1

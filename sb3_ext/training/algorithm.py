@@ -19,10 +19,12 @@ from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.single_env import check_no_text
 from sb3_ext.envs.vec.checked_steps import checked_observations, is_trusted
 from sb3_ext.envs.vec.preprocessing import for_training
+from sb3_ext.nn.kernels.threads import use_threads
 from sb3_ext.persistence.loading import restore_model
 from sb3_ext.persistence.model_file import ModelFile, ZipPath, model_preprocessing, save_model
 from sb3_ext.spaces.bounds import adopted_spaces
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
+from sb3_ext.system.cores import usable_cores
 
 ThreadCount = int | Literal["auto"]
 
@@ -52,6 +54,8 @@ class Algorithm(BaseAlgorithm):
     """The back end that was asked for. An algorithm that has kernels takes it as an option, and gives ``_why_not_tuned``."""
     _is_device_auto = False
     _announced: str | None = None
+    _n_cores: int | None = None
+    """Counted once for each call of ``learn``."""
     _ranks: Ranks | None = None
     """Set by a data-parallel ``learn``."""
     _observations: ObservationAdapter | None = None
@@ -93,7 +97,9 @@ class Algorithm(BaseAlgorithm):
         return "backend='torch' was asked for" if self.backend == "torch" else self._why_not_tuned(buffer)
 
     def _choose_backend(self, buffer: object = None) -> bool:
-        """Whether the tuned back end runs. Asked before each rollout and update, since users add hooks at any time."""
+        """Whether the tuned back end runs, on this model's threads. Asked before each rollout and update, since users add
+        hooks at any time.
+        """
         reason = self._why_torch(buffer)
         if reason and self.backend == "tuned":
             raise ValueError(f"backend='tuned' was asked for, but {reason}. Pass backend='auto' or 'torch'.")
@@ -101,7 +107,17 @@ class Algorithm(BaseAlgorithm):
         if self.verbose >= 1 and announcement != self._announced:
             print(announcement)
         self._announced = announcement
+        use_threads(self._count_threads())
         return reason is None
+
+    def _count_threads(self) -> int:
+        """Those that kernels may use now. More than there are cores would only wait for each other."""
+        asked = self.n_threads
+        if asked == 1:
+            return 1
+        if self._n_cores is None:
+            self._n_cores = usable_cores()
+        return self._n_cores if asked == "auto" else min(int(asked), self._n_cores)
 
     def _setup_lr_schedule(self) -> None:
         # Every ``_setup_model`` starts here, when the constructor or ``load`` has set all the arguments.
@@ -140,6 +156,7 @@ class Algorithm(BaseAlgorithm):
         return self._env_actions(actions), state
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._n_cores = None
         entry = entry_of(type(self))
         if entry is not None and entry.outside_module is not None:
             check_against_entry(self)  # Its constructor may have set attributes after its parent's had checked them.
@@ -168,7 +185,7 @@ class Algorithm(BaseAlgorithm):
         """After a ``load`` that replaced these arguments: undo whatever the saved state has put in their place."""
 
     def _excluded_save_params(self) -> list[str]:
-        own = ["_ranks", "_observations", "_actions", "_announced", "_is_device_auto", "n_threads"]
+        own = ["_ranks", "_observations", "_actions", "_announced", "_is_device_auto", "n_threads", "_n_cores"]
         return [*super()._excluded_save_params(), *self._option_names, *own]
 
     def state_dict(self) -> dict[str, Any]:

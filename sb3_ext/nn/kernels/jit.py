@@ -18,14 +18,23 @@ def is_compiling() -> bool:
     return not numba.config.DISABLE_JIT
 
 
-def kernel(function: Function) -> Function:
-    """Compile on the first call, and keep the result in the user's cache folder."""
+def _cached(function: Function, releases_gil: bool) -> Function:
     # Sums may be reordered so that they vectorise, but NaN and infinity keep their meaning: callers look for them.
-    compiled = numba.njit(fastmath={"contract", "reassoc"}, **_OPTIONS)(function)
+    compiled = numba.njit(fastmath={"contract", "reassoc"}, nogil=releases_gil, **_OPTIONS)(function)
     if not is_compiling():
         return function
     compiled._cache = cache_for(function)  # Numba's enable_caching() sets this too, but takes no cache of ours.
     return cast(Function, compiled)
+
+
+def kernel(function: Function) -> Function:
+    """Compile on the first call, and keep the result in the user's cache folder."""
+    return _cached(function, releases_gil=False)
+
+
+def kernel_without_gil(function: Function) -> Function:
+    """The same for one that lets other Python threads run meanwhile."""
+    return _cached(function, releases_gil=True)
 
 
 def helper(function: Function) -> Function:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_ext.nn.kernels.jit import helper, kernel
+from sb3_ext.nn.kernels.parts import share_of
 from sb3_ext.nn.kernels.simd import LANES, broadcast, load, splat, store, total
 
 ABSENT = -1
@@ -79,12 +80,13 @@ def normalise_backward(params: np.ndarray, layer: np.record, deltas: np.ndarray,
 
 
 @kernel
-def gain_gradient(layers: np.ndarray, n_rows: int, norms: np.ndarray, gradient: np.ndarray) -> None:
+def gain_gradient(layers: np.ndarray, n_rows: int, norms: np.ndarray, gradient: np.ndarray, part: int, n_parts: int) -> None:
     """The gradient of every ``LayerNorm``'s gains and bias, after ``normalise_backward``."""
     for layer in layers:
         if layer.gain == ABSENT and layer.shift == ABSENT:
             continue
-        for unit in range(layer.n_out):
+        first_unit, end_unit = share_of(layer.n_out, part, n_parts)
+        for unit in range(first_unit, end_unit):
             d_gain = splat(0.0)
             d_shift = splat(0.0)
             for block in range((n_rows + LANES - 1) // LANES):

@@ -11,10 +11,13 @@ of any width share one code path.
 import numpy as np
 
 from sb3_ext.nn.kernels.jit import helper, kernel
+from sb3_ext.nn.kernels.native import stack_floats
+from sb3_ext.nn.kernels.parts import share_of
 from sb3_ext.nn.kernels.simd import LANES, Vector, broadcast, load, splat, store, total, transpose, where_less
 
 TILE = 6  # Six sums, one input and one weight take 15 of AVX2's 16 registers, and 29 of NEON's 32.
 BLOCKS_IN_CACHE = 16  # This many blocks of LANES inputs take 16 KiB, and stay in the first-level cache.
+_TRANSPOSED_SIZE = (1 + BLOCKS_IN_CACHE * LANES) * LANES
 _NARROW = 4  # Up to this many rows or columns of a weight would leave most of a tile idle.
 
 _Tile = tuple[Vector, Vector, Vector, Vector, Vector, Vector]
@@ -124,17 +127,31 @@ def _tiled_gradient(
 
 @helper
 def _narrow_gradient(
-    layer: np.record, first_column: int, n_blocks: int, values: np.ndarray, deltas: np.ndarray, gradient: np.ndarray
+    layer: np.record,
+    first_column: int,
+    n_blocks: int,
+    values: np.ndarray,
+    deltas: np.ndarray,
+    gradient: np.ndarray,
+    part: int,
+    n_parts: int,
 ) -> None:
     """For the bias and the weight's columns from ``first_column`` on, one entry at a time."""
     size = deltas.shape[1] * LANES
-    for unit in range(layer.n_out):
-        target = (layer.target + unit) * LANES
+    first_unit, end_unit = share_of(layer.n_out, part, n_parts)
+    for unit in range(first_unit, end_unit):
         lanes = splat(0.0)
         for block in range(n_blocks):
-            lanes += load(deltas, block * size + target)
+            lanes += load(deltas, block * size + (layer.target + unit) * LANES)
         gradient[layer.bias + unit] = total(lanes)
-        for column in range(first_column, layer.n_in):
+    end_column = layer.n_in
+    if layer.n_out <= _NARROW:  # There are too few units to share, so the parts share the columns.
+        first_column, end_column = share_of(layer.n_in, part, n_parts)
+        first_unit = 0
+        end_unit = layer.n_out
+    for unit in range(first_unit, end_unit):
+        target = (layer.target + unit) * LANES
+        for column in range(first_column, end_column):
             source = (layer.source + column) * LANES
             lanes = splat(0.0)
             for block in range(n_blocks):
@@ -144,9 +161,10 @@ def _narrow_gradient(
 
 @kernel
 def weight_gradient(
-    layers: np.ndarray, n_rows: int, values: np.ndarray, deltas: np.ndarray, rows: np.ndarray, gradient: np.ndarray
+    layers: np.ndarray, n_rows: int, values: np.ndarray, deltas: np.ndarray, gradient: np.ndarray, part: int, n_parts: int
 ) -> None:
-    """Each layer's ``deltas`` times the ``values`` that it read, summed over the batch. ``rows`` is scratch."""
+    """Each layer's ``deltas`` times the ``values`` that it read, summed over the batch. Parts take weights, not rows."""
+    rows = stack_floats(_TRANSPOSED_SIZE)
     size = values.shape[1] * LANES
     n_blocks = (n_rows + LANES - 1) // LANES
     for layer in layers:
@@ -155,11 +173,12 @@ def weight_gradient(
             n_tiled = 0
         elif n_tiled % LANES <= _NARROW:
             n_tiled -= n_tiled % LANES
+        first_vector, end_vector = share_of((n_tiled + LANES - 1) // LANES, part, n_parts)
         for first_block in range(0, n_blocks, BLOCKS_IN_CACHE):
             count = min(BLOCKS_IN_CACHE, n_blocks - first_block)
-            for column in range(0, n_tiled, LANES):
+            for column in range(first_vector * LANES, end_vector * LANES, LANES):
                 for block in range(count):
                     at = (first_block + block) * size + (layer.source + column) * LANES
                     transpose(rows, (1 + block * LANES) * LANES, values, at, layer.n_in - column)
                 _tiled_gradient(layer, column, first_block, count, rows, deltas, gradient)
-        _narrow_gradient(layer, n_tiled, n_blocks, values, deltas, gradient)
+        _narrow_gradient(layer, n_tiled, n_blocks, values, deltas, gradient, part, n_parts)

@@ -20,8 +20,10 @@ from sb3_ext.nn.kernels.activations import (
 )
 from sb3_ext.nn.kernels.jit import helper, kernel
 from sb3_ext.nn.kernels.layer_norm import ABSENT, Norm, gain_gradient, kept_size, normalise, normalise_backward
-from sb3_ext.nn.kernels.layers import BLOCKS_IN_CACHE, linear, linear_transposed, weight_gradient
-from sb3_ext.nn.kernels.simd import LANES, splat, store
+from sb3_ext.nn.kernels.layers import linear, linear_transposed, weight_gradient
+from sb3_ext.nn.kernels.parts import share_of
+from sb3_ext.nn.kernels.simd import LANES, aligned_zeros, splat, store
+from sb3_ext.nn.kernels.threads import Jobs, run_divided
 
 _INTEGER_FIELDS = ("n_in", "n_out", "weight", "bias", "source", "target", "has_later_sibling", "activation", "gain", "shift")
 _RECORD = np.dtype(
@@ -77,14 +79,6 @@ def _as_records(layers: Sequence[Layer]) -> np.ndarray:
     return records
 
 
-def aligned_zeros(*shape: int) -> np.ndarray:
-    """Float32 zeros that start on a cache line, so that no vector straddles two."""
-    size = int(np.prod(shape))
-    memory = np.zeros(size + LANES, dtype=np.float32)
-    start = -memory.ctypes.data % (4 * LANES) // 4
-    return memory[start : start + size].reshape(shape)
-
-
 @helper
 def _add_weight_noise(layer: np.record, values: np.ndarray, noise: np.ndarray) -> None:
     """To one row's outputs of a layer. Unit noise on its weights and biases would move each by ``sqrt(|x|^2 + 1)``."""
@@ -107,12 +101,15 @@ def _forward(
     norms: np.ndarray | None,
     is_kept: bool,
     outputs: np.ndarray,
+    part: int,
+    n_parts: int,
 ) -> None:
     n_units = values.shape[1]
     n_inputs = inputs.shape[1]
     n_outputs = outputs.shape[1]
-    for first in range(0, len(rows), LANES):
-        block = first // LANES if is_kept else 0  # One block that is used again stays in the cache.
+    first_block, end_block = share_of((len(rows) + LANES - 1) // LANES, part, n_parts)
+    for first in range(first_block * LANES, end_block * LANES, LANES):
+        block = first // LANES if is_kept else first_block  # One block that is used again stays in the cache.
         n_lanes = min(LANES, len(rows) - first)
         start = block * n_units * LANES
         if n_lanes < LANES:
@@ -151,12 +148,15 @@ def _propagate(
     norms: np.ndarray | None,
     deltas: np.ndarray,
     d_inputs: np.ndarray,
+    part: int,
+    n_parts: int,
 ) -> None:
     """``d_inputs`` gets the gradient at the last inputs, as many as it has columns."""
     n_units = values.shape[1]
     n_rows, n_outputs = d_outputs.shape
     first_input = layers[0].n_in - d_inputs.shape[1]
-    for block in range((n_rows + LANES - 1) // LANES):
+    first_block, end_block = share_of((n_rows + LANES - 1) // LANES, part, n_parts)
+    for block in range(first_block, end_block):
         start = block * n_units * LANES
         for unit in range(n_outputs):
             for lane in range(LANES):
@@ -187,6 +187,9 @@ def _copy_rows(scratch: np.ndarray, first_unit: int, rows: np.ndarray) -> None:
 class Mlp:
     """Linear layers, each with its own norm and activation, and the scratch of one pass through them.
 
+    A large pass is divided among the threads. One that is given ``jobs`` is only added to them, to run beside others, and
+    the array that it returns is filled when they run.
+
     :param params: The flat float32 weights. They are read in place on every pass.
     :param layers: The layers, first to last.
     """
@@ -200,24 +203,30 @@ class Mlp:
         self._n_outputs = self._targets[-1].stop - self._sources[-1].stop
         self._n_rows = 0
         self.n_neurons = sum(layer.n_out for layer in layers)
+        self.n_weights = sum(layer.n_in * layer.n_out for layer in layers)
         self._keeps_slopes = any(layer.activation.kind >= FIRST_WITH_KEPT_SLOPES for layer in layers)
         self._norms_size = sum(kept_size(layer.n_out) for layer in layers if layer.norm is not None)
         self._has_gains = any(max(each["gain"], each["shift"]) != ABSENT for each in self._layers)
-        self._transposed = aligned_zeros((1 + BLOCKS_IN_CACHE * LANES) * LANES)
         self._reserve(LANES)
 
     def _reserve(self, n_rows: int) -> None:
         n_blocks = -(-n_rows // LANES)
         shape = (n_blocks, self._n_inputs + self.n_neurons, LANES)
         self._values = aligned_zeros(*shape)
-        self._deltas = aligned_zeros(*shape)
+        self._own_deltas = aligned_zeros(*shape)
+        self._deltas = self._own_deltas
         self._slopes = aligned_zeros(*shape) if self._keeps_slopes else None
         self._norms = aligned_zeros(n_blocks, self._norms_size) if self._norms_size else None
         self._capacity = n_blocks * LANES
         self._every_row = np.arange(self._capacity)
 
     def forward(
-        self, inputs: np.ndarray, rows: np.ndarray | None = None, noise: np.ndarray | None = None, is_kept: bool = True
+        self,
+        inputs: np.ndarray,
+        rows: np.ndarray | None = None,
+        noise: np.ndarray | None = None,
+        is_kept: bool = True,
+        jobs: Jobs | None = None,
     ) -> np.ndarray:
         """Run ``inputs[rows]`` through the network, and remember each layer's values for ``backward``.
 
@@ -238,7 +247,22 @@ class Mlp:
             self._reserve(n_rows)
         rows = self._every_row[:n_rows] if rows is None else rows
         outputs = np.empty((n_rows, self._n_outputs), np.float32)
-        _forward(self._params, self._layers, inputs, rows, noise, self._values, self._slopes, self._norms, is_kept, outputs)
+        arguments = (
+            self._params,
+            self._layers,
+            inputs,
+            rows,
+            noise,
+            self._values,
+            self._slopes,
+            self._norms,
+            is_kept,
+            outputs,
+        )
+        if jobs is None:
+            run_divided(_forward, arguments, n_rows * self.n_weights)
+        else:
+            jobs.add(_forward, arguments)
         return outputs
 
     def share_deltas(self, other: "Mlp") -> None:
@@ -246,18 +270,26 @@ class Mlp:
         if other._deltas.shape == self._deltas.shape:
             self._deltas = other._deltas
 
-    def backward(self, d_outputs: np.ndarray, gradient: np.ndarray) -> None:
+    def backward(self, d_outputs: np.ndarray, gradient: np.ndarray, jobs: Jobs | None = None) -> None:
         """Back-propagate through the last ``forward``.
 
         :param d_outputs: The loss's gradient at the outputs, ``(batch, n_outputs)``.
         :param gradient: Laid out like the weights. This network's entries are overwritten.
         """
-        self.propagate(d_outputs)
-        weight_gradient(self._layers, self._n_rows, self._values, self._deltas, self._transposed, gradient)
-        if self._has_gains and self._norms is not None:
-            gain_gradient(self._layers, self._n_rows, self._norms, gradient)
+        self.propagate(d_outputs, 0, jobs)
+        arguments = (self._layers, self._n_rows, self._values, self._deltas, gradient)
+        if jobs is None:
+            run_divided(weight_gradient, arguments, self._n_rows * self.n_weights)
+        else:
+            jobs.add_later(weight_gradient, arguments)
+        if not self._has_gains or self._norms is None:
+            return
+        if jobs is None:
+            gain_gradient(self._layers, self._n_rows, self._norms, gradient, 0, 1)
+        else:
+            jobs.add_later(gain_gradient, (self._layers, self._n_rows, self._norms, gradient))
 
-    def propagate(self, d_outputs: np.ndarray, n_inputs: int = 0) -> np.ndarray:
+    def propagate(self, d_outputs: np.ndarray, n_inputs: int = 0, jobs: Jobs | None = None) -> np.ndarray:
         """The first half of ``backward``: the gradient at each layer's output, but none for the weights.
 
         :return: The gradient at the last ``n_inputs`` inputs, ``(batch, n_inputs)``.
@@ -267,7 +299,13 @@ class Mlp:
         if not 0 <= n_inputs <= self._n_inputs:
             raise ValueError(f"The network has {self._n_inputs} inputs, not {n_inputs}.")
         d_inputs = np.empty((self._n_rows, n_inputs), np.float32)
-        _propagate(self._params, self._layers, d_outputs, self._values, self._slopes, self._norms, self._deltas, d_inputs)
+        if jobs is not None:
+            self._deltas = self._own_deltas  # The one that it shares them with may run at the same time.
+        arguments = (self._params, self._layers, d_outputs, self._values, self._slopes, self._norms, self._deltas, d_inputs)
+        if jobs is None:
+            run_divided(_propagate, arguments, self._n_rows * self.n_weights)
+        else:
+            jobs.add(_propagate, arguments)
         return d_inputs
 
     def layer_inputs(self, depth: int) -> np.ndarray:

@@ -1,10 +1,14 @@
-"""Gradient clipping, Adam, RMSprop and Polyak averaging on flat float32 arrays, with torch's formulas."""
+"""Gradient clipping, Adam, RMSprop and Polyak averaging on flat float32 arrays, with torch's formulas.
+
+The steps can be divided. Every part reads the counters, so with more than one part the caller advances them afterwards.
+"""
 
 import math
 
 import numpy as np
 
 from sb3_ext.nn.kernels.jit import helper, kernel
+from sb3_ext.nn.kernels.parts import entries_of
 
 
 @helper
@@ -62,6 +66,8 @@ def adam_step(
     eps: float,
     weight_decay: float,
     is_decoupled: bool,
+    part: int = 0,
+    n_parts: int = 1,
 ) -> None:
     """One step of ``torch.optim.Adam``, or if the decay ``is_decoupled`` of ``AdamW``, in place.
 
@@ -72,12 +78,13 @@ def adam_step(
     start = 0
     for tensor in range(len(steps)):
         is_last_of_run = tensor == len(steps) - 1 or steps[tensor + 1] != steps[tensor]
-        steps[tensor] += 1
+        step = steps[tensor] + np.float32(1.0)
+        if n_parts == 1:
+            steps[tensor] = step
         if is_last_of_run:
-            end = ends[tensor]
-            step = np.float64(steps[tensor])
-            _adam_run(params[start:end], gradient[start:end], mean[start:end], square[start:end], step, settings)
-            start = end
+            first, end = entries_of(start, ends[tensor], part, n_parts)
+            _adam_run(params[first:end], gradient[first:end], mean[first:end], square[first:end], np.float64(step), settings)
+            start = ends[tensor]
 
 
 @kernel
@@ -91,13 +98,20 @@ def rmsprop_step(
     eps: float,
     weight_decay: float,
     is_eps_under_root: bool,
+    part: int = 0,
+    n_parts: int = 1,
 ) -> None:
     """One step of ``torch.optim.RMSprop`` without momentum or centring, in place.
 
     :param is_eps_under_root: Whether to step as SB3's ``RMSpropTFLike`` does instead.
     """
-    for i in range(len(steps)):
-        steps[i] += 1
+    if n_parts == 1:
+        for i in range(len(steps)):
+            steps[i] += 1
+    first, end = entries_of(0, len(params), part, n_parts)
+    params = params[first:end]
+    gradient = gradient[first:end]
+    square = square[first:end]
     step_size = np.float32(lr)
     rate = np.float32(1.0 - alpha)
     decay = np.float32(weight_decay)
@@ -111,8 +125,11 @@ def rmsprop_step(
 
 
 @kernel
-def polyak_step(target: np.ndarray, source: np.ndarray, tau: float) -> None:
+def polyak_step(target: np.ndarray, source: np.ndarray, tau: float, part: int = 0, n_parts: int = 1) -> None:
     """Move ``target`` by the share ``tau`` of the way to ``source``, in place."""
     keep, take = np.float32(1.0 - tau), np.float32(tau)
+    first, end = entries_of(0, len(target), part, n_parts)
+    target = target[first:end]
+    source = source[first:end]
     for i in range(len(target)):
         target[i] = keep * target[i] + take * source[i]

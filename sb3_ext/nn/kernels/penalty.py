@@ -13,8 +13,9 @@ import numpy as np
 from sb3_ext.nn.kernels.activations import IDENTITY, LEAKY_RELU, TANH, multiply_by_slopes
 from sb3_ext.nn.kernels.jit import kernel
 from sb3_ext.nn.kernels.layers import linear, linear_transposed, weight_gradient
-from sb3_ext.nn.kernels.mlp import Layer, Mlp, aligned_zeros
-from sb3_ext.nn.kernels.simd import LANES, load, splat, store
+from sb3_ext.nn.kernels.mlp import Layer, Mlp
+from sb3_ext.nn.kernels.simd import LANES, aligned_zeros, load, splat, store
+from sb3_ext.nn.kernels.threads import run_divided
 
 
 @kernel
@@ -100,10 +101,10 @@ class PenalisedMlp(Mlp):
         values = self._values
         deltas = self._deltas
         _carry_tangents(weights, layers, directions, values, deltas, self._tangents, self._bends)
-        weight_gradient(layers, n_rows, self._tangents, deltas, self._transposed, self._gradient)
+        run_divided(weight_gradient, (layers, n_rows, self._tangents, deltas, self._gradient), n_rows * self.n_weights)
         gradient += self._gradient * self._is_weight
         if self._is_curved:
             _propagate_bends(weights, layers, n_rows, values, self._bends, deltas)
-            weight_gradient(layers, n_rows, values, deltas, self._transposed, self._gradient)
+            run_divided(weight_gradient, (layers, n_rows, values, deltas, self._gradient), n_rows * self.n_weights)
             gradient += self._gradient
         return float(np.square(norms - 1).mean())

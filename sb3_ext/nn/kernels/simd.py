@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.base import BaseContext
@@ -24,6 +25,14 @@ _IR_INTEGERS = ir.VectorType(_IR_INDEX, LANES)
 
 _Values = Sequence[ir.Value]
 _Intrinsic = tuple[Signature, Callable[..., ir.Value | None]] | None
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """Float32 zeros that start on a cache line, so that no vector straddles two."""
+    size = int(np.prod(shape))
+    memory = np.zeros(size + LANES, dtype=np.float32)
+    start = -memory.ctypes.data % (4 * LANES) // 4
+    return memory[start : start + size].reshape(shape)
 
 
 class _VectorType(types.Type):

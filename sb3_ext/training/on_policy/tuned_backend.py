@@ -15,6 +15,7 @@ from sb3_ext.nn.features import flat_features
 from sb3_ext.nn.kernels import losses
 from sb3_ext.nn.kernels.distributions import Bernoulli, Categorical, Distribution, Gaussian
 from sb3_ext.nn.kernels.gsde import Gsde, GsdeSettings
+from sb3_ext.nn.kernels.threads import jobs_for
 from sb3_ext.nn.parameters import FlatParameters, layout_of
 from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.spaces.batches import count_rows
@@ -79,6 +80,7 @@ class TunedBackend:
         networks = actor_and_critic(policy)
         self._layouts = [layout_of(modules) for modules in networks]
         self.actor, self.critic = (self._parameters.mlp(modules) for modules in networks)
+        self._n_weights = self.actor.n_weights + self.critic.n_weights
         self._observation_space = policy.observation_space
         self._action_shape = policy.action_space.shape or ()
         self._n_actions = math.prod(self._action_shape)
@@ -170,8 +172,9 @@ class TunedBackend:
         features, critic_features = self._features(buffer.observations, n_rows)
         actions = _float32(buffer.actions, n_rows, self._n_actions)
         for rows in passes(np.arange(n_rows)):
-            buffer.log_probs.flat[rows] = self._distribution.score(self.actor.forward(features, rows), actions, rows)[0]
-            buffer.values.flat[rows] = self.critic.forward(critic_features, rows)
+            outputs, values = self._forward(features, critic_features, rows)
+            buffer.log_probs.flat[rows] = self._distribution.score(outputs, actions, rows)[0]
+            buffer.values.flat[rows] = values
         last_values = self.predict_values(last_obs)
         if not last_values.shape == last_dones.shape == (buffer.n_envs,):
             raise ValueError(f"Got {last_values.shape} values and {last_dones.shape} dones for {buffer.n_envs} envs.")
@@ -186,6 +189,15 @@ class TunedBackend:
             buffer.advantages,
         )
         buffer.returns = buffer.advantages + buffer.values
+
+    def _forward(self, features: np.ndarray, critic_features: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs of the actor and of the critic."""
+        jobs = jobs_for(len(rows) * self._n_weights)
+        outputs = self.actor.forward(features, rows, jobs=jobs)
+        values = self.critic.forward(critic_features, rows, jobs=jobs)
+        if jobs is not None:
+            jobs.run()
+        return outputs, values
 
     def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
         n_rows, stored = buffer.values.size, buffer.observations
@@ -211,7 +223,12 @@ class TunedBackend:
 
     def gradient(self, minibatch: np.ndarray, loss: Loss) -> LossTerms:
         rows, rollout, gradient = minibatch, self._rollout, self._parameters.gradient
-        outputs = self.actor.forward(rollout.features, rows)
+        jobs = jobs_for(len(rows) * self._n_weights)
+        if jobs is None:  # Each network then goes back while its values are in the cache.
+            outputs = self.actor.forward(rollout.features, rows)
+            values = None
+        else:
+            outputs, values = self._forward(rollout.features, rollout.critic_features, rows)
         log_probs, entropy = self._distribution.score(outputs, rollout.actions, rows)
         d_log_probs, advantages = np.empty(len(rows), np.float32), rollout.advantages
         if loss.advantage_moments is not None:
@@ -224,19 +241,26 @@ class TunedBackend:
             policy_loss, approx_kl, clip_fraction = losses.clipped_surrogate_loss(
                 log_probs, rollout.log_probs, advantages, rows, loss.normalize_advantage, loss.clip_range, d_log_probs
             )
-        self.actor.backward(self._distribution.backward(outputs, rollout.actions, rows, d_log_probs, -loss.ent_coef), gradient)
-        value_loss = self._value_gradient(rows, loss.vf_coef, loss.clip_range_vf, loss.huber)
+        d_outputs = self._distribution.backward(outputs, rollout.actions, rows, d_log_probs, -loss.ent_coef)
+        self.actor.backward(d_outputs, gradient, jobs)
+        if values is None:
+            values = self.critic.forward(rollout.critic_features, rows)
+        value_loss, d_values = self._value_loss(values, rows, loss.vf_coef, loss.clip_range_vf, loss.huber)
+        self.critic.backward(d_values, gradient, jobs)
+        if jobs is not None:
+            jobs.run()
         total = policy_loss - loss.ent_coef * entropy + loss.vf_coef * value_loss
         return LossTerms(total, policy_loss, value_loss, -entropy, approx_kl, clip_fraction)
 
-    def _value_gradient(self, rows: np.ndarray, coefficient: float, clip_range: float | None, huber: bool = False) -> float:
+    def _value_loss(
+        self, values: np.ndarray, rows: np.ndarray, coefficient: float, clip_range: float | None, huber: bool
+    ) -> tuple[float, np.ndarray]:
+        """With the gradient of ``coefficient`` times it at the ``values``."""
         rollout = self._rollout
-        values = self.critic.forward(rollout.critic_features, rows)
         d_values = np.empty(values.shape, np.float32)
         clip_range = math.inf if clip_range is None else clip_range
         value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range, huber, coefficient, d_values)
-        self.critic.backward(d_values, self._parameters.gradient)
-        return value_loss
+        return value_loss, d_values
 
     def log_probs(self, rows: np.ndarray) -> np.ndarray:
         features, actions, score = self._rollout.features, self._rollout.actions, self._distribution.score

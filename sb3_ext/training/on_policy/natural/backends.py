@@ -90,7 +90,9 @@ class NaturalTunedBackend(TunedBackend):
         return terms
 
     def critic_gradient(self, batch: np.ndarray, optimizer: KFAC, vf_fisher_coef: float) -> None:
-        self._value_gradient(batch, 1.0, None)
+        values = self.critic.forward(self._rollout.critic_features, batch)
+        _, d_values = self._value_loss(values, batch, 1.0, None, False)
+        self.critic.backward(d_values, self._parameters.gradient)
         optimizer._update_factors(self._critic_calls(len(batch), vf_fisher_coef), len(batch))
 
     def _critic_calls(self, n_rows: int, coefficient: float) -> dict[th.nn.Module, Any]:
