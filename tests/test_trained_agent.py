@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sb3_ext import load
+from sb3_ext import SAC, load
 from sb3_ext.cli import main
 from sb3_ext.core.built_in import BUILT_IN
 from tests.helpers import assert_same, assignments, log_rows, weights
@@ -90,6 +90,30 @@ def test_a_setting_that_leaves_no_place_for_saved_state_is_refused(capsys):
     arguments = "--algo sac --env Pendulum-v1 -n 2 --eval-freq -1 -params buffer_size:10"
     assert main(["train", *f"{arguments} ent_coef:0.1 -i {train(arguments)}/Pendulum-v1.zip".split()]) == 2
     assert "between a learned and a fixed one" in capsys.readouterr().err
+
+
+def test_so_is_one_that_the_file_does_not_hold(capsys):
+    SAC("MlpPolicy", "Pendulum-v1", buffer_size=10).save("learned", exclude=["ent_coef"])
+    assert (
+        main(
+            [
+                "train",
+                "--algo",
+                "sac",
+                "--env",
+                "Pendulum-v1",
+                "-n",
+                "2",
+                "-params",
+                "buffer_size:10",
+                "ent_coef:0.1",
+                "-i",
+                "learned.zip",
+            ]
+        )
+        == 2
+    )
+    assert "The config leaves no place for part of" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

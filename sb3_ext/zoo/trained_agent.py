@@ -80,7 +80,7 @@ def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwarg
     settings = {key: value for key, value in kwargs.items() if key not in built_in}
     try:
         model = restore_model(algorithm, file, env, tensorboard_log=None, **settings)
-    except (AttributeError, KeyError) as error:  # Such as SAC's, when ent_coef is no longer learned.
+    except (AttributeError, KeyError) as error:  # SB3 finds no attribute for a saved optimiser or tensor.
         raise InputError(
             f"The config leaves no place for part of {path} ({error}). Pass its run's config with -conf."
         ) from error
