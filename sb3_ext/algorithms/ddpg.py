@@ -13,7 +13,7 @@ from stable_baselines3.td3.policies import TD3Policy
 from sb3_ext.algorithms.td3 import DeterministicActorCritic
 from sb3_ext.core.overrides import trusted
 from sb3_ext.training.algorithm import ThreadCount
-from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import OffPolicyBase
 
 _NUMBERS = ("noise_decay", "noise_floor", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
@@ -81,7 +81,6 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
         self.critic_weight_decay = critic_weight_decay
         self.backend = backend
         self.n_threads = n_threads
-        self._is_device_auto = device == "auto"
         self._check_has_noise(action_noise)
         super().__init__(
             policy,
@@ -96,14 +95,14 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
             gradient_steps=gradient_steps,
             action_noise=action_noise,
             replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=dict(replay_buffer_kwargs or {}),
+            replay_buffer_kwargs=replay_buffer_kwargs,
             optimize_memory_usage=optimize_memory_usage,
             n_steps=n_steps,
             tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
+            policy_kwargs=policy_kwargs,
             verbose=verbose,
             seed=seed,
-            device=first_device(device),
+            device=device,
             _init_setup_model=_init_setup_model,
         )
 

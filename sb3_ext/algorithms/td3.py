@@ -14,7 +14,7 @@ from sb3_ext.nn import ops
 from sb3_ext.nn.actors import DeterministicActor
 from sb3_ext.nn.critics import Critics
 from sb3_ext.training.algorithm import ThreadCount
-from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.actor_critic import ActorCritic
 from sb3_ext.training.off_policy.base import OffPolicyBase
 from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
@@ -116,7 +116,6 @@ class TD3(sb3.TD3, DeterministicActorCritic):
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         self.backend = backend
         self.n_threads = n_threads
-        self._is_device_auto = device == "auto"
         super().__init__(
             policy,
             env,
@@ -130,7 +129,7 @@ class TD3(sb3.TD3, DeterministicActorCritic):
             gradient_steps=gradient_steps,
             action_noise=action_noise,
             replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=dict(replay_buffer_kwargs or {}),
+            replay_buffer_kwargs=replay_buffer_kwargs,
             optimize_memory_usage=optimize_memory_usage,
             n_steps=n_steps,
             policy_delay=policy_delay,
@@ -138,10 +137,10 @@ class TD3(sb3.TD3, DeterministicActorCritic):
             target_noise_clip=target_noise_clip,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
+            policy_kwargs=policy_kwargs,
             verbose=verbose,
             seed=seed,
-            device=first_device(device),
+            device=device,
             _init_setup_model=_init_setup_model,
         )
 

@@ -15,7 +15,7 @@ from sb3_ext.nn import ops
 from sb3_ext.nn.critics import Critics
 from sb3_ext.nn.ops import Value
 from sb3_ext.training.algorithm import ThreadCount
-from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import OffPolicyBase
 from sb3_ext.training.off_policy.replay import Batch
 
@@ -75,7 +75,6 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         self.backend = backend
         self.n_threads = n_threads
-        self._is_device_auto = device == "auto"
         super().__init__(
             policy,
             env,
@@ -89,7 +88,7 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
             gradient_steps=gradient_steps,
             action_noise=action_noise,
             replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=dict(replay_buffer_kwargs or {}),
+            replay_buffer_kwargs=replay_buffer_kwargs,
             optimize_memory_usage=optimize_memory_usage,
             n_steps=n_steps,
             ent_coef=ent_coef,
@@ -101,10 +100,10 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
             use_sde_at_warmup=use_sde_at_warmup,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
+            policy_kwargs=policy_kwargs,
             verbose=verbose,
             seed=seed,
-            device=first_device(device),
+            device=device,
             _init_setup_model=_init_setup_model,
         )
 

@@ -21,7 +21,7 @@ from sb3_ext.envs.vec.normalization import ObservationBatch
 from sb3_ext.nn import ops
 from sb3_ext.spaces.batches import count_rows
 from sb3_ext.training.algorithm import Algorithm, ThreadCount
-from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import Infos, OffPolicyBase
 from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
 from sb3_ext.training.off_policy.replay import Batch
@@ -108,7 +108,6 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         self.layer_norm = bool(param_noise) and is_stock if layer_norm is None else layer_norm
         self.backend = backend
         self.n_threads = n_threads
-        self._is_device_auto = device == "auto"
         super().__init__(
             policy,
             env,
@@ -121,7 +120,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
             train_freq=train_freq,
             gradient_steps=gradient_steps,
             replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=dict(replay_buffer_kwargs or {}),
+            replay_buffer_kwargs=replay_buffer_kwargs,
             optimize_memory_usage=optimize_memory_usage,
             n_steps=n_steps,
             target_update_interval=target_update_interval,
@@ -131,10 +130,10 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
             max_grad_norm=max_grad_norm,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
+            policy_kwargs=policy_kwargs,
             verbose=verbose,
             seed=seed,
-            device=first_device(device),
+            device=device,
             _init_setup_model=_init_setup_model,
         )
 

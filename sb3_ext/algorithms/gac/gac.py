@@ -20,7 +20,7 @@ from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.nn import ops
 from sb3_ext.nn.critics import Critics
 from sb3_ext.training.algorithm import ThreadCount
-from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import OffPolicyBase
 from sb3_ext.training.off_policy.replay import Batch
 
@@ -121,14 +121,14 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
             gradient_steps,
             action_noise,
             replay_buffer_class,
-            dict(replay_buffer_kwargs or {}),
-            optimize_memory_usage,
-            n_steps,
-            dict(policy_kwargs or {}),
-            stats_window_size,
-            tensorboard_log,
-            verbose,
-            first_device(device),
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
             support_multi_env=True,
             seed=seed,
             sde_support=False,
@@ -148,7 +148,6 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         self.eval_latent_scale = eval_latent_scale
         self.backend = backend
         self.n_threads = n_threads
-        self._is_device_auto = device == "auto"
         if _init_setup_model:
             self._setup_model()
 

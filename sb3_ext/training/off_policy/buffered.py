@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
@@ -24,7 +25,7 @@ from sb3_ext.persistence.replay_files import BlockedBuffer
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter, has_start, is_integer_box
 from sb3_ext.spaces.sizes import available_memory, bytes_of
 from sb3_ext.training.algorithm import Algorithm
-from sb3_ext.training.device import choose_device
+from sb3_ext.training.device import choose_device, first_device
 from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.training.off_policy.replay import STOCK_BUFFERS
 
@@ -52,6 +53,24 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
     prioritized_replay_alpha = 0.6
     prioritized_replay_beta0 = 0.4
     prioritized_replay_beta_iters: int | None = None
+
+    def __init__(
+        self,
+        *args: object,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        device: th.device | str = "auto",
+        **kwargs: object,
+    ) -> None:
+        self._is_device_auto = device == "auto"
+        # Copies, since SB3 writes into both.
+        super().__init__(
+            *args,
+            replay_buffer_kwargs=dict(replay_buffer_kwargs or {}),
+            policy_kwargs=dict(policy_kwargs or {}),
+            device=first_device(device),
+            **kwargs,
+        )
 
     def _setup_model(self) -> None:
         for name in ("tau", "gamma"):

@@ -14,7 +14,7 @@ from sb3_ext.core.overrides import trusted
 from sb3_ext.nn.ops import Observations, Value
 from sb3_ext.spaces.batches import entries_of
 from sb3_ext.training.algorithm import ThreadCount
-from sb3_ext.training.device import BackendName, first_device
+from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import Networks, OffPolicyBase
 
 
@@ -59,7 +59,6 @@ class OffPolicyAlgorithm(OffPolicyBase[Networks]):
         self.random_steps = random_steps
         self.backend = backend
         self.n_threads = n_threads
-        self._is_device_auto = device == "auto"
         super().__init__(
             policy,
             env,
@@ -73,14 +72,14 @@ class OffPolicyAlgorithm(OffPolicyBase[Networks]):
             gradient_steps=gradient_steps,
             action_noise=action_noise,
             replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=dict(replay_buffer_kwargs or {}),
+            replay_buffer_kwargs=replay_buffer_kwargs,
             n_steps=n_steps,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
+            policy_kwargs=policy_kwargs,
             verbose=verbose,
             seed=seed,
-            device=first_device(device),
+            device=device,
             support_multi_env=True,
             sde_support=False,
         )
