@@ -73,10 +73,11 @@ def compare(work: Work, n_cores: int, rounds: int, with_stock: bool) -> tuple[fl
 
         alone = [start(work.trainer, {"cores": [core]}) for core in range(n_cores)]
         spread = {"cores": list(range(n_cores)), "n_threads": n_cores, "env_options": {"n_workers": n_cores}}
-        teams = {"one": alone[-1:], "all": [start(work.trainer, spread)], "apart": alone}
+        teams = {"one": alone[:1], "all": [start(work.trainer, spread)], "apart": alone}
         stock = {name: [start(STOCK, options)] for name, options in stock_options(n_cores).items() if with_stock}
         history: dict[str, list[tuple[float, float]]] = {name: [] for name in teams | stock}
-        for _ in range(rounds + 1):
+        for turn in range(rounds + 1):
+            teams["one"] = [alone[turn % n_cores]]  # A shared machine's cores differ in speed.
             for name, team in (teams | stock).items():
                 history[name].append(speed_of(team, ROLLOUT if name in stock else work.steps))
     # The first turn compiles and warms up.

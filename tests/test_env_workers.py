@@ -301,6 +301,8 @@ def test_a_spin_is_short_and_pauses_once_another_process_wants_the_core(monkeypa
 
     assert count_looks(1e-5) == pytest.approx(200, abs=1)
     assert [count_looks(4e-3), count_looks(1e-5)] == [1, 0]
+    n_spins = sum(count_looks(4e-3) for _ in range(2500))  # Ten seconds on a busy core.
+    assert 20 <= n_spins <= 30
     clock.now += 1
     assert count_looks(1e-5) > 100
 

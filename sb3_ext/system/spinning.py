@@ -1,5 +1,6 @@
 """Waiting without sleeping, since waking a process takes about as long as a small simulator's step."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -7,14 +8,17 @@ from collections.abc import Callable
 _LONGEST_SPIN = 2e-3
 _SIGN_OF_CONTENTION = 1e-3
 """A pause of so many seconds between two looks means that another process had this core."""
-_SECONDS_OF_REST = 0.1
+_SHORTEST_REST = 2e-3
+_LONGEST_REST = 0.5
+_SECONDS_TO_FORGET = 0.02
 
 
 class Spinner:
     """Spins for two milliseconds at most, and not at all for a while after another process has wanted the core."""
 
     def __init__(self) -> None:
-        self._rests_until = 0.0
+        self._rests_until = -math.inf
+        self._last_rest = 0.0
 
     def spin_until(self, is_over: Callable[[], bool]) -> None:
         """The caller must still wait, since this may give up."""
@@ -27,5 +31,11 @@ class Spinner:
             before = now
             now = time.perf_counter()
             if now - before > _SIGN_OF_CONTENTION:
-                self._rests_until = now + _SECONDS_OF_REST
+                self._rest(now)
                 return
+
+    def _rest(self, now: float) -> None:
+        """Ever longer while the contention lasts. One pause alone may be a virtual machine's."""
+        has_recurred = now - self._rests_until < _SECONDS_TO_FORGET
+        self._last_rest = min(2 * self._last_rest, _LONGEST_REST) if has_recurred else _SHORTEST_REST
+        self._rests_until = now + self._last_rest
