@@ -150,6 +150,8 @@ def plain_cost(value: Any, limit: float, depth: int = DEEPEST // 2) -> float | N
 
 def fingerprint(value: Any) -> int:
     """A checksum that is quick for large plain data. It may differ between equal values, so use it within one process."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":  # Before each reset, so without naming its type.
+        return hash((value.dtype, value.shape, zlib.crc32(np.ascontiguousarray(value).data)))
     if kind_of(value) in (Kind.CONTAINER, Kind.COLLECTION) and _starts_plain(value):
         try:
             return zlib.crc32(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
