@@ -42,6 +42,7 @@ nav:
       - Saving and resuming: resuming.md
       - Command line and configs: cli.md
       - Tuning: tuning.md
+      - Using every core: cores.md
       - Several machines: distributed.md
   - Reference:
       - Results: results.md

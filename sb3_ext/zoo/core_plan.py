@@ -11,6 +11,7 @@ from statistics import median
 
 import numpy as np
 
+from sb3_ext.core.env_ids import L2M
 from sb3_ext.core.registry import algorithm_class
 from sb3_ext.distributed.ranks import is_launched
 from sb3_ext.envs.catalog import find_spec
@@ -28,7 +29,7 @@ _KNOWN_MODULES = (
     *("torch", "sb3_ext"),
 )
 _KNOWN_FAMILIES = ("mpe2/", "mamujoco/")
-_OUTSIDE_SIMULATORS = ("assistive_gym/", "sb3_ext/ObstacleTower")
+_OUTSIDE_SIMULATORS = ("assistive_gym/", "sb3_ext/ObstacleTower", L2M)
 
 _SECONDS_PER_HAND_OVER = 60e-6
 """What each worker adds to a step of the trainer's: sending its actions, and reading its infos."""
