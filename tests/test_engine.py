@@ -252,3 +252,18 @@ def test_the_examples_algorithm_trains_and_tunes_from_the_command_line(capsys):
     assert (type(model), model.beta, model.active_backend, model._n_updates) == (SoftmaxDDPG, 0.5, "tuned", 50)
     assert not main(["tune", *common, "-f", "logs", "--n-trials", "2", "--hyperparams", "batch_size:8"])
     assert "beta" in capsys.readouterr().out
+
+
+def test_a_network_reads_and_writes_only_its_own_columns_of_a_wider_array():
+    mlp = network("tuned")._kernels.mlp(0)
+    inputs, d_outputs = np.random.default_rng(0).normal(size=(2, 21, 3)).astype(np.float32)
+    margin = np.full((21, 2), np.nan, np.float32)
+    wide = np.hstack([margin, d_outputs, margin])
+    expected = np.hstack([margin, mlp.forward(inputs), margin])
+    np.testing.assert_array_equal(mlp.propagate(wide, 3, first_column=2), mlp.propagate(d_outputs, 3))
+    np.testing.assert_array_equal(mlp.forward(inputs, outputs=wide, first_column=2), expected)
+    for first_column in (-1, 5):
+        with pytest.raises(ValueError, match="has no room"):
+            mlp.forward(inputs, outputs=wide, first_column=first_column)
+        with pytest.raises(ValueError, match="The last forward pass gave"):
+            mlp.propagate(wide, first_column=first_column)

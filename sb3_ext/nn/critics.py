@@ -30,7 +30,7 @@ class Critics(Network[ContinuousCritic | QuantileCritic]):
         return outputs.flatten(1) if isinstance(outputs, th.Tensor) else th.cat(outputs, dim=1)
 
     def _on_kernels(self, kernels: KernelForm, *inputs: Value) -> Value:
-        return kernels.run(range(len(self.module.q_networks)), *inputs)
+        return kernels.run(range(kernels.n_stacks), *inputs)
 
     def _stacks(self) -> list[Modules]:
         return [modules_of(critic) for critic in self.module.q_networks]

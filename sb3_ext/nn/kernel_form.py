@@ -17,16 +17,24 @@ from sb3_ext.nn.tape import Node, Pullback, back_propagate
 
 
 class _Pass:
-    """An ``Mlp`` that keeps one forward pass for as long as a node can go back through it."""
+    """The ``Mlp`` of each stack that ran, which keeps its values for as long as a node can go back through them."""
 
-    __slots__ = ("_idle", "mlp")
+    __slots__ = ("_idle", "mlps", "n_steps", "work")
 
-    def __init__(self, idle: list[Mlp]) -> None:
+    def __init__(self, idle: list[list[Mlp]], indices: Sequence[int], n_steps: int, work: int) -> None:
         self._idle = idle
-        self.mlp = idle.pop()
+        self.n_steps = n_steps
+        self.work = work
+        self.mlps: dict[int, Mlp] = {}
+        first = idle[indices[0]][-1]
+        for index in indices:
+            mlp = self.mlps[index] = idle[index].pop()
+            if mlp is not first:  # On one thread they go back one after another.
+                mlp.share_deltas(first)
 
     def __del__(self) -> None:
-        self._idle.append(self.mlp)
+        for index, mlp in self.mlps.items():
+            self._idle[index].append(mlp)
 
 
 class KernelForm:
@@ -61,77 +69,71 @@ class KernelForm:
         return idle[-1]
 
     def run(self, indices: Sequence[int], *inputs: Value) -> Value:
-        """Give each of these stacks the ``inputs`` side by side, and put their outputs side by side."""
+        """Give each of these stacks the ``inputs`` side by side, and put their outputs, as many of each, side by side."""
         is_tracked = th.is_grad_enabled() and (self._parameters is not None or Node in map(type, inputs))
-        rows = dense(inputs[0]) if len(inputs) == 1 else np.concatenate([dense(each) for each in inputs], axis=1)
+        rows = dense(inputs[0]) if len(inputs) == 1 else np.concatenate([*map(dense, inputs)], axis=1)
         if rows.ndim != 2:
             raise ValueError(f"A network's inputs must have the shape (batch, n), not {rows.shape}.")
         first = self.mlp(indices[0])
         work = len(rows) * first.n_weights * len(indices)
         jobs = jobs_for(work)
-        outputs = [first.forward(rows, None, None, is_tracked, jobs)]
-        for index in indices[1:]:
-            outputs.append(self.mlp(index).forward(rows, None, None, is_tracked, jobs))
+        joined = np.empty((len(rows), first.n_outputs * len(indices)), np.float32)
+        for place, index in enumerate(indices):
+            mlp = self.mlp(index) if place else first
+            mlp.forward(rows, None, None, is_tracked, jobs, joined, place * first.n_outputs)
         if jobs is not None:
             jobs.run()
-        joined = outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=1)
         if not is_tracked:
             return joined
-        passes = [_Pass(self._idle[index]) for index in indices]
-        for later in passes[1:]:  # On one thread they go back one after another.
-            later.mlp.share_deltas(passes[0].mlp)
+        kept = _Pass(self._idle, indices, self.n_steps, work)
         links: list[tuple[Node, Pullback]] = []
         sources = self._sources
         if self._parameters is not None:
-            links.append((self._leaf, partial(self._to_weights, self.n_steps, work, indices, passes)))
+            links.append((self._leaf, partial(self._to_weights, kept)))
         start = 0
         for each in inputs:
             if type(each) is Node:
-                links.append((each, partial(self._to_input, self.n_steps, work, passes, rows.shape[1] - start, each.shape[1])))
+                links.append((each, partial(self._to_input, kept, rows.shape[1] - start, each.shape[1])))
                 sources |= each.sources
             start += each.shape[1]
         return Node(joined, links, sources)
 
-    def _shares(self, n_steps: int, gradient: np.ndarray, n_stacks: int) -> list[np.ndarray]:
-        """The gradient at each stack's outputs."""
-        if n_steps != self.n_steps:
+    def _check_is_current(self, kept: _Pass) -> None:
+        if kept.n_steps != self.n_steps:
             raise RuntimeError("A loss uses a result of weights that have changed since. Call the network again.")
-        if n_stacks == 1:
-            return [dense(gradient)]
-        width = gradient.shape[1] // n_stacks
-        return [dense(gradient[:, start : start + width]) for start in range(0, gradient.shape[1], width)]
 
-    def _to_weights(self, n_steps: int, work: int, indices: Sequence[int], passes: list[_Pass], gradient: np.ndarray) -> None:
+    def _to_weights(self, kept: _Pass, gradient: np.ndarray) -> None:
+        self._check_is_current(kept)
+        d_outputs = dense(gradient)
         total = self.trained.gradient
-        jobs = jobs_for(work)
+        jobs = jobs_for(kept.work)
         addends = []
-        for index, each, share in zip(indices, passes, self._shares(n_steps, gradient, len(passes)), strict=True):
+        for place, (index, mlp) in enumerate(kept.mlps.items()):
             if index in self._reached:  # An Mlp overwrites its entries.
                 addends.append(aligned_zeros(len(total)))
-                each.mlp.backward(share, addends[-1], jobs)
+                mlp.backward(d_outputs, addends[-1], jobs, place * mlp.n_outputs)
             else:
-                each.mlp.backward(share, total, jobs)
+                mlp.backward(d_outputs, total, jobs, place * mlp.n_outputs)
                 self._reached.add(index)
         if jobs is not None:
             jobs.run()
         for addend in addends:
             total += addend
 
-    def _to_input(
-        self, n_steps: int, work: int, passes: list[_Pass], n_last: int, width: int, gradient: np.ndarray
-    ) -> np.ndarray:
+    def _to_input(self, kept: _Pass, n_last: int, width: int, gradient: np.ndarray) -> np.ndarray:
         """For the input that takes the first ``width`` of the last ``n_last`` columns."""
-        shares = self._shares(n_steps, gradient, len(passes))
-        jobs = jobs_for(work)
-        total = passes[0].mlp.propagate(shares[0], n_last, jobs)
+        self._check_is_current(kept)
+        d_outputs = dense(gradient)
+        jobs = jobs_for(kept.work)
         addends = []
-        for index in range(1, len(passes)):
-            addends.append(passes[index].mlp.propagate(shares[index], n_last, jobs))
+        for place, mlp in enumerate(kept.mlps.values()):
+            addends.append(mlp.propagate(d_outputs, n_last, jobs, place * mlp.n_outputs))
         if jobs is not None:
             jobs.run()
+        total = addends.pop(0)
         for addend in addends:
             total += addend
-        return total[:, :width]
+        return total if width == n_last else total[:, :width]
 
     def parameter(self, tensor: th.Tensor) -> Value:
         """A tensor that belongs to no stack."""

@@ -89,6 +89,12 @@ def _add_weight_noise(layer: np.record, values: np.ndarray, noise: np.ndarray) -
         values[layer.target + unit] += math.sqrt(square) * noise[unit]
 
 
+@helper
+def _count_outputs(layers: np.ndarray, n_units: int) -> int:
+    last = layers[len(layers) - 1]
+    return n_units - last.source - last.n_in
+
+
 @kernel
 def _forward(
     params: np.ndarray,
@@ -101,16 +107,17 @@ def _forward(
     norms: np.ndarray | None,
     is_kept: bool,
     outputs: np.ndarray,
+    first_column: int,
     part: int,
     n_parts: int,
 ) -> None:
     n_units = values.shape[1]
     n_inputs = inputs.shape[1]
-    n_outputs = outputs.shape[1]
-    first_block, end_block = share_of((len(rows) + LANES - 1) // LANES, part, n_parts)
+    n_outputs = _count_outputs(layers, n_units)
+    first_block, end_block = share_of((len(outputs) + LANES - 1) // LANES, part, n_parts)
     for first in range(first_block * LANES, end_block * LANES, LANES):
         block = first // LANES if is_kept else first_block  # One block that is used again stays in the cache.
-        n_lanes = min(LANES, len(rows) - first)
+        n_lanes = min(LANES, len(outputs) - first)
         start = block * n_units * LANES
         if n_lanes < LANES:
             for unit in range(n_inputs):
@@ -135,7 +142,7 @@ def _forward(
             activate(layer, values, target)
         for unit in range(n_outputs):
             for lane in range(n_lanes):
-                outputs[first + lane, unit] = values[block, n_units - n_outputs + unit, lane]
+                outputs[first + lane, first_column + unit] = values[block, n_units - n_outputs + unit, lane]
 
 
 @kernel
@@ -143,6 +150,7 @@ def _propagate(
     params: np.ndarray,
     layers: np.ndarray,
     d_outputs: np.ndarray,
+    first_column: int,
     values: np.ndarray,
     slopes: np.ndarray | None,
     norms: np.ndarray | None,
@@ -153,7 +161,8 @@ def _propagate(
 ) -> None:
     """``d_inputs`` gets the gradient at the last inputs, as many as it has columns."""
     n_units = values.shape[1]
-    n_rows, n_outputs = d_outputs.shape
+    n_rows = len(d_outputs)
+    n_outputs = _count_outputs(layers, n_units)
     first_input = layers[0].n_in - d_inputs.shape[1]
     first_block, end_block = share_of((n_rows + LANES - 1) // LANES, part, n_parts)
     for block in range(first_block, end_block):
@@ -161,7 +170,7 @@ def _propagate(
         for unit in range(n_outputs):
             for lane in range(LANES):
                 row = block * LANES + lane
-                deltas[block, n_units - n_outputs + unit, lane] = d_outputs[row, unit] if row < n_rows else 0.0
+                deltas[block, n_units - n_outputs + unit, lane] = d_outputs[row, first_column + unit] if row < n_rows else 0.0
         for depth in range(len(layers) - 1, -1, -1):
             layer = layers[depth]
             target = start + layer.target * LANES
@@ -200,7 +209,7 @@ class Mlp:
         self._sources = [slice(int(each["source"]), int(each["source"] + each["n_in"])) for each in self._layers]
         self._targets = [slice(int(each["target"]), int(each["target"] + each["n_out"])) for each in self._layers]
         self._n_inputs = layers[0].n_in
-        self._n_outputs = self._targets[-1].stop - self._sources[-1].stop
+        self.n_outputs = self._targets[-1].stop - self._sources[-1].stop
         self._n_rows = 0
         self.n_neurons = sum(layer.n_out for layer in layers)
         self.n_weights = sum(layer.n_in * layer.n_out for layer in layers)
@@ -227,6 +236,8 @@ class Mlp:
         noise: np.ndarray | None = None,
         is_kept: bool = True,
         jobs: Jobs | None = None,
+        outputs: np.ndarray | None = None,
+        first_column: int = 0,
     ) -> np.ndarray:
         """Run ``inputs[rows]`` through the network, and remember each layer's values for ``backward``.
 
@@ -235,7 +246,8 @@ class Mlp:
         :param noise: Normal numbers of deviation ``sigma``, ``(batch, n_neurons)``. Each row's outputs are then distributed
             as if it had its own such noise on every weight and bias (Kingma et al., 2015). It has no ``backward``.
         :param is_kept: If not, the pass is faster and has no ``backward``.
-        :return: ``(batch, n_outputs)``.
+        :param outputs: A float32 array that several networks fill side by side, this one from ``first_column`` on.
+        :return: That array, or a new one, ``(batch, n_outputs)``.
         """
         if inputs.shape[1] != self._n_inputs:
             raise ValueError(f"The network takes {self._n_inputs} inputs, but was given {inputs.shape[1]}.")
@@ -245,19 +257,23 @@ class Mlp:
             raise ValueError(f"The noise must have the shape {(n_rows, self.n_neurons)}, not {noise.shape}.")
         if n_rows > self._capacity:
             self._reserve(n_rows)
-        rows = self._every_row[:n_rows] if rows is None else rows
-        outputs = np.empty((n_rows, self._n_outputs), np.float32)
+        if outputs is None:
+            outputs = np.empty((n_rows, self.n_outputs), np.float32)
+            first_column = 0
+        elif len(outputs) != n_rows or not 0 <= first_column <= outputs.shape[1] - self.n_outputs:
+            raise ValueError(f"{outputs.shape} has no room for {(n_rows, self.n_outputs)} outputs at column {first_column}.")
         arguments = (
             self._params,
             self._layers,
             inputs,
-            rows,
+            self._every_row if rows is None else rows,
             noise,
             self._values,
             self._slopes,
             self._norms,
             is_kept,
             outputs,
+            first_column,
         )
         if jobs is None:
             run_divided(_forward, arguments, n_rows * self.n_weights)
@@ -270,13 +286,16 @@ class Mlp:
         if other._deltas.shape == self._deltas.shape:
             self._deltas = other._deltas
 
-    def backward(self, d_outputs: np.ndarray, gradient: np.ndarray, jobs: Jobs | None = None) -> None:
+    def backward(
+        self, d_outputs: np.ndarray, gradient: np.ndarray, jobs: Jobs | None = None, first_column: int | None = None
+    ) -> None:
         """Back-propagate through the last ``forward``.
 
         :param d_outputs: The loss's gradient at the outputs, ``(batch, n_outputs)``.
         :param gradient: Laid out like the weights. This network's entries are overwritten.
+        :param first_column: Where this network's outputs start, if ``d_outputs`` is for several side by side.
         """
-        self.propagate(d_outputs, 0, jobs)
+        self.propagate(d_outputs, 0, jobs, first_column)
         arguments = (self._layers, self._n_rows, self._values, self._deltas, gradient)
         if jobs is None:
             run_divided(weight_gradient, arguments, self._n_rows * self.n_weights)
@@ -289,19 +308,33 @@ class Mlp:
         else:
             jobs.add_later(gain_gradient, (self._layers, self._n_rows, self._norms, gradient))
 
-    def propagate(self, d_outputs: np.ndarray, n_inputs: int = 0, jobs: Jobs | None = None) -> np.ndarray:
+    def propagate(
+        self, d_outputs: np.ndarray, n_inputs: int = 0, jobs: Jobs | None = None, first_column: int | None = None
+    ) -> np.ndarray:
         """The first half of ``backward``: the gradient at each layer's output, but none for the weights.
 
         :return: The gradient at the last ``n_inputs`` inputs, ``(batch, n_inputs)``.
         """
-        if d_outputs.shape != (self._n_rows, self._n_outputs):
-            raise ValueError(f"The last forward pass gave {(self._n_rows, self._n_outputs)} outputs, not {d_outputs.shape}.")
+        n_rows, n_columns = d_outputs.shape
+        n_spare = n_columns - self.n_outputs
+        if n_rows != self._n_rows or not (n_spare == 0 if first_column is None else 0 <= first_column <= n_spare):
+            raise ValueError(f"The last forward pass gave {(self._n_rows, self.n_outputs)} outputs, not {d_outputs.shape}.")
         if not 0 <= n_inputs <= self._n_inputs:
             raise ValueError(f"The network has {self._n_inputs} inputs, not {n_inputs}.")
         d_inputs = np.empty((self._n_rows, n_inputs), np.float32)
         if jobs is not None:
             self._deltas = self._own_deltas  # The one that it shares them with may run at the same time.
-        arguments = (self._params, self._layers, d_outputs, self._values, self._slopes, self._norms, self._deltas, d_inputs)
+        arguments = (
+            self._params,
+            self._layers,
+            d_outputs,
+            first_column or 0,
+            self._values,
+            self._slopes,
+            self._norms,
+            self._deltas,
+            d_inputs,
+        )
         if jobs is None:
             run_divided(_propagate, arguments, self._n_rows * self.n_weights)
         else:
