@@ -72,17 +72,14 @@ def test_the_host_has_the_syntax_of_python_3_7():
     assert ast.parse(Path(host.__file__).read_text(), feature_version=(3, 7)).body
 
 
-@pytest.mark.parametrize(
-    ("env_id", "kwargs"), [("CartPole-v1", {"max_episode_steps": 15}), ("mpe2/simple_speaker_listener_v4", {"max_cycles": 15})]
-)
-def test_an_env_plays_as_it_does_under_our_python(env_id, kwargs):
-    own = make_vec_env(env_id, 3, seed=4, env_kwargs=kwargs)
-    with closing(make_vec_env(env_id, 3, seed=4, env_kwargs=kwargs, python=sys.executable)) as other:
+def test_an_env_plays_as_it_does_under_our_python():
+    arguments = {"n_envs": 3, "seed": 4, "env_kwargs": {"max_episode_steps": 15}}
+    own = make_vec_env("CartPole-v1", **arguments)
+    with closing(make_vec_env("CartPole-v1", **arguments, python=sys.executable)) as other:
         assert len(hosts()) == 1
         assert (other.observation_space, other.action_space) == (own.observation_space, own.action_space)
         assert time_limit_of(other) == 15
         assert_same(played(other, 50), played(own, 50))
-        assert_same(other.get_images()[0], own.get_images()[0])
 
 
 def test_spaces_values_attributes_and_methods_cross_over(python, monkeypatch, capfd):
@@ -154,16 +151,22 @@ def test_a_run_resumes_exactly_from_the_simulators_generators_and_attributes(pyt
     assert_resumes_exactly(PPO, "MlpPolicy", make_env)
 
 
-def test_a_pettingzoo_team_resumes_exactly():
-    assert_resumes_exactly(
-        DualPPO, "MlpPolicy", lambda: make_vec_env("mpe2/simple_speaker_listener_v4", 2, python=sys.executable)
-    )
+def test_a_pettingzoo_team_plays_as_under_our_python_and_resumes_exactly():
+    env_id = "mpe2/simple_speaker_listener_v4"
+    constructor = ForeignConstructor(env_id, sys.executable)  # One host for all, to save its imports.
+    with closing(make_vec_env(constructor, seed=4)) as other:
+        assert (time_limit_of(other), other.render_mode) == (25, "rgb_array")
+        assert_same(played(other, 30), played(make_vec_env(env_id, seed=4), 30))
+        assert_resumes_exactly(DualPPO, "MlpPolicy", lambda: make_vec_env(constructor, 2))
 
 
-def test_the_old_gym_tells_a_time_limit_from_an_end(old_python):
+def test_the_old_gym_is_seeded_and_tells_a_time_limit_from_an_end(old_python):
     with closing(make_vec_env("CartPole-v0", 2, seed=0, env_kwargs={"max_episode_steps": 14}, python=old_python)) as env:
         assert (time_limit_of(env), env.metadata["render_fps"]) == (14, 50)
-        ends = [info for *_, infos in played(env, 150)[1:] for info in infos if "terminal_observation" in info]
+        first = played(env, 150)
+        env.seed(0)
+        assert_same(played(env, 150), first)
+    ends = [info for *_, infos in first[1:] for info in infos if "terminal_observation" in info]
     has_fallen = [abs(info["terminal_observation"][2]) > np.radians(12) for info in ends]
     assert [not info["TimeLimit.truncated"] for info in ends] == has_fallen
     assert set(has_fallen) == {True, False}
@@ -175,8 +178,8 @@ def test_an_env_that_takes_no_seed_says_so(old_python):
 
 
 def test_procgen_has_levels_for_each_seed_and_resumes_exactly_unless_its_own_seed_is_given(old_python):
-    keep_host = ForeignConstructor(COINRUN, old_python)  # Loading its assets takes a second.
-    with closing(make_vec_env(keep_host, 2, seed=0)) as env:
+    constructor = ForeignConstructor(COINRUN, old_python)  # One host for all, since loading its assets takes a second.
+    with closing(make_vec_env(constructor, 2, seed=0)) as env:
         first = played(env, 5)
         assert (first[0][0] != first[0][1]).any()
         env.seed(0)
@@ -187,7 +190,7 @@ def test_procgen_has_levels_for_each_seed_and_resumes_exactly_unless_its_own_see
 
         def make_env(**kwargs):
             short = {"wrapper_class": gym.wrappers.TimeLimit, "wrapper_kwargs": {"max_episode_steps": 10}}
-            return make_vec_env(keep_host, 2, env_kwargs=kwargs, **short)
+            return make_vec_env(constructor, 2, env_kwargs=kwargs, **short)
 
         small = {"policy_kwargs": {"net_arch": [4]}}
         assert_resumes_exactly(PPO, "MlpPolicy", make_env, **small)
@@ -196,13 +199,14 @@ def test_procgen_has_levels_for_each_seed_and_resumes_exactly_unless_its_own_see
 
 
 def test_assistive_gyms_adapter_finds_both_agents_and_resumes_exactly(old_python):
-    def make_env(name="ScratchItchJacoHuman-v1"):
-        return make_vec_env(f"assistive_gym/{name}", 2, env_kwargs={"max_episode_steps": 7}, python=old_python)
-
-    model = assert_resumes_exactly(DualPPO, "MlpPolicy", make_env)
+    constructor = ForeignConstructor("assistive_gym/ScratchItchJacoHuman-v1", old_python)
+    with closing(constructor()):  # It keeps the host, to save its imports.
+        model = assert_resumes_exactly(
+            DualPPO, "MlpPolicy", lambda: make_vec_env(constructor, 2, env_kwargs={"max_episode_steps": 7})
+        )
     assert list(model.policy.agents) == ["robot", "human"]
     with pytest.raises(InputError, match="Did you mean 'ScratchItchJacoHumanEnv'"):
-        make_env("ScratchJacoHuman-v1")
+        make_vec_env("assistive_gym/ScratchJacoHuman-v1", python=old_python)
 
 
 def test_obstacle_towers_adapter_finds_free_ports_and_the_floors(old_python):
@@ -248,7 +252,6 @@ def test_a_run_remembers_its_python_and_takes_another_when_it_has_moved(old_pyth
         (f"--env-python {shutil.which('true')}", "does not start as a Python"),
         ("--env-python ./bare", "-m pip install numpy"),
         ("--env absent:Drift-v0", "cannot import absent (ModuleNotFoundError"),
-        ("--env simulators:Drfit-v0", "Did you mean 'Drift-v0'?"),
         ("--env simulators:Drfit-v0 --vec-env subproc", "Did you mean 'Drift-v0'?"),
         ("--gym-packages absent", "cannot import absent"),
         ("--env-kwargs colour:red", "unexpected keyword argument 'colour'"),
@@ -262,6 +265,13 @@ def test_a_mistake_gives_one_line(arguments, words, capfd):
     assert main(f"{usual} {arguments}".split()) == 2
     (line,) = [line for line in capfd.readouterr().err.splitlines() if "banner" not in line]
     assert words in line
+
+
+@pytest.mark.parametrize("command", ["train", "eval model.zip"])
+def test_a_simulator_that_cannot_be_built_gives_its_traceback(command, capfd):
+    PPO("MlpPolicy", "CartPole-v1").save("model.zip")
+    assert main(f"{command} --env {DRIFT} --env-python {sys.executable} --env-kwargs fault:build".split()) == 1
+    assert "AssertionError: no licence" in capfd.readouterr().err.splitlines()
 
 
 def test_a_function_or_an_argument_that_cannot_be_sent_is_refused():

@@ -14,7 +14,7 @@ from typing import NoReturn
 from sb3_ext import __version__
 from sb3_ext.cli import check, cross_play, enjoy, evaluate, plot, record, train, tune, zoo
 from sb3_ext.cli.console import patient_console
-from sb3_ext.core.errors import InputError, NonFiniteError, RankError
+from sb3_ext.core.errors import InputError, NonFiniteError, RankError, WorkerError
 from sb3_ext.system.passwords import without_password
 
 _COMMANDS = {
@@ -70,6 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except MemoryError as error:
         print(f"sb3-ext: error: The memory ran out ({error}). Lower the sizes in the config.", file=sys.stderr)
+        return 1
+    except WorkerError as error:  # It holds a traceback, so it keeps its lines.
+        print(f"sb3-ext: error: {error}", file=sys.stderr)
         return 1
     except (InputError, NonFiniteError, RankError) as error:
         if getattr(args, "verbose", 0) >= 2:

@@ -28,7 +28,7 @@ def as_input_errors() -> Iterator[None]:
 
     try:
         yield
-    except (InputError, RankError):
+    except (InputError, RankError, WorkerError):
         raise
     except MemoryError as error:
         raise InputError(f"There is not enough memory ({error}). Lower the sizes in the config.") from error

@@ -27,6 +27,7 @@ class Drift(gym.Env):
         self.visits = np.zeros(2)
         self.visits_of_action_1 = self.visits[1:]
         self.seed()
+        assert fault != "build", "no licence"
         ctypes.CDLL(None).puts(b"A simulator's banner")
 
     def seed(self, seed=None):
@@ -71,6 +72,9 @@ class Drift(gym.Env):
 class Unseeded(Drift):
     def seed(self):
         self.generator = np.random.RandomState()
+
+    def reset(self):
+        return super().reset()
 
 
 def all_spaces(spaces):

@@ -19,6 +19,7 @@ from sb3_ext.envs.foreign.interpreter import Host, Interpreter
 from sb3_ext.envs.foreign.proxies import ForeignEnv, ForeignSimulator, SimulatorState
 
 Python = str | os.PathLike[str] | Interpreter
+_MAMUJOCO = "gymnasium_robotics.envs.multiagent_mujoco.mamujoco_v1"
 
 
 class ForeignConstructor:
@@ -52,7 +53,7 @@ class ForeignConstructor:
         if family == "mamujoco":
             scenario, _, partition = name.partition("-")
             time_limit = "single_agent_env.spec.max_episode_steps"
-            return self._make_pettingzoo("gymnasium_robotics.mamujoco_v1", [scenario, partition], time_limit, kwargs)
+            return self._make_pettingzoo(_MAMUJOCO, [scenario, partition], time_limit, kwargs)
         return self._make_registered(kwargs)
 
     def _start(self, *recipe: object) -> ForeignSimulator:

@@ -16,7 +16,7 @@ import sys
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -78,7 +78,9 @@ def pack(value: Any) -> Any:
             raise NotPlainError(value)
         return "array", value.dtype.str, value.shape, value.tobytes(), isinstance(value, np.generic)
     if type(value) is list:
-        return [_pack_member(index, item) for index, item in enumerate(value)]
+        return _pack_sequence(value)
+    if type(value) is tuple:
+        return "tuple", _pack_sequence(value)
     if type(value) is dict:
         return _pack_mapping(value)
     return _pack_uncommon(value)
@@ -92,6 +94,10 @@ def _pack_member(key: object, member: object) -> Any:
         raise
 
 
+def _pack_sequence(sequence: Iterable[Any]) -> list[Any]:
+    return [item if type(item) in _ATOMS else _pack_member(index, item) for index, item in enumerate(sequence)]
+
+
 def _pack_mapping(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
     return "dict", [(pack(key), _pack_member(key, item)) for key, item in mapping.items()]
 
@@ -102,11 +108,13 @@ def _pack_uncommon(value: Any) -> Any:
             return "space", parent.__name__, pack(_space_arguments(value, parent.__name__))
     if isinstance(value, Mapping):
         return _pack_mapping(value)
+    if type(value).__name__ == "AgentSpec":  # Wherever one is taken, so is a dict of its fields.
+        return _pack_mapping(vars(value))
     for tag, collection in _COLLECTIONS.items():
         if isinstance(value, collection):
-            return tag, pack(list(value))
+            return tag, _pack_sequence(value)
     if isinstance(value, (list, deque)):
-        return pack(list(value))
+        return _pack_sequence(value)
     if isinstance(value, slice):
         return "slice", pack([value.start, value.stop, value.step])
     if isinstance(value, np.dtype):
@@ -129,7 +137,7 @@ def _space_arguments(space: Any, kind: str) -> dict[str, Any]:
 def unpack(packed: Any) -> Any:
     """The inverse of ``pack``. Spaces come back as Gymnasium's."""
     if type(packed) is list:
-        return [unpack(item) for item in packed]
+        return [item if type(item) in _ATOMS else unpack(item) for item in packed]
     if type(packed) is not tuple:
         return packed
     tag = packed[0]
@@ -169,15 +177,19 @@ def _nearest_hint(name: str, names: list[str]) -> str:
 def _library_with(env_id: str) -> ModuleType:
     """``gymnasium`` or ``gym``. The env's package has imported the one that it registered with."""
     known: list[str] = []
+    failures = []
     for name in sorted(("gymnasium", "gym"), key=lambda name: name not in sys.modules):
-        with suppress(ImportError):
+        try:
             registry = import_module(f"{name}.envs.registration").registry
-            ids = list(getattr(registry, "env_specs", registry))
-            if any(env_id in (each, each.rpartition("-v")[0]) for each in ids):
-                return sys.modules[name]
-            known += ids
+        except ImportError as error:
+            failures.append(f"{name} ({error})")
+            continue
+        ids = list(registry if isinstance(registry, dict) else registry.env_specs)
+        if any(env_id in (each, each.rpartition("-v")[0]) for each in ids):
+            return sys.modules[name]
+        known += ids
     if not known:
-        raise _UsersError("it can import neither gymnasium nor gym. Install the one that the env needs there.")
+        raise _UsersError(f"it can import neither {' nor '.join(failures)}. Install the one that the env needs there.")
     raise _UsersError(
         f"no env is registered as {env_id!r} there.{_nearest_hint(env_id, known)} Name the module that registers it, "
         "as module:id or with --gym-packages."
@@ -405,6 +417,8 @@ class _Gymnasium(_Simulator):
     def _holder_of(self, name: str) -> Any:
         """The outermost layer that has it itself. Some libraries' wrappers pass on a read, but none a write."""
         first_name = name.partition(".")[0]
+        if hasattr(type(self._env), first_name):  # As for every step.
+            return self._env
         layers = list(_layers_of(self._env))
         holders = (layer for layer in layers if first_name in _members_of(layer) or hasattr(type(layer), first_name))
         return next(holders, layers[-1])
@@ -432,14 +446,25 @@ class _OldGym(_Gymnasium):
         own: dict[str, Callable[..., Any]] = {"reset": self._reset, "step": self._step, "render": self._render}
         return own.get(name) or super()._method(name)
 
-    def _takes_seeds(self) -> bool:
+    def _has_seed_method(self) -> bool:
         seed = getattr(self._env.unwrapped, "seed", None)
         return callable(seed) and bool(inspect.signature(seed).parameters)
 
+    def _is_seeded_by_reset(self) -> bool:
+        """From gym 0.22 on, an env may be seeded in either way."""
+        *wrappers, base = (inspect.signature(layer.reset).parameters.keys() for layer in _layers_of(self._env))
+        return "seed" in base and all(names & {"seed", "kwargs"} for names in wrappers)
+
+    def _takes_seeds(self) -> bool:
+        return self._has_seed_method() or self._is_seeded_by_reset()
+
     def _reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None and self._takes_seeds():
+        kwargs: dict[str, Any] = {"options": options} if options else {}
+        if seed is not None and self._has_seed_method():
             self._env.seed(seed)
-        observation = self._env.reset(options=options) if options else self._env.reset()
+        if seed is not None and self._is_seeded_by_reset():
+            kwargs["seed"] = seed
+        observation = self._env.reset(**kwargs)
         self._show()
         return observation, {}
 
