@@ -43,6 +43,7 @@ nav:
       - Command line and configs: cli.md
       - Tuning: tuning.md
       - Using every core: cores.md
+      - Simulators under another Python: old-simulators.md
       - Several machines: distributed.md
   - Reference:
       - Results: results.md
