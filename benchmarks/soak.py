@@ -1,7 +1,7 @@
 """Kill a DualPPO run with SIGKILL again and again, resume it each time, and compare it with an unbroken run.
 
 The task is a normalised Hopper with a decaying learning rate. Every second kill waits for a file to be half written;
-the rest come at random moments, from start-up on.
+the rest come at random moments, from start-up on. The killed run takes turns with one, two and three env workers.
 """
 
 import argparse
@@ -24,14 +24,24 @@ CLOCKS = ("t", "time/fps", "time/time_elapsed")
 AGENTS = "dict(hip=dict(obs=':', action='0:1'), leg=dict(obs=':', action='1:3'))"
 
 
-def start(logs: Path, steps: int) -> subprocess.Popen:
+def start(logs: Path, steps: int, n_workers: int = 1) -> subprocess.Popen:
     """Resume the run in ``logs``, or start it if it died before it had a folder."""
     arguments = ["--resume", run_in(logs)]
     if not run_in(logs).exists():
         arguments = ["--algo", "dual_ppo", "--env", "Hopper-v5", "-n", steps, "--seed", 0, "-f", logs, "--save-freq", ROLLOUT]
         arguments += ["--keep-checkpoints", 2, "--eval-freq", 5000, "--eval-episodes", 2]
         arguments += ["-params", "n_envs:4", "n_steps:128", "normalize:true", "learning_rate:lin_3e-4", f"agents:{AGENTS}"]
-    command = [sys.executable, "-m", "sb3_ext", "train", "--verbose", "0", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-m",
+        "sb3_ext",
+        "train",
+        "--verbose",
+        "0",
+        "--env-workers",
+        str(n_workers),
+        *map(str, arguments),
+    ]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | ONE_THREAD)
 
 
@@ -49,7 +59,7 @@ def is_saving(logs: Path) -> bool:
 
 def kill_once(logs: Path, steps: int, index: int, rng: random.Random) -> bool:
     """Start the run and kill it. Return whether that cut a save short."""
-    target, process = saved_steps(logs) + rng.randint(1, 3) * ROLLOUT, start(logs, steps)
+    target, process = saved_steps(logs) + rng.randint(1, 3) * ROLLOUT, start(logs, steps, 1 + index % 3)
     if index % 10 == 4:
         time.sleep(rng.uniform(0, 8))
     else:
