@@ -98,7 +98,7 @@ def test_nor_during_the_imports(monkeypatch):
 
 
 def test_a_run_that_was_never_built_is_not_offered_for_resuming(monkeypatch, capsys):
-    def interrupted(*_):
+    def interrupted(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("sb3_ext.zoo.training.build_model", interrupted)
