@@ -5,6 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Sequence
 from copy import copy
+from itertools import repeat
 from statistics import fmean
 from typing import Any
 
@@ -15,11 +16,21 @@ from stable_baselines3.common.logger import Logger
 from sb3_ext.core.log_keys import record_named
 from sb3_ext.core.overrides import trusted
 from sb3_ext.distributed.ranks import ranks_of
+from sb3_ext.envs.vec.infos import Info, is_given, values_at
 
 
 def episode_value(info: dict[str, Any], key: str) -> Any:
     """``key`` from the Monitor's ``info["episode"]`` or else from ``info``, or ``None``."""
     return info.get("episode", {}).get(key, info.get(key))
+
+
+def episode_values(infos: Sequence[Info], key: str, envs: np.ndarray) -> list[Any]:
+    """The same for each of ``envs``."""
+    values = values_at(infos, key, envs)
+    episodes = values_at(infos, "episode", envs)
+    places = is_given(episodes).nonzero()[0]
+    values[places] = np.fromiter(map(dict.get, episodes[places], repeat(key), values[places]), object, len(places))
+    return values.tolist()
 
 
 class EpisodeSummary:
@@ -45,6 +56,15 @@ class EpisodeSummary:
         elif not self._has_warned:
             self._has_warned = True
             warnings.warn(f"An episode ended without {self.key!r} in its info. Check the key's spelling.", stacklevel=1)
+
+    def extend(self, values: list[Any]) -> None:
+        """Take the values of several episodes."""
+        if {bool, int, float}.issuperset(map(type, values)):
+            self.recent.extend(map(float, values))
+            self.maximum = max([self.maximum, *map(float, values)])
+            return
+        for value in values:
+            self.add(value)
 
     def pooled_with(self, every_rank: list["EpisodeSummary"]) -> "EpisodeSummary":
         """Take in their maximum and their union for good, and return a copy that has their recent values too."""
@@ -93,34 +113,54 @@ class EpisodeStatsCallback(BaseCallback):
         if window < 1:
             raise ValueError(f"window must be at least 1, not {window}.")
         self._summaries = {key: EpisodeSummary(key, window) for key in names}
-        self._running: dict[tuple[int, str], tuple[float, int]] = {}
+        self._totals = np.zeros((len(self._step_keys), 0))
+        """Of the episodes under way, ``(step keys, envs)`` like the ``_counts`` of their steps that had the key."""
+        self._counts = np.zeros(self._totals.shape, np.int64)
 
     def _on_training_start(self) -> None:
         if self.num_timesteps == 0:
-            self._running = {}
+            self._totals[:] = 0.0
+            self._counts[:] = 0
 
     def _on_step(self) -> bool:
         if "infos" not in self.locals:
             raise ValueError(
                 f"{type(self.model).__name__} does not show its callbacks the infos. Remove EpisodeStatsCallback."
             )
-        infos, ended = self.locals["infos"], self.locals["dones"].nonzero()[0].tolist()
-        first = self.locals.get("worker", 0)  # A3C's workers take turns as the only env.
-        for key in self._step_keys:
-            for env, info in enumerate(infos, first):
-                if key in info:
-                    total, count = self._running.get((env, key), (0.0, 0))
-                    self._running[env, key] = total + float(info[key]), count + 1
-        for env in ended:
-            for key in self._keys:
-                self._summaries[key].add(episode_value(infos[env], key))
-            for key in self._step_keys:
-                total, count = self._running.pop((first + env, key), (0.0, 0))
-                self._summaries[key].add(total / count if count else None)
+        infos = self.locals["infos"]
+        ended = self.locals["dones"].nonzero()[0]
+        if self._step_keys:
+            self._follow_steps(infos, ended, self.locals.get("worker", 0))  # A3C's workers take turns as the only env.
+        if not len(ended):
+            return True
+        for key in self._keys:
+            self._summaries[key].extend(episode_values(infos, key, ended))
         # Off-policy algorithms write their logs as an episode ends, before the rollout does.
-        if ended and hasattr(self.model, "replay_buffer"):
+        if hasattr(self.model, "replay_buffer"):
             self._record()
         return True
+
+    def _make_room(self, n_envs: int) -> None:
+        missing = n_envs - self._totals.shape[1]
+        if missing > 0:
+            self._totals = np.pad(self._totals, ((0, 0), (0, missing)))
+            self._counts = np.pad(self._counts, ((0, 0), (0, missing)))
+
+    def _follow_steps(self, infos: Sequence[Info], ended: np.ndarray, first_env: int) -> None:
+        self._make_room(first_env + len(infos))
+        for row, key in enumerate(self._step_keys):
+            totals = self._totals[row, first_env:]
+            counts = self._counts[row, first_env:]
+            values = values_at(infos, key, np.arange(len(infos)))
+            envs = is_given(values).nonzero()[0]
+            totals[envs] += values[envs].astype(float)
+            counts[envs] += 1
+            if len(ended):
+                means = (totals[ended] / counts[ended].clip(1)).astype(object)
+                means[counts[ended] == 0] = None
+                self._summaries[key].extend(means.tolist())
+                totals[ended] = 0.0
+                counts[ended] = 0
 
     def _on_rollout_end(self) -> None:
         if (ranks := ranks_of(self.model)) is not None:
@@ -136,11 +176,21 @@ class EpisodeStatsCallback(BaseCallback):
     def state_dict(self) -> dict[str, Any]:
         """The statistics, and the sums of the episodes under way."""
         summaries = {key: (list(each.recent), each.maximum, set(each.union)) for key, each in self._summaries.items()}
-        return {"summaries": summaries, "running": dict(self._running)}
+        running = {
+            (int(env), self._step_keys[row]): (float(self._totals[row, env]), int(self._counts[row, env]))
+            for row, env in np.argwhere(self._counts)
+        }
+        return {"summaries": summaries, "running": running}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
-        self._running = dict(state["running"])
+        self._totals[:] = 0.0
+        self._counts[:] = 0
+        self._make_room(max((env + 1 for env, _ in state["running"]), default=0))
+        for (env, key), (total, count) in state["running"].items():
+            if key in self._step_keys:
+                self._totals[self._step_keys.index(key), env] = total
+                self._counts[self._step_keys.index(key), env] = count
         for key in self._summaries.keys() & state["summaries"].keys():
             summary, (recent, maximum, union) = self._summaries[key], state["summaries"][key]
             summary.recent, summary.maximum, summary.union = deque(recent, summary.recent.maxlen), maximum, set(union)

@@ -17,6 +17,7 @@ from sb3_ext.core.log_keys import record_named
 from sb3_ext.core.overrides import trusted
 from sb3_ext.distributed.ranks import is_leader
 from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.vec.gymnasium_vector import simulator_of
 from sb3_ext.evaluation.history import read_evaluations
 from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS, Evaluation, check_step_cap, evaluate
 from sb3_ext.persistence.model_file import save_model
@@ -25,7 +26,7 @@ from sb3_ext.system.disk import TrackedFolder, warning_if_unwritten
 
 
 def _simulators(env: VecEnv) -> set[int]:
-    base = env.unwrapped
+    base = simulator_of(env)
     return {id(base), *(id(each.unwrapped) for each in getattr(base, "envs", ()))}
 
 

@@ -270,5 +270,6 @@ def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> l
         warnings.warn(f"Starting new episodes, because {failure}. {_INEXACT}", stacklevel=1)
         model._last_obs = None
         _cut_episodes(getattr(model, "replay_buffer", None))
+        (training["loop"] or {}).pop("backlog", None)  # Its episodes would run on into the new ones.
         model.env.seed(((model.seed or 0) + model.num_timesteps) % 2**31)
     return lost

@@ -121,9 +121,10 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str, has_rank
     add("-params", "--hyperparams", help="replace values of the config", **_PAIRS)
     add(
         "--vec-env",
-        choices=("dummy", "subproc", "remote") if has_ranks else ("dummy", "subproc"),
+        choices=("dummy", "subproc", "vector", "remote") if has_ranks else ("dummy", "subproc", "vector"),
         default="dummy",
-        help="run the envs in this process, or in one each" + ", or on torchrun's other ranks" * has_ranks,
+        help="run the envs in this process, or in one each, or as the id's own vector env"
+        + ", or on torchrun's other ranks" * has_ranks,
     )
     add("--stock", action="store_true", help="use SB3's own class where we have one of the same name")
     add("--eval-env-kwargs", help="change env_kwargs for evaluation", **_PAIRS)

@@ -6,6 +6,9 @@ from urllib.parse import quote
 
 from stable_baselines3.common.logger import Logger
 
+STEPS_COLUMN = "timesteps"
+"""In a vector env's Monitor file: the steps that all its envs had taken. Summed lengths would miss the episodes under way."""
+
 _LONGEST_CONSOLE_NAME = 20  # SB3's console cuts keys at 36 characters, and fails if two of them then collide.
 
 

@@ -13,10 +13,12 @@ from sb3_ext.envs.tasks.partial import MiniGridView, VisitedRooms
 
 if TYPE_CHECKING:
     from sb3_ext.envs.factory import make_vec_env
+    from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
     from sb3_ext.envs.vec.remote import RemoteVecEnv, serve_envs
 
 __all__ = [
     "AssistiveGymEnv",
+    "GymnasiumVecEnv",
     "L2MShapedReward",
     "MiniGridView",
     "ObserveState",
@@ -30,7 +32,12 @@ __all__ = [
 ]
 
 # Imported on first use, since they need torch and env workers do not.
-_HOMES = {"make_vec_env": "factory", "RemoteVecEnv": "vec.remote", "serve_envs": "vec.remote"}
+_HOMES = {
+    "make_vec_env": "factory",
+    "GymnasiumVecEnv": "vec.gymnasium_vector",
+    "RemoteVecEnv": "vec.remote",
+    "serve_envs": "vec.remote",
+}
 
 register_envs()
 

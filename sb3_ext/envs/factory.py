@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
@@ -18,11 +19,13 @@ from sb3_ext.core.checks import is_count
 from sb3_ext.core.plain_data import is_plain
 from sb3_ext.envs.catalog import env_constructor
 from sb3_ext.envs.foreign.constructor import ForeignConstructor, Python
-from sb3_ext.envs.single_env import EnvBuilder, as_gymnasium, check_no_text
+from sb3_ext.envs.single_env import VECTOR_RUNS_ALONE, EnvBuilder, as_gymnasium, check_no_text
+from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.vec.normalization import LeanVecNormalize
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.envs.vec.watched_vec_env import WatchedSubprocVecEnv
+from sb3_ext.envs.vector_factory import adapted, is_only_vectorized, vector_env_of
 from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
 
 # Beside the VecEnvs and not in them, where a closure would keep them from being pickled.
@@ -38,7 +41,7 @@ def make_vec_env(
     monitor_dir: str | None = None,
     wrapper_class: Callable[..., gym.Env] | None = None,
     env_kwargs: dict[str, Any] | None = None,
-    vec_env_cls: type[DummyVecEnv] | type[SubprocVecEnv] | type[RemoteVecEnv] | None = None,
+    vec_env_cls: type[DummyVecEnv] | type[SubprocVecEnv] | type[RemoteVecEnv] | type[GymnasiumVecEnv] | None = None,
     vec_env_kwargs: dict[str, Any] | None = None,
     monitor_kwargs: dict[str, Any] | None = None,
     wrapper_kwargs: dict[str, Any] | None = None,
@@ -50,7 +53,8 @@ def make_vec_env(
     """SB3's ``make_vec_env``, with more ids, PettingZoo envs, and less overhead per step.
 
     :param env_id: A Gymnasium id, ``mpe2/<module>``, ``mamujoco/<Scenario>-<split>``, or a function that returns
-        a Gymnasium env or a PettingZoo parallel env.
+        a Gymnasium env, a Gymnasium vector env or a PettingZoo parallel env.
+    :param vec_env_cls: With ``GymnasiumVecEnv``, an id's own vector entry point builds all the envs.
     :param normalize: Whether to add a ``VecNormalize``, or its arguments. In a Dict observation it takes the Box
         entries that are not images, unless ``norm_obs_keys`` says otherwise.
     :param n_workers: The processes that step the envs, this one included. There are never more than ``n_envs``.
@@ -75,7 +79,15 @@ def make_vec_env(
         monitor_dir = None
 
     build = EnvBuilder(constructor, seed, monitor_dir, monitor_kwargs or {}, wrapper_class, wrapper_kwargs or {}, is_remote)
-    env = vec_env_class([partial(build, start_index + index) for index in range(n_envs)], **(vec_env_kwargs or {}))
+    env: VecEnv
+    if vec_env_cls is GymnasiumVecEnv or (python is None and is_only_vectorized(env_id)):
+        if n_workers > 1 or python is not None or vec_env_cls not in (None, GymnasiumVecEnv):
+            raise ValueError(VECTOR_RUNS_ALONE)
+        env = vector_env_of(env_id, env_kwargs or {}, n_envs, build, start_index, vec_env_kwargs or {})
+    elif callable(env_id) and vec_env_class is LeanDummyVecEnv:
+        env = _from_function(build, n_envs, start_index, vec_env_kwargs or {})
+    else:
+        env = vec_env_class([partial(build, start_index + index) for index in range(n_envs)], **(vec_env_kwargs or {}))
     env.seed(seed)
     _COPY_BUILDERS[env] = partial(replace(build, monitor_dir=None), start_index)
     if isinstance(env_id, str) and is_plain(dict(env_kwargs or {})):
@@ -83,6 +95,15 @@ def make_vec_env(
     if isinstance(normalize, Mapping):
         return normalized(env, **normalize)
     return normalized(env) if normalize else env
+
+
+def _from_function(build: EnvBuilder, n_envs: int, start_index: int, kwargs: dict[str, Any]) -> VecEnv:
+    """Only its result tells whether a function builds one env or all of them."""
+    first = build.constructor()
+    if isinstance(first, VectorEnv):
+        return adapted(first, n_envs, build, start_index, kwargs)
+    builders = [replace(build, constructor=lambda: first), *[build] * (n_envs - 1)]
+    return LeanDummyVecEnv([partial(each, index) for index, each in enumerate(builders, start_index)], **kwargs)
 
 
 def _vec_env_class(chosen: Callable[..., VecEnv] | None, n_envs: int, n_workers: int) -> Callable[..., VecEnv]:
@@ -120,13 +141,18 @@ def normalized(env: VecEnv, **kwargs: Any) -> VecEnv:
 
 
 def as_vec_env(env: Any, n_envs: int = 1) -> VecEnv:
-    """A VecEnv from whatever a user may call an env. Only an id or a function gives ``n_envs`` copies."""
+    """A VecEnv from whatever a user may call an env. Only an id, or a function for one env, gives ``n_envs`` copies."""
     if isinstance(env, VecEnv):
         return env
-    if isinstance(env, str) or callable(env):
-        return make_vec_env(
-            env, n_envs, seed=secrets.randbits(31)
-        )  # Without a seed, SB3 would draw from the global generator.
+    if isinstance(env, VectorEnv):
+        return GymnasiumVecEnv(env)
+    seed = secrets.randbits(31)  # Without one, SB3 would draw from the global generator.
+    if isinstance(env, str) or is_only_vectorized(env):
+        return make_vec_env(env, n_envs, seed)
+    if callable(env):
+        built = [env()]
+        n_copies = 1 if isinstance(built[0], VectorEnv) else n_envs
+        return make_vec_env(lambda: built.pop() if built else env(), n_copies, seed)
     single = as_gymnasium(env)
     check_no_text(single.observation_space)
     return LeanDummyVecEnv([lambda: single if is_wrapped(single, Monitor) else Monitor(single)])

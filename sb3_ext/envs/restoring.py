@@ -20,15 +20,17 @@ from stable_baselines3.common.vec_env import (
     VecVideoRecorder,
 )
 
-from sb3_ext.core.errors import RankError
+from sb3_ext.core.errors import InputError, RankError
 from sb3_ext.core.plain_data import plain_state_of
 from sb3_ext.core.watch import Watch
 from sb3_ext.envs.monitor import log_file_of, monitor_state, set_monitor_state, write_episode
 from sb3_ext.envs.recorder import RECORDER, Replay, add_recorders, describe_layers, lost_recording
+from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.normalization import load_normalizer_state, normalizer_state
 from sb3_ext.envs.vec.preprocessing import wrappers_of
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.envs.vec.sharded import ShardedVecEnv
+from sb3_ext.envs.vec.vector_state import describe_vector_env, set_vector_env_state, vector_env_state
 from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
 
 _MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
@@ -50,6 +52,8 @@ def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
     for wrapper in wrappers_of(env):
         if isinstance(wrapper, VecMonitor):
             log_file_of(wrapper)
+    if isinstance(base, GymnasiumVecEnv):  # Its attributes are saved, so it needs no recorder.
+        return True
     if not _is_recording(base):
         return False
     if "set_attr" not in vars(base):
@@ -108,6 +112,8 @@ def describe_env(env: VecEnv) -> dict[str, Any]:
     first_env = first_env_of(base)
     if first_env is not None:
         return describe_layers(first_env)
+    if isinstance(base, GymnasiumVecEnv):
+        return describe_vector_env(base.vector_env)
     try:
         if not (vars(base).get("closed") or vars(base).get("waiting")) and _is_recording(base):
             return base.env_method(RECORDER, "describe", indices=0)[0]
@@ -123,6 +129,8 @@ def write_episodes(env: VecEnv, episodes: list[dict[str, Any]]) -> None:
     if first_env is not None:
         for episode in episodes:
             write_episode(first_env, episode)
+    elif isinstance(base, GymnasiumVecEnv):
+        base.monitor.write_episodes(episodes)
     elif episodes and _is_recording(base):
         base.env_method(RECORDER, "write_episodes", episodes, indices=0)
 
@@ -171,6 +179,8 @@ def env_state(env: VecEnv, crashed_after: float | None = None) -> dict[str, Any]
     else:
         episodes = base.env_method(RECORDER, "recording") if _is_recording(base) else None
     own = {"monitor": monitor_state(base._monitor)} if isinstance(base, RemoteVecEnv) else {}
+    if isinstance(base, GymnasiumVecEnv):
+        own = {"vector_env": vector_env_state(base, has_crashed=crashed_after is not None)}
     return {
         "wrappers": [_wrapper_state(wrapper) for wrapper in wrappers_of(env)],
         "wrapper_changes": [tuple(change) for change in _watch_on_wrappers(env).changes(is_thorough=True)],
@@ -188,6 +198,10 @@ def set_env_state(env: VecEnv, state: dict[str, Any]) -> Replay:
     base = env.unwrapped
     if isinstance(base, RemoteVecEnv) and "monitor" in state:
         set_monitor_state(base._monitor, state["monitor"])
+    if isinstance(base, GymnasiumVecEnv) != ("vector_env" in state):
+        raise InputError("Only one of the run's env and this one is a Gymnasium vector env. Build it as the run's was.")
+    if isinstance(base, GymnasiumVecEnv):
+        return Replay(set_vector_env_state(base, state["vector_env"]), lost)
     if not start_recording(env, is_reset=False) or state["episodes"] is None:
         return Replay(f"the envs of this {type(base).__name__} are out of reach (build it with sb3_ext.make_vec_env)", lost)
     failures = []

@@ -15,6 +15,11 @@ from sb3_ext.envs.recorder import EpisodeRecorder
 
 Env = TypeVar("Env")
 
+VECTOR_RUNS_ALONE = (
+    "A Gymnasium vector env steps all its envs itself, in this process. Leave out n_workers, python and any other "
+    "vec_env_cls (--env-workers, --env-python and --vec-env)."
+)
+
 
 @dataclass(frozen=True)
 class EnvBuilder:
@@ -68,6 +73,8 @@ def as_gymnasium(env: Any) -> gym.Env:
     """A Gymnasium env from a PettingZoo parallel env, an env of the old ``gym``, or one that already is."""
     if isinstance(env, gym.Env):
         return env
+    if isinstance(env, gym.vector.VectorEnv):
+        raise ValueError(VECTOR_RUNS_ALONE)
     if hasattr(env, "possible_agents"):
         return PettingZooEnv(env)
     from stable_baselines3.common.vec_env.patch_gym import _patch_env  # Its package imports torch.

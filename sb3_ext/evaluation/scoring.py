@@ -19,7 +19,10 @@ from sb3_ext.envs.discovery import has_attribute, time_limit_of
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.restoring import describe_env
 from sb3_ext.envs.vec.checked_steps import checked_step
+from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv, simulator_of
+from sb3_ext.envs.vec.infos import episode_ends, reset_steps_of
 from sb3_ext.envs.vec.preprocessing import for_evaluation
+from sb3_ext.envs.vec.reset_steps import expect_reset_steps
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.team_steps import Team
 from sb3_ext.persistence.model_file import model_preprocessing
@@ -124,7 +127,7 @@ def evaluate(
             raise ValueError(
                 f"Action spaces do not match: {model.action_space} != {vec_env.action_space}. Pass the model's env."
             )
-        if model.env is not None and vec_env.unwrapped is model.env.unwrapped:
+        if model.env is not None and simulator_of(vec_env) is simulator_of(model.env):
             model._last_obs = None  # Its episodes are gone, so the next learn() must reset it.
         vec_env = stack.enter_context(for_evaluation(vec_env, model_preprocessing(model)))
         scorer = _Scorer(model, vec_env, n_episodes, max_episode_steps or _default_step_cap(vec_env))
@@ -180,11 +183,12 @@ class _Scorer:
     def step(self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         agent_returns = {} if self.team is None else self.team.step(self._env, rewards, dones, infos).finished
         self._returns += rewards
-        self._lengths += 1
-        for index in np.flatnonzero(dones).tolist():
+        reset_steps = reset_steps_of(infos)
+        self._lengths += 1 if reset_steps is None else ~reset_steps
+        for index in np.flatnonzero(episode_ends(dones, infos) & (self._quotas > 0)).tolist():
             if not self._is_only_a_life(infos[index]):
                 self._end(index, infos[index], agent_returns.get(index, {}))
-        for index in np.flatnonzero(self._lengths == self.step_cap).tolist():
+        for index in np.flatnonzero((self._lengths == self.step_cap) & (self._quotas > 0) & ~self._is_waiting).tolist():
             self._cut(index, infos[index])
 
     def _is_only_a_life(self, info: dict[str, Any]) -> bool:
@@ -203,12 +207,15 @@ class _Scorer:
         self._is_waiting[index] = False
 
     def _cut(self, index: int, info: dict[str, Any]) -> None:
-        self.was_cut |= bool(self._quotas[index])
+        self.was_cut = True
         self._is_waiting[index] = True
         info["TimeLimit.truncated"] = True
         total = self._returns[index]
         length = self._lengths[index]
-        if self._has_monitors:
+        base = self._env.unwrapped
+        if isinstance(base, GymnasiumVecEnv):
+            total = base.monitor.returns[index]
+        elif self._has_monitors:
             raw_rewards = self._env.get_attr("rewards", index)[0]
             total = sum(raw_rewards)
             length = len(raw_rewards)
@@ -231,6 +238,7 @@ def _play(
     step = checked_step(env)
     while not scorer.is_finished:
         obs = env.reset()
+        expect_reset_steps(env)
         state = None
         dones = np.ones(env.num_envs, dtype=bool)
         scorer.restart()

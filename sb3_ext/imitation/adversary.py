@@ -95,9 +95,13 @@ class Adversary:
         for own in self._of_every_rank(returns[ended].tolist()):
             self.episode_returns.extend(own)
 
-    def scaled(self, rewards: np.ndarray, starts: np.ndarray, gamma: float) -> np.ndarray:
-        """``rewards`` over the running deviation of their discounted sums. They are neither centred nor clipped."""
+    def scaled(self, rewards: np.ndarray, starts: np.ndarray, gamma: float, counted: np.ndarray | None = None) -> np.ndarray:
+        """``rewards`` over the running deviation of their discounted sums. They are neither centred nor clipped.
+
+        :param counted: The steps that enter that deviation, if not all do.
+        """
         self._discounted, returns = _advanced(self._discounted, rewards, starts, gamma)
+        returns = returns if counted is None else returns[counted]
         for moments in self._of_every_rank((returns.mean(), returns.var(), returns.size)):
             self._moments.update_from_moments(*moments)
         return rewards / np.sqrt(self._moments.var + 1e-8)

@@ -3,6 +3,7 @@
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_ext.envs.vec.infos import episode_ends, timeouts_at
 from sb3_ext.multiagent.router import AgentRouter, Infos, Outcome
 
 
@@ -10,21 +11,22 @@ class UnrewardedRouter(AgentRouter):
     """Every reward reads 0, so that a full buffer holds only the bootstraps of time limits."""
 
     def start_rollout(self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None) -> list[np.ndarray]:
-        self._step = 0
         self._zeros = np.zeros(env.num_envs, np.float32)
-        self._ends: list[tuple[int, int, bool]] = []
+        self._step = 0
+        self._ends: list[tuple[int, np.ndarray, np.ndarray]] = []
         return [env_starts]
 
     def read(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> list[Outcome]:
-        for index in dones.nonzero()[0].tolist():
-            self._ends.append((self._step, index, not infos[index].get("TimeLimit.truncated", False)))
+        envs = episode_ends(dones, infos).nonzero()[0]
+        if len(envs):
+            self._ends.append((self._step, envs, ~timeouts_at(infos, envs)))
         self._step += 1
         return [Outcome(self._zeros, dones, None)]
 
     def episode_ends(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """Where the rollout's episodes ended, and where they terminated. ``shape`` is ``(n_steps, n_envs)``."""
         ended, terminated = np.zeros((2, *shape), bool)
-        for step, index, is_terminal in self._ends:
-            ended[step, index] = True
-            terminated[step, index] = is_terminal
+        for step, envs, is_terminal in self._ends:
+            ended[step, envs] = True
+            terminated[step, envs] = is_terminal
         return ended, terminated

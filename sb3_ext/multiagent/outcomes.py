@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.envs.vec.normalization import moments_from_state, moments_state, scale_rewards
+from sb3_ext.envs.vec.normalization import moments_from_state, moments_state, scale_some_rewards
 from sb3_ext.multiagent.router import Infos, Outcome
 from sb3_ext.multiagent.team_steps import Team
 from sb3_ext.spaces.agents import AgentSpec
@@ -26,15 +26,7 @@ class RewardScaler:
         """The rewards of ``step`` under the settings of ``normalizer``. Without one they stay raw."""
         if normalizer is None:
             return step.rewards.astype(np.float32)
-        acted = step.acted
-        if acted is None:
-            return scale_rewards(step.rewards, step.ended, self.returns, self.moments, normalizer)
-        scaled = np.zeros(len(self.returns), np.float32)
-        if acted.any():
-            returns = self.returns[acted]
-            scaled[acted] = scale_rewards(step.rewards[acted], step.ended[acted], returns, self.moments, normalizer)
-            self.returns[acted] = returns
-        return scaled
+        return scale_some_rewards(step.rewards, step.ended, step.acted, self.returns, self.moments, normalizer)
 
     def state_dict(self) -> dict[str, Any]:
         """The statistics, and the discounted returns of the episodes under way."""

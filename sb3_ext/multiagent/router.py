@@ -86,8 +86,8 @@ class AgentRouter:
         """What the groups observe, from the env's newest observations."""
         return obs
 
-    def share_last(self, obs: Observations, env_index: int) -> Shared:
-        """The same for a batch of one: the observation with which the last step ended an episode in that env."""
+    def share_last(self, obs: Observations, envs: np.ndarray) -> Shared:
+        """The same for the observations with which the last step ended the episodes of ``envs``."""
         return obs
 
     def env_actions(self, actions: Sequence[np.ndarray], shared: Shared) -> np.ndarray:

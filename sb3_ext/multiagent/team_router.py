@@ -90,8 +90,8 @@ class TeamRouter(AgentRouter):
         raw = newest_raw(obs, self._normalizer) if self._layout.reads_raw else None
         return self._joint(obs, raw, self._steps)
 
-    def share_last(self, obs: Observations, env_index: int) -> JointObservation:
-        return self._joint(obs, None, self._steps_at_end[env_index : env_index + 1])
+    def share_last(self, obs: Observations, envs: np.ndarray) -> JointObservation:
+        return self._joint(obs, None, self._steps_at_end[envs])
 
     def env_actions(self, actions: Sequence[np.ndarray], shared: Shared) -> np.ndarray:
         assert isinstance(shared, JointObservation)

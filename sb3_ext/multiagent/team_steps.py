@@ -1,12 +1,13 @@
 """Following several agents through the steps of a VecEnv: who acts, what each earns, and whose episode ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.core.errors import InputError
+from sb3_ext.envs.vec.infos import VectorInfos, may_have, values_at
 from sb3_ext.spaces.agents import AgentSpec
 from sb3_ext.spaces.presence import ABSENT_KEY, ENDED_KEY, absent_agents
 
@@ -49,7 +50,16 @@ class Team:
         self.load_state_dict({**flags, "returns": np.zeros(present.shape)})
 
     def _presence(self, infos: Sequence[dict[str, Any]], dones: np.ndarray, env: VecEnv) -> np.ndarray:
-        absent = absent_agents(infos, dones, env.unwrapped.reset_infos)
+        reset_infos = env.unwrapped.reset_infos
+        if may_have(infos, ABSENT_KEY) or may_have(reset_infos, ABSENT_KEY):
+            present = self._not_absent(absent_agents(infos, dones, reset_infos))
+        else:
+            present = np.ones((len(self._reward_keys), len(dones)), dtype=bool)
+        if type(infos) is VectorInfos and infos.awaiting_reset is not None:  # Nobody acts in a step that only resets.
+            present &= ~infos.awaiting_reset
+        return present
+
+    def _not_absent(self, absent: list[Collection[str]]) -> np.ndarray:
         if strangers := {agent for agents in absent for agent in agents} - self._reward_keys.keys():
             raise InputError(
                 f"The env says that {sorted(strangers)} are absent, but the model's agents are {list(self._reward_keys)}. "
@@ -66,21 +76,23 @@ class Team:
         if present is not None:
             rewards[~present] = 0.0
         self._returns += rewards
-        if present is None and True not in dones.tolist() and not any(ABSENT_KEY in i or ENDED_KEY in i for i in infos):
+        if present is None and True not in dones.tolist() and not may_have(infos, ABSENT_KEY, ENDED_KEY):
             self.starts = self._nowhere
             return TeamStep(rewards, None, self.starts, {})
 
         next_present = self._presence(infos, dones, env)
-        left = np.array([[name in info.get(ENDED_KEY, ()) for info in infos] for name in self._reward_keys])
-        self.starts = dones | left | ~self._present | ~next_present
-        finished = {index: self._close_episode(index, infos[index]) for index in dones.nonzero()[0].tolist()}
+        self.starts = dones | ~self._present | ~next_present
+        if may_have(infos, ENDED_KEY):
+            self.starts |= np.array([[name in info.get(ENDED_KEY, ()) for info in infos] for name in self._reward_keys])
+        ended = dones.nonzero()[0]
+        episodes = values_at(infos, "episode", ended)
+        finished = {index: self._close_episode(index, each) for index, each in zip(ended.tolist(), episodes, strict=True)}
         self._present, self._all_present = next_present, bool(next_present.all())
         self._took_part |= next_present
         self._missed_steps |= ~next_present
         return TeamStep(rewards, present, self.starts, finished)
 
-    def _close_episode(self, env: int, info: dict[str, Any]) -> dict[str, float]:
-        episode = info.get("episode")
+    def _close_episode(self, env: int, episode: object) -> dict[str, float]:
         returns = self.returns_so_far(env, episode.get("r") if isinstance(episode, Mapping) else None)
         self._returns[:, env], self._took_part[:, env], self._missed_steps[:, env] = 0.0, False, False
         return returns
@@ -99,7 +111,11 @@ class Team:
         return returns
 
     @staticmethod
-    def _own_rewards(name: str, key: str, infos: Sequence[dict[str, Any]], present: np.ndarray) -> list[float]:
+    def _own_rewards(name: str, key: str, infos: Sequence[dict[str, Any]], present: np.ndarray) -> list[float] | np.ndarray:
+        if type(infos) is VectorInfos:
+            values = np.where(present, infos.values_at(key, np.arange(len(infos))), 0.0)
+            if {bool, int, float}.issuperset(map(type, values)):  # Otherwise the loop says what is wrong.
+                return values.astype(float)
         rewards = []
         for info, is_present in zip(infos, present.tolist(), strict=True):
             try:

@@ -9,6 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 
+from sb3_ext.core.plain_data import plain_state_of
 from sb3_ext.core.rng import rng_state, set_rng_state
 from sb3_ext.spaces.batches import map_entries
 
@@ -41,6 +42,7 @@ def _with_strides(array: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
 
 def loop_state(model: BaseAlgorithm) -> dict[str, Any]:
     """As plain data, for any SB3 or sb3-contrib model. Take it in ``on_rollout_start``."""
+    backlog = getattr(model, "_backlog", None)
     return {
         "rng": rng_state(model.action_space),
         "seconds": (time.time_ns() - model.start_time) / 1e9,
@@ -50,6 +52,7 @@ def loop_state(model: BaseAlgorithm) -> dict[str, Any]:
         "sde_noise": [[_array(getattr(each, name)) for name in _SDE_NOISE] for each in _sde_distributions(model)],
         "action_noise": [noise.noise_prev.copy() for noise in _drifting_noises(model)],
         "memory": [[_array(tensor) for tensor in pair] for pair in getattr(model, "_last_lstm_states", ())],
+        **({} if backlog is None else {"backlog": plain_state_of(backlog)}),
     }
 
 
@@ -71,4 +74,6 @@ def set_loop_state(model: Any, state: dict[str, Any]) -> None:
     if state["memory"]:
         pairs = (tuple(th.tensor(array, device=model.device) for array in pair) for pair in state["memory"])
         model._last_lstm_states = type(model._last_lstm_states)(*pairs)
+    if state.get("backlog") is not None:
+        model._backlog.load_state_dict(state["backlog"])
     set_rng_state(state["rng"], model.action_space)

@@ -1,8 +1,8 @@
 """What every algorithm of ours adds to SB3's base class: complete files, explicit state and a choice of back end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import gymnasium as gym
 import numpy as np
@@ -18,6 +18,7 @@ from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.single_env import check_no_text
 from sb3_ext.envs.vec.checked_steps import checked_observations, is_trusted
+from sb3_ext.envs.vec.infos import VectorInfos, is_given
 from sb3_ext.envs.vec.preprocessing import for_training
 from sb3_ext.nn.kernels.threads import use_threads
 from sb3_ext.persistence.loading import restore_model
@@ -63,7 +64,8 @@ class Algorithm(BaseAlgorithm):
     """These two are set where the policy cannot take the env's own space, and is built for another."""
 
     def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
-        if callable(env) or (isinstance(env, str) and env not in gym.registry):  # SB3 would not know what to do with them.
+        is_unknown_id = isinstance(env, str) and (env not in gym.registry or gym.registry[env].entry_point is None)
+        if callable(env) or is_unknown_id or isinstance(env, gym.vector.VectorEnv):  # SB3 would not know what to do with them.
             env = as_vec_env(env)
         super().__init__(policy, env, *args, **kwargs)
 
@@ -164,6 +166,16 @@ class Algorithm(BaseAlgorithm):
         if self.env is not None and not is_trusted(self.env):
             self._last_obs = checked_observations(self.env, self._last_obs)
         return setup
+
+    def _update_info_buffer(self, infos: Sequence[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        if type(infos) is not VectorInfos or dones is None:
+            return super()._update_info_buffer(cast(list[dict[str, Any]], infos), dones)
+        ended = dones.nonzero()[0]
+        for key, buffer in (("episode", self.ep_info_buffer), ("is_success", self.ep_success_buffer)):
+            if buffer is not None and len(ended) and infos.may_have(key):
+                values = infos.values_at(key, ended)
+                buffer.extend(values[is_given(values)])
+        return None
 
     def _options(self) -> dict[str, Any]:
         """Attributes that ``load`` must set before the model is built, as plain data."""

@@ -24,6 +24,7 @@ from sb3_ext.envs.catalog import env_constructor, import_packages
 from sb3_ext.envs.factory import make_vec_env, normalized
 from sb3_ext.envs.foreign.interpreter import Interpreter
 from sb3_ext.envs.single_env import wrapped
+from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS
 from sb3_ext.spaces.policy_spaces import has_start
@@ -73,6 +74,11 @@ def build_raw_env(
     """The run's env with its wrappers, but without the normaliser and the frame stack, which a saved model brings."""
     values = with_imports(config.values)
     monitor_kwargs = {key: tuple(v) if isinstance(v, list) else v for key, v in (values.get("monitor_kwargs") or {}).items()}
+    classes: dict[str, type[SubprocVecEnv] | type[RemoteVecEnv] | type[GymnasiumVecEnv] | None] = {
+        "subproc": SubprocVecEnv if n_envs > 1 else None,
+        "remote": RemoteVecEnv,
+        "vector": GymnasiumVecEnv,
+    }
     env = make_vec_env(
         settings.env,
         n_envs,
@@ -80,7 +86,7 @@ def build_raw_env(
         monitor_dir=None if monitor_dir is None else str(monitor_dir),
         wrapper_class=partial(wrapped, wrappers=_loaded(values.get("env_wrapper", []))),
         env_kwargs={**(values.get("env_kwargs") or {}), **env_kwargs},
-        vec_env_cls={"subproc": SubprocVecEnv if n_envs > 1 else None, "remote": RemoteVecEnv}.get(settings.vec_env),
+        vec_env_cls=classes.get(settings.vec_env),
         monitor_kwargs=monitor_kwargs,
         n_workers=settings.env_workers if isinstance(settings.env_workers, int) else 1,
         python=None if settings.env_python is None else Interpreter(settings.env_python, settings.gym_packages),

@@ -12,6 +12,7 @@ from statistics import median
 import numpy as np
 
 from sb3_ext.core.env_ids import L2M
+from sb3_ext.envs.vector_factory import is_only_vectorized
 from sb3_ext.core.registry import algorithm_class
 from sb3_ext.distributed.ranks import is_launched
 from sb3_ext.envs.catalog import find_spec
@@ -96,6 +97,8 @@ def _thread_limit(settings: RunSettings) -> int | None:
 def _choose_env_workers(settings: RunSettings, config: Config, most: int) -> int:
     is_asked = settings.env_workers == "auto"
     if most == 1 or settings.vec_env != "dummy" or os.name != "posix":
+        return 1
+    if settings.env_python is None and is_only_vectorized(settings.env):
         return 1
     if not is_asked and could_notice_workers(settings, config):
         return 1

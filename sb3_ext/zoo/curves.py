@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sb3_ext.core.errors import InputError
+from sb3_ext.core.log_keys import STEPS_COLUMN
 from sb3_ext.evaluation.history import read_evaluations
 from sb3_ext.zoo.figures import save_figure
 from sb3_ext.zoo.intervals import bootstrap_interval, interquartile_mean
@@ -65,20 +66,22 @@ def training_curve(folder: Path) -> Curve:
     episodes = []
     for file in files:
         steps = 0
-        for length, seconds, episode_return in _episodes_in(file):
-            steps += length * len(files)  # The envs step together.
+        for length, seconds, episode_return, timesteps in _episodes_in(file):
+            # The envs step together. A vector env has one file for all, which says how far they were.
+            steps = steps + length * len(files) if timesteps is None else timesteps * len(files)
             episodes.append((steps, seconds, episode_return))
     all_steps, all_seconds, returns = np.array(sorted(episodes), float).reshape(-1, 3).T
     return Curve(all_steps, np.maximum.accumulate(all_seconds), returns)
 
 
-def _episodes_in(file: Path) -> Iterator[tuple[int, float, float]]:
-    """The length, time and return in each row of a Monitor file. Blank rows, and a last one that was cut, are left out."""
+def _episodes_in(file: Path) -> Iterator[tuple[int, float, float, int | None]]:
+    """Each row's length, time, return and step count, if any. Blank rows, and a last one that was cut, are left out."""
     lines = file.read_text(errors="replace").split("\n")[1:-1]
     rows = csv.DictReader(map(str.strip, lines))
     try:
         for row in rows:
-            yield int(row["l"]), float(row["t"]), float(row["r"])
+            timesteps = int(row[STEPS_COLUMN]) if STEPS_COLUMN in row else None
+            yield int(row["l"]), float(row["t"]), float(row["r"]), timesteps
     except (KeyError, TypeError, ValueError, csv.Error):
         line = rows.reader.line_num + 1
         raise InputError(f"{file} is damaged: line {line} has no numbers for r, l and t. Remove that row.") from None

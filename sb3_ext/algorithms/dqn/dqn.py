@@ -24,6 +24,7 @@ from sb3_ext.training.algorithm import Algorithm, ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import Infos, OffPolicyBase
 from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
+from sb3_ext.training.off_policy.exploration import random_actions
 from sb3_ext.training.off_policy.replay import Batch
 
 
@@ -184,7 +185,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         obs = self._policy_obs(observation)
         if not self.policy.is_vectorized_observation(obs):
             return np.array(self.action_space.sample()), state
-        return np.array([self.action_space.sample() for _ in range(count_rows(obs))]), state
+        return random_actions(self.action_space, count_rows(obs)), state
 
     def _choose_action(
         self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int
@@ -198,7 +199,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         if q_function is None:
             return super()._choose_action(learning_starts, action_noise, n_envs)
         if np.random.random() < self.exploration_rate:  # As in SB3, one draw decides for all envs.
-            actions = np.array([self.action_space.sample() for _ in range(n_envs)])
+            actions = random_actions(self.action_space, n_envs)
         else:
             actions = self._env_actions(q_function.act(self._last_features(n_envs)))
         return actions, actions

@@ -186,24 +186,32 @@ class GAIL(AnyRule):
 
         return Pairs(fetch, len(steps), n_absorbing)
 
-    def _rollout_pairs(self, buffer: RolloutBuffer, terminated: np.ndarray) -> Pairs:
-        obs = map_entries(lambda array: array.reshape(terminated.size, *array.shape[2:]), buffer.observations)
+    def _rollout_pairs(self, buffer: RolloutBuffer, terminated: np.ndarray, steps: np.ndarray | slice = slice(None)) -> Pairs:
+        """Those at ``steps`` of the flattened ``(n_steps, n_envs)``."""
+        obs = map_entries(lambda array: array.reshape(terminated.size, *array.shape[2:])[steps], buffer.observations)
         actions = env_action_map(self.policy, 1)(buffer.actions.reshape(terminated.size, *self.action_space.shape or ()))
-        actions = self._policy_actions(self._env_actions(actions))  # Rounded, if the env's and so the expert's are.
+        actions = self._policy_actions(self._env_actions(actions))[steps]  # Rounded, if the env's and so the expert's are.
         n_absorbing = int(terminated.sum()) if self.absorbing_states else 0
-        return Pairs(lambda rows: (rows_of(obs, rows), actions[rows]), terminated.size, n_absorbing)
+        return Pairs(lambda rows: (rows_of(obs, rows), actions[rows]), len(actions), n_absorbing)
 
     def _complete_rewards(self, buffer: RolloutBuffer) -> None:
         """Update the discriminator, and add its rewards to the bootstraps that the buffer holds."""
         ended, terminated = cast(UnrewardedRouter, self._collector.router).episode_ends(buffer.rewards.shape)
-        adversary, rollout, starts = self._adversary, self._rollout_pairs(buffer, terminated), buffer.episode_starts != 0
+        adversary = self._adversary
+        starts = buffer.episode_starts != 0
+        acted = self._collector.learners[0].acted
+        if acted is not None and not acted.any():
+            raise ValueError("Every step of this rollout only reset its env, so GAIL has nothing to judge. Raise n_steps.")
+        steps = slice(None) if acted is None else np.flatnonzero(acted)
+        rollout = self._rollout_pairs(buffer, terminated, steps)
         self._fit_discriminator(rollout)
-        rewards, absorbing_reward = adversary.rewards(rollout, self.reward_form)
-        adversary.count_episodes(rewards := rewards.reshape(ended.shape), starts, ended)
+        rewards = np.zeros(ended.shape)
+        rewards.reshape(-1)[steps], absorbing_reward = adversary.rewards(rollout, self.reward_form)
+        adversary.count_episodes(rewards, starts, ended)
         if self.absorbing_states:
             rewards = rewards + terminated * (absorbing_reward * self.gamma / (1 - self.gamma))
             self.logger.record("train/absorbing_reward", absorbing_reward)
-        buffer.rewards += adversary.scaled(rewards, starts, self.gamma) if self.scale_rewards else rewards
+        buffer.rewards += adversary.scaled(rewards, starts, self.gamma, acted) if self.scale_rewards else rewards
         if adversary.episode_returns:
             self.logger.record("rollout/ep_learned_rew_mean", fmean(adversary.episode_returns))
 

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_ext.core.errors import InputError
+from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.vec.normalization import LeanVecNormalize
 from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
@@ -29,6 +30,7 @@ _TRUSTED = frozenset(
         DummyVecEnv,
         LeanDummyVecEnv,
         WorkerPoolVecEnv,
+        GymnasiumVecEnv,
         VecNormalize,
         LeanVecNormalize,
         VecFrameStack,

@@ -1,6 +1,6 @@
 """A ``VecNormalize`` on compiled kernels, and the state of any ``VecNormalize`` as plain data."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from typing import Any, cast
 
@@ -9,8 +9,9 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from sb3_ext.envs.vec.infos import VectorInfos, may_have
 from sb3_ext.nn.kernels.normalization import normalize_observations, normalize_rewards
-from sb3_ext.spaces.presence import absent_agents, is_observation_of
+from sb3_ext.spaces.presence import ABSENT_KEY, absent_agents, is_observation_of
 
 SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 ObservationBatch = np.ndarray | dict[str, np.ndarray]
@@ -89,6 +90,25 @@ def scale_rewards(
     return scaled if settings.norm_reward else rewards.astype(np.float32)
 
 
+def scale_some_rewards(
+    rewards: np.ndarray,
+    ended: np.ndarray,
+    counted: np.ndarray | None,
+    returns: np.ndarray,
+    moments: RunningMeanStd,
+    settings: VecNormalize,
+) -> np.ndarray:
+    """The same for the ``counted`` envs, or for all if that is ``None``. The others get 0."""
+    if counted is None:
+        return scale_rewards(rewards, ended, returns, moments, settings)
+    scaled = np.zeros(len(returns), np.float32)
+    if counted.any():
+        own_returns = returns[counted]
+        scaled[counted] = scale_rewards(rewards[counted], ended[counted], own_returns, moments, settings)
+        returns[counted] = own_returns
+    return scaled
+
+
 def _standardise(normalizer: VecNormalize, batch: np.ndarray, moments: RunningMeanStd, update: bool) -> np.ndarray:
     shape = batch.shape
     if not shape[1:] == moments.mean.shape == moments.var.shape:
@@ -123,42 +143,69 @@ def normalized_batch(normalizer: VecNormalize | None, obs: ObservationBatch) -> 
 class LeanVecNormalize(VecNormalize):
     """Gives what ``VecNormalize`` gives, up to rounding, and pickles as that class.
 
-    It differs in keeping two things out of its statistics: the placeholders of absent agents, and batches that are
-    not finite.
+    It differs in keeping some things out of its statistics: the placeholders of absent agents, the steps that only reset
+    an env, and batches that are not finite.
     """
 
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos = self.venv.step_wait()
         self.old_reward = rewards
+        if type(infos) is VectorInfos:
+            return self._vector_step(obs, rewards, dones, infos)
         normalized = self._observe(obs, infos, dones)
         scaled = scale_rewards(rewards, dones, self.returns, self.ret_rms, self)
+        self._normalize_each_last(dones, infos)
+        return normalized, scaled, dones, infos
+
+    def _normalize_each_last(self, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> None:
         for env in dones.nonzero()[0].tolist():
             if "terminal_observation" in infos[env]:
                 infos[env]["terminal_observation"] = self.normalize_obs(infos[env]["terminal_observation"])
+
+    def _vector_step(self, obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: VectorInfos) -> Any:
+        is_real = None if infos.awaiting_reset is None else ~infos.awaiting_reset
+        normalized = self._observe(obs, infos, dones, is_real)
+        counted = None if infos.reset_steps is None else ~infos.reset_steps
+        scaled = scale_some_rewards(rewards, dones, counted, self.returns, self.ret_rms, self)
+        if not infos.is_untouched:
+            self._normalize_each_last(dones, infos)
+        elif infos.last_observations is not None:
+            infos.last_observations = self.normalize_obs(infos.last_observations)
         return normalized, scaled, dones, infos
 
     def reset(self) -> Any:
         self.returns = np.zeros(self.num_envs)
         return self._observe(self.venv.reset(), [], np.ones(self.num_envs, dtype=bool))
 
-    def _observe(self, obs: Any, infos: list[dict[str, Any]], dones: np.ndarray) -> Any:
+    def _observe(self, obs: Any, infos: Sequence[dict[str, Any]], dones: np.ndarray, is_real: np.ndarray | None = None) -> Any:
         self.old_obs = obs
         if not self.norm_obs:
             return self.normalize_obs(obs)
         if not isinstance(self.obs_rms, dict):
-            return _standardise(self, obs, self.obs_rms, self.training)
-        absent = absent_agents(infos, dones, self.unwrapped.reset_infos)
-        return {key: self._observe_entry(key, batch, absent) for key, batch in obs.items()}
+            return self._standardise(obs, self.obs_rms, is_real)
+        reset_infos = self.unwrapped.reset_infos
+        absent = []
+        if type(infos) is not VectorInfos or may_have(infos, ABSENT_KEY) or may_have(reset_infos, ABSENT_KEY):
+            absent = absent_agents(infos, dones, reset_infos)
+        return {key: self._observe_entry(key, batch, absent, is_real) for key, batch in obs.items()}
 
-    def _observe_entry(self, key: str, batch: np.ndarray, absent: list[Collection[str]]) -> np.ndarray:
+    def _observe_entry(
+        self, key: str, batch: np.ndarray, absent: list[Collection[str]], is_real: np.ndarray | None
+    ) -> np.ndarray:
         moments = self.obs_rms.get(key)
         if moments is None:
             return batch.copy()
         if not any(absent):
+            return self._standardise(batch, moments, is_real)
+        present = np.array([not any(is_observation_of(key, agent) for agent in agents) for agents in absent])
+        return self._standardise(batch, moments, present if is_real is None else present & is_real)
+
+    def _standardise(self, batch: np.ndarray, moments: RunningMeanStd, counted: np.ndarray | None) -> np.ndarray:
+        """Only the ``counted`` rows enter the statistics. ``None`` is all."""
+        if counted is None:
             return _standardise(self, batch, moments, self.training)
-        present = [not any(is_observation_of(key, agent) for agent in agents) for agents in absent]
-        if any(present):
-            _standardise(self, batch[present], moments, self.training)
+        if counted.any():
+            _standardise(self, batch[counted], moments, self.training)
         return _standardise(self, batch, moments, update=False)
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from sb3_ext.envs.vec.infos import reset_steps_of
 from sb3_ext.envs.vec.preprocessing import preprocessors_of
 from sb3_ext.evaluation.scoring import evaluate, evaluation_env
 from sb3_ext.imitation.demonstrations.data import Demonstrations
@@ -34,15 +35,17 @@ class _Take:
 
 
 class _Tap(VecEnvWrapper):
-    """Keeps all that each env does."""
+    """Keeps all that the envs do that have a share of ``n_episodes``, which are the last."""
 
-    def __init__(self, venv: VecEnv) -> None:
+    handles_reset_steps = True
+
+    def __init__(self, venv: VecEnv, n_episodes: int) -> None:
         super().__init__(venv)
-        self.takes: list[list[_Take]] = [[] for _ in range(self.num_envs)]
+        self.takes: dict[int, list[_Take]] = {env: [] for env in range(self.num_envs)[-n_episodes:]}
 
     def reset(self) -> Any:
         obs = self.venv.reset()
-        for env, takes in enumerate(self.takes):
+        for env, takes in self.takes.items():
             takes.append(_Take([_copy(rows_of(obs, env))]))
         return obs
 
@@ -52,7 +55,11 @@ class _Tap(VecEnvWrapper):
 
     def step_wait(self) -> Any:
         obs, rewards, dones, infos = self.venv.step_wait()
-        for env, takes in enumerate(self.takes):
+        reset_steps = reset_steps_of(infos)
+        for env, takes in self.takes.items():
+            if reset_steps is not None and reset_steps[env]:
+                takes[-1] = _Take([_copy(rows_of(obs, env))])  # It had begun with a placeholder.
+                continue
             take = takes[-1]
             take.observations.append(_copy(infos[env]["terminal_observation"] if dones[env] else rows_of(obs, env)))
             take.actions.append(self._actions[env])
@@ -98,11 +105,11 @@ def record(
         outer = stack.enter_context(evaluation_env(env, n_episodes))
         if wrappers := preprocessors_of(outer):
             stack.callback(setattr, wrappers[0], "venv", wrappers[0].venv)
-            tap = wrappers[0].venv = _Tap(wrappers[0].venv)
+            tap = wrappers[0].venv = _Tap(wrappers[0].venv, n_episodes)
         else:
-            tap = outer = _Tap(outer)
+            tap = outer = _Tap(outer, n_episodes)
         result = evaluate(
             model, outer, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps
         )
     last_infos = {id(info) for info in result.episode_infos}
-    return Demonstrations([episode for takes in tap.takes for episode in _counted_episodes(takes, last_infos)])
+    return Demonstrations([episode for takes in tap.takes.values() for episode in _counted_episodes(takes, last_infos)])

@@ -1,10 +1,11 @@
 """The off-policy loop: collecting steps, guarding against what is not finite, and running an algorithm's updates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
@@ -17,17 +18,20 @@ from sb3_ext.core.errors import NonFiniteError, RankError, WorkerError
 from sb3_ext.core.finite import is_finite
 from sb3_ext.core.overrides import overrides
 from sb3_ext.envs.vec.checked_steps import checked_results, is_trusted
+from sb3_ext.envs.vec.infos import VectorInfos, episode_ends, last_observations_at, timeouts_at
 from sb3_ext.envs.vec.normalization import ObservationBatch, has_finite_statistics
+from sb3_ext.envs.vec.reset_steps import expect_reset_steps
 from sb3_ext.envs.vec.stepping import stop_mujoco_profiler
 from sb3_ext.envs.workers.pool import rest_workers
 from sb3_ext.nn import ops, support
 from sb3_ext.nn.actors import GaussianActor
 from sb3_ext.nn.features import flat_features
 from sb3_ext.nn.network import Network, on_backend, why_not_together
-from sb3_ext.spaces.batches import map_entries
+from sb3_ext.spaces.batches import entries_of, map_entries
 from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.callback_tree import needs_scores, report_env_crash
 from sb3_ext.training.off_policy.buffered import Buffered
+from sb3_ext.training.off_policy.exploration import batched_noise, random_actions
 from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.training.off_policy.replay import (
     Batch,
@@ -38,6 +42,7 @@ from sb3_ext.training.off_policy.replay import (
     sample_tensors,
     takes_plain_steps,
 )
+from sb3_ext.training.off_policy.vector_steps import Backlog, Transitions, add_transitions, check_takes_reset_steps, infos_for
 
 Networks = TypeVar("Networks", bound=Sequence[Network[Any]])
 Infos = list[dict[str, Any]]
@@ -82,6 +87,10 @@ class OffPolicyBase(Buffered, Generic[Networks]):
     """The replay buffer, if it ``is_plain`` until ``learn`` ends. Asking takes as long as sampling."""
     _is_collecting = False
     _is_env_trusted = False
+    _backlog: Backlog | None = None
+    """Set if the env spends a step on each reset."""
+    _batched_noise: Callable[[], np.ndarray] | None = None
+    """What stands in for ``action_noise`` until ``learn`` ends."""
     _stepping_from: int | None = None
     """The step count while the env has control, or has returned what cannot be stored."""
     _callback: BaseCallback | None = None
@@ -230,6 +239,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
             self._is_undisturbed = False
             self._checked_for = None
             self._plain_buffer = None
+            self._batched_noise = None
             self._callback = None
             self._stepping_from = None
 
@@ -242,6 +252,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         stop_mujoco_profiler()
+        resets_env = reset_num_timesteps or self._last_obs is None
         total, root = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._check_finite("an observation", self._last_obs)
         self._checked_for = None
@@ -251,7 +262,17 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         self._is_env_trusted = self.env is not None and is_trusted(self.env)
         self._callback = root
         self._stepping_from = None
+        self._batched_noise = batched_noise(self.action_noise) if self._is_undisturbed else None
+        self._prepare_for_reset_steps(resets_env)
         return total, root
+
+    def _prepare_for_reset_steps(self, has_reset_env: bool) -> None:
+        if self.env is None or self.replay_buffer is None or not expect_reset_steps(self.env):
+            self._backlog = None
+            return
+        check_takes_reset_steps(self.replay_buffer)
+        if has_reset_env or self._backlog is None:
+            self._backlog = Backlog()
 
     # Collecting.
 
@@ -285,6 +306,8 @@ class OffPolicyBase(Buffered, Generic[Networks]):
                     self._redraw_noise(env.num_envs)
                 actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
                 new_obs, rewards, dones, infos = env.step(actions)
+                if self._backlog is not None:
+                    dones = episode_ends(dones, infos)
                 self.num_timesteps += env.num_envs
                 num_collected_steps += 1
                 # Trusted callbacks read only these four, and listing every name takes as long as acting.
@@ -296,6 +319,9 @@ class OffPolicyBase(Buffered, Generic[Networks]):
                 self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
                 self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
                 self._on_step()
+                if type(infos) is VectorInfos:
+                    num_collected_episodes += self._end_episodes(dones, infos, action_noise, log_interval)
+                    continue
                 for index in np.asarray(dones).nonzero()[0].tolist():
                     num_collected_episodes += 1
                     self._end_episode(index, action_noise, log_interval)
@@ -320,6 +346,19 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         if log_interval is not None and self._episode_num % log_interval == 0:
             self.dump_logs()
 
+    def _end_episodes(
+        self, dones: np.ndarray, infos: VectorInfos, action_noise: ActionNoise | None, log_interval: int | None
+    ) -> int:
+        """The same for all that a vector env has ended, with at most one log. It returns their number."""
+        before = self._episode_num
+        n_ended = int(dones.sum())
+        self._episode_num += n_ended
+        if action_noise is not None and self._batched_noise is None and len(infos.ended):
+            action_noise.reset(**({"indices": infos.ended.tolist()} if self.n_envs > 1 else {}))
+        if log_interval is not None and self._episode_num // log_interval > before // log_interval:
+            self.dump_logs()
+        return n_ended
+
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -332,7 +371,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         self._stepping_from = self.num_timesteps
         return actions, buffer_actions
 
-    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+    def _update_info_buffer(self, infos: Sequence[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         if dones is None or len(dones) == len(infos):  # Otherwise storing the step says what is wrong.
             super()._update_info_buffer(infos, dones)
 
@@ -342,12 +381,19 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         """The actions for the env, and for the buffer."""
         random_steps = max(learning_starts, self.random_steps)
         is_random = self.num_timesteps < random_steps and not (self.use_sde and self.use_sde_at_warmup)
-        actor = None if is_random else self._kernel_actor()
-        if actor is None:
-            return super()._sample_action(random_steps, action_noise, n_envs)
-        actions = actor.act(self._last_features(n_envs)).reshape(n_envs, *self.action_space.shape or ())
-        if action_noise is not None:
-            actions = np.clip(actions + action_noise(), -1, 1)
+        noise = self._batched_noise or action_noise
+        if is_random:
+            actions = random_actions(self.action_space, n_envs)
+            if not isinstance(self.action_space, spaces.Box):
+                return actions, actions
+            actions = self.policy.scale_action(actions)
+        else:
+            actor = self._kernel_actor()
+            if actor is None:
+                return super()._sample_action(random_steps, cast(ActionNoise | None, noise), n_envs)
+            actions = actor.act(self._last_features(n_envs)).reshape(n_envs, *self.action_space.shape or ())
+        if noise is not None:
+            actions = np.clip(actions + noise(), -1, 1)
         return self.policy.unscale_action(actions), actions
 
     def _last_features(self, n_envs: int) -> np.ndarray:
@@ -364,10 +410,13 @@ class OffPolicyBase(Buffered, Generic[Networks]):
     ) -> None:
         if not self._is_env_trusted and self.env is not None:
             new_obs, reward, dones, infos = checked_results(self.env, new_obs, reward, dones, infos)
-        if self._observations is not None or self._actions is not None:
-            replay_buffer = _AdaptingBuffer(replay_buffer, self)  # type: ignore[assignment]
         self._check_finite("an observation", new_obs)
         self._check_finite("a reward", reward)
+        if type(infos) is VectorInfos:
+            self._store_vector_step(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+            return
+        if self._observations is not None or self._actions is not None:
+            replay_buffer = _AdaptingBuffer(replay_buffer, self)  # type: ignore[assignment]
         for info in infos:
             last = info.get("terminal_observation")
             if last is not None:
@@ -380,6 +429,47 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         else:
             super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
+    def _store_vector_step(
+        self,
+        buffer: ReplayBuffer,
+        actions: np.ndarray,
+        new_obs: ObservationBatch,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        infos: VectorInfos,
+    ) -> None:
+        """What SB3's ``_store_transition`` does, for all envs at once."""
+        normalizer = self._vec_normalize_env
+        if normalizer is None:
+            self._last_original_obs = self._last_obs
+        raw_obs = new_obs if normalizer is None else normalizer.get_original_obs()
+        next_obs = map_entries(np.copy, raw_obs)
+        ended = dones.nonzero()[0]
+        timeouts = np.zeros(len(dones), bool)
+        if len(ended):
+            timeouts[ended] = timeouts_at(infos, ended)
+            last_obs = last_observations_at(infos, ended)
+            self._check_finite("a last observation", last_obs)
+            raw_last_obs = entries_of(last_obs if normalizer is None else normalizer.unnormalize_obs(last_obs))
+            for key, batch in entries_of(next_obs).items():
+                batch[ended] = raw_last_obs[key]
+        step = Transitions(
+            self._policy_obs(self._last_original_obs),
+            self._policy_obs(next_obs),
+            self._policy_actions(actions) if has_start(self.action_space) else actions,
+            rewards if normalizer is None else normalizer.get_original_reward(),
+            dones,
+            timeouts,
+            infos_for(buffer, infos),
+        )
+        if self._backlog is None or infos.reset_steps is None:
+            add_transitions(buffer, step)
+        else:
+            self._backlog.add(buffer, step, ~infos.reset_steps)
+        self._last_obs = new_obs
+        if normalizer is not None:
+            self._last_original_obs = raw_obs
+
     def _check_finite(self, what: str, batch: object) -> None:
         if not is_finite(batch):
             self._stepping_from = self.num_timesteps
@@ -391,4 +481,4 @@ class OffPolicyBase(Buffered, Generic[Networks]):
     def _excluded_save_params(self) -> list[str]:
         of_the_back_end = ["_networks", "_acting_network", "_is_undisturbed", "_checked_for", "_plain_buffer"]
         of_the_loop = ["_is_collecting", "_is_env_trusted", "_stepping_from", "_callback", "_gradient_step"]
-        return [*super()._excluded_save_params(), *of_the_back_end, *of_the_loop]
+        return [*super()._excluded_save_params(), *of_the_back_end, *of_the_loop, "_backlog", "_batched_noise"]

@@ -85,8 +85,8 @@ class Backend(Protocol):
     def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
         """Sample the actions of step ``step`` of the rollout. Asking for scores must not change them."""
 
-    def predict_values(self, obs: Observations, column: int | None = None) -> np.ndarray:
-        """The values, ``(batch,)``, of the next observation of every env, or of the one in a ``column`` of the buffer."""
+    def predict_values(self, obs: Observations, columns: np.ndarray | None = None) -> np.ndarray:
+        """The values, ``(batch,)``, of the next observation of every env, or of those in some ``columns`` of the buffer."""
 
     def store(
         self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray

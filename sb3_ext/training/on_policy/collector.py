@@ -1,6 +1,6 @@
 """The one on-policy rollout loop. A single policy is a team of one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,28 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.core.finite import is_finite
 from sb3_ext.envs.vec.checked_steps import checked_step
+from sb3_ext.envs.vec.infos import (
+    LAST_OBSERVATION_KEY,
+    VectorInfos,
+    episode_ends,
+    is_given,
+    last_observations_at,
+    may_have,
+    reset_steps_of,
+    timeouts_at,
+    values_at,
+)
+from sb3_ext.envs.vec.reset_steps import expect_reset_steps
 from sb3_ext.multiagent.router import AgentRouter, Infos, Observations, Outcome
-from sb3_ext.spaces.batches import map_entries, rows_of
+from sb3_ext.spaces.batches import rows_of
 from sb3_ext.spaces.presence import ENDED_KEY
 from sb3_ext.training.callback_tree import needs_scores
 from sb3_ext.training.on_policy.backend import Decision
 from sb3_ext.training.on_policy.learner import Learner
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend
+
+_MOST_SINGLE_VALUES = 32
+"""Of a vector env's last observations in one step. More go through torch as a batch."""
 
 
 class Collector:
@@ -36,9 +51,11 @@ class Collector:
         """Begin a rollout of ``n_steps`` in every env, from its newest observations."""
         self._obs = obs
         self._n_steps = n_steps
+        self._has_reset_steps = expect_reset_steps(env)
         self._starts = self.router.start_rollout(env, env_starts, model.get_vec_normalize_env())
         self._check_step(obs, [], model.num_timesteps)
         for learner in self.learners:
+            learner.may_be_absent |= self._has_reset_steps
             learner.start_rollout(n_steps)
 
     def take_steps(
@@ -78,8 +95,12 @@ class Collector:
             model.num_timesteps += n_envs_in_job
             outcomes = router.read(env, rewards, dones, infos)
             self._check_step(new_obs, outcomes, model.num_timesteps)
+            ends = dones
+            if self._has_reset_steps:
+                outcomes = _without_reset_steps(outcomes, infos)
+                ends = episode_ends(dones, infos)
 
-            step_locals = {"n_steps": step, "new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos}
+            step_locals = {"n_steps": step, "new_obs": new_obs, "rewards": rewards, "dones": ends, "infos": infos}
             if with_scores:
                 step_locals.update(self._scores(decisions, model.device), clipped_actions=clipped_actions)
             callback.update_locals(step_locals)
@@ -147,22 +168,34 @@ class Collector:
         """The discounted value of the agent's last observation wherever a time limit ended its episode, and 0 elsewhere."""
         bonus = np.zeros(len(outcome.ended), np.float32)
         ended = outcome.ended if outcome.acted is None else outcome.ended & outcome.acted
-        for column in ended.nonzero()[0].tolist():
-            member, env = divmod(column, len(dones))
-            info = infos[env]
-            if not info.get(ENDED_KEY, {}).get(learner.group.agents[member], info.get("TimeLimit.truncated", False)):
+        for member, agent in enumerate(learner.group.agents):
+            first_column = member * len(dones)
+            cut = _cut_short(agent, ended[first_column : first_column + len(dones)].nonzero()[0], infos)
+            if not len(cut):
                 continue
-            if not dones[env]:  # The agent left alone, and its last observation is still in its place.
-                last_obs = rows_of(self._obs, slice(env, env + 1))
-            elif info.get("terminal_observation") is not None:
-                last_obs = map_entries(lambda value: np.array(value)[None], info["terminal_observation"])
-            else:
-                continue
-            observation = learner.observe_end(self.router.share_last(last_obs, env), member, column)
-            if not is_finite(observation):
-                raise _non_finite_error("a last observation", [learner], model.num_timesteps)
-            bonus[column] = model.gamma * learner.backend.predict_values(observation, column)[0]
+            for envs, last_obs in self._last_observations(learner, cut, dones, infos):
+                columns = first_column + envs
+                observation = learner.observe_end(self.router.share_last(last_obs, envs), member, columns)
+                if not is_finite(observation):
+                    raise _non_finite_error("a last observation", [learner], model.num_timesteps)
+                bonus[columns] = model.gamma * learner.backend.predict_values(observation, columns)
         return bonus
+
+    def _last_observations(
+        self, learner: Learner, envs: np.ndarray, dones: np.ndarray, infos: Infos
+    ) -> Iterator[tuple[np.ndarray, Observations]]:
+        """Batches of ``envs``, each with the observations that ended the agent's episodes there."""
+        is_vector = type(infos) is VectorInfos
+        going_on = envs[~dones[envs]]  # The agent left alone, and its last observation is still in its place.
+        finished = envs[dones[envs]]
+        if not is_vector:
+            finished = finished[is_given(values_at(infos, LAST_OBSERVATION_KEY, finished))]
+        # On kernels a row's value does not depend on its batch. In torch it does, and SB3 takes one at a time.
+        is_batched = isinstance(learner.backend, TunedBackend) or (is_vector and len(envs) > _MOST_SINGLE_VALUES)
+        for batch in _batches(going_on, is_batched):
+            yield batch, rows_of(self._obs, batch)
+        for batch in _batches(finished, is_batched):
+            yield batch, last_observations_at(infos, batch)
 
     def state_dict(self) -> dict[str, Any]:
         """What carries over from one rollout to the next, under the keys of released files."""
@@ -173,6 +206,32 @@ class Collector:
         self.router.load_state_dict(state["outcomes"])
         for learner, own_state in zip(self.learners, state.get("sessions", ()), strict=False):
             learner.state.load_state_dict(own_state)
+
+
+def _without_reset_steps(outcomes: list[Outcome], infos: Infos) -> list[Outcome]:
+    """No agent has acted in a step that only reset its env."""
+    reset_steps = reset_steps_of(infos)
+    if reset_steps is None:
+        return outcomes
+    kept = []
+    for outcome in outcomes:
+        is_real = np.tile(~reset_steps, len(outcome.ended) // len(reset_steps))
+        kept.append(outcome._replace(acted=is_real if outcome.acted is None else is_real & outcome.acted))
+    return kept
+
+
+def _batches(envs: np.ndarray, as_one: bool) -> list[np.ndarray]:
+    return [envs] if as_one and len(envs) else list(envs[:, None])
+
+
+def _cut_short(agent: str | None, envs: np.ndarray, infos: Infos) -> np.ndarray:
+    """Those of ``envs`` in which it was a time limit that ended the agent's episode."""
+    is_cut = timeouts_at(infos, envs)
+    if agent is not None and may_have(infos, ENDED_KEY):
+        own_ends = values_at(infos, ENDED_KEY, envs)
+        for place in is_given(own_ends).nonzero()[0].tolist():
+            is_cut[place] = own_ends[place].get(agent, is_cut[place])
+    return envs[is_cut]
 
 
 def _is_noise_due(step: int, n_steps: int, frequency: int) -> bool:

@@ -53,6 +53,8 @@ class Learner:
         self._acted: np.ndarray | None = None
         self.segment_length: int | None = None
         """If the buffer holds several rollouts one after the other, the steps of each."""
+        self.may_be_absent = group.name is not None
+        """Whether a rollout may have no step to learn from. The ranks must then ask each other."""
         self.ranks: Ranks | None = None
         """During a data-parallel update."""
 
@@ -78,8 +80,8 @@ class Learner:
         """What the policy reads. ``starts`` says where that begins an episode."""
         return self.group.observe(shared)
 
-    def observe_end(self, shared: Shared, member: int, column: int) -> Observations:
-        """The same for a batch of one: the end of the episode of one of its agents, in a ``column`` of the buffer."""
+    def observe_end(self, shared: Shared, member: int, columns: np.ndarray) -> Observations:
+        """The same for the ends of the episodes of one of its agents, in these ``columns`` of the buffer."""
         return self.group.views[member](shared)
 
     def record(
@@ -100,6 +102,11 @@ class Learner:
         if self._acted is not None:
             self.buffer.advantages[~self._acted] = self.buffer.returns[~self._acted] = 0.0
 
+    @property
+    def acted(self) -> np.ndarray | None:
+        """The steps of the rollout to learn from, ``(n_steps, n_envs)``, or ``None`` for all."""
+        return self._acted
+
     def rows(self) -> np.ndarray | None:
         """The rows of the buffer to learn from, counted env by env, or ``None`` for all."""
         return None if self._acted is None else np.flatnonzero(self._acted.T)
@@ -111,7 +118,7 @@ class Learner:
         checked_learning_rate(self.policy.optimizer.param_groups[0]["lr"], timesteps, self)
         rows = self.rows()
         has_rows = rows is None or len(rows) > 0
-        if not (has_rows if self.ranks is None or self.group.name is None else any(self.ranks.gather(has_rows))):
+        if not (has_rows if self.ranks is None or not self.may_be_absent else any(self.ranks.gather(has_rows))):
             return False
         self.backend.start_update(self.buffer, rows)
         return True

@@ -50,11 +50,11 @@ class RecurrentBackend(TorchBackend):
             scores = policy.values_after(remembered, tensors), distribution.log_prob(actions)
         return Decision(actions.cpu().numpy().reshape(-1, *(policy.action_space.shape or ())), *scores)
 
-    def _values(self, obs: Observations, column: int | None = None) -> th.Tensor:
+    def _values(self, obs: Observations, columns: np.ndarray | None = None) -> th.Tensor:
         memory: Any = self._learner_state.memory
         with th.no_grad(), self._mixed():
             tensors = obs_as_tensor(obs, self._device)
-            remembered, _ = self._policy.step(tensors, memory if column is None else memory[:, :, [column]])
+            remembered, _ = self._policy.step(tensors, memory if columns is None else memory[:, :, columns])
             return self._policy.values_after(remembered, tensors)
 
     def finish_rollout(self, buffer: RolloutBuffer, last_obs: Observations, last_dones: np.ndarray) -> None:

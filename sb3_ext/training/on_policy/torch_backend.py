@@ -51,12 +51,12 @@ class TorchBackend:
             actions, values, log_probs = self._policy(obs_as_tensor(obs, self._device))
         return Decision(actions.cpu().numpy(), values, log_probs)
 
-    def _values(self, obs: Observations, column: int | None = None) -> th.Tensor:
+    def _values(self, obs: Observations, columns: np.ndarray | None = None) -> th.Tensor:
         with th.no_grad(), self._mixed():
             return self._policy.predict_values(obs_as_tensor(obs, self._device))
 
-    def predict_values(self, obs: Observations, column: int | None = None) -> np.ndarray:
-        return self._values(obs, column).cpu().numpy().reshape(-1)
+    def predict_values(self, obs: Observations, columns: np.ndarray | None = None) -> np.ndarray:
+        return self._values(obs, columns).cpu().numpy().reshape(-1)
 
     def store(
         self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray

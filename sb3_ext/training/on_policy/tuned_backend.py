@@ -144,7 +144,7 @@ class TunedBackend:
         log_probs, _ = self._distribution.score(outputs, samples.astype(np.float32), rows)
         return Decision(actions, th.from_numpy(self.predict_values(obs)[:, None]), th.from_numpy(log_probs))
 
-    def predict_values(self, obs: Observations, column: int | None = None) -> np.ndarray:
+    def predict_values(self, obs: Observations, columns: np.ndarray | None = None) -> np.ndarray:
         n_rows = count_rows(obs)
         return self.critic.forward(self._features(obs, n_rows)[1], np.arange(n_rows)).reshape(-1)
 

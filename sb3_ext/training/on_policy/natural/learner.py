@@ -44,9 +44,9 @@ class NaturalLearner(Learner):
         self._steps = np.where(starts, 0, self._steps if len(self._steps) == len(starts) else 0)
         return with_time(self.group.observe(shared), self._steps)
 
-    def observe_end(self, shared: Shared, member: int, column: int) -> Observations:
-        obs = super().observe_end(shared, member, column)
-        return with_time(obs, self._steps[column : column + 1] + 1) if self._is_timed else obs
+    def observe_end(self, shared: Shared, member: int, columns: np.ndarray) -> Observations:
+        obs = super().observe_end(shared, member, columns)
+        return with_time(obs, self._steps[columns] + 1) if self._is_timed else obs
 
     def record(self, *step: Any) -> None:
         super().record(*step)
