@@ -44,6 +44,7 @@ nav:
       - Tuning: tuning.md
       - Using every core: cores.md
       - Simulators under another Python: old-simulators.md
+      - Gymnasium's vector envs: vector-envs.md
       - Several machines: distributed.md
   - Reference:
       - Results: results.md

@@ -82,6 +82,14 @@ def at_defaults(name: str, stock_package: str, steps: int, net_arch: list[int]) 
     ]
 
 
+def vectorized(batch_size: int, n_epochs: int) -> list[Entrant]:
+    """PPO on 1,024 envs, with rollouts of 16 steps. Torch gains most from large minibatches."""
+    options = {"n_steps": 16, "batch_size": batch_size, "n_epochs": n_epochs}
+    note = f"with {n_epochs} epochs of minibatches of {batch_size:,}"
+    rollout = 16 * 1024
+    return [Entrant(f"{STOCK}+vector", rollout, options, note), Entrant("sb3_ext.PPO+vector", 4 * rollout, options, note)]
+
+
 # RLtools' defaults.
 SMALL_SAC = {"policy_kwargs": {"net_arch": [64, 64]}, "batch_size": 100, "learning_rate": 1e-3}
 ELU_AND_SDE = {"policy_kwargs": {"activation_fn": "ELU", "optimizer_class": "AdamW"}, "use_sde": True, "sde_sample_freq": 4}
@@ -92,6 +100,9 @@ OUR_PPO = (STOCK, "sb3_ext.PPO", "sb3_ext.PPO+ours")
 GROUPS = {
     "cheetah": ("HalfCheetah-v5", (1, 8), on_policy(*OUR_PPO, "sb3_ext.DualPPO+ours", "sbx.PPO", "simulator")),
     "cartpole": ("CartPole-v1", (1, 8), on_policy(*OUR_PPO, "sbx.PPO")),
+    "vector": ("CartPole-v1", (1024,), vectorized(64, 10)),  # SB3's defaults.
+    "vector_256": ("CartPole-v1", (1024,), vectorized(256, 4)),
+    "vector_4096": ("CartPole-v1", (1024,), vectorized(4096, 4)),
     "a2c": ("CartPole-v1", (1, 8), on_policy("stable_baselines3.A2C", "sb3_ext.A2C")),
     "acktr": ("CartPole-v1", (8,), [*acktr(16_000), Entrant("sb3_ext.ACKTR+ours", 16_000)]),
     "pong": ("PongNoFrameskip-v4", (16,), acktr(3200)),
@@ -174,7 +185,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("Quartiles need at least two rounds.")
-    print("`+ours` runs on sb3_ext.make_vec_env, and the rest on SB3's env stack.\n")
+    print("`+ours` runs on sb3_ext.make_vec_env, `+vector` on the id's vector env, and the rest on SB3's env stack.\n")
     print("| Env | Envs | Trainer | Steps/s | Speed-up (quartiles) | In env.step | Peak MB |\n" + "| --- " * 7 + "|")
     for group in args.groups:
         env_id, own_n_envs, entrants = GROUPS[group]

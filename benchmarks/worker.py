@@ -125,7 +125,7 @@ def build_env(env_id: str, n_envs: int, is_ours: bool, normalize: bool, **env_op
 
 
 def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
-    """A model with its default settings, but for ``options``. After a plus sign, ``trainer`` may ask for our env stack."""
+    """A model with its default settings, but for ``options``. After a plus sign, ``trainer`` may ask for another env stack."""
     if trainer == "simulator":
         return Simulator(env_id, n_envs)
     if trainer == "rltools.SAC":  # Its MKL and torch cannot share a process.
@@ -147,7 +147,11 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
     normalize = class_name.startswith("Dual") or (
         env_id.startswith(("HalfCheetah", "Humanoid")) and class_name.endswith("PPO")
     )
-    env = build_env(env_id, n_envs, stack == "ours", normalize, **options.pop("env_options", {}))
+    if stack == "vector":  # SB3 has no adapter for a vector env, so its trainers get ours.
+        from sb3_ext.envs import GymnasiumVecEnv
+
+        options["env_options"] = {"vec_env_cls": GymnasiumVecEnv}
+    env = build_env(env_id, n_envs, stack in ("ours", "vector"), normalize, **options.pop("env_options", {}))
     if name == "imitation.GAIL":
         return ImitationGAIL(env)
     if class_name == "GAIL":

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from sb3_ext.core.checks import is_count
 from sb3_ext.envs.restoring import describe_env
 from sb3_ext.envs.vec.preprocessing import wrappers_of
+from sb3_ext.envs.vec.reset_steps import expect_reset_steps
 from sb3_ext.spaces.agents import Agents, AgentSpec
 from sb3_ext.spaces.parts import flat_size
 
@@ -64,6 +65,7 @@ def _probe(env: VecEnv) -> dict[str, Any]:
     space = copy.deepcopy(env.action_space)
     space.seed(0)
     env.reset()
+    expect_reset_steps(env)  # The first step is none.
     info = env.step(np.array([space.sample() for _ in range(env.num_envs)]))[3][0]
     if has_attribute(env, "allow_early_resets"):
         env.env_method("set_wrapper_attr", "needs_reset", True)  # A strict Monitor would refuse the next reset.

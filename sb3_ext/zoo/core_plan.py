@@ -12,11 +12,11 @@ from statistics import median
 import numpy as np
 
 from sb3_ext.core.env_ids import L2M
-from sb3_ext.envs.vector_factory import is_only_vectorized
 from sb3_ext.core.registry import algorithm_class
 from sb3_ext.distributed.ranks import is_launched
 from sb3_ext.envs.catalog import find_spec
 from sb3_ext.envs.global_generators import global_generators_state
+from sb3_ext.envs.vector_factory import is_only_vectorized
 from sb3_ext.system.cores import usable_cores
 from sb3_ext.training.algorithm import Algorithm
 from sb3_ext.zoo.building import build_raw_env
