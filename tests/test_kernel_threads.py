@@ -2,8 +2,11 @@
 
 import math
 import multiprocessing
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,6 +159,18 @@ def test_python_threads_may_call_kernels_at_once():
 
 def helpers():
     return [each for each in threading.enumerate() if each.name == "sb3_ext kernels"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_helpers_fall_asleep_when_work_ends():
+    def states():
+        return {Path(f"/proc/self/task/{each.native_id}/stat").read_text().rpartition(") ")[2][0] for each in helpers()}
+
+    halve(np.ones(100_000, np.float32), 4)
+    deadline = time.monotonic() + 60
+    while states() != {"S"} and time.monotonic() < deadline:
+        time.sleep(0.005)
+    assert states() == {"S"}
 
 
 def in_a_fork(connection):

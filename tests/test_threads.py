@@ -2,15 +2,19 @@
 
 import warnings
 from copy import deepcopy
+from unittest.mock import Mock
 
 import cloudpickle
 import pytest
+from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_ext import PPO, load, resume
+from sb3_ext import PPO, DualPPO, load, make_vec_env, resume
 from sb3_ext.nn.kernels import threads
 from sb3_ext.training import algorithm
+from sb3_ext.training.on_policy import side_by_side
 from tests.contract import HALF, NAMES, TOTAL, build, checkpoints, takes, training_env
-from tests.helpers import assert_same
+from tests.envs import Shifts
+from tests.helpers import OnStep, assert_same
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +40,51 @@ def test_no_weight_depends_on_the_number(name, thread_counts):
     assert not thread_counts
     assert_same(build(name, n_threads=3).learn(HALF).get_parameters(), expected)
     assert max(thread_counts) == 3
+
+
+SHIFTS = {"early": (0, 3, False, 1.0), "late": (1, 6, True, 2.0), "always": (0, 6, True, 4.0), "never": (7, 8, True, 0.0)}
+
+
+@pytest.mark.parametrize(
+    ("options", "is_side_by_side"),
+    [
+        ({}, True),
+        ({"shared_weights": {"two": ["early", "late"]}, "central_critic": True}, True),
+        ({"target_kl": 1e-5}, False),
+        ({"n_sampled_envs": 1}, False),
+        ({"sequential_updates": True}, False),
+    ],
+)
+def test_agents_learn_side_by_side_exactly_as_one_after_another(options, is_side_by_side, monkeypatch):
+    def outcome(n_threads):
+        env = make_vec_env(lambda: Shifts(SHIFTS), 2)
+        model = DualPPO("MlpPolicy", env, n_steps=24, batch_size=16, n_epochs=3, seed=0, n_threads=n_threads, **options)
+        return model.learn(96).get_parameters(), repr(model.logger.name_to_value)
+
+    updates = Mock(wraps=side_by_side.updates)
+    monkeypatch.setattr(side_by_side, "updates", updates)
+    expected = outcome(1)
+    assert not updates.called
+    assert_same(outcome(3), expected)
+    assert updates.called == is_side_by_side
+
+
+def test_a_rollout_leaves_the_cores_to_envs_in_other_processes(thread_counts, monkeypatch):
+    monkeypatch.setattr("sb3_ext.training.on_policy.base.SubprocVecEnv", DummyVecEnv)
+    counted_in_steps = []
+    build("ppo", n_threads=2).learn(32, OnStep(lambda _: counted_in_steps.extend(thread_counts)))
+    assert not counted_in_steps
+    assert thread_counts
+
+
+@pytest.mark.parametrize("name", ["dual_ppo", "sac"])
+def test_an_interrupt_amid_a_hand_over_leaves_nothing_behind(name, monkeypatch):
+    expected = build(name).learn(HALF).get_parameters()
+    with monkeypatch.context() as patch:
+        patch.setattr(threads, "run_calls", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            build(name, n_threads=2).learn(HALF)
+    assert_same(build(name, n_threads=2).learn(HALF).get_parameters(), expected)
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])

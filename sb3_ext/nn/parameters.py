@@ -9,7 +9,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from sb3_ext.nn.kernels.mlp import Layer, Mlp
 from sb3_ext.nn.kernels.optimizers import adam_step, clip_norm, polyak_step, rmsprop_step
 from sb3_ext.nn.kernels.simd import LANES, aligned_zeros
-from sb3_ext.nn.kernels.threads import Arguments, Divisible, jobs_for, run_divided
+from sb3_ext.nn.kernels.threads import Arguments, Divisible, Jobs, jobs_for, run_divided
 from sb3_ext.nn.layers import Modules, layers_of, layout_of, parameters_of
 
 __all__ = ["MOMENTS", "FlatParameters", "FlatWeights", "layout_of", "parameters_of"]
@@ -24,7 +24,7 @@ MOMENTS: dict[type, dict[str, float]] = {
 
 # What each weight costs, in the multiply-adds of a matrix product that take as long.
 _STEP_WORK = 32
-_POLYAK_WORK = 10
+_POLYAK_WORK = 14
 
 
 def _optimised_by(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
@@ -136,8 +136,8 @@ class FlatParameters(FlatWeights):
         """Scale the gradient to at most ``max_norm``, and return the norm that it had."""
         return clip_norm(self.gradient, float(max_norm))
 
-    def apply_gradient(self) -> None:
-        """One step, with the settings that the optimiser's parameter group holds now."""
+    def apply_gradient(self, jobs: Jobs | None = None) -> None:
+        """One step, with the settings that the optimiser's parameter group holds now. Any ``jobs`` get it, to run later."""
         group = self._optimizer.param_groups[0]
         lr = float(group["lr"])
         eps = float(group["eps"])
@@ -148,19 +148,20 @@ class FlatParameters(FlatWeights):
             beta1, beta2 = group["betas"]
             # Older versions of torch have no such entry, and tell by the class alone.
             is_decoupled = bool(group.get("decoupled_weight_decay", type(self._optimizer) is th.optim.AdamW))
-            self._step(adam_step, (*arrays, self._ends, lr, float(beta1), float(beta2), eps, decay, is_decoupled))
+            self._step(adam_step, (*arrays, self._ends, lr, float(beta1), float(beta2), eps, decay, is_decoupled), jobs)
         else:
             settings = (lr, float(group["alpha"]), eps, decay, self._is_tf_like)
-            self._step(rmsprop_step, (self.weights, self.gradient, moments["square_avg"], self._steps, *settings))
+            self._step(rmsprop_step, (self.weights, self.gradient, moments["square_avg"], self._steps, *settings), jobs)
         if self._is_tf_like:
             for state in self._optimizer.state.values():
                 state["step"] += 1
 
-    def _step(self, step: Divisible, arguments: Arguments) -> None:
-        jobs = jobs_for(_STEP_WORK * len(self.weights))
+    def _step(self, step: Divisible, arguments: Arguments, callers_jobs: Jobs | None) -> None:
+        jobs = callers_jobs or jobs_for(_STEP_WORK * len(self.weights))
         if jobs is None:
-            step(*arguments, 0, 1)
+            step(*arguments, False, 0, 1)
             return
-        jobs.add(step, arguments)
-        jobs.run()
         self._steps += 1
+        jobs.add(step, (*arguments, True))
+        if callers_jobs is None:
+            jobs.run()

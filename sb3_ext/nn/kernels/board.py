@@ -25,19 +25,26 @@ from sb3_ext.nn.kernels.native import (
 )
 
 MOST_THREADS = 256
-_AWAKE_NANOSECONDS = 500_000
-"""How long a helper looks for work before it sleeps. That covers the gaps in an update, since waking takes long."""
+_AWAKE_NANOSECONDS = 2_000_000
+"""How long a helper looks for work before it sleeps. Waking takes long, so that covers an update's gaps and an env step."""
+_LEAST_PATIENCE_NANOSECONDS = 300_000
+"""Before this the caller does not yield, which beside another job costs it a whole time slice."""
 _WAKING_WORK = 8_000_000
 """The multiply-adds that must come without such a gap before sleepers are woken."""
 
 _ROW = 16  # Words that different threads write lie 128 bytes apart, since CPUs fetch cache lines in pairs.
-_CALLS, _N_PARTS, _N_THREADS, _IS_WAKING, _FLOAT_MODES = range(5)  # The modes take the rest of the row.
+_CALLS, _N_PARTS, _N_THREADS, _IS_WAKING, _IS_DISMISSED, _FLOAT_MODES = range(6)  # The modes take the rest of the row.
 _N_UNFINISHED = _ROW
 _LAST_END, _RECENT_WORK = range(2 * _ROW, 2 * _ROW + 2)
 _TASKS, _IS_ASLEEP, _LOCK = range(3 * _ROW, 3 * _ROW + 3)  # Those of thread 0. Each thread has a row.
 BOARD_WORDS = (3 + MOST_THREADS) * _ROW
 
 _END = 2**32  # A word of tasks is ``end * _END + next``, so that one addition both takes a task and tells if there was one.
+
+
+def dismiss_helpers(board: np.ndarray) -> None:
+    """Send them to sleep at once."""
+    board[_IS_DISMISSED] = True
 
 
 @helper
@@ -80,6 +87,7 @@ def run_calls(board: np.ndarray, calls: np.ndarray, n_parts: int, n_threads: int
     is_after_gap = start - board[_LAST_END] > _AWAKE_NANOSECONDS
     board[_RECENT_WORK] = min(work if is_after_gap else board[_RECENT_WORK] + work, _WAKING_WORK)
     board[_IS_WAKING] = board[_RECENT_WORK] == _WAKING_WORK
+    board[_IS_DISMISSED] = False
     board[_CALLS] = address_of(calls, 0)
     board[_N_PARTS] = n_parts
     board[_N_THREADS] = n_threads
@@ -93,7 +101,7 @@ def run_calls(board: np.ndarray, calls: np.ndarray, n_parts: int, n_threads: int
     _take_tasks(board, 0)
     # A helper that takes far longer than we did has lost its core, and may need ours.
     now = nanoseconds()
-    patience = now + 2 * (now - start)
+    patience = now + 2 * (now - start) + _LEAST_PATIENCE_NANOSECONDS
     while atomic_read(board, _N_UNFINISHED) > 0:
         now = nanoseconds()
         if now > patience:
@@ -114,6 +122,8 @@ def serve(board: np.ndarray, thread: int) -> None:
             if _has_task(atomic_read(board, row + _TASKS)):
                 _take_tasks(board, thread)
                 last_call = nanoseconds()
+            elif atomic_read(board, _IS_DISMISSED):
+                break
             else:
                 yield_core()  # Whatever else wants this core comes first.
         # Tasks that are dealt just now go to others, and the next ones wake this thread.

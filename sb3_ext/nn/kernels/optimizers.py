@@ -1,6 +1,6 @@
 """Gradient clipping, Adam, RMSprop and Polyak averaging on flat float32 arrays, with torch's formulas.
 
-The steps can be divided. Every part reads the counters, so with more than one part the caller advances them afterwards.
+The steps can be divided. Every part reads the counters, so their caller then advances those first, and says ``is_counted``.
 """
 
 import math
@@ -66,6 +66,7 @@ def adam_step(
     eps: float,
     weight_decay: float,
     is_decoupled: bool,
+    is_counted: bool = False,
     part: int = 0,
     n_parts: int = 1,
 ) -> None:
@@ -78,12 +79,12 @@ def adam_step(
     start = 0
     for tensor in range(len(steps)):
         is_last_of_run = tensor == len(steps) - 1 or steps[tensor + 1] != steps[tensor]
-        step = steps[tensor] + np.float32(1.0)
-        if n_parts == 1:
-            steps[tensor] = step
+        if not is_counted:
+            steps[tensor] += 1
         if is_last_of_run:
+            step = np.float64(steps[tensor])
             first, end = entries_of(start, ends[tensor], part, n_parts)
-            _adam_run(params[first:end], gradient[first:end], mean[first:end], square[first:end], np.float64(step), settings)
+            _adam_run(params[first:end], gradient[first:end], mean[first:end], square[first:end], step, settings)
             start = ends[tensor]
 
 
@@ -98,6 +99,7 @@ def rmsprop_step(
     eps: float,
     weight_decay: float,
     is_eps_under_root: bool,
+    is_counted: bool = False,
     part: int = 0,
     n_parts: int = 1,
 ) -> None:
@@ -105,7 +107,7 @@ def rmsprop_step(
 
     :param is_eps_under_root: Whether to step as SB3's ``RMSpropTFLike`` does instead.
     """
-    if n_parts == 1:
+    if not is_counted:
         for i in range(len(steps)):
             steps[i] += 1
     first, end = entries_of(0, len(params), part, n_parts)

@@ -15,7 +15,7 @@ import numba
 import numpy as np
 from numba.core.dispatcher import Dispatcher
 
-from sb3_ext.nn.kernels.board import BOARD_WORDS, MOST_THREADS, run_calls, serve
+from sb3_ext.nn.kernels.board import BOARD_WORDS, MOST_THREADS, dismiss_helpers, run_calls, serve
 from sb3_ext.nn.kernels.jit import kernel
 from sb3_ext.nn.kernels.native import CALL_WORDS, ENTRY, UNPACKER, store_arguments
 from sb3_ext.nn.kernels.simd import aligned_zeros
@@ -24,10 +24,10 @@ from sb3_ext.system.signals import STOP_SIGNALS
 Divisible = Callable[..., None]
 Arguments = tuple[np.ndarray | float | None, ...]
 
-WORK_PER_THREAD = 400_000
+WORK_PER_THREAD = 750_000
 """The fewest multiply-adds that repay handing them to a thread."""
 _WORK_PER_PART = 1_000_000
-_MOST_PARTS_PER_THREAD = 8  # With several, a thread that is ahead can relieve one that is behind.
+_MOST_PARTS_PER_THREAD = 16  # With several, a thread that is ahead can relieve one that is behind.
 
 
 class _Limit(threading.local):
@@ -70,6 +70,8 @@ if _HAS_THREADS:
 
 def use_threads(n_threads: int) -> None:
     """From now on, kernels that this Python thread calls may use so many threads, itself included."""
+    if n_threads < _limit.n_threads:
+        dismiss_helpers(_helpers.board)
     _limit.n_threads = min(n_threads, MOST_THREADS) if _HAS_THREADS else 1
 
 
@@ -112,7 +114,7 @@ class Jobs:
         self._later.append((function, arguments))
 
     def run(self) -> None:
-        """Run both stages."""
+        """Run both stages. They are then empty again."""
         with _helpers.lock:
             if _helpers.count < self._n_threads - 1:
                 _helpers.start(self._n_threads - 1)
@@ -124,13 +126,16 @@ class Jobs:
         calls = np.empty((len(stage), CALL_WORDS), np.int64)
         for index, (function, arguments) in enumerate(stage):
             key = (function, _store(calls, index, arguments))
-            if key not in _entries:
-                _entries[key] = _entry_of(function, arguments)
-            calls[index, ENTRY] = _entries[key]
+            entry = _entries.get(key)
+            if entry is None:
+                entry = _entry_of(function, arguments)
+                _entries[key] = entry
+            calls[index, ENTRY] = entry
         n_threads = self._n_threads
         parts_per_thread = min(self._work // (n_threads * _WORK_PER_PART) or 1, _MOST_PARTS_PER_THREAD)
         n_parts = -(-parts_per_thread * n_threads // len(stage))
         run_calls(_helpers.board, calls, n_parts, n_threads, self._work)
+        stage.clear()  # Only now, since it keeps the arrays alive.
 
 
 def jobs_for(work: int) -> Jobs | None:
@@ -142,7 +147,7 @@ def jobs_for(work: int) -> Jobs | None:
 
 def run_divided(function: Divisible, arguments: Arguments, work: int) -> None:
     """One call of a divisible kernel, on as many threads as ``work`` multiply-adds repay."""
-    jobs = jobs_for(work)
+    jobs = None if work < 2 * WORK_PER_THREAD else jobs_for(work)  # The smallest kernels would feel one more call.
     if jobs is None:
         function(*arguments, 0, 1)
         return

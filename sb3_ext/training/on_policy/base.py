@@ -15,15 +15,17 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_ext.core.log_keys import record_named
 from sb3_ext.core.overrides import overrides
 from sb3_ext.distributed.gpus import select_gpu
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
+from sb3_ext.envs.vec.sharded import ShardedVecEnv
 from sb3_ext.envs.vec.stepping import stop_mujoco_profiler
 from sb3_ext.envs.workers.pool import rest_workers
 from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Infos, Observations
+from sb3_ext.nn.kernels.threads import use_threads
 from sb3_ext.nn.policies.layer_norm import with_layer_norm
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
 from sb3_ext.nn.precision import Precision, check_precision, dtype_of
@@ -32,13 +34,14 @@ from sb3_ext.spaces.batches import entries_of
 from sb3_ext.training.algorithm import Algorithm
 from sb3_ext.training.data_parallel import DataParallel, JobProgressBar, Replicated
 from sb3_ext.training.device import choose_device
+from sb3_ext.training.on_policy import side_by_side
 from sb3_ext.training.on_policy.backend import flatten
 from sb3_ext.training.on_policy.checks import check_fits_in_memory, naming_small_images, sequence_length_for, step_bytes
 from sb3_ext.training.on_policy.collector import Collector
 from sb3_ext.training.on_policy.learner import Learner
 from sb3_ext.training.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.training.on_policy.ranked_backend import averaged_gradients
-from sb3_ext.training.on_policy.rules import Update, UpdateRule
+from sb3_ext.training.on_policy.rules import PPORule, Update, UpdateRule
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend
 from sb3_ext.training.on_policy.tuned_support import why_not_tuned
 from sb3_ext.training.rank_description import describe_run
@@ -302,9 +305,12 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         self._attach_learners(rollout_buffer)
         callback.update_locals({"rollout_buffer": rollout_buffer})
         self._collector.start(self, env, self._last_obs, self._last_episode_starts, n_rollout_steps)
+        if isinstance(env.unwrapped, (ShardedVecEnv, SubprocVecEnv)):  # Its processes need the cores.
+            use_threads(1)
         if not self._take_steps(env, callback):
             return False
         rest_workers(env)
+        use_threads(self._count_threads())
         self._complete_rewards(rollout_buffer)
         self._collector.finish(callback, self.device)
         callback.on_rollout_end()
@@ -372,6 +378,8 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _updates(self, learners: list[Learner], rule: UpdateRule) -> Iterator[tuple[Learner, Update]]:
+        if type(rule) is PPORule and side_by_side.is_possible(learners, rule):
+            return side_by_side.updates(learners, rule, self.num_timesteps)
         return ((each, rule.update(each)) for each in learners if each.start_update(self.num_timesteps))
 
     def _schedule_learning_rates(self) -> None:

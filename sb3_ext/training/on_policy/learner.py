@@ -132,14 +132,17 @@ class Learner:
 
     def descend(self, terms: LossTerms, max_grad_norm: float) -> None:
         """Clip the gradient that gave ``terms``, and apply it if all is finite."""
-        norm = self.backend.clip_gradient(max_grad_norm)
+        self.check_finite(terms, self.backend.clip_gradient(max_grad_norm))
+        self.backend.apply_gradient()
+
+    def check_finite(self, terms: LossTerms, norm: float) -> None:
+        """Refuse a step whose loss, or the ``norm`` of whose gradient, is not."""
         if not math.isfinite(terms.total + norm):
             raise NonFiniteError(
                 f"The loss of {self} is not finite (NaN or infinity) in the update after step {self.timesteps}: "
                 f"policy loss {terms.policy}, value loss {terms.value}, gradient norm {norm}. Its weights did not take "
                 "this step. Lower the learning rate, or normalise observations and rewards."
             )
-        self.backend.apply_gradient()
 
     def diagnostics(self) -> dict[str, float]:
         """What every update rule logs."""

@@ -36,6 +36,19 @@ class A2CRule:
         return Update(1, {"policy_loss": terms.policy, "value_loss": terms.value, "entropy_loss": terms.entropy})
 
 
+def ppo_metrics(history: list[LossTerms], last_epoch_start: int) -> dict[str, float]:
+    """What SB3 logs of an update's minibatches."""
+    total, policy, value, entropy, approx_kl, clip_fraction = zip(*history, strict=True)
+    return {
+        "loss": total[-1],
+        "policy_gradient_loss": fmean(policy),
+        "value_loss": fmean(value),
+        "entropy_loss": fmean(entropy),
+        "approx_kl": fmean(approx_kl[last_epoch_start:]),
+        "clip_fraction": fmean(clip_fraction),
+    }
+
+
 @dataclass(frozen=True)
 class PPORule:
     """Epochs of minibatch steps on the clipped surrogate, cut short when the policy moves past ``target_kl``."""
@@ -58,16 +71,7 @@ class PPORule:
                     whose = "" if learner.group.name is None else f" ({learner})"
                     print(f"Early stopping at step {epoch} due to reaching max kl: {history[-1].approx_kl:.2f}{whose}")
                 break
-        total, policy, value, entropy, approx_kl, clip_fraction = zip(*history, strict=True)
-        metrics = {
-            "loss": total[-1],
-            "policy_gradient_loss": fmean(policy),
-            "value_loss": fmean(value),
-            "entropy_loss": fmean(entropy),
-            "approx_kl": fmean(approx_kl[epoch_start:]),
-            "clip_fraction": fmean(clip_fraction),
-        }
-        return Update(epoch + 1, metrics)
+        return Update(epoch + 1, ppo_metrics(history, epoch_start))
 
     def _run_epoch(self, learner: Learner, history: list[LossTerms]) -> bool:
         n_envs = self.n_sampled_envs

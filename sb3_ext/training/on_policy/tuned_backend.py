@@ -15,7 +15,7 @@ from sb3_ext.nn.features import flat_features
 from sb3_ext.nn.kernels import losses
 from sb3_ext.nn.kernels.distributions import Bernoulli, Categorical, Distribution, Gaussian
 from sb3_ext.nn.kernels.gsde import Gsde, GsdeSettings
-from sb3_ext.nn.kernels.threads import jobs_for
+from sb3_ext.nn.kernels.threads import Jobs, jobs_for
 from sb3_ext.nn.parameters import FlatParameters, layout_of
 from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.spaces.batches import count_rows
@@ -80,7 +80,7 @@ class TunedBackend:
         networks = actor_and_critic(policy)
         self._layouts = [layout_of(modules) for modules in networks]
         self.actor, self.critic = (self._parameters.mlp(modules) for modules in networks)
-        self._n_weights = self.actor.n_weights + self.critic.n_weights
+        self.n_weights = self.actor.n_weights + self.critic.n_weights
         self._observation_space = policy.observation_space
         self._action_shape = policy.action_space.shape or ()
         self._n_actions = math.prod(self._action_shape)
@@ -172,7 +172,11 @@ class TunedBackend:
         features, critic_features = self._features(buffer.observations, n_rows)
         actions = _float32(buffer.actions, n_rows, self._n_actions)
         for rows in passes(np.arange(n_rows)):
-            outputs, values = self._forward(features, critic_features, rows)
+            jobs = jobs_for(len(rows) * self.n_weights)
+            outputs = self.actor.forward(features, rows, jobs=jobs)
+            values = self.critic.forward(critic_features, rows, jobs=jobs)
+            if jobs is not None:
+                jobs.run()
             buffer.log_probs.flat[rows] = self._distribution.score(outputs, actions, rows)[0]
             buffer.values.flat[rows] = values
         last_values = self.predict_values(last_obs)
@@ -189,15 +193,6 @@ class TunedBackend:
             buffer.advantages,
         )
         buffer.returns = buffer.advantages + buffer.values
-
-    def _forward(self, features: np.ndarray, critic_features: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs of the actor and of the critic."""
-        jobs = jobs_for(len(rows) * self._n_weights)
-        outputs = self.actor.forward(features, rows, jobs=jobs)
-        values = self.critic.forward(critic_features, rows, jobs=jobs)
-        if jobs is not None:
-            jobs.run()
-        return outputs, values
 
     def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
         n_rows, stored = buffer.values.size, buffer.observations
@@ -222,13 +217,29 @@ class TunedBackend:
         return rows
 
     def gradient(self, minibatch: np.ndarray, loss: Loss) -> LossTerms:
-        rows, rollout, gradient = minibatch, self._rollout, self._parameters.gradient
-        jobs = jobs_for(len(rows) * self._n_weights)
-        if jobs is None:  # Each network then goes back while its values are in the cache.
-            outputs = self.actor.forward(rollout.features, rows)
-            values = None
-        else:
-            outputs, values = self._forward(rollout.features, rollout.critic_features, rows)
+        jobs = jobs_for(len(minibatch) * self.n_weights)
+        if jobs is None:
+            return self.backward(minibatch, loss, self.actor.forward(self._rollout.features, minibatch), None, None)
+        outputs, values = self.forward(minibatch, jobs)
+        jobs.run()
+        terms = self.backward(minibatch, loss, outputs, values, jobs)
+        jobs.run()
+        return terms
+
+    def forward(self, rows: np.ndarray, jobs: Jobs) -> tuple[np.ndarray, np.ndarray]:
+        """The first half of ``gradient``: the outputs of the actor and of the critic, once the ``jobs`` have run."""
+        outputs = self.actor.forward(self._rollout.features, rows, jobs=jobs)
+        return outputs, self.critic.forward(self._rollout.critic_features, rows, jobs=jobs)
+
+    def backward(
+        self, rows: np.ndarray, loss: Loss, outputs: np.ndarray, values: np.ndarray | None, jobs: Jobs | None
+    ) -> LossTerms:
+        """The second half. The gradient is there once any ``jobs`` have run.
+
+        :param values: If there are none yet, the critic runs after the actor has gone back, which suits one core's cache.
+        """
+        rollout = self._rollout
+        gradient = self._parameters.gradient
         log_probs, entropy = self._distribution.score(outputs, rollout.actions, rows)
         d_log_probs, advantages = np.empty(len(rows), np.float32), rollout.advantages
         if loss.advantage_moments is not None:
@@ -247,8 +258,6 @@ class TunedBackend:
             values = self.critic.forward(rollout.critic_features, rows)
         value_loss, d_values = self._value_loss(values, rows, loss.vf_coef, loss.clip_range_vf, loss.huber)
         self.critic.backward(d_values, gradient, jobs)
-        if jobs is not None:
-            jobs.run()
         total = policy_loss - loss.ent_coef * entropy + loss.vf_coef * value_loss
         return LossTerms(total, policy_loss, value_loss, -entropy, approx_kl, clip_fraction)
 
@@ -269,5 +278,5 @@ class TunedBackend:
     def clip_gradient(self, max_norm: float) -> float:
         return self._parameters.clip_gradient(max_norm)
 
-    def apply_gradient(self) -> None:
-        self._parameters.apply_gradient()
+    def apply_gradient(self, jobs: Jobs | None = None) -> None:
+        self._parameters.apply_gradient(jobs)

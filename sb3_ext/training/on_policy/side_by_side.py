@@ -1,0 +1,69 @@
+"""PPO's update for several agents at once, so that each thread can have whole agents, however small they are."""
+
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import numpy as np
+
+from sb3_ext.nn.kernels.threads import Jobs, jobs_for
+from sb3_ext.training.on_policy.backend import LossTerms
+from sb3_ext.training.on_policy.learner import Learner
+from sb3_ext.training.on_policy.rules import PPORule, Update, ppo_metrics
+from sb3_ext.training.on_policy.tuned_backend import TunedBackend
+
+
+class _Course:
+    """One learner's way through an update."""
+
+    def __init__(self, learner: Learner, rule: PPORule) -> None:
+        self.learner = learner
+        self.backend = cast(TunedBackend, learner.backend)
+        epochs = [self.backend.row_batches(rule.batch_size) for _ in range(rule.n_epochs)]
+        self.minibatches: list[np.ndarray] = [rows for epoch in epochs for rows in epoch]
+        self.last_epoch_start = len(self.minibatches) - len(epochs[-1])
+        self.history: list[LossTerms] = []
+
+
+def _jobs_for(learners: Sequence[Learner], rule: PPORule) -> Jobs | None:
+    work = 0
+    for learner in learners:
+        if type(learner.backend) is not TunedBackend:
+            return None
+        n_rows = learner.buffer.values.size
+        work += min(rule.batch_size or n_rows, n_rows) * learner.backend.n_weights
+    return jobs_for(work)
+
+
+def is_possible(learners: Sequence[Learner], rule: PPORule) -> bool:
+    """Whether ``updates`` has threads to use, and gives what updating one learner after another gives."""
+    if len(learners) < 2 or _jobs_for(learners, rule) is None:
+        return False
+    # Minibatches are drawn in advance. After an early stop, the next learner would have drawn other ones.
+    is_foreseeable = rule.target_kl is None and rule.n_sampled_envs is None
+    # Where two policies share a module, the second must learn from what the first has made of it.
+    tensors = [id(tensor) for learner in learners for tensor in learner.policy.parameters()]
+    return is_foreseeable and len(set(tensors)) == len(tensors)
+
+
+def updates(learners: Sequence[Learner], rule: PPORule, timesteps: int) -> Iterator[tuple[Learner, Update]]:
+    """Each learner's first minibatch, then each one's second, and so on. An agent that was absent at times has fewer."""
+    jobs = _jobs_for(learners, rule)
+    assert jobs is not None
+    courses = [_Course(learner, rule) for learner in learners if learner.start_update(timesteps)]
+    for step in range(max((len(course.minibatches) for course in courses), default=0)):
+        _take_step([course for course in courses if step < len(course.minibatches)], step, rule, jobs)
+    for course in courses:
+        yield course.learner, Update(rule.n_epochs, ppo_metrics(course.history, course.last_epoch_start))
+
+
+def _take_step(courses: list[_Course], step: int, rule: PPORule, jobs: Jobs) -> None:
+    passes = [course.backend.forward(course.minibatches[step], jobs) for course in courses]
+    jobs.run()
+    for course, (outputs, values) in zip(courses, passes, strict=True):
+        course.history.append(course.backend.backward(course.minibatches[step], rule.loss, outputs, values, jobs))
+    jobs.run()
+    for course in courses:
+        course.learner.check_finite(course.history[-1], course.backend.clip_gradient(rule.max_grad_norm))
+    for course in courses:
+        course.backend.apply_gradient(jobs)
+    jobs.run()
