@@ -83,10 +83,10 @@ def at_defaults(name: str, stock_package: str, steps: int, net_arch: list[int]) 
 
 
 def vectorized(batch_size: int, n_epochs: int) -> list[Entrant]:
-    """PPO on 1,024 envs, with rollouts of 16 steps. Torch gains most from large minibatches."""
-    options = {"n_steps": 16, "batch_size": batch_size, "n_epochs": n_epochs}
+    """PPO on 1,024 envs, with rollouts of 8 steps. Torch gains most from large minibatches."""
+    options = {"n_steps": 8, "batch_size": batch_size, "n_epochs": n_epochs}
     note = f"with {n_epochs} epochs of minibatches of {batch_size:,}"
-    rollout = 16 * 1024
+    rollout = 8 * 1024
     return [Entrant(f"{STOCK}+vector", rollout, options, note), Entrant("sb3_ext.PPO+vector", 4 * rollout, options, note)]
 
 

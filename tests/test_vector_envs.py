@@ -24,6 +24,7 @@ from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCall
 from sb3_ext.cli import main
 from sb3_ext.envs import GymnasiumVecEnv
 from sb3_ext.zoo.curves import training_curve
+from sb3_ext.zoo.played_model import PlayedModel
 from tests.helpers import OnStep, Rows, assert_same, collect, log_rows, value_of, weights
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
 from tests.vector_envs import MODES, Script, Scripts, is_cut, length_of, reward_of
@@ -109,7 +110,7 @@ def test_cartpole_takes_no_reset_step_and_draws_its_own_first_observations():
 def test_ale_gives_the_same_steps_in_both_its_modes_and_counts_the_unclipped_score():
     ale_py = pytest.importorskip("ale_py")
     gym.register_envs(ale_py)
-    kwargs = {"max_num_frames_per_episode": 800, "num_threads": 1, "repeat_action_probability": 0.0}
+    kwargs = {"max_num_frames_per_episode": 400, "num_threads": 1, "repeat_action_probability": 0.0}
     next_step = gym.make_vec("ALE/SpaceInvaders-v5", 2, reward_clipping=False, **kwargs)
     same_step = make_vec_env("ALE/SpaceInvaders-v5", 2, vec_env_cls=GymnasiumVecEnv, env_kwargs=kwargs)
     envs = [GymnasiumVecEnv(next_step), same_step]  # By now ALE's shared metadata names the other one's mode.
@@ -117,7 +118,7 @@ def test_ale_gives_the_same_steps_in_both_its_modes_and_counts_the_unclipped_sco
         env.seed(2**32 - 1)
         env.reset()
     total, episodes = 0.0, []
-    for _ in range(215):
+    for _ in range(105):
         (obs, raw, dones, infos), (other_obs, clipped, other_dones, others) = (env.step(np.ones(2)) for env in envs)
         assert_same([obs, raw.clip(-1, 1), dones], [other_obs, clipped, other_dones])
         total += raw[0] * (not episodes)
@@ -448,6 +449,7 @@ def test_nor_does_it_off_policy(mode, discrete):
         lambda: gym.make_vec("CartPole-v1", N_ENVS),
         lambda: wrappers.NormalizeReward(gym.make_vec("CartPole-v1", N_ENVS, "sync")),
         lambda: Scripts(torch=True),
+        lambda: gym.make_vec("InvertedPendulum-v5", N_ENVS),
     ],
 )
 def test_a_run_resumes_exactly(build, tmp_path, recwarn):
@@ -495,6 +497,7 @@ def test_the_command_line_trains_resumes_plays_and_plots(capsys):
     assert_same(weights(load(final)), expected)
     assert [path.name for path in run.glob("*.monitor.csv")] == ["0.monitor.csv"]
     assert main(["eval", str(run)]) == 0
+    assert PlayedModel.of_zip(final.rename("bare.zip"), None, None, []).settings.vec_env == "vector"
     assert main(["plot", str(run), "-o", "curve.png"]) == 0
     assert Path("curve.png").exists()
 

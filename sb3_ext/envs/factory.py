@@ -92,6 +92,8 @@ def make_vec_env(
     _COPY_BUILDERS[env] = partial(replace(build, monitor_dir=None), start_index)
     if isinstance(env_id, str) and is_plain(dict(env_kwargs or {})):
         _RECIPES[env] = {"id": env_id, "kwargs": dict(env_kwargs or {})}
+        if isinstance(env, GymnasiumVecEnv):
+            _RECIPES[env]["vec_env"] = "vector"
     if isinstance(normalize, Mapping):
         return normalized(env, **normalize)
     return normalized(env) if normalize else env

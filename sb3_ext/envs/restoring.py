@@ -30,7 +30,7 @@ from sb3_ext.envs.vec.normalization import load_normalizer_state, normalizer_sta
 from sb3_ext.envs.vec.preprocessing import wrappers_of
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.envs.vec.sharded import ShardedVecEnv
-from sb3_ext.envs.vec.vector_state import describe_vector_env, set_vector_env_state, vector_env_state
+from sb3_ext.envs.vec.vector_state import describe_vector_env, record_single_envs, set_vector_env_state, vector_env_state
 from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
 
 _MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
@@ -52,7 +52,8 @@ def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
     for wrapper in wrappers_of(env):
         if isinstance(wrapper, VecMonitor):
             log_file_of(wrapper)
-    if isinstance(base, GymnasiumVecEnv):  # Its attributes are saved, so it needs no recorder.
+    if isinstance(base, GymnasiumVecEnv):
+        record_single_envs(base, is_reset)
         return True
     if not _is_recording(base):
         return False
@@ -201,7 +202,8 @@ def set_env_state(env: VecEnv, state: dict[str, Any]) -> Replay:
     if isinstance(base, GymnasiumVecEnv) != ("vector_env" in state):
         raise InputError("Only one of the run's env and this one is a Gymnasium vector env. Build it as the run's was.")
     if isinstance(base, GymnasiumVecEnv):
-        return Replay(set_vector_env_state(base, state["vector_env"]), lost)
+        replay = set_vector_env_state(base, state["vector_env"])
+        return Replay(replay.failure, lost + replay.lost)
     if not start_recording(env, is_reset=False) or state["episodes"] is None:
         return Replay(f"the envs of this {type(base).__name__} are out of reach (build it with sb3_ext.make_vec_env)", lost)
     failures = []

@@ -13,6 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext.envs.catalog import find_spec
 from sb3_ext.envs.single_env import EnvBuilder
+from sb3_ext.envs.vec.autoreset import is_ale
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 
 _OUR_FAMILIES = ("mpe2/", "mamujoco/", "assistive_gym/")
@@ -89,6 +90,8 @@ def _wrapped(env: VectorEnv, settings: EnvBuilder) -> VectorEnv:
     if settings.wrapper_class is None:
         return env
     cure = "A vector env needs vector wrappers, such as those of gymnasium.wrappers.vector."
+    if is_ale(env):
+        cure += " ALE's prepares and stacks its frames itself, so leave out AtariWrapper and frame_stack."
     try:
         wrapped: object = settings.wrapper_class(env, **settings.wrapper_kwargs)
     except (AssertionError, TypeError) as error:

@@ -61,6 +61,8 @@ class PlayedModel:
             if env_id is None and own_id is None:
                 raise InputError(f"{path} does not say which env it was trained on. Pass --env, such as --env CartPole-v1.")
             settings = RunSettings(algorithm_in(file) or "ppo", env_id or str(own_id), seed=0)
+            if settings.env == own_id:
+                settings = replace(settings, vec_env=(file.manifest.get("env_recipe") or {}).get("vec_env", "dummy"))
             played = cls(path, settings, {"env_kwargs": own_kwargs} if settings.env == own_id else {}, path)
         if config is None:
             return played

@@ -79,7 +79,7 @@ class GymnasiumVecEnv(VecEnv):
         self._nowhere = np.zeros(env.num_envs, bool)
         self._awaiting_reset = self._nowhere
         self._allows_reset_steps = False
-        self._device: object = None
+        self._device: str | None = None
         """Where the env keeps its tensors, if it returns any."""
         # With a Monitor of its own, an env decides which ends count. A lost life in Atari does not.
         self._has_monitors = self._has_single_envs and self.has_attr("episode_returns")
@@ -108,7 +108,7 @@ class GymnasiumVecEnv(VecEnv):
         raw_obs, info = self.vector_env.reset(seed=seed, **({"options": options} if options else {}))
         self._reset_seeds()
         self._reset_options()
-        self._device = next((each.device for each in entries_of(raw_obs).values() if is_tensor(each)), None)
+        self._device = next((str(each.device) for each in entries_of(raw_obs).values() if is_tensor(each)), None)
         self._awaiting_reset = self._nowhere
         self._allows_reset_steps = False
         self.monitor.restart()
@@ -328,9 +328,10 @@ class GymnasiumVecEnv(VecEnv):
 
     def state_dict(self) -> dict[str, Any]:
         """What this object keeps from step to step, without the env's own state."""
-        return {"monitor": self.monitor.state_dict(), "awaiting_reset": self._awaiting_reset.copy()}
+        return {"monitor": self.monitor.state_dict(), "awaiting_reset": self._awaiting_reset.copy(), "device": self._device}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
         self.monitor.load_state_dict(state["monitor"])
         self._awaiting_reset = state["awaiting_reset"].copy()
+        self._device = self._device or state["device"]

@@ -1,7 +1,8 @@
 """Saving a Gymnasium vector env in mid-episode.
 
-Its envs never all begin an episode together, so it cannot be replayed. Its attributes are saved instead, if they are all that
-it has: plain data, random generators, and objects that give a ``state_dict``.
+Its envs never all begin an episode together, so it cannot be replayed as a whole. Its attributes are saved instead, if they
+are all that it has: plain data, random generators, and objects that give a ``state_dict``. The single envs of a
+``SyncVectorEnv`` are replayed one by one.
 """
 
 from collections.abc import Hashable, Iterator
@@ -10,11 +11,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from sb3_ext.core.objects import Kind, describe, generator_state, kind_of, members_of, set_generator_state
 from sb3_ext.core.plain_data import is_plain
-from sb3_ext.envs.recorder import comparable
+from sb3_ext.envs.recorder import RECORDER, Replay, add_recorders, comparable
 from sb3_ext.envs.vec.autoreset import vector_layers
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.vector_arrays import is_tensor
@@ -136,11 +137,27 @@ def _checksum(states: list[tuple[Path, Any]]) -> int:
     return sum(describe(each, {}) for each in states)
 
 
+def _replayed_envs(env: GymnasiumVecEnv) -> list[gym.Env]:
+    """None where an env may wait at the end of its episode, since a recorder replays only one that goes on."""
+    base = env.vector_env.unwrapped
+    return base.envs if isinstance(base, SyncVectorEnv) and not env.has_reset_steps else []
+
+
+def _own_states(env: GymnasiumVecEnv) -> list[tuple[Path, Any]]:
+    return list(_states(env.vector_env, (), set(map(id, _replayed_envs(env)))))
+
+
+def record_single_envs(env: GymnasiumVecEnv, is_reset: bool) -> None:
+    """Have those that can be replayed record their episodes."""
+    singles = _replayed_envs(env)
+    add_recorders(singles, [None] * len(singles), is_reset)
+
+
 def vector_env_state(env: GymnasiumVecEnv, has_crashed: bool) -> dict[str, Any]:
     """As plain data. In place of the simulator's state, a string says why there is none."""
     simulator: str | list[tuple[Path, Any]]
     try:
-        simulator = "a simulator had crashed" if has_crashed else deepcopy(list(_states(env.vector_env, (), set())))
+        simulator = "a simulator had crashed" if has_crashed else deepcopy(_own_states(env))
     except _OpaqueError as error:
         simulator = (
             f"the state of {env.vector_env} is not plain data: see {error} (give the env state_dict() and "
@@ -148,18 +165,34 @@ def vector_env_state(env: GymnasiumVecEnv, has_crashed: bool) -> dict[str, Any]:
         )
     if not is_plain(simulator):
         simulator = f"{env.vector_env} has a dict whose keys are not plain data"
-    return {"adapter": env.state_dict(), "simulator": simulator}
+    if not isinstance(simulator, str) and not all(RECORDER in vars(each) for each in _replayed_envs(env)):
+        simulator = "its episodes were not recorded"
+    episodes = [] if isinstance(simulator, str) else [vars(each)[RECORDER]("recording") for each in _replayed_envs(env)]
+    return {"adapter": env.state_dict(), "simulator": simulator, "episodes": episodes}
 
 
-def set_vector_env_state(env: GymnasiumVecEnv, state: dict[str, Any]) -> str | None:
-    """Return to a ``vector_env_state``, or say why the episodes under way cannot be restored."""
-    env.load_state_dict(state["adapter"])  # Before the reset, which would empty the Monitor file.
-    saved = state["simulator"]
-    if isinstance(saved, str):
-        return saved
-    env.seed(0)
-    env.reset()  # It makes the generators.
-    env.load_state_dict(state["adapter"])
+def set_vector_env_state(env: GymnasiumVecEnv, state: dict[str, Any]) -> Replay:
+    """Return to a ``vector_env_state``, as far as that is possible."""
+    env.load_state_dict(state["adapter"])  # Before any reset, which would empty the Monitor file.
+    if isinstance(state["simulator"], str):
+        return Replay(state["simulator"], [])
+    singles = _replayed_envs(env)
+    if len(singles) != len(state["episodes"]):
+        return Replay(f"{env.vector_env} is not built as the run's env was", [])
+    if not singles:
+        env.seed(0)
+        env.reset()  # It makes the generators.
+        env.load_state_dict(state["adapter"])
+    env._reset_seeds()  # Loading a model queues its seed for the next reset.
+    record_single_envs(env, is_reset=False)
+    replays = [vars(each)[RECORDER]("replay", episode) for each, episode in zip(singles, state["episodes"], strict=True)]
+    failures = [f"env {index} cannot be restored: {each.failure}" for index, each in enumerate(replays) if each.failure]
+    if not _restore_attributes(env, state["simulator"]):
+        failures.append(f"the attributes of {env.vector_env} did not all come back")
+    return Replay(next(iter(failures), None), list(dict.fromkeys(name for each in replays for name in each.lost)))
+
+
+def _restore_attributes(env: GymnasiumVecEnv, saved: list[tuple[Path, Any]]) -> bool:
     try:
         for path, value in saved:
             holder: object = [env.vector_env]
@@ -167,7 +200,6 @@ def set_vector_env_state(env: GymnasiumVecEnv, state: dict[str, Any]) -> str | N
             for parent in keys[:-1]:
                 holder = _members(holder)[parent]
             _put(holder, keys[-1], value)
-        is_restored = _checksum(list(_states(env.vector_env, (), set()))) == _checksum(saved)
+        return _checksum(_own_states(env)) == _checksum(saved)
     except (KeyError, TypeError, _OpaqueError):
-        is_restored = False
-    return None if is_restored else f"the attributes of {env.vector_env} did not all come back"
+        return False
