@@ -69,7 +69,11 @@ class TeamOutcomes:
         frozen: Collection[str],
     ) -> list[Outcome]:
         """Each agent's share of what ``env.step`` returned. A ``frozen`` one has not acted, and its own reward stays raw."""
-        step = self._team.step(env, rewards if normalizer is None else normalizer.old_reward, dones, infos)
+        raw_rewards = rewards if normalizer is None else normalizer.old_reward
+        if not self.scalers and not frozen and self._team.goes_on_whole(dones, infos):
+            self._team.step_together(raw_rewards)
+            return [Outcome(rewards, self._team.starts[0], None)] * len(self.recent_returns)
+        step = self._team.step(env, raw_rewards, dones, infos)
         if step.present is not None and type(normalizer) is VecNormalize and normalizer.norm_obs and normalizer.training:
             warnings.warn(
                 "An agent is absent, and SB3's VecNormalize takes its placeholder observation into the statistics. "

@@ -20,6 +20,8 @@ from sb3_ext.spaces.extra_inputs import with_extra
 from sb3_ext.spaces.policy_spaces import ActionAdapter
 from sb3_ext.spaces.split import Split
 
+_ONE_STEP = np.ones((), np.int64)  # NumPy would convert a Python number at every call.
+
 
 class TeamLayout(Protocol):
     """Who the agents are, as a ``SplitPolicy`` says it. ``frozen`` and ``partners`` may change between steps."""
@@ -87,8 +89,9 @@ class TeamRouter(AgentRouter):
         return JointObservation(obs, raw, steps, None if self._central is None else self._central(obs))
 
     def share(self, obs: Observations) -> JointObservation:
-        raw = newest_raw(obs, self._normalizer) if self._layout.reads_raw else None
-        return self._joint(obs, raw, self._steps)
+        if self._layout.reads_raw:
+            return self._joint(obs, newest_raw(obs, self._normalizer), self._steps)
+        return JointObservation(obs, None, self._steps, None if self._central is None else self._central(obs))
 
     def share_last(self, obs: Observations, envs: np.ndarray) -> JointObservation:
         return self._joint(obs, None, self._steps_at_end[envs])
@@ -102,7 +105,8 @@ class TeamRouter(AgentRouter):
         return self.join(actions)
 
     def join(self, actions: Sequence[np.ndarray]) -> np.ndarray:
-        actions = self.per_agent(actions)
+        if self._shares_policies:
+            actions = self.per_agent(actions)
         if self._adapts_actions:
             adapters = self._layout.action_adapters.values()
             actions = [adapter.to_env(own) for adapter, own in zip(adapters, actions, strict=True)]
@@ -121,8 +125,8 @@ class TeamRouter(AgentRouter):
         return [by_agent[agent] for agent in range(len(self._names))]
 
     def read(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> list[Outcome]:
-        self._steps_at_end = self._steps + 1
-        self._steps = self._steps_at_end * ~dones
+        self._steps_at_end = self._steps + _ONE_STEP
+        self._steps = self._steps_at_end * ~dones if True in dones.tolist() else self._steps_at_end
         self._latest = self.outcomes.read(env, self._normalizer, rewards, dones, infos, self._layout.frozen)
         if not self._shares_policies:
             return self._latest

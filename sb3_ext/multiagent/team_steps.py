@@ -67,6 +67,15 @@ class Team:
             )
         return np.array([[name not in agents for agents in absent] for name in self._reward_keys])
 
+    def goes_on_whole(self, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> bool:
+        """Whether every agent acted in the step that returned these, and acts in the next one of the same episode."""
+        return self._all_present and True not in dones.tolist() and not may_have(infos, ABSENT_KEY, ENDED_KEY)
+
+    def step_together(self, shared_rewards: np.ndarray) -> None:
+        """A quicker ``step`` for a team that ``goes_on_whole``, and in which no agent has a reward of its own."""
+        self._returns += shared_rewards.ravel()
+        self.starts = self._nowhere
+
     def step(self, env: VecEnv, shared_rewards: np.ndarray, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> TeamStep:
         """Account for what ``env.step`` just returned. ``shared_rewards`` must be raw."""
         present = None if self._all_present else self._present
@@ -76,7 +85,7 @@ class Team:
         if present is not None:
             rewards[~present] = 0.0
         self._returns += rewards
-        if present is None and True not in dones.tolist() and not may_have(infos, ABSENT_KEY, ENDED_KEY):
+        if self.goes_on_whole(dones, infos):
             self.starts = self._nowhere
             return TeamStep(rewards, None, self.starts, {})
 

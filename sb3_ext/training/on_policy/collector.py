@@ -143,8 +143,12 @@ class Collector:
             shared = self.router.share(obs)
             affected = [learner for learner in self.learners if not is_finite(learner.group.observe(shared))]
             raise _non_finite_error("an observation", affected, timesteps)
+        checked = None
         for outcome in outcomes:
-            if not is_finite(outcome.rewards):
+            if outcome.rewards is checked:  # Agents may share one array.
+                continue
+            checked = outcome.rewards
+            if not is_finite(checked):
                 affected = [each for each, own in zip(self.learners, outcomes, strict=True) if not is_finite(own.rewards)]
                 raise _non_finite_error("a reward", affected, timesteps)
 
