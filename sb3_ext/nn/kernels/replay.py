@@ -1,4 +1,6 @@
-"""Reading SB3's replay buffers, whose arrays are ``(positions, n_envs, ...)``."""
+"""Reading and writing SB3's replay buffers, whose arrays are ``(positions, n_envs, ...)``."""
+
+import math
 
 import numpy as np
 
@@ -35,6 +37,42 @@ def gather_transitions(
         _copy_entry(stored_next_observations, position, env, next_observations, row)
         rewards[row, 0] = stored_rewards[position, env]
         discounts[row, 0] = gamma * (1 - dones[position, env] * (1 - timeouts[position, env]))
+
+
+@kernel
+def store_transitions(
+    position: int,
+    observations: np.ndarray,
+    actions: np.ndarray,
+    next_observations: np.ndarray,
+    rewards: np.ndarray,
+    stored_observations: np.ndarray,
+    stored_actions: np.ndarray,
+    stored_next_observations: np.ndarray,
+    stored_rewards: np.ndarray,
+    dones: np.ndarray,
+    timeouts: np.ndarray,
+) -> bool:
+    """Write a step in which no episode ended into the last six arrays, unless it does not fit them or is not finite."""
+    n_envs, size = stored_observations.shape[1:]
+    is_sound = observations.shape == (n_envs, size) and next_observations.shape == (n_envs, size)
+    is_sound &= actions.shape == stored_actions.shape[1:] and len(rewards) == n_envs and 0 <= position < len(dones)
+    for env in range(n_envs if is_sound else 0):
+        is_sound &= math.isfinite(rewards[env])
+        for index in range(size):
+            is_sound &= math.isfinite(next_observations[env, index])
+    if not is_sound:
+        return False
+    for env in range(n_envs):
+        for index in range(size):
+            stored_observations[position, env, index] = observations[env, index]
+            stored_next_observations[position, env, index] = next_observations[env, index]
+        for index in range(actions.shape[1]):
+            stored_actions[position, env, index] = actions[env, index]
+        stored_rewards[position, env] = rewards[env]
+        dones[position, env] = 0.0
+        timeouts[position, env] = 0.0
+    return True
 
 
 @kernel

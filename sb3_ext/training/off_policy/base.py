@@ -41,6 +41,7 @@ from sb3_ext.training.off_policy.replay import (
     sample_plain,
     sample_tensors,
     takes_plain_steps,
+    try_to_add_usual_step,
 )
 from sb3_ext.training.off_policy.vector_steps import Backlog, Transitions, add_transitions, check_takes_reset_steps, infos_for
 
@@ -84,7 +85,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
     _checked_for: Literal["learn", "rollout"] | None = None
     """How long the last choice of a back end holds. Choosing costs as much as a small update."""
     _plain_buffer: ReplayBuffer | None = None
-    """The replay buffer, if it ``is_plain`` until ``learn`` ends. Asking takes as long as sampling."""
+    """The replay buffer, if until ``learn`` ends it ``is_plain`` and nothing converts its steps. Asking is slow."""
     _is_collecting = False
     _is_env_trusted = False
     _backlog: Backlog | None = None
@@ -187,7 +188,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         gamma = float(self.gamma)
         if not is_tuned:
             return sample_tensors(buffer, batch_size, normalizer, gamma)
-        if buffer is self._plain_buffer and normalizer is None:
+        if buffer is self._plain_buffer:
             return sample_plain(buffer, batch_size, gamma)
         return sample_arrays(buffer, batch_size, normalizer, gamma, self.policy.observation_space)
 
@@ -258,7 +259,8 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         self._checked_for = None
         self._is_undisturbed = not overrides(self, besides=_HOOKS) and not needs_scores(root)
         buffer = self.replay_buffer
-        self._plain_buffer = buffer if self._is_undisturbed and buffer is not None and is_plain(buffer) else None
+        is_raw = self._vec_normalize_env is None and self._observations is None and self._actions is None
+        self._plain_buffer = buffer if self._is_undisturbed and is_raw and buffer is not None and is_plain(buffer) else None
         self._is_env_trusted = self.env is not None and is_trusted(self.env)
         self._callback = root
         self._stepping_from = None
@@ -410,6 +412,14 @@ class OffPolicyBase(Buffered, Generic[Networks]):
     ) -> None:
         if not self._is_env_trusted and self.env is not None:
             new_obs, reward, dones, infos = checked_results(self.env, new_obs, reward, dones, infos)
+        elif (
+            replay_buffer is self._plain_buffer
+            and type(infos) is list
+            and try_to_add_usual_step(replay_buffer, self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
+        ):
+            self._last_original_obs = self._last_obs
+            self._last_obs = new_obs
+            return
         self._check_finite("an observation", new_obs)
         self._check_finite("a reward", reward)
         if type(infos) is VectorInfos:
@@ -422,7 +432,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
             if last is not None:
                 self._check_finite("a last observation", map_entries(np.asarray, last))
         is_raw_array = self._vec_normalize_env is None and type(new_obs) is np.ndarray
-        if is_raw_array and (replay_buffer is self._plain_buffer or takes_plain_steps(replay_buffer)):
+        if is_raw_array and takes_plain_steps(replay_buffer):
             add_plain_step(replay_buffer, self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
             self._last_original_obs = self._last_obs
             self._last_obs = new_obs

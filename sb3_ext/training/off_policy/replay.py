@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.core.overrides import acting_type
 from sb3_ext.nn.features import flat_features
-from sb3_ext.nn.kernels.replay import gather_transitions
+from sb3_ext.nn.kernels.replay import gather_transitions, store_transitions
 from sb3_ext.nn.ops import Observations, Value, to_numpy
 from sb3_ext.nn.support import why_not_unaltered
 from sb3_ext.spaces.batches import map_entries
@@ -49,7 +49,7 @@ def takes_plain_steps(buffer: ReplayBuffer) -> bool:
 
 
 def is_plain(buffer: ReplayBuffer) -> bool:
-    """Whether it is SB3's simplest buffer, which ``add_plain_step`` can fill and ``sample_plain`` can read."""
+    """Whether it is SB3's simplest buffer, which ``try_to_add_usual_step`` can fill and ``sample_plain`` can read."""
     is_stock = why_not_unaltered(buffer, [ReplayBuffer]) is None
     return is_stock and not buffer.optimize_memory_usage and _holds_vectors(buffer)
 
@@ -81,6 +81,29 @@ def add_plain_step(
     buffer.full = buffer.full or buffer.pos == 0
     if type(buffer) is not ReplayBuffer and isinstance(buffer, PrioritizedReplayBuffer):  # An ABC is slow to ask.
         buffer._set_to_largest(position * buffer.n_envs, (position + 1) * buffer.n_envs)
+
+
+def try_to_add_usual_step(
+    buffer: ReplayBuffer,
+    obs: np.ndarray,
+    next_obs: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    dones: np.ndarray,
+    infos: Sequence[Mapping[str, object]],
+) -> bool:
+    """The same in one call, for a buffer that ``is_plain``. A step that ends an episode or is not finite gives False."""
+    if True in dones.tolist():
+        return False
+    for info in infos:
+        if info.get("TimeLimit.truncated") or "terminal_observation" in info:
+            return False
+    stored = (buffer.observations, buffer.actions, buffer.next_observations, buffer.rewards, buffer.dones, buffer.timeouts)
+    if not store_transitions(buffer.pos, obs, actions.reshape(len(dones), -1), next_obs, rewards, *stored):
+        return False
+    buffer.pos = (buffer.pos + 1) % buffer.buffer_size
+    buffer.full = buffer.full or buffer.pos == 0
+    return True
 
 
 def sample_tensors(buffer: ReplayBuffer, batch_size: int, normalizer: VecNormalize | None, gamma: float) -> Batch:
