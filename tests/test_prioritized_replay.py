@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DQN, NonFiniteError, PrioritizedReplayBuffer, make_vec_env
 from sb3_ext.nn.kernels.priorities import draw_leaves, empty_trees, set_leaves
-from sb3_ext.training.off_policy.replay import add_plain_step, sample_arrays
+from sb3_ext.training.off_policy.replay import add_plain_step, sample_arrays, try_to_add_usual_step
 from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same
 
@@ -108,6 +108,37 @@ def test_an_empty_subclass_is_read_directly_as_its_parent_is(monkeypatch):
 
     monkeypatch.setattr("sb3_ext.training.off_policy.replay.sample_tensors", None)
     assert len(sample_arrays(fill(Own(30, box(2), ACTIONS, "cpu"), 14), 20, None, 0.5).indices) == 20
+
+
+def test_a_usual_step_is_stored_as_sb3_would_store_it_and_no_other_is():
+    ours, stock = (ReplayBuffer(6, box(4), box(2), "cpu", n_envs=3) for _ in range(2))
+    rng = np.random.default_rng(0)
+
+    def usual_step():
+        obs, next_obs = rng.normal(size=(2, 3, 4))
+        return [obs, next_obs, rng.normal(size=(3, 2)), rng.normal(size=3), np.zeros(3, bool), [{}, {}, {}]]
+
+    for buffer in (ours, stock):
+        buffer.dones[:] = buffer.timeouts[:] = 1
+    for step in (usual_step() for _ in range(3)):
+        assert try_to_add_usual_step(ours, *step)
+        stock.add(*step)
+    unusual = [
+        (0, np.zeros((3, 5))),
+        (1, np.zeros((2, 4))),
+        (1, np.diag([0, 0, 0, np.inf])[1:]),
+        (2, np.zeros((3, 3))),
+        (3, np.array([0, 0, np.nan])),
+        (4, np.array([False, True, False])),
+        (5, [{}, {}, {"TimeLimit.truncated": True}]),
+        (5, [{}, {"terminal_observation": np.zeros(4)}, {}]),
+    ]
+    for place, value in unusual:
+        step = usual_step()
+        step[place] = value
+        assert not try_to_add_usual_step(ours, *step)
+    for name in ("pos", "full", "observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+        np.testing.assert_array_equal(getattr(ours, name), getattr(stock, name))
 
 
 @pytest.mark.parametrize("kind", [ReplayBuffer, NStepReplayBuffer, PrioritizedReplayBuffer])
