@@ -12,6 +12,9 @@ def is_finite(batch: Any) -> bool:
         return all(map(is_finite, batch.values()))
     if batch.dtype.kind != "f":
         return True
+    size = batch.size
+    if size == 1:  # The reward of one env.
+        return math.isfinite(batch.item())
     # One sum is the quickest test, and for a few numbers Python's beats NumPy's. It can overflow, so a failure is checked.
-    total = sum(batch.ravel().tolist()) if batch.size <= 32 else np.vdot(batch, batch)
+    total = sum(batch.ravel().tolist()) if size <= 32 else np.vdot(batch, batch)
     return math.isfinite(total) or bool(np.isfinite(batch).all())

@@ -17,8 +17,8 @@ class UnrewardedRouter(AgentRouter):
         return [env_starts]
 
     def read(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> list[Outcome]:
-        envs = episode_ends(dones, infos).nonzero()[0]
-        if len(envs):
+        if True in dones.tolist():
+            envs = episode_ends(dones, infos).nonzero()[0]
             self._ends.append((self._step, envs, ~timeouts_at(infos, envs)))
         self._step += 1
         return [Outcome(self._zeros, dones, None)]

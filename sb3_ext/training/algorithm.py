@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import Any, ClassVar, Literal, Self
 
 import gymnasium as gym
 import numpy as np
@@ -169,7 +169,7 @@ class Algorithm(BaseAlgorithm):
 
     def _update_info_buffer(self, infos: Sequence[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         if type(infos) is not VectorInfos or dones is None:
-            return super()._update_info_buffer(cast(list[dict[str, Any]], infos), dones)
+            return super()._update_info_buffer(infos, dones)  # type: ignore[arg-type]
         ended = dones.nonzero()[0]
         for key, buffer in (("episode", self.ep_info_buffer), ("is_success", self.ep_success_buffer)):
             if buffer is not None and len(ended) and infos.may_have(key):
