@@ -26,6 +26,7 @@ from sb3_ext.envs import GymnasiumVecEnv
 from sb3_ext.zoo.curves import training_curve
 from sb3_ext.zoo.played_model import PlayedModel
 from tests.helpers import OnStep, Rows, assert_same, collect, log_rows, value_of, weights
+from tests.ranks import on_ranks
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
 from tests.vector_envs import MODES, Script, Scripts, is_cut, length_of, reward_of
 
@@ -510,3 +511,13 @@ def test_an_id_that_has_only_a_vector_entry_point_just_works(monkeypatch):
     run = train("--env Scripts-v0 -conf config.yml")
     assert load(run / "Scripts-v0.zip").n_envs == 2000
     assert main(["eval", str(run)]) == 0
+
+
+def train_on_rank(rank):
+    env = make_vec_env(Scripts, 1, env_kwargs={"num_envs": 1}, normalize=True)
+    env.unwrapped.vector_env.state[:, 0] = rank  # So one rank takes a real step while the other only resets.
+    return weights(sb3_ext.A2C("MlpPolicy", env, n_steps=1, seed=0, distributed=True, backend="torch").learn(40))
+
+
+def test_ranks_agree_although_a_rollout_may_be_all_reset_steps(tmp_path):
+    assert_same(*on_ranks(2, tmp_path, train_on_rank).checked())
