@@ -81,6 +81,7 @@ def test_workers_start_unasked_only_for_long_runs_without_code_of_the_users(own_
         ("Pendulum-v1", {"callback": "tests.helpers.OnStep"}, {}, True),
         ("Pendulum-v1", {"vec_env_wrapper": "gymnasium_mine.Wrapper"}, {}, True),
         ("Pendulum-v1", {"env_kwargs": {"render_mode": "human"}}, {}, True),
+        ("Pendulum-v1", {}, {"eval_env_kwargs": ["render_mode:human"]}, True),
         ("Pendulum-v1", {}, {"gym_packages": ["tests.envs"]}, True),
     ],
 )
@@ -89,15 +90,16 @@ def test_any_code_of_the_users_could_notice_workers(env, values, flags, expected
 
 
 def test_cheap_envs_get_no_workers_and_no_worker_is_started_for_nothing():
-    assert fastest_worker_count(8e-6, 8, 64) == 1
+    assert fastest_worker_count(8e-6, 8, 64) == fastest_worker_count(25e-6, 8, 64) == 1
     assert fastest_worker_count(1e-2, 64, 64) == 64
     assert fastest_worker_count(1e-2, 8, 7) == 4  # Seven would also leave one with two envs.
     assert 4 < fastest_worker_count(1e-4, 64, 64) < 16
 
 
-def test_an_env_that_draws_from_the_global_generator_is_not_spread(own_env):
+@pytest.mark.parametrize("deed", ["global", "global build"])
+def test_an_env_that_draws_from_the_global_generator_is_not_spread(deed, own_env):
     assert seconds_per_env_step(*run_of(own_env)) > 0
-    run = run_of(own_env, {"env_kwargs": {"deed": "global"}}, env_workers="auto")
+    run = run_of(own_env, {"env_kwargs": {"deed": deed}}, env_workers="auto")
     assert seconds_per_env_step(*run) is None and plan_cores(*run).env_workers == 1
 
 

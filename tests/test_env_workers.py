@@ -1,5 +1,6 @@
 """The pool of env workers, with SB3's DummyVecEnv as its oracle."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -17,6 +18,7 @@ import psutil
 import pytest
 import stable_baselines3 as sb3
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.monitor import Monitor
@@ -28,7 +30,7 @@ from sb3_ext.envs.single_env import wrapped
 from sb3_ext.envs.vec.sharded import divide_envs
 from sb3_ext.envs.vec.stepping import Steps
 from sb3_ext.envs.workers import messages, pool
-from sb3_ext.system import spinning
+from sb3_ext.system import child_process, framing, spinning
 from sb3_ext.system.child_process import TIMEOUT_VARIABLE
 from tests.envs import NoiseEnv, Shifts, box
 from tests.helpers import OnStep, assert_same, log_rows, weights
@@ -154,6 +156,77 @@ def test_a_worker_has_the_ids_of_a_script_and_the_rest_of_sb3_when_an_env_needs_
         del gym.registry["LocalProbe-v0"]
 
 
+def test_a_class_that_travels_by_value_keeps_its_own_state_on_each_side(monkeypatch):
+    class Task:
+        made = 0
+
+    class Tasked(Probe):
+        def new_task(self, _=None):
+            Task.made += 1
+            return Task(), Task.made
+
+    class Unpicklable(Probe):
+        counter = multiprocessing.Value("i")
+
+    monkeypatch.setitem(gym.registry, "Unrelated-v0", EnvSpec("Unrelated-v0", Unpicklable))
+    with closing(make_vec_env(Tasked, 2, n_workers=2)) as env:
+        Task.made = 7
+        made = [env.env_method("new_task", Task, indices=1)[0] for _ in range(2)]
+    assert [(type(task), count) for task, count in made] == [(Task, 1), (Task, 2)] and Task.made == 7
+
+
+def test_the_pool_goes_on_after_an_interrupt_at_any_read_or_write(monkeypatch):
+    class Interrupting:
+        """Stands in for `os`, and raises just before or just after one of its calls."""
+
+        def __init__(self, moment):
+            self.countdown = moment
+
+        def __getattr__(self, name):
+            def call(*args):
+                self.tick()
+                result = getattr(os, name)(*args)
+                self.tick()
+                return result
+
+            return call
+
+        def tick(self):
+            self.countdown -= 1
+            if self.countdown == 0:
+                raise KeyboardInterrupt
+
+    with closing(probes(n_envs=3, n_workers=3)) as env:
+        for moment in range(1, 13):
+            monkeypatch.setattr(framing, "os", Interrupting(moment))
+            with pytest.raises(KeyboardInterrupt):
+                env.step(np.zeros((3, 1)))
+            assert [info["action"][0] for info in env.step(np.full((3, 1), moment))[3]] == [moment] * 3
+        env.step_async(np.zeros((3, 1)))
+        assert env.get_attr("level") == [0, 0, 0]
+        with pytest.raises(RuntimeError, match="no call between"):
+            env.step_wait()
+
+
+def test_a_stopped_worker_times_out_in_any_call(monkeypatch):
+    with closing(probes()) as env:
+        env._workers[1]._chosen_timeout = 0.25
+        monkeypatch.setattr(child_process, "_SECONDS_TO_DIE", 0)
+        os.kill(env.env_method("pid")[1], signal.SIGSTOP)
+        with pytest.raises(WorkerError, match="has not answered"):
+            env.has_attr("level")
+
+
+def test_a_fork_of_the_trainer_does_not_keep_workers_from_closing():
+    env = probes()
+    fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    fork.start()
+    env.close()
+    fork.kill()
+    fork.join()
+    assert env._workers[1]._process.returncode == 0
+
+
 def test_stock_sb3_learns_the_same_weights_on_a_pool():
     def trained(n_workers):
         with closing(make_vec_env("Pendulum-v1", 3, n_workers=n_workers)) as env:
@@ -238,9 +311,12 @@ def test_a_worker_that_is_killed_in_training_leaves_a_whole_checkpoint(tmp_path)
     assert_same(weights(load(tmp_path / "rl_model_40_steps")), weights(model))
 
 
-@pytest.mark.parametrize(("deed", "message"), [("global", "global generator.*np_random"), ("warn", "the floor is wet")])
+@pytest.mark.parametrize(
+    ("deed", "message"),
+    [("global", "global generator.*np_random"), ("global build", "global generator"), ("warn", "the floor is wet")],
+)
 def test_a_workers_warnings_arrive_here(deed, message):
-    with closing(probes(deed)) as env, pytest.warns(Warning, match=message):
+    with pytest.warns(Warning, match=message), closing(probes(deed)) as env:
         env.step(ZEROS)
 
 

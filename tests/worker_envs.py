@@ -21,6 +21,8 @@ class Probe(gym.Env):
     def __init__(self, deed=None, spared=None, level=0):
         self.deed = None if os.getpid() == spared else deed
         self.level = level
+        if self.deed == "global build":
+            self.level = np.random.random()
         if self.deed == "build":
             raise KeyError("no licence")
 

@@ -54,7 +54,13 @@ def seed_number(text: str) -> int:
 
 
 def _or_auto(number: Callable[[str], int]) -> Callable[[str], int | str]:
-    return lambda text: "auto" if text.lower() == "auto" else number(text)
+    def number_or_auto(text: str) -> int | str:
+        try:
+            return "auto" if text.lower() == "auto" else number(text)
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentTypeError(f"{error}. Pass a count, or auto") from None
+
+    return number_or_auto
 
 
 def _interpreter(text: str) -> str:

@@ -82,16 +82,16 @@ def run(args: argparse.Namespace) -> int:
     from sb3_ext.zoo.tuning.pool import start_importing
 
     start_importing(["sb3_ext.zoo.tuning.trial", "torch._dynamo"])  # Torch's optimisers import the second.
+    from sb3_ext.zoo.core_plan import share_of_cores
     from sb3_ext.zoo.tuning.search import StudyStoppedError, TrialCrashedError
     from sb3_ext.zoo.tuning.storage import StudyPlace
     from sb3_ext.zoo.tuning.study import Strategy, Study
 
-    n_cores = usable_cores()
-    n_jobs = n_cores if args.n_jobs == -1 else args.n_jobs
+    n_jobs = usable_cores() if args.n_jobs == -1 else args.n_jobs
     with as_input_errors():
         settings = replace(settings_from(args), eval_freq=-1, save_freq=-1, n_jobs=n_jobs)
         if settings.given_threads is None and n_jobs > 1:
-            settings = replace(settings, num_threads=max(n_cores // n_jobs, 1))
+            settings = replace(settings, num_threads=share_of_cores(settings))
         plan = _plan(args, settings)
     place = StudyPlace.of(args.log_folder, settings, args.study_name, args.storage)
     try:

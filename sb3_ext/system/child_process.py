@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from sb3_ext.core.errors import InputError, WorkerError
-from sb3_ext.system.framing import read_message, write_message
+from sb3_ext.system.framing import read_message, read_some, write_message
 
 TIMEOUT_VARIABLE = "SB3_EXT_ENV_TIMEOUT"
 _DEFAULT_TIMEOUT = 60.0
@@ -35,7 +35,7 @@ def _chosen_timeout() -> float | None:
 class ChildProcess:
     """Starts ``command`` with two more arguments: the descriptors on which it reads requests and writes answers.
 
-    It answers each message before it gets the next; see ``framing``. The child should exit when its requests end. It leads a
+    Messages are those of ``framing``. The child should exit when its requests end. It leads a
     session of its own, so a terminal's signals miss it, and whatever it starts is killed with it.
 
     :param name: What messages call it.
@@ -52,7 +52,7 @@ class ChildProcess:
         self._slowest_answer = 0.0
         their_requests, self._requests = _pipe()
         self._answers, their_answers = _pipe()
-        their_lifeline, lifeline = _pipe()
+        their_lifeline, self._lifeline = _pipe()
         with their_requests, their_answers, their_lifeline:
             channel = [their_requests.fileno(), their_answers.fileno()]
             self._process = subprocess.Popen(
@@ -66,7 +66,8 @@ class ChildProcess:
         self.pid = self._process.pid
         self._poller = select.poll()
         self._poller.register(self._answers, select.POLLIN)
-        self._end = weakref.finalize(self, _end, os.getpid(), self._process, self._requests, self._answers, lifeline)
+        self._end = weakref.finalize(self, _end, self._process, self._requests, self._answers, self._lifeline)
+        _children.add(self)
 
     @property
     def is_open(self) -> bool:
@@ -88,6 +89,15 @@ class ChildProcess:
 
     def receive(self, is_timed: bool = True) -> bytes:
         """The next answer. If the child dies, or hangs while the answer ``is_timed``, this raises a ``WorkerError``."""
+        return self._read(read_message, is_timed)
+
+    def skip_past(self, ending: bytes) -> None:
+        """Drop every answer up to the last one, which must have this ``ending``. The first may be half read."""
+        tail = b""
+        while not tail.endswith(ending):
+            tail = tail[-len(ending) :] + self._read(read_some, is_timed=True)
+
+    def _read(self, read: Callable[[int], bytes], is_timed: bool) -> bytes:
         waited = 0.0  # Counted in looks, since the clock also runs while a job is suspended.
         while not self._poller.poll(1000 * _SECONDS_PER_LOOK):
             waited += _SECONDS_PER_LOOK
@@ -98,7 +108,7 @@ class ChildProcess:
         if waited > self._slowest_answer:
             self._slowest_answer = waited
         try:
-            return read_message(self._answers.fileno())
+            return read(self._answers.fileno())
         except (EOFError, OSError):
             self._raise_death()
 
@@ -131,9 +141,27 @@ class ChildProcess:
         self._end()
 
     def kill(self) -> None:
-        """The same without waiting."""
+        """Kill it at once, with all that it has started."""
         self._process.kill()
         self._end()
+
+    def disown(self) -> None:
+        """In a fork of the parent, let go of the pipes, which would keep the child from noticing the parent's end."""
+        self._end.detach()
+        for connection in (self._requests, self._answers, self._lifeline):
+            connection.close()
+
+
+_children: weakref.WeakSet[ChildProcess] = weakref.WeakSet()
+
+
+def _disown_children() -> None:
+    for child in _children:
+        child.disown()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_disown_children)
 
 
 def _pipe() -> tuple[Connection, Connection]:
@@ -156,9 +184,7 @@ def _wait(process: subprocess.Popen[bytes], seconds: float) -> None:
         process.wait(seconds)
 
 
-def _end(owner: int, process: subprocess.Popen[bytes], requests: Connection, *others: Connection) -> None:
-    if os.getpid() != owner:  # A fork of the parent is exiting.
-        return
+def _end(process: subprocess.Popen[bytes], requests: Connection, *others: Connection) -> None:
     requests.close()
     _wait(process, _SECONDS_TO_CLOSE)
     with suppress(ProcessLookupError, PermissionError):

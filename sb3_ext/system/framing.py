@@ -1,12 +1,12 @@
 """Messages on a pipe, framed as ``multiprocessing.connection.Connection`` frames them.
 
-After a simulator's step the caches are cold, and that class takes four times as long.
+After a simulator's step the caches are cold, and that class takes several times as long.
 """
 
 import os
 
 _HEADER_SIZE = 4
-_FIRST_READ = 4096
+_LARGEST_READ = 2**16
 
 
 def write_message(file: int, message: bytes) -> None:
@@ -18,20 +18,21 @@ def write_message(file: int, message: bytes) -> None:
 
 
 def read_message(file: int) -> bytes:
-    """The only message in the pipe, which holds when each side waits for the other's. ``EOFError`` if the pipe has closed."""
-    start = _read_some(file, _FIRST_READ)
-    while len(start) < _HEADER_SIZE:
-        start += _read_some(file, _FIRST_READ)
-    parts = [start[_HEADER_SIZE:]]
-    n_missing = int.from_bytes(start[:_HEADER_SIZE]) - len(parts[0])
-    while n_missing > 0:
-        parts.append(_read_some(file, min(n_missing, 2**16)))
-        n_missing -= len(parts[-1])
+    """The next message. If the pipe has closed, this raises an ``EOFError``."""
+    return _read_exactly(file, int.from_bytes(_read_exactly(file, _HEADER_SIZE)))
+
+
+def _read_exactly(file: int, size: int) -> bytes:
+    parts = []
+    while size > 0:
+        parts.append(read_some(file, size))
+        size -= len(parts[-1])
     return b"".join(parts)
 
 
-def _read_some(file: int, most: int) -> bytes:
-    data = os.read(file, most)
+def read_some(file: int, most: int = _LARGEST_READ) -> bytes:
+    """Whatever bytes have come, without regard to messages."""
+    data = os.read(file, min(most, _LARGEST_READ))
     if not data:
         raise EOFError
     return data

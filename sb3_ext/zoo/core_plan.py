@@ -9,18 +9,19 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import median
 
-import numpy as np
+import gymnasium as gym
 
 from sb3_ext.core.env_ids import L2M
 from sb3_ext.core.registry import algorithm_class
 from sb3_ext.distributed.ranks import is_launched
 from sb3_ext.envs.catalog import find_spec
 from sb3_ext.envs.global_generators import global_generators_state
+from sb3_ext.envs.restoring import first_env_of
 from sb3_ext.envs.vector_factory import is_only_vectorized
 from sb3_ext.system.cores import usable_cores
 from sb3_ext.training.algorithm import Algorithm
 from sb3_ext.zoo.building import build_raw_env
-from sb3_ext.zoo.config import Config
+from sb3_ext.zoo.config import Config, parse_assignments
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.schema import Import
 
@@ -34,8 +35,10 @@ _OUTSIDE_SIMULATORS = ("assistive_gym/", "sb3_ext/ObstacleTower", L2M)
 
 _SECONDS_PER_HAND_OVER = 60e-6
 """What each worker adds to a step of the trainer's: sending its actions, and reading its infos."""
+_LEAST_GAIN = 1.35
+"""A smaller gain in the envs' time is within the error of the estimate."""
 _SECONDS_TO_START = 2.0
-_MOST_TIMED_STEPS = 50
+_MOST_TIMED_STEPS = 300
 _MOST_TIMING_SECONDS = 0.5
 
 
@@ -69,12 +72,18 @@ def _counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def plan_cores(settings: RunSettings, config: Config) -> CorePlan:
-    """Take the numbers that the flags give, and choose the others. Workers and threads take turns on the same cores."""
+def share_of_cores(settings: RunSettings) -> int:
+    """The cores that one run may use, beside the other jobs and ranks on this machine."""
     n_sharing = settings.n_jobs * (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_launched() else 1)
     share = max(usable_cores() // n_sharing, 1)
-    if "auto" not in (settings.env_workers, settings.num_threads):
-        share = min(share, _thread_limit(settings) or share)
+    if "auto" in (settings.env_workers, settings.num_threads):
+        return share
+    return min(share, _thread_limit(settings) or share)
+
+
+def plan_cores(settings: RunSettings, config: Config) -> CorePlan:
+    """Take the numbers that the flags give, and choose the others. Workers and threads take turns on the same cores."""
+    share = share_of_cores(settings)
     n_envs = config.values.get("n_envs", 1)
     if isinstance(settings.env_workers, int):
         env_workers = min(settings.env_workers, n_envs)
@@ -114,23 +123,36 @@ def fastest_worker_count(seconds_per_step: float, n_envs: int, most: int) -> int
     def seconds_with(n_workers: int) -> float:
         return math.ceil(n_envs / n_workers) * seconds_per_step + (n_workers - 1) * _SECONDS_PER_HAND_OVER
 
-    return min(range(1, most + 1), key=seconds_with)
+    fastest = min(range(1, most + 1), key=seconds_with)
+    return fastest if seconds_with(fastest) * _LEAST_GAIN < seconds_with(1) else 1
 
 
 def seconds_per_env_step(settings: RunSettings, config: Config) -> float | None:
-    """Timed on an env of its own. ``None`` if that draws from the global generators, which workers would not share."""
+    """Timed on an env of its own. ``None`` for a vector env, or for one that draws from the global generators."""
+    generators = global_generators_state()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The run's own envs will give them.
-        with closing(build_raw_env(replace(settings, env_workers=1), config, 1)) as env:
-            generators = global_generators_state()
+        with closing(build_raw_env(replace(settings, env_workers=1), config, 1)) as vec_env:
+            env = first_env_of(vec_env.unwrapped)
+            seconds = None if env is None else _median_step_seconds(env)
+    return seconds if generators == global_generators_state() else None
+
+
+def _median_step_seconds(env: gym.Env) -> float:
+    # Drawn beforehand, since drawing would evict a cheap env from the caches.
+    actions = [env.action_space.sample() for _ in range(_MOST_TIMED_STEPS)]
+    durations = []
+    env.reset()
+    deadline = time.perf_counter() + _MOST_TIMING_SECONDS
+    for action in actions:
+        start = time.perf_counter()
+        _, _, terminated, truncated, _ = env.step(action)
+        durations.append(time.perf_counter() - start)
+        if time.perf_counter() > deadline:
+            break
+        if terminated or truncated:
             env.reset()
-            durations: list[float] = []
-            while len(durations) < _MOST_TIMED_STEPS and sum(durations) < _MOST_TIMING_SECONDS:
-                actions = np.array([env.action_space.sample()])
-                start = time.perf_counter()
-                env.step(actions)
-                durations.append(time.perf_counter() - start)
-            return median(durations) if generators == global_generators_state() else None
+    return median(durations)
 
 
 def could_notice_workers(settings: RunSettings, config: Config) -> bool:
@@ -138,7 +160,8 @@ def could_notice_workers(settings: RunSettings, config: Config) -> bool:
     if settings.env_python is not None:  # We cannot see whose code runs there.
         return True
     env_kwargs = config.values.get("env_kwargs") or {}
-    if settings.gym_packages or env_kwargs.get("render_mode") == "human" or settings.env.startswith(_OUTSIDE_SIMULATORS):
+    has_window = "human" in (env_kwargs.get("render_mode"), parse_assignments(settings.eval_env_kwargs).get("render_mode"))
+    if settings.gym_packages or has_window or settings.env.startswith(_OUTSIDE_SIMULATORS):
         return True
     paths = [algorithm_class(settings.algo, stock=settings.stock).__module__, *_imported_paths(config.values)]
     if not settings.env.startswith(_KNOWN_FAMILIES):

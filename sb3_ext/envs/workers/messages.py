@@ -1,15 +1,17 @@
 """What passes between the trainer and its env workers.
 
 Most messages are pickles. Those of a step are marshalled where they can be, since pickling NumPy's numbers and arrays
-would take as long as a small simulator's step. The first byte tells the two apart.
+would take as long as a small simulator's step. The first byte tells the kinds apart.
 """
 
+import io
 import marshal
 import pickle
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import call
 from typing import Any
+from weakref import WeakSet
 
 import cloudpickle
 import numpy as np
@@ -21,12 +23,37 @@ PlainArray = tuple[tuple[int, ...], str, bytes]
 PlainInfo = tuple[tuple[str, ...], bytes, list[Any]]
 """Its keys, the place of each value's type in ``_FORMS``, and its values in their plain forms."""
 
+ECHO = b"echo "
+"""A worker sends back a message that starts with this, after all of its earlier answers."""
 _NUMBER_KINDS = "biuf"
+_RECIPE_WITH_SETTER = 6
+
+
+_complete_classes: WeakSet[type] = WeakSet()
+
+
+def _fill_once(fill: Callable[[type, object], object], cls: type, state: object) -> None:
+    if cls not in _complete_classes:
+        fill(cls, state)
+        _complete_classes.add(cls)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """A script's class travels by value. Where it arrives again, cloudpickle would overwrite its attributes and methods."""
+
+    def reducer_override(self, value: object) -> object:
+        recipe = super().reducer_override(value)
+        if not isinstance(value, type) or recipe is NotImplemented or len(recipe) < _RECIPE_WITH_SETTER:
+            return recipe
+        _complete_classes.add(value)
+        return *recipe[:-1], partial(_fill_once, recipe[-1])
 
 
 def dumps(value: object) -> bytes:
     """A pickle of whatever ``cloudpickle`` takes, such as lambdas and the classes of a script."""
-    return bytes(cloudpickle.dumps(value))
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
 
 
 def is_pickle(message: bytes) -> bool:
@@ -101,7 +128,7 @@ def load_actions(message: bytes) -> np.ndarray:
 
 
 def dump_steps(steps: Steps) -> bytes:
-    """Its answer. An info that refers to itself raises a ``RecursionError``."""
+    """The answer to a step. An info that refers to itself raises a ``RecursionError``."""
     infos = list(map(_plain_info, steps.infos))
     return marshal.dumps((steps.rewards, steps.dones, infos, list(map(_plain_info, steps.reset_infos))))
 

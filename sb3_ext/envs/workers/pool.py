@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import time
+import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,9 +17,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from stable_baselines3.common.vec_env.util import dict_to_obs, obs_space_info
 
 from sb3_ext.core.errors import InputError, WorkerError
+from sb3_ext.envs.recorder import RECORDER
 from sb3_ext.envs.vec.shard import EnvShard
 from sb3_ext.envs.vec.sharded import Call, ShardedVecEnv, divide_envs
-from sb3_ext.envs.workers.messages import dump_actions, dumps, is_pickle, load_steps
+from sb3_ext.envs.workers.messages import ECHO, dump_actions, dumps, is_pickle, load_steps
 from sb3_ext.envs.workers.registry import pickled_registry
 from sb3_ext.envs.workers.shared_memory import SharedBatches, open_nameless_file
 from sb3_ext.system.child_process import ChildProcess
@@ -36,8 +38,6 @@ serve(*map(int, sys.argv[2:]))
 """
 _LONGEST_PAUSE_AWAKE = 1e-3
 """If the trainer spends more seconds than this between two steps, the workers sleep through them."""
-_TIMED_CALLS = ("step", "reset")
-"""Building an env, or replaying a whole episode, may take any time."""
 
 
 class WorkerPoolVecEnv(ShardedVecEnv):
@@ -49,10 +49,9 @@ class WorkerPoolVecEnv(ShardedVecEnv):
     def __init__(self, env_fns: Sequence[Callable[[], gym.Env]], n_workers: int) -> None:
         self._shards = divide_envs(len(env_fns), n_workers)
         self._workers: dict[int, ChildProcess] = {}
-        self._asked: list[int] = []
-        """The workers whose answers have not been read."""
-        self._own_call: Call | None = None
-        self._is_timed = False
+        self._calls: Mapping[int, Call] = {}
+        """Those under way, by their shards."""
+        self._is_stepping = False
         self._has_spare_cores = len(self._shards) <= usable_cores()
         self._spinner = Spinner()
         self._stepped_at = 0.0
@@ -68,7 +67,8 @@ class WorkerPoolVecEnv(ShardedVecEnv):
 
     def _start(self, env_fns: Sequence[Callable[[], gym.Env]], file: int) -> None:
         command = [sys.executable, "-P", "-c", _PROGRAM, json.dumps([os.path.abspath(each) for each in sys.path])]
-        their_env_fns = {number: _pickled(env_fns[own]) for number, own in enumerate(self._shards) if number > 0}
+        what = "The env's function or one of its arguments"
+        their_env_fns = {number: _pickled(env_fns[own], what) for number, own in enumerate(self._shards) if number > 0}
         for number in their_env_fns:
             self._workers[number] = ChildProcess(_worker_name(self._shards[number]), command, shared=[file])
         registry = pickled_registry()
@@ -92,45 +92,47 @@ class WorkerPoolVecEnv(ShardedVecEnv):
     def _ask(self, calls: Mapping[int, Call]) -> None:
         if self.closed:
             raise WorkerError("The env workers have ended. Build the env again.")
-        while self._asked:  # An error or a Ctrl-C came before their answers.
-            self._receive()
-        self._own_call = calls.get(0)
-        requests = {number: _pickled_call(call) for number, call in calls.items() if number > 0}
-        for number, request in requests.items():
-            self._is_timed = calls[number][0] in _TIMED_CALLS
-            try:
-                self._workers[number].send(request)
-            except WorkerError:
-                self._kill_workers()
-                raise
-            self._asked.append(number)
-
-    def _receive(self) -> bytes:
-        worker = self._workers[self._asked[0]]
-        if self._has_spare_cores:
-            self._spinner.spin_until(worker.has_answer)
+        self._is_stepping = False
         try:
-            answer = worker.receive(self._is_timed)
+            if self._calls:
+                self._drop_answers()
+            self._calls = calls
+            for number, call in calls.items():
+                if number > 0:
+                    self._workers[number].send(dump_actions(*call[1]) if call[0] == "step" else _pickled(call, "A value"))
         except WorkerError:
             self._kill_workers()
             raise
-        del self._asked[0]
-        return answer
+
+    def _drop_answers(self) -> None:
+        """An error or a Ctrl-C has cut a call short, at any point. So nobody knows which answers are still to come."""
+        echo = ECHO + uuid.uuid4().bytes
+        for worker in self._workers.values():
+            worker.send(echo)
+            worker.skip_past(echo)
 
     def _results(self) -> list[Any]:
-        results = []
-        if self._own_call is not None:
-            name, args = self._own_call
-            self._own_call = None
-            results.append(getattr(self._own_shard, name)(*args))
-        while self._asked:
-            result, failure, caught = _unpickled(self._receive())
-            for message, category in caught:
-                warnings.warn(message, category, stacklevel=1)
-            if failure is not None:
-                raise failure
-            results.append(result)
+        results = [
+            self._result_of(self._workers[number], call) if number > 0 else getattr(self._own_shard, call[0])(*call[1])
+            for number, call in self._calls.items()
+        ]
+        self._calls = {}
         return results
+
+    def _result_of(self, worker: ChildProcess, call: Call) -> Any:
+        if self._has_spare_cores:
+            self._spinner.spin_until(worker.has_answer)
+        try:
+            answer = worker.receive(is_timed=not _is_replay(call))
+        except WorkerError:
+            self._kill_workers()
+            raise
+        result, failure, caught = _unpickled(answer)
+        for message, category in caught:
+            warnings.warn(message, category, stacklevel=1)
+        if failure is not None:
+            raise failure
+        return result
 
     def _newest_observations(self) -> VecEnvObs:
         copies = {key: batch.copy() for key, batch in self._shared.observations.items()}
@@ -140,8 +142,12 @@ class WorkerPoolVecEnv(ShardedVecEnv):
         pause = time.perf_counter() - self._stepped_at
         self._shared.is_step_near = self._has_spare_cores and pause < _LONGEST_PAUSE_AWAKE
         super().step_async(actions)
+        self._is_stepping = True
 
     def step_wait(self) -> VecEnvStepReturn:
+        if not self._is_stepping:
+            raise RuntimeError("No step is under way. Call step_wait() straight after step_async(), with no call between.")
+        self._is_stepping = False
         step = super().step_wait()
         self._stepped_at = time.perf_counter()
         return step
@@ -178,18 +184,19 @@ def _worker_name(envs: slice) -> str:
     return f"The worker of env {last}" if last == envs.start else f"The worker of envs {envs.start} to {last}"
 
 
-def _pickled(value: object) -> bytes:
+def _is_replay(call: Call) -> bool:
+    """Playing a whole episode again may take any time."""
+    name, args = call
+    return name == "env_method" and args[1] == RECORDER and args[2][0] == "replay"
+
+
+def _pickled(value: object, what: str) -> bytes:
     try:
         return dumps(value)
-    except (pickle.PicklingError, TypeError) as error:
+    except Exception as error:  # An object's own __reduce__ may raise anything.
         raise InputError(
-            f"The env's function or its arguments cannot be sent to an env worker ({error}). Create such objects inside the "
-            "env, or use one worker."
+            f"{what} cannot be sent to an env worker ({error}). Create such objects inside the env, or use one worker."
         ) from None
-
-
-def _pickled_call(call: Call) -> bytes:
-    return dump_actions(*call[1]) if call[0] == "step" else _pickled(call)
 
 
 def _unpickled(answer: bytes) -> tuple[Any, Exception | None, list[tuple[str, type[Warning]]]]:

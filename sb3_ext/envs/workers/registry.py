@@ -27,7 +27,7 @@ def pickled_registry() -> list[bytes]:
     """Gymnasium's entries, but for those that cannot be pickled. A worker that needs one of those says that it is missing."""
     entries = []
     for spec in gym.registry.values():
-        with suppress(pickle.PicklingError, TypeError):
+        with suppress(Exception):  # An object's own __reduce__ may raise anything.
             entry_point = _PickledEntryPoint(spec.entry_point) if callable(spec.entry_point) else spec.entry_point
             entries.append(dumps(replace(spec, entry_point=entry_point, vector_entry_point=None)))
     return entries

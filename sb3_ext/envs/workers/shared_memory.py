@@ -39,7 +39,7 @@ class SharedBatches:
         }
 
     def rows(self, envs: slice) -> dict[Hashable, np.ndarray]:
-        """Those of some envs."""
+        """Views of the observations of some envs."""
         return {key: batch[envs] for key, batch in self.observations.items()}
 
     @property

@@ -13,7 +13,7 @@ from sb3_ext.core.errors import InputError, WorkerError
 from sb3_ext.envs.global_generators import global_generators_state, seed_global_generators
 from sb3_ext.envs.vec.shard import EnvShard
 from sb3_ext.envs.vec.stepping import Info, Steps, unsendable_info_error
-from sb3_ext.envs.workers.messages import dump_steps, dumps, is_pickle, load_actions
+from sb3_ext.envs.workers.messages import ECHO, dump_steps, dumps, is_pickle, load_actions
 from sb3_ext.envs.workers.registry import adopt_registry
 from sb3_ext.envs.workers.shared_memory import Layout, SharedBatches
 from sb3_ext.system.framing import read_message, write_message
@@ -38,8 +38,8 @@ class _WorkerShard(EnvShard):
             raise InputError(
                 f"An env worker cannot import the env ({error}). Put it in a module on sys.path, or use one worker."
             ) from None
-        super().__init__(env_fns)
         self._generators = global_generators_state()
+        super().__init__(env_fns)
 
     def share(self, file: int, layout: Layout, own_envs: slice) -> None:
         self.shared = SharedBatches(file, layout)
@@ -84,6 +84,8 @@ def _pickled_answer(name: str, result: Any, caught: list[tuple[str, type[Warning
 
 
 def _answer(shard: _WorkerShard, request: bytes, caught: list[tuple[str, type[Warning]]]) -> bytes:
+    if request.startswith(ECHO):
+        return request
     try:
         name, args = pickle.loads(request) if is_pickle(request) else ("step", (load_actions(request),))
         return _pickled_answer(name, getattr(shard, name)(*args), caught)
