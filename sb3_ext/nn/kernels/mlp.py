@@ -122,9 +122,11 @@ def _forward(
         if n_lanes < LANES:
             for unit in range(n_inputs):
                 store(values, start + unit * LANES, splat(0.0))
-        for unit in range(n_inputs):
-            for lane in range(n_lanes):
-                values[block, unit, lane] = inputs[rows[first + lane], unit]
+        for lane in range(n_lanes):
+            row = inputs[rows[first + lane]]
+            column = values[block, :, lane]
+            for unit in range(n_inputs):
+                column[unit] = row[unit]
         for layer in layers:
             target = start + layer.target * LANES
             # A ReLU straight after the product costs nothing as its floor.
@@ -141,8 +143,10 @@ def _forward(
                 activate_keeping_slopes(layer, values, target, slopes)
             activate(layer, values, target)
         for unit in range(n_outputs):
+            results = values[block, n_units - n_outputs + unit]
+            output_column = outputs[first:, first_column + unit]
             for lane in range(n_lanes):
-                outputs[first + lane, first_column + unit] = values[block, n_units - n_outputs + unit, lane]
+                output_column[lane] = results[lane]
 
 
 @kernel
@@ -168,9 +172,10 @@ def _propagate(
     for block in range(first_block, end_block):
         start = block * n_units * LANES
         for unit in range(n_outputs):
+            lanes = deltas[block, n_units - n_outputs + unit]
+            column = d_outputs[block * LANES :, first_column + unit]
             for lane in range(LANES):
-                row = block * LANES + lane
-                deltas[block, n_units - n_outputs + unit, lane] = d_outputs[row, first_column + unit] if row < n_rows else 0.0
+                lanes[lane] = column[lane] if lane < len(column) else 0.0
         for depth in range(len(layers) - 1, -1, -1):
             layer = layers[depth]
             target = start + layer.target * LANES
