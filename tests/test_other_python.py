@@ -90,6 +90,7 @@ def test_spaces_values_attributes_and_methods_cross_over(python, monkeypatch, ca
         assert spaces == all_spaces(gym.spaces)[: 10 if python == sys.executable else 3]
         assert list(spaces[0]) == ["z", "a"]
         arrays = [np.arange(6, dtype=">i2").reshape(2, 3).T, np.zeros((0, 2), bool), np.array(1.5), np.array(["ab"])]
+        arrays.append(np.array([[{"goal": np.ones(2)}], [None]]))
         value = {("array", 1): arrays, "rest": [np.float32(2), np.bool_(True), None, b"x", {1}, ("dict", []), slice(1, 3)]}
         (echoed,) = env.env_method("echo", value=value, indices=1)
         assert repr(echoed) == repr(value)

@@ -74,8 +74,10 @@ def pack(value: Any) -> Any:
     if type(value) in _ATOMS:
         return value
     if isinstance(value, (np.ndarray, np.generic)):
-        if value.dtype.hasobject or value.dtype.names:
+        if value.dtype.names:
             raise NotPlainError(value)
+        if value.dtype.hasobject:  # Such as the infos that HER passes to compute_reward.
+            return "objects", value.shape, _pack_sequence(value.flat)
         return "array", value.dtype.str, value.shape, value.tobytes(), isinstance(value, np.generic)
     if type(value) is list:
         return _pack_sequence(value)
@@ -145,6 +147,11 @@ def unpack(packed: Any) -> Any:
         _, dtype, shape, content, is_scalar = packed
         array: Any = np.ndarray(shape, dtype, content)
         return array[()] if is_scalar else array.copy()
+    if tag == "objects":
+        objects = np.empty(packed[1], object)
+        for index, item in zip(np.ndindex(*packed[1]), packed[2]):
+            objects[index] = unpack(item)
+        return objects
     if tag == "dict":
         return {unpack(key): unpack(item) for key, item in packed[1]}
     if tag == "space":
