@@ -263,6 +263,81 @@ def test_wrappers_that_keep_a_state_see_whole_steps_and_their_raw_returns_count(
     assert counted.return_queue[0] == reward_of(0, 1)
 
 
+def episodes_of(env, n_steps=20):
+    """The return and length in each env's infos, as stock SB3 would read them."""
+    env.seed(0)
+    env.reset()
+    steps = [env.step(np.zeros((N_ENVS, 2)))[3] for _ in range(n_steps)]
+    return [
+        [(each["episode"]["r"], each["episode"]["l"]) for each in own if "episode" in each] for own in zip(*steps, strict=True)
+    ]
+
+
+def test_wrappers_keep_the_totals_of_the_envs_that_a_mask_does_not_reset():
+    counted = wrappers.RecordEpisodeStatistics(SyncVectorEnv(singles(), autoreset_mode=DISABLED))
+    scaled = wrappers.NormalizeReward(counted, gamma=1.0)
+    assert episodes_of(GymnasiumVecEnv(scaled)) == episodes_of(dummy(singles()))
+    assert counted.episode_returns.any()
+    assert_same(scaled.accumulated_reward.tolist(), counted.episode_returns.tolist())
+
+
+class RunningTotals(gym.vector.VectorWrapper):
+    """It reports the episodes under way in every step, in columns and without a mask."""
+
+    def step(self, actions):
+        *results, info = self.env.step(actions)
+        index, _, time = self.env.state.T[:, :, None]
+        return *results, info | {"episode": {"r": time * (reward_of(index, 1) + reward_of(index, time)) / 2, "l": time}}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: RunningTotals(Scripts(mode=DISABLED)),
+        lambda: wrappers.RecordEpisodeStatistics(SyncVectorEnv(singles(), autoreset_mode=SAME_STEP), stats_key="stats"),
+        lambda: SyncVectorEnv([lambda i=i: gym.wrappers.RecordEpisodeStatistics(Script(i), 1, "x") for i in range(N_ENVS)]),
+    ],
+)
+def test_each_episode_is_reported_once_whatever_the_env_counts_itself(build):
+    assert episodes_of(GymnasiumVecEnv(build())) == episodes_of(dummy(singles()))
+
+
+@pytest.mark.parametrize("monitor", [Monitor, gym.wrappers.RecordEpisodeStatistics])
+def test_an_end_that_the_envs_own_monitor_does_not_see_is_no_episode(monitor):
+    class Lives(gym.Wrapper):
+        def step(self, action):
+            obs, reward, _, _, info = self.env.step(action)
+            return obs, reward, True, False, info
+
+    env = GymnasiumVecEnv(SyncVectorEnv([lambda: Lives(monitor(Script(2)))] * N_ENVS))
+    assert episodes_of(env, 3) == [[]] * N_ENVS
+
+
+def test_an_env_that_never_resets_is_named():
+    class Stuck(gym.vector.VectorWrapper):
+        def step(self, actions):
+            obs, rewards, terminated, _, info = self.env.step(actions)
+            return obs, rewards, terminated, np.arange(N_ENVS) == 2, info
+
+    with pytest.raises(ValueError, match=r"still done.*DISABLED"):
+        PPO("MlpPolicy", Stuck(Scripts()), **SMALL).learn(160)
+
+
+def test_a_wrapper_cannot_hide_reset_steps_in_a_list_of_its_own():
+    class Listing(VecFrameStack):
+        handles_reset_steps = True
+
+        def step_wait(self):
+            *results, infos = super().step_wait()
+            return *results, list(infos)
+
+    model = PPO("MlpPolicy", Listing(make_vec_env(Scripts), 1), **SMALL)
+    off_policy = sb3_ext.SAC("MlpPolicy", model.env, **TINY)
+    for use in (partial(model.learn, 80), partial(off_policy.learn, 20), partial(evaluate, model, model.env)):
+        with pytest.raises(ValueError, match="new list of infos"):
+            use()
+
+
 def test_what_would_learn_from_a_reset_step_is_refused():
     with pytest.raises(ValueError, match=r"spends a step on each reset.*SAME_STEP"):
         sb3.PPO("MlpPolicy", GymnasiumVecEnv(Scripts()), **SMALL).learn(80)
@@ -373,6 +448,7 @@ def mislabelled(mode, label):
         (lambda: gym.make_vec("Blackjack-v1", 2), "FlattenObservation"),
         (lambda: make_vec_env(lambda: Scripts(), 3), "has 5 envs"),
         (lambda: make_vec_env(Scripts, 3, vec_env_cls=SubprocVecEnv), "steps all its envs itself"),
+        (lambda: make_vec_env(lambda: Scripts(), n_workers=2), "Leave out n_workers"),
         (lambda: make_vec_env("Pendulum-v1", vec_env_cls=GymnasiumVecEnv), "no vector entry point"),
         (lambda: make_vec_env(Scripts, wrapper_class=gym.wrappers.ClipAction), "needs vector wrappers"),
     ],

@@ -85,7 +85,7 @@ def make_vec_env(
             raise ValueError(VECTOR_RUNS_ALONE)
         env = vector_env_of(env_id, env_kwargs or {}, n_envs, build, start_index, vec_env_kwargs or {})
     elif callable(env_id) and vec_env_class is LeanDummyVecEnv:
-        env = _from_function(build, n_envs, start_index, vec_env_kwargs or {})
+        env = _from_function(build, n_envs, n_workers, start_index, vec_env_kwargs or {})
     else:
         env = vec_env_class([partial(build, start_index + index) for index in range(n_envs)], **(vec_env_kwargs or {}))
     env.seed(seed)
@@ -99,10 +99,13 @@ def make_vec_env(
     return normalized(env) if normalize else env
 
 
-def _from_function(build: EnvBuilder, n_envs: int, start_index: int, kwargs: dict[str, Any]) -> VecEnv:
+def _from_function(build: EnvBuilder, n_envs: int, n_workers: int, start_index: int, kwargs: dict[str, Any]) -> VecEnv:
     """Only its result tells whether a function builds one env or all of them."""
     first = build.constructor()
     if isinstance(first, VectorEnv):
+        if n_workers > 1:
+            first.close()
+            raise ValueError(VECTOR_RUNS_ALONE)
         return adapted(first, n_envs, build, start_index, kwargs)
     builders = [replace(build, constructor=lambda: first), *[build] * (n_envs - 1)]
     return LeanDummyVecEnv([partial(each, index) for index, each in enumerate(builders, start_index)], **kwargs)

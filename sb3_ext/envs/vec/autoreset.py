@@ -3,10 +3,12 @@
 import warnings
 from collections.abc import Iterator
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 _STATELESS_WRAPPERS = frozenset(
     f"gymnasium.{name}"
@@ -17,6 +19,14 @@ _STATELESS_WRAPPERS = frozenset(
     )
 )
 """Others may take a reset of some envs for one of all, as ``NormalizeReward`` and ``RecordEpisodeStatistics`` do."""
+_TOTALS_OF_WRAPPERS = {
+    RecordEpisodeStatistics: ("episode_returns", "episode_lengths", "episode_start_times"),
+    NormalizeReward: ("accumulated_reward",),
+}
+DECLARE_MODE = (
+    "Give it a dict of its own, `metadata = {{'autoreset_mode': gymnasium.vector.AutoresetMode.{}}}`, since all vector envs "
+    "share the one that it inherits."
+)
 
 
 class Restart(Enum):
@@ -63,8 +73,7 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
     if declared is None:
         warnings.warn(
             f"{type(env.unwrapped).__name__} does not say how it resets, so it is taken to do so in the step after an "
-            "episode's last. Give its class `metadata = {'autoreset_mode': gymnasium.vector.AutoresetMode.NEXT_STEP}`, "
-            "or its true mode.",
+            f"episode's last. {DECLARE_MODE.format('NEXT_STEP')} If it has another mode, name that.",
             stacklevel=1,
         )
         return AutoresetMode.NEXT_STEP
@@ -89,6 +98,21 @@ def restart_of(env: VectorEnv) -> Restart:
     if is_known_to_obey_masks(env) and _STATELESS_WRAPPERS.issuperset(map(_class_name, wrappers)):
         return Restart.RESET_MASK
     return Restart.RESET_STEP
+
+
+def reset_with_mask(env: VectorEnv, mask: np.ndarray) -> tuple[Any, Any]:
+    """``env.reset`` of some envs. Gymnasium's wrappers would forget the totals of the others too, so those are put back."""
+    kept = [
+        (layer, name, getattr(layer, name)[~mask])
+        for layer in vector_layers(env)
+        for wrapper_class, names in _TOTALS_OF_WRAPPERS.items()
+        if isinstance(layer, wrapper_class)
+        for name in names
+    ]
+    result = env.reset(options={"reset_mask": mask.copy()})
+    for layer, name, totals in kept:
+        getattr(layer, name)[~mask] = totals
+    return result
 
 
 def restart_cartpoles(env: CartPoleVectorEnv, ended: np.ndarray) -> np.ndarray:

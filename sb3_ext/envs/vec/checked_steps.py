@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import (
 
 from sb3_ext.core.errors import InputError
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
+from sb3_ext.envs.vec.infos import VectorInfos
 from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.vec.normalization import LeanVecNormalize
 from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
@@ -62,9 +63,19 @@ def checked_results(env: VecEnv, obs: Any, rewards: np.ndarray, dones: np.ndarra
     """Copies of what ``env.step`` returned, in the shapes and types of SB3's own VecEnvs."""
     if len(infos) != env.num_envs:
         raise _shape_error(env, "infos", (len(infos),), (env.num_envs,))
+    if not isinstance(infos, VectorInfos) and _has_reset_steps(env):
+        raise InputError(
+            f"{type(env).__name__}, or a wrapper inside it, returned a new list of infos, which hides the env's reset steps. "
+            "Return the infos that it was given. It may write into infos[i], or replace it."
+        )
     rewards = _checked(env, "rewards", rewards, ())
     dones = _checked(env, "dones", dones, ()).astype(bool)
     return checked_observations(env, obs), rewards, dones, infos
+
+
+def _has_reset_steps(env: VecEnv) -> bool:
+    base = env.unwrapped
+    return isinstance(base, GymnasiumVecEnv) and base.has_reset_steps
 
 
 def checked_observations(env: VecEnv, obs: Any) -> Any:

@@ -8,13 +8,21 @@ from typing import Any, cast
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_ext.core.errors import InputError
-from sb3_ext.envs.vec.autoreset import Restart, is_ale, is_known_to_obey_masks, restart_cartpoles, restart_of, vector_layers
+from sb3_ext.envs.vec.autoreset import (
+    DECLARE_MODE,
+    Restart,
+    is_ale,
+    is_known_to_obey_masks,
+    reset_with_mask,
+    restart_cartpoles,
+    restart_of,
+    vector_layers,
+)
 from sb3_ext.envs.vec.infos import RESET_STEP_KEY, TIMEOUT_KEY, Info, Layer, Observations, VectorInfos
 from sb3_ext.envs.vec.vector_arrays import (
     as_array,
@@ -29,6 +37,8 @@ from sb3_ext.envs.vec.vector_monitor import VectorMonitor
 from sb3_ext.spaces.batches import entries_of, rows_of
 
 _LAST_OBSERVATION_KEYS = ("final_obs", "final_observation")
+_MOST_RESETS_IN_A_ROW = 20
+"""An env may begin in a terminal state by chance, and then resets again."""
 NO_RESET_STEPS = (
     "Build the env with autoreset_mode SAME_STEP or DISABLED, or without vector wrappers that keep a state "
     "(sb3_ext.make_vec_env normalises and counts episodes itself)"
@@ -78,14 +88,19 @@ class GymnasiumVecEnv(VecEnv):
         self._everywhere = np.ones(env.num_envs, bool)
         self._nowhere = np.zeros(env.num_envs, bool)
         self._awaiting_reset = self._nowhere
+        self._resets_in_a_row = np.zeros(env.num_envs, np.int64)
         self._allows_reset_steps = False
         self._device: str | None = None
         """Where the env keeps its tensors, if it returns any."""
-        # With a Monitor of its own, an env decides which ends count. A lost life in Atari does not.
-        self._has_monitors = self._has_single_envs and self.has_attr("episode_returns")
-        # This wrapper may take the reset of one env for that of all.
-        is_miscounted = any(isinstance(layer, RecordEpisodeStatistics) for layer in vector_layers(env))
-        self._trusts_episodes = not (is_miscounted and self._restart is Restart.RESET_MASK)
+        self._has_monitors = self._has_single_envs and self._are_single_envs_monitored()
+        """With a Monitor of its own, an env decides which ends count. A lost life in Atari does not."""
+
+    def _are_single_envs_monitored(self) -> bool:
+        """Whether SB3's ``Monitor`` or Gymnasium's ``RecordEpisodeStatistics`` writes their ``info["episode"]``."""
+        if all(self._call_single_envs("has_wrapper_attr", "get_episode_rewards")):
+            return True
+        is_recorded = all(self._call_single_envs("has_wrapper_attr", "_stats_key"))
+        return is_recorded and set(self._call_single_envs("get_wrapper_attr", "_stats_key")) == {"episode"}
 
     @property
     def has_reset_steps(self) -> bool:
@@ -135,10 +150,12 @@ class GymnasiumVecEnv(VecEnv):
         if self._restart is not Restart.SAME_STEP and not info.keys().isdisjoint(_LAST_OBSERVATION_KEYS):
             raise InputError(
                 f"{self.vector_env} puts last observations into its info, so it resets within the same step. "
-                "Set its metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode.SAME_STEP."
+                + DECLARE_MODE.format("SAME_STEP")
             )
         dones = terminated | truncated
         timeouts = truncated & ~terminated
+        if "episode" in info:  # Some report running totals in every step, and SB3 would take each for an episode.
+            info["_episode"] = Layer(info, dones).mask("episode").copy()
         if self.has_reset_steps:
             dones, infos = self._with_reset_steps(obs, rewards, dones, timeouts, info)
         else:
@@ -175,6 +192,7 @@ class GymnasiumVecEnv(VecEnv):
         reset_steps = self._awaiting_reset
         is_real = ~reset_steps
         self._awaiting_reset = dones
+        self._check_that_it_resets(reset_steps & dones)
         rewards[reset_steps] = 0.0
         self.monitor.add_step(rewards, reset_steps)
         self._set_reset_infos(info, reset_steps)
@@ -189,6 +207,16 @@ class GymnasiumVecEnv(VecEnv):
         infos.reset_steps = reset_steps
         infos.awaiting_reset = dones
         return shown_dones, infos
+
+    def _check_that_it_resets(self, still_done: np.ndarray) -> None:
+        """Otherwise every later step would be left out, and an evaluation would never end."""
+        self._resets_in_a_row = (self._resets_in_a_row + 1) * still_done
+        if self._resets_in_a_row.max() >= _MOST_RESETS_IN_A_ROW:
+            raise InputError(
+                f"{self.vector_env} should reset in the step after an episode's last, but an env is still done "
+                f"{_MOST_RESETS_IN_A_ROW} steps later. If it waits for options['reset_mask']: "
+                + DECLARE_MODE.format("DISABLED")
+            )
 
     def _take_last_observations(self, info: Info, ended: np.ndarray) -> Observations:
         """Gymnasium gives an array of objects, and ALE and most simulators a whole batch."""
@@ -210,7 +238,7 @@ class GymnasiumVecEnv(VecEnv):
         """Reset the envs that are done, and return their first observations."""
         if self._restart is Restart.CARTPOLE:
             return restart_cartpoles(self.vector_env, ended)  # type: ignore[arg-type]
-        raw_obs, info = self.vector_env.reset(options={"reset_mask": dones.copy()})
+        raw_obs, info = reset_with_mask(self.vector_env, dones)
         new_obs = as_observations(raw_obs, self.observation_space, self.num_envs)
         if not is_known_to_obey_masks(self.vector_env):
             before = entries_of(rows_of(obs, ~dones))
@@ -231,13 +259,13 @@ class GymnasiumVecEnv(VecEnv):
         returns = self.monitor.returns.copy()
         lengths = self.monitor.lengths.copy()
         self.monitor.forget(ended)
-        is_counted = np.full(self.num_envs, not (self._has_monitors and self._trusts_episodes))
-        for layer in layers if self._trusts_episodes else ():
+        is_counted = np.full(self.num_envs, not self._has_monitors)
+        for layer in layers:
             own = layer.entries.get("episode")
             if isinstance(own, Mapping) and {"r", "l"} <= own.keys():
                 where = layer.mask("episode")
-                returns = np.where(where, own["r"], returns)
-                lengths = np.where(where, own["l"], lengths).astype(np.int64)
+                returns = np.where(where, np.ravel(own["r"]), returns)
+                lengths = np.where(where, np.ravel(own["l"]), lengths).astype(np.int64)
                 is_counted |= where
         envs = ended[is_counted[ended]]
         read_info = partial(VectorInfos(layers).values_at, envs=envs)

@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     def mask(self, key: str) -> np.ndarray:
         """The envs that have ``key``, which must be among the entries."""
         own = self.entries.get(f"_{key}")
-        return self.where if own is None else self.where & np.asarray(own, dtype=bool)
+        return self.where if own is None else self.where & np.asarray(own, dtype=bool).ravel()
 
     def value(self, key: str, env: int) -> Any:
         """One env's value of a key that it has. What has no row for each env belongs to all."""
