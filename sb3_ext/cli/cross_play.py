@@ -6,7 +6,8 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from sb3_ext.cli.arguments import add_env_arguments, add_env_config_argument, played_model, positive_number, seed_number
+from sb3_ext.cli.arguments import add_env_arguments, positive_number, seed_number
+from sb3_ext.cli.playback_arguments import add_env_config_argument, played_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

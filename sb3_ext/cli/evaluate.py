@@ -5,7 +5,7 @@ import json
 import sys
 from contextlib import redirect_stdout
 
-from sb3_ext.cli.arguments import add_playback_arguments, playback_from
+from sb3_ext.cli.playback_arguments import add_playback_arguments, playback_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

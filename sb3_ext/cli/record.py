@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
-from sb3_ext.cli.arguments import add_playback_arguments, check_writable, playback_from
+from sb3_ext.cli.arguments import check_writable
+from sb3_ext.cli.playback_arguments import add_playback_arguments, playback_from
 from sb3_ext.core.errors import InputError, as_input_errors
 
 
