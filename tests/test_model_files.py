@@ -19,8 +19,9 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 from sb3_ext import A2C, PPO, DualA2C, DualPPO, evaluate, load, make_vec_env
 from sb3_ext.core import plain_data
 from sb3_ext.core.built_in import BUILT_IN
+from sb3_ext.core.errors import DamagedFileError
 from sb3_ext.core.registry import algorithm_class
-from sb3_ext.persistence.model_file import MANIFEST, DamagedFileError, ModelFile
+from sb3_ext.persistence.model_file import MANIFEST, ModelFile
 from tests.envs import TwoRobots
 from tests.helpers import assert_same, disk_is_full, weights
 

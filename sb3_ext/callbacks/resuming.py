@@ -27,18 +27,13 @@ from sb3_ext.envs.restoring import changed_settings, describe_env, set_env_state
 from sb3_ext.envs.vec.normalization import set_statistics
 from sb3_ext.envs.vec.preprocessing import for_training, preprocessing_of, settings_of
 from sb3_ext.persistence import model_settings
-from sb3_ext.persistence.checkpoints import (
-    companion_path,
-    list_checkpoints,
-    newest_checkpoint,
-    prefix_of,
-    read_checkpoint,
-    run_lock,
-)
+from sb3_ext.persistence.checkpoint_names import companion_path, list_checkpoints, prefix_of
+from sb3_ext.persistence.checkpoints import newest_checkpoint, read_checkpoint
 from sb3_ext.persistence.loading import class_in, restore_model, saved_attributes
 from sb3_ext.persistence.log_files import reopen_logger, set_pending_values
 from sb3_ext.persistence.loop_state import set_loop_state
 from sb3_ext.persistence.model_file import ModelFile
+from sb3_ext.persistence.run_lock import run_lock
 from sb3_ext.training.callback_tree import run_before_rollouts, walk
 
 _INEXACT = "The run goes on, but not exactly as it would have."

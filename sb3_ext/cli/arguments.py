@@ -150,7 +150,8 @@ def settings_from(args: argparse.Namespace) -> "RunSettings":
     parse_assignments(args.eval_env_kwargs)
     settings = RunSettings(**{each.name: getattr(args, each.name) for each in fields(RunSettings) if each.name in args})
     check_env_workers(settings)
-    return replace(settings, algo=args.algo or "ppo", seed=args.seed if args.seed >= 0 else secrets.randbelow(2**31))
+    seed = args.seed if args.seed >= 0 else secrets.randbelow(2**31)
+    return replace(settings, algo=args.algo or "ppo", seed=seed, independent_seed=True)
 
 
 def check_env_workers(settings: "RunSettings") -> None:

@@ -14,6 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, steps_help="replaces the config's n_timesteps; with -i, the additional steps", has_ranks=True)
     add("--resume", type=Path, metavar="RUN", help="continue a run to its original total, in its own folder")
     add("-i", "--trained-agent", type=_absolute, metavar="ZIP", help="start a new run from a saved model")
+    add("--restart-schedules", action="store_true", help="with -i, start the schedules again instead of going on with them")
+    add("--label", type=_label, metavar="NAME", help="the name of this variant in lists, tables and figures")
     add("--trial-id", type=whole_number, metavar="N", help="train the config of a study's trial")
     add_study_arguments(parser)
     add("-uuid", "--uuid", action="store_true", help="end the folder's name with a UUID")
@@ -39,3 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _absolute(path: str) -> str | None:
     return os.path.abspath(path) if path else None
+
+
+def _label(text: str) -> str:
+    label = " ".join(text.split())
+    if not label or not label.isprintable():
+        raise argparse.ArgumentTypeError(f"{text!r} is no name. Pass printable text, such as 'wide network'")
+    return label

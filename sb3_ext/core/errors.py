@@ -9,6 +9,20 @@ class InputError(ValueError):
     """A mistake of the user's whose message says it all, so that the command line prints no traceback."""
 
 
+class DamagedFileError(InputError):
+    """A file is not as it was written."""
+
+    def __init__(self, name: str, cause: object, is_model: bool = True) -> None:
+        self.summary = f"{name} is truncated or damaged ({cause})"
+        super().__init__(name, str(cause), is_model)
+
+    def __str__(self) -> str:
+        # SB3's wording comes first.
+        name, _, is_model = self.args
+        wording = f"Error: the file {name} wasn't a zip-file: " if is_model and not name.endswith(".pkl") else ""
+        return f"{wording}{self.summary}. Use another copy."
+
+
 class NonFiniteError(FloatingPointError, ValueError):
     """Training met a NaN or an infinity, and stopped before it reached the weights."""
 

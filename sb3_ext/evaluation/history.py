@@ -4,8 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sb3_ext.core.errors import InputError
-from sb3_ext.persistence.model_file import DamagedFileError
+from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.system.archives import check_unpacked_size
 
 

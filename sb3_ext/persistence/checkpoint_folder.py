@@ -11,9 +11,11 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext.persistence.checkpoints import checkpoint_path, checksum, companion_path, list_checkpoints, run_lock, steps_of
+from sb3_ext.persistence.checkpoint_names import checkpoint_path, companion_path, list_checkpoints, steps_of
+from sb3_ext.persistence.checkpoints import checksum
 from sb3_ext.persistence.model_file import save_model
 from sb3_ext.persistence.replay_files import remove_unused_blocks, write_buffer
+from sb3_ext.persistence.run_lock import run_lock
 from sb3_ext.system.atomic import atomic_file, remove_partial_files
 from sb3_ext.system.disk import TrackedFolder, sync_folder
 

@@ -16,14 +16,14 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.core.errors import InputError
+from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_class, find_entry
 from sb3_ext.core.schedules import schedules_from_plain, schedules_of_rl_zoo
 from sb3_ext.core.versions import warn_of_new_versions
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.vec.preprocessing import for_training
 from sb3_ext.persistence.aliases import resolved_attributes
-from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, DamagedFileError, ModelFile, ZipPath
+from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, ModelFile, ZipPath
 from sb3_ext.persistence.old_files import modern_attributes
 from sb3_ext.spaces.bounds import adopted_spaces
 from sb3_ext.spaces.policy_spaces import has_start, is_integer_box

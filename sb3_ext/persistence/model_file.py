@@ -16,7 +16,7 @@ from stable_baselines3.common.save_util import open_path
 
 from sb3_ext.core import plain_data
 from sb3_ext.core.checks import check_format
-from sb3_ext.core.errors import InputError
+from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_name, entry_of
 from sb3_ext.core.schedules import REPLACED_LR_SCHEDULE, plain_schedules, replaced_lr_schedule, unwrapped_schedules
 from sb3_ext.core.versions import LIBRARIES, simulator_versions, versions_of
@@ -35,20 +35,6 @@ SAVED_ENV = "_saved_env"
 ENV_ENTRIES = ("preprocessing", "env", "env_recipe", "simulators")
 
 ZipPath = str | os.PathLike[str] | io.BufferedIOBase
-
-
-class DamagedFileError(InputError):
-    """A file is not as it was written."""
-
-    def __init__(self, name: str, cause: object, is_model: bool = True) -> None:
-        self.summary = f"{name} is truncated or damaged ({cause})"
-        super().__init__(name, str(cause), is_model)
-
-    def __str__(self) -> str:
-        # SB3's wording comes first.
-        name, _, is_model = self.args
-        wording = f"Error: the file {name} wasn't a zip-file: " if is_model and not name.endswith(".pkl") else ""
-        return f"{wording}{self.summary}. Use another copy."
 
 
 def model_preprocessing(model: BaseAlgorithm) -> Preprocessing:

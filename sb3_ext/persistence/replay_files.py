@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ext.core.checks import check_format
-from sb3_ext.persistence.model_file import DamagedFileError
+from sb3_ext.core.errors import DamagedFileError
 from sb3_ext.system.atomic import atomic_file, remove_partial_files, write_atomically
 
 # To pickle, the first letter asks for a module of this name, and so whoever unpickles the file is told what it is.

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from sb3_ext.envs.single_env import wrapped
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS
+from sb3_ext.persistence.run_lock import run_lock
 from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.device import first_device
 from sb3_ext.zoo.config import Config, config_path, parse_assignments, read_config
@@ -82,7 +84,7 @@ def build_raw_env(
     env = make_vec_env(
         settings.env,
         n_envs,
-        settings.seed,
+        settings.stream_seed,
         monitor_dir=None if monitor_dir is None else str(monitor_dir),
         wrapper_class=partial(wrapped, wrappers=_loaded(values.get("env_wrapper", []))),
         env_kwargs={**(values.get("env_kwargs") or {}), **env_kwargs},
@@ -122,7 +124,7 @@ def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int
     kwargs = with_imports({key: value for key, value in config.values.items() if key not in RUN_KEYS | NOISE_KEYS})
     if config.values.get("noise_type"):
         kwargs["action_noise"] = _action_noise(config, env.action_space)
-    kwargs |= {"seed": settings.seed, "device": settings.device, "verbose": verbose, **more}
+    kwargs |= {"seed": settings.stream_seed, "device": settings.device, "verbose": verbose, **more}
     if settings.trained_agent:
         return load_to_train(algorithm, Path(settings.trained_agent), env, kwargs)
     kwargs.setdefault("policy", default_policy(algorithm, env.observation_space))
@@ -155,7 +157,9 @@ def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
     """SB3's logger for the console and TensorBoard, which also writes ``progress.csv``."""
     boards = folder.settings.tensorboard_log
     board = None if boards is None else str(Path(boards, env_file_name(folder.settings.env)))
-    logger = configure_logger(model.verbose, board, type(model).__name__)
+    name = type(model).__name__
+    with nullcontext() if board is None else run_lock(Path(board), name, seconds_to_wait=60):
+        logger = configure_logger(model.verbose, board, name)  # It takes the next free number, as other jobs may do now.
     logger.output_formats.append(CSVOutputFormat(str(folder.path / "progress.csv")))
     return logger
 

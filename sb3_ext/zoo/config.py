@@ -4,7 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,9 @@ class Config:
     """What that stands for."""
     search_space: dict[str, Any] = field(default_factory=dict)
     """Its changes to what ``tune`` searches. They are no part of a run."""
+    file: Path | None = None
+    section: str | None = None
+    """Where it was read. A file without sections has no ``section``."""
 
     def with_whole_numbers(self) -> dict[str, Any]:
         """``written``, with ``100000`` for ``1e5`` where a count is meant."""
@@ -67,14 +70,16 @@ def read_config(path: Path | None, algorithm: type, env_id: str, overrides: Mapp
     if path is None:
         return _registered_config(algorithm, overrides or {})
     file = read_mapping(path)
-    entries = _entries(_choose_section(file, path, env_id), path)
+    section = _choose_section(file, path, env_id)
+    entries = _entries(file if section is None else file[section], path)
     name, is_stock = algorithm_name(algorithm)
     if is_stock and name and path == shipped_config(name) and _interpreted(entries, algorithm)[1]:
-        entries = _entries(file["default"], path)  # The env's own section needs our class.
+        section = "default"  # The env's own section needs our class.
+        entries = _entries(file[section], path)
     config = _validated(entries | _placed(overrides or {}, "command line"), algorithm)
     if "n_timesteps" not in config.values:
         raise InputError(f"{path}: the section for {env_id} has no n_timesteps. Add it, or pass -n.")
-    return config
+    return replace(config, file=path, section=section)
 
 
 def _registered_config(algorithm: type, overrides: Mapping[str, object]) -> Config:
@@ -89,7 +94,9 @@ def _registered_config(algorithm: type, overrides: Mapping[str, object]) -> Conf
 
 def read_env_settings(path: Path, env_id: str) -> dict[str, Any]:
     """The section that ``read_config`` would choose, as it is written and not yet validated."""
-    return plain(_choose_section(read_mapping(path), path, env_id))
+    file = read_mapping(path)
+    section = _choose_section(file, path, env_id)
+    return plain(file if section is None else file[section])
 
 
 def config_from(written: Mapping[str, Any], algorithm: type, where: str) -> Config:
@@ -157,9 +164,10 @@ def _not_a_section(file: Section, path: Path, name: Any) -> str:
     return f"{path}:{file.lines[name]}: the section {name!r} needs indented `key: value` lines."
 
 
-def _choose_section(file: Section, path: Path, env_id: str) -> Section:
+def _choose_section(file: Section, path: Path, env_id: str) -> str | None:
+    """The section's name, or ``None`` if the whole file is one."""
     if "n_timesteps" in file:
-        return file
+        return None
     for name in () if env_id in file else file:
         if str(name).lower() == env_id.lower():
             raise InputError(f"{path}:{file.lines[name]}: the section {name!r} differs from {env_id!r} in case. Rename it.")
@@ -171,7 +179,7 @@ def _choose_section(file: Section, path: Path, env_id: str) -> Section:
             raise InputError(_not_a_section(file, path, name))
         if name == "default" and (other := next((each for each in file if _is_other_version(str(each), env_id)), None)):
             warnings.warn(f"{path} has a section for {other} but none for {env_id}, so 'default' is used.", stacklevel=1)
-        return file[name]
+        return name
     raise InputError(f"{path}: has no section for {env_id!r}, and no 'default'. {nearest_hint(env_id, map(str, file))}")
 
 

@@ -12,7 +12,8 @@ from sb3_ext.core.errors import InputError
 from sb3_ext.envs.catalog import find_spec, import_packages
 from sb3_ext.envs.recorder import comparable
 from sb3_ext.envs.restoring import describe_env
-from sb3_ext.persistence.checkpoints import checkpoint_path, list_checkpoints, newest_checkpoint
+from sb3_ext.persistence.checkpoint_names import checkpoint_path, list_checkpoints
+from sb3_ext.persistence.checkpoints import newest_checkpoint
 from sb3_ext.persistence.loading import algorithm_in, check_is_registered
 from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.zoo.config import read_env_settings

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from sb3_ext.core.errors import InputError
-from sb3_ext.persistence.model_file import DamagedFileError, ModelFile
+from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.system.atomic import write_atomically
-from sb3_ext.zoo.yaml_file import dump_yaml, plain, read_mapping
+from sb3_ext.zoo.seeds import stream_seed
+from sb3_ext.zoo.yaml_file import dump_yaml, plain, read_dumped, read_mapping
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class RunSettings:
     algo: str
     env: str
     seed: int
+    independent_seed: bool = False
+    """Whether ``stream_seed`` is derived from ``seed``. It is not in runs of RL Zoo, or of version 0.3.0."""
+    label: str | None = None
+    """The name of the variant that the run belongs to."""
     stock: bool = False
     vec_env: str = "dummy"
     env_python: str | None = None
@@ -40,6 +44,7 @@ class RunSettings:
     keep_checkpoints: int | None = None
     deterministic_torch: bool = False
     trained_agent: str | None = None
+    restart_schedules: bool = False
     save_replay_buffer: bool = False
     eval_env_kwargs: list[str] = field(default_factory=list)
     uuid: bool = False
@@ -48,6 +53,11 @@ class RunSettings:
     wandb_entity: str | None = None
     wandb_group: str | None = None
     wandb_tags: list[str] = field(default_factory=list)
+
+    @property
+    def stream_seed(self) -> int:
+        """The seed that the model and the envs get."""
+        return stream_seed(self.seed) if self.independent_seed else self.seed
 
     @property
     def given_threads(self) -> int | None:
@@ -81,6 +91,11 @@ def find_run(log_folder: Path, algo: str, env_id: str, number: int) -> Path:
     return matches[-1]
 
 
+def is_run_folder(path: Path) -> bool:
+    """Whether we or RL Zoo started a run in it."""
+    return len(list(path.glob("*/args.yml"))) == 1
+
+
 class RunFolder:
     """``<log folder>/<algo>/<env>_<n>/``.
 
@@ -94,6 +109,10 @@ class RunFolder:
         self.best_model = path / "best_model.zip"
         self.config = path / name / "config.yml"
         self.normalizer = path / name / "vecnormalize.pkl"
+        self.command = path / name / "command.txt"
+        self.failure = path / name / "failure.txt"
+        self.queue_ticket = path / name / "queued.json"
+        self.output = path / "output.txt"
         self.replay_buffer = path / "replay_buffer.pkl"
 
     @classmethod
@@ -102,7 +121,7 @@ class RunFolder:
         parent, name = log_folder / settings.algo, env_file_name(settings.env)
         draft = cls(parent / f".{name}.{secrets.token_hex(4)}.partial", settings)
         write_atomically(draft.config, dump_yaml(config))
-        write_atomically(draft.config.with_name("command.txt"), f"{command}\n".encode(errors="backslashreplace"))
+        write_atomically(draft.command, f"{command}\n".encode(errors="backslashreplace"))
         write_atomically(draft.config.with_name("args.yml"), dump_yaml(asdict(settings)))
         while True:
             number = max((number for number, _ in _numbered_runs(parent, settings.env)), default=0) + 1
@@ -120,7 +139,7 @@ class RunFolder:
         if len(found) != 1:
             example = path.parent if any(path.parent.glob("*/args.yml")) else "logs/ppo/CartPole-v1_1"
             raise InputError(f"{path} is not a run folder. Pass the one that train printed, such as {example}.")
-        saved = plain(read_mapping(found[0], skip_objects=True))
+        saved = read_dumped(found[0])
         if not (isinstance(saved.get("algo"), str) and isinstance(saved.get("env"), str) and "seed" in saved):
             raise InputError(f"{found[0]} does not name the run's algo, env and seed. Restore it from a copy.")
         if "stock" not in saved:
@@ -131,7 +150,7 @@ class RunFolder:
     @classmethod
     def holding(cls, model: Path) -> "RunFolder | None":
         """The run in whose folder a zip lies, if any."""
-        return cls.open(model.parent) if len(list(model.parent.glob("*/args.yml"))) == 1 else None
+        return cls.open(model.parent) if is_run_folder(model.parent) else None
 
     def moved_to(self, path: Path) -> "RunFolder":
         """The same run after its folder was renamed."""
@@ -146,6 +165,8 @@ class RunFolder:
 
     def is_finished(self) -> bool:
         """Whether the final model is there and whole. A damaged one can be written again from the last checkpoint."""
+        from sb3_ext.persistence.model_file import ModelFile  # Here, since listing runs needs no torch.
+
         try:
             return self.model.exists() and bool(ModelFile.read(self.model))
         except DamagedFileError:

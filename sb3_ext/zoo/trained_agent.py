@@ -8,14 +8,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_ext.core.errors import InputError
+from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_class, algorithm_name
 from sb3_ext.envs.vec.normalization import set_statistics, statistics_of
 from sb3_ext.envs.vec.preprocessing import preprocessing_of
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
-from sb3_ext.persistence.checkpoints import companion_path
+from sb3_ext.persistence.checkpoint_names import companion_path
 from sb3_ext.persistence.loading import algorithm_in, restore_model
-from sb3_ext.persistence.model_file import DamagedFileError, ModelFile
+from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.persistence.old_files import unpickle
 from sb3_ext.training.off_policy.buffered import OtherEnvCountError
 from sb3_ext.zoo.run_folder import RunFolder

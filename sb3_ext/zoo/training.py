@@ -15,8 +15,9 @@ from sb3_ext.callbacks import EvalCallback
 from sb3_ext.callbacks.resuming import resume
 from sb3_ext.core.errors import NonFiniteError, RankError, as_input_errors
 from sb3_ext.distributed.ranks import Ranks
-from sb3_ext.persistence.checkpoints import list_checkpoints, run_lock
+from sb3_ext.persistence.checkpoint_names import list_checkpoints
 from sb3_ext.persistence.model_file import save_model
+from sb3_ext.persistence.run_lock import run_lock
 from sb3_ext.system.atomic import atomic_file, remove_partial_files, write_atomically
 from sb3_ext.system.disk import TrackedFolder
 from sb3_ext.zoo.building import build_callbacks, build_listed_callbacks, build_logger, build_model, build_training_env

@@ -1,8 +1,6 @@
 """Python-style values, such as ``dict(net_arch=[64, 64], activation_fn=nn.ReLU)``: parsed, never evaluated."""
 
 import ast
-import re
-import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -13,6 +11,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
 from sb3_ext.core.errors import nearest_hint
 from sb3_ext.nn.policies.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
+from sb3_ext.zoo.odd_spaces import ODD_SPACE, describe_odd_space
 
 _ACTIVATIONS = (
     "ELU",
@@ -47,15 +46,7 @@ ALLOWED_NAMES: dict[str, type] = {
 }
 CLASS_KEYS = ("features_extractor_class", "activation_fn", "optimizer_class")
 """Inside a mapping, these take a class."""
-ODD_SPACE = re.compile("[\u00a0\u2000-\u200d\u202f\u205f\u2060\u3000]")
-"""Characters that look like a space or like nothing, and that neither YAML nor Python takes for one."""
 _WORDS = {"true": True, "false": False, "null": None}
-
-
-def describe_odd_space(character: str) -> str:
-    """The rest of a sentence about text that holds one of the ``ODD_SPACE``."""
-    name = unicodedata.name(character).lower()
-    return f"holds a {name} (U+{ord(character):04X}), as text copied from a web page may. Retype it with plain spaces."
 
 
 def allowed_class(name: str) -> type | None:

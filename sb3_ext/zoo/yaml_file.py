@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import yaml
 
 from sb3_ext.core.errors import InputError
-from sb3_ext.zoo.values import ALLOWED_NAMES, ODD_SPACE, describe_odd_space
+from sb3_ext.zoo.odd_spaces import ODD_SPACE, describe_odd_space
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 20
+_MOST_DUMPED_BYTES = 4_000
+_QUICK_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _TOO_LARGE = f"expands to more than {MAX_VALUES:,} values, {MAX_BYTES:,} characters or {MAX_DEPTH} levels. Simplify it."
 _INT, _FLOAT, _MERGE, _TIME = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "merge", "timestamp"))
 
@@ -74,6 +77,16 @@ class _Loader(yaml.SafeLoader):
         """The one Python tag that RL Zoo writes into the configs of its runs."""
         return self.construct_section(yaml.MappingNode("", [tuple(pair.value) for pair in node.value[0].value]))
 
+    def construct_class_name(self, path: str, node: yaml.Node) -> str | None:
+        """A class stays a name, and only one of the allow-list."""
+        from sb3_ext.zoo.values import ALLOWED_NAMES  # Here, since it imports torch.
+
+        names = {f"{cls.__module__}.{cls.__name__}": name for name, cls in ALLOWED_NAMES.items()}
+        return names[path] if path in names else self.construct_other_object(node)
+
+    def construct_other_object(self, node: yaml.Node) -> None:
+        self.construct_undefined(node)
+
 
 _Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d[\d_]*$"), list("-+0123456789"))
 _Loader.add_implicit_resolver(
@@ -82,15 +95,16 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor(_INT, lambda _, node: int(node.value.replace("_", "")))
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
 _Loader.add_constructor("tag:yaml.org,2002:python/object/apply:collections.OrderedDict", _Loader.construct_ordered_dict)
-# These two come from values of RL Zoo's -params. A class stays a name, and only one of the allow-list.
+# These two come from values of RL Zoo's -params.
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", partial(_Loader.construct_sequence, deep=True))
-for _name, _class in ALLOWED_NAMES.items():
-    _tag = f"tag:yaml.org,2002:python/name:{_class.__module__}.{_class.__name__}"
-    _Loader.add_constructor(_tag, lambda *_, name=_name: name)
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/name:", _Loader.construct_class_name)
 
 
 class _RunLoader(_Loader):
     """RL Zoo dumps whatever a run's flags evaluated to. Any other object becomes ``None``."""
+
+    def construct_other_object(self, node: yaml.Node) -> None:
+        return None
 
 
 _RunLoader.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: None)
@@ -161,6 +175,21 @@ def read_mapping(path: Path, *, skip_objects: bool = False) -> Section:
     if not isinstance(data, Section) or not data:
         raise InputError(f"{path}: is empty or is not a mapping. It needs `key: value` lines.")
     return data
+
+
+def read_dumped(path: Path) -> dict[str, Any]:
+    """The plain data of a mapping that ``dump_yaml`` or RL Zoo wrote, for listing many runs.
+
+    LibYAML is ten times as fast as ``read_mapping``, but has neither its limits nor its messages. So it only gets small
+    files without anchors, and ``read_mapping`` gets the rest.
+    """
+    with suppress(OSError, yaml.YAMLError, RecursionError, ValueError):
+        if path.stat().st_size <= _MOST_DUMPED_BYTES:
+            content = path.read_bytes()
+            data = None if b"&" in content else yaml.load(content, _QUICK_LOADER)
+            if data and isinstance(data, dict):
+                return data
+    return plain(read_mapping(path, skip_objects=True))
 
 
 def plain(data: Any) -> Any:

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_ext.core.errors import InputError
+from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.envs.catalog import install_hint
 from sb3_ext.imitation.demonstrations import npz
 from sb3_ext.imitation.demonstrations.episodes import Episode, EpisodeError
-from sb3_ext.persistence.model_file import DamagedFileError
 from sb3_ext.system.archives import check_unpacked_size
 
 _END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"

@@ -3,22 +3,20 @@
 All of it follows from the trials in the storage, so a process may be killed between any two writes.
 """
 
-import os
-import socket
 import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import optuna
-import psutil
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ext.core.errors import InputError, nearest_hint
 from sb3_ext.core.versions import differences
+from sb3_ext.system.process_identity import ProcessIdentity, is_alive, this_process
 from sb3_ext.zoo.run_folder import RunSettings
+from sb3_ext.zoo.seeds import derived_seed
 from sb3_ext.zoo.tuning.plan import Plan
 from sb3_ext.zoo.tuning.sampling import decoded, make_pruner, sample, suggest
 from sb3_ext.zoo.tuning.storage import HEARTBEAT_SECONDS, StudyPlace
@@ -27,15 +25,6 @@ from sb3_ext.zoo.yaml_file import dump_yaml, parse_yaml, plain
 Failure = Literal["diverged", "died", "interrupted", "error"]
 
 _PLAN = "sb3_ext"
-# Trials, reruns and episodes draw their seeds from ranges of their own, all far from those that people type.
-_SEED_RANGES = {"sampler": 1, "trial": 2, "trial episodes": 3, "rerun": 4, "rerun episodes": 5}
-_RANGE_SIZE = 2**28
-
-
-def derived_seed(purpose: str, *numbers: int) -> int:
-    """A seed that follows from ``numbers``, and equals none that has another purpose."""
-    index = _SEED_RANGES[purpose]
-    return index * _RANGE_SIZE + int(np.random.SeedSequence([index, *numbers]).generate_state(1)[0]) % _RANGE_SIZE
 
 
 @dataclass(frozen=True)
@@ -72,23 +61,10 @@ def config_of(trial: FrozenTrial | optuna.Trial) -> dict[str, Any]:
     return plain(parse_yaml(trial.user_attrs["config"], f"trial {trial.number}"))
 
 
-def _this_process() -> dict[str, Any]:
-    namespace = Path("/proc/self/ns/pid")  # Containers may share a host's name, but not its process ids.
-    machine = socket.gethostname() + (f" {os.readlink(namespace)}" if namespace.is_symlink() else "")
-    return {"machine": machine, "pid": os.getpid(), "started": psutil.Process().create_time()}
-
-
-def _is_known_dead(owner: dict[str, Any] | None) -> bool:
+def _is_known_dead(owner: ProcessIdentity | None) -> bool:
     """Heartbeats tell of any machine, but only after their grace period."""
-    if owner is None:
-        return True  # A trial gets its owner under the lock that the caller now holds.
-    if owner["machine"] != _this_process()["machine"]:
-        return False
-    try:
-        process = psutil.Process(owner["pid"])
-        return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - owner["started"]) > HEARTBEAT_SECONDS
-    except psutil.NoSuchProcess:
-        return True
+    # A trial gets its owner under the lock that the caller now holds.
+    return owner is None or is_alive(owner) is False
 
 
 class Study:
@@ -139,7 +115,7 @@ class Study:
             self.optuna.sampler = self._next_sampler(trials)
             trial = self.optuna.ask()
             self._beat(trial)
-            trial.set_user_attr("owner", _this_process())
+            trial.set_user_attr("owner", this_process())
             suggest(trial, self.plan.space)
             trial.set_user_attr("config", dump_yaml(self.plan.config_with(decoded(trial.params, self.plan.space))).decode())
             if "seeds" not in trial.user_attrs:

@@ -1,0 +1,42 @@
+"""Naming a process in a file or a database, so that others can tell later whether it still lives."""
+
+import os
+import socket
+from pathlib import Path
+from typing import TypedDict
+
+import psutil
+
+_START_TIME_DRIFT = 10.0
+"""Seconds. The system computes a process's start from the clock, which may have been set since."""
+
+
+class ProcessIdentity(TypedDict):
+    """A process's id is used again after its end, but not with the same start."""
+
+    machine: str
+    pid: int
+    started: float
+
+
+def _this_machine() -> str:
+    namespace = Path("/proc/self/ns/pid")  # Containers may share a host's name, but not its process ids.
+    return socket.gethostname() + (f" {os.readlink(namespace)}" if namespace.is_symlink() else "")
+
+
+def this_process() -> ProcessIdentity:
+    """The caller's identity."""
+    return {"machine": _this_machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+
+
+def is_alive(identity: ProcessIdentity) -> bool | None:
+    """``None`` for a process on another machine."""
+    if identity["machine"] != _this_machine():
+        return None
+    try:
+        process = psutil.Process(identity["pid"])
+        return (
+            process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - identity["started"]) <= _START_TIME_DRIFT
+        )
+    except psutil.NoSuchProcess:
+        return False
