@@ -25,9 +25,10 @@ from sb3_ext.system.passwords import without_password
 from sb3_ext.zoo.config import config_from, read_config, shipped_config
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.search_space import LEAST_UPDATES, fitted, space_for, with_sample
+from sb3_ext.zoo.seeds import derived_seed
 from sb3_ext.zoo.training import unsaved_model
 from sb3_ext.zoo.tuning.sampling import decoded, suggest
-from sb3_ext.zoo.tuning.study import config_of, derived_seed
+from sb3_ext.zoo.tuning.study import config_of
 from tests.helpers import assert_same, start_command, weights
 from tests.test_cli import in_empty_folder, train  # noqa: F401
 

@@ -6,10 +6,11 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
+from sb3_ext.zoo.seeds import derived_seed
 from sb3_ext.zoo.tuning.plan import Plan
 from sb3_ext.zoo.tuning.sampling import make_sampler, suggest
 from sb3_ext.zoo.tuning.storage import StudyPlace
-from sb3_ext.zoo.tuning.study import Strategy, Study, derived_seed, failure_of, is_spent
+from sb3_ext.zoo.tuning.study import Strategy, Study, failure_of, is_spent
 
 SPACE = {"learning_rate": {"low": 1e-5, "high": 1.0, "log": True}, "gamma": [0.9, 0.99, 0.999]}
 PLAN = Plan({}, "ppo", "CartPole-v1", {"n_timesteps": 100}, SPACE, budget=100, n_seeds=1, n_evaluations=4, seed=0)

@@ -35,8 +35,7 @@ def is_alive(identity: ProcessIdentity) -> bool | None:
         return None
     try:
         process = psutil.Process(identity["pid"])
-        return (
-            process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - identity["started"]) <= _START_TIME_DRIFT
-        )
+        is_same = abs(process.create_time() - identity["started"]) <= _START_TIME_DRIFT
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False

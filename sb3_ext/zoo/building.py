@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -158,8 +158,10 @@ def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
     boards = folder.settings.tensorboard_log
     board = None if boards is None else str(Path(boards, env_file_name(folder.settings.env)))
     name = type(model).__name__
-    with nullcontext() if board is None else run_lock(Path(board), name, seconds_to_wait=60):
-        logger = configure_logger(model.verbose, board, name)  # It takes the next free number, as other jobs may do now.
+    with ExitStack() as turn:
+        if board is not None and folder.settings.n_jobs > 1:  # SB3 takes the next free number, as another job may do now.
+            turn.enter_context(run_lock(Path(board), name, seconds_to_wait=60))
+        logger = configure_logger(model.verbose, board, name)
     logger.output_formats.append(CSVOutputFormat(str(folder.path / "progress.csv")))
     return logger
 
