@@ -79,9 +79,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--n-jobs must be at least 1, or -1 for every core, and --n-startup-trials at least 0.")
     check_writable("-f", args.log_folder, is_folder=True)
     check_writable("--storage", None if "://" in (args.storage or "") else args.storage and without_password(args.storage))
-    from sb3_ext.zoo.tuning.pool import start_importing
+    from sb3_ext.system.pool import start_importing
 
-    start_importing(["sb3_ext.zoo.tuning.trial", "torch._dynamo"])  # Torch's optimisers import the second.
+    start_importing(["sb3_ext.zoo.tuning.trial"])
     from sb3_ext.zoo.core_plan import share_of_cores
     from sb3_ext.zoo.tuning.search import StudyStoppedError, TrialCrashedError
     from sb3_ext.zoo.tuning.storage import StudyPlace
@@ -153,8 +153,8 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
 def _search(args: argparse.Namespace, study: "Study", settings: "RunSettings", n_jobs: int) -> list["Candidate"]:
     """Run the trials and the reruns. If no trial is complete, there are no candidates."""
     from sb3_ext.cli.tune_output import StudyProgress
+    from sb3_ext.system.pool import Pool
     from sb3_ext.system.signals import collected_signals
-    from sb3_ext.zoo.tuning.pool import Pool
     from sb3_ext.zoo.tuning.report import write_table
     from sb3_ext.zoo.tuning.search import Search, ranked_trials
     from sb3_ext.zoo.tuning.trial import run_job

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
 from multiprocessing import connection
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium as gym
@@ -23,7 +23,7 @@ from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
 from sb3_ext.core.errors import WorkerError
 from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.optim.shared_adam import SharedAdam
-from sb3_ext.system.processes import become_worker, signals_held
+from sb3_ext.system.supervisor import Supervisor, Worker, WorkerDiedError
 
 _MOST_COPY_ATTEMPTS, _STEPS_PER_POLL, _SECONDS_TO_CLOSE = 1000, 8, 3.0
 
@@ -43,7 +43,7 @@ def _job(build_env: Callable[[], gym.Env], policy: OptionPolicy) -> bytes:
 
 
 def _serve(pipe: connection.Connection, shared: SharedAdam, writes: th.Tensor, seed: int) -> None:
-    build_env, policy_class, arguments, weights = cloudpickle.loads(pipe.recv_bytes())
+    build_env, policy_class, arguments, weights = cloudpickle.loads(pipe.recv())
     policy = policy_class(**arguments)
     policy.load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})
     set_random_seed(seed)
@@ -72,7 +72,6 @@ def _serve(pipe: connection.Connection, shared: SharedAdam, writes: th.Tensor, s
 
 
 def _work(pipe: connection.Connection, *args: Any) -> None:
-    become_worker(pipe, _SECONDS_TO_CLOSE)
     th.set_num_threads(1)
     try:
         _serve(pipe, *args)
@@ -85,60 +84,45 @@ class Workers:
     """They start at the first call of ``next_report``, from the policy as it is then. ``close`` ends them."""
 
     def __init__(self, n_workers: int, build_env: Callable[[], gym.Env], policy: OptionPolicy) -> None:
-        self._n_workers, self._build_env, self._policy = n_workers, build_env, policy
-        self._processes: dict[Any, Any] = {}  # By their pipes, with the one that has waited longest first.
-        self._ranks: dict[Any, int] = {}
+        self._n_workers = n_workers
+        self._build_env = build_env
+        self._policy = policy
+        self._supervisor = Supervisor(th.multiprocessing.get_context("spawn"), _SECONDS_TO_CLOSE)
+        self._ranks: dict[Worker, int] = {}
 
     def _start(self, settings: Settings) -> None:
-        context, job = th.multiprocessing.get_context("spawn"), _job(self._build_env, self._policy)
-        self._shared, self._writes = (
-            self._policy.optimizer.shared_copy(),
-            th.zeros(self._n_workers, dtype=th.long).share_memory_(),
-        )
+        job = _job(self._build_env, self._policy)
+        self._shared = self._policy.optimizer.shared_copy()
+        self._writes = th.zeros(self._n_workers, dtype=th.long).share_memory_()
         first_seed = int(np.random.randint(2**31))
         for rank in range(self._n_workers):
-            pipe, far_end = context.Pipe()
-            arguments = far_end, self._shared, self._writes[rank], first_seed + rank
-            process = context.Process(target=_work, args=arguments, name=f"worker {rank}", daemon=True)
-            with signals_held(), far_end:
-                process.start()
-                self._processes[pipe], self._ranks[pipe] = process, rank
-        # Not among the arguments, since start() waits for ever on a large one if the process has died.
-        for pipe in self._processes:
-            with suppress(OSError):  # Reading from it will say why.
-                pipe.send_bytes(job)
-                pipe.send(settings)
+            arguments = (self._shared, self._writes[rank], first_seed + rank)
+            self._ranks[self._supervisor.start(_work, *arguments, name=f"worker {rank}", daemon=True)] = rank
+        for worker in self._ranks:
+            worker.send(job)
+            worker.send(settings)
 
     def next_report(self, settings: Settings) -> Report:
         """Wait for a rollout, set its worker going again, and bring the parent's policy up to date."""
-        if not self._processes:
+        if not self._ranks:
             self._start(settings)
-        ready: list[Any] = []
+        ready: list[Worker] = []
         while not ready:
-            for pipe, process in self._processes.items():
-                if not process.is_alive() and not pipe.poll():  # A process that its env forked may hold the pipe open.
-                    self._raise_for_death(process)
-            ready = connection.wait(list(self._processes), timeout=0.5)
-        pipe = next(each for each in self._processes if each in ready)
-        self._processes[pipe] = process = self._processes.pop(pipe)
+            ready = self._supervisor.ready(timeout=0.5)
+        worker = next((each for each in ready if not each.process.is_alive()), ready[0])
         try:
-            report = pipe.recv()
-        except (EOFError, OSError):
-            self._raise_for_death(process)
+            report = self._supervisor.receive(worker)
+        except WorkerDiedError as death:
+            raise WorkerError(
+                f"A3C's {worker.process.name} has died with exit code {death.exit_code}. A negative code is a signal, such as "
+                "-11 for a crash in native code, or -9 when memory ran out. If it died on starting, put the training in your "
+                "script under `if __name__ == '__main__':`."
+            ) from None
         if isinstance(report, str):
-            raise WorkerError(f"A3C's {process.name} failed:\n\n{report}")
-        with suppress(OSError):
-            pipe.send(settings)
+            raise WorkerError(f"A3C's {worker.process.name} failed:\n\n{report}")
+        worker.send(settings)
         self._copy_to_parent()
-        return Report(self._ranks[pipe], *report)
-
-    def _raise_for_death(self, process: Any) -> NoReturn:
-        process.join(1)
-        raise WorkerError(
-            f"A3C's {process.name} has died with exit code {process.exitcode}. A negative code is a signal, such as -11 for a "
-            "crash in native code, or -9 when memory ran out. If it died on starting, put the training in your script under "
-            "`if __name__ == '__main__':`."
-        ) from None
+        return Report(self._ranks[worker], *report)
 
     def _copy_to_parent(self) -> None:
         """Copy again until no step overlapped the copy. Workers never wait for it."""
@@ -154,14 +138,5 @@ class Workers:
 
     def close(self) -> None:
         """End every process, after a moment in which it can close its env. Their rollouts under way are dropped."""
-        deadline = time.monotonic() + _SECONDS_TO_CLOSE
-        try:
-            for pipe in self._processes:
-                pipe.close()
-            for process in self._processes.values():
-                process.join(max(deadline - time.monotonic(), 0))
-        finally:
-            for process in self._processes.values():
-                process.kill()
-                process.join()
-            self._processes.clear()
+        self._supervisor.end(self._supervisor.workers, _SECONDS_TO_CLOSE)
+        self._ranks.clear()

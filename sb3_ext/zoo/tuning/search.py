@@ -11,9 +11,9 @@ from typing import Any
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ext.core.errors import InputError
+from sb3_ext.system.pool import Message, Pool
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.seeds import derived_seed
-from sb3_ext.zoo.tuning.pool import Message, Pool
 from sb3_ext.zoo.tuning.study import Failure, Study, config_of, is_spent
 from sb3_ext.zoo.tuning.trial import Job
 
