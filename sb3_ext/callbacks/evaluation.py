@@ -146,6 +146,8 @@ class EvalCallback(stock.EvalCallback):
                 f"Eval num_timesteps={self.num_timesteps}, episode_reward={result.mean_reward:.2f} +/- {result.std_reward:.2f}"
             )
         self.logger.record("eval/mean_reward", result.mean_reward)
+        self.logger.record("eval/median_reward", float(np.median(result.episode_rewards)))
+        self.logger.record("eval/min_reward", float(np.min(result.episode_rewards)))
         self.logger.record("eval/mean_ep_length", float(np.mean(result.episode_lengths)))
         if result.success_rate is not None:
             self.logger.record("eval/success_rate", result.success_rate)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sb3_ext.core.checks import MOST_ENVS
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.registry import algorithm_names
+from sb3_ext.system.cores import usable_cores
 
 if TYPE_CHECKING:
     from sb3_ext.zoo.run_folder import RunSettings
@@ -66,17 +67,17 @@ def _interpreter(text: str) -> str:
     return text if found is None else os.path.abspath(found)
 
 
-def add_common_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> None:
-    """``--algo``, and the flags of the env."""
+def add_common_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str, nargs: str | None = None) -> None:
+    """``--algo``, and the flags of the env. ``nargs`` is that of ``--algo`` and ``--env``."""
     add = parser.add_argument
-    add("--algo", type=str.lower, help=f"one of {', '.join(algorithm_names())} (default: ppo)")
-    add_env_arguments(parser, env_kwargs_help)
+    add("--algo", type=str.lower, nargs=nargs, help=f"of {', '.join(algorithm_names())} (default: ppo)")
+    add_env_arguments(parser, env_kwargs_help, nargs)
 
 
-def add_env_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str) -> None:
+def add_env_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str, nargs: str | None = None) -> None:
     """The flags of every command that builds an env."""
     add = parser.add_argument
-    add("--env", help="a Gymnasium id, mpe2/<module> or mamujoco/<Scenario>-<split>")
+    add("--env", nargs=nargs, help="a Gymnasium id, mpe2/<module> or mamujoco/<Scenario>-<split>")
     add("--env-kwargs", help=env_kwargs_help, **_PAIRS)
     add("--env-python", type=_interpreter, metavar="PYTHON", help="run the simulators under this interpreter")
     add_packages_argument(parser)
@@ -109,21 +110,23 @@ def add_packages_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help=description)
 
 
-def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str, has_ranks: bool = False) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str, is_train: bool = False) -> None:
     """The flags that ``train`` and ``tune`` share. As in RL Zoo, -1 means the default."""
-    add_common_arguments(parser, "replace the config's env_kwargs")
+    nargs = "+" if is_train else None
+    add_common_arguments(parser, "replace the config's env_kwargs", nargs)
     add = parser.add_argument
     add("-n", "--n-timesteps", type=whole_number, default=-1, metavar="N", help=steps_help)
     add("-f", "--log-folder", type=Path, default=Path("logs"), metavar="DIR", help="default: %(default)s")
-    add("--seed", type=whole_number, default=-1, help="default: a random one, which is saved")
+    add("--seed", type=whole_number, nargs=nargs, default=-1, help="default: a random one, which is saved")
+    add("--n-jobs", type=whole_number, default=1, metavar="N", help="trainings at once; -1 is one a core (default: 1)")
     add("-conf", "--conf-file", type=Path, metavar="FILE", help="a YAML config (default: the shipped one)")
     add("-params", "--hyperparams", help="replace values of the config", **_PAIRS)
     add(
         "--vec-env",
-        choices=("dummy", "subproc", "vector", "remote") if has_ranks else ("dummy", "subproc", "vector"),
+        choices=("dummy", "subproc", "vector", "remote") if is_train else ("dummy", "subproc", "vector"),
         default="dummy",
         help="run the envs in this process, or in one each, or as the id's own vector env"
-        + ", or on torchrun's other ranks" * has_ranks,
+        + ", or on torchrun's other ranks" * is_train,
     )
     add("--stock", action="store_true", help="use SB3's own class where we have one of the same name")
     add("--eval-env-kwargs", help="change env_kwargs for evaluation", **_PAIRS)
@@ -152,6 +155,13 @@ def settings_from(args: argparse.Namespace) -> "RunSettings":
     check_env_workers(settings)
     seed = args.seed if args.seed >= 0 else secrets.randbelow(2**31)
     return replace(settings, algo=args.algo or "ppo", seed=seed, independent_seed=True)
+
+
+def job_count(args: argparse.Namespace) -> int:
+    """What ``--n-jobs`` says."""
+    if args.n_jobs == 0 or args.n_jobs < -1:
+        raise InputError(f"--n-jobs must be at least 1, or -1 for every core, not {args.n_jobs}.")
+    return usable_cores() if args.n_jobs == -1 else args.n_jobs
 
 
 def check_env_workers(settings: "RunSettings") -> None:

@@ -1,18 +1,27 @@
-"""The flags of ``train``."""
+"""The flags of ``train``, and the runs that they name."""
 
 import argparse
+import itertools
+import math
 import os
+import shlex
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.cli.arguments import add_run_arguments, add_study_arguments, positive_number, whole_number
+from sb3_ext.cli.arguments import add_run_arguments, add_study_arguments, job_count, positive_number, whole_number
+from sb3_ext.core.errors import InputError
+
+CHOOSING_FLAGS = ("seed", "env", "algo")
+"""Each combination of their values is a run. The seed changes slowest, so that early results cover every variant."""
+_MOST_RUNS = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """RL Zoo's flags. As there, -1 means the default."""
+    """RL Zoo's flags. As there, -1 means the default. ``--algo``, ``--env`` and ``--seed`` take several values."""
     add = parser.add_argument
-    add_run_arguments(parser, steps_help="replaces the config's n_timesteps; with -i, the additional steps", has_ranks=True)
-    add("--resume", type=Path, metavar="RUN", help="continue a run to its original total, in its own folder")
+    add_run_arguments(parser, steps_help="replaces the config's n_timesteps; with -i, the additional steps", is_train=True)
+    add("--resume", type=Path, metavar="DIR", help="continue a run to its original total, or every unfinished run below DIR")
     add("-i", "--trained-agent", type=_absolute, metavar="ZIP", help="start a new run from a saved model")
     add("--restart-schedules", action="store_true", help="with -i, start the schedules again instead of going on with them")
     add("--label", type=_label, metavar="NAME", help="the name of this variant in lists, tables and figures")
@@ -37,6 +46,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--wandb-entity", metavar="NAME")
     add("--wandb-group", metavar="NAME")
     add("-tags", "--wandb-tags", nargs="+", action="extend", default=[], metavar="TAG")
+
+
+def values_of(args: argparse.Namespace, name: str) -> list[Any]:
+    """Those of one of the ``CHOOSING_FLAGS``, or else its default."""
+    values = getattr(args, name)
+    return values if isinstance(values, list) else [values]
+
+
+def each_run(args: argparse.Namespace) -> list[argparse.Namespace]:
+    """For each run, the flags of the command that would train it alone."""
+    job_count(args)
+    choices = {name: values_of(args, name) for name in CHOOSING_FLAGS}
+    for name, values in choices.items():
+        value, count = Counter(values).most_common(1)[0]
+        if count > 1:
+            others = " ".join(map(str, dict.fromkeys(values)))
+            raise InputError(f"--{name} {value} is repeated, and would give the same run twice. Pass --{name} {others}")
+    n_runs = math.prod(map(len, choices.values()))
+    if n_runs > _MOST_RUNS:
+        raise InputError(f"These flags name {n_runs:,} runs, and the most is {_MOST_RUNS:,}. Divide them among commands.")
+    runs = []
+    for values in itertools.product(*choices.values()):
+        own = dict(zip(CHOOSING_FLAGS, values, strict=True))
+        command_line = args.command_line if n_runs == 1 else _own_command(args.command_line, own)
+        runs.append(argparse.Namespace(**vars(args) | own | {"n_jobs": 1, "command_line": command_line}))
+    return runs
+
+
+def _own_command(command_line: str, own: dict[str, object]) -> str:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in (*CHOOSING_FLAGS, "n-jobs"):
+        parser.add_argument(f"--{name}", nargs="+")
+    program, command, *words = shlex.split(command_line)
+    _, others = parser.parse_known_args(words)
+    chosen = [word for name, value in reversed(own.items()) if value not in (None, -1) for word in (f"--{name}", str(value))]
+    return shlex.join([program, command, *chosen, *others])
+
+
+def arguments_to_resume(path: Path, n_jobs: int, verbose: int) -> argparse.Namespace:
+    """The flags of ``train --resume``, for a run that shares the cores with others."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    return parser.parse_args([f"--resume={path}", f"--n-jobs={n_jobs}", f"--verbose={verbose}"])
 
 
 def _absolute(path: str) -> str | None:

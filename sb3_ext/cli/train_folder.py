@@ -20,17 +20,24 @@ _MACHINE_SETTINGS = ("device", "num_threads", "env_workers", "env_python")
 
 def run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:
     """The run's folder, its config unless it has finished, and whether it is new."""
+    from sb3_ext.zoo.config_origin import announce_origin
     from sb3_ext.zoo.run_folder import RunFolder
 
     with as_input_errors():
         if args.resume is not None:
             folder, config = _earlier_run(args)
             return folder, None if folder.is_finished() else config, False
-        check_writable("-f", args.log_folder, is_folder=True)
-        check_writable("-tb", args.tensorboard_log, is_folder=True)
-        settings = settings_from(args)
-        config = _config(args, settings, None)
+        settings, config = check_new_run(args)
+        announce_origin(config, settings.algo, settings.env)
         return RunFolder.create(args.log_folder, settings, config.written, args.command_line), config, True
+
+
+def check_new_run(args: argparse.Namespace) -> tuple["RunSettings", "Config"]:
+    """What the flags of one new run say. Nothing is written yet."""
+    check_writable("-f", args.log_folder, is_folder=True)
+    check_writable("-tb", args.tensorboard_log, is_folder=True)
+    settings = settings_from(args)
+    return settings, _config(args, settings, None)
 
 
 def run_under_torchrun(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool, Ranks | None]:
@@ -107,7 +114,7 @@ def _earlier_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
     folder = RunFolder.open(args.resume)
     if folder.zoo_arguments is not None:
         raise InputError(f"RL Zoo wrote {folder.path}, without the state that resuming needs. Train its model on with -i.")
-    folder.settings = replace(folder.settings, n_jobs=1)  # A study's trial goes on alone.
+    folder.settings = replace(folder.settings, n_jobs=args.n_jobs)  # The jobs that it shared the cores with are gone.
     saved = asdict(folder.settings)
     given = {name: getattr(args, name) for name in saved if name in args and getattr(args, name) != parser.get_default(name)}
     folder.settings = replace(folder.settings, **{name: given.pop(name) for name in _MACHINE_SETTINGS if name in given})

@@ -11,13 +11,13 @@ from sb3_ext.cli.arguments import (
     add_run_arguments,
     add_study_arguments,
     check_writable,
+    job_count,
     overrides_from,
     positive_number,
     settings_from,
     whole_number,
 )
 from sb3_ext.core.errors import InputError, as_input_errors
-from sb3_ext.system.cores import usable_cores
 from sb3_ext.system.passwords import without_password
 
 if TYPE_CHECKING:
@@ -50,7 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": positive_number, "metavar": "N"}
     add("--n-trials", default=40, help="of the whole study, over all jobs and restarts (default: %(default)s)", **count)
     add("--max-total-trials", help="the same, and it takes precedence", **count)
-    add("--n-jobs", type=whole_number, default=1, metavar="N", help="processes; -1 is one for each core (default: 1)")
     add("--sampler", choices=("tpe", "random"), default="tpe", help="default: %(default)s")
     add("--pruner", choices=("median", "halving", "none"), default="median", help="default: %(default)s")
     add("--n-startup-trials", type=whole_number, default=10, metavar="N", help="random and unpruned ones (default: 10)")
@@ -75,8 +74,9 @@ def run(args: argparse.Namespace) -> int:
     """Check everything, then run the study to its budget. Whenever it stops early, say how to go on."""
     if args.env is None:
         raise InputError("Pass --env, the env to tune on.")
-    if args.n_jobs == 0 or args.n_jobs < -1 or args.n_startup_trials < 0:
-        raise InputError("--n-jobs must be at least 1, or -1 for every core, and --n-startup-trials at least 0.")
+    if args.n_startup_trials < 0:
+        raise InputError(f"--n-startup-trials must be at least 0, not {args.n_startup_trials}.")
+    n_jobs = job_count(args)
     check_writable("-f", args.log_folder, is_folder=True)
     check_writable("--storage", None if "://" in (args.storage or "") else args.storage and without_password(args.storage))
     from sb3_ext.system.pool import start_importing
@@ -87,7 +87,6 @@ def run(args: argparse.Namespace) -> int:
     from sb3_ext.zoo.tuning.storage import StudyPlace
     from sb3_ext.zoo.tuning.study import Strategy, Study
 
-    n_jobs = usable_cores() if args.n_jobs == -1 else args.n_jobs
     with as_input_errors():
         settings = replace(settings_from(args), eval_freq=-1, save_freq=-1, n_jobs=n_jobs)
         if settings.given_threads is None and n_jobs > 1:

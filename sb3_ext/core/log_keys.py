@@ -1,6 +1,8 @@
 """Log keys that hold a name of the user's: an agent's, or a key of ``info``."""
 
 import re
+from collections.abc import Iterable, Mapping
+from statistics import median
 from typing import Any
 from urllib.parse import quote
 
@@ -19,3 +21,11 @@ def record_named(logger: Logger, section: str, name: str, key: str, value: Any, 
     if len(label) > _LONGEST_CONSOLE_NAME:
         exclude = (*exclude, "stdout", "log")
     logger.record(f"{section}/{label}/{key}", value, exclude or None)
+
+
+def record_return_spread(logger: Logger, episodes: Iterable[Mapping[str, float]] | None) -> None:
+    """Record the median and the minimum of the returns whose mean SB3 records. A mean hides an occasional fall."""
+    returns = [episode["r"] for episode in episodes or () if "r" in episode]
+    if returns:
+        logger.record("rollout/ep_rew_median", float(median(returns)))
+        logger.record("rollout/ep_rew_min", float(min(returns)))

@@ -53,7 +53,10 @@ class Supervisor:
         """The one that was heard longest ago comes first."""
 
     def start(self, target: Callable[..., None], *args: object, name: str | None = None, daemon: bool = False) -> Worker:
-        """Call ``target(pipe, *args)`` in a new process. Send large things through the pipe: a dead worker would block this."""
+        """Call ``target(pipe, *args)`` in a new process.
+
+        Large things belong in the pipe, since this would wait for ever to pass them to a process that has died.
+        """
         pipe, far_end = self._context.Pipe()
         arguments = (far_end, self._seconds_to_close, target, *args)
         worker = Worker(self._context.Process(target=_work, args=arguments, name=name, daemon=daemon), pipe)

@@ -162,7 +162,7 @@ def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
         if board is not None and folder.settings.n_jobs > 1:  # SB3 takes the next free number, as another job may do now.
             turn.enter_context(run_lock(Path(board), name, seconds_to_wait=60))
         logger = configure_logger(model.verbose, board, name)
-    logger.output_formats.append(CSVOutputFormat(str(folder.path / "progress.csv")))
+    logger.output_formats.append(CSVOutputFormat(str(folder.progress)))
     return logger
 
 

@@ -34,6 +34,8 @@ class Config:
     file: Path | None = None
     section: str | None = None
     """Where it was read. A file without sections has no ``section``."""
+    source: str | None = None
+    """What it is, if no file holds it."""
 
     def with_whole_numbers(self) -> dict[str, Any]:
         """``written``, with ``100000`` for ``1e5`` where a count is meant."""
@@ -89,7 +91,7 @@ def _registered_config(algorithm: type, overrides: Mapping[str, object]) -> Conf
     config = _validated(entries | _placed(overrides, "command line"), algorithm)
     if "n_timesteps" not in config.values:
         raise InputError(f"{entry.name} is registered without an n_timesteps. Pass -n, or a config as -conf.")
-    return config
+    return replace(config, source="its registered config")
 
 
 def read_env_settings(path: Path, env_id: str) -> dict[str, Any]:
@@ -101,7 +103,7 @@ def read_env_settings(path: Path, env_id: str) -> dict[str, Any]:
 
 def config_from(written: Mapping[str, Any], algorithm: type, where: str) -> Config:
     """A config from plain data that no file holds. ``where`` names it in errors."""
-    return _validated(_placed(written, where), algorithm)
+    return replace(_validated(_placed(written, where), algorithm), source=where)
 
 
 def mistakes_in(path: Path, algorithm: type) -> list[str]:
@@ -177,13 +179,14 @@ def _choose_section(file: Section, path: Path, env_id: str) -> str | None:
             continue
         if not isinstance(file[name], Section):
             raise InputError(_not_a_section(file, path, name))
-        if name == "default" and (other := next((each for each in file if _is_other_version(str(each), env_id)), None)):
+        if name == "default" and (other := next((each for each in file if is_other_version(str(each), env_id)), None)):
             warnings.warn(f"{path} has a section for {other} but none for {env_id}, so 'default' is used.", stacklevel=1)
         return name
     raise InputError(f"{path}: has no section for {env_id!r}, and no 'default'. {nearest_hint(env_id, map(str, file))}")
 
 
-def _is_other_version(name: str, env_id: str) -> bool:
+def is_other_version(name: str, env_id: str) -> bool:
+    """Whether a section's name differs from the env's id in its version alone."""
     return name != env_id and re.sub(r"-v\d+$", "", name) == re.sub(r"-v\d+$", "", env_id)
 
 

@@ -15,8 +15,6 @@ from sb3_ext.envs.catalog import import_packages
 from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, runs_of
 
-_JOB_FILE = "job.txt"
-
 
 def check_can_share(settings: RunSettings) -> None:
     """Refuse an algorithm whose ranks would each train a copy."""
@@ -56,21 +54,21 @@ def _attempt() -> str:
 def mark(folder: RunFolder, command: str, names: set[str]) -> None:
     """Say that this job trains in ``folder``."""
     if names:
-        write_atomically(
-            folder.config.with_name(_JOB_FILE), "\n".join([ascii(command), _attempt(), *sorted(names), ""]).encode()
-        )
+        write_atomically(folder.job_mark, "\n".join([ascii(command), _attempt(), *sorted(names), ""]).encode())
 
 
 def run_of_job(log_folder: Path, settings: RunSettings, command: str, names: set[str]) -> Path | None:
     """The run that an earlier attempt of this job began with this command, if any."""
     for path in reversed(runs_of(log_folder, settings.algo, settings.env)):
-        for file in path.glob(f"*/{_JOB_FILE}"):
-            marked_command, *marked = file.read_text(errors="replace").splitlines() or [""]
-            shared = names.intersection(marked) if marked_command == ascii(command) else set()
-            # A finished run is this job's only if a rank died just after the end. Otherwise the command is run once more.
-            is_restart = any(name.startswith("launcher") for name in shared) and _attempt() not in marked
-            if is_restart or (shared and not RunFolder.open(path).is_finished()):
-                return path
+        file = RunFolder(path, settings).job_mark
+        if not file.exists():
+            continue
+        marked_command, *marked = file.read_text(errors="replace").splitlines() or [""]
+        shared = names.intersection(marked) if marked_command == ascii(command) else set()
+        # A finished run is this job's only if a rank died just after the end. Otherwise the command is run once more.
+        is_restart = any(name.startswith("launcher") for name in shared) and _attempt() not in marked
+        if is_restart or (shared and not RunFolder.open(path).is_finished()):
+            return path
     return None
 
 

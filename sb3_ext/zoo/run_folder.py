@@ -13,6 +13,9 @@ from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.seeds import stream_seed
 from sb3_ext.zoo.yaml_file import dump_yaml, plain, read_dumped, read_mapping
 
+TRIAL_COMMAND = "sb3-ext tune"
+"""The ``command.txt`` of a study's trial."""
+
 
 @dataclass(frozen=True)
 class RunSettings:
@@ -112,6 +115,8 @@ class RunFolder:
         self.command = path / name / "command.txt"
         self.failure = path / name / "failure.txt"
         self.queue_ticket = path / name / "queued.json"
+        self.job_mark = path / name / "job.txt"
+        self.progress = path / "progress.csv"
         self.output = path / "output.txt"
         self.replay_buffer = path / "replay_buffer.pkl"
 

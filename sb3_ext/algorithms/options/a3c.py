@@ -26,6 +26,7 @@ from sb3_ext.algorithms.options.usage import Usage
 from sb3_ext.algorithms.options.workers import Workers
 from sb3_ext.core.checks import checked_learning_rate
 from sb3_ext.core.errors import WorkerError
+from sb3_ext.core.log_keys import record_return_spread
 from sb3_ext.core.option import Option
 from sb3_ext.envs.factory import as_vec_env, copy_builder
 from sb3_ext.envs.restoring import describe_env, write_episodes
@@ -279,6 +280,7 @@ class OptionA3C(Algorithm):
         if self.ep_info_buffer:
             self.logger.record("rollout/ep_rew_mean", fmean(each["r"] for each in self.ep_info_buffer))
             self.logger.record("rollout/ep_len_mean", fmean(each["l"] for each in self.ep_info_buffer))
+        record_return_spread(self.logger, self.ep_info_buffer)
         if self.ep_success_buffer:
             self.logger.record("rollout/success_rate", fmean(self.ep_success_buffer))
         self._usage.record(self.logger, self.policy)

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.core.checks import checked_learning_rate
 from sb3_ext.core.errors import NonFiniteError, RankError, WorkerError
 from sb3_ext.core.finite import is_finite
+from sb3_ext.core.log_keys import record_return_spread
 from sb3_ext.core.overrides import overrides
 from sb3_ext.envs.vec.checked_steps import checked_results, is_trusted
 from sb3_ext.envs.vec.infos import VectorInfos, episode_ends, last_observations_at, timeouts_at
@@ -340,6 +341,10 @@ class OffPolicyBase(Buffered, Generic[Networks]):
             actor.redraw_noise(n_envs)
         else:
             self._part("actor").reset_noise(n_envs)
+
+    def dump_logs(self) -> None:
+        record_return_spread(self.logger, self.ep_info_buffer)
+        super().dump_logs()
 
     def _end_episode(self, env: int, action_noise: ActionNoise | None, log_interval: int | None) -> None:
         self._episode_num += 1

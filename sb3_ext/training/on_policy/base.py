@@ -17,7 +17,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from sb3_ext.core.log_keys import record_named
+from sb3_ext.core.log_keys import record_named, record_return_spread
 from sb3_ext.core.overrides import overrides
 from sb3_ext.distributed.gpus import select_gpu
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
@@ -343,6 +343,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         for name, returns in (pooled or self._collector.router.recent_returns()).items():
             if returns:
                 record_named(self.logger, "rollout", name, "ep_rew_mean", fmean(returns))
+        record_return_spread(self.logger, self.ep_info_buffer)
         super().dump_logs(iteration)
 
     def _train_with(self, rule: UpdateRule, follows_schedule: bool = True) -> None:

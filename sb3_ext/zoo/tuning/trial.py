@@ -18,7 +18,7 @@ from sb3_ext.core.overrides import trusted
 from sb3_ext.evaluation.scoring import evaluate
 from sb3_ext.zoo.building import build_evaluation_env, prepare
 from sb3_ext.zoo.config import Config, config_from
-from sb3_ext.zoo.run_folder import RunFolder, RunSettings
+from sb3_ext.zoo.run_folder import TRIAL_COMMAND, RunFolder, RunSettings
 from sb3_ext.zoo.training import check_weights, close_env, train, train_unsaved
 
 _MOST_OVERSHOOT = 1.25
@@ -120,7 +120,7 @@ def _train(job: Job, seed: int, config: Config, callback: BaseCallback) -> BaseA
     if job.log_folder is None:
         return train_unsaved(settings, config, [callback])
     with as_input_errors():
-        folder = RunFolder.create(job.log_folder, settings, config.written, "sb3-ext tune")
+        folder = RunFolder.create(job.log_folder, settings, config.written, TRIAL_COMMAND)
     with redirect_stdout(io.StringIO()):
         model, stop_signal, _ = train(folder, config, is_new=True, verbose=0, progress=False, more=[callback])
     if stop_signal is not None:

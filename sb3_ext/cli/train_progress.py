@@ -1,0 +1,90 @@
+"""What ``train`` prints while several runs go on. It reads their folders, so the runs need not report."""
+
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from sb3_ext.cli.tables import brief
+from sb3_ext.zoo.run_folder import RunFolder
+from sb3_ext.zoo.run_summary import RunSummary, summarize
+
+_SECONDS_BETWEEN_BARS = 1.0
+_SECONDS_BETWEEN_LINES = 60.0
+_SECONDS_OF_SPEED = 300.0
+
+
+def _name(folder: RunFolder) -> str:
+    settings = folder.settings
+    return f"{settings.label or settings.algo} on {settings.env} with seed {settings.seed}"
+
+
+def _status(summary: RunSummary) -> str:
+    steps = f"{summary.timesteps:,} steps"
+    return steps if summary.score is None else f"{steps}, score {brief(summary.score)}"
+
+
+def _share(summary: RunSummary) -> float:
+    return min(summary.timesteps / summary.total_timesteps, 1) if summary.total_timesteps else 0
+
+
+class RunsProgress:
+    """A line when a run starts or ends. A terminal gets a bar for each run under way, and a file gets a line a minute."""
+
+    def __init__(self, folders: list[RunFolder], n_jobs: int, verbose: int, wants_bars: bool) -> None:
+        self._n_runs = len(folders)
+        self._n_ended = 0
+        self._verbose = verbose
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._has_bars = self._console.is_terminal and (verbose >= 1 or wants_bars)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            auto_refresh=False,
+            speed_estimate_period=_SECONDS_OF_SPEED,
+            transient=True,
+            disable=not self._has_bars,
+        )
+        self._all = self._bars.add_task("All runs", total=self._n_runs, status="")
+        self._under_way: dict[RunFolder, TaskID] = {}
+        self._refreshed_at = time.monotonic()
+        self._console.print(f"Training {self._n_runs} {'run' if self._n_runs == 1 else 'runs'}, {n_jobs} at a time")
+        self._bars.start()
+
+    def show_start(self, folder: RunFolder) -> None:
+        """A job has taken the run."""
+        if self._verbose >= 1:
+            self._console.print(f"Training {_name(folder)}, into {folder.path}")
+        self._under_way[folder] = self._bars.add_task(_name(folder), total=1, completed=0, status="")
+
+    def show_end(self, folder: RunFolder, trouble: str | None) -> None:
+        """``trouble`` says why it has not finished."""
+        self._n_ended += 1
+        self._bars.remove_task(self._under_way.pop(folder))
+        if trouble is not None or self._verbose >= 1:
+            outcome = trouble or f"finished: {_status(summarize(folder))}"
+            self._console.print(f"[{self._n_ended}/{self._n_runs}] {folder.path} {outcome}")
+
+    def refresh(self) -> None:
+        """Show how far the runs are, if that is due."""
+        pause = _SECONDS_BETWEEN_BARS if self._has_bars else _SECONDS_BETWEEN_LINES
+        if time.monotonic() - self._refreshed_at < pause:
+            return
+        self._refreshed_at = time.monotonic()
+        summaries = {folder: summarize(folder) for folder in self._under_way}
+        for folder, summary in summaries.items():
+            self._bars.update(self._under_way[folder], completed=_share(summary), status=_status(summary))
+            if self._verbose >= 1 and not self._has_bars:
+                self._console.print(f"{_name(folder)}: {_share(summary):.0%}, {_status(summary)}")
+        completed = self._n_ended + sum(map(_share, summaries.values()))
+        self._bars.update(self._all, completed=completed, status=f"{self._n_ended} of {self._n_runs} have ended")
+        self._bars.refresh()
+
+    def close(self) -> None:
+        """Take the bars away."""
+        if self._has_bars:
+            self._bars.stop()

@@ -1,0 +1,51 @@
+"""Saying where a run's config comes from, so that no default is taken in silence."""
+
+import shlex
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from sb3_ext.core.errors import InputError
+from sb3_ext.zoo.config import Config, is_other_version, shipped_config
+from sb3_ext.zoo.yaml_file import read_mapping
+
+
+def announce_origin(config: Config, algo: str, env_id: str) -> None:
+    """Print the file and the section. For a ``default``, also name a section of RL Zoo's that was tuned for the env."""
+    if config.file is None:
+        print(f"{algo} on {env_id} takes {config.source}", flush=True)
+        return
+    is_shipped = config.file.parent == shipped_config(algo).parent
+    file = f"the shipped {config.file.name}" if is_shipped else str(config.file)
+    if config.section is None:
+        print(f"{algo} on {env_id} takes {file}", flush=True)
+    elif config.section != "default":
+        print(f"{algo} on {env_id} takes the section {config.section!r} of {file}", flush=True)
+    else:
+        line = f"{algo} on {env_id} takes the section 'default' of {file}, which is untuned for this env."
+        print(f"{line} {_rl_zoo_hint(algo, env_id, config.file)}".rstrip(), flush=True)
+
+
+def _rl_zoo_hint(algo: str, env_id: str, taken: Path) -> str:
+    path = _rl_zoo_config(algo)
+    if path is None or path.resolve() == taken.resolve():
+        return ""
+    with suppress(InputError):
+        sections = [str(name) for name in read_mapping(path)]
+        if env_id in sections:
+            return f"RL Zoo has a section for it: pass -conf {shlex.quote(str(path))}"
+        others = [name for name in sections if is_other_version(name, env_id)]
+        if others:
+            return f"RL Zoo has a section for {others[-1]} that you could copy, in {path}"
+    return ""
+
+
+def _rl_zoo_config(algo: str) -> Path | None:
+    """Found without importing RL Zoo, which would patch Gymnasium."""
+    spec = find_spec("rl_zoo3")
+    if spec is None or spec.origin is None:
+        return None
+    package = Path(spec.origin).parent
+    # A wheel carries the folder inside the package, and a checkout beside it.
+    paths = (folder / "hyperparams" / f"{algo}.yml" for folder in (package, package.parent))
+    return next((path for path in paths if path.is_file()), None)
