@@ -16,7 +16,8 @@ _SECONDS_OF_SPEED = 300.0
 
 def _name(folder: RunFolder) -> str:
     settings = folder.settings
-    return f"{settings.label or settings.algo} on {settings.env} with seed {settings.seed}"
+    variant = settings.algo if settings.label is None else f"{settings.algo} ({settings.label})"
+    return f"{variant} on {settings.env} with seed {settings.seed}"
 
 
 def _status(summary: RunSummary) -> str:

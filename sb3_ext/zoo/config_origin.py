@@ -12,23 +12,25 @@ from sb3_ext.zoo.yaml_file import read_mapping
 
 def announce_origin(config: Config, algo: str, env_id: str) -> None:
     """Print the file and the section. For a ``default``, also name a section of RL Zoo's that was tuned for the env."""
+    print(f"{algo} on {env_id} takes {_origin(config, algo, env_id)}", flush=True)
+
+
+def _origin(config: Config, algo: str, env_id: str) -> str:
     if config.file is None:
-        print(f"{algo} on {env_id} takes {config.source}", flush=True)
-        return
+        return str(config.source)
     is_shipped = config.file.parent == shipped_config(algo).parent
     file = f"the shipped {config.file.name}" if is_shipped else str(config.file)
     if config.section is None:
-        print(f"{algo} on {env_id} takes {file}", flush=True)
-    elif config.section != "default":
-        print(f"{algo} on {env_id} takes the section {config.section!r} of {file}", flush=True)
-    else:
-        line = f"{algo} on {env_id} takes the section 'default' of {file}, which is untuned for this env."
-        print(f"{line} {_rl_zoo_hint(algo, env_id, config.file)}".rstrip(), flush=True)
+        return file
+    section = f"the section {config.section!r} of {file}"
+    if config.section != "default" or not is_shipped:
+        return section
+    return f"{section}, which is untuned for this env. {_rl_zoo_hint(algo, env_id)}".rstrip()
 
 
-def _rl_zoo_hint(algo: str, env_id: str, taken: Path) -> str:
+def _rl_zoo_hint(algo: str, env_id: str) -> str:
     path = _rl_zoo_config(algo)
-    if path is None or path.resolve() == taken.resolve():
+    if path is None:
         return ""
     with suppress(InputError):
         sections = [str(name) for name in read_mapping(path)]

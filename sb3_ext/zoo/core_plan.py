@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 import gymnasium as gym
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.core.env_ids import L2M
 from sb3_ext.core.registry import algorithm_class
@@ -93,6 +95,17 @@ def plan_cores(settings: RunSettings, config: Config) -> CorePlan:
     n_threads = (settings.given_threads or share) if has_kernels else None
     is_given = isinstance(settings.env_workers, int) and (settings.given_threads is not None or not has_kernels)
     return CorePlan(env_workers, n_threads, None if is_given else share)
+
+
+def warn_of_crowded_cores(settings: RunSettings, model: BaseAlgorithm) -> None:
+    """Torch's threads change the rounding, so a job keeps the number that its run would have alone."""
+    share = max(usable_cores() // settings.n_jobs, 1)
+    if settings.n_jobs > 1 and th.get_num_threads() > share and getattr(model, "active_backend", "torch") == "torch":
+        warnings.warn(
+            f"Each of {settings.n_jobs} jobs gives torch {th.get_num_threads()} threads, as a run alone would. With "
+            f"--num-threads {share} they would be faster, and round differently.",
+            stacklevel=1,
+        )
 
 
 def _thread_limit(settings: RunSettings) -> int | None:

@@ -52,10 +52,10 @@ class TrackingCallback(BaseCallback):
             self._run = wandb.init(
                 id=id_file.read_text(errors="replace").strip(),
                 resume="allow",
-                name=f"{settings.env}__{settings.label or settings.algo}__{settings.seed}",
+                name=f"{settings.env}__{settings.algo}__{settings.seed}",
                 project=settings.wandb_project_name,
                 entity=settings.wandb_entity,
-                group=settings.wandb_group,
+                group=settings.wandb_group or settings.label,
                 tags=settings.wandb_tags,
                 config={**asdict(settings), "saved_hyperparams": config.written},
                 dir=str(folder.path),

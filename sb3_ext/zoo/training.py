@@ -22,7 +22,7 @@ from sb3_ext.system.atomic import atomic_file, remove_partial_files, write_atomi
 from sb3_ext.system.disk import TrackedFolder
 from sb3_ext.zoo.building import build_callbacks, build_listed_callbacks, build_logger, build_model, build_training_env
 from sb3_ext.zoo.config import Config
-from sb3_ext.zoo.core_plan import plan_cores
+from sb3_ext.zoo.core_plan import plan_cores, warn_of_crowded_cores
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 from sb3_ext.zoo.tracking import TrackingCallback
 
@@ -85,6 +85,7 @@ def train(
                 model = resume(folder.path, env, callbacks, **own)  # type: ignore[arg-type]
             closing.callback(_close_logger, model)
         else:
+            warn_of_crowded_cores(settings, model)
             model.set_logger(build_logger(folder, model) if is_leader else Logger(None, []))
             closing.callback(_close_logger, model)
             _learn(model, settings, config, callbacks, progress)
