@@ -91,6 +91,7 @@ benchmark: $(INSTALLED) .venv-sbx/.installed .venv-rltools/.installed
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/tuning.py
+	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/overhead.py

@@ -41,6 +41,7 @@ nav:
       - Callbacks: callbacks.md
       - Saving and resuming: resuming.md
       - Command line and configs: cli.md
+      - Experiments: experiments.md
       - Figures and tables: figures.md
       - Tuning: tuning.md
       - Using every core: cores.md

@@ -39,3 +39,22 @@ class Level(gym.Env):
 
 
 gym.register("Level-v0", Level, disable_env_checker=True)
+
+
+class Starts(Level):
+    """Writes the seed of each seeded reset into a file that is named by `log`."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.log = Path(log)
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            with self.log.open("a") as file:
+                print(seed, file=file)
+        return super().reset(seed=seed)
+
+
+gym.register("Starts-v0", Starts, disable_env_checker=True)
+gym.register("Broken-v0", Level, disable_env_checker=True, kwargs={"level": -1, "fault": "raise"})
+gym.register("Dying-v0", Level, disable_env_checker=True, kwargs={"level": -1, "fault": "die"})

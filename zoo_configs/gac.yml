@@ -44,7 +44,7 @@ Humanoid-v5:
   n_timesteps: 3e6
   buffer_size: 5e5
 
-# The muscle tasks have ten observers and 50 updates every 50 steps. Add --vec-env subproc if there are cores for them.
+# The muscle tasks have ten observers and 50 updates every 50 steps. Add --env-workers auto to step them on every core.
 # Not tuned, and not measured.
 myoLegWalk-v0:
   <<: *default
