@@ -26,7 +26,8 @@ def draw(panels: list[Panel], path: Path) -> None:
         for label, runs in panel.runs.items():
             end = min(getattr(run.curve, panel.axis)[-1] for run in runs)
             points = np.linspace(0, end, N_POINTS + 1)
-            curves = np.array([run.curve.at(panel.axis, points) for run in runs])
+            smoothed = [run.curve.smoothed(1 / N_POINTS) for run in runs]
+            curves = np.array([np.interp(points, getattr(curve, panel.axis), curve.values) for curve in smoothed])
             axes.plot(points, np.median(curves, axis=0), label=label)
             axes.fill_between(points, curves.min(axis=0), curves.max(axis=0), alpha=0.2)
         axes.set(title=panel.title, xlabel=AXES[panel.axis], ylabel="training return")

@@ -28,7 +28,7 @@ def ppo_beside_stock(env_id: str, steps: int, lab: Lab) -> None:
     for label, options in (("stock", ["--stock"]), ("ours", [])):
         curves = []
         for result in map(Future.result, lab.start("ppo", env_id, "-n", steps, *options, seeds=(1, 2, 3, 4, 5))):
-            fifths = [result.curve.returns[(result.curve.steps - 1) // window == point] for point in range(N_POINTS)]
+            fifths = [result.curve.values[(result.curve.steps - 1) // window == point] for point in range(N_POINTS)]
             curves.append([*map(fmean, fifths), result.score])
         cells = (f"{median(seeds):.0f} ({min(seeds):.0f} to {max(seeds):.0f})" for seeds in zip(*curves, strict=True))
         print(f"| {label} | {' | '.join(cells)} |", flush=True)
@@ -93,7 +93,7 @@ def options_on_fetch(lab: Lab) -> None:
     for label, futures in started.items():
         runs = [future.result() for future in futures]
         successes, seconds = "; ".join(f"{each.success_rate:.1%}" for each in runs), max(r.curve.seconds[-1] for r in runs)
-        print(f"| {label} | {len(runs[0].curve.returns)} | {successes} | {seconds / 60:.1f} |", flush=True)
+        print(f"| {label} | {len(runs[0].curve.values)} | {successes} | {seconds / 60:.1f} |", flush=True)
 
 
 def random_success(env_id: str, n_episodes: int) -> float:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trainer import ONE_THREAD
 
-from sb3_ext.zoo.curves import Curve, training_curve
+from sb3_ext.zoo.analysis.curves import Curve, training_curve
 
 
 class Run(NamedTuple):

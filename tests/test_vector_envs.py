@@ -23,7 +23,7 @@ from sb3_ext import PPO, DualPPO, evaluate, load, make_vec_env, record, resume
 from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCallback
 from sb3_ext.cli import main
 from sb3_ext.envs import GymnasiumVecEnv
-from sb3_ext.zoo.curves import training_curve
+from sb3_ext.zoo.analysis.curves import training_curve
 from sb3_ext.zoo.played_model import PlayedModel
 from tests.helpers import OnStep, Rows, assert_same, collect, log_rows, value_of, weights
 from tests.ranks import on_ranks

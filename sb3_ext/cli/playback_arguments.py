@@ -19,10 +19,13 @@ def add_env_config_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-conf", "--conf-file", type=Path, metavar="FILE", help="for a zip, a config with its env's wrappers")
 
 
-def add_playback_arguments(parser: argparse.ArgumentParser, episodes_help: str) -> None:
-    """The flags that say which run plays, and how."""
+def add_playback_arguments(parser: argparse.ArgumentParser, episodes_help: str, takes_several: bool = False) -> None:
+    """The flags that say which run plays, and how. The run is in ``run``, or with ``takes_several`` a list in ``runs``."""
     add = parser.add_argument
-    add("run", type=Path, nargs="?", metavar="RUN", help="a run's folder, such as logs/ppo/CartPole-v1_1, or a model's zip")
+    if takes_several:
+        add("runs", type=Path, nargs="*", default=None, metavar="RUN", help="run folders, folders above them, or models' zips")
+    else:
+        add("run", type=Path, nargs="?", metavar="RUN", help="a run's folder, such as logs/ppo/CartPole-v1_1, or a zip")
     add_common_arguments(parser, "change the run's env_kwargs")
     add_env_config_argument(parser)
     add("-f", "--folder", type=Path, default=Path("logs"), metavar="DIR", help="without RUN, where to look (default: logs)")
@@ -40,20 +43,28 @@ def add_playback_arguments(parser: argparse.ArgumentParser, episodes_help: str) 
 
 
 def playback_from(args: argparse.Namespace) -> "Playback":
-    """What those flags say."""
-    if args.run is None and args.env is None:
+    """What those flags say about one run."""
+    return playback_of(args, args.run or path_named_by_flags(args), is_named_by_flags=args.run is None)
+
+
+def path_named_by_flags(args: argparse.Namespace) -> Path:
+    """The run that RL Zoo's flags name."""
+    if args.env is None:
         raise InputError("Name one run: either its folder or a zip, or as in RL Zoo with --algo, --env, -f and --exp-id.")
-    from sb3_ext.zoo.config import parse_assignments
-    from sb3_ext.zoo.playback import Playback
     from sb3_ext.zoo.run_folder import find_run
 
+    return find_run(args.folder, args.algo or "ppo", args.env, args.exp_id)
+
+
+def playback_of(args: argparse.Namespace, path: Path, is_named_by_flags: bool) -> "Playback":
+    """How the flags play the run or zip at ``path``. If ``--env`` has served to find it, it asks for no other env."""
+    from sb3_ext.zoo.config import parse_assignments
+    from sb3_ext.zoo.playback import Playback
+
     which: Which = "best" if args.load_best else "last checkpoint" if args.load_last_checkpoint else args.load_checkpoint
-    if args.run is None:
-        played = played_model(args, find_run(args.folder, args.algo or "ppo", args.env, args.exp_id), None, which)
-    else:
-        played = played_model(args, args.run, args.env, which)
+    played = played_model(args, path, None if is_named_by_flags else args.env, which)
     if args.algo not in (None, played.settings.algo):
-        raise InputError(f"{args.run or played.path} is a run of {played.settings.algo}. Leave out --algo.")
+        raise InputError(f"{path} is a run of {played.settings.algo}. Leave out --algo.")
     env_kwargs = parse_assignments(args.env_kwargs)
     return Playback(played, args.seed, not args.stochastic, args.n_envs, env_kwargs, args.max_episode_steps)
 

@@ -2,43 +2,105 @@
 
 import argparse
 from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING
 
-from sb3_ext.cli.arguments import check_writable
-from sb3_ext.core.errors import InputError, as_input_errors
+from sb3_ext.cli.comparison import add_comparison_arguments, check_output, improvement_tables
+from sb3_ext.core.errors import as_input_errors
+
+if TYPE_CHECKING:
+    from sb3_ext.cli.tables import Table
+    from sb3_ext.zoo.analysis.learning import VariantCurves
+    from sb3_ext.zoo.analysis.metrics import Metric
+
+_ADVICE = "Pass run folders, folders with a monitor.csv, or a folder above them such as logs/ppo."
+
+
+def _share(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a share of the run from 0 to 1, such as 0.1, not {text!r}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The runs, the picture and its axes."""
     add = parser.add_argument
-    add("runs", type=Path, nargs="+", metavar="RUN", help="run folders, or folders above them")
-    add("-o", "--output", type=Path, metavar="FILE", help="a .png, .svg or .pdf (default: print only the table)")
+    add("runs", type=Path, nargs="+", metavar="RUN", help="run folders, folders with a monitor.csv, or folders above them")
+    add("-o", "--output", type=Path, metavar="FILE", help="a .png, .svg or .pdf (default: print only the tables)")
     add("-x", "--x-axis", choices=("steps", "time"), default="steps", help="default: %(default)s")
+    add(
+        "-y",
+        "--metric",
+        default="return",
+        metavar="NAME",
+        help="return, success, length, or a logged key such as train/value_loss (default: %(default)s)",
+    )
+    add("--agent", metavar="NAME", help="show this agent's return or logged key, not the team's")
     add("--evaluations", action="store_true", help="show the evaluations instead of the training episodes")
+    add(
+        "--smooth",
+        type=_share,
+        default=0.05,
+        metavar="SHARE",
+        help="average over this share of a run's steps, or not at all with 0 (default: %(default)s)",
+    )
+    add("--log-y", action="store_true", help="use a logarithmic y axis")
+    add_comparison_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    """Runs that share an env, an algorithm and a config are seeds of one curve."""
-    check_writable("-o", args.output)
+    """Runs that share an env, a name and a config are seeds of one curve."""
+    from sb3_ext.cli.table_files import TABLE_SUFFIXES, write_tables
+    from sb3_ext.zoo.analysis.drawing import View, draw_curves
+    from sb3_ext.zoo.analysis.learning import read_curves
+    from sb3_ext.zoo.analysis.metrics import Metric
+    from sb3_ext.zoo.analysis.runs import collect_runs, logged_runs
+    from sb3_ext.zoo.figures import FIGURE_SUFFIXES
+
+    check_output("-o", args.output, FIGURE_SUFFIXES)
+    check_output("--table", args.table, TABLE_SUFFIXES)
+    metric = Metric(args.metric, args.agent, args.evaluations)
+    saved = []
+    with as_input_errors():
+        variants = read_curves(collect_runs(args.runs, args.labels, logged_runs, _ADVICE), metric)
+        tables = _tables(variants, metric)
+        if args.output is not None:
+            draw_curves(variants, View(metric.title, args.x_axis == "time", args.smooth, args.log_y), args.output)
+            saved.append(args.output)
+        if args.table is not None:
+            saved += write_tables(tables, args.table)
+    for table in tables:
+        table.print()
+    for path in saved:
+        print(f"Saved {path}")
+
+
+def _tables(variants: list["VariantCurves"], metric: "Metric") -> list["Table"]:
     import numpy as np
 
-    from sb3_ext.cli.tables import brief, print_table
-    from sb3_ext.zoo.curves import FINAL_SHARE, draw_curves, read_groups
-    from sb3_ext.zoo.figures import FIGURE_SUFFIXES
-    from sb3_ext.zoo.intervals import CONFIDENCE, bootstrap_interval, interquartile_mean
+    from sb3_ext.cli.tables import Cell, Interval, Table
+    from sb3_ext.zoo.analysis.intervals import INTERVAL_NAME, bootstrap_interval, interquartile_mean
+    from sb3_ext.zoo.analysis.variants import improvements
 
-    if args.output is not None and args.output.suffix.lower() not in FIGURE_SUFFIXES:
-        raise InputError(f"Cannot write a picture as {args.output.name!r}. End the name with {', '.join(FIGURE_SUFFIXES)}.")
-    with as_input_errors():
-        groups, rows = read_groups(args.runs, args.evaluations), []
-        if args.output is not None:
-            y_label = "evaluation return" if args.evaluations else "training return"
-            draw_curves(groups, "seconds" if args.x_axis == "time" else "steps", y_label, args.output)
-    for group in groups:
-        end = group.end("steps")
-        scores = np.array([curve.final_score(end, 0 if args.evaluations else FINAL_SHARE) for curve in group.curves])
-        interval = " to ".join(map(brief, bootstrap_interval(scores))) if len(scores) > 1 else None
-        rows.append([group.env, group.label, len(scores), f"{end:,.0f}", float(interquartile_mean(scores)), interval])
-    title = "Last evaluation" if args.evaluations else f"Training return over the last {FINAL_SHARE:.0%} of the steps"
-    print_table(title, ["env", "algorithm", "runs", "steps", "IQM", f"{CONFIDENCE:.0%} interval"], rows)
-    if args.output is not None:
-        print(f"Saved {args.output}")
+    records: list[dict[str, Cell]] = []
+    all_scores = {}
+    for variant in variants:
+        scores = np.array([curve.final_score(metric.final_share) for curve in variant.curves])
+        all_scores[variant.label, variant.env] = scores.tolist()
+        records.append(
+            {
+                "env": variant.env,
+                "variant": variant.label,
+                "runs": len(scores),
+                "steps": round(median(curve.steps[-1] for curve in variant.curves)),
+                "IQM": float(interquartile_mean(scores)),
+                INTERVAL_NAME: Interval(*bootstrap_interval(scores).tolist()) if len(scores) > 1 else None,
+                "minutes": round(float(median(curve.seconds[-1] for curve in variant.curves)) / 60, 2),
+            }
+        )
+    when = "at the last evaluation" if metric.of_evaluations else f"over the last {metric.final_share:.0%} of the steps"
+    summary = Table.of_records("summary", f"{metric.title} {when}", records)
+    return [summary, *improvement_tables(improvements(all_scores), "envs")]

@@ -1,14 +1,58 @@
-"""Printing a table whose cells stay text."""
+"""Tables of results, and printing one so that its cells stay text."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import rich.table
 from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 _WIDTH_IN_A_FILE = 200
+
+
+class Share(float):
+    """A number from 0 to 1 that people read as a percentage."""
+
+
+class Interval(NamedTuple):
+    """The two ends of a confidence interval."""
+
+    low: float
+    high: float
+
+
+Cell = str | int | float | Interval | list[float] | None
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of results.
+
+    :param name: One word, for the name of a file.
+    """
+
+    name: str
+    title: str
+    header: list[str]
+    rows: list[list[Cell]]
+
+    @classmethod
+    def of_records(cls, name: str, title: str, records: Sequence[dict[str, Cell]]) -> "Table":
+        """A column for each key that has a value in some record."""
+        keys = dict.fromkeys(key for record in records for key in record)
+        header = [key for key in keys if any(record.get(key) is not None for record in records)]
+        return cls(name, title, header, [[record.get(key) for key in header] for record in records])
+
+    def holds(self, kind: type, column: int) -> bool:
+        """Whether any cell of the column is of this kind."""
+        return any(isinstance(row[column], kind) for row in self.rows)
+
+    def print(self) -> None:
+        """Columns of text are aligned left."""
+        text_columns = [index for index in range(len(self.header)) if self.holds(str, index)]
+        print_table(self.title, self.header, [list(map(shown, row)) for row in self.rows], text_columns)
 
 
 def brief(value: Any) -> str:
@@ -18,11 +62,22 @@ def brief(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """The first column is aligned left, and the others right."""
-    table = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD)
+def shown(cell: Cell) -> str:
+    """A cell of a ``Table`` as people read it."""
+    if isinstance(cell, Interval):
+        return " to ".join(map(shown, cell))
+    if isinstance(cell, list):
+        return "; ".join(map(shown, cell))
+    if isinstance(cell, Share):
+        return f"{100 * cell:.3g}%"
+    return f"{cell:,}" if isinstance(cell, int) else brief(cell)
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]], left_aligned: Sequence[int] = (0,)) -> None:
+    """Columns other than ``left_aligned`` are aligned right."""
+    table = rich.table.Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD)
     for index, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
+        table.add_column(Text(name), justify="left" if index in left_aligned else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(brief(cell)) for cell in row))
     (Console() if Console().is_terminal else Console(width=_WIDTH_IN_A_FILE)).print(table)

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable, Mapping
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from stable_baselines3.common.logger import Logger
+if TYPE_CHECKING:  # Its package imports torch, which reading logs does without.
+    from stable_baselines3.common.logger import Logger
 
 STEPS_COLUMN = "timesteps"
 """In a vector env's Monitor file: the steps that all its envs had taken. Summed lengths would miss the episodes under way."""
@@ -14,16 +15,24 @@ STEPS_COLUMN = "timesteps"
 _LONGEST_CONSOLE_NAME = 20  # SB3's console cuts keys at 36 characters, and fails if two of them then collide.
 
 
-def record_named(logger: Logger, section: str, name: str, key: str, value: Any, exclude: tuple[str, ...] = ()) -> None:
+def _label(name: str) -> str:
+    """SB3 writes keys into CSV headers as they are, and reads slashes as structure."""
+    return re.sub(r"[^\w .-]", lambda match: quote(match[0], safe=""), name)
+
+
+def named_key(section: str, name: str, key: str) -> str:
+    """``section/name/key``, as it is logged."""
+    return f"{section}/{_label(name)}/{key}"
+
+
+def record_named(logger: "Logger", section: str, name: str, key: str, value: Any, exclude: tuple[str, ...] = ()) -> None:
     """Record ``section/name/key``."""
-    # SB3 writes keys into CSV headers as they are, and reads slashes as structure.
-    label = re.sub(r"[^\w .-]", lambda match: quote(match[0], safe=""), name)
-    if len(label) > _LONGEST_CONSOLE_NAME:
+    if len(_label(name)) > _LONGEST_CONSOLE_NAME:
         exclude = (*exclude, "stdout", "log")
-    logger.record(f"{section}/{label}/{key}", value, exclude or None)
+    logger.record(named_key(section, name, key), value, exclude or None)
 
 
-def record_return_spread(logger: Logger, episodes: Iterable[Mapping[str, float]] | None) -> None:
+def record_return_spread(logger: "Logger", episodes: Iterable[Mapping[str, float]] | None) -> None:
     """Record the median and the minimum of the returns whose mean SB3 records. A mean hides an occasional fall."""
     returns = [episode["r"] for episode in episodes or () if "r" in episode]
     if returns:

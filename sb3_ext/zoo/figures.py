@@ -10,8 +10,8 @@ from sb3_ext.system.atomic import write_atomically
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path, dpi: int = 120) -> None:
     """Write ``figure`` in the format that the name's suffix says. The file appears only once it is whole."""
     content = io.BytesIO()
-    figure.savefig(content, format=path.suffix[1:].lower(), dpi=120)
+    figure.savefig(content, format=path.suffix[1:].lower(), dpi=dpi)
     write_atomically(path, content.getvalue())

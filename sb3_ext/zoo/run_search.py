@@ -40,6 +40,11 @@ def run_paths_below(path: Path) -> list[Path]:
     return sorted((folder for folder, is_run in _walk(path) if is_run), key=_natural_order)
 
 
+def other_paths_below(path: Path) -> list[Path]:
+    """The folders in and below ``path`` that hold models or logs but are no runs, in natural order."""
+    return sorted((folder for folder, is_run in _walk(path) if not is_run), key=_natural_order)
+
+
 def _skip(reason: str) -> None:
     warnings.warn(f"{reason} It is skipped.", stacklevel=1)
 

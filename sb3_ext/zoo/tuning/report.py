@@ -1,7 +1,5 @@
 """A study's files: the winning config, the table of all trials, and two plots."""
 
-import csv
-import io
 from typing import Any
 
 import numpy as np
@@ -10,6 +8,7 @@ from matplotlib.figure import Figure
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ext.system.atomic import write_atomically
+from sb3_ext.system.spreadsheets import csv_text
 from sb3_ext.zoo.figures import save_figure
 from sb3_ext.zoo.tuning.search import Candidate, ranked_trials
 from sb3_ext.zoo.tuning.study import Study, config_of, failure_of
@@ -39,21 +38,16 @@ def settings_of(trial: FrozenTrial) -> dict[str, Any]:
     return {name: config.get(name, value) for name, value in trial.params.items()}
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
 def write_table(study: Study) -> None:
     """A row for each trial."""
-    names, text = list(study.plan.space), io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["number", "value", "state", "failure", "retry_of", "seconds", *(f"params_{name}" for name in names)])
+    names = list(study.plan.space)
+    header = ["number", "value", "state", "failure", "retry_of", "seconds", *(f"params_{name}" for name in names)]
+    rows = []
     for trial in study.trials():
         row = [trial.number, trial.value, trial.state.name, failure_of(trial), trial.user_attrs.get("retry_of")]
         seconds = trial.duration and round(trial.duration.total_seconds(), 2)
-        writer.writerow(map(_as_text, [*row, seconds, *map(settings_of(trial).get, names)]))
-    write_atomically(study.place.report, text.getvalue().encode())
+        rows.append([*row, seconds, *map(settings_of(trial).get, names)])
+    write_atomically(study.place.report, csv_text([header, *rows]).encode())
 
 
 def draw_history(study: Study) -> None:

@@ -1,0 +1,93 @@
+"""What ``eval`` prints."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sb3_ext.cli.comparison import improvement_tables
+from sb3_ext.cli.tables import Cell, Interval, Share, Table
+from sb3_ext.zoo.analysis.intervals import INTERVAL_NAME
+from sb3_ext.zoo.analysis.scores import Results, RunScore, VariantScores, compare
+
+
+def print_results(results: Results, n_episodes: int) -> None:
+    """Those of one run."""
+    print(
+        f"Mean return {results['mean_reward']:.2f} +/- {results['std_reward']:.2f} over {n_episodes} episodes, "
+        f"after {results['timesteps']:,} steps of training"
+    )
+    for name, mean_return in results["agent_rewards"].items():
+        print(f"  {name}: {mean_return:.2f}")
+    if results["success_rate"] is not None:
+        print(f"Success rate {results['success_rate']:.0%}")
+    for name, mean in results.get("episode_stats", {}).items():
+        print(f"{name} {mean:.4g}")
+
+
+def as_json(entries: Sequence[VariantScores]) -> dict[str, Any]:
+    """The results of several runs."""
+    runs = []
+    variants = []
+    for entry in entries:
+        names = {"env": entry.env, "variant": entry.label, "sweep": entry.setting}
+        variants.append(names | entry.summary())
+        for each in entry.runs:
+            facts = {"folder": str(each.run.path), "seed": each.run.seed, "state": each.run.state, "counts": each.counts}
+            runs.append(names | facts | each.results | {"minutes": each.minutes})
+    return {"runs": runs, "variants": variants, "improvements": [each._asdict() for each in compare(entries)]}
+
+
+def as_tables(entries: Sequence[VariantScores], n_episodes: int) -> list[Table]:
+    """A row for each variant, a row for each run, and which variant beats which."""
+    title = f"Mean return over {n_episodes} episodes"
+    of_runs = [_run_record(entry, each) for entry in entries for each in entry.runs]
+    return [
+        Table.of_records("summary", f"{title}, by variant", list(map(_variant_record, entries))),
+        Table.of_records("runs", f"{title}, by run", of_runs),
+        *improvement_tables(compare(entries), "tasks" if entries[0].setting else "envs"),
+    ]
+
+
+def _variant_record(entry: VariantScores) -> dict[str, Cell]:
+    summary = entry.summary()
+    has_several = len(entry.scores) > 1
+    return {
+        **_names(entry),
+        "runs": len(entry.scores),
+        "median": summary["median"],
+        "each seed": entry.scores if has_several else None,
+        "IQM": summary["iqm"] if has_several else None,
+        INTERVAL_NAME: Interval(*summary["interval"]) if has_several else None,
+        **_details(summary, summary["minutes"]),
+    }
+
+
+def _run_record(entry: VariantScores, scored: RunScore) -> dict[str, Cell]:
+    run = scored.run
+    return {
+        **_names(entry),
+        "run": str(run.path),
+        "seed": None if run.seed is None else str(run.seed),
+        "state": run.state if run.is_unfinished else None,
+        "return": scored.results["mean_reward"],
+        "std": scored.results["std_reward"],
+        **_details(scored.results, scored.minutes),
+    }
+
+
+def _names(entry: VariantScores) -> dict[str, Cell]:
+    names: dict[str, Cell] = {"env": entry.env, "variant": entry.label}
+    for key, value in entry.setting.items():
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        names[f"sweep {key}"] = value if is_number else str(value)
+    return names
+
+
+def _details(results: Results, minutes: float | None) -> dict[str, Cell]:
+    """The user's names get a word of ours beside them, so that none replaces another column."""
+    return {
+        "success": None if results["success_rate"] is None else Share(results["success_rate"]),
+        "steps": results["timesteps"],
+        "minutes": None if minutes is None else round(minutes, 2),
+        **{f"return of {name}": value for name, value in results["agent_rewards"].items()},
+        **{f"mean {name}": value for name, value in results.get("episode_stats", {}).items()},
+    }

@@ -1,0 +1,1 @@
+"""Comparing runs: their curves and scores, statistics over seeds, and figures."""

@@ -1,0 +1,77 @@
+"""Each variant's curves of one metric, with the runs that stopped short set aside."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from sb3_ext.core.errors import InputError
+from sb3_ext.zoo.analysis.curves import Curve, RunLogs
+from sb3_ext.zoo.analysis.metrics import Metric
+from sb3_ext.zoo.analysis.runs import Run
+from sb3_ext.zoo.analysis.variants import Variant, group_runs
+
+_TOLERATED_SHORTFALL = 0.05
+
+
+@dataclass(frozen=True)
+class VariantCurves:
+    """A variant's curves.
+
+    :param curves: Those of the runs that count towards its statistics. There is at least one.
+    :param short_curves: Those of the runs that stopped well before the longest, without having finished.
+    """
+
+    env: str
+    label: str
+    curves: list[Curve]
+    short_curves: list[Curve]
+
+
+def read_curves(runs: Sequence[Run], metric: Metric) -> list[VariantCurves]:
+    """Group the runs. Each one that has no values, is short or has not finished is named in a warning."""
+    curves: dict[Path, Curve] = {}
+    episodes: dict[Path, Curve] = {}
+    for run in runs:
+        logs = RunLogs(run.path)
+        curve = metric.curve(logs)
+        if not curve.is_empty:
+            curves[run.path] = curve
+            episodes[run.path] = curve if logs.returns.is_empty else logs.returns
+    if not curves:
+        raise InputError(metric.why_missing([RunLogs(run.path) for run in runs]))
+    kept = []
+    for run in runs:
+        if run.path in curves:
+            kept.append(_with_evaluation_env(run) if metric.of_evaluations else run)
+        else:
+            warnings.warn(f"{run.path} has no {metric.missing_part}, so it is left out.", stacklevel=1)
+    return [_divided(variant, curves, episodes) for variant in group_runs(kept)]
+
+
+def _with_evaluation_env(run: Run) -> Run:
+    """Runs that were evaluated on different envs are no seeds of one curve."""
+    if run.folder is None or not run.folder.settings.eval_env_kwargs:
+        return run
+    return replace(run, config=run.config | {"eval_env_kwargs": run.folder.settings.eval_env_kwargs})
+
+
+def _divided(variant: Variant, curves: dict[Path, Curve], episodes: dict[Path, Curve]) -> VariantCurves:
+    all_steps = [episodes[run.path].steps for run in variant.runs]
+    longest = max(steps[-1] for steps in all_steps)
+    # A run's last episode ends before the run does, by up to the time between two episodes.
+    longest_gap = max(np.diff(steps).max(initial=0) for steps in all_steps)
+    least_steps = longest - max(_TOLERATED_SHORTFALL * longest, longest_gap)
+    divided = VariantCurves(variant.env, variant.label, [], [])
+    for run, steps in zip(variant.runs, all_steps, strict=True):
+        is_short = steps[-1] < least_steps
+        counts = not is_short or run.state == "finished"
+        (divided.curves if counts else divided.short_curves).append(curves[run.path])
+        if is_short or run.is_unfinished:
+            reach = f"{steps[-1]:,.0f} steps" + (f" where another has {longest:,.0f}" if is_short else "")
+            outcome = "It counts as it is." if counts else "It is drawn apart, and counts in no statistic."
+            state = "" if run.state is None else f" ({run.state})"
+            warnings.warn(f"{run.path}{state} has {reach}. {outcome}", stacklevel=1)
+    return divided

@@ -1,0 +1,135 @@
+"""The runs that a command compares: run folders, the folders of SB3 scripts, and bare models."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sb3_ext.core.errors import InputError
+from sb3_ext.zoo.analysis.csv_log import env_id_in, monitor_files
+from sb3_ext.zoo.run_folder import RunFolder, env_file_name
+from sb3_ext.zoo.run_search import other_paths_below, run_paths_below
+from sb3_ext.zoo.run_state import state_of
+
+UNKNOWN_ENV = "unknown env"
+# Any other number may be a setting, as in batch_64.
+_SEED_IN_NAME = re.compile(r"^[-_ ]*\d+$|(^|[-_ ])(seed|run)[-_= ]?\d+(?=$|[-_ ])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One training.
+
+    :param name: Its label, or else its algorithm or its folder's name.
+    :param config: Runs of one name and env are seeds of one variant if this is equal too.
+    :param folder: If ``train`` or RL Zoo made the run.
+    :param state: If that is known.
+    """
+
+    path: Path
+    env: str
+    name: str
+    config: dict[str, object] = field(default_factory=dict)
+    folder: RunFolder | None = None
+    state: str | None = None
+
+    @classmethod
+    def of_folder(cls, folder: RunFolder, label: str | None) -> "Run":
+        """A label takes the place of the algorithm's name."""
+        settings = folder.settings
+        algo = settings.algo
+        if folder.zoo_arguments is not None:
+            algo += " (RL Zoo)"
+        elif settings.stock:
+            algo += " (stock)"
+        if settings.trained_agent or (folder.zoo_arguments or {}).get("trained_agent"):
+            algo += " (continued)"
+        config = {"label": settings.label, "algo": algo, **folder.written_config()}
+        return cls(folder.path, settings.env, label or settings.label or algo, config, folder, state_of(folder))
+
+    @classmethod
+    def of_script(cls, path: Path, label: str | None) -> "Run":
+        """A folder with Monitor files. It is named for the nearest folder whose name says more than the env and the seed."""
+        env = env_id_in(monitor_files(path)[0]) or UNKNOWN_ENV
+        if label is not None:
+            return cls(path, env, label)
+        place = path.resolve()
+        for each in (place, *place.parents):
+            name = _SEED_IN_NAME.sub("", each.name.replace(env_file_name(env), "")).strip("-_ ")
+            if name:
+                return cls(path, env, name, {"in": os.path.relpath(each.parent)})
+        return cls(path, env, str(path))
+
+    @property
+    def seed(self) -> int | None:
+        """If that is known."""
+        return None if self.folder is None else self.folder.settings.seed
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it is known not to have reached its end."""
+        return self.state not in (None, "finished")
+
+
+Finder = Callable[[Path, str | None], list[Run]]
+"""From a path and its label to the runs that it holds."""
+
+
+def trained_runs(path: Path, label: str | None) -> list[Run]:
+    """The run folders in and below ``path``. Any other folder with models or logs is named and skipped."""
+    return _found_runs(path, label, with_scripts=False)
+
+
+def logged_runs(path: Path, label: str | None) -> list[Run]:
+    """Those of ``trained_runs``, and the other folders that hold Monitor files."""
+    return _found_runs(path, label, with_scripts=True)
+
+
+def _found_runs(path: Path, label: str | None, with_scripts: bool) -> list[Run]:
+    runs = []
+    for each in run_paths_below(path):
+        try:
+            runs.append(Run.of_folder(RunFolder.open(each), label))
+        except InputError as error:
+            if each == path:
+                raise
+            warnings.warn(f"{each} is skipped: {error}", stacklevel=1)
+    for each in other_paths_below(path):
+        if with_scripts and monitor_files(each):
+            runs.append(Run.of_script(each, label))
+        elif each != path:
+            warnings.warn(f"{each} is no run folder, so it is skipped.", stacklevel=1)
+    return runs
+
+
+def collect_runs(paths: Sequence[Path], labels: Sequence[str] | None, finder: Finder, advice: str) -> list[Run]:
+    """Each run once, with the label of the first path that holds it.
+
+    :param advice: What to pass in place of paths that hold no run.
+    """
+    if labels is not None and len(labels) != len(paths):
+        raise InputError(f"--labels takes one label for each path, but there are {len(labels)} for {len(paths)}.")
+    runs: dict[Path, Run] = {}
+    empty = []
+    for index, path in enumerate(paths):
+        found = finder(path, None if labels is None else labels[index])
+        if not found:
+            empty.append(path)
+        for run in found:
+            runs.setdefault(run.path.resolve(), run)
+    if not runs:
+        raise InputError(f"{', '.join(map(str, empty))} {'holds' if len(empty) == 1 else 'hold'} no run. {advice}")
+    for path in empty:
+        warnings.warn(f"{path} holds no run, so it is skipped.", stacklevel=1)
+    return _with_guessed_envs(list(runs.values()))
+
+
+def _with_guessed_envs(runs: list[Run]) -> list[Run]:
+    """A Monitor file may not name its env. If all other runs share one, the user means to compare it with them."""
+    known = {run.env for run in runs} - {UNKNOWN_ENV}
+    if len(known) != 1:
+        return runs
+    (env,) = known
+    return [replace(run, env=env) for run in runs]

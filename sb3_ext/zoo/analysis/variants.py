@@ -1,0 +1,97 @@
+"""Runs that differ only by seed, and how such variants compare."""
+
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_ext.zoo.analysis.intervals import improvement_interval, probability_of_improvement
+from sb3_ext.zoo.analysis.runs import Run
+
+_LONGEST_LABEL = 60
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The runs of one algorithm and config on one env, in the order of their seeds."""
+
+    env: str
+    label: str
+    runs: list[Run]
+
+
+def group_runs(runs: Sequence[Run]) -> list[Variant]:
+    """The variants, env by env. A label is the runs' name, with the settings that set apart variants of that name."""
+    namesakes: dict[tuple[str, str], list[list[Run]]] = {}
+    for run in runs:
+        groups = namesakes.setdefault((run.env, run.name), [])
+        seeds = next((group for group in groups if group[0].config == run.config), None)
+        if seeds is None:
+            groups.append([run])
+        else:
+            _warn_of_repeated_seed(run, seeds)
+            seeds.append(run)
+    variants = []
+    for (env, name), groups in namesakes.items():
+        labels = _labels(name, [group[0].config for group in groups])
+        for label, group in zip(labels, groups, strict=True):
+            variants.append(Variant(env, label, sorted(group, key=lambda run: run.seed or 0)))
+    envs = list(dict.fromkeys(run.env for run in runs))
+    return sorted(variants, key=lambda variant: envs.index(variant.env))
+
+
+def _warn_of_repeated_seed(run: Run, others: list[Run]) -> None:
+    def origin(run: Run) -> tuple[int, str | None] | None:
+        return None if run.folder is None else (run.folder.settings.seed, run.folder.settings.trained_agent)
+
+    if origin(run) is not None and origin(run) in map(origin, others):
+        warnings.warn(f"{run.path} repeats another run's seed, so the intervals are too narrow.", stacklevel=1)
+
+
+def _labels(name: str, configs: list[dict[str, object]]) -> list[str]:
+    labels = []
+    for config in configs:
+        differing = [key for key in config if any(other.get(key) != config[key] for other in configs)]
+        settings = [f"{key}:{config[key]}" for key in differing if (key, config[key]) != ("label", None)]
+        labels.append(" ".join([name, *settings]))
+    counts = Counter(labels)
+    return [
+        label if counts[label] == 1 and (len(label) <= _LONGEST_LABEL or label == name) else f"{name} config {number}"
+        for number, label in enumerate(labels, 1)
+    ]
+
+
+class Improvement(NamedTuple):
+    """The probability that a run of ``variant`` scores higher than one of ``other``, over the tasks that both ran."""
+
+    variant: str
+    other: str
+    n_tasks: int
+    probability: float
+    interval: tuple[float, float]
+
+
+def improvements(scores: Mapping[tuple[str, Hashable], Sequence[float]]) -> list[Improvement]:
+    """One for each pair of variants that share a task, with the likelier winner first.
+
+    :param scores: Those of the runs, by label and task. A single run has no interval, so it is not compared.
+    """
+    by_label: dict[str, dict[Hashable, np.ndarray]] = {}
+    for (label, task), values in scores.items():
+        if len(values) > 1:
+            by_label.setdefault(label, {})[task] = np.array(values)
+    found = []
+    for label, other in combinations(by_label, 2):
+        tasks = [(values, by_label[other][task]) for task, values in by_label[label].items() if task in by_label[other]]
+        if not tasks:
+            continue
+        if probability_of_improvement(tasks) < 0.5:
+            label, other = other, label
+            tasks = [(second, first) for first, second in tasks]
+        low, high = improvement_interval(tasks).tolist()
+        found.append(Improvement(label, other, len(tasks), probability_of_improvement(tasks), (low, high)))
+    return found
