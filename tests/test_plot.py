@@ -135,6 +135,8 @@ def test_labels_rename_runs_and_never_pool_different_configs(capsys):
     runs = [write_run(0, gamma=0.9), write_run(1, gamma=0.9), write_run(2, gamma=0.8), write_run(3, algo="a2c", gamma=0.9)]
     rows = plot(*runs, "--labels", "ours", "ours", "ours", "theirs")
     assert {row["variant"]: row["runs"] for row in rows} == {"ours gamma:0.9": "2", "ours gamma:0.8": "1", "theirs": "1"}
+    write_run(0, algo="sac", gamma=0.7, policy_kwargs={"net_arch": [256] * 20})
+    assert [row["variant"] for row in plot("logs/a2c", "logs/sac", "--labels", "x", "x")] == ["x algo:a2c", "x algo:sac"]
     assert "one label for each path" in refusal("plot logs --labels a b", capsys)
 
 

@@ -77,8 +77,7 @@ def _run_record(entry: VariantScores, scored: RunScore) -> dict[str, Cell]:
 def _names(entry: VariantScores) -> dict[str, Cell]:
     names: dict[str, Cell] = {"env": entry.env, "variant": entry.label}
     for key, value in entry.setting.items():
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        names[f"sweep {key}"] = value if is_number else str(value)
+        names[f"sweep {key}"] = value if isinstance(value, int | float) and not isinstance(value, bool) else str(value)
     return names
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import matplotlib as mpl
 import numpy as np
@@ -23,7 +23,8 @@ _PANEL_HEIGHT = 2.5
 _DPI = 300
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Their yellow is too pale for a line.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", "-.")
+_Dashes = Literal["-", "--", "-."]
+_DASHES: tuple[_Dashes, ...] = get_args(_Dashes)
 _SHORT_RUN: dict[str, Any] = {"linestyle": ":", "linewidth": 1.0, "marker": "x", "markersize": 4}
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # Labels are the user's text.
@@ -58,7 +59,7 @@ class View:
 
 class _Pen(NamedTuple):
     colour: str
-    dashes: str
+    dashes: _Dashes
 
     @classmethod
     def number(cls, index: int) -> "_Pen":
@@ -139,8 +140,8 @@ def _add_legend(figure: Figure, entries: list[tuple[Line2D, str]]) -> None:
         # Set afterwards, since a legend leaves out labels that start with an underscore.
         for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
             text.set_text(label)
-        size = legend.get_window_extent().size / figure.dpi
-        if size[0] <= figure.get_figwidth() or n_rows == len(entries):
+        size = legend.get_window_extent().transformed(figure.dpi_scale_trans.inverted())
+        if size.width <= figure.get_figwidth() or n_rows == len(entries):
             break
         legend.remove()
-    figure.set_size_inches(max(figure.get_figwidth(), size[0] + 0.1), figure.get_figheight() + size[1])
+    figure.set_size_inches(max(figure.get_figwidth(), size.width + 0.1), figure.get_figheight() + size.height)

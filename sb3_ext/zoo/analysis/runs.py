@@ -46,7 +46,8 @@ class Run:
             algo += " (stock)"
         if settings.trained_agent or (folder.zoo_arguments or {}).get("trained_agent"):
             algo += " (continued)"
-        config = {"label": settings.label, "algo": algo, **folder.written_config()}
+        own_label = {} if settings.label is None else {"label": settings.label}
+        config = {**own_label, "algo": algo, **folder.written_config()}
         return cls(folder.path, settings.env, label or settings.label or algo, config, folder, state_of(folder))
 
     @classmethod
@@ -115,6 +116,8 @@ def collect_runs(paths: Sequence[Path], labels: Sequence[str] | None, finder: Fi
     empty = []
     for index, path in enumerate(paths):
         found = finder(path, None if labels is None else labels[index])
+        if not found and not path.exists():
+            raise InputError(f"{path} holds no run, since it does not exist. {advice}")
         if not found:
             empty.append(path)
         for run in found:

@@ -146,4 +146,4 @@ def _training_minutes(run: Run) -> float | None:
 
 def compare(entries: Sequence[VariantScores]) -> list[Improvement]:
     """Each env under each setting is a task."""
-    return improvements({(each.label, (each.env, repr(each.setting))): each.scores for each in entries})
+    return improvements({(each.label, f"{each.env} {each.setting}"): each.scores for each in entries})

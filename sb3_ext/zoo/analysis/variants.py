@@ -1,8 +1,7 @@
 """Runs that differ only by seed, and how such variants compare."""
 
 import warnings
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
@@ -53,16 +52,16 @@ def _warn_of_repeated_seed(run: Run, others: list[Run]) -> None:
 
 
 def _labels(name: str, configs: list[dict[str, object]]) -> list[str]:
-    labels = []
-    for config in configs:
-        differing = [key for key in config if any(other.get(key) != config[key] for other in configs)]
-        settings = [f"{key}:{config[key]}" for key in differing if (key, config[key]) != ("label", None)]
-        labels.append(" ".join([name, *settings]))
-    counts = Counter(labels)
-    return [
-        label if counts[label] == 1 and (len(label) <= _LONGEST_LABEL or label == name) else f"{name} config {number}"
-        for number, label in enumerate(labels, 1)
-    ]
+    """With all settings that differ. If that is too long, with one that is enough, or else with a number."""
+    if len(configs) == 1:
+        return [name]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    differing = [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
+    for shown in (differing, *([key] for key in differing)):
+        labels = [" ".join([name, *(f"{key}:{config[key]}" for key in shown if key in config)]) for config in configs]
+        if len(set(labels)) == len(labels) and max(map(len, labels)) <= _LONGEST_LABEL:
+            return labels
+    return [f"{name} config {number}" for number in range(1, len(configs) + 1)]
 
 
 class Improvement(NamedTuple):
@@ -75,12 +74,12 @@ class Improvement(NamedTuple):
     interval: tuple[float, float]
 
 
-def improvements(scores: Mapping[tuple[str, Hashable], Sequence[float]]) -> list[Improvement]:
+def improvements(scores: Mapping[tuple[str, str], Sequence[float]]) -> list[Improvement]:
     """One for each pair of variants that share a task, with the likelier winner first.
 
     :param scores: Those of the runs, by label and task. A single run has no interval, so it is not compared.
     """
-    by_label: dict[str, dict[Hashable, np.ndarray]] = {}
+    by_label: dict[str, dict[str, np.ndarray]] = {}
     for (label, task), values in scores.items():
         if len(values) > 1:
             by_label.setdefault(label, {})[task] = np.array(values)
