@@ -119,6 +119,13 @@ def test_any_noise_is_annealed_to_its_floor_and_the_action_is_clipped(options, s
     assert model.logger.name_to_value["rollout/noise_scale"] == pytest.approx(scale(39))
 
 
+def test_several_envs_get_their_gaussian_noise_once_and_annealed():
+    shift = NormalActionNoise(np.full(2, 0.25), np.zeros(2))
+    model = small(make_vec_env(NoiseEnv, 2), action_noise=shift, noise_schedule=0.5, learning_starts=0, learning_rate=0)
+    buffer = model.learn(8).replay_buffer
+    np.testing.assert_allclose(buffer.actions[:4, 0] - model.predict(buffer.observations[:4, 0])[0], 0.125, atol=1e-5)
+
+
 @pytest.mark.parametrize("callback", [None, OnStep])
 def test_the_drift_of_noise_starts_anew_with_each_envs_episode_and_not_with_updates(callback):
     lengths = iter([3, 5])

@@ -123,7 +123,8 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
             return env_actions, actions
         scale = float(max(self.noise_floor, self._now(self.noise_schedule) * self.noise_decay**self._n_updates))
         self.logger.record("rollout/noise_scale", scale)
-        actions = np.clip(actions + scale * action_noise(), -1, 1)
+        noise = self._batched_noise or action_noise
+        actions = np.clip(actions + scale * noise(), -1, 1)
         return self.policy.unscale_action(actions), actions
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:

@@ -388,7 +388,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         """The actions for the env, and for the buffer."""
         random_steps = max(learning_starts, self.random_steps)
         is_random = self.num_timesteps < random_steps and not (self.use_sde and self.use_sde_at_warmup)
-        noise = self._batched_noise or action_noise
+        noise = None if action_noise is None else self._batched_noise or action_noise
         if is_random:
             actions = random_actions(self.action_space, n_envs)
             if not isinstance(self.action_space, spaces.Box):
