@@ -72,6 +72,7 @@ register_algorithm(
     "softmax_ddpg",
     SoftmaxDDPG,
     ranges={"beta": (0, None), "n_samples": (1, None), "target_noise": (0, None)},
+    adjustable=["gamma", "tau", "beta", "target_noise"],
     action_spaces=[spaces.Box],
     search_space={"beta": {"low": 0.001, "high": 10.0, "log": True}, "tau": [0.005, 0.02]},
     config={

@@ -27,11 +27,18 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.sac import SAC
     from sb3_ext.algorithms.td3 import TD3
     from sb3_ext.algorithms.tqc import TQC
-    from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCallback, PhaseTimerCallback
+    from sb3_ext.callbacks import (
+        CheckpointCallback,
+        CurriculumCallback,
+        EpisodeStatsCallback,
+        EvalCallback,
+        PhaseTimerCallback,
+    )
     from sb3_ext.callbacks.resuming import resume
     from sb3_ext.core.errors import NonFiniteError
     from sb3_ext.core.option import Option
     from sb3_ext.core.registry import register_algorithm
+    from sb3_ext.core.schedules import Schedule
     from sb3_ext.envs.factory import make_vec_env
     from sb3_ext.evaluation.cross_play import cross_play
     from sb3_ext.evaluation.scoring import Evaluation, evaluate
@@ -57,6 +64,7 @@ __all__ = [
     "TQC",
     "AgentSpec",
     "CheckpointCallback",
+    "CurriculumCallback",
     "Demonstrations",
     "DualA2C",
     "DualACKTR",
@@ -71,6 +79,7 @@ __all__ = [
     "OptionA3C",
     "PhaseTimerCallback",
     "PrioritizedReplayBuffer",
+    "Schedule",
     "SmallCNN",
     "SplitPolicy",
     "clone_behaviour",
@@ -103,7 +112,8 @@ _MODULES = {
     "spaces.agents": ("AgentSpec",),
     "core.errors": ("NonFiniteError",),
     "core.option": ("Option",),
-    "callbacks": ("CheckpointCallback", "EpisodeStatsCallback", "EvalCallback", "PhaseTimerCallback"),
+    "core.schedules": ("Schedule",),
+    "callbacks": ("CheckpointCallback", "CurriculumCallback", "EpisodeStatsCallback", "EvalCallback", "PhaseTimerCallback"),
     "callbacks.resuming": ("resume",),
     "imitation.demonstrations.data": ("Demonstrations",),
     "imitation.demonstrations.recording": ("record",),

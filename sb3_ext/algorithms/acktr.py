@@ -178,6 +178,12 @@ class ACKTR(A2C):
             return optimizers.joint_optimizer(policy, lr, self.kfac_kwargs)
         return optimizers.separate_optimizers(policy, lr, self.desired_kl, self.kfac_kwargs, self.critic_kfac_kwargs)
 
+    def _update_copies(self, name: str, value: float) -> None:
+        super()._update_copies(name, value)
+        if name == "desired_kl":
+            for policy, _ in self._members(self.rollout_buffer):
+                optimizers.follow_desired_kl(policy.optimizer, value, self.kfac_kwargs)
+
     def _stored_space(self, policy: ActorCriticPolicy) -> Any:
         return timed_space(policy.observation_space) if self.informed_critic else super()._stored_space(policy)
 

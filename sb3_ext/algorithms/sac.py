@@ -88,6 +88,13 @@ class SoftActorCritic(ActorCritic[SoftNetworks]):
         """From the critics' outputs, what the actor maximises, ``(batch, 1)``."""
         raise NotImplementedError
 
+    def _update_copies(self, name: str, value: float) -> None:
+        super()._update_copies(name, value)
+        if name == "ent_coef":
+            if self.log_ent_coef is not None:
+                raise ValueError("This model learns its ent_coef. To schedule it, pass the schedule to the constructor.")
+            self.ent_coef_tensor.fill_(value)
+
     def _own_state(self) -> dict[str, Any]:
         # SB3's files hold it, but get_parameters() does not.
         return {} if self.log_ent_coef is None else {"log_ent_coef": self.log_ent_coef.item()}

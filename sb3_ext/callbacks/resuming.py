@@ -14,12 +14,12 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_ext.callbacks.checkpoint import CheckpointCallback, arithmetic_of, use_deterministic_torch
+from sb3_ext.callbacks.curriculum import CurriculumCallback
 from sb3_ext.callbacks.rank_state import as_seen_by, n_ranks_in
 from sb3_ext.callbacks.state import CallbackStates
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.objects import describe
 from sb3_ext.core.overrides import trusted
-from sb3_ext.core.schedules import REPLACED_LR_SCHEDULE, rebuilt_schedule_names
 from sb3_ext.core.versions import differences, warn_of_new_versions
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
 from sb3_ext.envs.factory import as_vec_env
@@ -34,6 +34,7 @@ from sb3_ext.persistence.log_files import reopen_logger, set_pending_values
 from sb3_ext.persistence.loop_state import set_loop_state
 from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.persistence.run_lock import run_lock
+from sb3_ext.persistence.stored_schedules import REPLACED_LR_SCHEDULE, rebuilt_schedule_names
 from sb3_ext.training.callback_tree import run_before_rollouts, walk
 
 _INEXACT = "The run goes on, but not exactly as it would have."
@@ -142,6 +143,9 @@ def resume(
         if is_leader and (saved := n_ranks_in(file)) != (size := 1 if ranks is None else ranks.size):
             warnings.warn(f"{file.name} was written by {saved} rank(s), and now there are {size}. {_INEXACT}", stacklevel=1)
         lost = _restore_surroundings(model, file, kwargs.get("verbose") if is_leader else 0)
+        for each in walk(CallbackList(callbacks)):
+            if isinstance(each, CurriculumCallback):
+                each._expect_resume(are_envs_restored=model._last_obs is not None)
         arguments = {"reset_num_timesteps": False, "progress_bar": progress_bar, **training["learn_arguments"]}
         return model.learn(remaining, [_Restorer(file, lost), *callbacks], **arguments)
 

@@ -58,10 +58,14 @@ _PRIORITY_RANGES = {
     "prioritized_replay_beta_iters": _OPTIONAL_COUNT,
 }
 
+_ON_POLICY_ADJUSTABLE = ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm")
+_ACTOR_CRITIC_ADJUSTABLE = ("gamma", "tau", "noise_std")
+
 _A2C = Entry(
     "a2c",
     own="sb3_ext:A2C",
     stock="stable_baselines3:A2C",
+    adjustable=_ON_POLICY_ADJUSTABLE,
     action_spaces=_ARRAYS,
     search_space={
         **_ON_POLICY_SEARCH,
@@ -75,6 +79,7 @@ _PPO = Entry(
     "ppo",
     own="sb3_ext:PPO",
     stock="stable_baselines3:PPO",
+    adjustable=(*_ON_POLICY_ADJUSTABLE, "target_kl"),
     action_spaces=_ARRAYS,
     search_space={
         **_ON_POLICY_SEARCH,
@@ -95,6 +100,7 @@ _ACKTR = Entry(
         "max_grad_norm": _POSITIVE,
         "n_critic_steps": replace(_POSITIVE, is_whole=True),
     },
+    adjustable=(*_ON_POLICY_ADJUSTABLE, "desired_kl", "vf_fisher_coef"),
     action_spaces=_ARRAYS,
     aliases=_homes("nn.policies.informed_critic", "InformedCriticPolicy"),
     search_space={
@@ -119,6 +125,7 @@ _GAIL = Entry(
         "gradient_penalty": _FINITE_SIZE,
         "discriminator_learning_rate": _FINITE_SIZE,
     },
+    adjustable=(*_PPO.adjustable, "discriminator_learning_rate", "gradient_penalty"),
     action_spaces=_ARRAYS,
     search_space={
         **_PPO.search_space,
@@ -139,6 +146,7 @@ _OPTION_A3C = Entry(
         "vf_coef": _SIZE,
         "max_grad_norm": _SIZE,
     },
+    adjustable=_ON_POLICY_ADJUSTABLE,
     action_spaces=_ARRAYS,
     aliases=_homes("algorithms.options.policy", "OptionPolicy"),
     search_space={
@@ -159,6 +167,7 @@ _GAC = Entry(
         "random_steps": _COUNT_FROM_ZERO,
         "reward_scale": replace(_POSITIVE, is_finite=True),
     },
+    adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "alpha", "reward_scale"),
     action_spaces=_BOX,
     aliases=_homes("algorithms.gac.policies", "GACPolicy", "GACCnnPolicy", "GACMultiInputPolicy"),
     search_space={**_ACTOR_CRITIC_SEARCH, "reward_scale": _log_range(0.1, 10)},
@@ -177,6 +186,7 @@ _DDPG = Entry(
         "critic_weight_decay": _OPTIONAL_SIZE,
     },
     schedules=("noise_schedule", "critic_learning_rate"),
+    adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "actor_weight_decay", "critic_weight_decay"),
     action_spaces=_BOX,
     search_space={**_ACTOR_CRITIC_SEARCH, **_NOISE_SEARCH},
 )
@@ -185,6 +195,7 @@ _DQN = Entry(
     own="sb3_ext:DQN",
     stock="stable_baselines3:DQN",
     ranges=_PRIORITY_RANGES,
+    adjustable=("gamma", "tau", "max_grad_norm"),
     action_spaces=_DISCRETE,
     search_space={
         **_OFF_POLICY_SEARCH,
@@ -203,6 +214,7 @@ _TD3 = Entry(
     stock="stable_baselines3:TD3",
     ranges={**_PRIORITY_RANGES, "critic_learning_rate": _OPTIONAL_SIZE, "random_steps": _COUNT_FROM_ZERO},
     schedules=("critic_learning_rate",),
+    adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "target_policy_noise", "target_noise_clip"),
     action_spaces=_BOX,
     search_space=_DDPG.search_space,
 )
@@ -212,6 +224,7 @@ _SAC = Entry(
     stock="stable_baselines3:SAC",
     ranges={**_TD3.ranges, "policy_delay": _COUNT},
     schedules=("critic_learning_rate",),
+    adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "ent_coef", "target_entropy"),
     action_spaces=_BOX,
     search_space=_ACTOR_CRITIC_SEARCH,
 )
@@ -225,6 +238,7 @@ _TQC = replace(
 _ARS = Entry(
     "ars",
     stock="sb3_contrib:ARS",
+    schedules=("delta_std",),
     action_spaces=(*_BOX, *_DISCRETE),
     search_space={
         "learning_rate": _log_range(2e-3, 0.1),

@@ -23,7 +23,8 @@ class Entry:
     :param own: The class that builds on sb3_ext's base classes, if there is one.
     :param stock: The class that builds on SB3's alone, if there is one.
     :param ranges: What the constructor of ``own`` accepts, by argument.
-    :param schedules: The arguments that take a schedule, beside SB3's.
+    :param schedules: The arguments that the class itself reads as a schedule, beside SB3's.
+    :param adjustable: The numbers that ``own`` reads anew whenever it uses them, so that the loop can set them by a schedule.
     :param action_spaces: The names of the Gymnasium spaces that it can act in. Empty if its constructor alone decides.
     :param aliases: Classes that model files store under these keys, where pickle would store the path of their module.
     :param search_space: What ``tune`` searches, as a config would write it.
@@ -35,6 +36,7 @@ class Entry:
     stock: ClassSource | None = None
     ranges: Mapping[str, Range] = field(default_factory=dict)
     schedules: tuple[str, ...] = ()
+    adjustable: tuple[str, ...] = ()
     action_spaces: tuple[str, ...] = ()
     aliases: Mapping[str, ClassSource] = field(default_factory=dict)
     search_space: Mapping[str, object] = field(default_factory=dict)

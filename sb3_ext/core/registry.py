@@ -3,12 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from importlib import metadata
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args, get_origin
 
 from sb3_ext.core.built_in import BUILT_IN
 from sb3_ext.core.entry import COMMON_SCHEDULES, Entry, class_from, is_source_of
@@ -32,6 +32,7 @@ def register_algorithm(
     *,
     ranges: Mapping[str, tuple[float | None, float | None]] | None = None,
     schedules: Iterable[str] = (),
+    adjustable: Iterable[str] = (),
     action_spaces: Iterable[type["Space"]] | None = None,
     aliases: Iterable[type] = (),
     search_space: Mapping[str, object] | None = None,
@@ -45,7 +46,9 @@ def register_algorithm(
     :param name: For ``--algo``, in lower case. Model files store it.
     :param ranges: ``(lowest, highest)`` by argument, with ``None`` for no bound. They hold for configs, and for the
         constructor's attributes of these names if ``cls`` builds on a class of ours.
-    :param schedules: Further arguments that take a number or a schedule, as ``learning_rate`` does.
+    :param schedules: Further arguments that take a number or a schedule, as ``learning_rate`` does. The class calls it.
+    :param adjustable: Further arguments that the class keeps in attributes of their names, and reads as numbers at each use.
+        They take a schedule too, by which the loop sets the attribute. ``cls`` must build on a class of ours.
     :param action_spaces: The kinds of space that it can act in, such as ``[spaces.Box]``.
     :param aliases: Policies and features extractors that its files store by name, so that they may move to other modules.
     :param search_space: What ``tune`` searches, written as a config's ``search_space`` is. It replaces the parent's.
@@ -54,18 +57,22 @@ def register_algorithm(
     _check_is_free(name, cls)
     arguments = arguments_of(cls)
     schedules = tuple(schedules)
-    for argument in (*(ranges or {}), *schedules):
-        if argument not in arguments:
+    adjustable = tuple(adjustable)
+    for argument in (*(ranges or {}), *schedules, *adjustable):
+        if argument not in arguments and not (argument == "noise_std" and "action_noise" in arguments):
             raise ValueError(f"{cls.__name__} has no argument {argument!r}. {nearest_hint(argument, arguments)}")
     parent = _nearest_entry(cls.__mro__[1:]) or Entry(name)
     own_ranges = {key: _range_from(key, bounds, arguments[key]) for key, bounds in (ranges or {}).items()}
     builds_on_ours = hasattr(cls, "_load_own_state")
+    if adjustable and not builds_on_ours:
+        raise ValueError(f"Only sb3_ext's loops set adjustable arguments, and {cls.__name__} has SB3's. Use schedules=.")
     entry = Entry(
         name,
         own=cls if builds_on_ours else None,
         stock=None if builds_on_ours else cls,
         ranges={**parent.ranges, **own_ranges},
         schedules=(*parent.schedules, *schedules),
+        adjustable=tuple(each for each in (*parent.adjustable, *adjustable) if each not in schedules),
         action_spaces=parent.action_spaces,
         aliases={**parent.aliases, **{f"{name}.{each.__name__}": each for each in aliases}},
         search_space=_searchable(parent.search_space, arguments) if search_space is None else dict(search_space),
@@ -179,9 +186,31 @@ def algorithm_name(cls: type) -> tuple[str | None, bool]:
 
 
 def schedules_of(cls: type) -> tuple[str, ...]:
-    """The arguments of ``cls`` that take a schedule."""
+    """The arguments of ``cls`` that it reads as a schedule itself."""
     entry = entry_of(cls)
     return COMMON_SCHEDULES if entry is None else (*COMMON_SCHEDULES, *entry.schedules)
+
+
+def adjustable_of(cls: type) -> tuple[str, ...]:
+    """The numbers of ``cls`` that its loop can set by a schedule. SB3's own loops set none."""
+    entry = entry_of(cls)
+    return () if entry is None or algorithm_name(cls)[1] else entry.adjustable
+
+
+def why_constant(cls: type, name: str) -> str | None:
+    """Unless the setting takes a schedule, the rest of a sentence that starts with its name."""
+    own = [key for key, kind in arguments_of(cls).items() if key in schedules_of(cls) or _is_number_or_function(kind)]
+    choices = sorted({*own, *adjustable_of(cls)})
+    if name in choices:
+        return None
+    entry = entry_of(cls)
+    is_so_in_ours = entry is not None and entry.own is not None and name in entry.adjustable
+    cure = " With sb3_ext's class it can, so leave out --stock." if is_so_in_ours else ""
+    return f"cannot follow a schedule in {cls.__name__}. These can: {', '.join(choices)}.{cure}"
+
+
+def _is_number_or_function(annotation: object) -> bool:
+    return {float, Callable} <= {get_origin(member) or member for member in get_args(annotation)}
 
 
 def check_against_entry(model: "BaseAlgorithm") -> None:
@@ -194,7 +223,7 @@ def check_against_entry(model: "BaseAlgorithm") -> None:
         if not hasattr(model, name):
             continue
         value = getattr(model, name)
-        if callable(value) and name in schedules_of(cls):
+        if callable(value) and name in (*schedules_of(cls), *entry.adjustable):
             value = value(model._current_progress_remaining)
         if value not in allowed:
             raise ValueError(f"{name} {allowed.complaint(value)}")

@@ -1,58 +1,153 @@
-"""Schedules as plain values, so that a file depends on pickled ones only where the user wrote a function."""
+"""Schedules that are plain data, so that configs can spell them and files can hold them without pickle."""
 
-import re
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
 
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
+from sb3_ext.core.errors import nearest_hint
 
-from sb3_ext.core.registry import schedules_of
+SHAPES = ("linear", "cosine", "piecewise", "stairs")
 
-REPLACED_LR_SCHEDULE = "_replaced_lr_schedule"
-"""Where a checkpoint keeps an ``lr_schedule`` that a callback put in place, since ``load`` builds a new one."""
-
-
-def _unwrapped(schedule: Any) -> Any:
-    schedule = schedule.value_schedule if type(schedule) is FloatSchedule else schedule
-    return schedule.val if type(schedule) is ConstantSchedule else schedule
+ScheduleFunction = Callable[[float], float]
+"""As in SB3: from the progress remaining, which falls from 1 to 0, to a value."""
 
 
-def unwrapped_schedules(model: BaseAlgorithm) -> dict[str, Any]:
-    """The model's schedules as its constructor took them. A constant one is a number again."""
-    schedules = {name: getattr(model, name, None) for name in schedules_of(type(model))}
-    return {name: _unwrapped(schedule) for name, schedule in schedules.items() if schedule is not None}
+class Schedule:
+    """A number that changes over a run. Give it one shape. A config writes the same arguments as a mapping.
+
+    Places in a run are shares of its steps, from 0 to 1. Like SB3's schedules, it is called with the progress remaining.
+
+    :param linear: ``[start, end]``, joined by a straight line.
+    :param cosine: ``[start, end]``, joined by half a cosine wave.
+    :param piecewise: ``{place: value}``, joined by straight lines.
+    :param stairs: ``{place: value}``. Each value holds until the next place.
+    :param until: The place at which ``linear`` or ``cosine`` reaches its end value, by default 1.
+    """
+
+    def __init__(
+        self,
+        *,
+        linear: Sequence[float] | None = None,
+        cosine: Sequence[float] | None = None,
+        piecewise: Mapping[float, float] | None = None,
+        stairs: Mapping[float, float] | None = None,
+        until: float | None = None,
+    ) -> None:
+        shapes = zip(SHAPES, (linear, cosine, piecewise, stairs), strict=True)
+        given = {shape: points for shape, points in shapes if points is not None}
+        if len(given) != 1:
+            raise ValueError(f"A schedule needs exactly one of {', '.join(SHAPES)}, not {len(given)}.")
+        self._shape, written = given.popitem()
+        if self._shape in ("linear", "cosine"):
+            points = _end_points(self._shape, written, 1.0 if until is None else until)
+        elif until is not None:
+            raise ValueError(f"until is for linear and cosine. A {self._shape} schedule ends at its last place.")
+        else:
+            points = _listed_points(self._shape, written)
+        self._places = sorted(points)
+        self._values = [points[place] for place in self._places]
+
+    def __call__(self, progress_remaining: float) -> float:
+        places = self._places
+        values = self._values
+        done = 1 - progress_remaining
+        # 1 - (1 - 0.1) is below 0.1, which would make a stair late.
+        index = bisect_right(places, done + 1e-12) - 1
+        if index < 0:
+            return values[0]
+        if index == len(places) - 1 or self._shape == "stairs":
+            return values[index]
+        share = max(done - places[index], 0.0) / (places[index + 1] - places[index])
+        if self._shape == "cosine":
+            share = (1 - math.cos(math.pi * share)) / 2
+        return values[index] + share * (values[index + 1] - values[index])
+
+    def _as_data(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        if self._shape in ("piecewise", "stairs"):
+            return {self._shape: dict(zip(self._places, self._values, strict=True))}
+        until = {} if self._places[1] == 1 else {"until": self._places[1]}
+        return {self._shape: list(self._values), **until}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self._shape, *self._places, *self._values))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value}" for name, value in self._as_data().items())
+        return f"Schedule({arguments})"
 
 
-def replaced_lr_schedule(model: BaseAlgorithm) -> Any:
-    """The model's ``lr_schedule`` if it is not the one that its ``learning_rate`` gives, or else ``None``."""
-    return model.lr_schedule if _unwrapped(model.lr_schedule) != _unwrapped(model.learning_rate) else None
+def _finite(value: object) -> float:
+    """Whole numbers stay whole, for an env that counts something."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e300:  # type: ignore[operator]
+        raise ValueError(f"A schedule takes finite numbers, not {value!r}.")
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
-def rebuilt_schedule_names(cls: type, stock_data: dict[str, Any]) -> list[str]:
-    """The schedules that a file holds, but that ``load`` builds anew from other arguments, such as DQN's of epsilon."""
-    return [name for name in stock_data if name.endswith("_schedule") and name not in schedules_of(cls)]
+def _place(written: object) -> float:
+    place = _finite(written)
+    if not 0 <= place <= 1:
+        raise ValueError(f"A place in a schedule is a share of the run's steps, from 0 to 1, not {written!r}.")
+    return float(place)
 
 
-def plain_schedules(schedules: dict[str, Any]) -> dict[str, Any]:
-    """Those of ``unwrapped_schedules`` that are numbers or straight lines."""
-    plain = {name: schedule for name, schedule in schedules.items() if isinstance(schedule, (int, float))}
-    return plain | {name: dict(vars(schedule)) for name, schedule in schedules.items() if type(schedule) is LinearSchedule}
+def _end_points(shape: str, ends: object, until: object) -> dict[float, float]:
+    if not isinstance(ends, (list, tuple)) or len(ends) != 2:
+        raise ValueError(f"{shape} takes [start, end], not {ends!r}.")
+    if _place(until) == 0:
+        raise ValueError("until must be above 0. For a constant, write the number itself.")
+    return {0.0: _finite(ends[0]), _place(until): _finite(ends[1])}
 
 
-def schedules_from_plain(plain: dict[str, Any]) -> dict[str, Any]:
-    """The inverse of ``plain_schedules``."""
-    return {name: LinearSchedule(**value) if isinstance(value, dict) else value for name, value in plain.items()}
+def _listed_points(shape: str, points: object) -> dict[float, float]:
+    if not isinstance(points, Mapping) or not points:
+        raise ValueError(f"{shape} takes places with their values, as in {{0: 0.1, 0.5: 0.2}}, not {points!r}.")
+    return {_place(_from_json_key(place)): _finite(value) for place, value in points.items()}
 
 
-def schedules_of_rl_zoo(stock_data: dict[str, Any]) -> dict[str, LinearSchedule]:
-    """SB3's equals of those in a zip that RL Zoo wrote. Unpickling them would need ``rl_zoo3``, which patches Gymnasium."""
-    schedules = {}
-    for name, entry in stock_data.items():
-        if not isinstance(entry, dict):
-            continue
-        # Beside each pickle, SB3 writes the object's attributes as text.
-        if entry.get(":type:") == "<class 'rl_zoo3.utils.SimpleLinearSchedule'>":
-            schedules[name] = LinearSchedule(entry["initial_value"], 0.0, 1.0)
-        elif found := re.fullmatch(r"SimpleLinearSchedule\(initial_value=(.+)\)", str(entry.get("value_schedule"))):
-            schedules[name] = LinearSchedule(float(found[1]), 0.0, 1.0)
-    return schedules
+def _from_json_key(place: object) -> object:
+    """JSON, in which a study keeps its configs, turns keys into text."""
+    try:
+        return float(place) if isinstance(place, str) else place
+    except ValueError:
+        return place
+
+
+def has_shape(value: object) -> bool:
+    """Whether ``value`` is a mapping that is meant as a schedule."""
+    return isinstance(value, Mapping) and not value.keys().isdisjoint(SHAPES)
+
+
+def schedule_from(data: Mapping[str, Any]) -> Schedule:
+    """The schedule that a config or a file spells."""
+    for key in data:
+        if key not in (*SHAPES, "until"):
+            raise ValueError(f"A schedule has no {key!r}. {nearest_hint(key, (*SHAPES, 'until'))}")
+    return Schedule(**data)
+
+
+def extremes_of(schedule: ScheduleFunction) -> tuple[float, float]:
+    """Its lowest and its highest value over a run. A function is only asked at the start, the middle and the end."""
+    values = schedule._values if isinstance(schedule, Schedule) else [schedule(remaining) for remaining in (1.0, 0.5, 0.0)]
+    return min(values), max(values)
+
+
+def with_peak(schedule: Schedule, peak: float) -> dict[str, Any] | float:
+    """As data, the same schedule scaled so that its value farthest from 0 is ``peak``."""
+    old_peak = max(schedule._values, key=abs)
+    if old_peak == 0:
+        return peak
+    data = schedule._as_data()
+    scaled = [value / old_peak * peak for value in schedule._values]
+    is_listed = isinstance(data[schedule._shape], dict)
+    return data | {schedule._shape: dict(zip(schedule._places, scaled, strict=True)) if is_listed else scaled}
+
+
+def first_value(setting: float | ScheduleFunction) -> float:
+    """What a number or a schedule is at the start of a run."""
+    return float(setting(1.0)) if callable(setting) else setting

@@ -7,7 +7,7 @@ import hashlib
 import math
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_ext.core.objects import fingerprint
 from sb3_ext.core.plain_data import is_plain
 from sb3_ext.core.watch import Change
+from sb3_ext.envs.attributes import adjust, why_not_adjustable
 from sb3_ext.envs.carried_state import CarriedState, layers_of
 from sb3_ext.envs.monitor import log_file_of, monitor_state, set_monitor_state, write_episode
 
@@ -123,6 +124,10 @@ class EpisodeRecorder:
         self._last_result: Any = None
         self._edits: dict[int, list[Change]] = {}
         """By the number of actions before them, the changes that were made from outside."""
+        self._adjusted: dict[str, Any] = {}
+        """The last value that ``adjust`` gave each name before this episode."""
+        self._adjustments: dict[int, list[tuple[str, Any]]] = {}
+        """And its calls in this episode, by the number of actions before them."""
         self._before_edit: list[Change] | None = None
         self._is_edit_thorough = False
         self._thorough_at = 0.0
@@ -139,6 +144,15 @@ class EpisodeRecorder:
         if callable(attribute) and name not in _READ_ONLY_METHODS:
             self.expect_edit()
         return attribute
+
+    def adjust(self, name: str, value: Any) -> None:
+        """See ``attributes.adjust``. A replay repeats the call, and so also reaches state that no watch can see."""
+        adjust(self._env, name, deepcopy(value))
+        self._adjustments.setdefault(len(self._actions), []).append((name, value))
+
+    def why_not_adjustable(self, name: str) -> str | None:
+        """See ``attributes.why_not_adjustable``."""
+        return why_not_adjustable(self._env, name)
 
     def expect_edit(self) -> None:
         """The env may be about to be changed from outside, as by a curriculum."""
@@ -168,6 +182,9 @@ class EpisodeRecorder:
             self._note_edit()
         self._seed, self._options, self._actions = kwargs.get("seed"), kwargs.get("options"), []
         self._edits = {}
+        for adjustments in self._adjustments.values():
+            self._adjusted.update(adjustments)
+        self._adjustments = {}
         self._restored = None
         if self._carried is not None:
             # The first episode shows which large values the env changes itself.
@@ -211,6 +228,8 @@ class EpisodeRecorder:
             "reset": {"seed": self._seed} | ({} if self._options is None else {"options": self._options}),
             "actions": _packed(self._actions),
             "edits": {step: _plain(changes) for step, changes in self._edits.items()},
+            "adjusted": dict(self._adjusted),
+            "adjustments": deepcopy(self._adjustments),
             "last_result": self._last_result and _fingerprint(self._last_result[:2]),
             "now": now,
         }
@@ -265,19 +284,28 @@ class EpisodeRecorder:
         if episode["before_reset"] is not None:
             self._reset(seed=episode["latest_seed"])  # Makes the generators.
             assert self._carried is not None
+            self._adjust_again(episode.get("adjusted", {}).items())
             self._carried.restore(episode["before_reset"])
         if self._carried is not None:
             self._carried.watch.restore(early_changes)
         self._reset(**episode["reset"])
         assert self._carried is not None
         edits = episode.get("edits", {})
+        adjustments = episode.get("adjustments", {})
         for step, action in enumerate(_unpacked(episode["actions"])):
+            self._adjust_again(adjustments.get(step, ()))
             if step in edits:
                 self._carried.watch.restore(edits[step])
                 self._edits[step] = list(map(Change._make, edits[step]))
             if any(self._step(action)[2:4]):
                 return False
-        return episode["last_result"] in (None, _fingerprint(self._last_result[:2]))
+        is_same = episode["last_result"] in (None, _fingerprint(self._last_result[:2]))
+        self._adjust_again(adjustments.get(len(self._actions), ()))
+        return is_same
+
+    def _adjust_again(self, adjustments: Iterable[tuple[str, Any]]) -> None:
+        for name, value in adjustments:
+            self.adjust(name, value)
 
     def write_episodes(self, episodes: list[dict[str, Any]]) -> None:
         """See ``write_episode``."""

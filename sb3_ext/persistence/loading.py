@@ -18,13 +18,19 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_class, find_entry
-from sb3_ext.core.schedules import schedules_from_plain, schedules_of_rl_zoo
 from sb3_ext.core.versions import warn_of_new_versions
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.vec.preprocessing import for_training
 from sb3_ext.persistence.aliases import resolved_attributes
 from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, ModelFile, ZipPath
 from sb3_ext.persistence.old_files import modern_attributes
+from sb3_ext.persistence.stored_schedules import (
+    FUNCTION_PREFIX,
+    followed_by,
+    schedules_from_data,
+    schedules_of_rl_zoo,
+    with_agent_rates,
+)
 from sb3_ext.spaces.bounds import adopted_spaces
 from sb3_ext.spaces.policy_spaces import has_start, is_integer_box
 
@@ -134,8 +140,11 @@ def restore_model(
         env = cls._wrap_env(for_training(as_vec_env(env), manifest.get("preprocessing", {})))
     overridden = {*kwargs, *(kwargs.get("custom_objects") or {})}
     with _naming_failures(file):
-        arguments = {**manifest.get("options", {}), **_load_arguments(cls, file, env, kwargs)}
+        schedules = _further_schedules(cls, file, overridden)
+        arguments = {**manifest.get("options", {}), **schedules, **_load_arguments(cls, file, env, kwargs)}
         model = _load(cls, file, env, arguments, before_parameters)
+    for name in [name for name in vars(model) if name.startswith(FUNCTION_PREFIX)]:
+        delattr(model, name)
     if env is None and manifest:
         setattr(model, SAVED_ENV, {entry: manifest.get(entry, {}) for entry in ENV_ENTRIES})
     if env is not None and isinstance(model.action_noise, VectorizedActionNoise) and model.action_noise.n_envs != env.num_envs:
@@ -172,6 +181,15 @@ def _check_structure(cls: type, file: ModelFile, kwargs: dict[str, Any]) -> None
             raise ValueError(f"{file.name} was built with {name}={saved!r}, which its weights need. Leave it out.")
 
 
+def _further_schedules(cls: type, file: ModelFile, overridden: set[str]) -> dict[str, Any]:
+    """The schedules for which SB3's part of the file holds a number, except those that the user replaces."""
+    schedules = schedules_from_data(file.manifest.get("further_schedules", {}))
+    keys = {key for key in file.stock_data() if key.startswith(FUNCTION_PREFIX)}
+    functions = saved_attributes(file, keys - {FUNCTION_PREFIX + name for name in overridden}) if keys else {}
+    schedules |= {key.removeprefix(FUNCTION_PREFIX): function for key, function in functions.items()}
+    return followed_by(cls, {name: each for name, each in schedules.items() if name not in overridden}, file.name)
+
+
 def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[str, Any]) -> dict[str, Any]:
     """The user's arguments, and what SB3's ``load`` needs beside them to open this file for this env."""
     data = file.stock_data()
@@ -180,10 +198,14 @@ def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[
     objects = {
         **modern_attributes({name: entry for name, entry in data.items() if name not in users_objects}),
         **schedules_of_rl_zoo(data),
-        **schedules_from_plain(file.manifest.get("schedules", {})),
+        **schedules_from_data(file.manifest.get("schedules", {})),
         **resolved_attributes(data, aliased),
+        **{name: None for name in data if name.startswith(FUNCTION_PREFIX)},  # They are read apart, if they are needed.
         **users_objects,
     }
+    if file.manifest.get("agent_schedules") and "agent_kwargs" in data.keys() - users_objects.keys():
+        agent_kwargs = saved_attributes(file, ["agent_kwargs"], objects)["agent_kwargs"]
+        objects["agent_kwargs"] = with_agent_rates(agent_kwargs, file.manifest["agent_schedules"])
     arguments = dict(given)
     if env is not None:
         objects |= adopted_spaces(saved_attributes(file, _SPACES, objects), env)
@@ -205,6 +227,7 @@ def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[
 def _n_step_buffer_following(file: ModelFile, given: Mapping[str, object]) -> dict[str, object]:
     """SB3 saves copies of ``gamma`` and ``n_steps`` among an n-step buffer's arguments, where new ones would not reach."""
     changed = {name: given[name] for name in given.keys() & {"gamma", "n_steps"}}
+    changed = {name: value for name, value in changed.items() if not callable(value)}  # The loop passes a schedule on.
     if not changed or "replay_buffer_kwargs" not in file.stock_data():
         return {}
     saved = saved_attributes(file, ["replay_buffer_kwargs", "n_steps"])

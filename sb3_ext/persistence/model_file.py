@@ -18,13 +18,19 @@ from sb3_ext.core import plain_data
 from sb3_ext.core.checks import check_format
 from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_name, entry_of
-from sb3_ext.core.schedules import REPLACED_LR_SCHEDULE, plain_schedules, replaced_lr_schedule, unwrapped_schedules
 from sb3_ext.core.versions import LIBRARIES, simulator_versions, versions_of
 from sb3_ext.distributed.ranks import is_leader
 from sb3_ext.envs.factory import recipe_of
 from sb3_ext.envs.restoring import describe_env
 from sb3_ext.envs.vec.preprocessing import Preprocessing, preprocessing_of
 from sb3_ext.persistence.aliases import aliased_attributes
+from sb3_ext.persistence.stored_schedules import (
+    REPLACED_LR_SCHEDULE,
+    replaced_lr_schedule,
+    schedules_from_data,
+    stored_schedules,
+    with_agent_rates,
+)
 from sb3_ext.system.archives import check_unpacked_size
 from sb3_ext.system.atomic import write_atomically
 
@@ -75,7 +81,8 @@ def save_model(
     if not is_leader(model) and isinstance(path, (str, os.PathLike)):
         return
     name, is_stock = algorithm_name(type(model))
-    exclude, schedules = set(exclude or ()), unwrapped_schedules(model)
+    exclude = set(exclude or ())
+    schedules = stored_schedules(model, exclude)
     aliased = aliased_attributes(model)
     manifest = {
         "format": FORMAT_VERSION,
@@ -85,7 +92,7 @@ def save_model(
         "adapts_spaces": not is_stock,
         "versions": versions_of(LIBRARIES),
         "options": getattr(model, "_options", dict)(),
-        "schedules": plain_schedules({key: value for key, value in schedules.items() if key not in exclude}),
+        **schedules.manifest,
         "aliased": list(aliased),
         **_env_entries(model),
         "state": getattr(model, "_own_state", dict)(),
@@ -96,7 +103,11 @@ def save_model(
         manifest["module"] = entry.outside_module  # Only to tell the user. Nothing is imported because a file names it.
     # SB3's load() wraps the schedules again.
     stand_in = copy.copy(model)
-    vars(stand_in).update(schedules, **aliased)
+    vars(stand_in).update(schedules.attributes, **aliased)
+    if manifest["agent_schedules"]:
+        of_agents = schedules_from_data(manifest["agent_schedules"])
+        rates = {agent: schedule(model._current_progress_remaining) for agent, schedule in of_agents.items()}
+        vars(stand_in)["agent_kwargs"] = with_agent_rates(vars(stand_in)["agent_kwargs"], rates)
     if training is not None and (replacement := replaced_lr_schedule(model)) is not None:
         vars(stand_in)[REPLACED_LR_SCHEDULE] = replacement
     content = io.BytesIO()

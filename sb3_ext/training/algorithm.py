@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.core.checks import is_count
 from sb3_ext.core.registry import check_against_entry, entry_of
+from sb3_ext.core.schedules import ScheduleFunction
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.single_env import check_no_text
@@ -26,6 +27,7 @@ from sb3_ext.persistence.model_file import ModelFile, ZipPath, model_preprocessi
 from sb3_ext.spaces.bounds import adopted_spaces
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
 from sb3_ext.system.cores import usable_cores
+from sb3_ext.training.scheduled_settings import ScheduledSettings, refuse_schedules_of_constants
 
 ThreadCount = int | Literal["auto"]
 
@@ -62,11 +64,14 @@ class Algorithm(BaseAlgorithm):
     _observations: ObservationAdapter | None = None
     _actions: ActionAdapter | None = None
     """These two are set where the policy cannot take the env's own space, and is built for another."""
+    _scheduled: ScheduledSettings | None = None
+    """Set if an adjustable setting follows a schedule."""
 
     def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
         is_unknown_id = isinstance(env, str) and (env not in gym.registry or gym.registry[env].entry_point is None)
         if callable(env) or is_unknown_id or isinstance(env, gym.vector.VectorEnv):  # SB3 would not know what to do with them.
             env = as_vec_env(env)
+        refuse_schedules_of_constants(type(self), kwargs)
         super().__init__(policy, env, *args, **kwargs)
 
     @staticmethod
@@ -123,9 +128,37 @@ class Algorithm(BaseAlgorithm):
 
     def _setup_lr_schedule(self) -> None:
         # Every ``_setup_model`` starts here, when the constructor or ``load`` has set all the arguments.
+        self._take_schedules()
         check_against_entry(self)
         _check_n_threads(self.n_threads)
         super()._setup_lr_schedule()
+
+    def _take_schedules(self) -> dict[str, ScheduleFunction]:
+        """Put a number in place of each schedule of an adjustable setting, and return all those that the model follows."""
+        scheduled = self._scheduled or ScheduledSettings()
+        schedules = scheduled.take_from(self)
+        self._scheduled = scheduled if schedules else None
+        return schedules
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # SB3's line, without the call that each off-policy step would pay for.
+        self._current_progress_remaining = 1.0 - float(num_timesteps) / float(total_timesteps)
+        if self._scheduled is not None:
+            for name, value in self._scheduled.advance(self).items():
+                self._update_copies(name, value)
+                self.logger.record(f"train/{name}", value)
+
+    def _start_schedules(self) -> None:
+        """SB3 leaves the progress of the last ``learn`` until the first rollout has ended."""
+        if self._scheduled is not None and self._total_timesteps > 0:
+            self._current_progress_remaining = 1.0 - self.num_timesteps / self._total_timesteps
+            for name, value in self._scheduled.advance(self).items():
+                self._update_copies(name, value)
+
+    def _update_copies(self, name: str, value: float) -> None:
+        """Pass the value of a scheduled setting on to the parts that keep a copy of it."""
+        if name == "gamma" and self._vec_normalize_env is not None:
+            self._vec_normalize_env.gamma = value
 
     def _adapt_spaces(self) -> tuple[gym.Space, gym.Space]:
         """The observation and action spaces to build a single policy for."""
@@ -159,12 +192,14 @@ class Algorithm(BaseAlgorithm):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._n_cores = None
+        self._take_schedules()
         entry = entry_of(type(self))
         if entry is not None and entry.outside_module is not None:
             check_against_entry(self)  # Its constructor may have set attributes after its parent's had checked them.
         setup = super()._setup_learn(*args, **kwargs)
         if self.env is not None and not is_trusted(self.env):
             self._last_obs = checked_observations(self.env, self._last_obs)
+        self._start_schedules()
         return setup
 
     def _update_info_buffer(self, infos: Sequence[dict[str, Any]], dones: np.ndarray | None = None) -> None:
@@ -197,7 +232,7 @@ class Algorithm(BaseAlgorithm):
         """After a ``load`` that replaced these arguments: undo whatever the saved state has put in their place."""
 
     def _excluded_save_params(self) -> list[str]:
-        own = ["_ranks", "_observations", "_actions", "_announced", "_is_device_auto", "n_threads", "_n_cores"]
+        own = ["_ranks", "_observations", "_actions", "_announced", "_is_device_auto", "n_threads", "_n_cores", "_scheduled"]
         return [*super()._excluded_save_params(), *self._option_names, *own]
 
     def state_dict(self) -> dict[str, Any]:

@@ -152,6 +152,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
             self._setup_model()
 
     def _setup_model(self) -> None:
+        self._take_schedules()
         self._check_arguments()
         self._alpha = Alpha(*self._alpha_arguments())
         super()._setup_model()

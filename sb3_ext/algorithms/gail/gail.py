@@ -15,6 +15,7 @@ from sb3_ext.algorithms.gail.updates import AnyRule, RuleName
 from sb3_ext.core.checks import check_flag, is_count
 from sb3_ext.core.overrides import trusted
 from sb3_ext.core.registry import check_against_entry
+from sb3_ext.core.schedules import extremes_of
 from sb3_ext.imitation.adversary import Adversary
 from sb3_ext.imitation.demonstrations.data import Source, as_demonstrations, from_stored_form, stored_form
 from sb3_ext.imitation.demonstrations.expert import Expert
@@ -107,6 +108,7 @@ class GAIL(AnyRule):
             self._meet_expert()
 
     def _check_arguments(self) -> None:
+        schedules = self._take_schedules()
         check_against_entry(self)
         for name in ("absorbing_states", "scale_rewards", "freeze_normalizer"):
             check_flag(name, getattr(self, name))
@@ -115,9 +117,10 @@ class GAIL(AnyRule):
             raise ValueError(f"discriminator_arch must list the widths of hidden layers, not {arch!r}.")
         if self.reward_form not in get_args(RewardForm):
             raise ValueError(f"reward_form must be 'logit', 'positive' or 'negative', not {self.reward_form!r}.")
-        if self.absorbing_states and not self.gamma < 1:
+        gamma = max(extremes_of(schedules["gamma"])) if "gamma" in schedules else self.gamma
+        if self.absorbing_states and not gamma < 1:
             raise ValueError(
-                f"An absorbing state has no finite value at gamma={self.gamma}. Lower it, or pass absorbing_states=False."
+                f"An absorbing state has no finite value at gamma={gamma}. Lower it, or pass absorbing_states=False."
             )
 
     def _make_collector(self) -> Collector:

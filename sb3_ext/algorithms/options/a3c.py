@@ -125,6 +125,7 @@ class OptionA3C(Algorithm):
         return single_raw_env(env)
 
     def _setup_model(self) -> None:
+        self._take_schedules()
         check_arguments(self)
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)

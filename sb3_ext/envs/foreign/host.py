@@ -211,6 +211,16 @@ def _layers_of(env: Any) -> Iterator[Any]:
         env = None if getattr(env, "unwrapped", env) is env else members.get("env", members.get("aec_env"))
 
 
+def _owner_in(env: Any, name: str) -> Any:
+    """The outermost layer that has it itself. Some libraries' wrappers pass on a read, but none a write."""
+    first_name = name.partition(".")[0]
+    if hasattr(type(env), first_name):  # As for every step.
+        return env
+    layers = list(_layers_of(env))
+    owners = (layer for layer in layers if first_name in _members_of(layer) or hasattr(type(layer), first_name))
+    return next(owners, layers[-1])
+
+
 def _members_of(thing: Any) -> dict[Any, Any]:
     if isinstance(thing, dict):
         return thing
@@ -354,6 +364,24 @@ class _Simulator:
     def set(self, name: str, value: object) -> None:
         setattr(self._holder_of(name), name, value)
 
+    def can_adjust(self, name: str) -> bool:
+        try:
+            attrgetter(name)(_owner_in(self._env, name))
+        except AttributeError:
+            return False
+        return True
+
+    def adjust(self, name: str, value: object) -> None:
+        """Set an attribute, or call a method, whose name may have dots."""
+        path, _, key = name.rpartition(".")
+        owner = _owner_in(self._env, name)
+        holder = attrgetter(path)(owner) if path else owner
+        if callable(getattr(holder, key)):
+            with self._globals.in_use():
+                getattr(holder, key)(value)
+        else:
+            setattr(holder, key, value)
+
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name in _READ_ONLY_METHODS:
             return self._method(name)(*args, **kwargs)
@@ -422,13 +450,7 @@ class _Gymnasium(_Simulator):
         return env.env
 
     def _holder_of(self, name: str) -> Any:
-        """The outermost layer that has it itself. Some libraries' wrappers pass on a read, but none a write."""
-        first_name = name.partition(".")[0]
-        if hasattr(type(self._env), first_name):  # As for every step.
-            return self._env
-        layers = list(_layers_of(self._env))
-        holders = (layer for layer in layers if first_name in _members_of(layer) or hasattr(type(layer), first_name))
-        return next(holders, layers[-1])
+        return _owner_in(self._env, name)
 
     def describe(self) -> dict[str, Any]:
         metadata = {key: value for key, value in (self._env.metadata or {}).items() if _is_small_and_plain(value)}

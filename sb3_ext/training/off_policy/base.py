@@ -18,6 +18,7 @@ from sb3_ext.core.errors import NonFiniteError, RankError, WorkerError
 from sb3_ext.core.finite import is_finite
 from sb3_ext.core.log_keys import record_return_spread
 from sb3_ext.core.overrides import overrides
+from sb3_ext.core.schedules import ScheduleFunction
 from sb3_ext.envs.vec.checked_steps import checked_results, is_trusted
 from sb3_ext.envs.vec.infos import VectorInfos, episode_ends, last_observations_at, timeouts_at
 from sb3_ext.envs.vec.normalization import ObservationBatch, has_finite_statistics
@@ -32,7 +33,7 @@ from sb3_ext.spaces.batches import entries_of, map_entries
 from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.callback_tree import needs_scores, report_env_crash
 from sb3_ext.training.off_policy.buffered import Buffered
-from sb3_ext.training.off_policy.exploration import batched_noise, random_actions
+from sb3_ext.training.off_policy.exploration import batched_noise, random_actions, set_deviation
 from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.training.off_policy.replay import (
     Batch,
@@ -78,6 +79,8 @@ class OffPolicyBase(Buffered, Generic[Networks]):
     """An algorithm on this loop is its ``make_networks``, its settings and its ``update``."""
 
     random_steps = 0
+    noise_std: float | ScheduleFunction | None = None
+    """Takes a schedule for the deviation of ``action_noise``."""
     _networks: Networks | None = None
     _acting_network: Network[Any] | None = None
     """The one whose kernels stand in for ``predict``, if any."""
@@ -265,9 +268,20 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         self._is_env_trusted = self.env is not None and is_trusted(self.env)
         self._callback = root
         self._stepping_from = None
-        self._batched_noise = batched_noise(self.action_noise) if self._is_undisturbed else None
+        is_noise_fixed = self._is_undisturbed and "noise_std" not in self._take_schedules()
+        self._batched_noise = batched_noise(self.action_noise) if is_noise_fixed else None
         self._prepare_for_reset_steps(resets_env)
         return total, root
+
+    def _update_copies(self, name: str, value: float) -> None:
+        super()._update_copies(name, value)
+        if name == "noise_std":
+            set_deviation(self.action_noise, value)
+
+    def _honour_overrides(self, names: set[str]) -> None:
+        super()._honour_overrides(names)
+        if "action_noise" in names and "noise_std" not in names:
+            vars(self).pop("noise_std", None)
 
     def _prepare_for_reset_steps(self, has_reset_env: bool) -> None:
         if self.env is None or self.replay_buffer is None or not expect_reset_steps(self.env):

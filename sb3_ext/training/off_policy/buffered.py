@@ -73,6 +73,7 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         )
 
     def _setup_model(self) -> None:
+        self._take_schedules()
         for name in ("tau", "gamma"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)!r}.")
@@ -152,6 +153,13 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
             "replay_buffer_kwargs": settings | given_kwargs,
             "n_steps": 1,
         }
+
+    def _update_copies(self, name: str, value: float) -> None:
+        super()._update_copies(name, value)
+        if name == "gamma" and hasattr(self.replay_buffer, "gamma"):  # For n-step returns.
+            vars(self.replay_buffer)["gamma"] = value
+            if "gamma" in self.replay_buffer_kwargs:
+                self.replay_buffer_kwargs["gamma"] = value
 
     def _anneal_importance_weights(self, buffer: PrioritizedReplayBuffer) -> None:
         steps = self.prioritized_replay_beta_iters

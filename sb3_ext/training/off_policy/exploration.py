@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, VectorizedActionNoise
+from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
 
 _FEW_ENVS = 4
 
@@ -17,6 +17,14 @@ def random_actions(space: spaces.Space, n_envs: int) -> np.ndarray:
         if type(space) is spaces.Box and space.dtype.kind == "f" and space.is_bounded():
             return space.np_random.uniform(space.low, space.high, (n_envs, *space.shape)).astype(space.dtype)
     return np.array([space.sample() for _ in range(n_envs)])
+
+
+def set_deviation(noise: ActionNoise | None, deviation: float) -> None:
+    """Give every action of every env the same."""
+    for each in noise.noises if isinstance(noise, VectorizedActionNoise) else [noise]:
+        if not isinstance(each, (NormalActionNoise, OrnsteinUhlenbeckActionNoise)):
+            raise ValueError(f"A schedule of noise_std needs normal or Ornstein-Uhlenbeck action_noise, not {each!r}.")
+        each._sigma = np.full(np.shape(each._sigma), deviation)
 
 
 def batched_noise(noise: ActionNoise | None) -> Callable[[], np.ndarray] | None:

@@ -182,6 +182,12 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         """Each learner's policy and buffer."""
         return [(self.policy, rollout_buffer)]
 
+    def _update_copies(self, name: str, value: float) -> None:
+        super()._update_copies(name, value)
+        if name in ("gamma", "gae_lambda"):
+            for _, buffer in self._members(self.rollout_buffer):
+                setattr(buffer, name, value)
+
     def _why_not_tuned(self, buffer: Any) -> str | None:
         if self.precision != "float32":
             return f"the tuned back end cannot run precision={self.precision!r}"

@@ -81,6 +81,14 @@ def restore_settings(optimizer: Any, arguments: set[str]) -> None:
             kfac.param_groups[0].update({key: kfac.defaults[key] for key in kfac.defaults.keys() & keys[argument]})
 
 
+def follow_desired_kl(optimizer: object, desired_kl: float, actor_settings: Mapping[str, Any]) -> None:
+    """Move the actor's ``kl_clip`` along, unless the user has set it."""
+    if not isinstance(optimizer, ActorCriticKFAC):
+        raise ValueError("This model was built without desired_kl. To schedule it, pass the schedule to the constructor.")
+    if "kl_clip" not in actor_settings:
+        optimizer.actor.param_groups[0]["kl_clip"] = _CLIP_PER_DESIRED_KL * desired_kl
+
+
 def check_settings(name: str, settings: Mapping[str, Any], set_elsewhere: Mapping[str, str]) -> None:
     """Refuse keys that ``KFAC`` does not take, and those for which ACKTR has an argument of its own."""
     for key in settings:
