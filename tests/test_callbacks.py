@@ -97,6 +97,8 @@ def test_evaluation_logs_agents_success_and_keys_and_fires_sb3s_events(tmp_path)
     assert model.learn(1000, evaluation).num_timesteps == 30
     assert {key.removeprefix("eval/"): value for key, value in log.rows[0].items() if key.startswith("eval/")} == {
         "mean_reward": 5,
+        "median_reward": 5,
+        "min_reward": 5,
         "mean_ep_length": 5,
         "success_rate": 1,
         "a/mean_reward": 10,

@@ -597,3 +597,8 @@ def train_on_rank(rank):
 
 def test_ranks_agree_although_a_rollout_may_be_all_reset_steps(tmp_path):
     assert_same(*on_ranks(2, tmp_path, train_on_rank).checked())
+
+
+def test_a_function_that_returns_a_vector_env_takes_no_workers():
+    with pytest.raises(ValueError, match="steps all its envs itself"):
+        make_vec_env(lambda: gym.make_vec("CartPole-v1", 4), 4, n_workers=2)
