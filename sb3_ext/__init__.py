@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from sb3_ext.spaces.agents import AgentSpec
     from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
     from sb3_ext.zoo.acting import raw_policy
+    from sb3_ext.zoo.from_config import make_model
 
 __all__ = [
     "A2C",
@@ -86,6 +87,7 @@ __all__ = [
     "cross_play",
     "evaluate",
     "load",
+    "make_model",
     "make_vec_env",
     "raw_policy",
     "record",
@@ -124,6 +126,7 @@ _MODULES = {
     "core.registry": ("register_algorithm",),
     "envs.factory": ("make_vec_env",),
     "zoo.acting": ("raw_policy",),
+    "zoo.from_config": ("make_model",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -8,6 +8,7 @@ import sqlite3
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import optuna
@@ -27,9 +28,10 @@ from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.search_space import LEAST_UPDATES, fitted, space_for, with_sample
 from sb3_ext.zoo.seeds import derived_seed
 from sb3_ext.zoo.training import unsaved_model
+from sb3_ext.zoo.tuning import clock
 from sb3_ext.zoo.tuning.sampling import decoded, suggest
 from sb3_ext.zoo.tuning.study import config_of
-from tests.helpers import assert_same, start_command, weights
+from tests.helpers import OnStep, assert_same, start_command, weights
 from tests.test_cli import in_empty_folder, train  # noqa: F401
 
 QUICK = "--seed 0 --n-finalists 1 --n-final-seeds 1 --eval-episodes 2 --no-optim-plots"
@@ -292,3 +294,47 @@ def test_a_sample_keeps_schedules_and_the_other_entries_of_a_mapping():
     assert values["policy_kwargs"] == {"optimizer_class": th.optim.SGD, "net_arch": [2], "activation_fn": th.nn.ELU}
     space = space_for("ppo", algorithm, {"gamma": None, "vf_coef": [1.0]}, fixed=["policy_kwargs"])
     assert ("vf_coef" in space, "gamma" in space, "policy_kwargs.activation_fn" in space) == (True, False, False)
+
+
+def test_a_study_for_time_prefers_what_is_quick_and_gives_the_steps_that_were_reached():
+    Path("paced.yml").write_text(
+        "default:\n  n_timesteps: 5\n  n_steps: 2\n  batch_size: 2\n  n_epochs: 1\n  env_kwargs: {pause: 0.1}\n"
+        "  search_space:\n    env_kwargs.pause: [0.002]\n"
+    )
+    study = f"tune --env Paced-v0 --gym-packages tests.tuning_envs -conf paced.yml {QUICK} --n-trials 1 --n-evaluations 1"
+    tune(f"{study} --trial-seconds 0.45")
+    (trial,) = trials("logs/ppo/study_Paced-v0/study.db")
+    text = Path("logs/ppo/study_Paced-v0/best.yml").read_text()
+    best = yaml.safe_load(text)["Paced-v0"]
+    assert "after 0.45 seconds" in text
+    assert best["env_kwargs"] == {"pause": 0.002}
+    assert 5 < best["n_timesteps"] <= 0.45 / 0.002 + 1
+    assert 5 < config_of(trial)["n_timesteps"] == trial.user_attrs["timesteps"] <= 0.45 / 0.002 + 1
+    tune(f"{study} --trial-seconds 1", status=2)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_schedules_follow_a_clock_that_stands_still_while_it_is_paused(algo, monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    timer = clock.TrainingClock(8)
+    progress = {}
+
+    def tick(callback):
+        progress[callback.num_timesteps] = callback.model._current_progress_remaining
+        now[0] += 1 / 8 if callback.num_timesteps <= 32 else 1 / 16
+        with timer.paused():
+            now[0] += 1000
+
+    settings = {"n_steps": 4, "batch_size": 4, "n_epochs": 1} if algo == "ppo" else {"learning_starts": 1000}
+    model = algorithm_class(algo)("MlpPolicy", "Pendulum-v1", backend="torch", **settings)
+    model.learn(clock.ENDLESS_STEPS, [OnStep(tick), timer])
+    assert (model.num_timesteps, timer.seconds_at_end) == (32 + 64, 8)
+    # Each shows the progress after the step before it.
+    assert [progress[17], progress[33], progress[65]] == pytest.approx([0.75, 0.5, 0.25], abs=0.01)
+
+
+def test_the_schedule_of_a_stock_on_policy_class_is_refused_with_a_clock():
+    model = algorithm_class("a2c", stock=True)("MlpPolicy", "CartPole-v1", learning_rate=lambda progress: 1e-3 * progress)
+    with pytest.raises(ValueError, match="cannot follow the clock"):
+        model.learn(10, clock.TrainingClock(1))

@@ -58,3 +58,18 @@ class Starts(Level):
 gym.register("Starts-v0", Starts, disable_env_checker=True)
 gym.register("Broken-v0", Level, disable_env_checker=True, kwargs={"level": -1, "fault": "raise"})
 gym.register("Dying-v0", Level, disable_env_checker=True, kwargs={"level": -1, "fault": "die"})
+
+
+class Paced(Level):
+    """A step takes `pause` seconds, and pays the more the quicker it is."""
+
+    def __init__(self, pause):
+        super().__init__(level=-pause)
+        self.pause = pause
+
+    def step(self, action):
+        time.sleep(self.pause)
+        return super().step(action)
+
+
+gym.register("Paced-v0", Paced, disable_env_checker=True)

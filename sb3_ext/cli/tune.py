@@ -1,8 +1,9 @@
 """Search for an algorithm's best settings on an env, and write them as a config."""
 
 import argparse
+import math
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ _STUDY_FLAGS = (
     "env",
     "stock",
     "n_timesteps",
+    "trial_seconds",
     "n_seeds",
     "n_evaluations",
     "eval_episodes",
@@ -50,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": positive_number, "metavar": "N"}
     add("--n-trials", default=40, help="of the whole study, over all jobs and restarts (default: %(default)s)", **count)
     add("--max-total-trials", help="the same, and it takes precedence", **count)
+    add("--trial-seconds", type=_seconds, metavar="S", help="end each training by the clock, to find what learns soonest")
     add("--sampler", choices=("tpe", "random"), default="tpe", help="default: %(default)s")
     add("--pruner", choices=("median", "halving", "none"), default="median", help="default: %(default)s")
     add("--n-startup-trials", type=whole_number, default=10, metavar="N", help="random and unpruned ones (default: 10)")
@@ -63,6 +66,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # RL Zoo's -optimize takes these too, and does nothing with them.
     for names in (*_IDLE_FLAGS, *_IDLE_SWITCHES):
         add(*names, dest="idle", action=_Idle, nargs=0 if names in _IDLE_SWITCHES else None, help=argparse.SUPPRESS)
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}")
 
 
 class _Idle(argparse.Action):
@@ -121,11 +131,13 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
     from sb3_ext.zoo.core_plan import plan_cores
     from sb3_ext.zoo.search_space import fitted, space_for
     from sb3_ext.zoo.training import unsaved_model
+    from sb3_ext.zoo.tuning.clock import ENDLESS_STEPS
     from sb3_ext.zoo.tuning.plan import Plan
 
     algorithm = prepare(settings)
     path = config_path(args.conf_file, settings.algo)
-    budgeted = read_config(path, algorithm, settings.env, overrides_from(args))
+    endless = {} if args.trial_seconds is None else {"n_timesteps": ENDLESS_STEPS}
+    budgeted = read_config(path, algorithm, settings.env, endless | overrides_from(args))
     given = overrides_from(argparse.Namespace(**{**vars(args), "n_timesteps": -1}))
     try:
         start = read_config(path, algorithm, settings.env, given)
@@ -146,7 +158,18 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
     asked |= {key: value for key, value in written.items() if args.conf_file or key in given}
     asked |= {f"search_space's {name}": dimension or "fixed" for name, dimension in start.search_space.items()}
     space = fitted(space, budget, start.values.get("n_rollouts") or start.values.get("n_envs", 1), episode_steps)
-    return Plan(asked, settings.algo, settings.env, written, space, budget, args.n_seeds, args.n_evaluations, settings.seed)
+    return Plan(
+        asked,
+        settings.algo,
+        settings.env,
+        written,
+        space,
+        budget,
+        args.n_seeds,
+        args.n_evaluations,
+        settings.seed,
+        args.trial_seconds,
+    )
 
 
 def _search(args: argparse.Namespace, study: "Study", settings: "RunSettings", n_jobs: int) -> list["Candidate"]:

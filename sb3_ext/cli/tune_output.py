@@ -25,7 +25,7 @@ class StudyProgress:
         self._bar = Progress(*columns, console=console, transient=True, disable=not (has_bar and console.is_terminal))
         n_spent, plan = self._count_spent(), study.plan
         self._trials, self._reruns = self._bar.add_task("Trials", total=n_trials, completed=n_spent), None
-        self._say(f"{n_spent} of {n_trials} trials of {plan.budget:,} steps are done in {study.place}.")
+        self._say(f"{n_spent} of {n_trials} trials of {plan.length} are done in {study.place}.")
         self._say(f"Searching {', '.join(plan.space)}.")
         self._bar.start()
 

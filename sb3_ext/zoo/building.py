@@ -71,9 +71,18 @@ def _loaded(wrappers: list[Import]) -> list[Callable[[Any], Any]]:
 
 
 def build_raw_env(
-    settings: RunSettings, config: Config, n_envs: int, monitor_dir: Path | None = None, **env_kwargs: Any
+    settings: RunSettings,
+    config: Config,
+    n_envs: int,
+    monitor_dir: Path | None = None,
+    *,
+    env_function: Callable[..., gym.Env] | None = None,
+    **env_kwargs: Any,
 ) -> VecEnv:
-    """The run's env with its wrappers, but without the normaliser and the frame stack, which a saved model brings."""
+    """The run's env with its wrappers, but without the normaliser and the frame stack, which a saved model brings.
+
+    :param env_function: Builds an env in place of the run's id.
+    """
     values = with_imports(config.values)
     monitor_kwargs = {key: tuple(v) if isinstance(v, list) else v for key, v in (values.get("monitor_kwargs") or {}).items()}
     classes: dict[str, type[SubprocVecEnv] | type[RemoteVecEnv] | type[GymnasiumVecEnv] | None] = {
@@ -82,7 +91,7 @@ def build_raw_env(
         "vector": GymnasiumVecEnv,
     }
     env = make_vec_env(
-        settings.env,
+        env_function or settings.env,
         n_envs,
         settings.stream_seed,
         monitor_dir=None if monitor_dir is None else str(monitor_dir),

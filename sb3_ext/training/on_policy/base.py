@@ -290,7 +290,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             self.env, callback, self.rollout_buffer, self._rollout_length()
         ):
             self._iteration += 1
-            self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             if log_interval is not None and self._iteration % log_interval == 0:
                 self.dump_logs(self._iteration)
             self.train()

@@ -17,10 +17,11 @@ class Plan:
 
     :param asked: What the user gave, which a command that continues the study must repeat.
     :param start: The starting config, with its own ``n_timesteps``.
-    :param budget: The steps of one training.
+    :param budget: The steps of one training, or with ``seconds`` the most.
     :param n_seeds: The trainings of one trial.
     :param n_evaluations: The scores of one training, the final one included.
     :param seed: Of the episodes on which models are scored, and of the reruns.
+    :param seconds: The time of one training, if the clock ends it.
     """
 
     asked: dict[str, Any]
@@ -32,6 +33,12 @@ class Plan:
     n_seeds: int
     n_evaluations: int
     seed: int
+    seconds: float | None = None
+
+    @property
+    def length(self) -> str:
+        """That of one training, in words."""
+        return f"{self.budget:,} steps" if self.seconds is None else f"{self.seconds:g} seconds"
 
     def config_with(self, sample: dict[str, Any]) -> dict[str, Any]:
         """The complete config for sampled settings."""

@@ -22,7 +22,7 @@ def write_best(study: Study, winner: Candidate) -> None:
     plan = study.plan
     header = (
         f"# For {plan.algo}: {winner.name}, with a mean return of {winner.mean:.6g} "
-        f"after {plan.budget:,} steps on {len(winner.scores)} unseen seeds.\n"
+        f"after {plan.length} on {len(winner.scores)} unseen seeds.\n"
     )
     write_atomically(study.place.folder / "best.yml", header.encode() + dump_yaml({plan.env: winner.config}))
 

@@ -19,6 +19,7 @@ from sb3_ext.zoo.tuning.trial import Job
 
 LEAST_RERUN_EPISODES = 20
 _POLL_SECONDS = 0.5
+_STEPS_OF = "steps of the "
 _FAILURES: dict[str, Failure] = {"death": "died", "mistake": "error", "crash": "error"}
 
 
@@ -67,7 +68,8 @@ class Search:
         self._study, self._pool, self._settings, self._signals = study, pool, settings, signals
 
     def _job(self, config: dict[str, Any], seeds: list[int], episode_seed: int) -> Job:
-        return Job(self._settings, {**config, "n_timesteps": self._study.plan.budget}, seeds, episode_seed)
+        plan = self._study.plan
+        return Job(self._settings, {**config, "n_timesteps": plan.budget}, seeds, episode_seed, seconds=plan.seconds)
 
     def _stop_if_asked(self) -> None:
         if self._signals:
@@ -96,7 +98,8 @@ class Search:
     def _finish(self, message: Message) -> FrozenTrial:
         trial, kind, content = message
         if kind == "result":
-            return self._study.finish(trial, content.score, content.divergence and "diverged", content.divergence)
+            failure = content.divergence and "diverged"
+            return self._study.finish(trial, content.score, failure, content.divergence, content.timesteps)
         # A signal to the whole job may have ended the trial's envs.
         finished = self._study.finish(trial, None, "interrupted" if self._signals else _FAILURES[kind], content)
         self._raise_errors(message, f"trial {trial.number}")
@@ -134,11 +137,20 @@ class Search:
                 pool.submit(key, jobs[key])
             for message in pool.messages(_POLL_SECONDS):
                 self._raise_errors(message, f"the {message.key}")
+                if message.kind == "result" and message.content.timesteps is not None:
+                    study.keep_first(_STEPS_OF + message.key, message.content.timesteps)
                 if message.kind == "result" or message.key in retried:
                     study.keep_first(message.key, message.content.score if message.kind == "result" else None)
                 retried.add(message.key)
-        scores = study.optuna.user_attrs
-        return [replace(each, scores=[scores[_rerun_key(each, seed)] for seed in seeds]) for each in candidates]
+        return [_with_results(each, seeds, study.optuna.user_attrs) for each in candidates]
+
+
+def _with_results(candidate: Candidate, seeds: list[int], results: dict[str, Any]) -> Candidate:
+    """If the clock ended its reruns, its config gets their steps. Its schedules then take the course that was scored."""
+    keys = [_rerun_key(candidate, seed) for seed in seeds]
+    steps = [results[_STEPS_OF + key] for key in keys if _STEPS_OF + key in results]
+    config = candidate.config | ({"n_timesteps": round(fmean(steps))} if steps else {})
+    return replace(candidate, config=config, scores=[results[key] for key in keys])
 
 
 def _rerun_key(candidate: Candidate, seed: int) -> str:

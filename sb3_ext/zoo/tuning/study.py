@@ -57,8 +57,9 @@ def _is_bad(trial: FrozenTrial) -> bool:
 
 
 def config_of(trial: FrozenTrial | optuna.Trial) -> dict[str, Any]:
-    """A trial's complete config."""
-    return plain(parse_yaml(trial.user_attrs["config"], f"trial {trial.number}"))
+    """A trial's complete config. One that the clock has ended has the steps that it reached."""
+    config = plain(parse_yaml(trial.user_attrs["config"], f"trial {trial.number}"))
+    return config | ({"n_timesteps": trial.user_attrs["timesteps"]} if "timesteps" in trial.user_attrs else {})
 
 
 def _is_known_dead(owner: ProcessIdentity | None) -> bool:
@@ -164,11 +165,23 @@ class Study:
             if key not in self.optuna.user_attrs:
                 self.optuna.set_user_attr(key, score)
 
-    def finish(self, trial: optuna.Trial, score: float | None, failure: Failure | None, message: str = "") -> FrozenTrial:
-        """End a trial: as failed, or else as complete with its ``score``, or else as pruned."""
+    def finish(
+        self,
+        trial: optuna.Trial,
+        score: float | None,
+        failure: Failure | None,
+        message: str = "",
+        timesteps: int | None = None,
+    ) -> FrozenTrial:
+        """End a trial: as failed, or else as complete with its ``score``, or else as pruned.
+
+        :param timesteps: Those that it reached, if the clock ended it.
+        """
         state = TrialState.FAIL if failure else TrialState.PRUNED if score is None else TrialState.COMPLETE
         with self._lock:
             try:
+                if timesteps is not None:
+                    trial.set_user_attr("timesteps", timesteps)
                 if failure:
                     trial.set_user_attr("failure", failure)
                     trial.set_user_attr("message", message)

@@ -20,6 +20,7 @@ from sb3_ext.zoo.building import build_evaluation_env, prepare
 from sb3_ext.zoo.config import Config, config_from
 from sb3_ext.zoo.run_folder import TRIAL_COMMAND, RunFolder, RunSettings
 from sb3_ext.zoo.training import check_weights, close_env, train, train_unsaved
+from sb3_ext.zoo.tuning.clock import TrainingClock
 
 _MOST_OVERSHOOT = 1.25
 
@@ -30,6 +31,7 @@ class Job:
 
     :param n_evaluations: The scores of each training, the final one included.
     :param log_folder: Where to keep each training as a run, if anywhere.
+    :param seconds: The time of each training, if the clock ends it.
     """
 
     settings: RunSettings
@@ -38,6 +40,7 @@ class Job:
     episode_seed: int
     n_evaluations: int = 1
     log_folder: Path | None = None
+    seconds: float | None = None
 
 
 class Outcome(NamedTuple):
@@ -45,6 +48,8 @@ class Outcome(NamedTuple):
 
     score: float | None = None
     divergence: str | None = None
+    timesteps: int | None = None
+    """The mean steps of its trainings, if the clock ended them."""
 
 
 class _PrunedError(Exception):
@@ -73,6 +78,7 @@ class _AtMilestones(BaseCallback):
 def run_job(job: Job, should_go_on: Callable[[tuple[int, float]], bool]) -> Outcome:
     """Train and score. ``should_go_on`` gets the number of each score on the way, and the mean over the seeds so far."""
     finals: list[float] = []
+    steps: list[int] = []
     with ExitStack() as closing:
         with as_input_errors():
             config = config_from(job.config, prepare(job.settings), "a trial's config")
@@ -91,11 +97,28 @@ def run_job(job: Job, should_go_on: Callable[[tuple[int, float]], bool]) -> Outc
             if not should_go_on((len(finals) * job.n_evaluations + milestone, fmean([*finals, latest]))):
                 raise _PrunedError
 
+        def train_by_steps(seed: int) -> BaseAlgorithm:
+            milestones = _AtMilestones(job.n_evaluations, lambda milestone, model: report(milestone, score(model)))
+            model = _train(job, seed, config, [milestones])
+            _warn_of_overshoot(model.num_timesteps, config.values["n_timesteps"], "steps", "-n")
+            return model
+
+        def train_by_clock(seed: int, seconds: float) -> BaseAlgorithm:
+            clock = TrainingClock(seconds)
+
+            def report_off_the_clock(milestone: int, model: BaseAlgorithm) -> None:
+                with clock.paused():
+                    report(milestone, score(model))
+
+            with clock.running():
+                model = _train(job, seed, config, [clock, _AtMilestones(job.n_evaluations, report_off_the_clock)])
+            _warn_of_overshoot(clock.seconds_at_end, seconds, "seconds", "--trial-seconds")
+            steps.append(model.num_timesteps)
+            return model
+
         try:
             for seed in job.seeds:
-                milestones = _AtMilestones(job.n_evaluations, lambda milestone, model: report(milestone, score(model)))
-                final = score(model := _train(job, seed, config, milestones))
-                _warn_of_overshoot(model.num_timesteps, config.values["n_timesteps"])
+                final = score(train_by_steps(seed) if job.seconds is None else train_by_clock(seed, job.seconds))
                 if len(finals) < len(job.seeds) - 1:
                     report(job.n_evaluations, final)
                 finals.append(final)
@@ -103,26 +126,26 @@ def run_job(job: Job, should_go_on: Callable[[tuple[int, float]], bool]) -> Outc
             return Outcome()
         except NonFiniteError as error:
             return Outcome(divergence=str(error))
-    return Outcome(fmean(finals))
+    return Outcome(fmean(finals), timesteps=round(fmean(steps)) if steps else None)
 
 
-def _warn_of_overshoot(steps: int, budget: int) -> None:
-    if steps > _MOST_OVERSHOOT * budget:
+def _warn_of_overshoot(spent: float, budget: float, unit: str, flag: str) -> None:
+    if spent > _MOST_OVERSHOOT * budget:
         warnings.warn(
-            f"Some trainings took far more than the {budget:,} steps of a trial, since they end only with a whole rollout. "
-            "That favours them over the others. Raise -n.",
+            f"Some trainings took far more than the {budget:,} {unit} of a trial, since they end only with a whole rollout. "
+            f"That favours them over the others. Raise {flag}.",
             stacklevel=1,
         )
 
 
-def _train(job: Job, seed: int, config: Config, callback: BaseCallback) -> BaseAlgorithm:
+def _train(job: Job, seed: int, config: Config, callbacks: list[BaseCallback]) -> BaseAlgorithm:
     settings = replace(job.settings, seed=seed)
     if job.log_folder is None:
-        return train_unsaved(settings, config, [callback])
+        return train_unsaved(settings, config, callbacks)
     with as_input_errors():
         folder = RunFolder.create(job.log_folder, settings, config.written, TRIAL_COMMAND)
     with redirect_stdout(io.StringIO()):
-        model, stop_signal, _ = train(folder, config, is_new=True, verbose=0, progress=False, more=[callback])
+        model, stop_signal, _ = train(folder, config, is_new=True, verbose=0, progress=False, more=callbacks)
     if stop_signal is not None:
         raise SystemExit(128 + stop_signal)
     return model

@@ -1,0 +1,64 @@
+"""A shipped config, from Python."""
+
+import os
+import secrets
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import gymnasium as gym
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext.core.registry import algorithm_class
+from sb3_ext.zoo.building import build_model, build_raw_env, with_preprocessing
+from sb3_ext.zoo.config import config_path, read_config
+from sb3_ext.zoo.run_folder import RunSettings
+from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS
+
+
+def make_model(
+    algo: str,
+    env: str | Callable[..., gym.Env],
+    *,
+    seed: int | None = None,
+    config: str | os.PathLike[str] | None = None,
+    n_workers: int = 1,
+    **settings: object,
+) -> BaseAlgorithm:
+    """The model that ``sb3-ext train`` would start from, with its envs, its normaliser and its settings. Call ``learn`` on it.
+
+    :param algo: A name as for ``--algo``, such as ``"sac"``.
+    :param env: An id, which chooses the config's section. A function that returns a new env takes ``default``.
+    :param seed: As ``--seed``, so that neighbouring seeds share no env's stream.
+    :param config: A YAML file, or the name of a shipped variant. By default, the algorithm's own.
+    :param n_workers: The processes that step the envs, this one included.
+    :param settings: These replace the config's. Keys of the env, such as ``n_envs``, are written as in a config. All others
+        go to the algorithm's constructor as they are, ``device``, ``verbose`` and ``n_threads`` included.
+    """
+    if not isinstance(env, str) and not callable(env):
+        raise TypeError(f"The config builds its own envs. Pass an id, or a function such as `lambda: MyEnv()`, not {env}.")
+    if "n_timesteps" in settings:
+        raise TypeError("n_timesteps is no setting of a model. Pass it to learn().")
+    algo = algo.lower()
+    run = RunSettings(
+        algo,
+        env if isinstance(env, str) else "default",
+        secrets.randbelow(2**31) if seed is None else seed,
+        independent_seed=True,
+        env_workers=n_workers,
+    )
+    of_config = {key: value for key, value in settings.items() if key in RUN_KEYS | NOISE_KEYS or key == "gamma"}
+    of_constructor = {key: value for key, value in settings.items() if key not in of_config}
+    path = config_path(None if config is None else Path(config), algo)
+    # The caller passes the steps to learn().
+    chosen = read_config(path, algorithm_class(algo), run.env, {"n_timesteps": 1, **of_config})
+    if chosen.values.get("callback"):
+        warnings.warn("The config's callbacks are not part of the model. Pass them to learn().", stacklevel=2)
+    with ExitStack() as unless_built:
+        env_function = None if isinstance(env, str) else env
+        vec_env = build_raw_env(run, chosen, chosen.values.get("n_envs", 1), env_function=env_function)
+        unless_built.callback(vec_env.close)
+        model = build_model(run, chosen, with_preprocessing(vec_env, chosen), **{"verbose": 0, **of_constructor})
+        unless_built.pop_all()
+    return model
