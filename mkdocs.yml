@@ -43,6 +43,7 @@ nav:
       - Command line and configs: cli.md
       - Experiments: experiments.md
       - Figures and tables: figures.md
+      - Schedules and curricula: schedules.md
       - Tuning: tuning.md
       - Using every core: cores.md
       - Simulators under another Python: old-simulators.md

@@ -60,6 +60,7 @@ def test_a_built_in_entry_names_only_what_its_class_has(entry):
     cls = registry.algorithm_class(entry.name)
     assert registry.entry_of(cls) is entry
     assert {*entry.ranges, *entry.schedules} <= arguments_of(cls).keys()
+    assert set(entry.adjustable) - {"noise_std"} <= arguments_of(cls).keys()
     assert all(class_from(source).__name__ == alias for alias, source in entry.aliases.items())
 
 

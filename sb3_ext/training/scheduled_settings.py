@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ext.core.entry import class_from
 from sb3_ext.core.ranges import CONFIG_RANGES, Range
 from sb3_ext.core.registry import adjustable_of, entry_of, why_constant
 from sb3_ext.core.schedules import Schedule, ScheduleFunction, extremes_of
@@ -56,8 +57,12 @@ class ScheduledSettings:
 
 def refuse_schedules_of_constants(cls: type, settings: Mapping[str, object]) -> None:
     """Refuse a ``Schedule`` for an argument that ``cls`` would read only once, or not as a number."""
+    entry = entry_of(cls)
+    if entry is None:
+        return
     for name, value in settings.items():
-        if isinstance(value, Schedule) and name in arguments_of(cls):
+        # What an unregistered subclass does with its own arguments is unknown.
+        if isinstance(value, Schedule) and name in arguments_of(class_from(entry.source)):
             reason = why_constant(cls, name)
             if reason is not None:
                 raise ValueError(f"{name} {reason}")

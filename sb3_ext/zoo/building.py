@@ -18,13 +18,15 @@ from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, Ornst
 from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
-from sb3_ext.callbacks import CheckpointCallback, EvalCallback
+from sb3_ext.callbacks import CheckpointCallback, CurriculumCallback, EvalCallback
 from sb3_ext.core.registry import algorithm_class, algorithm_name
+from sb3_ext.core.schedules import first_value
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.catalog import env_constructor, import_packages
 from sb3_ext.envs.factory import make_vec_env, normalized
 from sb3_ext.envs.foreign.interpreter import Interpreter
 from sb3_ext.envs.single_env import wrapped
+from sb3_ext.envs.vec.adjusting import EnvAttribute
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS
@@ -35,7 +37,7 @@ from sb3_ext.zoo.config import Config, config_path, parse_assignments, read_conf
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, env_file_name
 from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports
 from sb3_ext.zoo.tracking import TrackingCallback
-from sb3_ext.zoo.trained_agent import load_to_train
+from sb3_ext.zoo.trained_agent import load_to_train, restart_schedules, warn_of_spent_rates
 
 DEFAULT_SAVE_SECONDS = 60
 DEFAULT_KEPT_CHECKPOINTS = 3
@@ -113,14 +115,23 @@ def build_evaluation_env(settings: RunSettings, config: Config) -> VecEnv:
 
 def build_training_env(settings: RunSettings, config: Config, monitor_dir: Path | None) -> VecEnv:
     """The run's whole env stack."""
-    return with_preprocessing(build_raw_env(settings, config, config.values.get("n_envs", 1), monitor_dir), config)
+    env = with_preprocessing(build_raw_env(settings, config, config.values.get("n_envs", 1), monitor_dir), config)
+    with ExitStack() as unless_checked:
+        unless_checked.callback(env.close)
+        for name in config.values.get("curriculum") or ():
+            EnvAttribute(env, name, is_reset=False)  # It refuses an unknown name, before the run leaves a folder.
+        unless_checked.pop_all()
+    return env
 
 
 def with_preprocessing(env: VecEnv, config: Config) -> VecEnv:
     """A raw env under the config's normaliser and frame stack, in RL Zoo's order."""
     values = config.values
     if (normalize := values.get("normalize", False)) is not False:
-        env = normalized(env, **{"gamma": values.get("gamma", 0.99), **({} if normalize is True else normalize)})
+        own = {} if normalize is True else normalize
+        if "gamma" in own and callable(values.get("gamma")):
+            raise ValueError("The normaliser follows the schedule of gamma. Remove the gamma under normalize.")
+        env = normalized(env, **{"gamma": first_value(values.get("gamma", 0.99)), **own})
     if n_stack := values.get("frame_stack"):
         env = VecFrameStack(env, n_stack)
     return env
@@ -135,9 +146,18 @@ def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int
         kwargs["action_noise"] = _action_noise(config, env.action_space)
     kwargs |= {"seed": settings.stream_seed, "device": settings.device, "verbose": verbose, **more}
     if settings.trained_agent:
-        return load_to_train(algorithm, Path(settings.trained_agent), env, kwargs)
-    kwargs.setdefault("policy", default_policy(algorithm, env.observation_space))
-    return algorithm(env=env, **kwargs)
+        model = load_to_train(algorithm, Path(settings.trained_agent), env, kwargs)
+        if settings.restart_schedules:
+            restart_schedules(model)
+        warn_of_spent_rates(model, config.values["n_timesteps"])
+    elif settings.restart_schedules:
+        raise ValueError("--restart-schedules is for a run that starts from a model. Pass that as -i, or leave the flag out.")
+    else:
+        kwargs.setdefault("policy", default_policy(algorithm, env.observation_space))
+        model = algorithm(env=env, **kwargs)
+    if "action_noise" in kwargs and callable(config.values.get("noise_std")):
+        vars(model)["noise_std"] = config.values["noise_std"]
+    return model
 
 
 def _check_obeys_starts(algorithm: type[BaseAlgorithm], env: VecEnv) -> None:
@@ -159,7 +179,7 @@ def _action_noise(config: Config, space: gym.Space) -> ActionNoise:
     if not isinstance(space, spaces.Box):
         raise ValueError(f"noise_type needs continuous actions, but the env has {space}. Remove it from the config.")
     noise_class = NormalActionNoise if config.values["noise_type"] == "normal" else OrnsteinUhlenbeckActionNoise
-    return noise_class(np.zeros(space.shape), np.full(space.shape, config.values["noise_std"]))
+    return noise_class(np.zeros(space.shape), np.full(space.shape, first_value(config.values["noise_std"])))
 
 
 def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
@@ -222,5 +242,7 @@ def build_callbacks(
 
 
 def build_listed_callbacks(config: Config) -> list[BaseCallback]:
-    """The callbacks that the config lists."""
-    return [each.load()(**with_imports(each.kwargs)) for each in config.values.get("callback", [])]
+    """The callbacks that the config lists, and that of its curriculum."""
+    listed = [each.load()(**with_imports(each.kwargs)) for each in config.values.get("callback", [])]
+    curriculum = config.values.get("curriculum")
+    return [*listed, CurriculumCallback(curriculum)] if curriculum else listed

@@ -55,6 +55,8 @@ def make_model(
     chosen = read_config(path, algorithm_class(algo), run.env, {"n_timesteps": 1, **of_config})
     if chosen.values.get("callback"):
         warnings.warn("The config's callbacks are not part of the model. Pass them to learn().", stacklevel=2)
+    if chosen.values.get("curriculum"):
+        warnings.warn("The config's curriculum is not part of the model. Pass learn() a CurriculumCallback.", stacklevel=2)
     with ExitStack() as unless_built:
         env_function = None if isinstance(env, str) else env
         vec_env = build_raw_env(run, chosen, chosen.values.get("n_envs", 1), env_function=env_function)

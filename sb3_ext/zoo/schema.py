@@ -12,9 +12,11 @@ from typing import Any, Literal
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ext.callbacks.curriculum import Levels, parse_course
 from sb3_ext.core.errors import nearest_hint
 from sb3_ext.core.ranges import CONFIG_RANGES, Range
-from sb3_ext.core.registry import algorithm_name, entry_of
+from sb3_ext.core.registry import adjustable_of, algorithm_name, entry_of, why_constant
+from sb3_ext.core.schedules import Schedule, ScheduleFunction, extremes_of, has_shape, schedule_from
 from sb3_ext.core.signatures import arguments_of
 from sb3_ext.nn.policies.layer_norm import NORMED_POLICIES
 from sb3_ext.spaces.agents import parse_agents
@@ -48,6 +50,7 @@ RUN_KEYS: dict[str, Any] = {
     "env_wrapper": Import,
     "vec_env_wrapper": Import,
     "callback": Import,
+    "curriculum": dict | None,
 }
 NOISE_KEYS: dict[str, Any] = {"noise_type": Literal["normal", "ornstein-uhlenbeck"] | None, "noise_std": float}
 _SET_BY_FLAGS = {
@@ -69,15 +72,26 @@ def key_types(algorithm: type) -> dict[str, Any]:
     """Every key that a config for ``algorithm`` may hold, with its type."""
     arguments = dict(arguments_of(algorithm))
     entry = entry_of(algorithm)
-    for name in arguments.keys() & (() if entry is None else entry.schedules):
-        arguments[name] = typing.Union[arguments[name], abc.Callable]  # noqa: UP007
     noise = NOISE_KEYS if "action_noise" in arguments else {}
-    return RUN_KEYS | noise | {name: kind for name, kind in arguments.items() if name not in _SET_BY_FLAGS}
+    kinds = RUN_KEYS | noise | {name: kind for name, kind in arguments.items() if name not in _SET_BY_FLAGS}
+    for name in kinds.keys() & (*(() if entry is None else entry.schedules), *adjustable_of(algorithm)):
+        kinds[name] = typing.Union[kinds[name], abc.Callable]  # noqa: UP007
+    return kinds
 
 
 def interpret_for(algorithm: Any, key: str, value: Any, policy: Any) -> Any:
     """``interpret`` for a key of ``algorithm``, with ``policy_kwargs`` checked against ``policy`` unless that is a path."""
-    value = interpret(key, value, key_types(algorithm)[key], _entrys_range(algorithm, key))
+    annotation = key_types(algorithm)[key]
+    own_range = _entrys_range(algorithm, key)
+    if _is_schedule(value) and _is_scalar(annotation) and why_constant(algorithm, key):
+        raise ValueError(why_constant(algorithm, key))
+    if key == "normalize" and isinstance(value, dict):
+        _refuse_inner_schedules(algorithm, value)
+    value = interpret(key, value, annotation, own_range)
+    if isinstance(value, LinearSchedule) and key in adjustable_of(algorithm) and own_range is not None and 0 not in own_range:
+        raise ValueError(f"must stay {own_range}, but lin_ ends at 0. Write {{linear: [{value.start}, END]}}.")
+    if isinstance(value, dict) and key.endswith("_kwargs") and key not in RUN_KEYS:
+        _refuse_inner_schedules(algorithm, value)
     aliases = algorithm.policy_aliases
     if key == "policy" and isinstance(value, str) and value not in aliases:
         if (recurrent := value.replace("Policy", "LstmPolicy")) not in aliases:  # RL Zoo says MlpPolicy for RecurrentPPO.
@@ -91,6 +105,58 @@ def interpret_for(algorithm: Any, key: str, value: Any, policy: Any) -> Any:
         for name in (name for name in value if name not in names):
             raise ValueError(f"has no setting {name!r}. {nearest_hint(name, names)}")
     return value
+
+
+def _kinds_of(annotation: Any) -> set[Any]:
+    return {typing.get_origin(member) or member for member in _members_of(annotation)}
+
+
+def _members_of(annotation: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def _is_scalar(annotation: Any) -> bool:
+    kinds = _kinds_of(annotation)
+    return not kinds.isdisjoint((bool, int, float)) and kinds.isdisjoint((dict, abc.Mapping))
+
+
+def _is_mapping(value: object) -> bool:
+    return isinstance(value, dict) or str(value).lower().lstrip().startswith(("dict", "{"))
+
+
+def _line_start(value: object) -> float | None:
+    """The number in RL Zoo's ``lin_0.001``."""
+    word = str(value).lower()
+    return _number(word.removeprefix("lin_")) if word.startswith("lin_") else None
+
+
+def _is_schedule(value: object) -> bool:
+    return isinstance(value, Schedule) or has_shape(value) or _line_start(value) is not None
+
+
+def _refuse_inner_schedules(algorithm: type, settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if _is_schedule(value) and not str(name).endswith("kwargs"):
+            raise ValueError(f"holds {name}, and its entries {why_constant(algorithm, '')}")
+
+
+def _schedule(value: Any) -> Schedule:
+    try:
+        return schedule_from(_mapping(value))
+    except ValueError as error:
+        raise ValueError(f"has a bad schedule. {error}") from None
+
+
+def _curriculum(courses: dict[Any, Any]) -> dict[str, ScheduleFunction | Levels]:
+    parsed = {}
+    for name, course in courses.items():
+        start = _line_start(course)
+        try:
+            parsed[name] = parse_course(name, course if start is None else {"linear": [start, 0.0]})
+        except ValueError as error:
+            raise ValueError(f"has a mistake. {error}") from None
+    return parsed
 
 
 def _entrys_range(algorithm: type, key: str) -> Range | None:
@@ -114,15 +180,24 @@ def interpret(key: str, value: Any, annotation: Any, own_range: Range | None = N
         return {name: _partner(source) for name, source in _mapping(value).items()}
     if key == "agents" and value is not None:
         return parse_agents(_mapping(value))
+    if key == "curriculum" and _is_mapping(value):
+        return _curriculum(_mapping(value))
     result = _convert(value, annotation)
     if key == "normalize" and isinstance(result, dict):
         return _normalizer_settings(result)
-    number = result.start if isinstance(result, LinearSchedule) else result
-    if isinstance(number, (int, float)):
+    for number in _numbers_in(result):
         _check_range(number, value, CONFIG_RANGES.get(key, Range(-math.inf)))
         if own_range is not None:
             _check_range(number, value, own_range)
     return result
+
+
+def _numbers_in(value: object) -> tuple[float, ...]:
+    if isinstance(value, Schedule):
+        return extremes_of(value)
+    if isinstance(value, LinearSchedule):
+        return (value.start,)
+    return (value,) if isinstance(value, (int, float)) else ()
 
 
 def _check_range(number: float, written: object, allowed: Range) -> None:
@@ -174,9 +249,8 @@ def _number(value: Any) -> float | None:
 
 
 def _convert(value: Any, annotation: Any) -> Any:
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    members = typing.get_args(annotation) if is_union else (annotation,)
-    kinds = {typing.get_origin(member) or member for member in members}
+    members = _members_of(annotation)
+    kinds = _kinds_of(annotation)
     choices = [choice for member in members if typing.get_origin(member) is Literal for choice in typing.get_args(member)]
     word, number = str(value).lower(), _number(value)
     if type(None) in kinds and word in ("none", "null"):
@@ -187,13 +261,18 @@ def _convert(value: Any, annotation: Any) -> Any:
         return int(number)
     if float in kinds and number is not None:
         return number
-    if abc.Callable in kinds and word.startswith("lin_") and (start := _number(word.removeprefix("lin_"))) is not None:
+    if abc.Callable in kinds and callable(value):  # From Python.
+        return value
+    start = _line_start(value)
+    if abc.Callable in kinds and start is not None:
         return LinearSchedule(start, 0.0, 1.0)
+    if abc.Callable in kinds and (has_shape(value) or (_is_mapping(value) and _is_scalar(annotation))):
+        return _schedule(value)
     if tuple in kinds and isinstance(value, (list, tuple)):
         return tuple(value)
     if abc.Sequence in kinds and isinstance(value, (list, tuple)):
         return list(value)
-    if kinds & {dict, abc.Mapping} and (isinstance(value, dict) or word.lstrip().startswith(("dict", "{"))):
+    if kinds & {dict, abc.Mapping} and _is_mapping(value):
         return _settings(_mapping(value))
     if type in kinds and isinstance(value, str):
         return _class(value)
@@ -234,7 +313,9 @@ def _settings(mapping: dict[Any, Any]) -> dict[Any, Any]:
     """Inside a mapping, read the keys that take classes, schedules or further settings."""
     settings = {}
     for key, value in mapping.items():
-        if isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("dict(")):
+        if key == "learning_rate" and has_shape(value):
+            value = interpret(key, value, float | abc.Callable)
+        elif isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("dict(")):
             value = _settings(_mapping(value))
         elif isinstance(value, str) and key in CLASS_KEYS:
             value = _class(value)

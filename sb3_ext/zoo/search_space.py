@@ -12,6 +12,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_ext.core.errors import nearest_hint
 from sb3_ext.core.registry import entry_named
+from sb3_ext.core.schedules import has_shape, schedule_from, with_peak
 from sb3_ext.zoo.schema import interpret_for, key_types
 from sb3_ext.zoo.values import parse_value, spell_value
 from sb3_ext.zoo.yaml_file import plain
@@ -95,12 +96,20 @@ def with_setting(config: Mapping[Any, Any], name: str, value: Any) -> dict[str, 
     return {**config, key: with_setting(inner if isinstance(inner, dict) else {}, rest, value)}
 
 
+def _in_shape_of(written: object, number: float) -> object:
+    """A schedule keeps its shape, and peaks at ``number``."""
+    if str(written).lower().startswith("lin_"):
+        return f"lin_{number}"
+    data: Any = parse_value(written) if isinstance(written, str) and written.lstrip().startswith(("dict", "{")) else written
+    return with_peak(schedule_from(data), number) if has_shape(data) else number
+
+
 def with_sample(start: Mapping[str, Any], sample: Mapping[str, Any], algorithm: type) -> dict[str, Any]:
     """The starting config with sampled settings. A schedule stays one, and a minibatch is at most a whole rollout."""
     config = dict(start)
     for name, value in sample.items():
-        is_schedule = str(start.get(name)).lower().startswith("lin_") and type(value) in (int, float)
-        config = with_setting(config, name, f"lin_{value}" if is_schedule else value)
+        is_number = type(value) in (int, float)
+        config = with_setting(config, name, _in_shape_of(start.get(name), value) if is_number else value)
     if "batch_size" in sample and "n_steps" in config and issubclass(algorithm, OnPolicyAlgorithm):
         n_rollouts = config.get("n_rollouts") or config.get("n_envs", 1)
         config["batch_size"] = min(sample["batch_size"], config["n_steps"] * n_rollouts)

@@ -4,12 +4,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_class, algorithm_name
+from sb3_ext.core.schedules import ScheduleFunction
 from sb3_ext.envs.vec.normalization import set_statistics, statistics_of
 from sb3_ext.envs.vec.preprocessing import preprocessing_of
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
@@ -17,11 +19,15 @@ from sb3_ext.persistence.checkpoint_names import companion_path
 from sb3_ext.persistence.loading import algorithm_in, restore_model
 from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.persistence.old_files import unpickle
+from sb3_ext.persistence.stored_schedules import adjusted_schedules
 from sb3_ext.training.off_policy.buffered import OtherEnvCountError
 from sb3_ext.zoo.run_folder import RunFolder
 
 # Only a constructor acts on these, so a loaded model keeps its own.
 _BUILT_IN = ("policy", "policy_kwargs", "use_sde", "zero_policy", "use_rms_prop", "rms_prop_eps", "stats_window_size")
+_SPENT_RATE = 0.1
+"""A rate below this share of its peak counts as near zero."""
+_N_PROBES = 101
 
 
 def adopt_zoo_statistics(env: VecEnv, folder: RunFolder, model_path: Path) -> None:
@@ -91,6 +97,39 @@ def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwarg
     if getattr(model, "replay_buffer", None) is not None:
         _fill_buffer(model, path)
     return model
+
+
+def restart_schedules(model: BaseAlgorithm) -> None:
+    """Count steps from 0 again, since every schedule follows that count. A warm-up that is over stays so."""
+    for name in ("learning_starts", "random_steps"):
+        if getattr(model, name, 0):
+            setattr(model, name, max(getattr(model, name) - model.num_timesteps, 0))
+    model.num_timesteps = 0
+    model._episode_num = 0
+    model._current_progress_remaining = 1.0
+
+
+def warn_of_spent_rates(model: BaseAlgorithm, n_more_steps: int) -> None:
+    """Where a learning rate's schedule has all but ended for a model that goes on for so many steps."""
+    if model.num_timesteps == 0:
+        return
+    remaining = n_more_steps / (model.num_timesteps + n_more_steps)
+    for name, schedule in _learning_rates(model).items():
+        ahead = max(map(schedule, np.linspace(remaining, 0, _N_PROBES).tolist()))
+        peak = max(map(schedule, np.linspace(1, 0, _N_PROBES).tolist()))
+        if ahead < _SPENT_RATE * peak:
+            warnings.warn(
+                f"The model is {1 - remaining:.0%} through the schedule of {name}, so this run starts at "
+                f"{schedule(remaining):.2g}, down from {peak:.2g}. Pass --restart-schedules, or a constant rate.",
+                stacklevel=1,
+            )
+
+
+def _learning_rates(model: BaseAlgorithm) -> dict[str, ScheduleFunction]:
+    settings = {**vars(model), **adjusted_schedules(model)}
+    for agent, kwargs in (settings.get("agent_kwargs") or {}).items():
+        settings[f"{agent}'s learning_rate"] = kwargs.get("learning_rate")
+    return {name: value for name, value in settings.items() if name.endswith("learning_rate") and callable(value)}
 
 
 def _not_for_stock(algorithm: type[BaseAlgorithm], path: Path, part: str) -> InputError:
