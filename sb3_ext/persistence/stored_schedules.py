@@ -30,7 +30,7 @@ def _unwrapped(schedule: Any) -> Any:
     return schedule.val if type(schedule) is ConstantSchedule else schedule
 
 
-def _unwrapped_schedules(model: BaseAlgorithm) -> dict[str, Any]:
+def unwrapped_schedules(model: BaseAlgorithm) -> dict[str, Any]:
     """The model's schedules as its constructor took them. A constant one is a number again."""
     schedules = {name: getattr(model, name, None) for name in schedules_of(type(model))}
     return {name: _unwrapped(schedule) for name, schedule in schedules.items() if schedule is not None}
@@ -73,7 +73,7 @@ def stored_schedules(model: BaseAlgorithm, excluded: Collection[str]) -> StoredS
     """SB3 must load a file without this package, so its part holds the present value of each of our schedules."""
     remaining = model._current_progress_remaining
     adjusted = {name: schedule for name, schedule in adjusted_schedules(model).items() if name not in excluded}
-    own = {name: schedule for name, schedule in _unwrapped_schedules(model).items() if name not in excluded}
+    own = {name: schedule for name, schedule in unwrapped_schedules(model).items() if name not in excluded}
     ours = {name: schedule for name, schedule in own.items() if type(schedule) is Schedule}
     stock = own | {name: float(schedule(remaining)) for name, schedule in ours.items()}
     numbers = {name: value for name, value in stock.items() if isinstance(value, (int, float))}

@@ -11,7 +11,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.overrides import trusted
-from sb3_ext.core.schedules import unwrapped_schedules
+from sb3_ext.persistence.stored_schedules import unwrapped_schedules
 from sb3_ext.training.algorithm import Algorithm
 
 ENDLESS_STEPS = 10**12
