@@ -78,6 +78,7 @@ def at_defaults(name: str, stock_package: str, steps: int, net_arch: list[int]) 
     return [
         Entrant(f"{stock_package}.{name}", steps),
         Entrant(f"sb3_ext.{name}", 2 * steps),
+        Entrant(f"sb3_ext.{name}", 4 * steps, {"precision": "bf16"}, "in bf16"),
         Entrant(f"sbx.{name}", 2 * steps, {"policy_kwargs": {"net_arch": net_arch}}),
     ]
 

@@ -12,6 +12,7 @@ from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_ext.algorithms.td3 import DeterministicActorCritic
 from sb3_ext.core.overrides import trusted
+from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import OffPolicyBase
@@ -32,6 +33,7 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
     :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
+    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
     """
 
     # A schedule may be a function, so those are saved where SB3 saves its own.
@@ -71,6 +73,7 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
         critic_weight_decay: float | None = None,
         backend: BackendName = "auto",
         n_threads: ThreadCount = 1,
+        precision: OffPolicyPrecision = "float32",
     ) -> None:
         self.noise_schedule = noise_schedule
         self.noise_decay = noise_decay
@@ -81,6 +84,7 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
         self.critic_weight_decay = critic_weight_decay
         self.backend = backend
         self.n_threads = n_threads
+        self.precision = precision
         self._check_has_noise(action_noise)
         super().__init__(
             policy,

@@ -14,6 +14,7 @@ from sb3_ext.nn import ops
 from sb3_ext.nn.actors import EntropyCoefficient, GaussianActor
 from sb3_ext.nn.critics import Critics
 from sb3_ext.nn.ops import Value
+from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.actor_critic import ActorCritic
@@ -120,6 +121,7 @@ class SAC(sb3.SAC, SoftActorCritic):
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
     :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
+    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
     """
 
     def __init__(
@@ -162,6 +164,7 @@ class SAC(sb3.SAC, SoftActorCritic):
         prioritized_replay_beta_iters: int | None = None,
         backend: BackendName = "auto",
         n_threads: ThreadCount = 1,
+        precision: OffPolicyPrecision = "float32",
     ) -> None:
         self.policy_delay = policy_delay
         self.critic_learning_rate = critic_learning_rate
@@ -172,6 +175,7 @@ class SAC(sb3.SAC, SoftActorCritic):
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         self.backend = backend
         self.n_threads = n_threads
+        self.precision = precision
         super().__init__(
             policy,
             env,

@@ -13,6 +13,7 @@ from sb3_ext.core.overrides import trusted
 from sb3_ext.nn import ops
 from sb3_ext.nn.actors import DeterministicActor
 from sb3_ext.nn.critics import Critics
+from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.actor_critic import ActorCritic
@@ -66,6 +67,7 @@ class TD3(sb3.TD3, DeterministicActorCritic):
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
     :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
+    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
     """
 
     _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, *PRIORITY_OPTIONS, "random_steps")
@@ -107,6 +109,7 @@ class TD3(sb3.TD3, DeterministicActorCritic):
         prioritized_replay_beta_iters: int | None = None,
         backend: BackendName = "auto",
         n_threads: ThreadCount = 1,
+        precision: OffPolicyPrecision = "float32",
     ) -> None:
         self.critic_learning_rate = critic_learning_rate
         self.random_steps = random_steps
@@ -116,6 +119,7 @@ class TD3(sb3.TD3, DeterministicActorCritic):
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         self.backend = backend
         self.n_threads = n_threads
+        self.precision = precision
         super().__init__(
             policy,
             env,

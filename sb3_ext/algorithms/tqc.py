@@ -14,6 +14,7 @@ from sb3_ext.core.overrides import trusted
 from sb3_ext.nn import ops
 from sb3_ext.nn.critics import Critics
 from sb3_ext.nn.ops import Value
+from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import OffPolicyBase
@@ -65,6 +66,7 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
         prioritized_replay_beta_iters: int | None = None,
         backend: BackendName = "auto",
         n_threads: ThreadCount = 1,
+        precision: OffPolicyPrecision = "float32",
     ) -> None:
         self.policy_delay = policy_delay
         self.critic_learning_rate = critic_learning_rate
@@ -75,6 +77,7 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         self.backend = backend
         self.n_threads = n_threads
+        self.precision = precision
         super().__init__(
             policy,
             env,

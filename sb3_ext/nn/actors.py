@@ -16,7 +16,7 @@ from torch import nn
 from sb3_ext.nn import ops, support
 from sb3_ext.nn.kernel_form import KernelForm
 from sb3_ext.nn.kernels.operations import HIGHEST_LOG_STD, LOG_ROOT_TWO_PI, LOWEST_LOG_STD, SQUASH_EPSILON
-from sb3_ext.nn.layers import Modules
+from sb3_ext.nn.layers import Modules, linear_layers_of
 from sb3_ext.nn.network import Network, modules_of
 from sb3_ext.nn.noise import NormalNoise
 from sb3_ext.nn.ops import Observations, Value
@@ -43,7 +43,7 @@ class DeterministicActor(Network[td3.Actor]):
 
     def act(self, features: np.ndarray) -> np.ndarray:
         assert self._kernels is not None
-        return np.tanh(self._kernels.mlp(0).forward(features))
+        return np.tanh(self._kernels.mlp(0).forward(features, is_kept=False))
 
     def _on_torch(self, *inputs: th.Tensor) -> Value:
         return self.module(*inputs)
@@ -130,7 +130,7 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
 
     def act(self, features: np.ndarray) -> np.ndarray:
         assert self._kernels is not None
-        outputs = self._kernels.mlp(0).forward(features)
+        outputs = self._kernels.mlp(0).forward(features, is_kept=False)
         if not self.module.use_sde:
             return ops.to_numpy(ops.squashed_gaussian(outputs, self._normal)[0])
         distribution = self.module.action_dist
@@ -151,6 +151,9 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
             return [[*trunk, (self.module.mu, cast(nn.Module, self.module.log_std))]]
         head = modules_of(self.module.mu)
         return [trunk, head[:-1] if type(head[-1]) is nn.Hardtanh else head]
+
+    def _hidden_layers(self) -> list[nn.Linear]:
+        return linear_layers_of([self.module.latent_pi])[1:]
 
     def _other_tensors(self) -> list[th.Tensor]:
         return [cast(th.Tensor, self.module.log_std)] if self.module.use_sde else []

@@ -1,6 +1,6 @@
 """A network's MLPs, weights and optimiser on kernels, with their results on the tape."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import partial
 
 import numpy as np
@@ -38,11 +38,15 @@ class _Pass:
 
 
 class KernelForm:
-    """Runs ``stacks`` on views of ``weights``. If those are ``FlatParameters``, it can train them."""
+    """Runs ``stacks`` on views of ``weights``. If those are ``FlatParameters``, it can train them.
 
-    def __init__(self, stacks: Sequence[Modules], weights: FlatWeights) -> None:
+    :param rounded: The linear layers that multiply in bf16.
+    """
+
+    def __init__(self, stacks: Sequence[Modules], weights: FlatWeights, rounded: Container[th.nn.Module]) -> None:
         self.weights = weights
         self._stacks = stacks
+        self._rounded = rounded
         self._layouts = [layout_of(stack) for stack in stacks]
         self._idle: list[list[Mlp]] = [[] for _ in stacks]
         self._penalised: PenalisedMlp | None = None
@@ -65,7 +69,7 @@ class KernelForm:
         """One that runs stack ``index``, and whose last pass nothing needs."""
         idle = self._idle[index]
         if not idle:
-            idle.append(self.weights.mlp(self._stacks[index]))
+            idle.append(self.weights.mlp(self._stacks[index], self._rounded))
         return idle[-1]
 
     def run(self, indices: Sequence[int], *inputs: Value) -> Value:

@@ -1,6 +1,6 @@
 """The table of torch layers that kernels have, and the reading of a list of modules by it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch as th
@@ -91,8 +91,8 @@ def _start_of(tensor: th.Tensor | None, starts: Mapping[th.Tensor, int]) -> int:
     return ABSENT if tensor is None else starts[tensor]
 
 
-def layers_of(modules: Modules, starts: Mapping[th.Tensor, int]) -> list[Layer]:
-    """The kernels' form of ``modules``, whose tensors lie at ``starts`` in a flat array."""
+def layers_of(modules: Modules, starts: Mapping[th.Tensor, int], rounded: Container[nn.Module] = ()) -> list[Layer]:
+    """The kernels' form of ``modules``, whose tensors lie at ``starts`` in a flat array. The ``rounded`` multiply in bf16."""
     layers = []
     for linear, module, activation, is_sibling in stages_of(modules):
         norm = None
@@ -100,7 +100,8 @@ def layers_of(modules: Modules, starts: Mapping[th.Tensor, int]) -> list[Layer]:
             norm = Norm(module.eps, _start_of(module.weight, starts), _start_of(module.bias, starts))
         n_out, n_in = linear.weight.shape
         weight = starts[linear.weight]
-        layers.append(Layer(n_in, n_out, weight, starts[linear.bias], activation or Activation(), norm, is_sibling))
+        bias = starts[linear.bias]
+        layers.append(Layer(n_in, n_out, weight, bias, activation or Activation(), norm, is_sibling, linear in rounded))
     return layers
 
 
@@ -116,6 +117,17 @@ def _layout_of_one(module: nn.Module | tuple[nn.Module, ...]) -> object:
 def layout_of(modules: Modules) -> list[object]:
     """What an ``Mlp`` was built from. It must be rebuilt if this changes."""
     return [_layout_of_one(module) for module in modules]
+
+
+def linear_layers_of(modules: Modules) -> list[nn.Linear]:
+    """Those among ``modules`` and inside them, in order. The modules may be of any kind."""
+    layers: list[nn.Linear] = []
+    for module in modules:
+        if isinstance(module, tuple):
+            layers += linear_layers_of(module)
+        else:
+            layers += [each for each in module.modules() if isinstance(each, nn.Linear)]
+    return layers
 
 
 def parameters_of(networks: Sequence[Modules]) -> list[nn.Parameter]:

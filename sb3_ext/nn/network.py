@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
@@ -17,13 +18,17 @@ from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.nn import ops, support
 from sb3_ext.nn.features import flat_features
 from sb3_ext.nn.kernel_form import KernelForm, tensors_of
-from sb3_ext.nn.layers import Modules
+from sb3_ext.nn.layers import Modules, linear_layers_of
 from sb3_ext.nn.ops import Observations, Value
 from sb3_ext.nn.parameters import FlatParameters, FlatWeights
+from sb3_ext.nn.precision import under_autocast
 from sb3_ext.spaces.batches import count_rows
 
 Module = TypeVar("Module", bound=nn.Module)
 _LARGEST_LOSS = float(np.finfo(np.float32).max)  # Beyond it, the gradient's square would overflow in Adam.
+# The fewest inputs and outputs with which a layer gains more from bf16 than the rounding costs.
+_BF16_WIDTH_ON_KERNELS = 64
+_BF16_WIDTH_ON_TORCH = 256
 
 
 class Network(Generic[Module]):
@@ -53,6 +58,7 @@ class Network(Generic[Module]):
         self._target = None if target is None else type(self)(target)
         self._kernels: KernelForm | None = None
         self._n_parts = 0
+        self._is_bf16 = False
 
     def __call__(self, *inputs: Observations) -> Value:
         """The outputs, ``(batch, n_outputs)``."""
@@ -160,6 +166,10 @@ class Network(Generic[Module]):
         """The trained tensors that belong to no layer."""
         return []
 
+    def _hidden_layers(self) -> list[nn.Linear]:
+        """The linear layers that neither read an MLP's inputs nor give its outputs."""
+        return [layer for stack in self._stacks() for layer in linear_layers_of(stack)[1:-1]]
+
     def _why_not_structure(self) -> str | None:
         """What else keeps the kernels from a module whose parts are all of known types."""
         return None
@@ -193,11 +203,34 @@ class Network(Generic[Module]):
     def use_kernels(self) -> None:
         """Run on kernels from now on. ``why_not_tuned`` must have found no reason."""
         weights = FlatWeights(self._tensors()) if self.optimizer is None else FlatParameters(self.optimizer)
-        self._kernels = KernelForm(self._stacks(), weights)
+        self._kernels = self._kernel_form(weights)
         self._n_parts = len(self._stacks()) + len(self._other_tensors())
         if self._target is not None:
             target_weights = weights.mirror(self._tensors(), self._target._tensors())
-            self._target._kernels = KernelForm(self._target._stacks(), target_weights)
+            self._target._kernels = self._target._kernel_form(target_weights)
+
+    def _kernel_form(self, weights: FlatWeights) -> KernelForm:
+        return KernelForm(self._stacks(), weights, self._rounded_layers(_BF16_WIDTH_ON_KERNELS))
+
+    def _use_bf16(self, is_bf16: bool) -> None:
+        self._is_bf16 = is_bf16
+        if self._target is not None:
+            self._target._is_bf16 = is_bf16
+
+    def _rounded_layers(self, least_width: int) -> list[nn.Module]:
+        if not self._is_bf16:
+            return []
+        is_known = isinstance(self.module, tuple(self._module_types))
+        hidden = self._hidden_layers() if is_known else linear_layers_of([self.module])[1:-1]
+        return [layer for layer in hidden if min(layer.in_features, layer.out_features) >= least_width]
+
+    def _autocast_modules(self) -> list[nn.Module]:
+        """The parts of the module and of the target that torch runs in bf16."""
+        modules = self._rounded_layers(_BF16_WIDTH_ON_TORCH)
+        extractor = self.module._modules.get("features_extractor")
+        if extractor is not None and next(extractor.parameters(), None) is not None:
+            modules.append(extractor)
+        return modules if self._target is None else modules + self._target._autocast_modules()
 
     def stands_for(self, other: "Network[Module]") -> bool:
         """Whether this runs the module, the optimiser and the target of ``other``, as they are now."""
@@ -216,13 +249,25 @@ class Network(Generic[Module]):
 Kind = TypeVar("Kind", bound=Network[Any])
 
 
-def on_backend(network: Kind, is_tuned: bool, running: Kind | None) -> Kind:
-    """``network`` on the chosen back end. If the one that is ``running`` still does the same, that one."""
-    if running is not None and running.is_tuned == is_tuned and running.stands_for(network):
+def on_backend(network: Kind, is_tuned: bool, running: Kind | None, is_bf16: bool = False) -> Kind:
+    """``network`` on the chosen back end. If the one that is ``running`` still does the same, that one.
+
+    :param is_bf16: Whether its wide hidden layers multiply in bf16, which the device must be able to do. On torch they only
+        do so inside ``in_their_precision``.
+    """
+    if running is not None and (running.is_tuned, running._is_bf16) == (is_tuned, is_bf16) and running.stands_for(network):
         return running
+    network._use_bf16(is_bf16)
     if is_tuned:
         network.use_kernels()
     return network
+
+
+def in_their_precision(networks: Sequence[Network[Any]], device: th.device) -> AbstractContextManager[None]:
+    """What updates run in. Torch's bf16 is a matter of hooks, which must not reach ``predict`` or a saved policy."""
+    if networks[0].is_tuned or not networks[0]._is_bf16:
+        return nullcontext()
+    return under_autocast({module for network in networks for module in network._autocast_modules()}, th.bfloat16, device)
 
 
 def why_not_together(networks: Sequence[Network[Any]]) -> str | None:

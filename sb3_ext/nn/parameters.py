@@ -1,6 +1,6 @@
 """Torch parameters, gradients and optimiser state, moved into flat arrays that kernels and torch both use."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 import torch as th
@@ -65,13 +65,13 @@ class FlatWeights:
             if tensor.data_ptr() != address:
                 tensor.data = self._adopt(self.weights, tensor, tensor.data)
 
-    def mlp_arguments(self, modules: Modules) -> tuple[np.ndarray, list[Layer]]:
+    def mlp_arguments(self, modules: Modules, rounded: Container[th.nn.Module] = ()) -> tuple[np.ndarray, list[Layer]]:
         """The kernels' form of modules that ``why_not_mlp`` admits."""
-        return self.weights, layers_of(modules, self._starts)
+        return self.weights, layers_of(modules, self._starts, rounded)
 
-    def mlp(self, modules: Modules) -> Mlp:
-        """Those layers, ready to run, with scratch of their own."""
-        return Mlp(*self.mlp_arguments(modules))
+    def mlp(self, modules: Modules, rounded: Container[th.nn.Module] = ()) -> Mlp:
+        """Those layers, ready to run, with scratch of their own. The ``rounded`` ones multiply in bf16."""
+        return Mlp(*self.mlp_arguments(modules, rounded))
 
     def mirror(self, sources: Sequence[th.Tensor], targets: Sequence[th.Tensor]) -> "FlatWeights":
         """Lay out a target network's tensors as their ``sources`` lie here, so that they can ``follow``."""

@@ -1,15 +1,19 @@
 """Mixed precision for a policy's hidden layers."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext.core.errors import nearest_hint
+from sb3_ext.nn.kernels.amx import has_amx
 
 Precision = Literal["float32", "bf16", "fp16"]
+OffPolicyPrecision = Literal["float32", "bf16"]
 _DTYPES = {"float32": th.float32, "bf16": th.bfloat16, "fp16": th.float16}
 
 
@@ -35,17 +39,42 @@ def _has_bf16(device: th.device) -> bool:
         return th.cuda.is_bf16_supported(including_emulation=False)
 
 
-@contextmanager
-def hidden_layers_in(dtype: th.dtype, policy: ActorCriticPolicy) -> Iterator[None]:
-    """Run the extractors and the MLPs under autocast, and hand their outputs on in float32.
+def asks_for_bf16(precision: str) -> bool:
+    """Whether an off-policy algorithm's ``precision`` does. Those have no loss scaling, and so no fp16."""
+    if precision not in ("float32", "bf16"):
+        raise ValueError(f"An off-policy algorithm's precision must be 'float32' or 'bf16', not {precision!r}.")
+    return precision == "bf16"
+
+
+@functools.cache
+def gains_from_bf16(device: th.device) -> bool:
+    """Whether ``device`` multiplies faster in bf16. If not, the first call warns that float32 takes its place."""
+    if (device.type == "cpu" and has_amx()) or (device.type == "cuda" and _has_bf16(device)):
+        return True
+    warnings.warn(
+        f"precision='bf16' needs an Intel CPU with AMX under Linux, or a CUDA GPU with bf16. This {device.type} device is "
+        "neither, so training runs in float32. Pass precision='float32' to silence this.",
+        stacklevel=1,
+    )
+    return False
+
+
+def hidden_layers_in(dtype: th.dtype, policy: ActorCriticPolicy) -> AbstractContextManager[None]:
+    """Run the extractors and the MLPs under autocast.
 
     Autocast around a whole ``forward`` would also round the heads, and with them the log-probabilities.
     """
     bodies = {policy.pi_features_extractor, policy.vf_features_extractor, *policy.mlp_extractor.children()}
+    return under_autocast(bodies, dtype, policy.device)
+
+
+@contextmanager
+def under_autocast(bodies: Iterable[th.nn.Module], dtype: th.dtype, device: th.device) -> Iterator[None]:
+    """Run each of these modules under autocast, and hand its outputs on in float32."""
     entered: list[Any] = []
 
     def enter(*_: Any) -> None:
-        entered.append(th.autocast(policy.device.type, dtype))
+        entered.append(th.autocast(device.type, dtype))
         entered[-1].__enter__()
 
     def leave(_: Any, __: Any, output: Any) -> Any:

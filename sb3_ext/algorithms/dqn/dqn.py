@@ -19,6 +19,7 @@ from sb3_ext.core.checks import check_flag
 from sb3_ext.core.overrides import overrides, trusted
 from sb3_ext.envs.vec.normalization import ObservationBatch
 from sb3_ext.nn import ops
+from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.spaces.batches import count_rows
 from sb3_ext.training.algorithm import Algorithm, ThreadCount
 from sb3_ext.training.device import BackendName
@@ -44,6 +45,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
     :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
+    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
     """
 
     _option_names: ClassVar[tuple[str, ...]] = (
@@ -97,6 +99,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         layer_norm: bool | None = None,
         backend: BackendName = "auto",
         n_threads: ThreadCount = 1,
+        precision: OffPolicyPrecision = "float32",
     ) -> None:
         self.double_q = double_q
         self.dueling = dueling
@@ -109,6 +112,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         self.layer_norm = bool(param_noise) and is_stock if layer_norm is None else layer_norm
         self.backend = backend
         self.n_threads = n_threads
+        self.precision = precision
         super().__init__(
             policy,
             env,

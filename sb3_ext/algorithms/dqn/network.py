@@ -44,7 +44,7 @@ class QFunction(Network[QNetwork]):
     def act(self, features: np.ndarray) -> np.ndarray:
         assert self._kernels is not None
         # A dueling head's value moves all actions alike.
-        return self._kernels.mlp(0).forward(features).argmax(axis=1)
+        return self._kernels.mlp(0).forward(features, is_kept=False).argmax(axis=1)
 
     def noise_distance(self, observations: Observations, sigma: float) -> float:
         """The divergence of the values' softmax under fresh noise on the linear layers, for each row its own."""

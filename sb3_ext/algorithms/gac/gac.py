@@ -19,6 +19,7 @@ from sb3_ext.core.overrides import trusted
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.nn import ops
 from sb3_ext.nn.critics import Critics
+from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import OffPolicyBase
@@ -50,6 +51,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
     :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
+    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -103,6 +105,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         device: th.device | str = "auto",
         backend: BackendName = "auto",
         n_threads: ThreadCount = 1,
+        precision: OffPolicyPrecision = "float32",
         _init_setup_model: bool = True,
     ) -> None:
         vec_env: Any = None if env is None else as_vec_env(env)
@@ -148,6 +151,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         self.eval_latent_scale = eval_latent_scale
         self.backend = backend
         self.n_threads = n_threads
+        self.precision = precision
         if _init_setup_model:
             self._setup_model()
 

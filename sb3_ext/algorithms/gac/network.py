@@ -30,7 +30,8 @@ class PushForward(Network[PushForwardActor]):
 
     def act(self, features: np.ndarray) -> np.ndarray:
         assert self._kernels is not None
-        return np.tanh(self._kernels.mlp(0).forward(np.concatenate([features, self.draw_latents(len(features))], axis=1)))
+        inputs = np.concatenate([features, self.draw_latents(len(features))], axis=1)
+        return np.tanh(self._kernels.mlp(0).forward(inputs, is_kept=False))
 
     def _on_torch(self, *inputs: th.Tensor) -> Value:
         return self.module(*inputs)

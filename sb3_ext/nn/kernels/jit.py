@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 import numba
+from numba.core.registry import cpu_target
 
 from sb3_ext.nn.kernels.cache import cache_for
 
@@ -16,6 +17,12 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 def is_compiling() -> bool:
     """False under ``NUMBA_DISABLE_JIT``, where the kernels that use vectors cannot run."""
     return not numba.config.DISABLE_JIT
+
+
+def cpu_has(*features: str) -> bool:
+    """Whether the CPU that Numba compiles for has all of these, by LLVM's names."""
+    _, _, settings = cpu_target.target_context.codegen().magic_tuple()
+    return all(f"+{feature}" in settings.split(",") for feature in features)
 
 
 def _cached(function: Function, releases_gil: bool) -> Function:

@@ -126,6 +126,19 @@ def _tiled_gradient(
 
 
 @helper
+def bias_gradient(
+    layer: np.record, first_unit: int, end_unit: int, n_blocks: int, deltas: np.ndarray, gradient: np.ndarray
+) -> None:
+    """The ``deltas`` of some of a layer's units, summed over the batch."""
+    size = deltas.shape[1] * LANES
+    for unit in range(first_unit, end_unit):
+        lanes = splat(0.0)
+        for block in range(n_blocks):
+            lanes += load(deltas, block * size + (layer.target + unit) * LANES)
+        gradient[layer.bias + unit] = total(lanes)
+
+
+@helper
 def _narrow_gradient(
     layer: np.record,
     first_column: int,
@@ -139,11 +152,7 @@ def _narrow_gradient(
     """For the bias and the weight's columns from ``first_column`` on, one entry at a time."""
     size = deltas.shape[1] * LANES
     first_unit, end_unit = share_of(layer.n_out, part, n_parts)
-    for unit in range(first_unit, end_unit):
-        lanes = splat(0.0)
-        for block in range(n_blocks):
-            lanes += load(deltas, block * size + (layer.target + unit) * LANES)
-        gradient[layer.bias + unit] = total(lanes)
+    bias_gradient(layer, first_unit, end_unit, n_blocks, deltas, gradient)
     end_column = layer.n_in
     if layer.n_out <= _NARROW:  # There are too few units to share, so the parts share the columns.
         first_column, end_column = share_of(layer.n_in, part, n_parts)

@@ -18,6 +18,8 @@ from sb3_ext.nn.kernels.activations import (
     multiply_by_kept_slopes,
     multiply_by_slopes,
 )
+from sb3_ext.nn.kernels.amx import claim_tiles, release_tiles
+from sb3_ext.nn.kernels.bf16_layers import RoundedLayers, packed_size, rounded_linear, rounded_linear_transposed
 from sb3_ext.nn.kernels.jit import helper, kernel
 from sb3_ext.nn.kernels.layer_norm import ABSENT, Norm, gain_gradient, kept_size, normalise, normalise_backward
 from sb3_ext.nn.kernels.layers import linear, linear_transposed, weight_gradient
@@ -26,8 +28,9 @@ from sb3_ext.nn.kernels.simd import LANES, aligned_zeros, splat, store
 from sb3_ext.nn.kernels.threads import Jobs, run_divided
 
 _INTEGER_FIELDS = ("n_in", "n_out", "weight", "bias", "source", "target", "has_later_sibling", "activation", "gain", "shift")
+_SCRATCH_OFFSETS = ("kept", "packed")
 _RECORD = np.dtype(
-    [*((name, np.int64) for name in (*_INTEGER_FIELDS, "kept")), ("epsilon", np.float64), ("coefficient", np.float32)],
+    [*((name, np.int64) for name in _INTEGER_FIELDS + _SCRATCH_OFFSETS), ("epsilon", np.float64), ("coefficient", np.float32)],
     align=True,
 )
 """A layer as kernels read it. ``source`` and ``target`` are the first units that it reads and writes."""
@@ -38,6 +41,8 @@ class Layer(NamedTuple):
 
     :param weight: Where its ``(n_out, n_in)`` weight starts in the flat array, as its bias does at ``bias``.
     :param is_sibling: Whether it reads what the layer before it reads. Their outputs are then concatenated.
+    :param is_rounded: Whether it multiplies in bf16, which needs ``has_amx()``. Only a layer without siblings may,
+        and not the first.
     """
 
     n_in: int
@@ -47,6 +52,7 @@ class Layer(NamedTuple):
     activation: Activation = Activation()
     norm: Norm | None = None
     is_sibling: bool = False
+    is_rounded: bool = False
 
 
 def _as_records(layers: Sequence[Layer]) -> np.ndarray:
@@ -55,6 +61,7 @@ def _as_records(layers: Sequence[Layer]) -> np.ndarray:
     end_of_source = layers[0].n_in
     target = layers[0].n_in
     kept = 0
+    packed = 0
     for depth, layer in enumerate(layers):
         if depth > 0 and layer.is_sibling:
             records[depth - 1]["has_later_sibling"] = True
@@ -71,11 +78,13 @@ def _as_records(layers: Sequence[Layer]) -> np.ndarray:
             "source": source,
             "target": target,
             "kept": ABSENT if layer.norm is None else kept,
+            "packed": packed if layer.is_rounded else ABSENT,
         }
         for name in fields.keys() & set(_RECORD.names or ()):
             records[depth][name] = fields[name]
         target += layer.n_out
         kept += 0 if layer.norm is None else kept_size(layer.n_out)
+        packed += packed_size(layer.n_in, layer.n_out) if layer.is_rounded else 0
     return records
 
 
@@ -105,6 +114,8 @@ def _forward(
     values: np.ndarray,
     slopes: np.ndarray | None,
     norms: np.ndarray | None,
+    packed: np.ndarray | None,
+    strips: np.ndarray | None,
     is_kept: bool,
     outputs: np.ndarray,
     first_column: int,
@@ -115,6 +126,8 @@ def _forward(
     n_inputs = inputs.shape[1]
     n_outputs = _count_outputs(layers, n_units)
     first_block, end_block = share_of((len(outputs) + LANES - 1) // LANES, part, n_parts)
+    if packed is not None:
+        claim_tiles()
     for first in range(first_block * LANES, end_block * LANES, LANES):
         block = first // LANES if is_kept else first_block  # One block that is used again stays in the cache.
         n_lanes = min(LANES, len(outputs) - first)
@@ -131,7 +144,11 @@ def _forward(
             target = start + layer.target * LANES
             # A ReLU straight after the product costs nothing as its floor.
             is_fused = noise is None and layer.kept == ABSENT and layer.activation == LEAKY_RELU and layer.coefficient == 0
-            linear(params, layer, values, start, 0.0 if is_fused else -math.inf)
+            floor = 0.0 if is_fused else -math.inf
+            if packed is not None and strips is not None and layer.packed != ABSENT:
+                rounded_linear(params, packed, layer, values, start, floor, strips[first_block])
+            else:
+                linear(params, layer, values, start, floor)
             if is_fused:
                 continue
             if noise is not None:
@@ -147,6 +164,8 @@ def _forward(
             output_column = outputs[first:, first_column + unit]
             for lane in range(n_lanes):
                 output_column[lane] = results[lane]
+    if packed is not None:
+        release_tiles()
 
 
 @kernel
@@ -158,6 +177,8 @@ def _propagate(
     values: np.ndarray,
     slopes: np.ndarray | None,
     norms: np.ndarray | None,
+    transposed: np.ndarray | None,
+    strips: np.ndarray | None,
     deltas: np.ndarray,
     d_inputs: np.ndarray,
     part: int,
@@ -169,6 +190,8 @@ def _propagate(
     n_outputs = _count_outputs(layers, n_units)
     first_input = layers[0].n_in - d_inputs.shape[1]
     first_block, end_block = share_of((n_rows + LANES - 1) // LANES, part, n_parts)
+    if transposed is not None:
+        claim_tiles()
     for block in range(first_block, end_block):
         start = block * n_units * LANES
         for unit in range(n_outputs):
@@ -184,10 +207,15 @@ def _propagate(
                 multiply_by_kept_slopes(layer, slopes, target, deltas)
             if norms is not None and layer.kept != ABSENT:
                 normalise_backward(params, layer, deltas, target, norms[block])
-            linear_transposed(params, layer, deltas, start, 0 if layer.source > 0 else first_input)
+            if transposed is not None and strips is not None and layer.packed != ABSENT:
+                rounded_linear_transposed(transposed, layer, deltas, start, strips[first_block])
+            else:
+                linear_transposed(params, layer, deltas, start, 0 if layer.source > 0 else first_input)
         for unit in range(d_inputs.shape[1]):
             for lane in range(min(LANES, n_rows - block * LANES)):
                 d_inputs[block * LANES + lane, unit] = deltas[block, first_input + unit, lane]
+    if transposed is not None:
+        release_tiles()
 
 
 @kernel
@@ -221,6 +249,7 @@ class Mlp:
         self._keeps_slopes = any(layer.activation.kind >= FIRST_WITH_KEPT_SLOPES for layer in layers)
         self._norms_size = sum(kept_size(layer.n_out) for layer in layers if layer.norm is not None)
         self._has_gains = any(max(each["gain"], each["shift"]) != ABSENT for each in self._layers)
+        self._plain_layers = self._layers[self._layers["packed"] == ABSENT]
         self._reserve(LANES)
 
     def _reserve(self, n_rows: int) -> None:
@@ -232,6 +261,8 @@ class Mlp:
         self._slopes = aligned_zeros(*shape) if self._keeps_slopes else None
         self._norms = aligned_zeros(n_blocks, self._norms_size) if self._norms_size else None
         self._capacity = n_blocks * LANES
+        rounded = self._layers[self._layers["packed"] != ABSENT]
+        self._rounded = RoundedLayers(rounded, self._capacity) if len(rounded) else None
         self._every_row = np.arange(self._capacity)
 
     def forward(
@@ -267,6 +298,9 @@ class Mlp:
             first_column = 0
         elif len(outputs) != n_rows or not 0 <= first_column <= outputs.shape[1] - self.n_outputs:
             raise ValueError(f"{outputs.shape} has no room for {(n_rows, self.n_outputs)} outputs at column {first_column}.")
+        rounded = self._rounded
+        if rounded is not None:
+            rounded.pack(self._params, is_kept, jobs)
         arguments = (
             self._params,
             self._layers,
@@ -276,14 +310,18 @@ class Mlp:
             self._values,
             self._slopes,
             self._norms,
+            None if rounded is None else rounded.packed,
+            None if rounded is None else rounded.unit_strips,
             is_kept,
             outputs,
             first_column,
         )
         if jobs is None:
             run_divided(_forward, arguments, n_rows * self.n_weights)
-        else:
+        elif rounded is None:
             jobs.add(_forward, arguments)
+        else:
+            jobs.add_later(_forward, arguments)
         return outputs
 
     def share_deltas(self, other: "Mlp") -> None:
@@ -301,7 +339,9 @@ class Mlp:
         :param first_column: Where this network's outputs start, if ``d_outputs`` is for several side by side.
         """
         self.propagate(d_outputs, 0, jobs, first_column)
-        arguments = (self._layers, self._n_rows, self._values, self._deltas, gradient)
+        if self._rounded is not None:
+            self._rounded.weight_gradient(self._n_rows, self._values, self._deltas, gradient, jobs)
+        arguments = (self._plain_layers, self._n_rows, self._values, self._deltas, gradient)
         if jobs is None:
             run_divided(weight_gradient, arguments, self._n_rows * self.n_weights)
         else:
@@ -329,6 +369,7 @@ class Mlp:
         d_inputs = np.empty((self._n_rows, n_inputs), np.float32)
         if jobs is not None:
             self._deltas = self._own_deltas  # The one that it shares them with may run at the same time.
+        rounded = self._rounded
         arguments = (
             self._params,
             self._layers,
@@ -337,6 +378,8 @@ class Mlp:
             self._values,
             self._slopes,
             self._norms,
+            None if rounded is None else rounded.transposed,
+            None if rounded is None else rounded.unit_strips,
             self._deltas,
             d_inputs,
         )

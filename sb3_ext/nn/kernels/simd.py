@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic, models, overload, register_model
@@ -111,6 +112,40 @@ def store(_: object, array: types.Type, offset: types.Type, vector: types.Type) 
         builder.store(arguments[2], address, align=4)
 
     return (types.void(array, types.intp, _VECTOR), generate) if _is_dense_float32(array) else None
+
+
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    seed = builder.insert_element(ir.Constant(_IR_INTEGERS, None), builder.trunc(count, _IR_INDEX), _IR_INDEX(0))
+    return builder.icmp_signed("<", ir.Constant(_IR_INTEGERS, [*range(LANES)]), _shuffle(builder, seed, seed, [0] * LANES))
+
+
+def _masked(builder: ir.IRBuilder, operation: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    function_type = ir.FunctionType(result, [operand.type for operand in operands])
+    name = f"llvm.masked.{operation}.v{LANES}f32.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), operands)
+
+
+@intrinsic
+def load_first(_: object, array: types.Type, offset: types.Type, count: types.Type) -> _Intrinsic:
+    """As ``load``, but the lanes from ``count`` on are not read, and are 0."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
+        address = builder.bitcast(_address(context, builder, signature, arguments), _IR_VECTOR.as_pointer())
+        mask = _first_lanes(builder, arguments[2])
+        return _masked(builder, "load", _IR_VECTOR, address, _IR_INDEX(4), mask, ir.Constant(_IR_VECTOR, None))
+
+    return (_VECTOR(array, types.intp, types.intp), generate) if _is_dense_float32(array) else None
+
+
+@intrinsic
+def store_first(_: object, array: types.Type, offset: types.Type, vector: types.Type, count: types.Type) -> _Intrinsic:
+    """As ``store``, but the lanes from ``count`` on are not written."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> None:
+        address = builder.bitcast(_address(context, builder, signature, arguments), _IR_VECTOR.as_pointer())
+        _masked(builder, "store", ir.VoidType(), arguments[2], address, _IR_INDEX(4), _first_lanes(builder, arguments[3]))
+
+    return (types.void(array, types.intp, _VECTOR, types.intp), generate) if _is_dense_float32(array) else None
 
 
 @intrinsic

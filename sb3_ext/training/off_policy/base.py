@@ -28,7 +28,8 @@ from sb3_ext.envs.workers.pool import rest_workers
 from sb3_ext.nn import ops, support
 from sb3_ext.nn.actors import GaussianActor
 from sb3_ext.nn.features import flat_features
-from sb3_ext.nn.network import Network, on_backend, why_not_together
+from sb3_ext.nn.network import Network, in_their_precision, on_backend, why_not_together
+from sb3_ext.nn.precision import asks_for_bf16, gains_from_bf16
 from sb3_ext.spaces.batches import entries_of, map_entries
 from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.callback_tree import needs_scores, report_env_crash
@@ -140,7 +141,9 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         if running is not None and self._checked_for == "rollout" and all(map(Network.stands_for, running, made)):
             return running
         is_tuned = self._choose_backend()
-        networks = tuple(on_backend(new, is_tuned, old) for new, old in zip(made, running or [None] * len(made), strict=True))
+        is_bf16 = asks_for_bf16(self.precision) and gains_from_bf16(self.device)
+        pairs = zip(made, running or [None] * len(made), strict=True)
+        networks = tuple(on_backend(new, is_tuned, old, is_bf16) for new, old in pairs)
         self._networks = cast(Networks, networks)
         self._acting_network = networks[0] if is_tuned and networks[0].acts_for(self.policy) else None
         self._checked_for = "learn" if self._is_undisturbed else "rollout" if self._is_collecting else None
@@ -165,23 +168,25 @@ class OffPolicyBase(Buffered, Generic[Networks]):
             return
         if self.n_envs > 1:
             rest_workers(self.env)
-        is_tuned = self._current_networks()[0].is_tuned
+        networks = self._current_networks()
+        is_tuned = networks[0].is_tuned
         if not is_tuned:
             self.policy.set_training_mode(True)
         self._configure_optimizers()
         if may_be_special and self._updates_priorities and isinstance(buffer, PrioritizedReplayBuffer):
             self._anneal_importance_weights(buffer)
         history: dict[str, list[float]] = {}
-        for gradient_step in range(gradient_steps):
-            self._gradient_step = gradient_step
-            batch = self._sample_batch(buffer, batch_size, is_tuned)
-            try:
-                figures = self.update(batch)
-            except NonFiniteError as error:
-                raise NonFiniteError(f"The update after step {self.num_timesteps} failed. {error}") from None
-            self._n_updates += 1
-            for name, figure in figures.items():
-                history.setdefault(name, []).append(figure if isinstance(figure, (float, int)) else figure.item())
+        with in_their_precision(networks, self.device):
+            for gradient_step in range(gradient_steps):
+                self._gradient_step = gradient_step
+                batch = self._sample_batch(buffer, batch_size, is_tuned)
+                try:
+                    figures = self.update(batch)
+                except NonFiniteError as error:
+                    raise NonFiniteError(f"The update after step {self.num_timesteps} failed. {error}") from None
+                self._n_updates += 1
+                for name, figure in figures.items():
+                    history.setdefault(name, []).append(figure if isinstance(figure, (float, int)) else figure.item())
         logger = self.logger
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, values in history.items():

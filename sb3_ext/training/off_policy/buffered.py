@@ -21,6 +21,7 @@ from sb3_ext.core.checks import check_flag
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.overrides import overrides
 from sb3_ext.nn.policies.layer_norm import with_layer_norm
+from sb3_ext.nn.precision import OffPolicyPrecision, asks_for_bf16
 from sb3_ext.persistence.replay_files import BlockedBuffer
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter, has_start, is_integer_box
 from sb3_ext.spaces.sizes import available_memory, bytes_of
@@ -45,7 +46,8 @@ class OtherEnvCountError(InputError):
 class Buffered(Algorithm, OffPolicyAlgorithm):
     """SB3's off-policy class, which knows a buffer's size before it is made and reads one in blocks."""
 
-    _option_names: ClassVar[tuple[str, ...]] = ("backend",)
+    _option_names: ClassVar[tuple[str, ...]] = ("backend", "precision")
+    precision: OffPolicyPrecision = "float32"
     _saves_buffer_in_blocks = True
     _updates_priorities = False
     """A class that does has ``PRIORITY_OPTIONS`` among its arguments."""
@@ -77,6 +79,7 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         for name in ("tau", "gamma"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)!r}.")
+        asks_for_bf16(self.precision)  # It refuses other names.
         check_normalizer(self._vec_normalize_env, self.observation_space)
         size = self.buffer_size * bytes_per_transition(
             self.observation_space, self.action_space, not self.optimize_memory_usage

@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_ext.core.overrides import trusted
 from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.spaces.batches import entries_of
 from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
@@ -54,11 +55,13 @@ class OffPolicyAlgorithm(OffPolicyBase[Networks]):
         device: th.device | str = "auto",
         backend: BackendName = "auto",
         n_threads: ThreadCount = 1,
+        precision: OffPolicyPrecision = "float32",
         _init_setup_model: bool = True,
     ) -> None:
         self.random_steps = random_steps
         self.backend = backend
         self.n_threads = n_threads
+        self.precision = precision
         super().__init__(
             policy,
             env,
