@@ -10,28 +10,30 @@ of any width share one code path.
 
 import numpy as np
 
-from sb3_ext.nn.kernels.jit import helper, kernel
+from sb3_ext.nn.kernels.jit import cpu_has, helper, kernel
 from sb3_ext.nn.kernels.native import stack_floats
 from sb3_ext.nn.kernels.parts import share_of
 from sb3_ext.nn.kernels.simd import LANES, Vector, broadcast, load, splat, store, total, transpose, where_less
 
-TILE = 6  # Six sums, one input and one weight take 15 of AVX2's 16 registers, and 29 of NEON's 32.
+# Six sums, one input and one weight take 15 of AVX2's 16 registers, and 29 of NEON's 32. AVX-512 needs eight sums to keep
+# its two multipliers busy. The helpers below are written for eight, and the compiler drops those that are never read.
+TILE = 8 if cpu_has("avx512f") else 6
 BLOCKS_IN_CACHE = 16  # This many blocks of LANES inputs take 16 KiB, and stay in the first-level cache.
 _TRANSPOSED_SIZE = (1 + BLOCKS_IN_CACHE * LANES) * LANES
 _NARROW = 4  # Up to this many rows or columns of a weight would leave most of a tile idle.
 
-_Tile = tuple[Vector, Vector, Vector, Vector, Vector, Vector]
+_Tile = tuple[Vector, ...]
 
 
 @helper
 def _zeros() -> _Tile:
     zero = splat(0.0)
-    return zero, zero, zero, zero, zero, zero
+    return zero, zero, zero, zero, zero, zero, zero, zero
 
 
 @helper
 def _tile_starts(first: int, step: int, n_left: int) -> tuple[int, ...]:
-    """``TILE`` offsets, ``step`` apart. Those after the first ``n_left`` repeat."""
+    """An offset for each sum, ``step`` apart. Those after the first ``n_left`` repeat."""
     last = first + (n_left - 1) * step
     return (
         first,
@@ -40,6 +42,8 @@ def _tile_starts(first: int, step: int, n_left: int) -> tuple[int, ...]:
         min(first + 3 * step, last),
         min(first + 4 * step, last),
         min(first + 5 * step, last),
+        min(first + 6 * step, last),
+        min(first + 7 * step, last),
     )
 
 
@@ -53,6 +57,8 @@ def _accumulate(sums: _Tile, scalars: np.ndarray, starts: tuple[int, ...], offse
         sums[3] + broadcast(scalars, starts[3] + offset) * x,
         sums[4] + broadcast(scalars, starts[4] + offset) * x,
         sums[5] + broadcast(scalars, starts[5] + offset) * x,
+        sums[6] + broadcast(scalars, starts[6] + offset) * x,
+        sums[7] + broadcast(scalars, starts[7] + offset) * x,
     )
 
 
@@ -71,7 +77,7 @@ def linear(params: np.ndarray, layer: np.record, values: np.ndarray, block: int,
             sums = _accumulate(sums, params, starts, k, load(values, source + k * LANES))
         for i in range(TILE):
             if first + i < n_out:
-                result = sums[i] + broadcast(params, bias + first + i)
+                result = sums[:TILE][i] + broadcast(params, bias + first + i)
                 store(values, target + (first + i) * LANES, where_less(result, floor, floor, result))
 
 
@@ -91,7 +97,7 @@ def linear_transposed(params: np.ndarray, layer: np.record, deltas: np.ndarray, 
         for i in range(TILE):
             if first + i < n_in:
                 at = source + (first + i) * LANES
-                store(deltas, at, sums[i] + load(deltas, at) if is_added else sums[i])
+                store(deltas, at, sums[:TILE][i] + load(deltas, at) if is_added else sums[:TILE][i])
 
 
 @helper
@@ -122,7 +128,7 @@ def _tiled_gradient(
                 sums = _accumulate(sums, deltas, starts, block * size + lane, load(rows, (1 + block * LANES + lane) * LANES))
         for i in range(TILE):
             if first + i < n_out:
-                _write_lanes(gradient, corner + (first + i) * n_in, sums[i], n_lanes, first_block > 0, rows)
+                _write_lanes(gradient, corner + (first + i) * n_in, sums[:TILE][i], n_lanes, first_block > 0, rows)
 
 
 @helper
