@@ -120,15 +120,16 @@ def test_a_variant_has_one_colour_and_is_compared_over_all_envs(figures):
         for label in labels:
             for seed in (0, 2):
                 write_run(seed + (label == "y") * (1 if env == "A-v0" else 10), env=env, label=label)
-    rows = plot("logs", "-o", "x.png")
+    rows = plot("logs", "-o", "x.png", "--log-y")
     (legend,) = figures[0].legends
     named = {text.get_text(): line.get_color() for text, line in zip(legend.get_texts(), legend.get_lines(), strict=True)}
     assert len(set(named.values())) == 3
     drawn = [line.get_color() for axes in figures[0].axes for line in axes.lines]
     assert drawn == [named[f"{row['variant']} (n = 2)"] for row in rows]
-    assert not any(text.get_parse_math() for text in legend.get_texts())
+    assert not any(text.get_parse_math() for text in [*legend.get_texts(), figures[0].axes[0].title])
+    assert all(text.get_parse_math() for text in figures[0].axes[0].get_yticklabels())  # They are powers of ten.
     first = rows_of("table-improvement.csv")[0]
-    assert (first["variant"], first["other"], first["envs"], float(first["probability"])) == ("y", "_x $^$", "2", 0.875)
+    assert (first["variant"], first["outscores"], first["envs"], float(first["probability"])) == ("y", "_x $^$", "2", 0.875)
 
 
 def test_labels_rename_runs_and_never_pool_different_configs(capsys):
@@ -195,6 +196,7 @@ def test_a_monitor_file_may_be_saved_in_other_ways(text):
     ("text", "message"),
     [
         (CLEAN.replace("2,20", "two,20"), "line 4 has 'two' for r"),
+        (CLEAN.replace("2,20", "#NUM!,20"), "line 4 has '#NUM!' for r"),
         (CLEAN.replace("2,20", "nan,20"), "line 4 has 'nan' for r"),
         (CLEAN.replace("-1.5,", "-1,5,"), "line 3 has 5 cells where the header has 4"),
         (CLEAN.replace(",", ";"), "with commas between"),
@@ -222,27 +224,32 @@ def test_real_runs_are_plotted_from_their_evaluations():
     assert [(row["variant"], row["runs"]) for row in plot("logs")] == [("ppo", "2"), ("ppo (continued)", "1")]
 
 
-def test_each_agent_and_each_logged_key_of_a_real_team_can_be_plotted(capsys):
-    agents = "agents:{'robot1':dict(obs='0:2',action='0:1'),'robot2':dict(obs='2:4',action='1:2')}"
-    run = train(f"--algo dual_ppo --env test/SucceedingRobots-v0 -n 128 --eval-freq 64 -params n_envs:1 n_steps:64 {agents}")
+def test_each_agent_and_each_logged_key_of_a_real_team_can_be_shown(capsys):
+    run = train("--algo dual_ppo --env test/SucceedingRobots-v0 -n 128 --eval-freq 64 -params n_envs:1 n_steps:64")
     logged = rows_of(run / "progress.csv")
     for flags, key in {
         "--agent robot2": "rollout/robot2/ep_rew_mean",
         "--agent robot1 --evaluations": "eval/robot1/mean_reward",
         "--agent robot2 -y train/value_loss": "train/robot2/value_loss",
-        "-y train/value_loss --log-y -o loss.pdf": "train/value_loss",
+        "-y train/value_loss -o loss.pdf": "train/value_loss",
         "-y success": "rollout/success_rate",
         "-y success --evaluations": "eval/success_rate",
         "-y length": "rollout/ep_len_mean",
     }.items():
         last = [row[key] for row in logged if row[key]][-1]
         assert float(plot(run, *flags.split())[0]["IQM"]) == pytest.approx(float(last)), flags
+    assert main(["eval", str(run), "--episodes", "2", "--table", "scores.csv"]) == 0
+    returns = {row["quantity"]: float(row["median"]) for row in rows_of("scores-details.csv")}
+    (summary,) = rows_of("scores.csv")
+    assert returns["return of robot1"] + returns["return of robot2"] / 100 == pytest.approx(float(summary["median"]), abs=1e-4)
+    assert summary["success"] == "1.0"
     assert b"/Type3" not in Path("loss.pdf").read_bytes()
     for flags, message in {
         "--agent human": "Choose from: robot1, robot2.",
         "-y train/valu_loss": "Did you mean 'train/value_loss'? Choose from: return, success, length, eval/",
         "-y success --agent robot1": "--agent goes with",
         "-y train/value_loss --evaluations": "--evaluations goes with",
+        "--log-y -o x.png": "has no positive value",
         "--table out.xlsx": "End the name with .csv, .md, .tex",
     }.items():
         assert message in refusal(f"plot {run} {flags}", capsys)

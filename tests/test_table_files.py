@@ -39,7 +39,7 @@ def test_a_csv_has_all_digits_and_no_formula(tmp_path):
     assert header == ["variant", "score", "range low", "range high", "rate"]
     assert [row[0] for row in rows] == [*LABELS[:-2], "'=1+1", '\'-2, "q"']
     assert list(map(float, rows[0][1:])) == [-1234.56789, -2e-7, 3, 0.995]
-    assert (tmp_path / "t-runs.csv").read_text().split() == ["steps", "100000"]
+    assert (tmp_path / "t-runs.csv").read_text().splitlines() == ["steps,seeds 1,seeds 2", "100000,1.0,-2.5"]
 
 
 @pytest.mark.parametrize(

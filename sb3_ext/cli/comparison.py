@@ -35,11 +35,11 @@ def improvement_tables(found: Sequence["Improvement"], tasks: str) -> list["Tabl
     records: list[dict[str, Cell]] = [
         {
             "variant": each.variant,
-            "other": each.other,
+            "outscores": each.other,
             tasks: each.n_tasks,
             "probability": Share(each.probability),
             INTERVAL_NAME: Interval(*map(Share, each.interval)),
         }
         for each in found
     ]
-    return [Table.of_records("improvement", "Chance that a variant outscores the other", records)] if records else []
+    return [Table.of_records("improvement", "Probability of improvement", records)] if records else []

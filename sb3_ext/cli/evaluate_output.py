@@ -1,6 +1,6 @@
 """What ``eval`` prints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sb3_ext.cli.comparison import improvement_tables
@@ -37,14 +37,16 @@ def as_json(entries: Sequence[VariantScores]) -> dict[str, Any]:
 
 
 def as_tables(entries: Sequence[VariantScores], n_episodes: int) -> list[Table]:
-    """A row for each variant, a row for each run, and which variant beats which."""
+    """A row for each variant, a row for each run, what else the env reports, and which variant beats which."""
     title = f"Mean return over {n_episodes} episodes"
-    of_runs = [_run_record(entry, each) for entry in entries for each in entry.runs]
-    return [
-        Table.of_records("summary", f"{title}, by variant", list(map(_variant_record, entries))),
-        Table.of_records("runs", f"{title}, by run", of_runs),
-        *improvement_tables(compare(entries), "tasks" if entries[0].setting else "envs"),
+    tables = [
+        Table.of_records("summary", f"{title}, by variant", [_variant_record(entry) for entry in entries]),
+        Table.of_records("runs", f"{title}, by run", [_run_record(entry, each) for entry in entries for each in entry.runs]),
     ]
+    details = [record for entry in entries for record in _detail_records(entry)]
+    if details:
+        tables.append(Table.of_records("details", "Agents' returns and the episodes' statistics", details))
+    return tables + improvement_tables(compare(entries), "tasks" if entries[0].setting else "envs")
 
 
 def _variant_record(entry: VariantScores) -> dict[str, Cell]:
@@ -57,7 +59,7 @@ def _variant_record(entry: VariantScores) -> dict[str, Cell]:
         "each seed": entry.scores if has_several else None,
         "IQM": summary["iqm"] if has_several else None,
         INTERVAL_NAME: Interval(*summary["interval"]) if has_several else None,
-        **_details(summary, summary["minutes"]),
+        **_shared_columns(summary, summary["minutes"]),
     }
 
 
@@ -70,8 +72,18 @@ def _run_record(entry: VariantScores, scored: RunScore) -> dict[str, Cell]:
         "state": run.state if run.is_unfinished else None,
         "return": scored.results["mean_reward"],
         "std": scored.results["std_reward"],
-        **_details(scored.results, scored.minutes),
+        **_shared_columns(scored.results, scored.minutes),
     }
+
+
+def _detail_records(entry: VariantScores) -> Iterator[dict[str, Cell]]:
+    summary = entry.summary()
+    for key, prefix in (("agent_rewards", "return of "), ("episode_stats", "")):
+        of_runs = [each.results.get(key, {}) for each in entry.counted]
+        for name, median in summary[key].items():
+            values = [means[name] for means in of_runs if name in means]
+            each_seed = values if len(values) > 1 else None
+            yield _names(entry) | {"quantity": f"{prefix}{name}", "median": median, "each seed": each_seed}
 
 
 def _names(entry: VariantScores) -> dict[str, Cell]:
@@ -81,12 +93,9 @@ def _names(entry: VariantScores) -> dict[str, Cell]:
     return names
 
 
-def _details(results: Results, minutes: float | None) -> dict[str, Cell]:
-    """The user's names get a word of ours beside them, so that none replaces another column."""
+def _shared_columns(results: Results, minutes: float | None) -> dict[str, Cell]:
     return {
         "success": None if results["success_rate"] is None else Share(results["success_rate"]),
         "steps": results["timesteps"],
         "minutes": None if minutes is None else round(minutes, 2),
-        **{f"return of {name}": value for name, value in results["agent_rewards"].items()},
-        **{f"mean {name}": value for name, value in results.get("episode_stats", {}).items()},
     }

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from sb3_ext.cli.tables import Cell, Interval, Table, shown
@@ -37,14 +38,17 @@ def _on_one_line(text: str) -> str:
 
 
 def _csv(table: Table) -> str:
-    """Numbers keep all their digits, and an interval takes two columns."""
+    """Numbers keep all their digits, and each number of an interval or a list has a column."""
     columns: list[list[Cell]] = []
     for index, name in enumerate(table.header):
         cells = [row[index] for row in table.rows]
         if table.holds(Interval, index):
             columns.append([f"{name} low", *(cell.low if isinstance(cell, Interval) else None for cell in cells)])
             columns.append([f"{name} high", *(cell.high if isinstance(cell, Interval) else None for cell in cells)])
-        elif not table.holds(list, index):  # A cell holds one number. Another table has a row for each of a list's.
+        elif table.holds(list, index):
+            places = zip_longest(*(cell if isinstance(cell, list) else [] for cell in cells))
+            columns += [[f"{name} {number}", *values] for number, values in enumerate(places, 1)]
+        else:
             columns.append([name, *cells])
     return csv_text(zip(*columns, strict=True))
 

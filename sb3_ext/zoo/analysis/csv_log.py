@@ -10,7 +10,7 @@ import numpy as np
 from sb3_ext.core.errors import InputError
 
 _WORDS = {"": math.nan, "none": math.nan, "true": 1.0, "false": 0.0}
-_COMMENT = re.compile(r'"?#')  # A spreadsheet saves a Monitor's first line in quotes.
+_MONITOR_HEADER = re.compile(r'"?# *\{')  # A spreadsheet saves it in quotes.
 _ENV_ID = re.compile(r'env_id"+: *"+([^"]+)')
 
 
@@ -27,7 +27,7 @@ def env_id_in(monitor_file: Path) -> str | None:
 
 
 class CsvLog:
-    """A log's rows. Comments, blank rows, and a last row that a kill has cut short are left out."""
+    """A log's rows. A Monitor's first line, blank rows, and a last row that a kill has cut short are left out."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,7 +35,7 @@ class CsvLog:
         self._rows: list[list[str]] = []
         self._line_numbers: list[int] = []
         lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
-        reader = csv.reader("" if _COMMENT.match(line) else line for line in lines)
+        reader = csv.reader("" if _MONITOR_HEADER.match(line) else line for line in lines)
         try:
             for row in reader:
                 self._add(row, reader.line_num, is_unterminated=reader.line_num == len(lines))

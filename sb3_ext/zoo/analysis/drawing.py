@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from sb3_ext.core.errors import InputError
 from sb3_ext.zoo.analysis.curves import Curve, aligned
 from sb3_ext.zoo.analysis.intervals import bootstrap_interval, interquartile_mean
 from sb3_ext.zoo.analysis.learning import VariantCurves
@@ -27,8 +28,7 @@ _Dashes = Literal["-", "--", "-."]
 _DASHES: tuple[_Dashes, ...] = get_args(_Dashes)
 _SHORT_RUN: dict[str, Any] = {"linestyle": ":", "linewidth": 1.0, "marker": "x", "markersize": 4}
 _STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # Labels are the user's text.
-    "text.usetex": False,
+    "text.usetex": False,  # Labels are the user's text, which is also why none is parsed as maths.
     "pdf.fonttype": 42,  # Many conferences refuse the default, Type 3.
     "font.size": 8,
     "axes.titlesize": 9,
@@ -85,7 +85,9 @@ def draw_curves(variants: Sequence[VariantCurves], view: View, path: Path) -> No
         figure = Figure((_PANEL_WIDTH * n_columns, _PANEL_HEIGHT * n_rows), layout="constrained")
         for index, env in enumerate(envs):
             axes = figure.add_subplot(n_rows, n_columns, index + 1)
-            axes.set(title=env, ylabel=view.y_label if index % n_columns == 0 else "")
+            axes.set_title(env, parse_math=False)
+            if index % n_columns == 0:
+                axes.set_ylabel(view.y_label, parse_math=False)
             _draw_panel(axes, [variant for variant in variants if variant.env == env], pens, view)
         _add_legend(figure, _legend_entries(variants, pens))
         save_figure(figure, path, _DPI)
@@ -102,6 +104,8 @@ def _draw_panel(axes: Axes, variants: list[VariantCurves], pens: dict[str, _Pen]
     for variant in variants:
         pen = pens[variant.label]
         points, values = points_and_values(variant.curves)
+        if view.is_logarithmic and not (values > 0).any():
+            raise InputError(f"{variant.label} has no positive value on {variant.env}. Leave out --log-y.")
         marker = "o" if len(points) == 1 else None
         axes.plot(points, interquartile_mean(values), color=pen.colour, linestyle=pen.dashes, marker=marker)
         if len(values) > 1:
@@ -139,7 +143,7 @@ def _add_legend(figure: Figure, entries: list[tuple[Line2D, str]]) -> None:
         legend = figure.legend(lines, ["-"] * len(lines), loc="outside lower center", ncols=n_columns, columnspacing=1.5)
         # Set afterwards, since a legend leaves out labels that start with an underscore.
         for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
-            text.set_text(label)
+            text.set(text=label, parse_math=False)
         size = legend.get_window_extent().transformed(figure.dpi_scale_trans.inverted())
         if size.width <= figure.get_figwidth() or n_rows == len(entries):
             break

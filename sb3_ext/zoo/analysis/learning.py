@@ -71,7 +71,7 @@ def _divided(variant: Variant, curves: dict[Path, Curve], episodes: dict[Path, C
         (divided.curves if counts else divided.short_curves).append(curves[run.path])
         if is_short or run.is_unfinished:
             reach = f"{steps[-1]:,.0f} steps" + (f" where another has {longest:,.0f}" if is_short else "")
-            outcome = "It counts as it is." if counts else "It is drawn apart, and counts in no statistic."
+            outcome = "It counts as it is." if counts else "It counts in no statistic."
             state = "" if run.state is None else f" ({run.state})"
             warnings.warn(f"{run.path}{state} has {reach}. {outcome}", stacklevel=1)
     return divided

@@ -85,7 +85,7 @@ class Metric:
             parts = [each.split("/") for each in keys]
             agents = [unquote(each[1]) for each in parts if each[::2] == [section, key]]
             choices = f"Choose from: {', '.join(agents)}." if agents else "None has it for any agent, so leave out --agent."
-            return f"No run has logged {self.name} for an agent {self.agent!r}. {choices}"
+            return f"No run has logged {section}/{key} for an agent {self.agent!r}. {choices}"
         if self.name == "success":
             return 'No run has logged a success rate. It needs episodes whose last info has "is_success".'
         if self.name in _TITLES:
