@@ -98,7 +98,7 @@ benchmark: $(INSTALLED) .venv-sbx/.installed .venv-rltools/.installed
 	$(BIN)/python benchmarks/ranks.py
 
 learning: $(INSTALLED)
-	$(BIN)/python benchmarks/learning.py
+	PYTHON=$(BIN)/python benchmarks/learning.sh
 	$(BIN)/python benchmarks/sparse.py
 
 soak: $(INSTALLED)

@@ -1,6 +1,7 @@
 """Tuning: how good and how quick the result is, trials per minute beside RL Zoo, and a long study's footprint."""
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -11,12 +12,16 @@ from tempfile import TemporaryDirectory
 
 import optuna
 import psutil
-from runs import run, sb3_ext
 from trainer import ONE_THREAD
 
 # SB3's settings, with the rollout spread over 8 envs.
 UNTUNED = "default: {n_timesteps: 100000, n_envs: 8, n_steps: 256, policy: MlpPolicy}\n"
 PENDULUM = ("--algo", "ppo", "--env", "Pendulum-v1")
+
+
+def sb3_ext(*arguments: object) -> str:
+    command = [sys.executable, "-m", "sb3_ext", *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | ONE_THREAD, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def trials_in(database: Path) -> list[optuna.trial.FrozenTrial]:
@@ -33,7 +38,9 @@ def quality(root: Path) -> None:
         started, name = time.monotonic(), f"quality{seed}"
         sb3_ext("tune", *PENDULUM, *study_flags(root, name), "--n-jobs", 2, "--seed", seed)
         seconds, best = time.monotonic() - started, root / name / "ppo/study_study/best.yml"
-        scores = [run(root, "ppo", "Pendulum-v1", each, "-conf", best, n_episodes=100).score for each in (1, 2, 3)]
+        retrained = root / f"retrained{seed}"
+        sb3_ext("train", *PENDULUM, "-conf", best, "--seed", 1, 2, 3, "-f", retrained, "--eval-freq", -1)
+        scores = json.loads(sb3_ext("eval", retrained, "--episodes", 100, "--json"))["variants"][0]["scores"]
         rate = trials_per_minute(root / f"{name}.db")
         print(f"| {seed} | {seconds:.0f} | {rate:.1f} | {'; '.join(f'{score:.0f}' for score in scores)} |", flush=True)
 

@@ -67,8 +67,8 @@ def each_run(args: argparse.Namespace) -> list[argparse.Namespace]:
     if n_runs > _MOST_RUNS:
         raise InputError(f"These flags name {n_runs:,} runs, and the most is {_MOST_RUNS:,}. Divide them among commands.")
     runs = []
-    for values in itertools.product(*choices.values()):
-        own = dict(zip(CHOOSING_FLAGS, values, strict=True))
+    for combination in itertools.product(*choices.values()):
+        own = dict(zip(CHOOSING_FLAGS, combination, strict=True))
         command_line = args.command_line if n_runs == 1 else _own_command(args.command_line, own)
         runs.append(argparse.Namespace(**vars(args) | own | {"n_jobs": 1, "command_line": command_line}))
     return runs

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing import connection
-from multiprocessing.context import DefaultContext
+from multiprocessing.context import DefaultContext, SpawnContext
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ class Supervisor:
     :param context: Of ``multiprocessing``. It says how a process starts.
     """
 
-    def __init__(self, context: DefaultContext, seconds_to_close: float) -> None:
+    def __init__(self, context: DefaultContext | SpawnContext, seconds_to_close: float) -> None:
         self._context = context
         self._seconds_to_close = seconds_to_close
         self.workers: list[Worker] = []

@@ -24,6 +24,7 @@ def make_model(
     seed: int | None = None,
     config: str | os.PathLike[str] | None = None,
     n_workers: int = 1,
+    verbose: int = 0,
     **settings: object,
 ) -> BaseAlgorithm:
     """The model that ``sb3-ext train`` would start from, with its envs, its normaliser and its settings. Call ``learn`` on it.
@@ -34,7 +35,7 @@ def make_model(
     :param config: A YAML file, or the name of a shipped variant. By default, the algorithm's own.
     :param n_workers: The processes that step the envs, this one included.
     :param settings: These replace the config's. Keys of the env, such as ``n_envs``, are written as in a config. All others
-        go to the algorithm's constructor as they are, ``device``, ``verbose`` and ``n_threads`` included.
+        go to the algorithm's constructor as they are, ``device`` and ``n_threads`` included.
     """
     if not isinstance(env, str) and not callable(env):
         raise TypeError(f"The config builds its own envs. Pass an id, or a function such as `lambda: MyEnv()`, not {env}.")
@@ -61,6 +62,6 @@ def make_model(
         env_function = None if isinstance(env, str) else env
         vec_env = build_raw_env(run, chosen, chosen.values.get("n_envs", 1), env_function=env_function)
         unless_built.callback(vec_env.close)
-        model = build_model(run, chosen, with_preprocessing(vec_env, chosen), **{"verbose": 0, **of_constructor})
+        model = build_model(run, chosen, with_preprocessing(vec_env, chosen), verbose, **of_constructor)
         unless_built.pop_all()
     return model

@@ -84,8 +84,8 @@ class _Loader(yaml.SafeLoader):
         names = {f"{cls.__module__}.{cls.__name__}": name for name, cls in ALLOWED_NAMES.items()}
         return names[path] if path in names else self.construct_other_object(node)
 
-    def construct_other_object(self, node: yaml.Node) -> None:
-        self.construct_undefined(node)
+    def construct_other_object(self, node: yaml.Node) -> str | None:
+        return self.construct_undefined(node)
 
 
 _Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d[\d_]*$"), list("-+0123456789"))
@@ -103,7 +103,7 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/name:", _Loader.construc
 class _RunLoader(_Loader):
     """RL Zoo dumps whatever a run's flags evaluated to. Any other object becomes ``None``."""
 
-    def construct_other_object(self, node: yaml.Node) -> None:
+    def construct_other_object(self, node: yaml.Node) -> str | None:
         return None
 
 

@@ -98,7 +98,7 @@ class Search:
     def _finish(self, message: Message) -> FrozenTrial:
         trial, kind, content = message
         if kind == "result":
-            failure = content.divergence and "diverged"
+            failure: Failure | None = None if content.divergence is None else "diverged"
             return self._study.finish(trial, content.score, failure, content.divergence, content.timesteps)
         # A signal to the whole job may have ended the trial's envs.
         finished = self._study.finish(trial, None, "interrupted" if self._signals else _FAILURES[kind], content)

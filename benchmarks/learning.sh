@@ -1,0 +1,163 @@
+#!/usr/bin/env bash
+# Learning results, from the shipped configs, on seeds that they were not tuned on.
+#
+#   benchmarks/learning.sh [TASK...]
+#
+# The runs stay in $LOGS, and the same command continues them after an interruption. $JOBS of them train at a time.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+PYTHON=${PYTHON:-.venv/bin/python}
+LOGS=${LOGS:-logs/learning}
+JOBS=${JOBS:-2}
+export OMP_NUM_THREADS=1
+
+sb3_ext() { "$PYTHON" -m sb3_ext "$@"; }
+
+# train FOLDER FLAG...: seeds 1, 2 and 3, unless the flags name others.
+train() {
+  local folder=$LOGS/$1
+  shift
+  if [ -d "$folder" ]; then
+    sb3_ext train --resume "$folder" --n-jobs "$JOBS" --verbose 0
+  else
+    sb3_ext train -f "$folder" --n-jobs "$JOBS" --verbose 0 --eval-freq -1 --seed 1 2 3 "$@"
+  fi
+}
+
+# score FOLDER EPISODES
+score() { sb3_ext eval "$LOGS/$1" --episodes "$2"; }
+
+# chance EPISODES ENV...
+chance() { "$PYTHON" benchmarks/chance.py --episodes "$@"; }
+
+dual() {
+  train dual --algo dual_ppo --env HalfCheetah-v5 mamujoco/HalfCheetah-2x3
+  score dual 20
+}
+
+beside_stock() {
+  for flags in "ours" "stock --stock"; do
+    read -r name stock <<<"$flags"
+    train "beside_stock/cartpole_$name" --env CartPole-v1 -n 61440 --seed 1 2 3 4 5 $stock
+    train "beside_stock/pendulum_$name" --env Pendulum-v1 -n 102400 --seed 1 2 3 4 5 $stock
+  done
+  score beside_stock 20
+}
+
+team() {
+  local name=$1
+  shift
+  train "teams/speaker/$name" --algo dual_ppo --env mpe2/simple_speaker_listener_v4 --label "$name" -params "$@"
+  train "teams/cheetah/$name" --algo dual_ppo --env mamujoco/HalfCheetah-2x3 -n 3e5 --label "$name" -params "$@"
+}
+
+teams() {
+  team independent central_critic:false
+  team central_critic central_critic:true
+  team happo central_critic:true sequential_updates:true
+  score teams/speaker 200
+  score teams/cheetah 20
+}
+
+scratch() {
+  train scratch/helping --algo dual_ppo --env sb3_ext/ScratchAssist-v0
+  train scratch/static --algo ppo --env sb3_ext/ScratchAssistStatic-v0
+  train scratch/two_robots --algo dual_ppo --env sb3_ext/ScratchAssistTwoRobots-v0 --seed 1
+  score scratch 100
+  chance 100 sb3_ext/ScratchAssist{,Static,TwoRobots}-v0
+}
+
+memory() {
+  train memory/cartpole/gru --env sb3_ext/CartPoleNoVel-v1 --label GRU
+  train memory/cartpole/bf16 --env sb3_ext/CartPoleNoVel-v1 --label "GRU in bf16" --seed 1 -params precision:bf16
+  train memory/cartpole/none --env sb3_ext/CartPoleNoVel-v1 --label "No memory" --seed 1 -params policy:MlpPolicy
+  train memory/maze/gru --env MiniGrid-MemoryS7-v0 --label GRU --seed 4 5 6
+  train memory/maze/none --env MiniGrid-MemoryS7-v0 --label "No memory" --seed 4 -params policy:MultiInputPolicy
+  score memory/cartpole 20
+  score memory/maze 200
+}
+
+acktr() {
+  train acktr/drawn/both --algo acktr a2c --env CartPole-v1 HalfCheetah-v5 Hopper-v5
+  train acktr/drawn/pendulum --algo acktr a2c --env Pendulum-v1
+  train acktr/acrobot --algo acktr --env Acrobot-v1 --seed 4 5 6
+  score acktr/drawn/both 20
+  score acktr/drawn/pendulum 100
+  score acktr/acrobot 20
+  sb3_ext plot "$LOGS/acktr/drawn" -o docs/images/acktr.png
+}
+
+imitate() {
+  local env=$1 episodes=$2
+  local demonstrations=$LOGS/gail/$env.npz
+  train "gail/$env/expert" --algo ppo --env "$env" --seed 1
+  [ -e "$demonstrations" ] || sb3_ext record "$LOGS/gail/$env/expert/ppo/${env}_1" --episodes 10 -o "$demonstrations"
+  train "gail/$env/imitator" --algo gail --env "$env" -params "demonstrations:$demonstrations"
+  score "gail/$env" "$episodes"
+  "$PYTHON" benchmarks/cloning.py "$env" "$demonstrations" --episodes "$episodes"
+  chance "$episodes" "$env"
+}
+
+gail() {
+  imitate CartPole-v1 20
+  imitate Pendulum-v1 100
+  imitate HalfCheetah-v5 20
+}
+
+gac() {
+  train gac/cheetah/gac --algo gac --env HalfCheetah-v5
+  train gac/cheetah/sac --algo sac --stock --env HalfCheetah-v5 -n 1e5 --seed 1
+  train gac/pendulum --algo gac --env Pendulum-v1
+  score gac/cheetah 20
+  score gac/pendulum 100
+  sb3_ext plot "$LOGS/gac/cheetah" -x time -o docs/images/gac.png
+}
+
+# This chose GAC's default kernel, and so it runs on a tuning seed. Each kernel has its own band of alpha.
+kernels() {
+  for kernel in energy gaussian mean_action; do
+    local flags=(--algo gac --seed 100 --label "$kernel" -params "kernel:$kernel" alpha_min:None alpha_max:None)
+    train "kernels/pendulum_$kernel" --env Pendulum-v1 -n 6000 "${flags[@]}"
+    train "kernels/cheetah_$kernel" --env HalfCheetah-v5 -n 30000 "${flags[@]}"
+  done
+  score kernels 20
+}
+
+# It needs the extras `myo` and `l2m`, and so runs only when it is named.
+muscles() {
+  train muscles/myo --algo gac --env myoLegWalk-v0 -n 2e5 --seed 1
+  train muscles/l2m --algo gac --env L2M2019-v0 -n 2000 --seed 1 -params learning_starts:500 random_steps:500
+  score muscles/myo 20
+  score muscles/l2m 5
+  chance 20 myoLegWalk-v0
+  chance 5 L2M2019-v0
+}
+
+pendulum() {
+  train pendulum --algo sac td3 tqc ddpg --env Pendulum-v1
+  score pendulum 100
+}
+
+dqn() {
+  train dqn/dqn --algo dqn --env CartPole-v1 Acrobot-v1 MountainCar-v0
+  train dqn/swingup --algo ddpg --env dm_control/cartpole-swingup-v0
+  train dqn/running --algo ddpg --env dm_control/cheetah-run-v0 --seed 1
+  score dqn 20
+}
+
+fetch() {
+  local flags=(--algo option_a3c --seed 4 5 6)
+  train fetch/dense "${flags[@]}" --env FetchPickAndPlace-v4 FetchPickAndPlaceRotated-v0
+  train fetch/sparse "${flags[@]}" --env FetchPickAndPlace-v4 --label "sparse reward" -params controller_reward:sparse
+  train fetch/no_yaw "${flags[@]}" --env FetchPickAndPlaceRotated-v0 --seed 4 --label "no yaw" --env-kwargs yaw_control:false
+  score fetch 200
+}
+
+TASKS=(dual beside_stock teams scratch memory acktr gail gac kernels pendulum dqn fetch)
+(($#)) || set -- "${TASKS[@]}"
+for task in "$@"; do
+  [[ " ${TASKS[*]} muscles " == *" $task "* ]] || { echo "There is no task $task. Choose from: ${TASKS[*]} muscles" >&2; exit 2; }
+done
+for task in "$@"; do
+  "$task"
+done
