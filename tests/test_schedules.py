@@ -57,6 +57,7 @@ PAIRS = {
     **dict.fromkeys(("target_policy_noise", "target_noise_clip", "actor_weight_decay", "critic_weight_decay"), (0.5, 0.01)),
     **dict.fromkeys(("max_grad_norm", "target_kl", "desired_kl", "discriminator_learning_rate"), (0.1, 1e-7)),
 }
+PARENTS = {"dual_ppo": "ppo", "dual_a2c": "a2c", "dual_acktr": "acktr", "gail": "ppo", "tqc": "sac"}
 
 
 def built_with(name, backend, setting, value):
@@ -85,7 +86,9 @@ def test_every_adjustable_setting_takes_effect_and_no_copy_of_it_goes_stale(name
     def trained(model):
         return weights(model.learn(32 if hasattr(model, "replay_buffer") else 64))
 
-    for index, setting in enumerate(["gamma"] if name in ("dual_a2c", "dual_acktr", "tqc") else BUILT_IN[name].adjustable):
+    inherited = BUILT_IN[PARENTS[name]].adjustable if name in PARENTS else ()
+    settings = [each for each in BUILT_IN[name].adjustable if each == "gamma" or each not in inherited]
+    for index, setting in enumerate(settings):
         before, after = PAIRS[setting]
         # Either back end meets each setting in one of the algorithms that share it.
         backend = ("tuned", "torch")[(index + list(BUILT_IN).index(name)) % 2]
