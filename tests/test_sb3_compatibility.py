@@ -144,7 +144,8 @@ def test_log_keys_and_schedules_are_stocks(cls, backend):
     ours, stock = logs = [Rows(model) for model in models]
     for model in models:
         model.learn(48 * 4, log_interval=1)
-    assert [row.keys() for row in ours.rows] == [row.keys() for row in stock.rows]
+    added = {"rollout/ep_rew_median", "rollout/ep_rew_min"}
+    assert [set(row) for row in ours.rows] == [set(row) | added for row in stock.rows]
     for key in ("train/learning_rate", "train/clip_range", "train/clip_range_vf", "train/n_updates", "time/iterations"):
         assert len({tuple(row.get(key) for row in log.rows) for log in logs}) == 1
     assert np.isclose(models[0].policy.optimizer.param_groups[0]["lr"], 0.0)
