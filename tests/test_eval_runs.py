@@ -8,6 +8,7 @@ from statistics import median
 
 import pytest
 
+from sb3_ext import load
 from sb3_ext.cli import main
 from tests.test_cli import in_empty_folder  # noqa: F401
 from tests.test_limits import refusal
@@ -92,6 +93,15 @@ def test_runs_that_are_unfinished_or_cannot_play_are_named_and_stop_no_other(run
     for named in (f"{runs[0]} (interrupted) counts in no", f"{runs[1]} has no model yet", "notes holds no run"):
         assert named in warnings
     assert evaluated("logs --load-checkpoint 64", capsys)[0]["variants"][0]["seeds"] == [2, 3]
+
+
+def test_a_run_that_has_diverged_stops_no_other(runs, capsys):
+    model = load(runs[0] / "Pendulum-v1.zip")
+    model.policy.action_net.bias.data.fill_(float("nan"))
+    model.save(runs[0] / "Pendulum-v1.zip")
+    results, warnings = evaluated("logs", capsys)
+    assert [each["seeds"] for each in results["variants"]] == [[1, 2], [1, 2]]
+    assert f"{runs[0]} is left out" in warnings
 
 
 def test_zips_are_seeds_of_one_variant_if_they_share_a_label(runs, capsys):

@@ -200,6 +200,8 @@ def test_a_monitor_file_may_be_saved_in_other_ways(text):
         (CLEAN.replace("2,20", "nan,20"), "line 4 has 'nan' for r"),
         (CLEAN.replace("-1.5,", "-1,5,"), "line 3 has 5 cells where the header has 4"),
         (CLEAN.replace(",", ";"), "with commas between"),
+        (CLEAN.replace(",", ";").replace(".", ","), "with commas between"),
+        (f"My runs\n{CLEAN}", "its header is 'My runs'"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(text, message, capsys):
@@ -213,6 +215,21 @@ def test_logged_values_are_timed_by_the_loggers_clock_and_skip_their_gaps():
     Path("progress.csv").write_text("train/loss,time/time_elapsed,time/total_timesteps\n" + "".join(rows))
     curve = RunLogs(Path()).logged("train/loss")
     assert (curve.values.tolist(), curve.seconds.tolist()) == ([0, 2, 6, 8], [0, 1, 3, 4])
+
+
+def test_a_script_that_calls_learn_in_a_loop_is_timed_by_its_monitor():
+    write_monitors(".", pace=100)
+    rows = [f"{k},{k % 5},{100 * k}\n" for k in range(1, 20)]
+    Path("progress.csv").write_text("train/loss,time/time_elapsed,time/total_timesteps\n" + "".join(rows))
+    assert RunLogs(Path()).logged("train/loss").seconds.tolist() == pytest.approx(range(1, 20))
+
+
+def test_runs_that_restarted_their_schedules_are_no_seeds_of_those_that_went_on():
+    for seed, restarts in enumerate((False, True, True)):
+        settings = RunSettings("ppo", "Env-v0", seed, trained_agent="model.zip", restart_schedules=restarts)
+        write_monitors(RunFolder.create(Path("logs"), settings, {"n_timesteps": 1}, "").path)
+    expected = [("ppo (continued)", "1"), ("ppo (continued) schedules:restarted", "2")]
+    assert [(row["variant"], row["runs"]) for row in plot("logs")] == expected
 
 
 def test_real_runs_are_plotted_from_their_evaluations():

@@ -8,17 +8,19 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from rich.text import Text
 
 from sb3_ext import load
-from sb3_ext.cli import main
+from sb3_ext.cli import main, train_progress, train_several
 from sb3_ext.persistence.run_lock import run_lock
 from sb3_ext.zoo import run_summary
-from sb3_ext.zoo.run_folder import RunFolder
+from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 from sb3_ext.zoo.seeds import derived_seed, stream_seed
 from tests.helpers import assert_same, log_rows, weights
 from tests.test_cli import in_empty_folder, train  # noqa: F401
@@ -57,6 +59,39 @@ def test_each_of_several_runs_is_the_one_that_its_own_command_gives(capsys):
         assert_same(*(load(each / "CartPole-v1").get_parameters() for each in (folder, alone)))
         for log in ("0.monitor.csv", "1.monitor.csv", "progress.csv"):
             assert log_rows(folder / log) == log_rows(alone / log)
+
+
+def test_the_own_command_names_a_drawn_seed_and_a_second_ctrl_c_says_how_to_resume(monkeypatch, capsys):
+    monkeypatch.setattr(train_several, "_feed", lambda *_, **__: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    assert sb3_ext("train --algo ppo a2c --env CartPole-v1") == 130
+    assert "Resume with: sb3-ext train --resume logs" in capsys.readouterr().err
+    runs = listed(capsys)
+    assert [run["state"] for run in runs] == ["interrupted"] * 2
+    for run in runs:
+        assert Path(run["folder"], "CartPole-v1/command.txt").read_text().endswith(f" --seed {run['seed']}\n")
+
+
+def test_a_narrow_terminal_shows_each_runs_seed_and_progress(monkeypatch, capsys):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(train_progress, "_SECONDS_BETWEEN_BARS", 0)
+    settings = RunSettings("option_a3c", "CartPole-v1", 17, label="a long label " * 4)
+    folder = RunFolder.create(Path("logs"), settings, {"n_timesteps": 1e7}, "")
+    folder.progress.write_text("time/total_timesteps,rollout/ep_rew_mean\n4200000,-1234\n")
+    with closing(train_progress.RunsProgress([folder], 1, verbose=0, wants_bars=True)) as progress:
+        progress.show_start(folder)
+        progress.refresh()
+    line = [line for line in Text.from_ansi(capsys.readouterr().out).plain.splitlines() if "seed 17" in line][-1]
+    assert ["42%" in line, "4,200,000 steps, score -1,234" in line, len(line) < 78] == [True, True, True]
+
+
+def test_runs_ends_quietly_when_its_reader_has_gone():
+    RunFolder.create(Path("logs"), RunSettings("ppo", "CartPole-v1", 1), {"n_timesteps": 1}, "")
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([sys.executable, "-m", "sb3_ext", "runs"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 def test_a_failed_run_stops_no_other_says_why_and_is_resumed_once_repaired(capsys):
@@ -101,6 +136,7 @@ def test_stopped_runs_leave_no_process_and_resume_exactly_with_those_that_never_
         message = process.communicate()[1]
     if number == signal.SIGTERM:
         assert (process.returncode, "Resume with: sb3-ext train --resume logs" in message) == (143, True)
+        assert message.count("SIGTERM: saving and stopping") == 1
     _, alive = psutil.wait_procs(family, timeout=5)
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
     first, second = listed(capsys)
@@ -121,8 +157,10 @@ def test_stopped_runs_leave_no_process_and_resume_exactly_with_those_that_never_
         ("--env CartPole-v1 --algo ppo dqn -params n_epochs:2", "DQN has no setting 'n_epochs'"),
         ("--env CartPole-v1 --seed 1 2 --n-jobs 0", "--n-jobs must be at least 1"),
         (f"--env CartPole-v1 --seed {' '.join(map(str, range(10_001)))}", "the most is 10,000"),
+        ("--env CartPole-v1 --seed 1 2 -i nothing.zip", "-i needs a model's zip"),
+        ("--env CartPole-v1 --seed 1 2 --restart-schedules", "--restart-schedules is for a run that starts from a model"),
     ],
-    ids=["seed", "algo", "env", "setting", "jobs", "many"],
+    ids=["seed", "algo", "env", "setting", "jobs", "many", "model", "restart"],
 )
 def test_a_mistake_in_any_run_is_refused_before_any_folder_is_made(flags, message, capsys):
     assert sb3_ext(f"train {flags}") == 2

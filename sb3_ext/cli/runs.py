@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,10 +28,14 @@ def run(args: argparse.Namespace) -> None:
     from sb3_ext.zoo.run_summary import summarize
 
     summaries = [summarize(folder) for folder in find_runs(args.folders)]
-    if args.json:
-        print(json.dumps([vars(summary) for summary in summaries], default=str))
-    else:
-        print_runs(summaries)
+    try:
+        if args.json:
+            print(json.dumps([vars(summary) for summary in summaries], default=str))
+        else:
+            print_runs(summaries)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `head` has read enough. Python would try to write the rest as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_runs(summaries: Sequence["RunSummary"]) -> None:

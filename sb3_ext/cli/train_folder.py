@@ -34,6 +34,12 @@ def run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool
 
 def check_new_run(args: argparse.Namespace) -> tuple["RunSettings", "Config"]:
     """What the flags of one new run say. Nothing is written yet."""
+    from sb3_ext.zoo.trained_agent import check_model_exists
+
+    if args.trained_agent:
+        check_model_exists(Path(args.trained_agent))
+    elif args.restart_schedules:
+        raise InputError("--restart-schedules is for a run that starts from a model. Pass that as -i, or leave the flag out.")
     check_writable("-f", args.log_folder, is_folder=True)
     check_writable("-tb", args.tensorboard_log, is_folder=True)
     settings = settings_from(args)

@@ -1,9 +1,12 @@
 """What ``train`` prints while several runs go on. It reads their folders, so the runs need not report."""
 
+import signal
+import sys
 import time
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
 from sb3_ext.cli.tables import brief
 from sb3_ext.zoo.run_folder import RunFolder
@@ -12,12 +15,16 @@ from sb3_ext.zoo.run_summary import RunSummary, summarize
 _SECONDS_BETWEEN_BARS = 1.0
 _SECONDS_BETWEEN_LINES = 60.0
 _SECONDS_OF_SPEED = 300.0
+_BAR_WIDTH = 10
+_WIDTH_BESIDE_NAME = 58
+"""For the bar, the numbers, and the ``^C`` that a terminal echoes, which would leave a stale line if it wrapped."""
 
 
 def _name(folder: RunFolder) -> str:
+    """A narrow terminal cuts off its end, so the label, which most runs of a command share, comes last."""
     settings = folder.settings
-    variant = settings.algo if settings.label is None else f"{settings.algo} ({settings.label})"
-    return f"{variant} on {settings.env} with seed {settings.seed}"
+    name = f"{settings.algo}, seed {settings.seed}, {settings.env}"
+    return name if settings.label is None else f"{name} ({settings.label})"
 
 
 def _status(summary: RunSummary) -> str:
@@ -35,12 +42,14 @@ class RunsProgress:
     def __init__(self, folders: list[RunFolder], n_jobs: int, verbose: int, wants_bars: bool) -> None:
         self._n_runs = len(folders)
         self._n_ended = 0
+        self._is_stopping = False
         self._verbose = verbose
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._has_bars = self._console.is_terminal and (verbose >= 1 or wants_bars)
+        name_column = Column(no_wrap=True, max_width=max(self._console.width - _WIDTH_BESIDE_NAME, _BAR_WIDTH))
         self._bars = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
+            TextColumn("{task.description}", markup=False, table_column=name_column),
+            BarColumn(_BAR_WIDTH),
             TaskProgressColumn(),
             TimeRemainingColumn(),
             TextColumn("{task.fields[status]}", markup=False),
@@ -69,6 +78,12 @@ class RunsProgress:
         if trouble is not None or self._verbose >= 1:
             outcome = trouble or f"finished: {_status(summarize(folder))}"
             self._console.print(f"[{self._n_ended}/{self._n_runs}] {folder.path} {outcome}")
+
+    def show_stop(self, number: signal.Signals) -> None:
+        """Say once that the signal was heard, since saving may take long and the jobs say so only in their files."""
+        if not self._is_stopping:
+            print(f"{number.name}: saving and stopping the runs under way. Ctrl-C stops at once.", file=sys.stderr)
+        self._is_stopping = True
 
     def refresh(self) -> None:
         """Show how far the runs are, if that is due."""

@@ -24,7 +24,7 @@ from sb3_ext.persistence.run_lock import FolderInUseError
 from sb3_ext.system.pool import Message, Pool, start_importing
 from sb3_ext.system.signals import collected_signals
 from sb3_ext.zoo import run_state
-from sb3_ext.zoo.run_folder import TRIAL_COMMAND, RunFolder
+from sb3_ext.zoo.run_folder import TRIAL_COMMAND, RunFolder, RunSettings
 from sb3_ext.zoo.run_search import find_runs
 from sb3_ext.zoo.run_summary import summarize
 
@@ -46,11 +46,16 @@ def start_several(args: argparse.Namespace, runs: list[argparse.Namespace]) -> i
         for (algo, env), config in variants.items():
             announce_origin(config, algo, env)
         folders = [
-            RunFolder.create(run.log_folder, replace(settings, n_jobs=n_jobs), config.written, run.command_line)
+            RunFolder.create(run.log_folder, replace(settings, n_jobs=n_jobs), config.written, _with_seed(run, settings))
             for run, (settings, config) in zip(runs, checked, strict=True)
         ]
     jobs = [(folder, arguments_to_resume(folder.path, n_jobs, args.verbose)) for folder in folders]
     return _train(jobs, n_jobs, args, args.log_folder)
+
+
+def _with_seed(run: argparse.Namespace, settings: RunSettings) -> str:
+    """The run's own command, which must name a seed that was drawn for it."""
+    return run.command_line if run.seed == settings.seed else f"{run.command_line} --seed {settings.seed}"
 
 
 def resume_several(args: argparse.Namespace) -> int:
@@ -114,16 +119,20 @@ def _train_in_job(job: Job, _: Callable[[object], object]) -> int | None:
 
 def _train(jobs: list[Job], n_jobs: int, args: argparse.Namespace, root: Path) -> int:
     folders = [folder for folder, _ in jobs]
-    with ExitStack() as stack:
-        for folder in folders:
-            run_state.enqueue(folder)
-            stack.callback(run_state.dequeue, folder)
-        signals = stack.enter_context(collected_signals())
-        pool = stack.enter_context(closing(Pool(n_jobs, _train_in_job, reuses_workers=False)))
-        progress = stack.enter_context(closing(RunsProgress(folders, n_jobs, args.verbose, args.progress)))
-        n_failed = _feed(pool, deque(jobs), progress, signals, is_new=args.resume is None)
-    print_runs([summarize(folder) for folder in folders])
     command = shlex.join(["sb3-ext", "train", "--resume", path_as_argument(root), "--n-jobs", str(n_jobs)])
+    try:
+        with ExitStack() as stack:
+            for folder in folders:
+                run_state.enqueue(folder)
+                stack.callback(run_state.dequeue, folder)
+            signals = stack.enter_context(collected_signals())
+            pool = stack.enter_context(closing(Pool(n_jobs, _train_in_job, reuses_workers=False)))
+            progress = stack.enter_context(closing(RunsProgress(folders, n_jobs, args.verbose, args.progress)))
+            n_failed = _feed(pool, deque(jobs), progress, signals, is_new=args.resume is None)
+    except KeyboardInterrupt:
+        print(f"Interrupted. Resume with: {command}", file=sys.stderr)
+        raise
+    print_runs([summarize(folder) for folder in folders])
     if signals:
         print(f"Interrupted by {signals[0].name}, and saved. Resume with: {command}", file=sys.stderr)
         return 128 + signals[0]
@@ -141,6 +150,7 @@ def _feed(pool: Pool, waiting: deque[Job], progress: RunsProgress, signals: list
             pool.submit(job[0], job)
             progress.show_start(job[0])
         if signals:
+            progress.show_stop(signals[0])
             pool.ask_to_stop()  # Again and again, since a run that is still being built takes no notice.
         for message in pool.messages(_POLL_SECONDS):
             trouble = _trouble_of(message, is_new)

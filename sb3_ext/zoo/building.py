@@ -150,8 +150,6 @@ def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int
         if settings.restart_schedules:
             restart_schedules(model)
         warn_of_spent_rates(model, config.values["n_timesteps"])
-    elif settings.restart_schedules:
-        raise ValueError("--restart-schedules is for a run that starts from a model. Pass that as -i, or leave the flag out.")
     else:
         kwargs.setdefault("policy", default_policy(algorithm, env.observation_space))
         model = algorithm(env=env, **kwargs)

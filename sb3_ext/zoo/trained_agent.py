@@ -67,11 +67,16 @@ def warn_of_missing_statistics(path: Path, model: BaseAlgorithm) -> None:
         )
 
 
-def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwargs: dict[str, Any]) -> BaseAlgorithm:
-    """The model in ``path`` on ``env``, with ``kwargs`` in place of its own settings, and its replay buffer if it has one."""
+def check_model_exists(path: Path) -> None:
+    """As in SB3, the path may lack its suffix."""
     if not (path.is_file() or Path(f"{path}.zip").is_file()):
         inside = f" In a run's folder it is {path / '<env>.zip'}." * path.is_dir()
         raise InputError(f"-i needs a model's zip, but there is no file {path}.{inside}")
+
+
+def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwargs: dict[str, Any]) -> BaseAlgorithm:
+    """The model in ``path`` on ``env``, with ``kwargs`` in place of its own settings, and its replay buffer if it has one."""
+    check_model_exists(path)
     file = ModelFile.read(path)
     path = Path(file.name)
     name, is_stock = algorithm_name(algorithm)

@@ -27,10 +27,14 @@ def env_id_in(monitor_file: Path) -> str | None:
 
 
 class CsvLog:
-    """A log's rows. A Monitor's first line, blank rows, and a last row that a kill has cut short are left out."""
+    """A log's rows. A Monitor's first line, blank rows, and a last row that a kill has cut short are left out.
 
-    def __init__(self, path: Path) -> None:
+    :param telling_column: One that the header must have. Without it the fault is the header's, and not the next row's.
+    """
+
+    def __init__(self, path: Path, telling_column: str | None = None) -> None:
         self.path = path
+        self._telling_column = telling_column
         self.columns: list[str] = []
         self._rows: list[list[str]] = []
         self._line_numbers: list[int] = []
@@ -47,6 +51,8 @@ class CsvLog:
             return
         if not self.columns:
             self.columns = [] if is_unterminated else [name.strip() for name in row]
+            if self._telling_column is not None:
+                self._check_has(self._telling_column)
         elif is_unterminated and (len(row) < len(self.columns) or not row[-1]):
             return
         elif len(row) < len(self.columns) or any(row[len(self.columns) :]):
@@ -54,6 +60,13 @@ class CsvLog:
         else:
             self._rows.append(row)
             self._line_numbers.append(line_number)
+
+    def _check_has(self, column: str) -> None:
+        if self.columns and column not in self.columns:
+            raise InputError(
+                f"{self.path} has no column {column!r}: its header is {','.join(self.columns)!r:.80}. "
+                "Keep the header that SB3 writes, with commas between the columns."
+            )
 
     def _damage(self, line_number: int, cause: str) -> InputError:
         return InputError(f"{self.path} is damaged: line {line_number} {cause}. Correct or remove that row.")
@@ -63,11 +76,7 @@ class CsvLog:
 
         :param is_required: Refuse a row without a finite number.
         """
-        if self.columns and column not in self.columns:
-            raise InputError(
-                f"{self.path} has no column {column!r}: its header is {','.join(self.columns)!r:.80}. "
-                "Keep the header that SB3 writes, with commas between the columns."
-            )
+        self._check_has(column)
         values = np.empty(len(self._rows))
         index = self.columns.index(column) if self.columns else 0
         for position, row in enumerate(self._rows):

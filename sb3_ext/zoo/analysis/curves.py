@@ -88,7 +88,7 @@ class RunLogs:
 
     @cached_property
     def _monitors(self) -> list[CsvLog]:
-        return [CsvLog(file) for file in monitor_files(self.folder)]
+        return [CsvLog(file, telling_column="r") for file in monitor_files(self.folder)]
 
     @cached_property
     def _progress(self) -> CsvLog | None:
@@ -142,7 +142,8 @@ class RunLogs:
     def _clock(self) -> tuple[np.ndarray, np.ndarray]:
         """Step counts of the model, and the seconds at which it had them.
 
-        The logger's clock comes first, since a Monitor counts other steps on Atari and in a continued run.
+        The logger's clock comes first, since a Monitor counts other steps on Atari and in a continued run. It is of no use
+        if a script has called ``learn`` in a loop, since it starts again with each call.
         """
         if self._progress is not None and _LOGGED_SECONDS in self._progress.columns:
             steps = self._progress.numbers(_LOGGED_STEPS)
@@ -150,7 +151,7 @@ class RunLogs:
             is_known = np.isfinite(steps + seconds)
             # SB3 logs whole seconds, so the first row of each is the nearest to the truth.
             ticks, first_rows = np.unique(seconds[is_known], return_index=True)
-            if len(ticks) > 2:
+            if len(ticks) > 2 and (np.diff(seconds[is_known]) >= 0).all():
                 return steps[is_known][first_rows], ticks
         return np.append(0, self.returns.steps), np.append(0, self.returns.seconds)
 

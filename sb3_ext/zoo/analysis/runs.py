@@ -47,7 +47,8 @@ class Run:
         if settings.trained_agent or (folder.zoo_arguments or {}).get("trained_agent"):
             algo += " (continued)"
         own_label = {} if settings.label is None else {"label": settings.label}
-        config = {**own_label, "algo": algo, **folder.written_config()}
+        restart = {"schedules": "restarted"} if settings.restart_schedules else {}
+        config = {**own_label, "algo": algo, **restart, **folder.written_config()}
         return cls(folder.path, settings.env, label or settings.label or algo, config, folder, state_of(folder))
 
     @classmethod

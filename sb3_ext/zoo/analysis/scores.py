@@ -100,14 +100,15 @@ def score_runs(
         try:
             playback = playback_of(run.path)
             results = [score(replace(playback, env_kwargs=playback.env_kwargs | each), n_episodes) for each in settings]
-        except InputError as error:
+        except Exception as error:  # Such as torch's for the weights of a run that diverged.
             errors[run.path] = error
         else:
             scored[run.path] = (replace(run, env=playback.played.settings.env), results)
     if not scored:
         raise next(iter(errors.values()))
     for path, cause in errors.items():
-        warnings.warn(f"{path} is left out: {' '.join(str(cause).splitlines())}", stacklevel=1)
+        kind = "" if isinstance(cause, InputError) else f"{type(cause).__name__}: "
+        warnings.warn(f"{path} is left out: {kind}{' '.join(str(cause).splitlines())}", stacklevel=1)
     return scored
 
 
