@@ -31,6 +31,11 @@ def test_a_function_takes_the_default_section_and_the_constructor_takes_python_o
     assert model.action_noise is not None
 
 
+def test_settings_may_be_spelled_as_in_a_config():
+    model = make_model("ppo", "CartPole-v1", learning_rate="lin_0.5", ent_coef={"linear": [0.25, 0]}, device="cpu")
+    assert (model.lr_schedule(0.5), model.ent_coef) == (0.25, 0.25)
+
+
 def test_a_file_of_ones_own_is_read_and_its_callbacks_are_named():
     Path("own.yml").write_text("default:\n  n_steps: 7\n  callback: sb3_ext.PhaseTimerCallback\n")
     with pytest.warns(UserWarning, match="callbacks are not part of the model"):

@@ -11,10 +11,11 @@ import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.core.registry import algorithm_class
+from sb3_ext.core.schedules import has_shape
 from sb3_ext.zoo.building import build_model, build_raw_env, with_preprocessing
 from sb3_ext.zoo.config import config_path, read_config
 from sb3_ext.zoo.run_folder import RunSettings
-from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS
+from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, key_types
 
 
 def make_model(
@@ -34,14 +35,15 @@ def make_model(
     :param seed: As ``--seed``, so that neighbouring seeds share no env's stream.
     :param config: A YAML file, or the name of a shipped variant. By default, the algorithm's own.
     :param n_workers: The processes that step the envs, this one included.
-    :param settings: These replace the config's. Keys of the env, such as ``n_envs``, are written as in a config. All others
-        go to the algorithm's constructor as they are, ``device`` and ``n_threads`` included.
+    :param settings: These replace the config's. Write them as in a config, or pass whatever the algorithm's constructor
+        takes, ``device`` and ``n_threads`` included.
     """
     if not isinstance(env, str) and not callable(env):
         raise TypeError(f"The config builds its own envs. Pass an id, or a function such as `lambda: MyEnv()`, not {env}.")
     if "n_timesteps" in settings:
         raise TypeError("n_timesteps is no setting of a model. Pass it to learn().")
     algo = algo.lower()
+    algorithm = algorithm_class(algo)
     run = RunSettings(
         algo,
         env if isinstance(env, str) else "default",
@@ -49,11 +51,11 @@ def make_model(
         independent_seed=True,
         env_workers=n_workers,
     )
-    of_config = {key: value for key, value in settings.items() if key in RUN_KEYS | NOISE_KEYS or key == "gamma"}
+    of_config = {key: value for key, value in settings.items() if _is_for_config(algorithm, key, value)}
     of_constructor = {key: value for key, value in settings.items() if key not in of_config}
     path = config_path(None if config is None else Path(config), algo)
     # The caller passes the steps to learn().
-    chosen = read_config(path, algorithm_class(algo), run.env, {"n_timesteps": 1, **of_config})
+    chosen = read_config(path, algorithm, run.env, {"n_timesteps": 1, **of_config})
     if chosen.values.get("callback"):
         warnings.warn("The config's callbacks are not part of the model. Pass them to learn().", stacklevel=2)
     if chosen.values.get("curriculum"):
@@ -65,3 +67,9 @@ def make_model(
         model = build_model(run, chosen, with_preprocessing(vec_env, chosen), verbose, **of_constructor)
         unless_built.pop_all()
     return model
+
+
+def _is_for_config(algorithm: type[BaseAlgorithm], key: str, value: object) -> bool:
+    """Python's objects bypass the config. A number does not, since the normaliser takes the config's ``gamma``."""
+    is_spelled_as_data = isinstance(value, (str, int, float)) or has_shape(value)
+    return key in RUN_KEYS | NOISE_KEYS or (key in key_types(algorithm) and is_spelled_as_data)
