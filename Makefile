@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Installs leave out bytecode, most of which is never used. The rest must then be cached when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo postgres old-python test lint format docs installs shipped extras oldest gpu benchmark learning soak muscles
+.PHONY: install demo postgres old-python test lint format docs installs shipped learns extras oldest gpu benchmark learning soak muscles
 
 install: $(INSTALLED)
 
@@ -66,6 +66,9 @@ extras oldest: $(INSTALLED) postgres
 
 shipped: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q -m shipped tests/test_shipped.py
+
+learns: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q -m learning
 
 gpu: $(INSTALLED)
 	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else \

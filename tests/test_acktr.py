@@ -282,6 +282,7 @@ def test_bad_arguments_are_refused_with_the_cure(kwargs, message):
         small(**kwargs)
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("kwargs", "steps"), [({}, 10_000), ({"desired_kl": 0.01}, 30_000)])
 def test_it_learns_cartpole_from_its_defaults(kwargs, steps):
     model = ACKTR("MlpPolicy", "CartPole-v1", seed=0, **kwargs).learn(steps)

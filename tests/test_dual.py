@@ -256,6 +256,7 @@ def test_a_split_policy_saves_and_loads_alone(tmp_path):
     )
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("cls", "steps"), [(DualPPO, 20_000), (DualA2C, 20_000)])
 def test_both_robots_learn_from_the_constructors_defaults(cls, steps):
     rewards = evaluate(
@@ -266,6 +267,7 @@ def test_both_robots_learn_from_the_constructors_defaults(cls, steps):
     assert rewards["robot2"] > -20
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("cls", "score"), [(PPO, 300), (A2C, 100)])
 def test_one_policy_learns_cartpole_from_the_constructors_defaults(cls, score):
     assert evaluate(cls("MlpPolicy", "CartPole-v1", seed=0).learn(25_000), "CartPole-v1", seed=1).mean_reward > score

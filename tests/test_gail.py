@@ -223,6 +223,7 @@ def test_without_absorbing_states_the_sign_decides():
     assert length_after_imitating(leaves=False, reward_form="negative", absorbing_states=False) < 5
 
 
+@pytest.mark.learning
 def test_it_learns_cartpole_from_its_defaults():
     def balance(obs):
         return (obs @ np.array([0.1, 0.5, 10, 2]) > 0).astype(int), None

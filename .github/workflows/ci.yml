@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         # The first lints, tests, builds the manual and installs the wheel. The others are too long to go with it.
-        target: ["", shipped, extras, oldest]
+        target: ["", shipped, learns, extras, oldest]
     steps:
       - uses: actions/checkout@v4
         with:
