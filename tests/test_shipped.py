@@ -35,7 +35,11 @@ def sections():
         default = "CartPole-v1" if algo in ("dqn", "qrdqn", "option_a3c") else "Pendulum-v1"
         for name in read_mapping(path):
             yield pytest.param(
-                algo, path, name, {"default": default, "atari": "ALE/Breakout-v5"}.get(name, name), id=f"{path.stem}-{name}"
+                algo,
+                path,
+                name,
+                {"default": default, "stock": default, "atari": "ALE/Breakout-v5"}.get(name, name),
+                id=f"{path.stem}-{name}",
             )
 
 

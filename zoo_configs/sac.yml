@@ -1,8 +1,25 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# SB3's settings.
+# The fast recipe: narrow networks, and half an update for each step.
+# Tuned, and measured.
+default: &default
+  n_timesteps: 5e5
+  n_envs: 8
+  normalize: {norm_reward: false}
+  learning_starts: 5000
+  gradient_steps: 4
+  batch_size: 128
+  n_steps: 3
+  tau: 0.01
+  learning_rate: lin_1e-3
+  policy_delay: 2
+  ent_coef: auto_0.1
+  policy_kwargs: {net_arch: [128, 128]}
+
+# SB3's settings, for --stock and for runs that the recipe does not fit: CNNs, training by episodes, and -i with a model
+# that learned from raw observations.
 # Not tuned, and not measured.
-default:
+stock:
   n_timesteps: 1e5
 
 # RL Zoo's rate, on networks that are small enough for the task.

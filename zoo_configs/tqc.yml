@@ -1,8 +1,26 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# sb3-contrib's settings.
+# SAC's fast recipe, with few quantiles.
 # Not tuned, and not measured.
 default:
+  n_timesteps: 5e5
+  n_envs: 8
+  normalize: {norm_reward: false}
+  learning_starts: 5000
+  gradient_steps: 4
+  batch_size: 128
+  n_steps: 3
+  tau: 0.01
+  learning_rate: lin_1e-3
+  policy_delay: 2
+  ent_coef: auto_0.1
+  top_quantiles_to_drop_per_net: 1
+  policy_kwargs: {net_arch: [128, 128], n_quantiles: 10}
+
+# sb3-contrib's settings, for --stock and for runs that the recipe does not fit: CNNs, training by episodes, and -i with a model
+# that learned from raw observations.
+# Not tuned, and not measured.
+stock:
   n_timesteps: 1e5
 
 # The end-to-end baseline for option_a3c: 20,000 episodes with hindsight goals.

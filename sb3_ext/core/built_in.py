@@ -49,7 +49,7 @@ _OFF_POLICY_SEARCH = {
 _ACTOR_CRITIC_SEARCH = {
     **_OFF_POLICY_SEARCH,
     "tau": [0.002, 0.005, 0.01, 0.02, 0.05],
-    "policy_kwargs.net_arch": [[64, 64], [256, 256], [400, 300]],
+    "policy_kwargs.net_arch": [[64, 64], [128, 128], [256, 256], [400, 300]],
 }
 _NOISE_SEARCH = {"noise_type": ["normal", "ornstein-uhlenbeck"], "noise_std": _log_range(0.02, 0.5)}
 _PRIORITY_RANGES = {

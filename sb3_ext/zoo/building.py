@@ -30,6 +30,7 @@ from sb3_ext.envs.vec.adjusting import EnvAttribute
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS
+from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.persistence.run_lock import run_lock
 from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.device import first_device
@@ -37,7 +38,7 @@ from sb3_ext.zoo.config import Config, config_path, parse_assignments, read_conf
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, env_file_name
 from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports
 from sb3_ext.zoo.tracking import TrackingCallback
-from sb3_ext.zoo.trained_agent import load_to_train, restart_schedules, warn_of_spent_rates
+from sb3_ext.zoo.trained_agent import load_to_train, restart_schedules, warn_of_spent_rates, was_normalized
 
 DEFAULT_SAVE_SECONDS = 60
 DEFAULT_KEPT_CHECKPOINTS = 3
@@ -65,7 +66,8 @@ def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
 def config_for(settings: RunSettings, path: Path | None, overrides: dict[str, Any] | None = None) -> Config:
     """``prepare`` the run, and read its config. ``path`` is as ``-conf`` gives it."""
     algorithm = prepare(settings)
-    return read_config(config_path(path, settings.algo), algorithm, settings.env, overrides)
+    can_normalize = path is not None or not settings.trained_agent or was_normalized(ModelFile.read(settings.trained_agent))
+    return read_config(config_path(path, settings.algo), algorithm, settings.env, overrides, can_normalize=can_normalize)
 
 
 def _loaded(wrappers: list[Import]) -> list[Callable[[Any], Any]]:

@@ -17,6 +17,9 @@ from sb3_ext.zoo.search_space import SEARCH_SPACE, parse_dimension
 from sb3_ext.zoo.values import parse_value
 from sb3_ext.zoo.yaml_file import Section, parse_yaml, plain, read_mapping
 
+STOCK_SECTION = "stock"
+"""Where a shipped file's ``default`` is the fast recipe, this section has SB3's settings."""
+
 Entries = dict[Any, tuple[Any, str]]
 """Each key's value, and the place where it was written."""
 
@@ -67,21 +70,39 @@ def given_config_path(given: Path) -> Path:
     return shipped if is_variant and not given.exists() else given
 
 
-def read_config(path: Path | None, algorithm: type, env_id: str, overrides: Mapping[str, Any] | None = None) -> Config:
-    """The section of ``path`` for ``env_id``, or else its family's, or ``default``. A run's own config is one section."""
+def read_config(
+    path: Path | None,
+    algorithm: type,
+    env_id: str,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    can_normalize: bool = True,
+) -> Config:
+    """The section of ``path`` for ``env_id``, or else its family's, or ``default``. A run's own config is one section.
+
+    :param can_normalize: False if the run goes on from a model that has learned from raw observations.
+    """
     if path is None:
         return _registered_config(algorithm, overrides or {})
     file = read_mapping(path)
     section = _choose_section(file, path, env_id)
-    entries = _entries(file if section is None else file[section], path)
     name, is_stock = algorithm_name(algorithm)
-    if is_stock and name and path == shipped_config(name) and _interpreted(entries, algorithm)[1]:
-        section = "default"  # The env's own section needs our class.
-        entries = _entries(file[section], path)
+    if name and section and path == shipped_config(name):
+        if is_stock and _interpreted(_entries(file[section], path), algorithm)[1]:
+            section = "default"  # The env's own section needs our class.
+        is_recipe = STOCK_SECTION in file and "normalize" in file[section]
+        if is_recipe and (is_stock or not can_normalize or _rules_out_recipe(overrides or {})):
+            section = STOCK_SECTION
+    entries = _entries(file if section is None else file[section], path)
     config = _validated(entries | _placed(overrides or {}, "command line"), algorithm)
     if "n_timesteps" not in config.values:
         raise InputError(f"{path}: the section for {env_id} has no n_timesteps. Add it, or pass -n.")
     return replace(config, file=path, section=section)
+
+
+def _rules_out_recipe(overrides: Mapping[str, Any]) -> bool:
+    """The fast recipe normalises observations and has several envs, so it takes no CNN, and no training by episodes."""
+    return "Cnn" in str(overrides.get("policy")) or "episode" in str(overrides.get("train_freq"))
 
 
 def _registered_config(algorithm: type, overrides: Mapping[str, object]) -> Config:

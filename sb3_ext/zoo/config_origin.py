@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sb3_ext.core.errors import InputError
-from sb3_ext.zoo.config import Config, is_other_version, shipped_config
+from sb3_ext.zoo.config import STOCK_SECTION, Config, is_other_version, shipped_config
 from sb3_ext.zoo.yaml_file import read_mapping
 
 
@@ -23,7 +23,7 @@ def _origin(config: Config, algo: str, env_id: str) -> str:
     if config.section is None:
         return file
     section = f"the section {config.section!r} of {file}"
-    if config.section != "default" or not is_shipped:
+    if config.section not in ("default", STOCK_SECTION) or not is_shipped:
         return section
     return f"{section}, which is untuned for this env. {_rl_zoo_hint(algo, env_id)}".rstrip()
 

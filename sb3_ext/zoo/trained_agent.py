@@ -141,14 +141,19 @@ def _not_for_stock(algorithm: type[BaseAlgorithm], path: Path, part: str) -> Inp
     return InputError(f"{path} has {part}, which SB3's {algorithm.__name__} lacks. Leave out --stock.")
 
 
-def _match_preprocessing(file: ModelFile, env: VecEnv) -> None:
-    path, has_normalizer = Path(file.name), "normalize" in preprocessing_of(env)
-    folder = RunFolder.holding(path)
+def was_normalized(file: ModelFile) -> bool:
+    """Whether the model learned under a ``VecNormalize``. For RL Zoo's models, only their folder tells."""
     if file.manifest:
-        had_normalizer = "normalize" in file.manifest["preprocessing"]
-    else:
-        had_normalizer = folder is not None and bool(folder.written_config().get("normalize"))
-    if had_normalizer != has_normalizer:
+        return "normalize" in file.manifest["preprocessing"]
+    folder = RunFolder.holding(Path(file.name))
+    return folder is not None and bool(folder.written_config().get("normalize"))
+
+
+def _match_preprocessing(file: ModelFile, env: VecEnv) -> None:
+    path = Path(file.name)
+    folder = RunFolder.holding(path)
+    had_normalizer = was_normalized(file)
+    if had_normalizer != ("normalize" in preprocessing_of(env)):
         state, cure = ("was trained with", "true") if had_normalizer else ("has no statistics for", "false")
         raise InputError(f"{path} {state} normalisation. Pass its run's config with -conf, or -params normalize:{cure}.")
     if not file.manifest and folder is not None:

@@ -1,0 +1,43 @@
+"""The fast recipe of SAC, TD3 and TQC, and the runs that it does not fit."""
+
+import gymnasium as gym
+import pytest
+
+from sb3_ext import load, make_model
+from sb3_ext.core.registry import algorithm_class
+from sb3_ext.zoo.config import read_config, shipped_config
+from tests.envs import NoiseEnv
+from tests.test_cli import in_empty_folder, train  # noqa: F401
+
+ALGOS = pytest.mark.parametrize("algo", ["sac", "td3", "tqc"])
+ENV = "MountainCarContinuous-v0"
+
+
+@ALGOS
+def test_the_recipe_trains_on_the_kernels(algo):
+    model = make_model(algo, ENV, seed=0, learning_starts=16, buffer_size=800).learn(40)
+    assert (model.active_backend, model.n_envs, model._n_updates) == ("tuned", 8, 3 * model.gradient_steps)
+
+
+@ALGOS
+@pytest.mark.parametrize("env_id", [ENV, "HalfCheetah-v5"])
+@pytest.mark.parametrize(
+    ("stock", "overrides"), [(True, {}), (False, {"policy": "CnnPolicy"}), (False, {"train_freq": [1, "episode"]})]
+)
+def test_a_run_that_it_does_not_fit_has_sb3s_settings(algo, env_id, stock, overrides):
+    config = read_config(shipped_config(algo), algorithm_class(algo, stock=stock), env_id, overrides)
+    assert config.values.keys() - overrides.keys() <= {"n_timesteps", "noise_type", "noise_std"}
+
+
+def test_a_model_goes_on_with_the_section_that_fits_it(capsys):
+    flags = f"--algo sac --env {ENV} -n 8 --eval-freq -1 -params buffer_size:80"
+    for first, section, batch_size in (("--stock", "stock", 256), ("", "default", 128)):
+        earlier = train(f"{flags} {first}") / ENV
+        capsys.readouterr()
+        assert load(train(f"{flags} -i {earlier}.zip") / ENV).batch_size == batch_size
+        assert f"takes the section {section!r}" in capsys.readouterr().out
+
+
+def test_a_discrete_observation_is_not_normalised():
+    model = make_model("sac", lambda: NoiseEnv(gym.spaces.Discrete(3)), learning_starts=8, buffer_size=80).learn(24)
+    assert not model.env.norm_obs
