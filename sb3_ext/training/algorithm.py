@@ -204,7 +204,10 @@ class Algorithm(BaseAlgorithm):
 
     def _update_info_buffer(self, infos: Sequence[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         if type(infos) is not VectorInfos or dones is None:
-            return super()._update_info_buffer(infos, dones)  # type: ignore[arg-type]
+            for info in infos:  # Most steps have neither key, and SB3's method takes a percent of a small simulator's step.
+                if "episode" in info or "is_success" in info:
+                    return super()._update_info_buffer(infos, dones)  # type: ignore[arg-type]
+            return None
         ended = dones.nonzero()[0]
         for key, buffer in (("episode", self.ep_info_buffer), ("is_success", self.ep_success_buffer)):
             if buffer is not None and len(ended) and infos.may_have(key):

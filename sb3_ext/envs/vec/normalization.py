@@ -154,7 +154,8 @@ class LeanVecNormalize(VecNormalize):
             return self._vector_step(obs, rewards, dones, infos)
         normalized = self._observe(obs, infos, dones)
         scaled = scale_rewards(rewards, dones, self.returns, self.ret_rms, self)
-        self._normalize_each_last(dones, infos)
+        if True in dones.tolist():  # For a few envs, a list is quicker than any().
+            self._normalize_each_last(dones, infos)
         return normalized, scaled, dones, infos
 
     def _normalize_each_last(self, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> None:
@@ -182,6 +183,8 @@ class LeanVecNormalize(VecNormalize):
         if not self.norm_obs:
             return self.normalize_obs(obs)
         if not isinstance(self.obs_rms, dict):
+            if is_real is None:
+                return _standardise(self, obs, self.obs_rms, self.training)
             return self._standardise(obs, self.obs_rms, is_real)
         reset_infos = self.unwrapped.reset_infos
         absent = []
