@@ -40,4 +40,4 @@ def test_a_model_goes_on_with_the_section_that_fits_it(capsys):
 
 def test_a_discrete_observation_is_not_normalised():
     model = make_model("sac", lambda: NoiseEnv(gym.spaces.Discrete(3)), learning_starts=8, buffer_size=80).learn(24)
-    assert not model.env.norm_obs
+    assert (model.get_vec_normalize_env(), model._n_updates) == (None, 2 * model.gradient_steps)

@@ -138,9 +138,7 @@ def recipe_of(env: VecEnv) -> dict[str, Any]:
 
 
 def normalized(env: VecEnv, **kwargs: Any) -> VecEnv:
-    """Add a ``VecNormalize`` that leaves discrete observations alone, and in a Dict images too."""
-    if not isinstance(env.observation_space, (spaces.Box, spaces.Dict)):
-        kwargs.setdefault("norm_obs", False)
+    """Add a ``VecNormalize`` that leaves alone the entries of a Dict observation that are discrete or images."""
     if isinstance(env.observation_space, spaces.Dict):
         entries = env.observation_space.items()
         kwargs.setdefault("norm_obs_keys", [k for k, s in entries if isinstance(s, spaces.Box) and not is_image_space(s)])

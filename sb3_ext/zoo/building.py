@@ -133,7 +133,9 @@ def with_preprocessing(env: VecEnv, config: Config) -> VecEnv:
         own = {} if normalize is True else normalize
         if "gamma" in own and callable(values.get("gamma")):
             raise ValueError("The normaliser follows the schedule of gamma. Remove the gamma under normalize.")
-        env = normalized(env, **{"gamma": first_value(values.get("gamma", 0.99)), **own})
+        # VecNormalize refuses discrete observations, and a shipped default must serve those too.
+        if own.get("norm_reward", True) or isinstance(env.observation_space, (spaces.Box, spaces.Dict)):
+            env = normalized(env, **{"gamma": first_value(values.get("gamma", 0.99)), **own})
     if n_stack := values.get("frame_stack"):
         env = VecFrameStack(env, n_stack)
     return env
