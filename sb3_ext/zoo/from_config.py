@@ -70,6 +70,6 @@ def make_model(
 
 
 def _is_for_config(algorithm: type[BaseAlgorithm], key: str, value: object) -> bool:
-    """Python's objects bypass the config. A number does not, since the normaliser takes the config's ``gamma``."""
+    """Python's objects bypass the config, except for ``gamma``, which the normaliser takes from there."""
     is_spelled_as_data = isinstance(value, (str, int, float)) or has_shape(value)
-    return key in RUN_KEYS | NOISE_KEYS or (key in key_types(algorithm) and is_spelled_as_data)
+    return key in RUN_KEYS | NOISE_KEYS or key == "gamma" or (key in key_types(algorithm) and is_spelled_as_data)
