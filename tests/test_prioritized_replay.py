@@ -102,6 +102,23 @@ def test_kernels_read_what_sample_gives_and_respect_a_subclass(kind, n_envs):
         np.testing.assert_allclose(direct, sampled, rtol=1e-6)
 
 
+@pytest.mark.parametrize("n_steps", [1, 2, 5])
+@pytest.mark.parametrize("n_added", [7, 10, 23])
+@pytest.mark.parametrize("settings", [{"norm_reward": False}, {"norm_reward": True}, {"norm_obs": False}])
+def test_kernels_normalise_and_sum_steps_as_sb3_samples_them(settings, n_added, n_steps):
+    normalizer = VecNormalize(make_vec_env(lambda: NoiseEnv(box(2))), clip_obs=1.5, clip_reward=0.7, **settings)
+    if normalizer.norm_obs:
+        normalizer.obs_rms.update(np.random.default_rng(0).normal([20, 0.5], [10, 2], (50, 2)))
+    buffer = fill(NStepReplayBuffer(30, box(2), ACTIONS, "cpu", 3, n_steps=n_steps, gamma=0.9), n_added)
+    np.random.seed(0)
+    ours = sample_arrays(buffer, 200, normalizer, 0.9)
+    np.random.seed(0)
+    stock = buffer.sample(200, normalizer)
+    expected = (stock.observations, stock.actions, stock.next_observations, stock.rewards, (1 - stock.dones) * stock.discounts)
+    for own, tensor in zip(ours[:5], expected, strict=True):
+        np.testing.assert_allclose(own, tensor.numpy(), rtol=1e-5, atol=1e-6)
+
+
 def test_an_empty_subclass_is_read_directly_as_its_parent_is(monkeypatch):
     class Own(PrioritizedReplayBuffer):
         """It adds nothing."""

@@ -126,11 +126,17 @@ def _standardise(normalizer: VecNormalize, batch: np.ndarray, moments: RunningMe
     return normalized
 
 
+def normalizes_as_stock(normalizer: VecNormalize) -> bool:
+    """Whether it treats observations and rewards by SB3's own methods."""
+    is_known = type(normalizer) in (VecNormalize, LeanVecNormalize)
+    return is_known and "normalize_obs" not in vars(normalizer) and "normalize_reward" not in vars(normalizer)
+
+
 def normalized_batch(normalizer: VecNormalize | None, obs: ObservationBatch) -> ObservationBatch:
     """``normalizer.normalize_obs(obs)``, without its deep copy and its temporary arrays where the method is SB3's own."""
     if normalizer is None:
         return obs
-    if type(normalizer) not in (VecNormalize, LeanVecNormalize) or "normalize_obs" in vars(normalizer):
+    if not normalizes_as_stock(normalizer):
         return normalizer.normalize_obs(obs)
     if not normalizer.norm_obs:
         return obs

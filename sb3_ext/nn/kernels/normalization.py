@@ -19,7 +19,7 @@ def _merged(mean: float, var: float, count: float, batch_mean: float, squares: f
 
 
 @helper
-def _scaled(value: float, scale: float, clip: float) -> float:
+def scaled_and_clipped(value: float, scale: float, clip: float) -> float:
     return min(max(value * scale, -clip), clip) if math.isfinite(value) else math.nan
 
 
@@ -50,7 +50,7 @@ def normalize_observations(
             mean[k], var[k] = _merged(mean[k], var[k], count, batch_mean, squares, n)
         scale = 1.0 / math.sqrt(var[k] + epsilon)
         for i in range(n):
-            normalized[i, k] = _scaled(batch[i, k] - mean[k], scale, clip)
+            normalized[i, k] = scaled_and_clipped(batch[i, k] - mean[k], scale, clip)
     return count + n if update else count
 
 
@@ -86,7 +86,7 @@ def normalize_rewards(
         count += n
     scale = 1.0 / math.sqrt(var + epsilon)
     for i in range(n):
-        normalized[i] = _scaled(rewards[i], scale, clip)
+        normalized[i] = scaled_and_clipped(rewards[i], scale, clip)
         if ended[i]:
             returns[i] = 0.0
     return mean, var, count

@@ -5,6 +5,10 @@ import math
 import numpy as np
 
 from sb3_ext.nn.kernels.jit import helper, kernel
+from sb3_ext.nn.kernels.normalization import scaled_and_clipped
+
+Standardising = tuple[np.ndarray, np.ndarray, float]
+"""Each feature's mean, the inverse of its deviation, and the limit of the result."""
 
 
 @helper
@@ -13,10 +17,22 @@ def _copy_entry(column: np.ndarray, position: int, env: int, rows: np.ndarray, r
         rows[row, index] = column[position, env, index]
 
 
+@helper
+def _standardise_entry(
+    column: np.ndarray, position: int, env: int, standardising: Standardising, rows: np.ndarray, row: int
+) -> None:
+    means, scales, clip = standardising
+    for index in range(rows.shape[1]):
+        rows[row, index] = scaled_and_clipped(column[position, env, index] - means[index], scales[index], clip)
+
+
 @kernel
 def gather_transitions(
     indices: np.ndarray,
     gamma: float,
+    n_steps: int,
+    newest: int,
+    standardising: Standardising | None,
     stored_observations: np.ndarray,
     stored_actions: np.ndarray,
     stored_next_observations: np.ndarray,
@@ -29,14 +45,30 @@ def gather_transitions(
     rewards: np.ndarray,
     discounts: np.ndarray,
 ) -> None:
-    """Write the transitions at ``position * n_envs + env`` into the last five arrays, a row each."""
+    """Write the transitions at ``position * n_envs + env`` into the last five arrays, a row each.
+
+    Each spans ``n_steps``, or ends sooner with its episode or at the ``newest`` position.
+    """
     for row in range(len(indices)):
-        position, env = divmod(indices[row], dones.shape[1])
-        _copy_entry(stored_observations, position, env, observations, row)
-        _copy_entry(stored_actions, position, env, actions, row)
-        _copy_entry(stored_next_observations, position, env, next_observations, row)
-        rewards[row, 0] = stored_rewards[position, env]
-        discounts[row, 0] = gamma * (1 - dones[position, env] * (1 - timeouts[position, env]))
+        first, env = divmod(indices[row], dones.shape[1])
+        last = first
+        total = np.float64(stored_rewards[first, env])
+        discount = gamma
+        for _ in range(1, n_steps):
+            if dones[last, env] != 0 or last == newest:
+                break
+            last = (last + 1) % len(dones)
+            total += discount * stored_rewards[last, env]
+            discount *= gamma
+        rewards[row, 0] = total
+        discounts[row, 0] = discount * (1 - dones[last, env] * (1 - timeouts[last, env]))
+        _copy_entry(stored_actions, first, env, actions, row)
+        if standardising is None:
+            _copy_entry(stored_observations, first, env, observations, row)
+            _copy_entry(stored_next_observations, last, env, next_observations, row)
+        else:
+            _standardise_entry(stored_observations, first, env, standardising, observations, row)
+            _standardise_entry(stored_next_observations, last, env, standardising, next_observations, row)
 
 
 @kernel

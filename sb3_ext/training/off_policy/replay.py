@@ -1,17 +1,19 @@
 """Minibatches from SB3's replay buffers, for either back end."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.core.overrides import acting_type
+from sb3_ext.envs.vec.normalization import normalizes_as_stock
 from sb3_ext.nn.features import flat_features
-from sb3_ext.nn.kernels.replay import gather_transitions, store_transitions
+from sb3_ext.nn.kernels.replay import Standardising, gather_transitions, store_transitions
 from sb3_ext.nn.ops import Observations, Value, to_numpy
 from sb3_ext.nn.support import why_not_unaltered
 from sb3_ext.spaces.batches import map_entries
@@ -142,9 +144,10 @@ def sample_arrays(
             weights = flat_weights[:, None]
         drawn = _draw_uniformly(buffer, batch_size) if indices is None else indices
         n_steps = getattr(buffer, "n_steps", 1)
-        if n_steps == 1 and normalizer is None and _holds_vectors(buffer):
-            return Batch(*_gather(buffer, drawn, gamma), weights, indices)
-        rows = read_rows(buffer, drawn, normalizer, n_steps, gamma if n_steps == 1 else vars(buffer)["gamma"])
+        discount = gamma if n_steps == 1 else float(vars(buffer)["gamma"])
+        if _holds_vectors(buffer) and _changes_only_vectors(normalizer, buffer):
+            return Batch(*_gather(buffer, drawn, discount, n_steps, _standardising(normalizer)), weights, indices)
+        rows = read_rows(buffer, drawn, normalizer, n_steps, discount)
     return Batch(
         flat_features(rows.obs, space, batch_size),
         rows.actions.astype(np.float32, copy=False),
@@ -170,8 +173,25 @@ def _holds_vectors(buffer: ReplayBuffer) -> bool:
     )
 
 
+def _changes_only_vectors(normalizer: VecNormalize | None, buffer: ReplayBuffer) -> bool:
+    """Whether ``_gather`` can do all that the normaliser does."""
+    if normalizer is None:
+        return True
+    if not normalizes_as_stock(normalizer) or normalizer.norm_reward or not normalizer.norm_obs:
+        return False
+    moments = normalizer.obs_rms
+    return not isinstance(moments, dict) and moments.mean.shape == moments.var.shape == buffer.observations.shape[2:]
+
+
+def _standardising(normalizer: VecNormalize | None) -> Standardising | None:
+    if normalizer is None:
+        return None
+    moments = cast(RunningMeanStd, normalizer.obs_rms)
+    return moments.mean, (moments.var + normalizer.epsilon) ** -0.5, float(normalizer.clip_obs)
+
+
 def _gather(
-    buffer: ReplayBuffer, indices: np.ndarray, gamma: float
+    buffer: ReplayBuffer, indices: np.ndarray, gamma: float, n_steps: int = 1, standardising: Standardising | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The first five fields of a batch in one call. NumPy's twenty would take longer than a narrow network's forward pass."""
     n_rows = len(indices)
@@ -180,7 +200,8 @@ def _gather(
     rewards = np.empty((n_rows, 1), np.float32)
     fields = (observations, actions, np.empty(observations.shape, np.float32), rewards, np.empty(rewards.shape, np.float32))
     stored = (buffer.observations, buffer.actions, buffer.next_observations, buffer.rewards, buffer.dones, buffer.timeouts)
-    gather_transitions(indices, gamma, *stored, *fields)
+    newest = (buffer.pos - 1) % buffer.buffer_size
+    gather_transitions(indices, gamma, n_steps, newest, standardising, *stored, *fields)
     return fields
 
 
