@@ -286,6 +286,12 @@ def test_parallel_observers_count_every_step_and_update_in_blocks():
     assert (log.rows[-1]["time/total_timesteps"], model._n_updates, model.replay_buffer.size()) == (300, 100, 100)
 
 
+def test_a_delayed_actor_and_alpha_step_less_often_than_the_critics(backend):
+    model = small(backend=backend, policy_delay=3).learn(31)
+    steps = [part.optimizer.state_dict()["state"][0]["step"] for part in (model.critic, model.actor)]
+    assert (*steps, model._alpha.state_dict()["n_steps"]) == (11, 3, 3)
+
+
 def test_a_saved_model_holds_alpha_beta_their_block_and_the_optimisers(tmp_path, backend):
     model = small(backend=backend, alpha="auto_3", alpha_min=1, alpha_max=2).learn(93)
     model.save(tmp_path / "model")

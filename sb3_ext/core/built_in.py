@@ -165,6 +165,7 @@ _GAC = Entry(
         "latent_dim": _OPTIONAL_COUNT,
         "batch_size": _COUNT,
         "random_steps": _COUNT_FROM_ZERO,
+        "policy_delay": _COUNT,
         "reward_scale": replace(_POSITIVE, is_finite=True),
     },
     adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "alpha", "reward_scale"),

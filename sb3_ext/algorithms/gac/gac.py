@@ -41,6 +41,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
     :param alpha_max: And to at most this.
     :param reward_scale: Multiplies the rewards that the critics learn from.
     :param random_steps: Act at random until this step, even if updates began at ``learning_starts``.
+    :param policy_delay: Step the actor and alpha once for so many steps of the critics.
     :param n_action_samples: Actions drawn for each state of a minibatch, two or more.
     :param n_critic_samples: How many of them the critics judge.
     :param n_nominal_samples: The MMD is corrected to what this many samples would give on average.
@@ -61,7 +62,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
     }
     _option_names: ClassVar[tuple[str, ...]] = (
         *OffPolicyBase._option_names,
-        *("kernel", "alpha", "alpha_min", "alpha_max", "reward_scale", "random_steps"),
+        *("kernel", "alpha", "alpha_min", "alpha_max", "reward_scale", "random_steps", "policy_delay"),
         *("n_action_samples", "n_critic_samples", "n_nominal_samples"),
         *_LATENT_OPTIONS,
     )
@@ -91,6 +92,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         alpha_max: float | None = None,
         reward_scale: float = 1.0,
         random_steps: int = 0,
+        policy_delay: int = 1,
         n_action_samples: int = 4,
         n_critic_samples: int = 1,
         n_nominal_samples: int = 100,
@@ -143,6 +145,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         self.alpha_max = alpha_max
         self.reward_scale = reward_scale
         self.random_steps = random_steps
+        self.policy_delay = policy_delay
         self.n_action_samples = n_action_samples
         self.n_critic_samples = n_critic_samples
         self.n_nominal_samples = n_nominal_samples
@@ -208,15 +211,21 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
     def update(self, batch: Batch) -> dict[str, float]:
         """Step the critics, then the actor on ``alpha * MMD - mean min Q``, then alpha and the targets."""
         actor, critics = self.networks
-        n_rows, n_actions = batch.actions.shape
         with th.no_grad():
-            next_latents = ops.constant(self.policy.draw_latents(n_rows, 1), like=batch.actions)
+            next_latents = ops.constant(self.policy.draw_latents(len(batch.actions), 1), like=batch.actions)
             next_actions = actor(batch.next_observations, next_latents)[:, 0]
             next_values = ops.minimum(critics.target(batch.next_observations, next_actions))
             targets = self.reward_scale * batch.rewards + batch.discounts * next_values
         values = critics(batch.observations, batch.actions)
-        critic_loss = critics.minimize(values.shape[1] * ops.squared_error(values, targets))
+        figures = {"critic_loss": critics.minimize(values.shape[1] * ops.squared_error(values, targets))}
+        if (self._n_updates + 1) % self.policy_delay == 0:
+            figures |= self._step_actor(batch)
+        critics.update_target(self.tau)
+        return figures
 
+    def _step_actor(self, batch: Batch) -> dict[str, float]:
+        actor, critics = self.networks
+        n_rows, n_actions = batch.actions.shape
         latents = ops.constant(self.policy.draw_latents(n_rows, self.n_action_samples), like=batch.actions)
         actions = actor(batch.observations, latents)
         distance = distance_from_uniform(actions, self._draw_uniform(n_rows), self.kernel, self.n_nominal_samples)
@@ -225,8 +234,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         actor_loss = actor.minimize(self._alpha.value * distance - action_values.mean())
 
         self._alpha.update(distance.item(), float(self.actor.optimizer.param_groups[0]["lr"]))
-        critics.update_target(self.tau)
-        return {"critic_loss": critic_loss, "actor_loss": actor_loss, "mmd": distance.item()}
+        return {"actor_loss": actor_loss, "mmd": distance.item()}
 
     def _draw_uniform(self, batch_size: int) -> np.ndarray | None:
         # Exact means add no noise. The full estimator draws its points all the same, as published.
