@@ -43,7 +43,7 @@ class Trainer:
         print(steps, file=self._process.stdin, flush=True)
 
     def result(self) -> dict[str, float]:
-        """Wait for the steps, the seconds, the seconds in ``env.step`` and the peak memory."""
+        """Wait for the steps, the seconds, the CPU seconds, the seconds in ``env.step`` and the peak memory."""
         return json.loads(self._process.stdout.readline())
 
     def __enter__(self) -> Self:

@@ -181,12 +181,14 @@ def main() -> None:
     model.env.step = timed_step
     for line in sys.stdin:
         env_seconds, start, steps_before = 0.0, time.perf_counter(), model.num_timesteps
+        cpu_start = time.process_time()
         model.learn(int(line), reset_num_timesteps=False)
         seconds = time.perf_counter() - start
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         answer = {
             "steps": model.num_timesteps - steps_before,
             "seconds": seconds,
+            "cpu_seconds": time.process_time() - cpu_start,
             "env_seconds": env_seconds,
             "peak_mb": peak_mb,
         }

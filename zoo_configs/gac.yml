@@ -1,9 +1,25 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 # gac_published.yml has the published settings, which take many times as long.
 
-# The constructor's settings, with a longer warm-up and the published normalisation.
-# Not tuned, and not measured.
+# SAC's fast recipe.
+# Not tuned, and measured.
 default: &default
+  n_timesteps: 3e5
+  n_envs: 8
+  normalize: {norm_reward: false}
+  learning_starts: 5000
+  gradient_steps: 4
+  batch_size: 128
+  n_steps: 3
+  tau: 0.03
+  learning_rate: lin_2e-3
+  policy_delay: 2
+  policy_kwargs: {net_arch: [96, 96, 96]}
+
+# The constructor's settings, with a longer warm-up and the published normalisation. They serve the runs that the recipe does not
+# fit: CNNs, and training by episodes.
+# Not tuned, and not measured.
+stock: &stock
   n_timesteps: 1e6
   learning_starts: 1000
   random_steps: 4000
@@ -13,41 +29,46 @@ default: &default
 Pendulum-v1:
   n_timesteps: 2e4
 
-# A shorter horizon and quicker targets speed up the start.
-# Tuned, and measured.
+# As for SAC.
+# Not tuned, and measured.
 HalfCheetah-v5:
   <<: *default
-  n_timesteps: 1e5
+  n_timesteps: 3.5e5
   gamma: 0.98
-  tau: 0.01
+  n_steps: 1
 
-# The first three take the published bands, which are lower since they pay less for a step.
-# Not tuned, and not measured.
+# The next three are SAC's sections with the published bands, which are lower since these envs pay less for a step.
+# Not tuned, and measured.
 Hopper-v5:
   <<: *default
+  n_timesteps: 2e5
   alpha_min: 0.3
   alpha_max: 0.8
 
-# Not tuned, and not measured.
+# Not tuned, and measured.
 Walker2d-v5: &walker
   <<: *default
   alpha_min: 0.7
   alpha_max: 1.4
 
-# Not tuned, and not measured.
-Ant-v5: *walker
+# Not tuned, and measured.
+Ant-v5:
+  <<: *walker
+  n_timesteps: 7e5
+  env_kwargs: {include_cfrc_ext_in_observation: false}
+  gamma: 0.98
 
 # A million of its transitions would take 5.6 GB.
 # Not tuned, and not measured.
 Humanoid-v5:
-  <<: *default
+  <<: *stock
   n_timesteps: 3e6
   buffer_size: 5e5
 
 # The muscle tasks have ten observers and 50 updates every 50 steps. Add --env-workers auto to step them on every core.
 # Not tuned, and not measured.
 myoLegWalk-v0:
-  <<: *default
+  <<: *stock
   n_timesteps: 2e6
   n_envs: 10
   train_freq: 50

@@ -3,18 +3,41 @@
 # The fast recipe: narrow networks, and half an update for each step.
 # Tuned, and measured.
 default: &default
-  n_timesteps: 5e5
+  n_timesteps: 3e5
   n_envs: 8
   normalize: {norm_reward: false}
   learning_starts: 5000
   gradient_steps: 4
   batch_size: 128
   n_steps: 3
-  tau: 0.01
-  learning_rate: lin_1e-3
+  tau: 0.03
+  learning_rate: lin_2e-3
   policy_delay: 2
-  ent_coef: auto_0.1
-  policy_kwargs: {net_arch: [128, 128]}
+  ent_coef: auto_0.2
+  policy_kwargs: {net_arch: [96, 96, 96]}
+
+# A learned alpha falls so early that the cheetah keeps its first gait.
+# Tuned, and measured.
+HalfCheetah-v5:
+  <<: *default
+  n_timesteps: 3.5e5
+  gamma: 0.98
+  n_steps: 1
+  ent_coef: 0.15
+
+# Not tuned, and measured.
+Hopper-v5:
+  <<: *default
+  n_timesteps: 2e5
+
+# The 78 contact forces are mostly zeros, and would double the arithmetic. The dynamics and the reward stay as they are.
+# Tuned, and measured.
+Ant-v5:
+  <<: *default
+  n_timesteps: 7e5
+  env_kwargs: {include_cfrc_ext_in_observation: false}
+  gamma: 0.98
+  ent_coef: auto_0.02
 
 # SB3's settings, for --stock and for runs that the recipe does not fit: CNNs, training by episodes, and -i with a model
 # that learned from raw observations.

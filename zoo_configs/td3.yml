@@ -1,20 +1,20 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
 # SAC's fast recipe.
-# Not tuned, and not measured.
+# Not tuned, and measured.
 default:
-  n_timesteps: 5e5
+  n_timesteps: 3e5
   n_envs: 8
   normalize: {norm_reward: false}
   learning_starts: 5000
   gradient_steps: 4
   batch_size: 128
   n_steps: 3
-  tau: 0.01
-  learning_rate: lin_1e-3
+  tau: 0.03
+  learning_rate: lin_2e-3
   noise_type: normal
   noise_std: 0.1
-  policy_kwargs: {net_arch: [128, 128]}
+  policy_kwargs: {net_arch: [96, 96, 96]}
 
 # SB3's settings with exploration noise, for --stock and for runs that the recipe does not fit: CNNs, training by episodes, and -i
 # with a model that learned from raw observations.

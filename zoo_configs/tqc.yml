@@ -1,21 +1,32 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
 # SAC's fast recipe, with few quantiles.
-# Not tuned, and not measured.
-default:
-  n_timesteps: 5e5
+# Not tuned, and measured.
+default: &default
+  n_timesteps: 3e5
   n_envs: 8
   normalize: {norm_reward: false}
   learning_starts: 5000
   gradient_steps: 4
   batch_size: 128
   n_steps: 3
-  tau: 0.01
-  learning_rate: lin_1e-3
+  tau: 0.03
+  learning_rate: lin_2e-3
   policy_delay: 2
-  ent_coef: auto_0.1
+  ent_coef: auto_0.2
   top_quantiles_to_drop_per_net: 1
-  policy_kwargs: {net_arch: [128, 128], n_quantiles: 10}
+  policy_kwargs: {net_arch: [96, 96, 96], n_quantiles: 10}
+
+# SAC's section, for longer and on wider networks. The cheetah never falls, so no quantile is dropped.
+# Not tuned, and measured.
+HalfCheetah-v5:
+  <<: *default
+  n_timesteps: 7e5
+  gamma: 0.98
+  n_steps: 1
+  ent_coef: 0.15
+  top_quantiles_to_drop_per_net: 0
+  policy_kwargs: {net_arch: [128, 128, 128], n_quantiles: 10}
 
 # sb3-contrib's settings, for --stock and for runs that the recipe does not fit: CNNs, training by episodes, and -i with a model
 # that learned from raw observations.
@@ -23,19 +34,25 @@ default:
 stock:
   n_timesteps: 1e5
 
-# The end-to-end baseline for option_a3c: 20,000 episodes with hindsight goals.
-# Not tuned, and not measured.
+# Hindsight goals, and no teacher.
+# Not tuned, and measured.
 FetchPickAndPlace-v4: &fetch
-  n_timesteps: 1e6
+  n_timesteps: 5e5
   policy: MultiInputPolicy
-  learning_starts: 1000
-  batch_size: 2048
+  n_envs: 8
+  normalize: {norm_reward: false}
+  learning_starts: 5000
+  gradient_steps: 4
+  batch_size: 256
   gamma: 0.95
-  learning_rate: 1e-3
   tau: 0.05
+  learning_rate: {linear: [1.5e-3, 2e-4]}
+  policy_delay: 2
+  ent_coef: auto_0.02
+  top_quantiles_to_drop_per_net: 1
   replay_buffer_class: HerReplayBuffer
   replay_buffer_kwargs: {n_sampled_goal: 4, goal_selection_strategy: future}
-  policy_kwargs: {net_arch: [512, 512, 512], n_critics: 2}
+  policy_kwargs: {net_arch: [128, 128, 128], n_quantiles: 10}
 
 # Not tuned, and not measured.
 FetchPush-v4: *fetch
