@@ -129,6 +129,6 @@ def test_renaming_agents_who_may_be_absent_is_refused():
         DualA2C("MlpPolicy", Shifts(), agents=agents).learn(10)
 
 
-def test_a_turn_based_env_is_refused():
+def test_what_is_no_pettingzoo_env_is_refused():
     with pytest.raises(TypeError, match="parallel_env"):
-        PettingZooEnv(simple_speaker_listener_v4.env())
+        PettingZooEnv(simple_speaker_listener_v4)

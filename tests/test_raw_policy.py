@@ -146,7 +146,7 @@ def test_masks_are_obeyed_or_refused(tmp_path):
     sb3_contrib.MaskablePPO("MlpPolicy", env).save(tmp_path / "masked")
     assert raw_policy(tmp_path / "masked").predict(OFFSET.sample(), action_masks=np.arange(5) == 3)[0] == 3
     with pytest.raises(ValueError, match="takes no action_masks"):
-        raw_policy(PPO("MlpPolicy", env)).predict(OFFSET.sample(), action_masks=np.arange(5) == 3)
+        raw_policy(sb3_contrib.TRPO("MlpPolicy", env)).predict(OFFSET.sample(), action_masks=np.arange(5) == 3)
 
 
 def test_a_zip_of_sb3s_that_lacks_its_statistics_says_so(tmp_path):

@@ -50,6 +50,7 @@ def play(groups, frozen=()):
         frozen=set(frozen),
         partners={},
         reads_raw=False,
+        obeys_masks=False,
     )
     router = TeamRouter(layout, n_envs=1, window=10)
     obs = env.reset()

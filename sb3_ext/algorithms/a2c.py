@@ -29,6 +29,7 @@ class A2C(sb3.A2C, OnPolicyBase):
     :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``.
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
     :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
+    :param action_masks: Obey the env's action masks. If it is left unset, masks that go unused give a warning.
     :param distributed: Under ``torchrun``, train one model on the envs of all ranks. Every size is then that of one rank.
     """
 
@@ -67,11 +68,13 @@ class A2C(sb3.A2C, OnPolicyBase):
         huber_value_loss: bool = False,
         precision: Precision = "float32",
         distributed: bool = False,
+        action_masks: bool | None = None,
     ) -> None:
         self.backend = backend
         self.n_threads = n_threads
         self.precision = precision
         self.distributed = distributed
+        self.action_masks = action_masks
         self.sequence_length = sequence_length
         self.huber_value_loss = huber_value_loss
         self._is_device_auto = device == "auto"

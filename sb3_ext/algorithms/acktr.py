@@ -99,6 +99,7 @@ class ACKTR(A2C):
         backend: BackendName = "auto",
         n_threads: ThreadCount = 1,
         distributed: bool = False,
+        action_masks: bool | None = None,
         _init_setup_model: bool = True,
     ) -> None:
         given = locals()
@@ -129,6 +130,7 @@ class ACKTR(A2C):
             backend=backend,
             n_threads=n_threads,
             distributed=distributed,
+            action_masks=action_masks,
             **varying,
         )
 

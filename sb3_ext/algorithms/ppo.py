@@ -34,6 +34,7 @@ class PPO(sb3.PPO, OnPolicyBase):
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
     :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
     :param n_sampled_envs: Make each epoch one gradient step, on the whole rollouts of so many envs drawn at random.
+    :param action_masks: Obey the env's action masks. If it is left unset, masks that go unused give a warning.
     :param distributed: Under ``torchrun``, train one model on the envs of all ranks. Every size is then that of one rank.
     """
 
@@ -76,11 +77,13 @@ class PPO(sb3.PPO, OnPolicyBase):
         precision: Precision = "float32",
         n_sampled_envs: int | None = None,
         distributed: bool = False,
+        action_masks: bool | None = None,
     ) -> None:
         self.backend = backend
         self.n_threads = n_threads
         self.precision = precision
         self.distributed = distributed
+        self.action_masks = action_masks
         self.sequence_length = sequence_length
         self.huber_value_loss = huber_value_loss
         self.n_sampled_envs = n_sampled_envs

@@ -59,6 +59,16 @@ def pettingzoo_spaces(env: VecEnv) -> dict[str, tuple[spaces.Space, spaces.Space
     return env.get_attr("agent_spaces", 0)[0] if has_attribute(env, "agent_spaces") else {}
 
 
+def is_turn_based(env: VecEnv) -> bool:
+    """Whether its agents take turns."""
+    return has_attribute(env, "is_turn_based") and bool(env.get_attr("is_turn_based", 0)[0])
+
+
+def has_pettingzoo_masks(env: VecEnv) -> bool:
+    """Whether ``env`` holds a ``PettingZooEnv`` whose agents are given action masks."""
+    return has_attribute(env, "has_action_masks") and bool(env.env_method("has_action_masks")[0])
+
+
 def _probe(env: VecEnv) -> dict[str, Any]:
     """The info of one step. Taken below the VecEnv wrappers, it leaves their statistics alone."""
     queued = list(env._seeds), list(env._options)

@@ -70,7 +70,7 @@ def check_no_text(space: Any, where: str = "The observation") -> None:
 
 
 def as_gymnasium(env: Any) -> gym.Env:
-    """A Gymnasium env from a PettingZoo parallel env, an env of the old ``gym``, or one that already is."""
+    """A Gymnasium env from a PettingZoo env, an env of the old ``gym``, or one that already is."""
     if isinstance(env, gym.Env):
         return env
     if isinstance(env, gym.vector.VectorEnv):

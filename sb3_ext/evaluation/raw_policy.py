@@ -10,12 +10,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.core.errors import nearest_hint
 from sb3_ext.envs.adapters.pettingzoo_env import is_native
+from sb3_ext.envs.vec.masks import warn_of_missing_masks
 from sb3_ext.envs.vec.preprocessing import Preprocessing
 from sb3_ext.envs.vec.raw_frames import RawFrames, frames_needed, raw_space_of
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.views import JointObservation
 from sb3_ext.nn.policies.recurrent import starts_of
 from sb3_ext.spaces.batches import count_rows, entries_of
+from sb3_ext.spaces.masks import MaskLayout, flat_mask
 from sb3_ext.spaces.parts import select
 
 State = tuple[np.ndarray, ...]
@@ -68,7 +70,7 @@ class RawPolicy:
 
         :param state: It holds earlier frames, memory and the time. ``None`` starts an episode.
         :param episode_start: For a batch, where a new episode starts.
-        :param action_masks: For a model that takes them, such as ``MaskablePPO``.
+        :param action_masks: The legal actions. A model that was trained with masks finds those that are in the observation.
         """
         masks = self._mask_arguments(action_masks)
         if self._agent is None and not self._preprocessing():
@@ -126,14 +128,25 @@ class RawPolicy:
             return self._model.predict(obs, memory, starts, deterministic, **masks)
         unnormalized = frames.through({name: step for name, step in steps.items() if not name.startswith("normalize")})
         if self._agent is None:
-            return team.predict_with(lambda _: unnormalized, obs, memory, starts, deterministic)
+            return team.predict_with(lambda _: unnormalized, obs, memory, starts, deterministic, masks.get("action_masks"))
         team.set_training_mode(False)
-        actions, memory = team.act(
-            self._agent, JointObservation(obs, unnormalized, frames.times), memory, starts, deterministic
-        )
+        own_masks = self._own_masks(team, self._agent, obs, masks.get("action_masks"))
+        joint = JointObservation(obs, unnormalized, frames.times, masks=own_masks)
+        actions, memory = team.act(self._agent, joint, memory, starts, deterministic)
         if self._is_from_pettingzoo:  # PettingZooEnv counts every agent's choices from 0.
             actions = np.asarray(actions + getattr(self.action_space, "start", 0), self.action_space.dtype)
         return actions, memory
+
+    @staticmethod
+    def _own_masks(team: SplitPolicy, agent: str, obs: Any, given: np.ndarray | None) -> dict[str, np.ndarray]:
+        if given is not None:
+            layout = MaskLayout(team.split.actions[agent].space, f"agent {agent!r}")
+            return {agent: layout.checked(flat_mask(given), count_rows(obs))}
+        if not (team.obeys_masks and agent in team.masks.layouts):
+            return {}
+        if not team.masks.are_any_observed:
+            warn_of_missing_masks(f"agent {agent!r}")
+        return {agent: team.masks.of_agent(agent, obs, None, None)}
 
     def _in_joint_observation(self, own: Any) -> Any:
         """The other agents' entries are zeros, which this one never reads."""

@@ -21,6 +21,7 @@ from sb3_ext.envs.restoring import describe_env
 from sb3_ext.envs.vec.checked_steps import checked_step
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv, simulator_of
 from sb3_ext.envs.vec.infos import episode_ends, reset_steps_of
+from sb3_ext.envs.vec.masks import MaskReader
 from sb3_ext.envs.vec.preprocessing import for_evaluation
 from sb3_ext.envs.vec.reset_steps import expect_reset_steps
 from sb3_ext.multiagent.split_policy import SplitPolicy
@@ -230,22 +231,33 @@ class _Scorer:
             self.result.episode_infos.append(info)
 
 
+def _takes_masks(model: BaseAlgorithm, env: VecEnv) -> bool:
+    """Ours play as they were trained."""
+    if "action_masks" not in inspect.signature(model.predict).parameters:
+        return False
+    return bool(model.action_masks) if hasattr(model, "action_masks") else has_attribute(env, "action_masks")
+
+
 def _play(
     model: BaseAlgorithm, env: VecEnv, scorer: _Scorer, deterministic: bool, on_step: Callable[[VecEnv], None] | None
 ) -> None:
-    takes_masks = "action_masks" in inspect.signature(model.predict).parameters and has_attribute(env, "action_masks")
+    mask_reader = MaskReader() if _takes_masks(model, env) else None
     predict: Any = model._predictor_for(env, scorer.team) if hasattr(model, "_predictor_for") else model.predict
     step = checked_step(env)
     while not scorer.is_finished:
-        obs = env.reset()
+        obs: Any = env.reset()
         expect_reset_steps(env)
         state = None
         dones = np.ones(env.num_envs, dtype=bool)
         scorer.restart()
+        if mask_reader is not None:
+            mask_reader.restart(env)
         while scorer.is_anyone_playing:
             if on_step is not None:
                 on_step(env)
-            masks = {"action_masks": np.stack(env.env_method("action_masks"))} if takes_masks else {}
+            masks = {} if mask_reader is None else mask_reader.predict_arguments(obs)
             actions, state = predict(obs, state, dones, deterministic, **masks)
             obs, rewards, dones, infos = step(actions)
             scorer.step(rewards, dones, infos)
+            if mask_reader is not None:
+                mask_reader.advance(env, dones, infos)

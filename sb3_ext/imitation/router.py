@@ -21,7 +21,7 @@ class UnrewardedRouter(AgentRouter):
             envs = episode_ends(dones, infos).nonzero()[0]
             self._ends.append((self._step, envs, ~timeouts_at(infos, envs)))
         self._step += 1
-        return [Outcome(self._zeros, dones, None)]
+        return super().read(env, self._zeros, dones, infos)
 
     def episode_ends(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """Where the rollout's episodes ended, and where they terminated. ``shape`` is ``(n_steps, n_envs)``."""

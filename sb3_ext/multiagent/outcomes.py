@@ -45,19 +45,15 @@ class TeamOutcomes:
     """
 
     def __init__(self, agents: Mapping[str, AgentSpec], window: int) -> None:
-        self._team = Team(agents)
+        self.team = Team(agents)
         self.scalers = {name: RewardScaler() for name, spec in agents.items() if spec.reward is not None}
         self.recent_returns: dict[str, deque[float]] = {name: deque(maxlen=window) for name in agents}
 
     def restart(self, env: VecEnv) -> None:
         """Begin new episodes, just after ``env.reset()``."""
-        self._team.restart(env)
+        self.team.restart(env)
         for scaler in self.scalers.values():
             scaler.returns = np.zeros(env.num_envs)
-
-    def episode_starts(self) -> np.ndarray:
-        """Where each agent's next step begins an episode, ``(n_agents, n_envs)``."""
-        return self._team.starts
 
     def read(
         self,
@@ -70,10 +66,10 @@ class TeamOutcomes:
     ) -> list[Outcome]:
         """Each agent's share of what ``env.step`` returned. A ``frozen`` one has not acted, and its own reward stays raw."""
         raw_rewards = rewards if normalizer is None else normalizer.old_reward
-        if not self.scalers and not frozen and self._team.goes_on_whole(dones, infos):
-            self._team.step_together(raw_rewards)
-            return [Outcome(rewards, self._team.starts[0], None)] * len(self.recent_returns)
-        step = self._team.step(env, raw_rewards, dones, infos)
+        if not self.scalers and not frozen and self.team.goes_on_whole(dones, infos):
+            self.team.step_together(raw_rewards)
+            return [Outcome(rewards, self.team.starts[0], None)] * len(self.recent_returns)
+        step = self.team.step(env, raw_rewards, dones, infos)
         if step.present is not None and type(normalizer) is VecNormalize and normalizer.norm_obs and normalizer.training:
             warnings.warn(
                 "An agent is absent, and SB3's VecNormalize takes its placeholder observation into the statistics. "
@@ -86,12 +82,13 @@ class TeamOutcomes:
         outcomes = []
         for agent, name in enumerate(self.recent_returns):
             ended = step.ended[agent]
-            acted = None if step.present is None else step.present[agent]
+            present = None if step.present is None else step.present[agent]
+            acted = present if step.waited is None else present & ~step.waited[agent]
             if name in frozen:
-                acted = np.zeros_like(ended)
+                present = acted = np.zeros_like(ended)
             own = rewards
             if name in self.scalers:
-                raw = Outcome(step.rewards[agent], ended, acted)
+                raw = Outcome(step.rewards[agent], ended, present)
                 own = self.scalers[name].scale(raw, None if name in frozen else normalizer)
             outcomes.append(Outcome(own, ended, acted))
         return outcomes
@@ -99,14 +96,14 @@ class TeamOutcomes:
     def state_dict(self) -> dict[str, Any]:
         """The episodes under way, the scalers and the recent returns."""
         return {
-            "team": self._team.state_dict(),
+            "team": self.team.state_dict(),
             "scalers": {name: scaler.state_dict() for name, scaler in self.scalers.items()},
             "recent_returns": {name: list(returns) for name, returns in self.recent_returns.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
-        self._team.load_state_dict(state["team"])
+        self.team.load_state_dict(state["team"])
         for name, scaler in self.scalers.items():
             scaler.load_state_dict(state["scalers"][name])
         for name, returns in self.recent_returns.items():

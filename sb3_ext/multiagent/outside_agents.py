@@ -1,8 +1,9 @@
-"""Something from outside that acts for an agent: another model's policy, or a function."""
+"""Something from outside that acts for an agent: another model's policy, a function, or random play."""
 
+import inspect
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -10,39 +11,126 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_ext.core.errors import InputError
 from sb3_ext.multiagent.views import JointObservation, View
+from sb3_ext.nn.masking import masked
+from sb3_ext.spaces.batches import map_entries, rows_of
+from sb3_ext.spaces.masks import MaskLayout, choice_counts
 from sb3_ext.spaces.policy_spaces import ActionAdapter
+
+RANDOM: Literal["random"] = "random"
+"""In place of a partner: legal actions, drawn uniformly."""
+Actor = BasePolicy | Callable[[Any], Any] | Literal["random"]
+Memory = tuple[np.ndarray, ...] | None
+
+
+class Situation(NamedTuple):
+    """What one agent has to act on, with a row for each env: its raw observations, the time, and its action masks."""
+
+    raw: Any
+    steps: np.ndarray
+    masks: np.ndarray | None
+
+    @classmethod
+    def of(cls, name: str, view: View, joint: JointObservation) -> "Situation":
+        """The agent's own share of ``joint``."""
+        return cls(view.part.take(joint.raw), joint.steps, joint.masks.get(name))
+
+    def rows(self, rows: np.ndarray) -> "Situation":
+        """That of some envs."""
+        return Situation(rows_of(self.raw, rows), self.steps[rows], None if self.masks is None else self.masks[rows])
+
+
+def held_memory(before: Memory, after: Memory, acting: np.ndarray | None) -> Memory:
+    """A recurrent policy's state after a step, which has only advanced where its agent was ``acting``."""
+    if acting is None or after is None:
+        return after
+    earlier = before or tuple(map(np.zeros_like, after))
+    return tuple(np.where(acting[:, None], new, old) for new, old in zip(after, earlier, strict=True))
+
+
+def idle_actions(space: spaces.Space, n_envs: int) -> np.ndarray:
+    """Placeholders, for the envs that will not take an agent's action."""
+    return np.zeros((n_envs, *(space.shape or ())), space.dtype)
 
 
 class Partner:
     """It never learns.
 
-    :param actor: A policy, or a function from one observation to one action.
+    :param actor: A policy, ``RANDOM``, or a function from one observation to one action. If that has a parameter
+        ``action_masks``, it also gets the mask.
     :param file: The zip of the policy's model, which the team's own file carries.
     """
 
-    def __init__(
-        self, name: str, view: View, action_space: spaces.Space, actor: BasePolicy | Callable[[Any], Any], file: bytes | None
-    ) -> None:
-        self.name, self.view, self.action_space, self.actor, self.file = name, view, action_space, actor, file
+    def __init__(self, name: str, view: View, action_space: spaces.Space, actor: Actor, file: bytes | None) -> None:
+        self.name = name
+        self.view = view
+        self.action_space = action_space
+        self.actor = actor
+        self.file = file
         self._actions = ActionAdapter(action_space)
+        self._mask_layout = MaskLayout(action_space, f"agent {name!r}") if choice_counts(action_space) else None
         self.memory: Any = None
         """A recurrent policy's state in the training envs."""
         self.n_state_arrays = 0
         if isinstance(actor, BasePolicy):
             self.n_state_arrays = len(actor.predict(deepcopy(actor.observation_space).sample(), deterministic=True)[1] or ())
+        self._passes_masks = callable(actor) and _has_parameter(actor, "action_masks")
 
     def act(self, joint: JointObservation, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
         """A batch of actions that the env may take, and the memory for the next step."""
+        situation = Situation.of(self.name, self.view, joint)
+        acting = joint.acting.get(self.name)
+        if acting is None:
+            return self._choose(situation, memory, starts, deterministic)
+        actions = idle_actions(self.action_space, len(starts))
+        return actions, self.act_in(acting, actions, situation, memory, starts, deterministic)
+
+    def act_in(
+        self,
+        acting: np.ndarray,
+        actions: np.ndarray,
+        situation: Situation,
+        memory: Any,
+        starts: np.ndarray,
+        deterministic: bool,
+    ) -> Any:
+        """Write into ``actions`` those of the envs where it is ``acting``, and return its memory."""
+        if self.n_state_arrays:
+            chosen, advanced = self._choose(situation, memory, starts, deterministic)
+            actions[acting] = chosen[acting]
+            return held_memory(memory, advanced, acting)
+        rows = acting.nonzero()[0]
+        if len(rows):
+            actions[rows], _ = self._choose(situation.rows(rows), None, starts[rows], deterministic)
+        return None
+
+    def _choose(self, situation: Situation, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
+        if isinstance(self.actor, str):
+            return self._random_actions(situation.masks, len(starts)), None
+        obs = situation.raw if self.view.scaling is None else self.view.scaling.apply(situation.raw)
         if isinstance(self.actor, BasePolicy):
-            actions, memory = self.actor.predict(self.view.take(joint), memory, starts, deterministic)
+            with masked(self.actor, situation.masks):
+                actions, memory = self.actor.predict(self.view.for_policy(obs, situation.steps), memory, starts, deterministic)
             return self._actions.to_env(actions), memory
-        obs = self.view.own_obs(joint)
-        # Copies, since the function may change what it is given.
-        rows = (
-            {key: batch[row].copy() for key, batch in obs.items()} if isinstance(obs, dict) else obs[row].copy()
-            for row in range(len(starts))
-        )
-        return np.array([self._checked(self.actor(row)) for row in rows]), None
+        masks = [None] * len(starts) if situation.masks is None else situation.masks
+        return np.array([self._ask(self.actor, rows_of(obs, row), mask) for row, mask in enumerate(masks)]), None
+
+    def _random_actions(self, masks: np.ndarray | None, n_rows: int) -> np.ndarray:
+        if self._mask_layout is not None:
+            allowed = np.ones((n_rows, self._mask_layout.size), bool) if masks is None else masks
+            return self._actions.to_env(self._mask_layout.random_actions(allowed))
+        box: Any = self.action_space
+        return self._actions.to_env(np.random.uniform(box.low, box.high, (n_rows, *box.shape))).astype(box.dtype)
+
+    def _ask(self, function: Callable[..., Any], obs: Any, mask: np.ndarray | None) -> np.ndarray:
+        own_obs = map_entries(lambda entry: entry.copy(), obs)  # The function may change what it is given.
+        action = self._checked(function(own_obs, action_masks=deepcopy(mask)) if self._passes_masks else function(own_obs))
+        layout = self._mask_layout
+        if mask is not None and layout is not None and not layout.allows(mask[None], self._actions.to_policy(action)):
+            raise InputError(
+                f"The function for agent {self.name!r} chose {action}, which the mask {mask.astype(int)} forbids. "
+                "Give it a parameter action_masks, and choose among those."
+            )
+        return action
 
     def _checked(self, given: Any) -> np.ndarray:
         is_from_predict = isinstance(given, tuple) and len(given) == 2 and not np.isscalar(given[1])
@@ -59,3 +147,10 @@ class Partner:
         """Draw new gSDE noise, if the policy has any."""
         if isinstance(self.actor, BasePolicy) and getattr(getattr(self.actor, "actor", self.actor), "use_sde", False):
             self.actor.reset_noise(n_envs)  # type: ignore[operator]
+
+
+def _has_parameter(function: Callable[..., Any], name: str) -> bool:
+    try:
+        return name in inspect.signature(function).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return False

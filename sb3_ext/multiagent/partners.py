@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_ext.core.errors import nearest_hint
 from sb3_ext.core.rng import borrowed_rng
 from sb3_ext.multiagent import export
-from sb3_ext.multiagent.outside_agents import Partner
+from sb3_ext.multiagent.outside_agents import Actor, Partner
 from sb3_ext.multiagent.router import Observations
 from sb3_ext.multiagent.scaling import Scaling, newest_raw
 from sb3_ext.multiagent.split_policy import SplitPolicy
@@ -26,7 +27,6 @@ from sb3_ext.persistence.loading import NO_BUFFER, load
 from sb3_ext.persistence.model_file import model_preprocessing, save_model
 from sb3_ext.spaces.policy_spaces import ObservationAdapter
 
-Actor = BasePolicy | Callable[[Any], Any]
 Source = BaseAlgorithm | str | os.PathLike[str] | Callable[[Any], Any]
 
 
@@ -87,6 +87,10 @@ class Partners:
         if has_memory or self.policy.views[name].horizon is not None:
             what = "memory" if has_memory else "a time feature"
             raise ValueError(f"Agent {name!r} has {what}, which stock PPO cannot give it. Train it without.")
+        if self.policy.obeys_masks and name in self.policy.masks.layouts:
+            raise ValueError(
+                f"Agent {name!r} obeys action masks, which stock PPO would ignore. Use sb3_ext.raw_policy(model, agent=...)."
+            )
         own_obs = self.policy.views[name].part.space
         if ObservationAdapter(own_obs).is_needed or self.policy.action_adapters[name].is_needed:
             raise ValueError(
@@ -198,6 +202,8 @@ class Partners:
     def _check_fits(self, partner: Partner, whose: str) -> None:
         actor = partner.actor
         if not isinstance(actor, BasePolicy):
+            if self.policy.obeys_masks:  # A random observation is no position of the game, and may have no legal move.
+                return
             self._model.observation_space.seed(0)
             sample = self.policy.as_batch(self._model.observation_space.sample())[0]
             partner.act(JointObservation(sample, sample, np.zeros(1)), None, np.ones(1, dtype=bool), deterministic=True)
@@ -223,15 +229,17 @@ class Partners:
         self._check_frozen(self.policy.frozen)
 
     def predictor_for(self, env: VecEnv, team: Team) -> Callable[..., tuple[np.ndarray, Any]]:
-        """``predict`` for the newest observations of ``env``, which it still has raw, and for agents who join late."""
+        """``predict`` for the newest observations of ``env``, which it still has raw, and for agents who join late or wait."""
         normalizer = unwrap_vec_normalize(env)
-        scaling = self.joint_scaling()
+        scaling = self.joint_scaling() if self.policy.reads_raw else None
 
-        def raw_of(obs: Observations) -> Observations:
+        def raw_of(obs: Observations) -> Observations | None:
+            if scaling is None:
+                return None
             raw = newest_raw(obs, normalizer)
             return scaling.invert(obs) if raw is None else raw
 
-        return lambda *arguments: self.policy.predict_with(raw_of, *arguments, agent_starts=team.starts)  # type: ignore[misc]
+        return partial(self.policy.predict_with, raw_of, team=team)
 
     def state_dict(self) -> dict[str, Any]:
         """Who is frozen, the agents' own statistics, and the partners."""

@@ -1,6 +1,7 @@
 """How an env's steps reach the learners, and their actions the env. Any training loop can hold a router."""
 
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -8,7 +9,10 @@ import torch as th
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_ext.envs.vec.masks import PolicyMasks
 from sb3_ext.multiagent.views import JointObservation
+from sb3_ext.spaces.extra_inputs import split_extra, with_extra
+from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
 
 Observations = np.ndarray | dict[str, np.ndarray]
@@ -61,6 +65,11 @@ def _unchanged(obs: Observations) -> Observations:
     return obs
 
 
+def _keeping_masks(view: Callable[[Observations], Observations], shared: Observations) -> Observations:
+    obs, masks = split_extra(shared, STORED_MASKS)
+    return view(obs) if masks is None else with_extra(view(obs), STORED_MASKS, masks)
+
+
 class AgentRouter:
     """The router of a single policy, which gets the env's own observations, rewards and episodes.
 
@@ -69,22 +78,37 @@ class AgentRouter:
 
     :param observations: From the env's observations to the policy's, where they differ.
     :param actions: From the policy's actions to the env's, where they differ.
+    :param masks: If given, the policy's observations carry its action masks under ``STORED_MASKS``.
     """
 
-    def __init__(self, observations: ObservationAdapter | None = None, actions: ActionAdapter | None = None) -> None:
+    def __init__(
+        self,
+        observations: ObservationAdapter | None = None,
+        actions: ActionAdapter | None = None,
+        masks: PolicyMasks | None = None,
+    ) -> None:
         self.groups = [AgentGroup(None, {None: _unchanged if observations is None else observations.to_policy})]
+        if masks is not None:
+            self.groups = [AgentGroup(None, {None: partial(_keeping_masks, self.groups[0].views[0])})]
         self._actions = actions
+        self._masks = masks
 
     def restart(self, env: VecEnv) -> None:
         """Begin new episodes, just after ``env.reset()``."""
+        if self._masks is not None:
+            self._masks.restart(env)
 
     def start_rollout(self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None) -> list[np.ndarray]:
         """Get ready, and say for each group where its next step begins an episode."""
         return [env_starts]
 
+    def waiting(self) -> list[np.ndarray] | None:
+        """For each group, where it waits for its turn in the next step. ``None`` if nobody does."""
+        return None
+
     def share(self, obs: Observations) -> Shared:
         """What the groups observe, from the env's newest observations."""
-        return obs
+        return obs if self._masks is None else with_extra(obs, STORED_MASKS, self._masks.of_newest(obs))
 
     def share_last(self, obs: Observations, envs: np.ndarray) -> Shared:
         """The same for the observations with which the last step ended the episodes of ``envs``."""
@@ -104,6 +128,8 @@ class AgentRouter:
 
     def read(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> list[Outcome]:
         """Each group's share of what ``env.step`` just returned. A shared reward is ``rewards`` itself, not a copy."""
+        if self._masks is not None:
+            self._masks.advance(env, dones, infos)
         return [Outcome(rewards, dones, None)]
 
     def is_frozen(self, group: AgentGroup) -> bool:
@@ -124,7 +150,9 @@ class AgentRouter:
 
     def state_dict(self) -> dict[str, Any]:
         """Whatever carries over from step to step."""
-        return {}
+        return {} if self._masks is None else {"masks": self._masks.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
+        if self._masks is not None and "masks" in state:
+            self._masks.load_state_dict(state["masks"])

@@ -13,9 +13,13 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 
-from sb3_ext.multiagent.outside_agents import Partner
+from sb3_ext.envs.vec.masks import warn_of_missing_masks
+from sb3_ext.multiagent.masks import JointMasks, TeamMasks
+from sb3_ext.multiagent.outside_agents import Partner, held_memory
 from sb3_ext.multiagent.sharing import check_alike, groups_of
+from sb3_ext.multiagent.team_steps import Team
 from sb3_ext.multiagent.views import JointObservation, View
+from sb3_ext.nn.masking import masked
 from sb3_ext.nn.policies.extractors import default_extractor
 from sb3_ext.nn.policies.layer_norm import with_layer_norm
 from sb3_ext.nn.policies.recurrent import RECURRENT_POLICIES, RecurrentPolicy, recurrent_class_for, starts_of
@@ -75,6 +79,7 @@ class SplitPolicy(BasePolicy):
     :param n_frames: How many frames a flat observation stacks. The agents' indices address one frame.
     :param horizons: For the agents with a time feature, the steps of a whole episode.
     :param shared_weights: Named groups of like agents, each of which has one policy.
+    :param obeys_masks: Whether the agents obey action masks.
     :param policy_class: The agents' class. Any of SB3's three stands for the one that an agent's own space needs.
     :param policy_kwargs: For every agent's constructor.
     """
@@ -90,13 +95,18 @@ class SplitPolicy(BasePolicy):
         n_frames: int = 1,
         horizons: Mapping[str, int | None] | None = None,
         shared_weights: Mapping[str, Sequence[str]] | None = None,
+        obeys_masks: bool = False,
         policy_class: type[ActorCriticPolicy] = ActorCriticPolicy,
         **policy_kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space)
         self.split = Split(agents, observation_space, action_space, n_frames)
         self._arguments = {"agent_kwargs": agent_kwargs, "n_frames": n_frames, "policy_class": policy_class, **policy_kwargs}
-        self._arguments |= {"horizons": horizons, "shared_weights": shared_weights}
+        self._arguments |= {"horizons": horizons, "shared_weights": shared_weights, "obeys_masks": obeys_masks}
+        self.obeys_masks = obeys_masks
+        self.masks = TeamMasks(self.split, action_space)
+        if obeys_masks:
+            self.masks.check_observations(n_frames)
         self.views = {name: View(part, (horizons or {}).get(name)) for name, part in self.split.observations.items()}
         self.action_adapters = {name: ActionAdapter(part.space) for name, part in self.split.actions.items()}
         self.groups = groups_of(shared_weights, list(self.views))
@@ -167,9 +177,9 @@ class SplitPolicy(BasePolicy):
         adapts_actions = any(adapter.is_needed for adapter in self.action_adapters.values())
         if adapts_actions or ObservationAdapter(self.observation_space).is_needed:
             raise TypeError("The agents' policies have other spaces than the env. Call predict().")
-        if self.reads_raw or self.has_state:
+        if self.reads_raw or self.has_state or self.obeys_masks:
             raise TypeError(
-                "Some agents need more than this tensor: time, memory or raw observations. Call the model's predict()."
+                "Some agents need more than this tensor: time, memory, masks or raw observations. Call the model's predict()."
             )
         actions = [self._sample(name, view.part.take(observation), deterministic) for name, view in self.views.items()]
         if self.split.is_undivided:
@@ -213,26 +223,41 @@ class SplitPolicy(BasePolicy):
         state: Any,
         episode_start: np.ndarray | None,
         deterministic: bool,
-        agent_starts: np.ndarray | None = None,
+        action_masks: JointMasks | None = None,
+        team: Team | None = None,
     ) -> tuple[np.ndarray, Any]:
         """``predict``, with a function from the batch to its raw form.
 
-        :param agent_starts: Where each agent's own episode starts, ``(n_agents, n_envs)``, if some join late.
+        :param team: It knows who joins late and who waits, if it follows the env.
         """
         self.set_training_mode(False)
         obs, is_batch = self.as_batch(observation)
         n_envs = count_rows(obs)
         steps, memories = self._unpacked(state if self.has_state else None, n_envs)
         starts = starts_of(episode_start if self.has_state else None, n_envs)
-        joint_obs, actions = JointObservation(obs, raw_of(obs), steps * ~starts), []
+        acting = self._acting(obs, team)
+        joint_obs = JointObservation(obs, raw_of(obs), steps * ~starts, None, self._masks(obs, action_masks, acting), acting)
+        actions = []
         for index, name in enumerate(self.views):
-            own_starts = starts if agent_starts is None else agent_starts[index]
+            own_starts = starts if team is None else team.starts[index]
             own, memories[name] = self.act(name, joint_obs, memories[name], own_starts, deterministic)
             actions.append(own)
         if self.has_state:
             state = joint_obs.steps + 1, *(part for memory in memories.values() for part in memory or ())
         joint = self.split.join(actions)
         return (joint if is_batch else joint[0]), state
+
+    def _acting(self, obs: Any, team: Team | None) -> dict[str, np.ndarray]:
+        if team is None:
+            return self.masks.acting_by_observation(obs) if self.obeys_masks else {}
+        return {} if team.acting is None else dict(zip(self.views, team.acting, strict=True))
+
+    def _masks(self, obs: Any, given: JointMasks | None, acting: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if given is None and not self.obeys_masks:
+            return {}
+        if given is None and not self.masks.are_any_observed:
+            warn_of_missing_masks("its agents")
+        return self.masks.of_team(obs, given, acting)
 
     def act(
         self, name: str, joint_obs: JointObservation, memory: Any, starts: np.ndarray, deterministic: bool
@@ -243,9 +268,10 @@ class SplitPolicy(BasePolicy):
         policy = self.agents[name]
         obs = self.views[name].take(joint_obs)
         if isinstance(policy, RecurrentPolicy):
-            actions, memory = policy.predict(obs, memory, starts, deterministic)
-            return self.action_adapters[name].to_env(actions), memory
-        with th.no_grad():
+            with masked(policy, joint_obs.masks.get(name)):
+                actions, advanced = policy.predict(obs, memory, starts, deterministic)
+            return self.action_adapters[name].to_env(actions), held_memory(memory, advanced, joint_obs.acting.get(name))
+        with th.no_grad(), masked(policy, joint_obs.masks.get(name)):
             samples = self._sample(name, obs_as_tensor(obs, self.device), deterministic)
         actions = env_action_map(policy, len(starts))(samples.cpu().numpy())
         return self.action_adapters[name].to_env(actions), None

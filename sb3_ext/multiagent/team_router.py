@@ -9,7 +9,10 @@ from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_ext.core.errors import InputError
+from sb3_ext.envs.vec.masks import NO_MASKS_OFFERED, MaskReader
 from sb3_ext.envs.vec.preprocessing import preprocessing_of
+from sb3_ext.multiagent.masks import TeamMasks
 from sb3_ext.multiagent.outcomes import TeamOutcomes
 from sb3_ext.multiagent.outside_agents import Partner
 from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Batch, Infos, Observations, Outcome, Shared
@@ -17,6 +20,7 @@ from sb3_ext.multiagent.scaling import Scaling, newest_raw
 from sb3_ext.multiagent.views import JointObservation, View
 from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.spaces.extra_inputs import with_extra
+from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.spaces.policy_spaces import ActionAdapter
 from sb3_ext.spaces.split import Split
 
@@ -33,14 +37,19 @@ class TeamLayout(Protocol):
     groups: dict[str, list[str]]
     frozen: set[str]
     partners: dict[str, Partner]
+    masks: TeamMasks
+    obeys_masks: bool
 
     @property
     def reads_raw(self) -> bool:
         """Whether any agent needs the observations as they were before the normaliser."""
 
 
-def _with_central(view: View, joint: JointObservation) -> Observations:
-    return with_extra(view.take(joint), CENTRAL, joint.central)
+def _with_extras(name: str, view: View, joint: JointObservation) -> Observations:
+    obs = view.take(joint)
+    if joint.central is not None:
+        obs = with_extra(obs, CENTRAL, joint.central)
+    return with_extra(obs, STORED_MASKS, joint.masks[name]) if name in joint.masks else obs
 
 
 class TeamRouter(AgentRouter):
@@ -59,7 +68,9 @@ class TeamRouter(AgentRouter):
         self._layout = layout
         self._central = central
         self._names = list(layout.split.specs)
-        views = {name: view.take if central is None else partial(_with_central, view) for name, view in layout.views.items()}
+        has_extras = central is not None or layout.obeys_masks
+        views = {name: partial(_with_extras, name, view) if has_extras else view.take for name, view in layout.views.items()}
+        self._mask_reader = MaskReader() if layout.obeys_masks and layout.masks.unobserved else None
         self.groups = [AgentGroup(group, {name: views[name] for name in names}) for group, names in layout.groups.items()]
         self.outcomes = TeamOutcomes(layout.split.specs, window)
         self._indices = [[self._names.index(name) for name in names] for names in layout.groups.values()]
@@ -71,6 +82,10 @@ class TeamRouter(AgentRouter):
 
     def restart(self, env: VecEnv) -> None:
         self.outcomes.restart(env)
+        if self._mask_reader is not None:
+            self._mask_reader.restart(env)
+            if self._mask_reader.source is None and not self._layout.masks.are_any_observed:
+                raise InputError(NO_MASKS_OFFERED)
         self._steps = np.zeros(env.num_envs, np.int64)
         for partner in self._layout.partners.values():
             partner.memory = None
@@ -80,8 +95,14 @@ class TeamRouter(AgentRouter):
         self._normalizer = normalizer
         for partner in self._layout.partners.values():
             partner.reset_noise(len(env_starts))
-        starts = self.outcomes.episode_starts()
-        return [np.concatenate([starts[agent] for agent in indices]) for indices in self._indices]
+        return self._per_group(self.outcomes.team.starts)
+
+    def waiting(self) -> list[np.ndarray] | None:
+        waiting = self.outcomes.team.waiting
+        return None if waiting is None else self._per_group(waiting)
+
+    def _per_group(self, flags: np.ndarray) -> list[np.ndarray]:
+        return [flags[indices].reshape(-1) for indices in self._indices]
 
     def _joint(self, obs: Observations, raw: Observations | None, steps: np.ndarray) -> JointObservation:
         if raw is None and self._layout.reads_raw:
@@ -89,9 +110,19 @@ class TeamRouter(AgentRouter):
         return JointObservation(obs, raw, steps, None if self._central is None else self._central(obs))
 
     def share(self, obs: Observations) -> JointObservation:
-        if self._layout.reads_raw:
-            return self._joint(obs, newest_raw(obs, self._normalizer), self._steps)
-        return JointObservation(obs, None, self._steps, None if self._central is None else self._central(obs))
+        layout = self._layout
+        if layout.reads_raw:
+            joint = self._joint(obs, newest_raw(obs, self._normalizer), self._steps)
+        else:
+            joint = JointObservation(obs, None, self._steps, None if self._central is None else self._central(obs))
+        if not (layout.obeys_masks or layout.partners):
+            return joint
+        flags = self.outcomes.team.acting
+        acting = {} if flags is None else dict(zip(self._names, flags, strict=True))
+        if not layout.obeys_masks:
+            return joint._replace(acting=acting)
+        offered = None if self._mask_reader is None else self._mask_reader.offered(obs)
+        return joint._replace(acting=acting, masks=layout.masks.of_team(obs, offered, acting))
 
     def share_last(self, obs: Observations, envs: np.ndarray) -> JointObservation:
         return self._joint(obs, None, self._steps_at_end[envs])
@@ -100,7 +131,7 @@ class TeamRouter(AgentRouter):
         assert isinstance(shared, JointObservation)
         self._partner_actions = {}
         for name, partner in self._layout.partners.items():
-            starts = self.outcomes.episode_starts()[self._names.index(name)]
+            starts = self.outcomes.team.starts[self._names.index(name)]
             self._partner_actions[name], partner.memory = partner.act(shared, partner.memory, starts, deterministic=False)
         return self.join(actions)
 
@@ -127,6 +158,8 @@ class TeamRouter(AgentRouter):
     def read(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> list[Outcome]:
         self._steps_at_end = self._steps + _ONE_STEP
         self._steps = self._steps_at_end * ~dones if True in dones.tolist() else self._steps_at_end
+        if self._mask_reader is not None:
+            self._mask_reader.advance(env, dones, infos)
         self._latest = self.outcomes.read(env, self._normalizer, rewards, dones, infos, self._layout.frozen)
         if not self._shares_policies:
             return self._latest
@@ -145,11 +178,14 @@ class TeamRouter(AgentRouter):
         return [scaler.moments for scaler in self.outcomes.scalers.values()]
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self.outcomes.state_dict(), "steps": self._steps.copy()}
+        masks = {} if self._mask_reader is None else {"masks": self._mask_reader.state_dict()}
+        return {**self.outcomes.state_dict(), "steps": self._steps.copy(), **masks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.outcomes.load_state_dict(state)
         self._steps = state.get("steps", self._steps).copy()
+        if self._mask_reader is not None and "masks" in state:
+            self._mask_reader.load_state_dict(state["masks"])
 
 
 def _side_by_side(outcomes: list[Outcome]) -> Outcome:

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.core.errors import InputError
 from sb3_ext.envs.vec.infos import VectorInfos, may_have, values_at
 from sb3_ext.spaces.agents import AgentSpec
-from sb3_ext.spaces.presence import ABSENT_KEY, ENDED_KEY, absent_agents
+from sb3_ext.spaces.presence import ABSENT_KEY, ENDED_KEY, WAITING_KEY, absent_agents
 
 
 class TeamStep(NamedTuple):
@@ -18,7 +18,9 @@ class TeamStep(NamedTuple):
     rewards: np.ndarray
     """Raw, and 0 for an absent agent."""
     present: np.ndarray | None
-    """Who acted, or ``None`` if everyone did."""
+    """Who was in the game, or ``None`` if everyone was, and acted."""
+    waited: np.ndarray | None
+    """Who of them waited for its turn, or ``None`` if nobody did."""
     ended: np.ndarray
     """Where the agent's next step, if there is one, does not continue this one."""
     finished: dict[int, dict[str, float]]
@@ -30,6 +32,8 @@ class Team:
 
     starts: np.ndarray
     """Where an agent's next step begins an episode, ``(n_agents, n_envs)`` like the arrays below."""
+    waiting: np.ndarray | None
+    """Who is in the game, but not on turn in the next step. It is ``None`` if that is nobody."""
     _present: np.ndarray
     _took_part: np.ndarray
     _missed_steps: np.ndarray
@@ -39,25 +43,40 @@ class Team:
 
     def __init__(self, agents: Mapping[str, AgentSpec]) -> None:
         self._reward_keys = {name: spec.reward for name, spec in agents.items()}
-        self._begin(np.ones((len(agents), 0), dtype=bool))
+        self._begin(np.ones((len(agents), 0), dtype=bool), None)
 
     def restart(self, env: VecEnv) -> None:
         """Begin new episodes, just after ``env.reset()``."""
-        self._begin(self._presence([], np.ones(env.num_envs, dtype=bool), env))
+        self._begin(*self._presence([], np.ones(env.num_envs, dtype=bool), env))
 
-    def _begin(self, present: np.ndarray) -> None:
+    @property
+    def acting(self) -> np.ndarray | None:
+        """Whose actions count in the next step, or ``None`` if everyone's do."""
+        if self._all_present:
+            return None
+        return self._present if self.waiting is None else self._present & ~self.waiting
+
+    def _begin(self, present: np.ndarray, waiting: np.ndarray | None) -> None:
         flags = {"present": present, "took_part": present, "missed_steps": ~present, "starts": np.ones_like(present)}
-        self.load_state_dict({**flags, "returns": np.zeros(present.shape)})
+        self.load_state_dict({**flags, "waiting": waiting, "returns": np.zeros(present.shape)})
 
-    def _presence(self, infos: Sequence[dict[str, Any]], dones: np.ndarray, env: VecEnv) -> np.ndarray:
+    def _presence(
+        self, infos: Sequence[dict[str, Any]], dones: np.ndarray, env: VecEnv
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Who is in the game in the next step, and who of them waits."""
         reset_infos = env.unwrapped.reset_infos
+        waiting = None
         if may_have(infos, ABSENT_KEY) or may_have(reset_infos, ABSENT_KEY):
             present = self._not_absent(absent_agents(infos, dones, reset_infos))
+            waiting_names = absent_agents(infos, dones, reset_infos, WAITING_KEY)
+            if any(waiting_names):
+                waiting = ~self._not_absent(waiting_names)
+                present |= waiting
         else:
             present = np.ones((len(self._reward_keys), len(dones)), dtype=bool)
         if type(infos) is VectorInfos and infos.awaiting_reset is not None:  # Nobody acts in a step that only resets.
             present &= ~infos.awaiting_reset
-        return present
+        return present, waiting
 
     def _not_absent(self, absent: list[Collection[str]]) -> np.ndarray:
         if strangers := {agent for agents in absent for agent in agents} - self._reward_keys.keys():
@@ -87,19 +106,22 @@ class Team:
         self._returns += rewards
         if self.goes_on_whole(dones, infos):
             self.starts = self._nowhere
-            return TeamStep(rewards, None, self.starts, {})
+            return TeamStep(rewards, None, None, self.starts, {})
 
-        next_present = self._presence(infos, dones, env)
-        self.starts = dones | ~self._present | ~next_present
+        waited = self.waiting
+        next_present, self.waiting = self._presence(infos, dones, env)
+        has_yet_to_move = self._nowhere if waited is None else self.starts & waited
+        self.starts = dones | ~self._present | ~next_present | has_yet_to_move
         if may_have(infos, ENDED_KEY):
             self.starts |= np.array([[name in info.get(ENDED_KEY, ()) for info in infos] for name in self._reward_keys])
         ended = dones.nonzero()[0]
         episodes = values_at(infos, "episode", ended)
         finished = {index: self._close_episode(index, each) for index, each in zip(ended.tolist(), episodes, strict=True)}
-        self._present, self._all_present = next_present, bool(next_present.all())
+        self._present = next_present
+        self._all_present = self.waiting is None and bool(next_present.all())
         self._took_part |= next_present
         self._missed_steps |= ~next_present
-        return TeamStep(rewards, present, self.starts, finished)
+        return TeamStep(rewards, present, waited, self.starts, finished)
 
     def _close_episode(self, env: int, episode: object) -> dict[str, float]:
         returns = self.returns_so_far(env, episode.get("r") if isinstance(episode, Mapping) else None)
@@ -143,6 +165,8 @@ class Team:
     def state_dict(self) -> dict[str, Any]:
         """The episodes under way."""
         flags = {"present": self._present, "took_part": self._took_part, "missed_steps": self._missed_steps}
+        if self.waiting is not None:
+            flags["waiting"] = self.waiting
         return {name: array.copy() for name, array in {**flags, "starts": self.starts, "returns": self._returns}.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -152,5 +176,6 @@ class Team:
         self._missed_steps = state["missed_steps"].copy()
         self._returns = state["returns"].copy()
         self.starts = state["starts"].copy()
-        self._all_present = bool(self._present.all())
+        self.waiting = state.get("waiting")
+        self._all_present = self.waiting is None and bool(self._present.all())
         self._nowhere = np.zeros_like(self._present)

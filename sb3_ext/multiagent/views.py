@@ -1,5 +1,7 @@
 """What an agent's policy reads: its part of the observation, through the env's statistics or its own, and perhaps the time."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +21,16 @@ class JointObservation(NamedTuple):
     :param raw: The same before the normaliser, if any view reads that.
     :param steps: How many steps each one's episode has taken, ``(batch,)``.
     :param central: What central critics read, ``(batch, n)``.
+    :param masks: By agent, its action masks, if it has any.
+    :param acting: By agent, the rows in which its action counts, unless that is all.
     """
 
     obs: Any
     raw: Any
     steps: np.ndarray
     central: np.ndarray | None = None
+    masks: Mapping[str, np.ndarray] = MappingProxyType({})
+    acting: Mapping[str, np.ndarray] = MappingProxyType({})
 
 
 class View:
@@ -51,12 +57,15 @@ class View:
 
     def take(self, joint: JointObservation) -> Any:
         """The policy's batch of observations."""
-        obs = self.own_obs(joint)
+        return self.for_policy(self.own_obs(joint), joint.steps)
+
+    def for_policy(self, obs: Any, steps: np.ndarray) -> Any:
+        """The same from what ``own_obs`` gave, and the steps that each row's episode has taken."""
         if self._adapter.is_needed:
             obs = self._adapter.to_policy(obs)
         if self.horizon is None:
             return obs
-        time_left = np.maximum(1 - joint.steps / self.horizon, 0)[:, None]
+        time_left = np.maximum(1 - steps / self.horizon, 0)[:, None]
         if self._appends:
             return np.concatenate([obs, time_left], axis=1, dtype=np.float32)
         return with_extra(obs, _TIME, time_left.astype(np.float32))

@@ -207,6 +207,8 @@ def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[
         agent_kwargs = saved_attributes(file, ["agent_kwargs"], objects)["agent_kwargs"]
         objects["agent_kwargs"] = with_agent_rates(agent_kwargs, file.manifest["agent_schedules"])
     arguments = dict(given)
+    if given.get("action_masks") and not file.manifest.get("options", {}).get("action_masks"):
+        arguments["force_reset"] = True  # The file does not hold the masks of its last observations.
     if env is not None:
         objects |= adopted_spaces(saved_attributes(file, _SPACES, objects), env)
         if data.get("n_envs") != env.num_envs:

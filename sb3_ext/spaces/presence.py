@@ -1,4 +1,4 @@
-"""The ``info`` keys that we give a meaning. Two say that agents join late or leave early, as a VecEnv has one ``done``."""
+"""The ``info`` keys that we give a meaning. Three say which agents act, since a VecEnv has only one ``done``."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,6 +8,9 @@ import numpy as np
 ABSENT_KEY = "absent_agents"
 """In the info of ``reset`` and ``step``: the agents that will not act on the observation that came with it."""
 
+WAITING_KEY = "waiting_agents"
+"""Beside it: those of them that are still in the game, and wait for their turn. They go on earning rewards."""
+
 ENDED_KEY = "ended_agents"
 """In the info of ``step``: the agents whose last step this was, each with whether a time limit cut it short."""
 
@@ -16,10 +19,10 @@ STATS_KEY = "episode_stats"
 
 
 def absent_agents(
-    infos: Sequence[dict[str, Any]], dones: np.ndarray, reset_infos: Sequence[dict[str, Any]]
+    infos: Sequence[dict[str, Any]], dones: np.ndarray, reset_infos: Sequence[dict[str, Any]], key: str = ABSENT_KEY
 ) -> list[Collection[str]]:
-    """For each env of a VecEnv, the agents that will not act on its newest observation."""
-    return [(reset_infos[env] if done else infos[env]).get(ABSENT_KEY, ()) for env, done in enumerate(dones.tolist())]
+    """For each env of a VecEnv, the agents that will not act on its newest observation, or those under another ``key``."""
+    return [(reset_infos[env] if done else infos[env]).get(key, ()) for env, done in enumerate(dones.tolist())]
 
 
 def is_observation_of(key: str, agent: str) -> bool:

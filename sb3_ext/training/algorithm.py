@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 import gymnasium as gym
 import numpy as np
 import torch as th
+from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
@@ -20,10 +21,12 @@ from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.single_env import check_no_text
 from sb3_ext.envs.vec.checked_steps import checked_observations, is_trusted
 from sb3_ext.envs.vec.infos import VectorInfos, is_given
+from sb3_ext.envs.vec.masks import masks_to_predict_with
 from sb3_ext.envs.vec.preprocessing import for_training
 from sb3_ext.nn.kernels.threads import use_threads
 from sb3_ext.persistence.loading import restore_model
 from sb3_ext.persistence.model_file import ModelFile, ZipPath, model_preprocessing, save_model
+from sb3_ext.spaces.batches import count_rows
 from sb3_ext.spaces.bounds import adopted_spaces
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
 from sb3_ext.system.cores import usable_cores
@@ -189,6 +192,13 @@ class Algorithm(BaseAlgorithm):
         obs = observation if is_usual_mistake else self._policy_obs(observation)
         actions, state = self.policy.predict(obs, state, episode_start, deterministic)
         return self._env_actions(actions), state
+
+    def _masks_to_predict_with(self, observation: Any, given: ArrayLike | None) -> np.ndarray | None:
+        """For a class with the option ``action_masks``."""
+        if (given is None and not vars(self).get("action_masks")) or isinstance(observation, tuple):
+            return None
+        obs, _ = self.policy.obs_to_tensor(self._policy_obs(observation))
+        return masks_to_predict_with(self.policy.action_space, observation, given, count_rows(obs))
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._n_cores = None

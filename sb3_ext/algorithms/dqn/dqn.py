@@ -1,37 +1,42 @@
 """DQN."""
 
 import inspect
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
+from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ext.algorithms.dqn.network import QFunction
+from sb3_ext.algorithms.dqn.network import QFunction, legal_values
 from sb3_ext.algorithms.dqn.noise import ParameterNoise, distance_of_epsilon
 from sb3_ext.algorithms.dqn.policies import STOCK_POLICIES, ShapedPolicy
 from sb3_ext.core.checks import check_flag
 from sb3_ext.core.overrides import overrides, trusted
+from sb3_ext.envs.vec.masks import PolicyMasks, warn_of_unused_masks
 from sb3_ext.envs.vec.normalization import ObservationBatch
 from sb3_ext.nn import ops
+from sb3_ext.nn.masking import masked
 from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.spaces.batches import count_rows
+from sb3_ext.spaces.masks import MaskLayout
 from sb3_ext.training.algorithm import Algorithm, ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import Infos, OffPolicyBase
 from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
 from sb3_ext.training.off_policy.exploration import random_actions
+from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.training.off_policy.replay import Batch
 
 
 @trusted
 class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
-    """SB3's DQN, with the same arguments and the same maths, and four options that combine freely.
+    """SB3's DQN, with the same arguments and the same maths, and options that combine freely.
 
     :param double_q: Let the trained network choose the next action, and the target network value it.
     :param dueling: Learn a state's value and its actions' advantages in two streams, each with the layers of ``net_arch``.
@@ -42,6 +47,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
     :param param_noise: Explore with noisy weights. The schedule of epsilon then says how far they move the policy.
     :param layer_norm: Normalise the hidden layers, so that one scale of noise suits them all. By default it comes with
         ``param_noise``, unless the policy's class is your own.
+    :param action_masks: Obey the env's action masks. If it is left unset, masks that go unused give a warning.
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
     :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
@@ -55,6 +61,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         "dueling",
         "param_noise",
         "layer_norm",
+        "action_masks",
     )
     _structural_options = ("dueling", "layer_norm")
     _progress_names = (*OffPolicyBase._progress_names, "_n_calls", "exploration_rate")
@@ -97,6 +104,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         prioritized_replay_beta_iters: int | None = None,
         param_noise: bool = False,
         layer_norm: bool | None = None,
+        action_masks: bool | None = None,
         backend: BackendName = "auto",
         n_threads: ThreadCount = 1,
         precision: OffPolicyPrecision = "float32",
@@ -110,6 +118,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
         is_stock = (self.policy_aliases.get(policy) if isinstance(policy, str) else policy) in STOCK_POLICIES
         self.layer_norm = bool(param_noise) and is_stock if layer_norm is None else layer_norm
+        self.action_masks = action_masks
         self.backend = backend
         self.n_threads = n_threads
         self.precision = precision
@@ -145,8 +154,15 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
     def _make_buffer_and_policy(self) -> None:
         for name in ("double_q", "dueling", "param_noise", "layer_norm"):
             check_flag(name, getattr(self, name))
+        if self.action_masks is not None:
+            check_flag("action_masks", self.action_masks)
         super()._make_buffer_and_policy()
         self._noise = ParameterNoise()
+        self._masks = PolicyMasks(self.policy.action_space) if self.action_masks else None
+        self._step_masks: np.ndarray | None = None
+        if self._masks is not None:
+            buffer = cast(PrioritizedReplayBuffer, self.replay_buffer)
+            buffer._next_masks = np.zeros((*buffer.dones.shape, self._masks.layout.size), bool)
         if self.param_noise and not any(isinstance(module, th.nn.Linear) for module in self.policy.q_net.modules()):
             raise ValueError(
                 f"param_noise perturbs nn.Linear layers, and {self.policy_class.__name__} has none. Leave it out."
@@ -172,9 +188,21 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
-        if reset_num_timesteps or self._last_obs is None:
+        if self._step_masks is not None:  # A callback stopped a step before it was stored, so its masks are out of date.
+            self._last_obs = None
+            self._step_masks = None
+        resets_env = reset_num_timesteps or self._last_obs is None
+        if resets_env:
             self._noise.end_episodes()
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        assert self.env is not None
+        if self.action_masks is None:
+            warn_of_unused_masks(self.env)
+        if self._masks is not None and self._backlog is not None:
+            raise ValueError("action_masks needs a vector env that resets in the same step. Use AutoresetMode.SAME_STEP.")
+        if self._masks is not None and resets_env:
+            self._masks.restart(self.env)
+        return setup
 
     def predict(
         self,
@@ -182,18 +210,31 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: ArrayLike | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As in SB3: unless it is ``deterministic``, the action is random with the present ``exploration_rate``."""
+        """As in SB3: unless it is ``deterministic``, the action is random with the present ``exploration_rate``.
+
+        :param action_masks: The legal actions. A model that was trained with masks finds them in an observation that has any.
+        """
+        masks = self._masks_to_predict_with(observation, action_masks)
         if deterministic or np.random.rand() >= self.exploration_rate:
-            return Algorithm.predict(self, observation, state, episode_start, deterministic)
+            with masked(self.policy, masks):
+                return Algorithm.predict(self, observation, state, episode_start, deterministic)
         obs = self._policy_obs(observation)
-        if not self.policy.is_vectorized_observation(obs):
+        is_batch = self.policy.is_vectorized_observation(obs)
+        if masks is not None:
+            actions = self._env_actions(MaskLayout(self.policy.action_space, "the policy").random_actions(masks))
+            return (actions if is_batch else np.array(actions[0])), state
+        if not is_batch:
             return np.array(self.action_space.sample()), state
         return random_actions(self.action_space, count_rows(obs)), state
 
     def _choose_action(
         self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int
     ) -> tuple[np.ndarray, np.ndarray]:
+        if self._masks is not None:
+            actions = self._env_actions(self._choose_legal_actions(self._masks, learning_starts))
+            return actions, actions
         if self.num_timesteps < learning_starts:
             return super()._choose_action(learning_starts, action_noise, n_envs)
         if self.param_noise:
@@ -208,14 +249,25 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
             actions = self._env_actions(q_function.act(self._last_features(n_envs)))
         return actions, actions
 
-    def _act_with_noise(self, n_envs: int) -> np.ndarray:
+    def _choose_legal_actions(self, source: PolicyMasks, learning_starts: int) -> np.ndarray:
+        assert self._last_obs is not None
+        masks = self._step_masks = source.of_newest(self._last_obs)
+        if self.num_timesteps < learning_starts or (not self.param_noise and np.random.random() < self.exploration_rate):
+            return source.layout.random_actions(masks)
+        if self.param_noise:
+            return self._act_with_noise(len(masks), masks)
+        (q_function,) = self._current_networks()
+        observations = q_function.observe(self._policy_obs(self._last_obs), self.policy.observation_space)
+        return ops.to_numpy(q_function.greedy_actions(observations, masks))[:, 0]
+
+    def _act_with_noise(self, n_envs: int, masks: np.ndarray | None = None) -> np.ndarray:
         (q_function,) = self._current_networks()
         observations = q_function.observe(self._policy_obs(self._last_obs), self.policy.observation_space)
         distance = q_function.noise_distance(observations, self._noise.sigma)
         self._noise.adapt(distance, distance_of_epsilon(self.exploration_rate, int(self.q_net.action_space.n)))
         self.logger.record("rollout/param_noise_scale", self._noise.sigma)
         self.logger.record_mean("rollout/param_noise_distance", distance)
-        return self._noise.act(q_function, observations, n_envs)
+        return self._noise.act(q_function, observations, n_envs, masks)
 
     def _store_transition(
         self,
@@ -226,9 +278,24 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         dones: np.ndarray,
         infos: Infos,
     ) -> None:
+        if self._masks is not None:
+            self._store_next_masks(self._masks, cast(PrioritizedReplayBuffer, replay_buffer), new_obs, dones, infos)
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         if self.param_noise:
             self._noise.end_episodes(dones.nonzero()[0].tolist())
+
+    def _store_next_masks(
+        self, source: PolicyMasks, buffer: PrioritizedReplayBuffer, new_obs: ObservationBatch, dones: np.ndarray, infos: Infos
+    ) -> None:
+        assert self.env is not None and self._step_masks is not None and buffer._next_masks is not None
+        source.advance(self.env, dones, infos)
+        masks = source.of_newest(new_obs)
+        for env in dones.nonzero()[0].tolist():
+            # An env has been reset before its action_masks() can be asked. The mask of the step before is the best guess.
+            last = source.of_last(infos[env])
+            masks[env] = self._step_masks[env] if last is None else last
+        buffer._next_masks[buffer.pos] = masks
+        self._step_masks = None
 
     def _on_step(self) -> None:
         if self._checked_for != "learn" and overrides(self, "train"):
@@ -250,12 +317,15 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
     def update(self, batch: Batch) -> dict[str, float]:
         """One step on the Huber loss of the TD errors. With ``double_q``, the target is that of van Hasselt et al. (2016)."""
         (q_function,) = self.networks
+        masks = None
+        if self._masks is not None and batch.indices is not None:
+            masks = cast(PrioritizedReplayBuffer, self.replay_buffer)._next_masks_at(batch.indices)
         with th.set_grad_enabled(False):  # th.no_grad() takes three times as long.
             next_values = q_function.target(batch.next_observations)
             if self.double_q:
-                next_values = ops.take(next_values, q_function.greedy_actions(batch.next_observations))
+                next_values = ops.take(next_values, q_function.greedy_actions(batch.next_observations, masks))
             else:
-                next_values = ops.maximum(next_values)
+                next_values = ops.maximum(legal_values(next_values, masks))
             targets = batch.rewards + batch.discounts * next_values
         values = ops.take(q_function(batch.observations), batch.actions)
         loss = q_function.minimize(ops.huber_error(values, targets, batch.weights), self.max_grad_norm)
@@ -263,10 +333,12 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         return {"loss": loss}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_noise"]
+        return [*super()._excluded_save_params(), "_noise", "_masks", "_step_masks"]
 
     def _own_state(self) -> dict[str, Any]:
-        return {"noise": self._noise.state_dict()}
+        return {"noise": self._noise.state_dict()} | ({} if self._masks is None else {"masks": self._masks.state_dict()})
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
         self._noise.load_state_dict(state["noise"])
+        if self._masks is not None and "masks" in state:
+            self._masks.load_state_dict(state["masks"])

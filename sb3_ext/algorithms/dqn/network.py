@@ -27,16 +27,22 @@ class QFunction(Network[QNetwork]):
 
     _module_types = frozenset({QNetwork, ShapedQNetwork, DuelingHead})
 
-    def greedy_actions(self, observations: Observations) -> Value:
-        """The best action for each row, ``(batch, 1)``, in the mode in which it acts."""
-        if self._kernels is not None:
+    def greedy_actions(self, observations: Observations, masks: np.ndarray | None = None) -> Value:
+        """The best legal action for each row, ``(batch, 1)``, in the mode in which it acts."""
+        if self._kernels is not None and masks is None:
             return self.act(ops.dense(cast(Value, observations)))[:, None]
+        if self._kernels is not None:
+            advantages = self._kernels.mlp(0).forward(ops.dense(cast(Value, observations)), is_kept=False)
+            return ops.argmax(legal_values(advantages, masks))
         was_training = self.module.training
         self.module.set_training_mode(False)
         with th.no_grad():
-            actions = self.module._predict(cast(th.Tensor, observations))
+            if masks is None:
+                actions: Value = self.module._predict(cast(th.Tensor, observations))[:, None]
+            else:
+                actions = ops.argmax(legal_values(self.module(observations), masks))
         self.module.set_training_mode(was_training)
-        return actions[:, None]
+        return actions
 
     def acts_for(self, policy: BasePolicy) -> bool:
         return acts_like(policy, DQNPolicy) and policy.q_net is self.module
@@ -79,6 +85,15 @@ class QFunction(Network[QNetwork]):
     def _stacks(self) -> list[Modules]:
         head = self.module.q_net
         return [modules_of(head.advantage), modules_of(head.value)] if isinstance(head, DuelingHead) else [modules_of(head)]
+
+
+def legal_values(values: Value, masks: np.ndarray | None) -> Value:
+    """Actions' values, with minus infinity for the illegal ones. No gradient flows through them."""
+    if masks is None:
+        return values
+    if isinstance(values, th.Tensor):
+        return th.where(th.as_tensor(masks, device=values.device), values, -th.inf)
+    return np.where(masks, value_of(values), np.float32(-np.inf))
 
 
 def _dueling_values(values: Value, advantages: Value) -> Value:

@@ -54,14 +54,17 @@ class ParameterNoise:
         """Those of ``envs``, or of all."""
         self._in_episode.difference_update(list(self._in_episode) if envs is None else envs)
 
-    def act(self, source: QFunction, observations: Observations, n_envs: int) -> np.ndarray:
+    def act(self, source: QFunction, observations: Observations, n_envs: int, masks: np.ndarray | None) -> np.ndarray:
         """An action for each env."""
         actions = np.empty(n_envs, np.int64)
         for env in range(n_envs):
             copy = self._copy_of(env, source.module)
             if copy.function.is_tuned != source.is_tuned:
                 copy.function = on_backend(QFunction(copy.network), source.is_tuned, None)
-            actions[env] = copy.function.greedy_actions(rows_of(observations, slice(env, env + 1))).item()
+            row = slice(env, env + 1)
+            actions[env] = copy.function.greedy_actions(
+                rows_of(observations, row), None if masks is None else masks[row]
+            ).item()
         return actions
 
     def _copy_of(self, env: int, source: QNetwork) -> _Copy:

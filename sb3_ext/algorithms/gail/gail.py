@@ -25,6 +25,8 @@ from sb3_ext.imitation.losses import RewardForm
 from sb3_ext.imitation.router import UnrewardedRouter
 from sb3_ext.spaces.actions import env_action_map
 from sb3_ext.spaces.batches import map_entries, rows_of
+from sb3_ext.spaces.extra_inputs import split_extra
+from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.training.on_policy.collector import Collector
 
 
@@ -129,7 +131,7 @@ class GAIL(AnyRule):
         return super()._make_collector()
 
     def _make_router(self) -> UnrewardedRouter:
-        return UnrewardedRouter(self._observations, self._actions)
+        return UnrewardedRouter(self._observations, self._actions, self._make_masks())
 
     def _why_not_tuned(self, buffer: Any) -> str | None:
         reason = network_of(self.discriminator).why_not_tuned()
@@ -191,7 +193,8 @@ class GAIL(AnyRule):
 
     def _rollout_pairs(self, buffer: RolloutBuffer, terminated: np.ndarray, steps: np.ndarray | slice = slice(None)) -> Pairs:
         """Those at ``steps`` of the flattened ``(n_steps, n_envs)``."""
-        obs = map_entries(lambda array: array.reshape(terminated.size, *array.shape[2:])[steps], buffer.observations)
+        stored, _ = split_extra(buffer.observations, STORED_MASKS)
+        obs = map_entries(lambda array: array.reshape(terminated.size, *array.shape[2:])[steps], stored)
         actions = env_action_map(self.policy, 1)(buffer.actions.reshape(terminated.size, *self.action_space.shape or ()))
         actions = self._policy_actions(self._env_actions(actions))[steps]  # Rounded, if the env's and so the expert's are.
         n_absorbing = int(terminated.sum()) if self.absorbing_states else 0

@@ -1,4 +1,4 @@
-"""PettingZoo's parallel envs as Gymnasium envs."""
+"""PettingZoo's envs as Gymnasium envs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +7,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ext.core.errors import InputError
+from sb3_ext.envs.adapters.turns import OneMoveAtATime, aec_env_of
 from sb3_ext.spaces.agents import AgentSpec
+from sb3_ext.spaces.masks import MASK_KEY, choice_counts, flat_mask, has_mask_entry
 from sb3_ext.spaces.parts import concatenate_spaces, flat_size
-from sb3_ext.spaces.presence import ABSENT_KEY, ENDED_KEY
+from sb3_ext.spaces.presence import ABSENT_KEY, ENDED_KEY, WAITING_KEY
 
 
 def is_native(space: spaces.Space) -> bool:
@@ -38,6 +41,9 @@ class _Seat:
         }
         self.action_space, self._action_start = self._zero_based(env.action_space(agent))
         self.action_index: Any = self.name
+        self.observes_mask = has_mask_entry(observation_space)
+        self.everything = np.ones(sum(choice_counts(self.action_space)), np.int8)
+        """The mask that allows every action."""
 
     def _zero_based(self, space: spaces.Space) -> tuple[spaces.Space, Any]:
         if isinstance(space, spaces.Discrete):
@@ -61,6 +67,19 @@ class _Seat:
             value = observations[self.agent] if own is None else observations[self.agent][own]
             joint[key] = np.array(spaces.flatten(source_space, value) if key in self._flattened else value, space.dtype)
 
+    def mask_in(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> np.ndarray:
+        """This agent's action mask."""
+        holder = (observations if self.observes_mask else infos).get(self.agent) or {}
+        if holder.get(MASK_KEY) is None:
+            return self.everything
+        mask = flat_mask(holder[MASK_KEY])
+        if len(mask) != len(self.everything):
+            raise InputError(
+                f"The action mask of agent {self.name!r} has {len(mask)} flags, but {self.action_space} needs "
+                f"{len(self.everything)}, one for each choice. Correct the mask."
+            )
+        return mask
+
     def action_from(self, joint_action: Any) -> Any:
         """This agent's action, as its own space spells it."""
         action = joint_action[self.action_index]
@@ -77,21 +96,27 @@ def _time_limit_of(parallel_env: Any) -> int | None:
 
 
 class PettingZooEnv(gym.Env):
-    """A PettingZoo parallel env as one Gymnasium env that publishes its agents to the Dual algorithms.
+    """A PettingZoo env as one Gymnasium env that publishes its agents to the Dual algorithms.
 
     The observation is a Dict with each agent's own space under its name, or under ``name/key`` if that space is a Dict.
     The action is the agents' actions end to end if all are flat Boxes or all are Discrete, and a Dict otherwise.
     The reward is the mean over the agents that acted. ``info["reward_<name>"]`` holds each one's own, and
     ``info["agent_infos"]`` their infos. An episode ends when no agent is left.
+
+    :param parallel_env: A parallel env, or a turn-based (AEC) one. Each step of that is one agent's move.
     """
 
     def __init__(self, parallel_env: Any) -> None:
-        if hasattr(parallel_env, "agent_iter") or not hasattr(parallel_env, "possible_agents"):
+        if not hasattr(parallel_env, "possible_agents"):
             raise TypeError(
-                f"PettingZooEnv needs a parallel env that lists its possible_agents, not {parallel_env!r}. "
-                "Build it with the module's parallel_env(), or convert it with pettingzoo.utils.aec_to_parallel."
+                f"PettingZooEnv needs an env that lists its possible_agents, not {parallel_env!r}. "
+                "Build it with the module's parallel_env() or env()."
             )
-        self.parallel_env = parallel_env
+        aec_env = aec_env_of(parallel_env)
+        self.parallel_env = parallel_env = parallel_env if aec_env is None else aec_env
+        self.is_turn_based = aec_env is not None
+        self._game = parallel_env if aec_env is None else OneMoveAtATime(aec_env)
+        self._has_masks: bool | None = None
         self.metadata = {"render_modes": [], **getattr(parallel_env, "metadata", {})}
         # MaMuJoCo keeps its render mode on the env that it wraps.
         self.render_mode = getattr(getattr(parallel_env, "single_agent_env", parallel_env), "render_mode", None)
@@ -129,21 +154,34 @@ class PettingZooEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        observations, infos = self.parallel_env.reset(seed=seed, options=options)
-        self._present = [self._seats[agent] for agent in self.parallel_env.agents]
-        return self._joint_observation(observations), self._joint_info(infos)
+        observations, infos = self._game.reset(seed=seed, options=options)
+        self._present = [self._seats[agent] for agent in self._game.agents]
+        self._has_masks = self._has_masks or any(
+            len(seat.everything) and (seat.observes_mask or MASK_KEY in (infos.get(agent) or ()))
+            for agent, seat in self._seats.items()
+        )
+        return self._joint_observation(observations), self._joint_info(observations, infos)
+
+    def has_action_masks(self) -> bool:
+        """Whether any agent with discrete actions is given masks. Those in ``info`` show only after a reset."""
+        if self._has_masks is None and any(len(seat.everything) for seat in self._seats.values()):
+            self.reset()
+        return bool(self._has_masks)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        acting = self._present
-        if not acting:
+        playing = self._present
+        if not playing:
             raise RuntimeError("No agent is present. Call reset(), which must leave at least one in `env.agents`.")
+        acting = [self._seats[self._game.mover]] if self.is_turn_based else playing
         actions = {seat.agent: seat.action_from(action) for seat in acting}
-        observations, rewards, terminations, truncations, infos = self.parallel_env.step(actions)
+        observations, rewards, terminations, truncations, infos = self._game.step(actions)
         self._present = [
-            self._seats[agent] for agent in self.parallel_env.agents if not (terminations.get(agent) or truncations.get(agent))
+            self._seats[agent] for agent in self._game.agents if not (terminations.get(agent) or truncations.get(agent))
         ]
-        info, ended, total = self._joint_info(infos), {}, 0.0
-        for seat in acting:
+        info = self._joint_info(observations, infos)
+        ended = {}
+        total = 0.0
+        for seat in playing:
             agent = seat.agent
             info[seat.reward_key] = reward = float(rewards[agent])
             total += reward
@@ -154,7 +192,7 @@ class PettingZooEnv(gym.Env):
             info[ENDED_KEY] = ended
         done = not self._present
         truncated = done and any(ended.values())
-        return self._joint_observation(observations), total / len(acting), done and not truncated, truncated, info
+        return self._joint_observation(observations), total / len(playing), done and not truncated, truncated, info
 
     def _joint_observation(self, observations: Mapping[Any, Any]) -> dict[str, Any]:
         joint: dict[str, Any] = {}
@@ -162,18 +200,37 @@ class PettingZooEnv(gym.Env):
             seat.write_observation(observations, joint)
         return joint
 
-    def _joint_info(self, infos: Mapping[Any, Any]) -> dict[str, Any]:
+    def _joint_info(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[str, Any]:
         info: dict[str, Any] = {}
-        if len(self._present) < len(self._seats):
+        if self.is_turn_based:
+            info[ABSENT_KEY] = tuple(seat.name for agent, seat in self._seats.items() if agent != self._game.mover)
+            info[WAITING_KEY] = tuple(seat.name for seat in self._present if seat.agent != self._game.mover)
+        elif len(self._present) < len(self._seats):
             info[ABSENT_KEY] = tuple(seat.name for seat in self._seats.values() if seat not in self._present)
+        if self._has_masks:
+            info[MASK_KEY] = self._joint_mask(observations, infos)
         if agent_infos := {seat.name: infos[agent] for agent, seat in self._seats.items() if infos.get(agent)}:
+            if not self.is_turn_based and "active_agent" in next(iter(agent_infos.values())):
+                raise InputError(
+                    "The agents take turns, but the env is wrapped as a parallel one, so those who wait would learn from "
+                    "actions that they never took. Put the wrappers around the AEC env, and pass that."
+                )
             info["agent_infos"] = agent_infos
             if successes := [own["is_success"] for own in agent_infos.values() if "is_success" in own]:
                 info["is_success"] = all(successes)
         return info
 
+    def _joint_mask(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> np.ndarray | dict[str, np.ndarray]:
+        """That of the joint action. An agent that will not act may do everything."""
+        masks = {}
+        for agent, seat in self._seats.items():
+            will_act = agent == self._game.mover if self.is_turn_based else seat in self._present
+            if len(seat.everything):
+                masks[seat.name] = seat.mask_in(observations, infos) if will_act else seat.everything
+        return masks if isinstance(self.action_space, spaces.Dict) else np.concatenate(list(masks.values()))
+
     def state(self) -> np.ndarray:
-        """The parallel env's global state."""
+        """The env's global state."""
         return self.parallel_env.state()
 
     def render(self) -> Any:
@@ -184,9 +241,14 @@ class PettingZooEnv(gym.Env):
 
 
 class ObserveState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
-    """Add the env's ``state()`` to a Dict observation, under the key ``"state"``, for ``central_critic="state"``."""
+    """Add the env's ``state()`` to a Dict observation, under the key ``"state"``, for ``central_critic="state"``.
+
+    :param env: A Gymnasium env, or a PettingZoo env.
+    """
 
     def __init__(self, env: gym.Env) -> None:
+        if not isinstance(env, gym.Env):
+            env = PettingZooEnv(env)
         gym.utils.RecordConstructorArgs.__init__(self)
         gym.ObservationWrapper.__init__(self, env)
         if not isinstance(env.observation_space, spaces.Dict) or "state" in env.observation_space.spaces:

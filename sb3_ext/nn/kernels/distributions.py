@@ -128,6 +128,8 @@ def _categorical_sample(
             while left >= 0.0 and k < stop - 1:
                 k += 1
                 left -= probs[i, k]
+            while probs[i, k] == 0 and k > start:  # Rounding has led past the last legal action.
+                k -= 1
             actions[i, group] = k - start
 
 

@@ -133,11 +133,15 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         is_chosen = given is not None and issubclass(given, PrioritizedReplayBuffer)
         # SB3 has no n-step returns for a Dict. Our buffer has, and at alpha 0 it is uniform.
         lacks_stock = given is None and self.n_steps > 1 and isinstance(self.observation_space, spaces.Dict)
-        if not (self.prioritized_replay or is_chosen or lacks_stock):
+        keeps_masks = bool(vars(self).get("action_masks"))  # Only our buffer says where a sample lies.
+        if not (self.prioritized_replay or is_chosen or lacks_stock or keeps_masks):
             return {}
+        option = "action_masks" if keeps_masks else "prioritized_replay"
+        if keeps_masks and self.optimize_memory_usage:
+            raise ValueError("action_masks does not support optimize_memory_usage. Leave one of them out.")
         if not is_chosen and given not in (None, *STOCK_BUFFERS):
             raise ValueError(
-                f"prioritized_replay needs a PrioritizedReplayBuffer, which {given.__name__} is not. "
+                f"{option} needs a PrioritizedReplayBuffer, which {given.__name__} is not. "
                 "Derive it from that class, or leave one of them out."
             )
         alpha = self.prioritized_replay_alpha if self.prioritized_replay or is_chosen else 0.0
@@ -227,6 +231,8 @@ def adapt_to_policy(buffer: Any) -> None:
 
 def fitted_to(own: Any, loaded: Any) -> ReplayBuffer:
     """A loaded buffer, prioritized or not as the model's ``own`` is, and with its settings."""
+    if getattr(own, "_next_masks", None) is not None and getattr(loaded, "_next_masks", None) is None:
+        raise InputError("The saved replay buffer holds no action masks, which this model needs. Go on without it.")
     is_own_prioritized, is_loaded_prioritized = (isinstance(each, PrioritizedReplayBuffer) for each in (own, loaded))
     if is_own_prioritized and is_loaded_prioritized:
         loaded._follow_settings(own)

@@ -14,7 +14,7 @@ from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.core.overrides import trusted
 from sb3_ext.nn.kernels.priorities import draw_leaves, empty_trees, fill_leaves, set_leaves
 from sb3_ext.spaces.batches import map_entries
-from sb3_ext.training.off_policy.reading import read_rows
+from sb3_ext.training.off_policy.reading import read_rows, spans_of
 
 _LEAST_PRIORITY = 1e-6
 _LARGEST_ERROR = float(np.finfo(np.float32).max)
@@ -51,6 +51,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     """
 
     __module__ = "sb3_ext"  # Pickles name this place, which will never move.
+    _next_masks: np.ndarray | None = None
+    """For DQN with action masks, those of the next observations, ``(positions, n_envs, n_actions)``."""
 
     def __init__(
         self,
@@ -132,6 +134,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             self.to_torch(weights[:, None]),
             indices,
         )
+
+    def _next_masks_at(self, indices: np.ndarray) -> np.ndarray:
+        """Those that go with the next observations of a sample."""
+        assert self._next_masks is not None
+        if self.n_steps > 1:
+            spans, n_further = spans_of(self, indices, self.n_steps)
+            indices = spans[np.arange(len(spans)), n_further]
+        return self._next_masks.reshape(self.dones.size, -1)[indices]
 
     def update_priorities(self, indices: np.ndarray, td_errors: np.ndarray | th.Tensor) -> None:
         """Set the priorities of the transitions at ``position * n_envs + env``. If any value is bad, none is set."""

@@ -32,6 +32,14 @@ def _take_rows(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return column.reshape(-1, *column.shape[2:]).take(indices, axis=0)
 
 
+def spans_of(buffer: ReplayBuffer, indices: np.ndarray, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of ``n_steps`` from each of ``indices`` on, and how many after the first still belong to its episode."""
+    spans = (indices[:, None] + np.arange(n_steps) * buffer.n_envs) % buffer.dones.size
+    is_last = (buffer.dones.take(spans) != 0) | (spans // buffer.n_envs == (buffer.pos - 1) % buffer.buffer_size)
+    is_last[:, -1] = True
+    return spans, is_last.argmax(axis=1)
+
+
 def read_rows(buffer: ReplayBuffer, indices: np.ndarray, normalizer: VecNormalize | None, n_steps: int, gamma: float) -> Rows:
     """The transitions at ``position * n_envs + env``, each over ``n_steps`` or to the end of its episode or of the data."""
     if n_steps == 1:
@@ -39,10 +47,7 @@ def read_rows(buffer: ReplayBuffer, indices: np.ndarray, normalizer: VecNormaliz
         rewards = buffer._normalize_reward(buffer.rewards.take(indices), normalizer)
         discounts: np.ndarray | float = gamma
     else:
-        spans = (indices[:, None] + np.arange(n_steps) * buffer.n_envs) % buffer.dones.size
-        is_last = (buffer.dones.take(spans) != 0) | (spans // buffer.n_envs == (buffer.pos - 1) % buffer.buffer_size)
-        is_last[:, -1] = True
-        n_further = is_last.argmax(axis=1)
+        spans, n_further = spans_of(buffer, indices, n_steps)
         powers = gamma ** np.arange(n_steps + 1, dtype=np.float32)
         each_reward = buffer._normalize_reward(buffer.rewards.take(spans), normalizer)
         rewards = (each_reward * powers[:-1] * (np.arange(n_steps) <= n_further[:, None])).sum(axis=1)

@@ -60,15 +60,21 @@ class LearnerState:
     """A recurrent policy's state after its latest step."""
     sequence_states: list[th.Tensor] = field(default_factory=list)
     """Its state at the start of each sequence of the rollout."""
+    memory_before_move: th.Tensor | None = None
+    """In a turn-based game, its state before the agent's latest move."""
+    waited: np.ndarray | None = None
+    """Where in the rollout the agent waited for its turn, ``(n_steps, n_envs)``, if it did at all."""
     loss_scaler: Any = None
 
     def state_dict(self) -> dict[str, Any]:
         """What carries over from one rollout to the next."""
-        return {"memory": self.memory, "loss_scaler": self.loss_scaler and self.loss_scaler.state_dict()}
+        of_turns = {} if self.memory_before_move is None else {"memory_before_move": self.memory_before_move}
+        return {"memory": self.memory, "loss_scaler": self.loss_scaler and self.loss_scaler.state_dict(), **of_turns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
         self.memory = state["memory"]
+        self.memory_before_move = state.get("memory_before_move")
         if self.loss_scaler and state["loss_scaler"]:
             self.loss_scaler.load_state_dict(state["loss_scaler"])
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import Logger
@@ -17,20 +18,25 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
+from sb3_ext.core.checks import check_flag
 from sb3_ext.core.log_keys import record_named, record_return_spread
 from sb3_ext.core.overrides import overrides
 from sb3_ext.distributed.gpus import select_gpu
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
+from sb3_ext.envs.discovery import is_turn_based
+from sb3_ext.envs.vec.masks import PolicyMasks, warn_of_unused_masks
 from sb3_ext.envs.vec.sharded import ShardedVecEnv
 from sb3_ext.envs.vec.stepping import stop_mujoco_profiler
 from sb3_ext.envs.workers.pool import rest_workers
 from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Infos, Observations
 from sb3_ext.nn.kernels.threads import use_threads
+from sb3_ext.nn.masking import masked
 from sb3_ext.nn.policies.layer_norm import with_layer_norm
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
 from sb3_ext.nn.precision import Precision, check_precision, dtype_of
 from sb3_ext.nn.support import why_not_observations
 from sb3_ext.spaces.batches import entries_of
+from sb3_ext.spaces.masks import MaskLayout, choice_counts
 from sb3_ext.training.algorithm import Algorithm
 from sb3_ext.training.data_parallel import DataParallel, JobProgressBar, Replicated
 from sb3_ext.training.device import choose_device
@@ -47,19 +53,27 @@ from sb3_ext.training.on_policy.tuned_support import why_not_tuned
 from sb3_ext.training.rank_description import describe_run
 
 
+def _stock_buffer_class(space: spaces.Space) -> type[RolloutBuffer]:
+    return DictRolloutBuffer if isinstance(space, spaces.Dict) else RolloutBuffer
+
+
 class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
     """Goes after SB3's class among an algorithm's bases, so that SB3's ``super()`` calls arrive here.
 
     It holds a ``Collector``, with the learners and the router, and on several ranks a ``DataParallel``.
     """
 
-    _option_names: ClassVar[tuple[str, ...]] = ("backend", "distributed", "sequence_length", "huber_value_loss", "precision")
+    _option_names: ClassVar[tuple[str, ...]] = (
+        *("backend", "distributed", "sequence_length", "huber_value_loss", "precision"),
+        "action_masks",
+    )
     _more_action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = ()
     """Those that the class takes, and SB3's does not."""
     distributed: bool
     sequence_length: int | None
     huber_value_loss: bool
     precision: Precision
+    action_masks: bool | None = None
     _is_new: bool
     _parallel: DataParallel | None = None
     _has_own_seed = False
@@ -75,6 +89,8 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         super().__init__(policy, env, supported_action_spaces=(*supported_action_spaces, *self._more_action_spaces), **kwargs)
 
     def _setup_model(self) -> None:
+        if self.action_masks is not None:
+            check_flag("action_masks", self.action_masks)
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
         with naming_small_images():
@@ -138,14 +154,21 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         return self.policy_kwargs
 
     def _make_rollout_buffer(self) -> RolloutBuffer:
-        buffer = self._buffer_for(self.policy)
-        self.rollout_buffer_class = type(buffer)
-        return buffer
+        self.rollout_buffer_class = self.rollout_buffer_class or _stock_buffer_class(self._stored_space(self.policy))
+        return self._buffer_for(self.policy)
 
     def _buffer_for(self, policy: ActorCriticPolicy, n_agents: int = 1) -> RolloutBuffer:
         space = self._stored_space(policy)
-        default_class = DictRolloutBuffer if isinstance(space, spaces.Dict) else RolloutBuffer
-        return (self.rollout_buffer_class or default_class)(
+        buffer_class = self.rollout_buffer_class or _stock_buffer_class(space)
+        if self.action_masks and choice_counts(policy.action_space):
+            space = MaskLayout(policy.action_space, "the policy").stored_space(space)
+            buffer_class = DictRolloutBuffer if buffer_class is RolloutBuffer else buffer_class
+            if not issubclass(buffer_class, DictRolloutBuffer):
+                raise ValueError(
+                    f"Action masks are stored as an entry of the observations, and {buffer_class.__name__} cannot hold one. "
+                    "Derive it from DictRolloutBuffer."
+                )
+        return buffer_class(
             self._rollout_length(),
             space,
             policy.action_space,
@@ -165,7 +188,10 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         return policy.observation_space
 
     def _make_router(self) -> AgentRouter:
-        return AgentRouter(self._observations, self._actions)
+        return AgentRouter(self._observations, self._actions, self._make_masks())
+
+    def _make_masks(self) -> PolicyMasks | None:
+        return PolicyMasks(self.policy.action_space) if self.action_masks else None
 
     def _make_learner(self, group: AgentGroup) -> Learner:
         return Learner(group)
@@ -265,10 +291,35 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if parallel is not None:
             parallel.all_reduce_moments(self._running_moments())  # A reset has added to them.
+        assert self.env is not None
+        self._check_env(self.env)
         if resets_env:
-            assert self.env is not None
-            self._collector.router.restart(self.env)
+            self._collector.restart(self.env)
+        if self.action_masks is None:
+            warn_of_unused_masks(self.env)
         return setup
+
+    def _check_env(self, env: VecEnv) -> None:
+        if is_turn_based(env):
+            raise ValueError(
+                f"The env's agents take turns, and {type(self).__name__} would play all of them for one reward. Use DualPPO, "
+                "with shared_weights=True for one policy."
+            )
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: ArrayLike | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3, it takes observations as the training env gave them. For an env's raw ones, use ``raw_policy``.
+
+        :param action_masks: The legal actions. A model that was trained with masks finds them in an observation that has any.
+        """
+        with masked(self.policy, self._masks_to_predict_with(observation, action_masks)):
+            return super().predict(observation, state, episode_start, deterministic)
 
     def learn(
         self,

@@ -32,6 +32,7 @@ from sb3_ext.training.callback_tree import needs_scores
 from sb3_ext.training.on_policy.backend import Decision
 from sb3_ext.training.on_policy.learner import Learner
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend
+from sb3_ext.training.on_policy.turns import OpenMoves
 
 _MOST_SINGLE_VALUES = 32
 """Of a vector env's last observations in one step. More go through torch as a batch."""
@@ -46,6 +47,12 @@ class Collector:
     def __init__(self, learners: Sequence[Learner], router: AgentRouter) -> None:
         self.learners = learners
         self.router = router
+
+    def restart(self, env: VecEnv) -> None:
+        """Begin new episodes, just after ``env.reset()``."""
+        self.router.restart(env)
+        for learner in self.learners:
+            learner.open_moves = None
 
     def start(self, model: OnPolicyAlgorithm, env: VecEnv, obs: Observations, env_starts: np.ndarray, n_steps: int) -> None:
         """Begin a rollout of ``n_steps`` in every env, from its newest observations."""
@@ -81,6 +88,7 @@ class Collector:
             if model.use_sde and _is_noise_due(step, model.n_steps, model.sde_sample_freq):
                 self._reset_noise(model, env.num_envs)
             shared = router.share(self._obs)
+            waiting = router.waiting()
             observations = []
             decisions = []
             actions = []
@@ -111,8 +119,12 @@ class Collector:
             end_step(new_obs, dones, infos)
             for index, learner in enumerate(self.learners):
                 own_rewards, ended, acted = outcomes[index]
+                if waiting is not None:
+                    learner.note_waiting(waiting[index])
                 if True in ended.tolist():
-                    own_rewards = own_rewards + self._bootstrap(model, learner, outcomes[index], dones, infos)
+                    learning = acted if waiting is None else acted | waiting[index]
+                    own_ends = ended if learning is None else ended & learning
+                    own_rewards = own_rewards + self._bootstrap(model, learner, own_ends, dones, infos)
                 learner.record(observations[index], decisions[index], own_rewards, starts[index], acted)
                 starts[index] = ended
             if not go_on:
@@ -123,8 +135,9 @@ class Collector:
         """Compute the advantages and returns of the full buffers."""
         shared = self.router.share(self._obs)
         last_obs = {each: each.observe(shared, ended) for each, ended in zip(self.learners, self._starts, strict=True)}
-        for learner, ended in zip(self.learners, self._starts, strict=True):
-            learner.finish_rollout(last_obs[learner], ended)
+        waiting = self.router.waiting()
+        for index, learner in enumerate(self.learners):
+            learner.finish_rollout(last_obs[learner], self._starts[index], None if waiting is None else waiting[index])
         if self._with_scores:  # As in SB3, on_rollout_end sees the values of the last observation.
             per_learner = [learner.backend.predict_values(obs) for learner, obs in last_obs.items()]
             values = np.stack(self.router.per_agent(per_learner), axis=1)
@@ -167,11 +180,10 @@ class Collector:
         }
 
     def _bootstrap(
-        self, model: OnPolicyAlgorithm, learner: Learner, outcome: Outcome, dones: np.ndarray, infos: Infos
+        self, model: OnPolicyAlgorithm, learner: Learner, ended: np.ndarray, dones: np.ndarray, infos: Infos
     ) -> np.ndarray:
         """The discounted value of the agent's last observation wherever a time limit ended its episode, and 0 elsewhere."""
-        bonus = np.zeros(len(outcome.ended), np.float32)
-        ended = outcome.ended if outcome.acted is None else outcome.ended & outcome.acted
+        bonus = np.zeros(len(ended), np.float32)
         for member, agent in enumerate(learner.group.agents):
             first_column = member * len(dones)
             cut = _cut_short(agent, ended[first_column : first_column + len(dones)].nonzero()[0], infos)
@@ -203,13 +215,21 @@ class Collector:
 
     def state_dict(self) -> dict[str, Any]:
         """What carries over from one rollout to the next, under the keys of released files."""
-        return {"outcomes": self.router.state_dict(), "sessions": [each.state.state_dict() for each in self.learners]}
+        state: dict[str, Any] = {
+            "outcomes": self.router.state_dict(),
+            "sessions": [each.state.state_dict() for each in self.learners],
+        }
+        for learner, own_state in zip(self.learners, state["sessions"], strict=True):
+            if learner.open_moves is not None:
+                own_state["open_moves"] = learner.open_moves._asdict()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
         self.router.load_state_dict(state["outcomes"])
         for learner, own_state in zip(self.learners, state.get("sessions", ()), strict=False):
             learner.state.load_state_dict(own_state)
+            learner.open_moves = OpenMoves(**own_state["open_moves"]) if "open_moves" in own_state else None
 
 
 def _without_reset_steps(outcomes: list[Outcome], infos: Infos) -> list[Outcome]:

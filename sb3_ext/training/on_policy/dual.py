@@ -16,11 +16,13 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.core.checks import check_flag, is_count
 from sb3_ext.core.overrides import overrides
-from sb3_ext.envs.discovery import count_frames, pettingzoo_spaces
+from sb3_ext.envs.discovery import count_frames, has_pettingzoo_masks, is_turn_based, pettingzoo_spaces
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.multiagent import arguments
 from sb3_ext.multiagent.arguments import AgentKwargs
-from sb3_ext.multiagent.partners import Actor, Partners, Source
+from sb3_ext.multiagent.masks import JointMasks
+from sb3_ext.multiagent.outside_agents import Actor
+from sb3_ext.multiagent.partners import Partners, Source
 from sb3_ext.multiagent.router import Observations
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.team_router import TeamRouter
@@ -33,6 +35,7 @@ from sb3_ext.spaces.batches import count_rows
 from sb3_ext.spaces.extra_inputs import space_with
 from sb3_ext.spaces.parts import Part
 from sb3_ext.spaces.policy_spaces import ObservationAdapter
+from sb3_ext.training.algorithm import Algorithm
 from sb3_ext.training.on_policy.base import OnPolicyBase
 from sb3_ext.training.on_policy.happo import sequential_updates
 from sb3_ext.training.on_policy.learner import Learner
@@ -70,7 +73,7 @@ class Dual(OnPolicyBase):
     _option_names: ClassVar[tuple[str, ...]] = (
         *OnPolicyBase._option_names,
         *("agents", "central_critic", "sequential_updates", "shared_weights", "time_feature", "n_rollouts"),
-        *("_n_frames", "_time_limit"),
+        *("_n_frames", "_time_limit", "_is_turn_based"),
     )
     _structural_options: ClassVar[tuple[str, ...]] = ("central_critic", "shared_weights", "time_feature")
     _more_action_spaces = (spaces.Dict,)
@@ -117,6 +120,7 @@ class Dual(OnPolicyBase):
         self.n_rollouts = n_rollouts
         self._n_frames: int | None = None
         self._time_limit: int | None = None
+        self._is_turn_based = False
         with warnings.catch_warnings():
             if n_rollouts is not None:  # SB3 checks batch_size against n_steps of each env, but an update cuts up more.
                 warnings.filterwarnings("ignore", "You have specified a mini-batch size")
@@ -139,6 +143,9 @@ class Dual(OnPolicyBase):
             if self.env is None:
                 raise ValueError(f"{type(self).__name__} needs an env to divide among agents. Pass env=.")
             self._n_frames = count_frames(self.env)
+            self._is_turn_based = is_turn_based(self.env)
+            if self.action_masks is None and has_pettingzoo_masks(self.env):
+                self.action_masks = True
             if self.agents is None:
                 self.agents = arguments.agents_of_env(self.env, type(self).__name__)
                 self._agent_spaces = pettingzoo_spaces(self.env)
@@ -149,6 +156,11 @@ class Dual(OnPolicyBase):
         part = arguments.central_part(self.central_critic, self.observation_space, self._n_frames)
         self._central = None if part is None else CentralInput(part)
         super()._setup_model()
+        if self._is_turn_based and (self._n_frames > 1 or any(view.horizon for view in self.policy.views.values())):
+            raise ValueError(
+                "A frame stack and time_feature would count the other agents' turns too. Leave them out, and use a policy "
+                "with memory, or a PettingZoo wrapper that stacks each agent's own observations."
+            )
         groups = [names for names in self.policy.groups.values() if len(names) > 1]
         if self.sequential_updates and groups:
             raise ValueError(
@@ -179,6 +191,7 @@ class Dual(OnPolicyBase):
             n_frames=self._n_frames,
             horizons={name: self._horizon_of(name) for name in self.agents},
             shared_weights=self.shared_weights,
+            obeys_masks=bool(self.action_masks),
             **shared,
         )
 
@@ -190,6 +203,9 @@ class Dual(OnPolicyBase):
         if asked is not False and not is_count(asked):
             raise ValueError(f"time_feature must be True, False or a number of steps, not {asked!r}.")
         return int(asked) or None
+
+    def _check_env(self, env: VecEnv) -> None:
+        """A team takes any."""
 
     def _take_action_bounds(self) -> None:
         self.policy.take_action_bounds(self.action_space)
@@ -284,16 +300,27 @@ class Dual(OnPolicyBase):
         state: Any = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: JointMasks | None = None,
     ) -> tuple[np.ndarray, Any]:
-        """As in SB3. With memory or a time feature, pass ``state`` and ``episode_start``."""
-        if not self.policy.reads_raw:
-            return super().predict(observation, state, episode_start, deterministic)
-        return self.policy.predict_with(
-            self._partners.joint_scaling().invert, observation, state, episode_start, deterministic
-        )
+        """As in SB3. With memory or a time feature, pass ``state`` and ``episode_start``.
+
+        :param action_masks: Those of the joint action, or a dict of some agents' own. A model that was trained with masks
+            finds those that are in the observations.
+        """
+        policy = self.policy
+        if self._is_turn_based and policy.has_state:
+            raise TypeError(
+                "The joint observation does not say whose turn it is, which this model's memory or pool needs. Play with "
+                "sb3_ext.evaluate, or with sb3_ext.raw_policy(model, agent=...) for each agent."
+            )
+        if not policy.reads_raw and action_masks is None:
+            return Algorithm.predict(self, observation, state, episode_start, deterministic)
+        raw_of = self._partners.joint_scaling().invert if policy.reads_raw else lambda _: None
+        return policy.predict_with(raw_of, observation, state, episode_start, deterministic, action_masks)
 
     def _predictor_for(self, env: VecEnv, team: Team) -> Callable[..., tuple[np.ndarray, Any]]:
-        if not (self.policy.reads_raw or self.policy.has_state) or overrides(self, "predict"):
+        policy = self.policy
+        if not (policy.reads_raw or policy.has_state or policy.obeys_masks) or overrides(self, "predict"):
             return self.predict
         return self._partners.predictor_for(env, team)
 

@@ -19,6 +19,7 @@ from sb3_ext.training.on_policy.backend import Backend, Decision, LearnerState, 
 from sb3_ext.training.on_policy.recurrent_backend import RecurrentBackend
 from sb3_ext.training.on_policy.torch_backend import TorchBackend
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend
+from sb3_ext.training.on_policy.turns import OpenMoves, RolloutEnd, TurnEstimates, estimate_over_turns
 
 
 def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
@@ -57,6 +58,8 @@ class Learner:
         """Whether a rollout may have no step to learn from. The ranks must then ask each other."""
         self.ranks: Ranks | None = None
         """During a data-parallel update."""
+        self.open_moves: OpenMoves | None = None
+        """Between two rollouts of a turn-based game, the moves that the next one will close."""
 
     def __str__(self) -> str:
         return str(self.group)
@@ -73,6 +76,9 @@ class Learner:
     def start_rollout(self, n_steps: int) -> None:
         """Get ready to fill the buffer."""
         self._acted = None
+        self.state.waited = None
+        self._carried_moves = self.open_moves
+        self.open_moves = None  # If this rollout is cut short, the game will have gone on without them.
         self.to_env = env_action_map(self.policy, self.buffer.n_envs)
         self.backend.start_rollout(n_steps, self.buffer.n_envs)
 
@@ -94,13 +100,57 @@ class Learner:
             self._acted[self.buffer.pos] = acted
         self.backend.store(self.buffer, obs, decision, rewards, starts)
 
-    def finish_rollout(self, last_obs: Observations, last_dones: np.ndarray) -> None:
-        """Compute the advantages and returns."""
-        self.backend.finish_rollout(self.buffer, last_obs, last_dones)
-        if self.segment_length is not None:
-            _bootstrap_segments(self.buffer, self.segment_length)
+    def note_waiting(self, waiting: np.ndarray) -> None:
+        """Before a step is recorded: where the agent only waited in it. Its reward then belongs to an earlier move."""
+        self._waited()[self.buffer.pos] = waiting
+        if isinstance(self.backend, RecurrentBackend):
+            if self.buffer.pos == 0 and self._carried_moves is not None:
+                self.backend.rewind_first_sequences(self._carried_moves.columns)
+            self.backend.undo_step(waiting)
+
+    def _waited(self) -> np.ndarray:
+        if self.state.waited is None:
+            self.state.waited = np.zeros((self.buffer.buffer_size, self.buffer.n_envs), dtype=bool)
+        return self.state.waited
+
+    def finish_rollout(self, last_obs: Observations, last_dones: np.ndarray, waiting: np.ndarray | None = None) -> None:
+        """Compute the advantages and returns.
+
+        :param waiting: Where the agent waits for its turn at ``last_obs``.
+        """
+        if waiting is not None or self.state.waited is not None:
+            self._finish_turns(last_obs, last_dones, np.zeros_like(last_dones) if waiting is None else waiting)
+        else:
+            self.backend.finish_rollout(self.buffer, last_obs, last_dones)
+            if self.segment_length is not None:
+                _bootstrap_segments(self.buffer, self.segment_length)
         if self._acted is not None:
             self.buffer.advantages[~self._acted] = self.buffer.returns[~self._acted] = 0.0
+
+    def _finish_turns(self, last_obs: Observations, last_dones: np.ndarray, waiting: np.ndarray) -> None:
+        buffer = self.buffer
+        carried = self._carried_moves
+        if self._acted is None:
+            self._acted = np.ones_like(self._waited())
+        if carried is not None:
+            carried.put_moves(buffer)
+            self._waited()[0, carried.columns] = False
+            self._acted[0, carried.columns] = True
+        self.backend.finish_rollout(buffer, last_obs, last_dones)  # For the values and the log-probabilities.
+        if carried is not None:
+            carried.put_scores(buffer)
+        self._end = RolloutEnd(self.backend.predict_values(last_obs), last_dones, waiting)
+        estimates = self.estimate_over_turns(buffer.gae_lambda)
+        buffer.advantages[...] = estimates.advantages
+        buffer.returns = buffer.advantages + buffer.values
+        steps, columns = np.nonzero(estimates.is_open & self._acted)
+        if len(steps):
+            self.open_moves = OpenMoves.taken_from(buffer, steps, columns, estimates.gathered[steps, columns])
+            self._acted[steps, columns] = False
+
+    def estimate_over_turns(self, gae_lambda: float) -> TurnEstimates:
+        """For a finished rollout in which the agent waited."""
+        return estimate_over_turns(self.buffer, self._waited(), self._end, gae_lambda, self.segment_length)
 
     @property
     def acted(self) -> np.ndarray | None:

@@ -9,7 +9,10 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext.nn.frame_stacks import channels_last_in
+from sb3_ext.nn.masking import masked
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
+from sb3_ext.spaces.extra_inputs import split_extra
+from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.training.on_policy.backend import ROWS_PER_PASS, Decision, Loss, LossTerms, Observations, shuffled_batches
 from sb3_ext.training.on_policy.torch_backend import TorchBackend
 
@@ -42,7 +45,9 @@ class RecurrentBackend(TorchBackend):
         policy, learner_state, state = self._policy, self._learner_state, self._memory_at(starts)
         if step % learner_state.sequence_length == 0:
             learner_state.sequence_states.append(state)
-        with th.no_grad(), self._mixed():
+        self._state_before_step = state
+        obs, masks = split_extra(obs, STORED_MASKS)
+        with th.no_grad(), self._mixed(), masked(policy, masks):
             tensors = obs_as_tensor(obs, self._device)
             remembered, learner_state.memory = policy.step(tensors, state)
             distribution = policy.distribution_after(remembered)
@@ -50,7 +55,23 @@ class RecurrentBackend(TorchBackend):
             scores = policy.values_after(remembered, tensors), distribution.log_prob(actions)
         return Decision(actions.cpu().numpy().reshape(-1, *(policy.action_space.shape or ())), *scores)
 
+    def undo_step(self, waiting: np.ndarray) -> None:
+        """Memory runs over an agent's own turns, so take back what ``act`` just did to it where the agent is ``waiting``."""
+        own: Any = self._learner_state
+        before = self._state_before_step
+        waits = th.as_tensor(waiting, device=self._device)[:, None]
+        own.memory = th.where(waits, before, own.memory)
+        is_known = own.memory_before_move is not None and own.memory_before_move.shape == before.shape
+        own.memory_before_move = th.where(waits, own.memory_before_move.to(before), before) if is_known else before
+
+    def rewind_first_sequences(self, columns: np.ndarray) -> None:
+        """These columns begin the rollout with their latest move, and so from the state in which that was made."""
+        own: Any = self._learner_state
+        own.sequence_states[0] = own.sequence_states[0].clone()
+        own.sequence_states[0][:, :, columns] = own.memory_before_move[:, :, columns].to(own.memory)
+
     def _values(self, obs: Observations, columns: np.ndarray | None = None) -> th.Tensor:
+        obs, _ = split_extra(obs, STORED_MASKS)
         memory: Any = self._learner_state.memory
         with th.no_grad(), self._mixed():
             tensors = obs_as_tensor(obs, self._device)
@@ -67,6 +88,12 @@ class RecurrentBackend(TorchBackend):
         # Sequences are counted env by env, as rows are. SB3 never flattens the starts.
         self._states = th.stack(self._learner_state.sequence_states, dim=3).flatten(2, 3)
         self._starts = buffer.episode_starts.T.reshape(-1, length) != 0
+        self._sequence_rows = np.arange(self._starts.size).reshape(-1, length)
+        waited = self._learner_state.waited
+        if waited is not None:  # Each sequence takes the agent's own turns first. What follows them is never learned from.
+            order = np.argsort(waited.T.reshape(-1, length), axis=1, kind="stable")
+            self._starts = np.take_along_axis(self._starts, order, axis=1)
+            self._sequence_rows = np.take_along_axis(self._sequence_rows, order, axis=1)
 
     def minibatches(self, batch_size: int | None) -> Iterator[_Sequences]:
         return map(self._sequences, self._sequence_batches(batch_size))
@@ -81,16 +108,17 @@ class RecurrentBackend(TorchBackend):
         return self._sequences(np.unique(rows // self._length))
 
     def _sequences(self, numbers: np.ndarray) -> _Sequences:
-        rows = (numbers[:, None] * self._length + np.arange(self._length)).reshape(-1)
+        rows = self._sequence_rows[numbers].reshape(-1)
         kept = None if len(self._rows) == self._starts.size else np.flatnonzero(np.isin(rows, self._rows))
         return _Sequences(super().minibatch_of(rows), self._states[:, :, numbers], self._starts[numbers], kept)
 
     def _evaluate(self, minibatch: _Sequences) -> Any:
         policy, (samples, state, starts, kept) = self._policy, minibatch
-        with self._mixed(), channels_last_in(policy):
-            remembered = policy.unroll(samples.observations, state, starts)
+        obs, masks = split_extra(samples.observations, STORED_MASKS)
+        with self._mixed(), channels_last_in(policy), masked(policy, masks):
+            remembered = policy.unroll(obs, state, starts)
             distribution = policy.distribution_after(remembered)
-            values = policy.values_after(remembered, samples.observations)
+            values = policy.values_after(remembered, obs)
         scores = values, distribution.log_prob(self._actions_of(samples)), distribution.entropy()
         return scores if kept is None else [None if each is None else each[kept] for each in scores]
 

@@ -15,8 +15,11 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext.nn import losses
 from sb3_ext.nn.frame_stacks import channels_last_in
+from sb3_ext.nn.masking import masked
 from sb3_ext.nn.precision import hidden_layers_in
 from sb3_ext.nn.support import why_not_unaltered
+from sb3_ext.spaces.extra_inputs import split_extra
+from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.training.on_policy.backend import (
     Decision,
     LearnerState,
@@ -47,11 +50,13 @@ class TorchBackend:
         pass
 
     def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
-        with th.no_grad(), self._mixed():
+        obs, masks = split_extra(obs, STORED_MASKS)
+        with th.no_grad(), self._mixed(), masked(self._policy, masks):
             actions, values, log_probs = self._policy(obs_as_tensor(obs, self._device))
         return Decision(actions.cpu().numpy(), values, log_probs)
 
     def _values(self, obs: Observations, columns: np.ndarray | None = None) -> th.Tensor:
+        obs, _ = split_extra(obs, STORED_MASKS)
         with th.no_grad(), self._mixed():
             return self._policy.predict_values(obs_as_tensor(obs, self._device))
 
@@ -100,8 +105,9 @@ class TorchBackend:
         return samples.actions.long().flatten() if isinstance(self._policy.action_space, spaces.Discrete) else samples.actions
 
     def _evaluate(self, minibatch: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
-        with self._mixed(), channels_last_in(self._policy):
-            return self._policy.evaluate_actions(minibatch.observations, self._actions_of(minibatch))
+        obs, masks = split_extra(minibatch.observations, STORED_MASKS)
+        with self._mixed(), channels_last_in(self._policy), masked(self._policy, masks):
+            return self._policy.evaluate_actions(obs, self._actions_of(minibatch))
 
     def _backward(
         self, minibatch: Any, loss: Loss, values: th.Tensor, log_probs: th.Tensor, entropy: th.Tensor | None

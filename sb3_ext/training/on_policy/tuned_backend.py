@@ -20,6 +20,7 @@ from sb3_ext.nn.parameters import FlatParameters, layout_of
 from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.spaces.batches import count_rows
 from sb3_ext.spaces.extra_inputs import split_extra
+from sb3_ext.spaces.masks import STORED_MASKS, masked_logits
 from sb3_ext.training.on_policy.backend import (
     Decision,
     LearnerState,
@@ -37,6 +38,7 @@ class _Rollout(NamedTuple):
 
     features: np.ndarray
     critic_features: np.ndarray
+    masks: np.ndarray | None
     actions: np.ndarray
     values: np.ndarray
     log_probs: np.ndarray
@@ -65,6 +67,16 @@ def _exploration_matrices(distribution: StateDependentNoiseDistribution, n_rows:
     if n_rows > 1 and n_rows == matrices.shape[0]:
         return matrices.numpy(force=True)
     return distribution.exploration_mat.numpy(force=True)[None]
+
+
+def _masks_in(obs: Observations, n_rows: int) -> np.ndarray | None:
+    masks = split_extra(obs, STORED_MASKS)[1]
+    return None if masks is None else masks.reshape(n_rows, -1) != 0
+
+
+def _masked_rows(outputs: np.ndarray, masks: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+    """The actor's ``outputs`` for some ``rows``, under their masks. The distributions give a masked logit no gradient."""
+    return outputs if masks is None else masked_logits(outputs, masks[rows])
 
 
 def _float32(array: np.ndarray, *shape: int) -> np.ndarray:
@@ -110,7 +122,7 @@ class TunedBackend:
 
     def _features(self, obs: Observations, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
         """What the actor reads, and what the critic does."""
-        own, central = split_extra(obs, CENTRAL)
+        own, central = split_extra(split_extra(obs, STORED_MASKS)[0], CENTRAL)
         features = flat_features(own, self._observation_space, n_rows)
         return features, features if central is None else np.concatenate([features, central.reshape(n_rows, -1)], axis=1)
 
@@ -131,8 +143,14 @@ class TunedBackend:
         if with_scores:  # The callback that reads them may also have changed the weights.
             self._parameters.reclaim_weights()
         rows = self._envs
-        own = split_extra(obs, CENTRAL)[0] if isinstance(obs, dict) else obs
+        own = obs
+        masks = None
+        if isinstance(obs, dict):
+            own, masks = split_extra(obs, STORED_MASKS)
+            own, _ = split_extra(own, CENTRAL)
         outputs = self.actor.forward(flat_features(own, self._observation_space, len(rows)), rows)
+        if masks is not None:
+            outputs = masked_logits(outputs, masks)
         if self._gsde is None:
             noise = self._noise[step]
         else:
@@ -171,13 +189,14 @@ class TunedBackend:
         n_rows = buffer.values.size
         features, critic_features = self._features(buffer.observations, n_rows)
         actions = _float32(buffer.actions, n_rows, self._n_actions)
+        masks = _masks_in(buffer.observations, n_rows)
         for rows in passes(np.arange(n_rows)):
             jobs = jobs_for(len(rows) * self.n_weights)
             outputs = self.actor.forward(features, rows, jobs=jobs)
             values = self.critic.forward(critic_features, rows, jobs=jobs)
             if jobs is not None:
                 jobs.run()
-            buffer.log_probs.flat[rows] = self._distribution.score(outputs, actions, rows)[0]
+            buffer.log_probs.flat[rows] = self._distribution.score(_masked_rows(outputs, masks, rows), actions, rows)[0]
             buffer.values.flat[rows] = values
         last_values = self.predict_values(last_obs)
         if not last_values.shape == last_dones.shape == (buffer.n_envs,):
@@ -202,6 +221,7 @@ class TunedBackend:
         columns = (buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
         self._rollout = _Rollout(
             *self._features(obs, n_rows),
+            _masks_in(obs, n_rows),
             _float32(flat_column(buffer, buffer.actions), n_rows, self._n_actions),
             *(_float32(flat_column(buffer, column), n_rows) for column in columns),
         )
@@ -240,6 +260,7 @@ class TunedBackend:
         """
         rollout = self._rollout
         gradient = self._parameters.gradient
+        outputs = _masked_rows(outputs, rollout.masks, rows)
         log_probs, entropy = self._distribution.score(outputs, rollout.actions, rows)
         d_log_probs, advantages = np.empty(len(rows), np.float32), rollout.advantages
         if loss.advantage_moments is not None:
@@ -271,9 +292,12 @@ class TunedBackend:
         value_loss = losses.value_loss(values, rollout.values, rollout.returns, rows, clip_range, huber, coefficient, d_values)
         return value_loss, d_values
 
+    def _actor_outputs(self, rows: np.ndarray) -> np.ndarray:
+        return _masked_rows(self.actor.forward(self._rollout.features, rows), self._rollout.masks, rows)
+
     def log_probs(self, rows: np.ndarray) -> np.ndarray:
-        features, actions, score = self._rollout.features, self._rollout.actions, self._distribution.score
-        return np.concatenate([score(self.actor.forward(features, each), actions, each)[0] for each in passes(rows)])
+        actions = self._rollout.actions
+        return np.concatenate([self._distribution.score(self._actor_outputs(each), actions, each)[0] for each in passes(rows)])
 
     def clip_gradient(self, max_norm: float) -> float:
         return self._parameters.clip_gradient(max_norm)

@@ -14,7 +14,10 @@ import torch as th
 from stable_baselines3.common.distributions import Distribution
 
 from sb3_ext.nn.kernels.mlp import Mlp
+from sb3_ext.nn.masking import masked
 from sb3_ext.optim import KFAC
+from sb3_ext.spaces.extra_inputs import split_extra
+from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.training.on_policy.backend import Backend, Loss, LossTerms
 from sb3_ext.training.on_policy.torch_backend import TorchBackend
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend, actor_and_critic
@@ -56,10 +59,13 @@ class NaturalTorchBackend(TorchBackend):
 
     def critic_gradient(self, batch: Any, optimizer: KFAC, vf_fisher_coef: float) -> None:
         with optimizer.statistics_pass() as record:
-            values = self._policy.predict_values(batch.observations)
+            values = self._batch_values(batch)
             record(_value_log_likelihoods(values, vf_fisher_coef))
         optimizer.zero_grad()
         th.nn.functional.mse_loss(values.flatten(), batch.returns).backward()
+
+    def _batch_values(self, batch: Any) -> th.Tensor:
+        return self._policy.predict_values(split_extra(batch.observations, STORED_MASKS)[0])
 
     @contextmanager
     def _measuring(self) -> Iterator[None]:
@@ -70,18 +76,19 @@ class NaturalTorchBackend(TorchBackend):
 
     def values_and_targets(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
         with self._measuring():
-            return self._policy.predict_values(batch.observations).flatten().cpu().numpy(), batch.returns.cpu().numpy()
+            return self._batch_values(batch).flatten().cpu().numpy(), batch.returns.cpu().numpy()
 
     def distribution(self, batch: Any) -> Distribution:
-        with self._measuring():
-            return copy(self._policy.get_distribution(batch.observations))
+        obs, masks = split_extra(batch.observations, STORED_MASKS)
+        with self._measuring(), masked(self._policy, masks):
+            return copy(self._policy.get_distribution(obs))
 
 
 class NaturalTunedBackend(TunedBackend):
     """See ``NaturalBackend``."""
 
     def joint_gradient(self, batch: np.ndarray, loss: Loss, optimizer: KFAC, vf_fisher_coef: float) -> LossTerms:
-        outputs = self.actor.forward(self._rollout.features, batch)
+        outputs = self._actor_outputs(batch)
         # This writes a gradient for log_std too, which the loss's then replaces.
         scores = self._distribution.backward(outputs, self._rollout.actions, batch, np.ones(len(batch), np.float32), 0.0)
         calls = _calls(self.actor, actor_and_critic(self._policy)[0], scores)
@@ -103,7 +110,7 @@ class NaturalTunedBackend(TunedBackend):
         return self.critic.forward(self._rollout.critic_features, batch)[:, 0], self._rollout.returns[batch]
 
     def distribution(self, batch: np.ndarray) -> Distribution:
-        outputs, policy = th.from_numpy(self.actor.forward(self._rollout.features, batch)), self._policy
+        outputs, policy = th.from_numpy(self._actor_outputs(batch)), self._policy
         spread = [policy.log_std.detach()] if hasattr(policy, "log_std") else []
         return copy(policy.action_dist).proba_distribution(outputs, *spread)
 

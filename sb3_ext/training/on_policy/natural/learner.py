@@ -53,9 +53,11 @@ class NaturalLearner(Learner):
         if self._is_timed:
             self._steps = self._steps + 1
 
-    def finish_rollout(self, last_obs: Observations, last_dones: np.ndarray) -> None:
-        super().finish_rollout(last_obs, last_dones)
-        if self._monte_carlo_targets:
+    def finish_rollout(self, last_obs: Observations, last_dones: np.ndarray, waiting: np.ndarray | None = None) -> None:
+        super().finish_rollout(last_obs, last_dones, waiting)
+        if self._monte_carlo_targets and self.state.waited is not None:
+            self.buffer.returns = self.estimate_over_turns(gae_lambda=1.0).advantages + self.buffer.values
+        elif self._monte_carlo_targets:
             self.buffer.returns = monte_carlo_returns(self.buffer, self.segment_length)
 
     def state_dict(self) -> dict[str, Any]:
