@@ -41,9 +41,11 @@ if TYPE_CHECKING:
     from sb3_ext.core.schedules import Schedule
     from sb3_ext.envs.factory import make_vec_env
     from sb3_ext.evaluation.cross_play import cross_play
-    from sb3_ext.evaluation.scoring import Evaluation, evaluate
+    from sb3_ext.evaluation.results import Evaluation
+    from sb3_ext.evaluation.scoring import evaluate
     from sb3_ext.imitation.demonstrations.data import Demonstrations
     from sb3_ext.imitation.demonstrations.recording import record
+    from sb3_ext.multiagent.pools import PartnerPool
     from sb3_ext.multiagent.split_policy import SplitPolicy
     from sb3_ext.nn.policies.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
     from sb3_ext.persistence.loading import load
@@ -78,6 +80,7 @@ __all__ = [
     "NonFiniteError",
     "Option",
     "OptionA3C",
+    "PartnerPool",
     "PhaseTimerCallback",
     "PrioritizedReplayBuffer",
     "Schedule",
@@ -119,7 +122,9 @@ _MODULES = {
     "callbacks.resuming": ("resume",),
     "imitation.demonstrations.data": ("Demonstrations",),
     "imitation.demonstrations.recording": ("record",),
-    "evaluation.scoring": ("Evaluation", "evaluate"),
+    "evaluation.scoring": ("evaluate",),
+    "evaluation.results": ("Evaluation",),
+    "multiagent.pools": ("PartnerPool",),
     "nn.policies.extractors": ("ImageAndVectorExtractor", "NarrowCNN", "SmallCNN"),
     "persistence.loading": ("load",),
     "multiagent.split_policy": ("SplitPolicy",),

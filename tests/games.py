@@ -156,3 +156,73 @@ class Melee(AECEnv):
         self._accumulate_rewards()
         self._pass_turn([agent for agent in self.agents if not (self.terminations[agent] or self.truncations[agent])])
         self._deads_step_first()
+
+
+class Crowd(ParallelEnv):
+    """Any number of agents, whose spaces do not depend on it. Each is paid for naming the sign of its first number."""
+
+    render_mode = None
+
+    def __init__(self, n_agents=3, n_steps=5, others=()):
+        self.metadata = {"name": "crowd"}
+        self.possible_agents = [*(f"agent_{index}" for index in range(n_agents)), *others]
+        self.n_steps = n_steps
+        self.rng = np.random.default_rng()
+        self._observations = spaces.Box(-10, 10, (2,))
+        self._actions = spaces.Discrete(2)
+
+    def observation_space(self, agent):
+        return self._observations
+
+    def action_space(self, agent):
+        return self._actions
+
+    def _observe(self):
+        self.shown = self.rng.normal(size=(len(self.possible_agents), 2)).astype(np.float32)
+        return dict(zip(self.possible_agents, self.shown, strict=True))
+
+    def state(self):
+        return np.full((12, 12, 3), 255 * (self.shown[0, 0] > 0), np.uint8)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.agents = list(self.possible_agents)
+        self.step_count = 0
+        return self._observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        agents = self.possible_agents
+        rewards = {agent: float(actions[agent] == (row[0] > 0)) for agent, row in zip(agents, self.shown, strict=True)}
+        self.step_count += 1
+        is_over = self.step_count == self.n_steps
+        self.agents = [] if is_over else self.agents
+        return self._observe(), rewards, dict.fromkeys(agents, False), dict.fromkeys(agents, is_over), {}
+
+
+class Duel(Crowd):
+    """Two agents name a number three times, and each time the higher one takes a point from the other. It notes them all."""
+
+    def __init__(self):
+        super().__init__(2, 3)
+        self._actions = spaces.Discrete(4)
+        self.episodes = []
+
+    def reset(self, seed=None, options=None):
+        self.episodes.append([])
+        return super().reset(seed, options)
+
+    def step(self, actions):
+        first, second = (int(actions[agent]) for agent in self.possible_agents)
+        self.episodes[-1].append((first, second))
+        obs, _, terminations, truncations, infos = super().step(actions)
+        point = float(np.sign(first - second))
+        return obs, {"agent_0": point, "agent_1": -point}, terminations, truncations, infos
+
+
+def always_one(obs):
+    return 1
+
+
+def always_three(obs):
+    return 3

@@ -49,6 +49,7 @@ def play(groups, frozen=()):
         groups=groups,
         frozen=set(frozen),
         partners={},
+        past_selves={},
         reads_raw=False,
         obeys_masks=False,
     )

@@ -11,6 +11,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext import CheckpointCallback, DualA2C, DualACKTR, DualPPO, evaluate, load, make_vec_env, resume
 from sb3_ext.envs import ObserveState, PettingZooEnv
+from sb3_ext.multiagent.central import CENTRAL_ROW
 from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.training.on_policy.backend import Loss
 from sb3_ext.training.on_policy.rules import A2CRule
@@ -62,7 +63,7 @@ def test_a_critic_may_read_the_envs_state_and_the_time_limit_is_found(env_id):
     model = DualPPO("MlpPolicy", env, central_critic="state", time_feature=True, batch_size=8, **SMALL)
     states = []
     buffer = next(iter(collect(model, OnStep(lambda _: states.append(env.envs[0].unwrapped.state()))).agents.values()))
-    np.testing.assert_allclose(buffer.observations[CENTRAL][1:, 0], states[:-1], rtol=1e-6)
+    np.testing.assert_allclose(model._central.entries[buffer.observations[CENTRAL_ROW][1:, 0, 0]], states[:-1], rtol=1e-6)
     assert {view.horizon for view in model.policy.views.values()} == {25 if "mpe2" in env_id else 1000}
     with pytest.raises(ValueError, match=r"wrap it in sb3_ext\.envs\.ObserveState"):
         DualPPO("MlpPolicy", env_id, central_critic="state")

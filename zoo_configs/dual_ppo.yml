@@ -72,3 +72,76 @@ assistive_gym:
   vf_coef: 0.25
   clip_range_vf: 0.2
   normalize: true
+
+# One policy plays both seats. Much entropy has it meet the positions that only a poor opponent brings about.
+# Not tuned, and not measured.
+pettingzoo/tictactoe_v3: &game
+  n_timesteps: 1e6
+  n_envs: 64
+  n_steps: 32
+  batch_size: 256
+  n_epochs: 4
+  gamma: 1.0
+  gae_lambda: 0.8
+  ent_coef: 0.2
+  learning_rate: lin_2e-3
+  shared_weights: true
+  self_play: {every: 50000, share: 0.2, max_size: 8}
+  policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU}
+  opponent: random
+
+# Not tuned, and not measured.
+pettingzoo/connect_four_v3:
+  <<: *game
+  n_timesteps: 5e6
+  batch_size: 512
+  gamma: 0.97
+  ent_coef: 0.05
+  learning_rate: lin_1e-3
+  self_play: {every: 2e5, share: 0.3, max_size: 8}
+  policy_kwargs: {net_arch: [256, 256], activation_fn: nn.ReLU}
+
+# The entropy keeps the two policies from circling around the equilibrium, and past selves would only lead them away from it.
+# Not tuned, and not measured.
+open_spiel/kuhn_poker:
+  n_timesteps: 5e5
+  n_envs: 64
+  n_steps: 32
+  batch_size: 512
+  n_epochs: 2
+  gamma: 1.0
+  gae_lambda: 1.0
+  ent_coef: 0.07
+  learning_rate: lin_2e-3
+  normalize_advantage: false
+  opponent: random
+
+# The env's return is the agents' mean, so eating all the food gives 0.5.
+# Not tuned, and not measured.
+Foraging-8x8-2p-2f-coop-v3:
+  n_timesteps: 3e6
+  n_envs: 64
+  n_steps: 50
+  batch_size: 640
+  n_epochs: 4
+  gamma: 0.95
+  ent_coef: 0.01
+  learning_rate: lin_2e-3
+  normalize: true
+  shared_weights: true
+  policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU}
+
+# Not tuned, and not measured.
+mpe2/simple_spread_v4:
+  n_timesteps: 3e6
+  n_envs: 32
+  n_steps: 50
+  batch_size: 600
+  n_epochs: 4
+  gamma: 0.9
+  ent_coef: 0.01
+  learning_rate: lin_2e-3
+  normalize: true
+  shared_weights: true
+  central_critic: true
+  policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU}

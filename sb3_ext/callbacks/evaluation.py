@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ from sb3_ext.distributed.ranks import is_leader
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.vec.gymnasium_vector import simulator_of
 from sb3_ext.evaluation.history import read_evaluations
-from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS, Evaluation, check_step_cap, evaluate
+from sb3_ext.evaluation.results import Evaluation, warn_of_opposed_returns
+from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS, check_step_cap, evaluate
+from sb3_ext.evaluation.sides import check_sides
+from sb3_ext.multiagent.sources import Source
 from sb3_ext.persistence.model_file import save_model
 from sb3_ext.system.atomic import atomic_file
 from sb3_ext.system.disk import TrackedFolder, warning_if_unwritten
@@ -47,10 +51,10 @@ class EvalCallback(stock.EvalCallback):
 
     :param seed: Every evaluation plays the same episodes, so that scores can be compared.
     :param episode_keys: Keys of an episode's last ``info`` to log, as ``EpisodeStatsCallback`` does.
-    :param max_episode_steps: As for ``evaluate``.
+    :param max_episode_steps: As for ``evaluate``, like ``score`` and ``opponent``.
     """
 
-    _not_state = ("last_evaluation", "_folders", "_interruptible_at")
+    _not_state = ("last_evaluation", "_folders", "_interruptible_at", "opponent")
 
     def __init__(
         self,
@@ -69,6 +73,8 @@ class EvalCallback(stock.EvalCallback):
         seed: int = 500_000,
         episode_keys: Sequence[str] = (),
         max_episode_steps: int | None = None,
+        score: str | None = None,
+        opponent: Source | None = None,
     ) -> None:
         check_step_cap(max_episode_steps)
         if n_eval_episodes < 1:
@@ -80,12 +86,15 @@ class EvalCallback(stock.EvalCallback):
         self.seed, self.episode_keys = seed, [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
         self.last_evaluation: Evaluation | None = None
         self.max_episode_steps = max_episode_steps
+        self.score = score
+        self.opponent = opponent
         self._best_on_disk = -np.inf
         self._folders: dict[Path, TrackedFolder] = {}
 
     def _init_callback(self) -> None:
         if _simulators(self.eval_env) & _simulators(self.training_env):
             raise ValueError("eval_env is the training env, whose episodes evaluating would cut short. Build a second one.")
+        check_sides(self.model, self.score, self.opponent)
         if self.callback_on_new_best is not None:
             self.callback_on_new_best.init_callback(self.model)
         folders = [self.best_model_save_path, self.log_path and Path(self.log_path).parent]
@@ -110,9 +119,12 @@ class EvalCallback(stock.EvalCallback):
                 deterministic=self.deterministic,
                 on_step=self._before_step,
                 max_episode_steps=self.max_episode_steps,
+                score=self.score,
+                opponent=self.opponent,
             )
         except _InterruptedError:
             return False
+        warn_of_opposed_returns(result)
         self.last_evaluation = result
         self.last_mean_reward = result.mean_reward
         self._log(result)
@@ -153,6 +165,7 @@ class EvalCallback(stock.EvalCallback):
             self.logger.record("eval/success_rate", result.success_rate)
         for name, mean_return in result.agent_rewards.items():
             record_named(self.logger, "eval", name, "mean_reward", mean_return)
+        self._log_sides(result)
         for name, mean in result.episode_stats.items():
             record_named(self.logger, "eval", name, "mean", mean)
         for key in self.episode_keys:
@@ -162,6 +175,19 @@ class EvalCallback(stock.EvalCallback):
             summary.record(self.logger, "eval")
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
+
+    def _log_sides(self, result: Evaluation) -> None:
+        returns = result.agent_rewards
+        for group, names in getattr(self.model.policy, "groups", {}).items():
+            if group not in returns and returns.keys() & names:
+                record_named(
+                    self.logger, "eval", group, "mean_reward", fmean(returns[name] for name in names if name in returns)
+                )
+        for key, count in (result.outcomes or {}).items():
+            self.logger.record(f"eval/{key}", count)
+        for name, counts in result.agent_outcomes.items():
+            for key, count in counts.items():
+                record_named(self.logger, "eval", name, key, count)
 
     def _history(self) -> dict[str, list[Any]]:
         """SB3's lists, under their names in ``evaluations.npz``."""

@@ -77,7 +77,7 @@ def add_common_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str, 
 def add_env_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str, nargs: str | None = None) -> None:
     """The flags of every command that builds an env."""
     add = parser.add_argument
-    add("--env", nargs=nargs, help="a Gymnasium id, mpe2/<module> or mamujoco/<Scenario>-<split>")
+    add("--env", nargs=nargs, help="a Gymnasium id, pettingzoo/<module>, mpe2/<module> or mamujoco/<Scenario>-<split>")
     add("--env-kwargs", help=env_kwargs_help, **_PAIRS)
     add("--env-python", type=_interpreter, metavar="PYTHON", help="run the simulators under this interpreter")
     add_packages_argument(parser)
@@ -130,9 +130,26 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str, is_train
     )
     add("--stock", action="store_true", help="use SB3's own class where we have one of the same name")
     add("--eval-env-kwargs", help="change env_kwargs for evaluation", **_PAIRS)
+    add_side_arguments(parser)
     add("--n-eval-envs", type=env_count, metavar="N", help="default: one for each episode, up to 10")
     add("--verbose", type=int, default=1, help="0 is quiet, 1 prints logs, and 2 adds tracebacks (default: %(default)s)")
     add("-P", "--progress", action="store_true", help="show a progress bar")
+
+
+def add_side_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that say whose return counts, and against whom."""
+    add = parser.add_argument
+    add("--score", metavar="NAME", help="the agent or group whose return counts (default: the config's, or the env's return)")
+    add(
+        "--opponent",
+        metavar="WHO",
+        help="plays the other agents when evaluating: random, a zip, a function's dotted path or none (default: the config's)",
+    )
+
+
+def sides_from(args: argparse.Namespace) -> dict[str, str]:
+    """What those flags replace in a config."""
+    return {key: getattr(args, key) for key in ("score", "opponent") if getattr(args, key, None) is not None}
 
 
 def add_study_arguments(parser: argparse.ArgumentParser) -> None:
@@ -174,7 +191,7 @@ def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
     """What the flags replace in the config."""
     from sb3_ext.zoo.config import parse_assignments
 
-    overrides = parse_assignments(args.hyperparams)
+    overrides = parse_assignments(args.hyperparams) | sides_from(args)
     if args.n_timesteps != -1:
         overrides["n_timesteps"] = args.n_timesteps
     if args.env_kwargs:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sb3_ext.cli.arguments import add_side_arguments
 from sb3_ext.cli.comparison import add_comparison_arguments, check_output
 from sb3_ext.cli.playback_arguments import add_playback_arguments, path_named_by_flags, playback_of
 from sb3_ext.core.errors import InputError, as_input_errors
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("KEY", "VALUE"),
         help="play with each of these values of an env's argument, as in --sweep g 8 10 12; repeat it for a grid",
     )
+    add_side_arguments(parser)
     add_comparison_arguments(parser)
     add("--json", action="store_true", help="print one JSON object, and nothing else")
 

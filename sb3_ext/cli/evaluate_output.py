@@ -15,12 +15,19 @@ def print_results(results: Results, n_episodes: int) -> None:
         f"Mean return {results['mean_reward']:.2f} +/- {results['std_reward']:.2f} over {n_episodes} episodes, "
         f"after {results['timesteps']:,} steps of training"
     )
+    if "outcomes" in results:
+        print(_counted(results["outcomes"]))
     for name, mean_return in results["agent_rewards"].items():
-        print(f"  {name}: {mean_return:.2f}")
+        outcomes = results.get("agent_outcomes", {}).get(name)
+        print(f"  {name}: {mean_return:.2f}" + ("" if outcomes is None else f" ({_counted(outcomes)})"))
     if results["success_rate"] is not None:
         print(f"Success rate {results['success_rate']:.0%}")
     for name, mean in results.get("episode_stats", {}).items():
         print(f"{name} {mean:.4g}")
+
+
+def _counted(outcomes: dict[str, int]) -> str:
+    return ", ".join(f"{kind} {count}" for kind, count in outcomes.items())
 
 
 def as_json(entries: Sequence[VariantScores]) -> dict[str, Any]:

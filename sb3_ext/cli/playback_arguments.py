@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sb3_ext.cli.arguments import add_common_arguments, env_count, positive_number, seed_number, whole_number
+from sb3_ext.cli.arguments import add_common_arguments, env_count, positive_number, seed_number, sides_from, whole_number
 from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.system.cores import usable_cores
 
@@ -65,6 +65,7 @@ def playback_of(args: argparse.Namespace, path: Path, is_named_by_flags: bool) -
     played = played_model(args, path, None if is_named_by_flags else args.env, which)
     if args.algo not in (None, played.settings.algo):
         raise InputError(f"{path} is a run of {played.settings.algo}. Leave out --algo.")
+    played = replace(played, env_config=played.env_config | sides_from(args))
     env_kwargs = parse_assignments(args.env_kwargs)
     return Playback(played, args.seed, not args.stochastic, args.n_envs, env_kwargs, args.max_episode_steps)
 

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="return, success, length, or a logged key such as train/value_loss (default: %(default)s)",
     )
-    add("--agent", metavar="NAME", help="show this agent's return or logged key, not the team's")
+    add("--agent", "--score", metavar="NAME", help="show this agent's or group's return or logged key, not the team's")
     add("--evaluations", action="store_true", help="show the evaluations instead of the training episodes")
     add(
         "--smooth",

@@ -14,6 +14,8 @@ _SIMULATORS = (
     "dm_control",
     "pettingzoo",
     "mpe2",
+    "lbforaging",
+    "rware",
     "ale_py",
     "minigrid",
     "pybullet",

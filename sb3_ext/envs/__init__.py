@@ -8,6 +8,7 @@ from sb3_ext.envs.adapters.assistive_gym import AssistiveGymEnv
 from sb3_ext.envs.adapters.obstacle_tower import ObstacleTowerEnv
 from sb3_ext.envs.adapters.pettingzoo_env import ObserveState, PettingZooEnv
 from sb3_ext.envs.adapters.split_agents import SplitAgents
+from sb3_ext.envs.adapters.tuple_agents import TupleAgents
 from sb3_ext.envs.tasks.l2m import L2MShapedReward
 from sb3_ext.envs.tasks.partial import MiniGridView, VisitedRooms
 
@@ -26,6 +27,7 @@ __all__ = [
     "PettingZooEnv",
     "RemoteVecEnv",
     "SplitAgents",
+    "TupleAgents",
     "VisitedRooms",
     "make_vec_env",
     "serve_envs",

@@ -17,8 +17,10 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env
 from sb3_ext.core.env_ids import L2M, register_envs
 from sb3_ext.core.errors import InputError, nearest_hint
 from sb3_ext.envs.adapters.assistive_gym import AssistiveGymEnv
+from sb3_ext.envs.adapters.tuple_agents import TupleAgents
 
 _ATARI = r"ALE/.*|.*NoFrameskip-v\d+"
+_TUPLE_PACKAGES = ("lbforaging.", "rware.")
 # The ids that a package registers when imported, the modules that it needs, and the extra that installs them.
 _FAMILIES = (
     (r"(Fetch|Hand|Adroit|PointMaze|AntMaze|FrankaKitchen).*", ("gymnasium_robotics",), "robotics"),
@@ -26,6 +28,8 @@ _FAMILIES = (
     (r"(MiniGrid|BabyAI)-.*", ("minigrid",), "minigrid"),
     (r"dm_control/.*", ("dm_control", "shimmy"), "dm-control"),
     (r"myo[A-Z].*", ("myosuite",), "myo"),
+    (r"Foraging-.*", ("lbforaging",), "games"),
+    (r"rware-.*", ("rware",), "games"),
     (L2M, ("opensim", "osim.env"), "l2m"),
 )
 
@@ -34,6 +38,11 @@ def is_atari(env_id: str) -> bool:
     """Whether ``env_id`` names an Atari game."""
     name = env_id.rpartition(":")[2]
     return bool(re.fullmatch(_ATARI, name)) or (name in gym.registry and "AtariEnv" in str(gym.registry[name].entry_point))
+
+
+def is_game(env_id: str) -> bool:
+    """Whether ``env_id`` names a game of PettingZoo's or OpenSpiel's. A user's own Gymnasium id comes first."""
+    return env_id.startswith(("pettingzoo/", "open_spiel/")) and env_id not in gym.registry
 
 
 def install_hint(extra: str) -> str:
@@ -78,13 +87,22 @@ def env_constructor(env_id: str) -> Callable[..., Any]:
         if name not in names:
             raise gym.error.NameNotFound(f"mpe2 has no environment {name!r}. {nearest_hint(name, names)}")
         return partial(_make_mpe2, name)
+    if family == "pettingzoo" and is_game(env_id):
+        return partial(_make_pettingzoo, *_find_pettingzoo(name, env_id))
+    if family == "open_spiel" and is_game(env_id):
+        _require("pettingzoo", "games", env_id)
+        games = _require("pyspiel", "games", env_id).registered_names()
+        if name not in games:
+            raise gym.error.NameNotFound(f"OpenSpiel has no game {name!r}. {nearest_hint(name, games)}")
+        return partial(_make_open_spiel, name)
     if family == "mamujoco":
         _require("gymnasium_robotics", "multiagent", env_id)
         return partial(_make_mamujoco, *_check_mamujoco(name))
     if family == "assistive_gym":
         _assistive_gym_class(name)
         return partial(_make_assistive_gym, name)
-    return partial(_make_registered, find_spec(env_id))
+    spec = find_spec(env_id)
+    return partial(_make_tuple_agents if str(spec.entry_point).startswith(_TUPLE_PACKAGES) else _make_registered, spec)
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -131,6 +149,31 @@ def _make_registered(spec: EnvSpec, **kwargs: Any) -> gym.Env:
         raise gym.error.DependencyNotInstalled(
             f"Gymnasium-Robotics cannot build {spec.id} on MuJoCo {version}. Run `pip install 'mujoco<3.12'`."
         ) from error
+
+
+def _make_tuple_agents(spec: EnvSpec, **kwargs: Any) -> TupleAgents:
+    # Gymnasium's checker would complain of the list of rewards.
+    return TupleAgents(_make_registered(spec, **{"disable_env_checker": True, **kwargs}))
+
+
+def _find_pettingzoo(name: str, env_id: str) -> tuple[str, str]:
+    """The kind of env, and its id in PettingZoo's registry. Agents that can move at once do so."""
+    pettingzoo = _require("pettingzoo", "multiagent", env_id)
+    ids = {own_id.partition("/")[2].replace("-v", "_v"): own_id for own_id in pettingzoo.aec_registry}
+    module = name.rpartition("/")[2].replace("-v", "_v")
+    if module not in ids:
+        raise gym.error.NameNotFound(f"PettingZoo has no environment {name!r}. {nearest_hint(module, ids)}")
+    return "parallel" if ids[module] in pettingzoo.parallel_registry else "aec", ids[module]
+
+
+def _make_pettingzoo(kind: str, own_id: str, **kwargs: Any) -> Any:
+    return import_module("pettingzoo").make(kind, own_id, **{"render_mode": "rgb_array", **kwargs})
+
+
+def _make_open_spiel(name: str, /, **kwargs: Any) -> Any:
+    from sb3_ext.envs.adapters.open_spiel import OpenSpielEnv
+
+    return OpenSpielEnv(name, **kwargs)
 
 
 def _make_mpe2(name: str, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_ext.core.checks import is_count
 from sb3_ext.core.plain_data import is_plain
+from sb3_ext.envs.adapters.tuple_agents import TupleAgents, has_tuple_agents
 from sb3_ext.envs.catalog import env_constructor
 from sb3_ext.envs.foreign.constructor import ForeignConstructor, Python
 from sb3_ext.envs.single_env import VECTOR_RUNS_ALONE, EnvBuilder, as_gymnasium, check_no_text
@@ -52,8 +53,8 @@ def make_vec_env(
 ) -> VecEnv:
     """SB3's ``make_vec_env``, with more ids, PettingZoo envs, and less overhead per step.
 
-    :param env_id: A Gymnasium id, ``mpe2/<module>``, ``mamujoco/<Scenario>-<split>``, or a function that returns
-        a Gymnasium env, a Gymnasium vector env or a PettingZoo parallel env.
+    :param env_id: A Gymnasium id, ``pettingzoo/<module>``, ``mpe2/<module>``, ``open_spiel/<game>``,
+        ``mamujoco/<Scenario>-<split>``, or a function that returns a Gymnasium env, a vector env or a PettingZoo env.
     :param vec_env_cls: With ``GymnasiumVecEnv``, an id's own vector entry point builds all the envs.
     :param normalize: Whether to add a ``VecNormalize``, or its arguments. In a Dict observation it takes the Box
         entries that are not images, unless ``norm_obs_keys`` says otherwise.
@@ -158,6 +159,6 @@ def as_vec_env(env: Any, n_envs: int = 1) -> VecEnv:
         built = [env()]
         n_copies = 1 if isinstance(built[0], VectorEnv) else n_envs
         return make_vec_env(lambda: built.pop() if built else env(), n_copies, seed)
-    single = as_gymnasium(env)
+    single = as_gymnasium(TupleAgents(env) if has_tuple_agents(env) else env)
     check_no_text(single.observation_space)
     return LeanDummyVecEnv([lambda: single if is_wrapped(single, Monitor) else Monitor(single)])

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext.envs.adapters.pettingzoo_env import PettingZooEnv
+from sb3_ext.envs.adapters.tuple_agents import TupleAgents, has_tuple_agents
 from sb3_ext.envs.monitor import PatientMonitor
 from sb3_ext.envs.recorder import EpisodeRecorder
 
@@ -37,7 +38,9 @@ class EnvBuilder:
     is_recorded: bool
 
     def __call__(self, rank: int) -> gym.Env:
-        env = as_gymnasium(self.constructor())
+        env = self.constructor()
+        # A wrapper may be there to make one agent's spaces of the Tuples.
+        env = as_gymnasium(TupleAgents(env) if self.wrapper_class is None and has_tuple_agents(env) else env)
         if self.seed is not None:
             env.action_space.seed(self.seed + rank)
         file = None if self.monitor_dir is None else os.path.join(self.monitor_dir, f"{rank}.{Monitor.EXT}")
@@ -55,6 +58,13 @@ def wrapped(env: Env, wrappers: Sequence[Callable[[Env], Env]]) -> Env:
     for wrapper in wrappers:
         env = wrapper(env)
     return env
+
+
+def with_pettingzoo_wrappers(
+    constructor: Callable[..., Any], wrappers: Sequence[Callable[[Any], Any]], /, **kwargs: Any
+) -> Any:
+    """Build an env inside wrappers that need PettingZoo's own interface, such as SuperSuit's."""
+    return wrapped(constructor(**kwargs), wrappers)
 
 
 def check_no_text(space: Any, where: str = "The observation") -> None:

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers.vector import HumanRendering
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_ext.envs.catalog import find_spec
+from sb3_ext.envs.catalog import find_spec, is_game
 from sb3_ext.envs.single_env import EnvBuilder
 from sb3_ext.envs.vec.autoreset import is_ale
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
@@ -23,7 +23,7 @@ _MONITOR_ARGUMENTS = {"info_keywords", "override_existing"}
 def is_only_vectorized(env_id: object) -> bool:
     """Whether it is the class of a vector env, or an id of which Gymnasium cannot make a single env."""
     if isinstance(env_id, str):
-        return not env_id.startswith(_OUR_FAMILIES) and find_spec(env_id).entry_point is None
+        return not (env_id.startswith(_OUR_FAMILIES) or is_game(env_id)) and find_spec(env_id).entry_point is None
     return isinstance(env_id, type) and issubclass(env_id, VectorEnv)
 
 

@@ -8,8 +8,10 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.core.rng import borrowed_rng
-from sb3_ext.evaluation.scoring import Evaluation, evaluate
-from sb3_ext.multiagent.partners import Partners, Source, as_file, is_team
+from sb3_ext.evaluation.results import Evaluation
+from sb3_ext.evaluation.scoring import evaluate
+from sb3_ext.multiagent.partners import Partners
+from sb3_ext.multiagent.sources import Source, as_file, is_team
 from sb3_ext.persistence.loading import load
 
 
@@ -23,10 +25,11 @@ def cross_play(
     seed: int = 0,
     deterministic: bool = True,
     max_episode_steps: int | None = None,
+    score: str | None = None,
 ) -> list[list[Evaluation]]:
     """A table with a row for each source and a column for each team. Every cell plays the same episodes.
 
-    :param agent: The agent that the row's source acts for. The column's team plays the others.
+    :param agent: The agent or group that the row's source acts for. The column's team plays the others.
     :param sources: Whatever ``replace_agent`` takes.
     :param teams: Dual models or their paths. They stay as they are.
     :param env: As for ``evaluate``, like the arguments after it.
@@ -41,7 +44,9 @@ def cross_play(
             with borrowed_rng(seed, None):
                 team = load(io.BytesIO(file))
             Partners(team).replace_unchecked(agent, source)
-            cell = evaluate(team, env, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps)
+            cell = evaluate(
+                team, env, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps, score=score
+            )
             table[-1].append(cell)
     return table
 
@@ -51,5 +56,5 @@ def _team_file(team: BaseAlgorithm | str | os.PathLike[str], agent: str) -> byte
         model = load(team) if isinstance(team, (str, os.PathLike)) else team
     if not is_team(model):
         raise TypeError(f"A team must be a Dual model or its path, not {team!r}.")
-    Partners(model).known([agent])
+    Partners(model).policy.named(agent)
     return as_file(model)

@@ -8,7 +8,6 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext.core.errors import nearest_hint
 from sb3_ext.envs.adapters.pettingzoo_env import is_native
 from sb3_ext.envs.vec.masks import warn_of_missing_masks
 from sb3_ext.envs.vec.preprocessing import Preprocessing
@@ -50,8 +49,7 @@ class RawPolicy:
             raise ValueError(
                 f"This {type(self._model).__name__} has a single policy, and no agent {agent!r}. Leave out agent."
             )
-        if agent not in team.agents:
-            raise ValueError(f"There is no agent {agent!r}. {nearest_hint(agent, team.agents)}")
+        self._agent = agent = team.named(agent)[0]
         self._part = select(self._joint_space, team.split.specs[agent].obs, is_action=False)
         self._own_space = self._part.space
         as_trained = self._own_space, team.split.actions[agent].space

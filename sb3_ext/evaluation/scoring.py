@@ -5,7 +5,7 @@ import secrets
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -24,57 +24,17 @@ from sb3_ext.envs.vec.infos import episode_ends, reset_steps_of
 from sb3_ext.envs.vec.masks import MaskReader
 from sb3_ext.envs.vec.preprocessing import for_evaluation
 from sb3_ext.envs.vec.reset_steps import expect_reset_steps
+from sb3_ext.evaluation.results import Evaluation
+from sb3_ext.evaluation.sides import playing_against, scored_sides
+from sb3_ext.multiagent.contests import are_opposed, outcome_of
+from sb3_ext.multiagent.sources import Source
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.team_steps import Team
 from sb3_ext.persistence.model_file import model_preprocessing
-from sb3_ext.spaces.presence import STATS_KEY
 
 MAX_EVALUATION_ENVS = 10
 DEFAULT_STEP_CAP = 10_000
 """An episode is cut off after so many steps, unless the env has a longer time limit."""
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The episodes of an evaluation, in the order in which they ended. All returns are raw."""
-
-    episode_rewards: list[float] = field(default_factory=list)
-    episode_lengths: list[int] = field(default_factory=list)
-    episode_agent_rewards: list[dict[str, float]] = field(default_factory=list)
-    """The return of each agent that took part."""
-    episode_infos: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """The ``info`` of the last step."""
-
-    @property
-    def mean_reward(self) -> float:
-        """The mean return."""
-        return float(np.mean(self.episode_rewards))
-
-    @property
-    def std_reward(self) -> float:
-        """The standard deviation of the return."""
-        return float(np.std(self.episode_rewards))
-
-    @property
-    def success_rate(self) -> float | None:
-        """The mean of ``info["is_success"]`` at the last step, or ``None`` if the env never reports it."""
-        successes = [info["is_success"] for info in self.episode_infos if info.get("is_success") is not None]
-        return float(np.mean(successes)) if successes else None
-
-    @property
-    def episode_stats(self) -> dict[str, float]:
-        """The mean of each number in ``info["episode_stats"]`` at the last step, if the env reports any."""
-        return _means([info.get(STATS_KEY, {}) for info in self.episode_infos])
-
-    @property
-    def agent_rewards(self) -> dict[str, float]:
-        """Each agent's mean return, over the episodes in which it took part. Empty for a model without agents."""
-        return _means(self.episode_agent_rewards)
-
-
-def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for values in episodes for name in values)
-    return {name: float(np.mean([values[name] for values in episodes if name in values])) for name in names}
 
 
 def evaluation_env(env: Any, n_episodes: int) -> AbstractContextManager[VecEnv]:
@@ -105,6 +65,8 @@ def evaluate(
     deterministic: bool = True,
     on_step: Callable[[VecEnv], None] | None = None,
     max_episode_steps: int | None = None,
+    score: str | None = None,
+    opponent: Source | None = None,
 ) -> Evaluation:
     """Play ``n_episodes`` with the model's own statistics, which stay as they are, like the global generators.
 
@@ -117,6 +79,9 @@ def evaluate(
     :param on_step: Called with the VecEnv before each step, for instance to render it.
     :param max_episode_steps: An episode that reaches so many steps is cut off, and counts with the return that it has.
         By default that is 10,000 or the env's longer time limit, and reaching it gives a warning.
+    :param score: The agent or group whose return counts.
+    :param opponent: It plays the agents outside ``score``: ``"random"``, or anything else that ``replace_agent`` takes.
+        If there are none, the model takes each side for an equal share of the episodes.
     """
     check_step_cap(max_episode_steps)
     with ExitStack() as stack:
@@ -124,6 +89,9 @@ def evaluate(
         vec_env = stack.enter_context(evaluation_env(env, n_episodes))
         if seed is not None:
             _seed(vec_env, seed)
+        if hasattr(model, "_for_agents_of"):
+            model = model._for_agents_of(vec_env)
+        sides = scored_sides(model, score, opponent)
         if vec_env.action_space.shape != model.action_space.shape:
             raise ValueError(
                 f"Action spaces do not match: {model.action_space} != {vec_env.action_space}. Pass the model's env."
@@ -131,15 +99,42 @@ def evaluate(
         if model.env is not None and simulator_of(vec_env) is simulator_of(model.env):
             model._last_obs = None  # Its episodes are gone, so the next learn() must reset it.
         vec_env = stack.enter_context(for_evaluation(vec_env, model_preprocessing(model)))
-        scorer = _Scorer(model, vec_env, n_episodes, max_episode_steps or _default_step_cap(vec_env))
-        _play(model, vec_env, scorer, deterministic, on_step)
-    if scorer.was_cut and max_episode_steps is None:
+        step_cap = max_episode_steps or _default_step_cap(vec_env)
+        result = Evaluation()
+        was_cut = False
+        for side, share in zip(sides or [[]], np.array_split(range(n_episodes), len(sides) or 1), strict=True):
+            scorer = _Scorer(model, vec_env, len(share), step_cap)
+            with playing_against(model, side, opponent):
+                _play(model, vec_env, scorer, deterministic, on_step)
+            was_cut |= scorer.was_cut
+            is_contest = bool(sides) or getattr(model, "_is_turn_based", False)
+            _add_episodes(result, scorer.result, side, is_contest, only_side=len(sides) > 1)
+    if was_cut and max_episode_steps is None:
         warnings.warn(
-            f"An episode was cut off after {scorer.step_cap:,} steps, since no time limit of the env's had ended it. "
+            f"An episode was cut off after {step_cap:,} steps, since no time limit of the env's had ended it. "
             "Give the env a time limit, or set another cap with max_episode_steps (--max-episode-steps).",
             stacklevel=2,
         )
-    return scorer.result
+    return result
+
+
+def _add_episodes(result: Evaluation, played: Evaluation, side: list[str], is_contest: bool, only_side: bool) -> None:
+    """Score some episodes for ``side``, or by the env's return if that is empty.
+
+    :param only_side: Leave out the other agents, since the model plays them in other episodes.
+    """
+    result.episode_lengths.extend(played.episode_lengths)
+    result.episode_infos.extend(played.episode_infos)
+    is_contest = is_contest or are_opposed(played.episode_agent_rewards)
+    for total, returns in zip(played.episode_rewards, played.episode_agent_rewards, strict=True):
+        own = {name: returns[name] for name in side if name in returns}
+        shown = own if only_side else returns
+        result.episode_rewards.append(fmean(own.values() or [0.0]) if side else total)
+        result.episode_agent_rewards.append(shown)
+        if is_contest:
+            result.episode_agent_outcomes.append({name: outcome_of([name], returns) for name in shown})
+        if side and len(own) < len(returns):
+            result.episode_outcomes.append(outcome_of(side, returns))
 
 
 def _seed(env: VecEnv, seed: int) -> None:
@@ -157,7 +152,7 @@ class _Scorer:
 
     def __init__(self, model: BaseAlgorithm, env: VecEnv, n_episodes: int, step_cap: int) -> None:
         self.result = Evaluation()
-        self.step_cap = step_cap
+        self._step_cap = step_cap
         self.was_cut = False
         self.team = Team(model.policy.split.specs) if isinstance(model.policy, SplitPolicy) else None
         self._env = env
@@ -189,7 +184,7 @@ class _Scorer:
         for index in np.flatnonzero(episode_ends(dones, infos) & (self._quotas > 0)).tolist():
             if not self._is_only_a_life(infos[index]):
                 self._end(index, infos[index], agent_returns.get(index, {}))
-        for index in np.flatnonzero((self._lengths == self.step_cap) & (self._quotas > 0) & ~self._is_waiting).tolist():
+        for index in np.flatnonzero((self._lengths == self._step_cap) & (self._quotas > 0) & ~self._is_waiting).tolist():
             self._cut(index, infos[index])
 
     def _is_only_a_life(self, info: dict[str, Any]) -> bool:

@@ -10,7 +10,9 @@ from sb3_ext.multiagent.router import AgentRouter, Infos, Outcome
 class UnrewardedRouter(AgentRouter):
     """Every reward reads 0, so that a full buffer holds only the bootstraps of time limits."""
 
-    def start_rollout(self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None) -> list[np.ndarray]:
+    def start_rollout(
+        self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None, n_steps: int = 0
+    ) -> list[np.ndarray]:
         self._zeros = np.zeros(env.num_envs, np.float32)
         self._step = 0
         self._ends: list[tuple[int, np.ndarray, np.ndarray]] = []

@@ -1,7 +1,9 @@
 """What the arguments of a Dual class come to."""
 
+import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from gymnasium import spaces
@@ -11,7 +13,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.core.checks import is_count
 from sb3_ext.core.errors import nearest_hint
+from sb3_ext.core.ranges import Range
 from sb3_ext.envs.discovery import discover_agents, time_limit_of
+from sb3_ext.multiagent.sharing import Groups, agents_named, names_in, unlike_settings_error
 from sb3_ext.multiagent.split_policy import STOCK_POLICIES
 from sb3_ext.nn.policies.central_critic import CentralCriticPolicy
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
@@ -19,7 +23,7 @@ from sb3_ext.spaces.agents import EVERYTHING, Agents, AgentSpec, Selection
 from sb3_ext.spaces.parts import Part, select
 
 AgentKwargs = Mapping[str, Mapping[str, Any]]
-_OVERRIDES = ("learning_rate", "policy", "policy_kwargs", "time_feature")
+_OVERRIDES = ("learning_rate", "policy", "policy_kwargs", "time_feature", "gamma", "ent_coef")
 
 
 def agents_of_env(env: VecEnv, algorithm: str) -> Agents:
@@ -34,20 +38,44 @@ def agents_of_env(env: VecEnv, algorithm: str) -> Agents:
     return agents
 
 
+def kwargs_by_agent(agent_kwargs: AgentKwargs | None, groups: Groups) -> dict[str, dict[str, Any]]:
+    """``agent_kwargs``, checked, with each group's entry under the names of its agents."""
+    by_agent: dict[str, dict[str, Any]] = {}
+    for name, overrides in (agent_kwargs or {}).items():
+        if name not in names_in(groups):
+            raise ValueError(f"agent_kwargs names the unknown agent {name!r}. {nearest_hint(name, names_in(groups))}")
+        if not isinstance(overrides, Mapping):
+            raise TypeError(f"agent_kwargs[{name!r}] must be a dict with keys from {_OVERRIDES}, not {overrides!r}.")
+        for key in overrides:
+            if key not in _OVERRIDES:
+                raise ValueError(f"agent_kwargs[{name!r}] cannot set {key!r}. {nearest_hint(key, _OVERRIDES)}")
+        for agent in agents_named(name, groups):
+            by_agent.setdefault(agent, {}).update(overrides)
+    return by_agent
+
+
+def own_number(key: str, group: str, names: Sequence[str], by_agent: AgentKwargs) -> float | None:
+    """The ``gamma`` or ``ent_coef`` that ``agent_kwargs`` gives the agents of a group, if any."""
+    value = by_agent.get(names[0], {}).get(key)
+    for name in names:
+        if by_agent.get(name, {}).get(key) != value:
+            raise unlike_settings_error(group, names[0], name)
+    if value is None:
+        return None
+    allowed = Range(0, 1) if key == "gamma" else Range(-math.inf, is_finite=True)
+    if isinstance(value, bool) or not isinstance(value, Real) or float(value) not in allowed:
+        kind = "a number from 0 to 1" if key == "gamma" else "a finite number"
+        raise ValueError(f"The {key} of agent {names[0]!r} must be {kind}, not {value!r}. Only the model's takes a schedule.")
+    return float(value)
+
+
 def policy_arguments(
-    name: str, overrides: Mapping[str, Any], agents: Agents, algorithm: str, class_of: Callable[[Any], type]
+    name: str, overrides: Mapping[str, Any], algorithm: str, class_of: Callable[[Any], type]
 ) -> dict[str, Any]:
     """From an agent's entry in ``agent_kwargs`` to its entry in those of a ``SplitPolicy``.
 
     :param class_of: From a policy's alias or class to its class.
     """
-    if name not in agents:
-        raise ValueError(f"agent_kwargs names the unknown agent {name!r}. {nearest_hint(name, agents)}")
-    if not isinstance(overrides, Mapping):
-        raise TypeError(f"agent_kwargs[{name!r}] must be a dict with keys from {_OVERRIDES}, not {overrides!r}.")
-    for key in overrides:
-        if key not in _OVERRIDES:
-            raise ValueError(f"agent_kwargs[{name!r}] cannot set {key!r}. {nearest_hint(key, _OVERRIDES)}")
     arguments = dict(overrides.get("policy_kwargs") or {})
     if "use_sde" in arguments:
         raise ValueError(f"agent_kwargs[{name!r}] cannot set use_sde. Pass it to {algorithm}, for all agents.")
@@ -80,8 +108,10 @@ def central_part(selection: bool | Selection, space: spaces.Space, n_frames: int
     except ValueError as error:
         cure = " To observe the env's state(), wrap it in sb3_ext.envs.ObserveState." if selection == "state" else ""
         raise ValueError(f"central_critic={selection!r} {error}{cure}") from None
-    if any(map(is_image_space, part.space.spaces.values() if isinstance(part.space, spaces.Dict) else [part.space])):
-        raise ValueError(f"central_critic cannot read the images in {part.space}. Select keys that hold numbers.")
+    if isinstance(part.space, spaces.Dict) and any(map(is_image_space, part.space.values())):
+        raise ValueError(
+            f"central_critic cannot read the images in {part.space}. Select one image, or keys that hold numbers."
+        )
     return part
 
 

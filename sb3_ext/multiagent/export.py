@@ -17,7 +17,7 @@ from sb3_ext.nn.policies import extractors, layer_norm
 from sb3_ext.nn.policies.recurrent import RECURRENT_POLICIES
 from sb3_ext.system.atomic import write_atomically
 
-_CRITIC = ("mlp_extractor.value_net.", "value_net.")
+_CRITIC = ("mlp_extractor.value_net.", "mlp_extractor.central_cnn.", "value_net.")
 
 
 def _has_only_own_critic(policy: object) -> bool:
@@ -59,7 +59,7 @@ def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO:
     policy_class, use_sde = type(policy), kwargs.pop("use_sde", False)
     if policy_class is layer_norm.NormedActorCriticPolicy or _has_only_own_critic(policy):
         policy_class = stock_class_for(policy.observation_space)
-        kwargs = {key: value for key, value in kwargs.items() if key != "n_central"}
+        kwargs = {key: value for key, value in kwargs.items() if key not in ("n_central", "central_image")}
         kwargs["share_features_extractor"] = policy.share_features_extractor
     if scaling.moments is not None:
         inner = {"inner_class": policy.features_extractor_class, "inner_kwargs": policy.features_extractor_kwargs}

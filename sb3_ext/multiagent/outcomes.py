@@ -48,6 +48,8 @@ class TeamOutcomes:
         self.team = Team(agents)
         self.scalers = {name: RewardScaler() for name, spec in agents.items() if spec.reward is not None}
         self.recent_returns: dict[str, deque[float]] = {name: deque(maxlen=window) for name in agents}
+        self.finished: dict[int, dict[str, float]] = {}
+        """The agents' returns in each env whose episode ended in the latest step."""
 
     def restart(self, env: VecEnv) -> None:
         """Begin new episodes, just after ``env.reset()``."""
@@ -68,6 +70,7 @@ class TeamOutcomes:
         raw_rewards = rewards if normalizer is None else normalizer.old_reward
         if not self.scalers and not frozen and self.team.goes_on_whole(dones, infos):
             self.team.step_together(raw_rewards)
+            self.finished = {}
             return [Outcome(rewards, self.team.starts[0], None)] * len(self.recent_returns)
         step = self.team.step(env, raw_rewards, dones, infos)
         if step.present is not None and type(normalizer) is VecNormalize and normalizer.norm_obs and normalizer.training:
@@ -76,6 +79,7 @@ class TeamOutcomes:
                 "Use sb3_ext.make_vec_env(..., normalize=True), which leaves it out.",
                 stacklevel=1,
             )
+        self.finished = step.finished
         for returns in step.finished.values():
             for name, total in returns.items():
                 self.recent_returns[name].append(total)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_ext.core.errors import InputError
+from sb3_ext.multiagent.kernel_actor import KernelActor
 from sb3_ext.multiagent.views import JointObservation, View
 from sb3_ext.nn.masking import masked
 from sb3_ext.spaces.batches import map_entries, rows_of
@@ -68,6 +69,8 @@ class Partner:
         self.file = file
         self._actions = ActionAdapter(action_space)
         self._mask_layout = MaskLayout(action_space, f"agent {name!r}") if choice_counts(action_space) else None
+        self.kernels: KernelActor | None = None
+        """A quicker form of the policy, if it is given one."""
         self.memory: Any = None
         """A recurrent policy's state in the training envs."""
         self.n_state_arrays = 0
@@ -107,6 +110,9 @@ class Partner:
         if isinstance(self.actor, str):
             return self._random_actions(situation.masks, len(starts)), None
         obs = situation.raw if self.view.scaling is None else self.view.scaling.apply(situation.raw)
+        if self.kernels is not None:
+            actions = self.kernels.act(self.view.for_policy(obs, situation.steps), len(starts), situation.masks, deterministic)
+            return self._actions.to_env(actions), None
         if isinstance(self.actor, BasePolicy):
             with masked(self.actor, situation.masks):
                 actions, memory = self.actor.predict(self.view.for_policy(obs, situation.steps), memory, starts, deterministic)

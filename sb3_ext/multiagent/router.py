@@ -98,8 +98,10 @@ class AgentRouter:
         if self._masks is not None:
             self._masks.restart(env)
 
-    def start_rollout(self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None) -> list[np.ndarray]:
-        """Get ready, and say for each group where its next step begins an episode."""
+    def start_rollout(
+        self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None, n_steps: int = 0
+    ) -> list[np.ndarray]:
+        """Get ready for ``n_steps``, and say for each group where its next step begins an episode."""
         return [env_starts]
 
     def waiting(self) -> list[np.ndarray] | None:

@@ -16,7 +16,8 @@ from stable_baselines3.common.utils import obs_as_tensor
 from sb3_ext.envs.vec.masks import warn_of_missing_masks
 from sb3_ext.multiagent.masks import JointMasks, TeamMasks
 from sb3_ext.multiagent.outside_agents import Partner, held_memory
-from sb3_ext.multiagent.sharing import check_alike, groups_of
+from sb3_ext.multiagent.pools import Pool
+from sb3_ext.multiagent.sharing import SharedWeights, agents_named, check_alike, groups_of
 from sb3_ext.multiagent.team_steps import Team
 from sb3_ext.multiagent.views import JointObservation, View
 from sb3_ext.nn.masking import masked
@@ -50,6 +51,14 @@ def _check_action_space(name: str, space: Any, use_sde: bool) -> None:
         )
 
 
+def _identities(groups: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
+    """One-hot within each group."""
+    shared = [names for names in groups.values() if len(names) > 1]
+    if not shared:
+        raise ValueError("agent_ids tells the agents of a group apart, and there is none. Pass shared_weights too.")
+    return {name: row for names in shared for name, row in zip(names, np.eye(len(names), dtype=np.float32), strict=True)}
+
+
 class AgentOptimizers:
     """The agents' optimisers, where SB3 expects one to save, load and inspect."""
 
@@ -79,6 +88,7 @@ class SplitPolicy(BasePolicy):
     :param n_frames: How many frames a flat observation stacks. The agents' indices address one frame.
     :param horizons: For the agents with a time feature, the steps of a whole episode.
     :param shared_weights: Named groups of like agents, each of which has one policy.
+    :param agent_ids: Whether each agent of a group sees which one it is.
     :param obeys_masks: Whether the agents obey action masks.
     :param policy_class: The agents' class. Any of SB3's three stands for the one that an agent's own space needs.
     :param policy_kwargs: For every agent's constructor.
@@ -94,7 +104,8 @@ class SplitPolicy(BasePolicy):
         agent_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
         n_frames: int = 1,
         horizons: Mapping[str, int | None] | None = None,
-        shared_weights: Mapping[str, Sequence[str]] | None = None,
+        shared_weights: SharedWeights = None,
+        agent_ids: bool = False,
         obeys_masks: bool = False,
         policy_class: type[ActorCriticPolicy] = ActorCriticPolicy,
         **policy_kwargs: Any,
@@ -103,15 +114,22 @@ class SplitPolicy(BasePolicy):
         self.split = Split(agents, observation_space, action_space, n_frames)
         self._arguments = {"agent_kwargs": agent_kwargs, "n_frames": n_frames, "policy_class": policy_class, **policy_kwargs}
         self._arguments |= {"horizons": horizons, "shared_weights": shared_weights, "obeys_masks": obeys_masks}
+        self._arguments["agent_ids"] = agent_ids
         self.obeys_masks = obeys_masks
         self.masks = TeamMasks(self.split, action_space)
         if obeys_masks:
             self.masks.check_observations(n_frames)
-        self.views = {name: View(part, (horizons or {}).get(name)) for name, part in self.split.observations.items()}
+        self.groups = groups_of(shared_weights, list(self.split.specs))
+        identities = _identities(self.groups) if agent_ids else {}
+        self.views = {
+            name: View(part, (horizons or {}).get(name), identity=identities.get(name))
+            for name, part in self.split.observations.items()
+        }
         self.action_adapters = {name: ActionAdapter(part.space) for name, part in self.split.actions.items()}
-        self.groups = groups_of(shared_weights, list(self.views))
         self.frozen: set[str] = set()
-        self.partners: dict[str, Partner] = {}
+        self.partners: dict[str, Partner | Pool] = {}
+        self.past_selves: dict[str, Pool] = {}
+        """Under self-play, those of the agents that learn. They play only in training."""
         self.agent_arguments: dict[str, dict[str, Any]] = {}
         shared, policies = {"lr_schedule": lr_schedule, "policy_class": policy_class, **policy_kwargs}, dict[str, Any]()
         for group, names in self.groups.items():
@@ -149,6 +167,10 @@ class SplitPolicy(BasePolicy):
     def agents(self) -> Mapping[str, ActorCriticPolicy]:
         """Each agent's policy, by name."""
         return MappingProxyType(dict(zip(self.split.specs, self.members, strict=True)))  # type: ignore[arg-type]
+
+    def named(self, *names: str) -> list[str]:
+        """The agents that these names of agents or of groups stand for."""
+        return [agent for name in names for agent in agents_named(name, self.groups)]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         if self.reads_raw:
@@ -287,8 +309,9 @@ class SplitPolicy(BasePolicy):
         for name, part in self.split.actions.items():
             self.action_adapters[name] = ActionAdapter(part.space)
             self.agents[name].action_space = self.action_adapters[name].space
-            if name in self.partners:
-                self.partners[name].action_space = part.space
+            for partner in (self.partners.get(name), self.past_selves.get(name)):
+                if partner is not None:
+                    partner.action_space = part.space
 
     def _state_counts(self) -> dict[str, int]:
         return {name: getattr(self.partners.get(name, policy), "n_state_arrays", 0) for name, policy in self.agents.items()}

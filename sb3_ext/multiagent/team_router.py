@@ -1,8 +1,8 @@
 """The router of several agents, who may share a policy, read more than their part, or leave the acting to a partner."""
 
-from collections.abc import Callable, Mapping, MutableSequence, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -12,13 +12,16 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_ext.core.errors import InputError
 from sb3_ext.envs.vec.masks import NO_MASKS_OFFERED, MaskReader
 from sb3_ext.envs.vec.preprocessing import preprocessing_of
+from sb3_ext.multiagent.central import CENTRAL_ROW, CentralTable
+from sb3_ext.multiagent.contests import outcome_of
 from sb3_ext.multiagent.masks import TeamMasks
 from sb3_ext.multiagent.outcomes import TeamOutcomes
 from sb3_ext.multiagent.outside_agents import Partner
+from sb3_ext.multiagent.pools import NOBODY, Pool
 from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Batch, Infos, Observations, Outcome, Shared
 from sb3_ext.multiagent.scaling import Scaling, newest_raw
+from sb3_ext.multiagent.self_play import SelfPlay, sides_of
 from sb3_ext.multiagent.views import JointObservation, View
-from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.spaces.extra_inputs import with_extra
 from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.spaces.policy_spaces import ActionAdapter
@@ -36,7 +39,8 @@ class TeamLayout(Protocol):
     action_adapters: dict[str, ActionAdapter]
     groups: dict[str, list[str]]
     frozen: set[str]
-    partners: dict[str, Partner]
+    partners: dict[str, Partner | Pool]
+    past_selves: dict[str, Pool]
     masks: TeamMasks
     obeys_masks: bool
 
@@ -45,10 +49,17 @@ class TeamLayout(Protocol):
         """Whether any agent needs the observations as they were before the normaliser."""
 
 
+class _PastActions(NamedTuple):
+    """Those of an agent's past selves, and the envs in which they play."""
+
+    actions: np.ndarray
+    playing: np.ndarray
+
+
 def _with_extras(name: str, view: View, joint: JointObservation) -> Observations:
     obs = view.take(joint)
     if joint.central is not None:
-        obs = with_extra(obs, CENTRAL, joint.central)
+        obs = with_extra(obs, CENTRAL_ROW, joint.central)
     return with_extra(obs, STORED_MASKS, joint.masks[name]) if name in joint.masks else obs
 
 
@@ -59,11 +70,17 @@ class TeamRouter(AgentRouter):
     therefore never change in a run.
 
     :param window: How many of each agent's returns ``recent_returns`` keeps.
-    :param central: From the env's observations to what central critics read, ``(batch, n)``, if there are any.
+    :param central: It gets what central critics read, if there are any.
+    :param self_play: If given, past selves take some agents' places in some episodes.
     """
 
     def __init__(
-        self, layout: TeamLayout, n_envs: int, window: int, central: Callable[[Observations], np.ndarray] | None = None
+        self,
+        layout: TeamLayout,
+        n_envs: int,
+        window: int,
+        central: CentralTable | None = None,
+        self_play: SelfPlay | None = None,
     ) -> None:
         self._layout = layout
         self._central = central
@@ -79,6 +96,9 @@ class TeamRouter(AgentRouter):
         self._steps = np.zeros(n_envs, np.int64)
         self._steps_at_end = self._steps
         self._partner_actions: dict[str, np.ndarray] = {}
+        self._self_play = self_play
+        self._past_selves: dict[str, Pool] = {}
+        self._past_actions: dict[str, _PastActions] = {}
 
     def restart(self, env: VecEnv) -> None:
         self.outcomes.restart(env)
@@ -87,13 +107,22 @@ class TeamRouter(AgentRouter):
             if self._mask_reader.source is None and not self._layout.masks.are_any_observed:
                 raise InputError(NO_MASKS_OFFERED)
         self._steps = np.zeros(env.num_envs, np.int64)
-        for partner in self._layout.partners.values():
+        for partner in (*self._layout.partners.values(), *self._layout.past_selves.values()):
             partner.memory = None
 
-    def start_rollout(self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None) -> list[np.ndarray]:
+    def start_rollout(
+        self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None, n_steps: int = 0
+    ) -> list[np.ndarray]:
+        if self._central is not None:
+            self._central.clear((n_steps + 2) * len(env_starts))  # With the last observations, and any open moves.
         self._env = env
         self._normalizer = normalizer
-        for partner in self._layout.partners.values():
+        if self._self_play is not None:
+            self._past_selves = {
+                name: pool for name, pool in self._layout.past_selves.items() if name not in self._layout.frozen
+            }
+            self._sides = sides_of(self._layout.groups, self._layout.frozen)
+        for partner in (*self._layout.partners.values(), *self._past_selves.values()):
             partner.reset_noise(len(env_starts))
         return self._per_group(self.outcomes.team.starts)
 
@@ -104,18 +133,16 @@ class TeamRouter(AgentRouter):
     def _per_group(self, flags: np.ndarray) -> list[np.ndarray]:
         return [flags[indices].reshape(-1) for indices in self._indices]
 
-    def _joint(self, obs: Observations, raw: Observations | None, steps: np.ndarray) -> JointObservation:
-        if raw is None and self._layout.reads_raw:
-            raw = Scaling.of(preprocessing_of(self._env), self._layout.observation_space).invert(obs)
-        return JointObservation(obs, raw, steps, None if self._central is None else self._central(obs))
+    def _raw(self, obs: Observations, known: Observations | None) -> Observations:
+        if known is not None:
+            return known
+        return Scaling.of(preprocessing_of(self._env), self._layout.observation_space).invert(obs)
 
     def share(self, obs: Observations) -> JointObservation:
         layout = self._layout
-        if layout.reads_raw:
-            joint = self._joint(obs, newest_raw(obs, self._normalizer), self._steps)
-        else:
-            joint = JointObservation(obs, None, self._steps, None if self._central is None else self._central(obs))
-        if not (layout.obeys_masks or layout.partners):
+        raw = self._raw(obs, newest_raw(obs, self._normalizer)) if layout.reads_raw or self._past_selves else None
+        joint = JointObservation(obs, raw, self._steps, None if self._central is None else self._central.add(obs))
+        if not (layout.obeys_masks or layout.partners or self._past_selves):
             return joint
         flags = self.outcomes.team.acting
         acting = {} if flags is None else dict(zip(self._names, flags, strict=True))
@@ -125,7 +152,9 @@ class TeamRouter(AgentRouter):
         return joint._replace(acting=acting, masks=layout.masks.of_team(obs, offered, acting))
 
     def share_last(self, obs: Observations, envs: np.ndarray) -> JointObservation:
-        return self._joint(obs, None, self._steps_at_end[envs])
+        raw = self._raw(obs, None) if self._layout.reads_raw else None
+        central = None if self._central is None else self._central.add(obs, is_kept=False)
+        return JointObservation(obs, raw, self._steps_at_end[envs], central)
 
     def env_actions(self, actions: Sequence[np.ndarray], shared: Shared) -> np.ndarray:
         assert isinstance(shared, JointObservation)
@@ -133,7 +162,25 @@ class TeamRouter(AgentRouter):
         for name, partner in self._layout.partners.items():
             starts = self.outcomes.team.starts[self._names.index(name)]
             self._partner_actions[name], partner.memory = partner.act(shared, partner.memory, starts, deterministic=False)
+        self._past_actions = self._act_as_past_selves(self._self_play, shared) if self._self_play and self._past_selves else {}
         return self.join(actions)
+
+    def _act_as_past_selves(self, self_play: SelfPlay, joint: JointObservation) -> dict[str, _PastActions]:
+        past_actions = {}
+        for name, choices in self_play.cast(self._past_selves, self._sides, joint.steps == 0).items():
+            pool = self._past_selves[name]
+            starts = self.outcomes.team.starts[self._names.index(name)]
+            actions, pool.memory = pool.act_as(choices, joint, pool.memory, starts, deterministic=False)
+            past_actions[name] = _PastActions(actions, choices != NOBODY)
+        return past_actions
+
+    def _with_past_actions(self, name: str, own: np.ndarray) -> np.ndarray:
+        if name not in self._past_actions:
+            return own
+        actions, playing = self._past_actions[name]
+        mixed = own.copy()
+        mixed[playing] = actions[playing]
+        return mixed
 
     def join(self, actions: Sequence[np.ndarray]) -> np.ndarray:
         if self._shares_policies:
@@ -143,6 +190,8 @@ class TeamRouter(AgentRouter):
             actions = [adapter.to_env(own) for adapter, own in zip(adapters, actions, strict=True)]
         if self._partner_actions:
             actions = [self._partner_actions.get(name, own) for name, own in zip(self._names, actions, strict=True)]
+        if self._past_actions:
+            actions = [self._with_past_actions(name, own) for name, own in zip(self._names, actions, strict=True)]
         return self._layout.split.join(actions)
 
     def per_agent(self, batches: Sequence[Batch]) -> Sequence[Batch]:
@@ -161,9 +210,21 @@ class TeamRouter(AgentRouter):
         if self._mask_reader is not None:
             self._mask_reader.advance(env, dones, infos)
         self._latest = self.outcomes.read(env, self._normalizer, rewards, dones, infos, self._layout.frozen)
+        for name, (_, playing) in self._past_actions.items():
+            agent = self._names.index(name)
+            acted = self._latest[agent].acted
+            self._latest[agent] = self._latest[agent]._replace(acted=~playing if acted is None else acted & ~playing)
+        if self.outcomes.finished:
+            self._record_results()
         if not self._shares_policies:
             return self._latest
         return [_side_by_side([self._latest[agent] for agent in indices]) for indices in self._indices]
+
+    def _record_results(self) -> None:
+        for name, pool in (*self._layout.partners.items(), *self._past_selves.items()):
+            if isinstance(pool, Pool):
+                for env, returns in self.outcomes.finished.items():
+                    pool.record(env, outcome_of([name], returns))
 
     def is_frozen(self, group: AgentGroup) -> bool:
         return self._layout.frozen.issuperset(group.agents)

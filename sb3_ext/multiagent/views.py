@@ -13,6 +13,7 @@ from sb3_ext.spaces.parts import Part
 from sb3_ext.spaces.policy_spaces import ObservationAdapter
 
 _TIME = "_time"
+_IDENTITY = "_agent_id"
 
 
 class JointObservation(NamedTuple):
@@ -20,7 +21,7 @@ class JointObservation(NamedTuple):
 
     :param raw: The same before the normaliser, if any view reads that.
     :param steps: How many steps each one's episode has taken, ``(batch,)``.
-    :param central: What central critics read, ``(batch, n)``.
+    :param central: For central critics, where the ``CentralTable`` holds each one, ``(batch, 1)``.
     :param masks: By agent, its action masks, if it has any.
     :param acting: By agent, the rows in which its action counts, unless that is all.
     """
@@ -38,18 +39,36 @@ class View:
 
     :param horizon: Add the share of this many steps that the episode has left.
     :param scaling: Read raw observations through this, instead of normalised ones.
+    :param identity: Add these numbers, which tell the agent from the others of its group.
     """
 
-    def __init__(self, part: Part, horizon: int | None = None, scaling: Scaling | None = None) -> None:
-        self.part, self.horizon, self.scaling = part, horizon, scaling
+    def __init__(
+        self, part: Part, horizon: int | None = None, scaling: Scaling | None = None, identity: np.ndarray | None = None
+    ) -> None:
+        self.part = part
+        self.horizon = horizon
+        self.scaling = scaling
+        self.identity = identity
         self._adapter = ObservationAdapter(part.space)
-        self.space = own = self._adapter.space
-        self._appends = isinstance(own, spaces.Box) and len(own.shape) == 1
-        if horizon is not None and isinstance(own, spaces.Box) and self._appends:
-            low, high = np.append(own.low, 0), np.append(own.high, 1)
+        self.space = self._adapter.space
+        self._appends = isinstance(self.space, spaces.Box) and len(self.space.shape) == 1
+        if identity is not None:
+            self._widen(_IDENTITY, len(identity))
+        if horizon is not None:
+            self._widen(_TIME, 1)
+
+    def _widen(self, key: str, size: int) -> None:
+        if isinstance(self.space, spaces.Box) and self._appends:
+            low = np.append(self.space.low, np.zeros(size))
+            high = np.append(self.space.high, np.ones(size))
             self.space = spaces.Box(low.astype(np.float32), high.astype(np.float32))
-        elif horizon is not None:
-            self.space = space_with(own, _TIME, spaces.Box(0, 1, (1,)))
+        else:
+            self.space = space_with(self.space, key, spaces.Box(0, 1, (size,)))
+
+    def _widened(self, obs: Any, key: str, extra: np.ndarray) -> Any:
+        if self._appends:
+            return np.concatenate([obs, extra], axis=1, dtype=np.float32)
+        return with_extra(obs, key, extra.astype(np.float32))
 
     def own_obs(self, joint: JointObservation) -> Any:
         """The agent's part of a batch, in the env's own space."""
@@ -63,12 +82,11 @@ class View:
         """The same from what ``own_obs`` gave, and the steps that each row's episode has taken."""
         if self._adapter.is_needed:
             obs = self._adapter.to_policy(obs)
-        if self.horizon is None:
-            return obs
-        time_left = np.maximum(1 - steps / self.horizon, 0)[:, None]
-        if self._appends:
-            return np.concatenate([obs, time_left], axis=1, dtype=np.float32)
-        return with_extra(obs, _TIME, time_left.astype(np.float32))
+        if self.identity is not None:
+            obs = self._widened(obs, _IDENTITY, np.broadcast_to(self.identity, (len(steps), len(self.identity))))
+        if self.horizon is not None:
+            obs = self._widened(obs, _TIME, np.maximum(1 - steps / self.horizon, 0)[:, None])
+        return obs
 
 
 def layout_of(space: spaces.Space) -> Any:

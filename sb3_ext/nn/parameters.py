@@ -46,6 +46,10 @@ class FlatWeights:
         self._address = self.weights.ctypes.data
         self._weight_addresses = [tensor.data_ptr() for tensor in self._tensors]
 
+    def start_of(self, tensor: th.Tensor) -> int:
+        """Where it lies in ``weights``."""
+        return self._starts[tensor]
+
     def _view(self, flat: np.ndarray, tensor: th.Tensor) -> np.ndarray:
         return flat[self._starts[tensor] :][: tensor.numel()]
 

@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_class, find_entry
 from sb3_ext.core.versions import warn_of_new_versions
+from sb3_ext.envs.discovery import pettingzoo_spaces
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.vec.preprocessing import for_training
 from sb3_ext.persistence.aliases import resolved_attributes
@@ -137,7 +138,12 @@ def restore_model(
     _check_structure(cls, file, kwargs)
     warn_of_new_versions(file.name, manifest.get("simulators", {}), "The env may behave differently.")
     if env is not None:
-        env = cls._wrap_env(for_training(as_vec_env(env), manifest.get("preprocessing", {})))
+        env = as_vec_env(env)
+        if _has_other_agents(manifest.get("options", {}), env):
+            model = restore_model(cls, file, None, before_parameters, **kwargs)._for_agents_of(env)  # type: ignore[attr-defined]
+            model.set_env(env)
+            return model
+        env = cls._wrap_env(for_training(env, manifest.get("preprocessing", {})))
     overridden = {*kwargs, *(kwargs.get("custom_objects") or {})}
     with _naming_failures(file):
         schedules = _further_schedules(cls, file, overridden)
@@ -157,6 +163,12 @@ def restore_model(
     if is_ours and not manifest.get("adapts_spaces"):
         _warn_of_adapted_spaces(file, model)
     return model
+
+
+def _has_other_agents(options: Mapping[str, Any], env: VecEnv) -> bool:
+    """Whether shared policies are to serve another number of PettingZoo's agents."""
+    names = pettingzoo_spaces(env).keys() if options.get("shared_weights") else None
+    return bool(names) and names != options["agents"].keys()
 
 
 def _check_structure(cls: type, file: ModelFile, kwargs: dict[str, Any]) -> None:

@@ -25,18 +25,19 @@ from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.catalog import env_constructor, import_packages
 from sb3_ext.envs.factory import make_vec_env, normalized
 from sb3_ext.envs.foreign.interpreter import Interpreter
-from sb3_ext.envs.single_env import wrapped
+from sb3_ext.envs.single_env import with_pettingzoo_wrappers, wrapped
 from sb3_ext.envs.vec.adjusting import EnvAttribute
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS
+from sb3_ext.evaluation.sides import check_sides
 from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.persistence.run_lock import run_lock
 from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.device import first_device
 from sb3_ext.zoo.config import Config, config_path, parse_assignments, read_config
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, env_file_name
-from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports
+from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports, with_partners
 from sb3_ext.zoo.tracking import TrackingCallback
 from sb3_ext.zoo.trained_agent import load_to_train, restart_schedules, warn_of_spent_rates, was_normalized
 
@@ -94,12 +95,19 @@ def build_raw_env(
         "remote": RemoteVecEnv,
         "vector": GymnasiumVecEnv,
     }
+    constructor: str | Callable[..., Any] = env_function or settings.env
+    if values.get("pettingzoo_wrapper"):
+        if settings.env_python is not None:
+            raise ValueError("pettingzoo_wrapper needs the env in this interpreter. Leave out --env-python.")
+        build = env_function or env_constructor(settings.env)
+        constructor = partial(with_pettingzoo_wrappers, build, _loaded(values["pettingzoo_wrapper"]))
+    wrappers = _loaded(values.get("env_wrapper", []))
     env = make_vec_env(
-        env_function or settings.env,
+        constructor,
         n_envs,
         settings.stream_seed,
         monitor_dir=None if monitor_dir is None else str(monitor_dir),
-        wrapper_class=partial(wrapped, wrappers=_loaded(values.get("env_wrapper", []))),
+        wrapper_class=partial(wrapped, wrappers=wrappers) if wrappers else None,
         env_kwargs={**(values.get("env_kwargs") or {}), **env_kwargs},
         vec_env_cls=classes.get(settings.vec_env),
         monitor_kwargs=monitor_kwargs,
@@ -146,6 +154,8 @@ def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     _check_obeys_starts(algorithm, env)
     kwargs = with_imports({key: value for key, value in config.values.items() if key not in RUN_KEYS | NOISE_KEYS})
+    if kwargs.get("partners"):
+        kwargs["partners"] = {name: with_partners(source) for name, source in kwargs["partners"].items()}
     if config.values.get("noise_type"):
         kwargs["action_noise"] = _action_noise(config, env.action_space)
     kwargs |= {"seed": settings.stream_seed, "device": settings.device, "verbose": verbose, **more}
@@ -159,7 +169,13 @@ def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int
         model = algorithm(env=env, **kwargs)
     if "action_noise" in kwargs and callable(config.values.get("noise_std")):
         vars(model)["noise_std"] = config.values["noise_std"]
+    check_sides(model, **sides_in(config))
     return model
+
+
+def sides_in(config: Config) -> dict[str, Any]:
+    """The ``score`` and the ``opponent`` of the run's evaluations, as arguments."""
+    return {"score": config.values.get("score"), "opponent": with_partners(config.values.get("opponent"))}
 
 
 def _check_obeys_starts(algorithm: type[BaseAlgorithm], env: VecEnv) -> None:
@@ -236,6 +252,7 @@ def build_callbacks(
                 best_model_save_path=folder.path,
                 verbose=verbose,
                 max_episode_steps=settings.max_episode_steps,
+                **sides_in(config),
             )
         )
     if settings.track and is_leader:

@@ -15,7 +15,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.envs.vec.raw_frames import raw_space_of
 from sb3_ext.evaluation.cross_play import cross_play
-from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS, Evaluation, evaluate
+from sb3_ext.evaluation.results import Evaluation, warn_of_opposed_returns
+from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS, evaluate
+from sb3_ext.evaluation.sides import check_sides
 from sb3_ext.imitation.demonstrations.data import Demonstrations
 from sb3_ext.imitation.demonstrations.recording import record
 from sb3_ext.multiagent.split_policy import SplitPolicy
@@ -24,7 +26,7 @@ from sb3_ext.persistence.loading import NO_BUFFER, load
 from sb3_ext.persistence.model_file import SAVED_ENV, model_preprocessing
 from sb3_ext.spaces.batches import entries_of
 from sb3_ext.system.atomic import write_atomically
-from sb3_ext.zoo.building import build_raw_env, prepare, with_preprocessing
+from sb3_ext.zoo.building import build_raw_env, prepare, sides_in, with_preprocessing
 from sb3_ext.zoo.config import Config, config_from
 from sb3_ext.zoo.played_model import PlayedModel
 from sb3_ext.zoo.trained_agent import adopt_zoo_statistics, warn_of_missing_statistics
@@ -48,6 +50,10 @@ class Playback:
         cap = self.max_episode_steps or self.played.settings.max_episode_steps
         return {"seed": self.seed, "deterministic": self.deterministic, "max_episode_steps": cap}
 
+    def config(self) -> Config:
+        """What the run's config says about its env and its evaluations."""
+        return config_from(self.played.env_config, prepare(self.played.settings), str(self.played.config_source))
+
 
 class Length(NamedTuple):
     """Playing stops at whichever of these comes first."""
@@ -64,13 +70,15 @@ class _OutOfStepsError(Exception):
 def _model_and_env(playback: Playback, default_n_envs: int, **env_kwargs: Any) -> Iterator[tuple[BaseAlgorithm, VecEnv]]:
     played = playback.played
     with as_input_errors():
-        config = config_from(played.env_config, prepare(played.settings), str(played.config_source))
+        config = playback.config()
         model = load(played.path, device=played.settings.device, custom_objects=NO_BUFFER)
         env = build_raw_env(played.settings, config, playback.n_envs or default_n_envs, **(env_kwargs | playback.env_kwargs))
         if hasattr(model, SAVED_ENV):
             played.warn_of_other_wrappers(getattr(model, SAVED_ENV)["env"], env)
         else:
             env = _with_zoo_preprocessing(env, config, played, model)
+        if hasattr(model, "_for_agents_of"):
+            model = model._for_agents_of(env)
         _check_fits(played, model, env)
     with closing(env):
         yield model, env
@@ -104,7 +112,11 @@ def _check_fits(played: PlayedModel, model: BaseAlgorithm, env: VecEnv) -> None:
 def score(playback: Playback, n_episodes: int) -> dict[str, Any]:
     """The model's results, in the form that ``eval --json`` prints."""
     with _model_and_env(playback, min(n_episodes, MAX_EVALUATION_ENVS)) as (model, env):
-        result = evaluate(model, env, n_episodes, **playback.arguments())
+        with as_input_errors():
+            sides = sides_in(playback.config())
+            check_sides(model, **sides)
+        result = evaluate(model, env, n_episodes, **playback.arguments(), **sides)
+    warn_of_opposed_returns(result)
     folder = playback.played.folder
     return {
         "mean_reward": result.mean_reward,
@@ -114,6 +126,8 @@ def score(playback: Playback, n_episodes: int) -> dict[str, Any]:
         "timesteps": model.num_timesteps,
         "train_episodes": None if folder is None else folder.count_training_episodes(),
         **({"episode_stats": result.episode_stats} if result.episode_stats else {}),
+        **({"outcomes": result.outcomes} if result.outcomes else {}),
+        **({"agent_outcomes": result.agent_outcomes} if result.agent_outcomes else {}),
     }
 
 
@@ -124,14 +138,15 @@ def demonstrate(playback: Playback, n_episodes: int) -> Demonstrations:
 
 
 def score_pairs(
-    playback: Playback, paths: list[Path], agent: str | None, n_episodes: int
-) -> tuple[str, list[list[Evaluation]]]:
-    """The agent that was swapped, by default the first, and the ``cross_play`` of the zips on the env of ``playback``."""
+    playback: Playback, paths: list[Path], agent: str | None, n_episodes: int, score: str | None
+) -> tuple[str, list[str], list[list[Evaluation]]]:
+    """The name that was swapped, by default the first agent's, its agents, and the ``cross_play`` of the zips."""
     with _model_and_env(playback, min(n_episodes, MAX_EVALUATION_ENVS)) as (model, env), as_input_errors():
         if not isinstance(model.policy, SplitPolicy):
             raise InputError(f"{playback.played.path} holds a single policy. Pass runs or zips of a Dual algorithm.")
         agent = agent or next(iter(model.policy.agents))
-        return agent, cross_play(agent, paths, paths, env, n_episodes, **playback.arguments())
+        table = cross_play(agent, paths, paths, env, n_episodes, score=score, **playback.arguments())
+        return agent, model.policy.named(agent), table
 
 
 def _play(playback: Playback, length: Length, model: BaseAlgorithm, env: VecEnv, draw: Callable[[VecEnv], Any]) -> list[float]:

@@ -6,7 +6,7 @@ import re
 import types
 import typing
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from stable_baselines3.common.utils import LinearSchedule
@@ -18,6 +18,8 @@ from sb3_ext.core.ranges import CONFIG_RANGES, Range
 from sb3_ext.core.registry import adjustable_of, algorithm_name, entry_of, why_constant
 from sb3_ext.core.schedules import Schedule, ScheduleFunction, extremes_of, has_shape, schedule_from
 from sb3_ext.core.signatures import arguments_of
+from sb3_ext.multiagent.outside_agents import RANDOM
+from sb3_ext.multiagent.pools import PartnerPool
 from sb3_ext.nn.policies.layer_norm import NORMED_POLICIES
 from sb3_ext.spaces.agents import parse_agents
 from sb3_ext.training.algorithm import Algorithm
@@ -47,10 +49,13 @@ RUN_KEYS: dict[str, Any] = {
     "frame_stack": int | None,
     "env_kwargs": dict | None,
     "monitor_kwargs": dict | None,
+    "pettingzoo_wrapper": Import,
     "env_wrapper": Import,
     "vec_env_wrapper": Import,
     "callback": Import,
     "curriculum": dict | None,
+    "score": str | None,
+    "opponent": str | None,
 }
 NOISE_KEYS: dict[str, Any] = {"noise_type": Literal["normal", "ornstein-uhlenbeck"] | None, "noise_std": float}
 _SET_BY_FLAGS = {
@@ -178,6 +183,8 @@ def interpret(key: str, value: Any, annotation: Any, own_range: Range | None = N
         return {name: _option(_mapping(entry)) for name, entry in value.items()}
     if key == "partners" and value is not None:
         return {name: _partner(source) for name, source in _mapping(value).items()}
+    if key == "opponent":
+        return None if str(value).lower() in ("none", "null") else _partner(value)
     if key == "agents" and value is not None:
         return parse_agents(_mapping(value))
     if key == "curriculum" and _is_mapping(value):
@@ -216,9 +223,27 @@ def _function(value: Any) -> Import:
 
 
 def _partner(source: Any) -> Any:
-    if not str(source).endswith(".zip") and not _DOTTED_PATH.fullmatch(str(source)):
-        raise ValueError(f"must give each agent a model's .zip or a function's dotted path, not {source!r}.")
-    return source if source.endswith(".zip") else Import(source)
+    if isinstance(source, list):
+        return list(map(_one_partner, source))
+    if not isinstance(source, dict):
+        return _one_partner(source)
+    names = [each.name for each in fields(PartnerPool)]
+    for name in source.keys() - set(names):
+        raise ValueError(f"has a pool with the unknown setting {name!r}. {nearest_hint(name, names)}")
+    if not isinstance(source.get("members"), list):
+        raise ValueError(f"has a pool without a list under members: {source!r}.")
+    try:
+        return PartnerPool(**{**source, "members": _partner(source["members"])})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"has a bad pool. {error}") from None
+
+
+def _one_partner(source: Any) -> Any:
+    if source == RANDOM or str(source).endswith(".zip"):
+        return source
+    if not _DOTTED_PATH.fullmatch(str(source)):
+        raise ValueError(f"must give each agent a model's .zip or a function's dotted path, or random, not {source!r}.")
+    return Import(source)
 
 
 def _option(entry: dict[str, Any]) -> dict[str, Any]:
@@ -342,3 +367,10 @@ def with_imports(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: with_imports(item) for key, item in value.items()}
     return value.load() if isinstance(value, Import) else value
+
+
+def with_partners(source: Any) -> Any:
+    """The same for a partner or a pool."""
+    if isinstance(source, PartnerPool):
+        return replace(source, members=with_partners(source.members))
+    return list(map(with_imports, source)) if isinstance(source, list) else with_imports(source)

@@ -255,13 +255,16 @@ class ObserveState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
             raise ValueError(f"ObserveState needs a Dict observation without a 'state', not {env.observation_space}.")
         env.unwrapped.reset()  # Not every env declares the space of its state.
         try:
-            shape = self._state().shape
+            state = np.asarray(env.unwrapped.state())  # type: ignore[attr-defined]
         except (AttributeError, NotImplementedError) as error:
             raise ValueError(f"{env.unwrapped} has no state(). Pass central_critic=True to use all observations.") from error
-        self.observation_space = spaces.Dict([*env.observation_space.items(), ("state", spaces.Box(-np.inf, np.inf, shape))])
+        is_image = state.ndim == 3 and state.dtype == np.uint8
+        space = spaces.Box(0, 255, state.shape, np.uint8) if is_image else spaces.Box(-np.inf, np.inf, state.shape)
+        self._dtype = space.dtype
+        self.observation_space = spaces.Dict([*env.observation_space.items(), ("state", space)])
 
     def _state(self) -> np.ndarray:
-        return np.array(self.env.unwrapped.state(), np.float32)  # type: ignore[attr-defined]
+        return np.array(self.env.unwrapped.state(), self._dtype)  # type: ignore[attr-defined]
 
     def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
         return {**observation, "state": self._state()}

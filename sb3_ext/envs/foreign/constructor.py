@@ -14,7 +14,7 @@ from sb3_ext.core.env_ids import registration_of
 from sb3_ext.envs.adapters import obstacle_tower
 from sb3_ext.envs.adapters.assistive_gym import AssistiveGymEnv
 from sb3_ext.envs.adapters.pettingzoo_env import PettingZooEnv
-from sb3_ext.envs.catalog import modules_for
+from sb3_ext.envs.catalog import is_game, modules_for
 from sb3_ext.envs.foreign.interpreter import Host, Interpreter
 from sb3_ext.envs.foreign.proxies import ForeignEnv, ForeignSimulator, SimulatorState
 
@@ -48,6 +48,8 @@ class ForeignConstructor:
             return self._make_assistive_gym(name, **kwargs)
         if self._env_id == "sb3_ext/ObstacleTower-v0":
             return obstacle_tower.launch_with(self._start_tower, **kwargs)
+        if is_game(self._env_id):
+            raise ValueError(f"{self._env_id} runs only in this interpreter. Leave out python= (--env-python).")
         if family == "mpe2":
             return self._make_pettingzoo(f"mpe2.{name}", [], "unwrapped.max_cycles", kwargs)
         if family == "mamujoco":

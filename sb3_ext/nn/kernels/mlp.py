@@ -111,6 +111,7 @@ def _forward(
     inputs: np.ndarray,
     rows: np.ndarray,
     noise: np.ndarray | None,
+    shifts: np.ndarray | None,
     values: np.ndarray,
     slopes: np.ndarray | None,
     norms: np.ndarray | None,
@@ -144,6 +145,7 @@ def _forward(
             target = start + layer.target * LANES
             # A ReLU straight after the product costs nothing as its floor.
             is_fused = noise is None and layer.kept == ABSENT and layer.activation == LEAKY_RELU and layer.coefficient == 0
+            is_fused = is_fused and (shifts is None or layer.source > 0)
             floor = 0.0 if is_fused else -math.inf
             if packed is not None and strips is not None and layer.packed != ABSENT:
                 rounded_linear(params, packed, layer, values, start, floor, strips[first_block])
@@ -151,6 +153,10 @@ def _forward(
                 linear(params, layer, values, start, floor)
             if is_fused:
                 continue
+            if shifts is not None and layer.source == 0:
+                for lane in range(n_lanes):
+                    for unit in range(layer.n_out):
+                        values[block, layer.target + unit, lane] += shifts[first + lane, unit]
             if noise is not None:
                 for lane in range(n_lanes):
                     _add_weight_noise(layer, values[block, :, lane], noise[first + lane, layer.target - n_inputs :])
@@ -274,6 +280,7 @@ class Mlp:
         jobs: Jobs | None = None,
         outputs: np.ndarray | None = None,
         first_column: int = 0,
+        shifts: np.ndarray | None = None,
     ) -> np.ndarray:
         """Run ``inputs[rows]`` through the network, and remember each layer's values for ``backward``.
 
@@ -283,6 +290,7 @@ class Mlp:
             as if it had its own such noise on every weight and bias (Kingma et al., 2015). It has no ``backward``.
         :param is_kept: If not, the pass is faster and has no ``backward``.
         :param outputs: A float32 array that several networks fill side by side, this one from ``first_column`` on.
+        :param shifts: Added to what the first layer's product puts out, ``(batch, n_out)``.
         :return: That array, or a new one, ``(batch, n_outputs)``.
         """
         if inputs.shape[1] != self._n_inputs:
@@ -291,6 +299,8 @@ class Mlp:
         self._n_rows = n_rows if is_kept else 0
         if noise is not None and noise.shape != (n_rows, self.n_neurons):
             raise ValueError(f"The noise must have the shape {(n_rows, self.n_neurons)}, not {noise.shape}.")
+        if shifts is not None and shifts.shape != (n_rows, self._layers[0]["n_out"]):
+            raise ValueError(f"The shifts must have a row for each of {n_rows} inputs, and the first layer's width.")
         if n_rows > self._capacity:
             self._reserve(n_rows)
         if outputs is None:
@@ -307,6 +317,7 @@ class Mlp:
             inputs,
             self._every_row if rows is None else rows,
             noise,
+            shifts,
             self._values,
             self._slopes,
             self._norms,

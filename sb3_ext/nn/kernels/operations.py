@@ -160,3 +160,18 @@ def add_mixed_rows(shares: np.ndarray, rows: np.ndarray, mixtures: np.ndarray) -
             share = shares[mixture, row]
             for column in range(rows.shape[1]):
                 mixtures[mixture, column] += share * rows[row, column]
+
+
+@kernel
+def _add_rows(rows: np.ndarray, groups: np.ndarray, sums: np.ndarray) -> None:
+    for row in range(len(rows)):
+        total = sums[groups[row]]
+        for column in range(rows.shape[1]):
+            total[column] += rows[row, column]
+
+
+def sum_rows_by_group(rows: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
+    """``(n_groups, n_columns)``, from the number of each row's group."""
+    sums = np.zeros((n_groups, rows.shape[1]), np.float32)
+    _add_rows(rows, groups, sums)
+    return sums

@@ -9,23 +9,29 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.torch_layers import MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_ext.nn.policies.extractors import default_extractor
+from sb3_ext.nn.policies.extractors import cnn_for, default_extractor
 from sb3_ext.nn.policies.layer_norm import NormedActorCriticPolicy
 from sb3_ext.spaces.extra_inputs import split_extra
 
 CENTRAL = "_central"
 
 
-def widen_critic(policy: ActorCriticPolicy, n_inputs: int) -> None:
-    """Build the critic's hidden layers again, for ``n_inputs``."""
-    wider = MlpExtractor(n_inputs, policy.net_arch, policy.activation_fn, policy.device)
-    policy.mlp_extractor.value_net, policy.mlp_extractor.latent_dim_vf = wider.value_net, wider.latent_dim_vf
+def widen_critic(policy: ActorCriticPolicy, n_own: int, n_central: int, central_image: spaces.Box | None) -> None:
+    """Build the critic's hidden layers again, for more inputs. A CNN makes the ``n_central`` ones from any image."""
+    wider = MlpExtractor(n_own + n_central, policy.net_arch, policy.activation_fn, policy.device)
+    policy.mlp_extractor.value_net = wider.value_net
+    policy.mlp_extractor.latent_dim_vf = wider.latent_dim_vf
+    if central_image is not None:
+        policy.mlp_extractor.central_cnn = cnn_for(central_image)(central_image, n_central)
 
 
 def central_values(policy: ActorCriticPolicy, features: th.Tensor, central: th.Tensor | None) -> th.Tensor:
     """The values, ``(batch, 1)``, of a widened critic."""
     if central is None:
         raise ValueError("A central critic needs more than its agent's observation. Read values from the rollout buffer.")
+    cnn = getattr(policy.mlp_extractor, "central_cnn", None)
+    if cnn is not None:
+        central = cnn(central / 255.0)
     return policy.value_net(policy.mlp_extractor.forward_critic(th.cat([features, central], dim=1)))
 
 
@@ -33,24 +39,33 @@ class CentralCriticPolicy(NormedActorCriticPolicy):
     """Its critic reads the agent's own features, and after them the ``n_central`` numbers under the extra key ``CENTRAL``.
 
     Acting needs only the agent's own observation.
+
+    :param central_image: If that key holds an image, its space. A CNN then makes the numbers.
     """
 
     _has_stock_actor = True
 
     def __init__(
-        self, observation_space: spaces.Space, action_space: spaces.Space, lr_schedule: Schedule, n_central: int, **kwargs: Any
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        n_central: int,
+        central_image: spaces.Box | None = None,
+        **kwargs: Any,
     ) -> None:
         self.n_central = n_central
+        self.central_image = central_image
         kwargs.setdefault("features_extractor_class", default_extractor(observation_space))
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
 
     def _build_mlp_extractor(self) -> None:
         super()._build_mlp_extractor()
-        widen_critic(self, self.features_dim + self.n_central)
+        widen_critic(self, self.features_dim, self.n_central, self.central_image)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        sharing = {"share_features_extractor": self.share_features_extractor}
-        return {**super()._get_constructor_parameters(), **sharing, "n_central": self.n_central}
+        own = {name: getattr(self, name) for name in ("share_features_extractor", "n_central", "central_image")}
+        return {**super()._get_constructor_parameters(), **own}
 
     def get_distribution(self, obs: Any) -> Distribution:
         return super().get_distribution(split_extra(obs, CENTRAL)[0])

@@ -28,7 +28,7 @@ class RecurrentPolicy(NormedActorCriticPolicy):
 
     :param memory_size: The units of each recurrent layer.
     :param n_memory_layers: How many there are.
-    :param n_central: As for ``CentralCriticPolicy``. A Dual model sets it.
+    :param n_central: As for ``CentralCriticPolicy``. A Dual model sets it, and ``central_image``.
     """
 
     network_class: ClassVar[type[nn.GRU] | type[nn.LSTM]]
@@ -43,13 +43,17 @@ class RecurrentPolicy(NormedActorCriticPolicy):
         memory_size: int = 64,
         n_memory_layers: int = 1,
         n_central: int = 0,
+        central_image: spaces.Box | None = None,
         **kwargs: Any,
     ) -> None:
         if not kwargs.get("share_features_extractor", True):
             raise ValueError("A recurrent policy has one memory for actor and critic. Leave out share_features_extractor.")
         for name in kwargs.keys() & {"lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm"}:
             raise TypeError(f"{name} is sb3-contrib's. Here there is one memory: set memory_size and n_memory_layers.")
-        self.memory_size, self.n_memory_layers, self.n_central = memory_size, n_memory_layers, n_central
+        self.memory_size = memory_size
+        self.n_memory_layers = n_memory_layers
+        self.n_central = n_central
+        self.central_image = central_image
         self.n_state_arrays = 2 if self.network_class is nn.LSTM else 1
         kwargs.setdefault("features_extractor_class", self._default_extractor(observation_space))
         if kwargs["features_extractor_class"] is SmallCNN and not kwargs.get("normalize_images", True):
@@ -68,10 +72,10 @@ class RecurrentPolicy(NormedActorCriticPolicy):
             (nn.init.zeros_ if name.startswith("bias") else nn.init.orthogonal_)(parameter)
         self.mlp_extractor = MlpExtractor(self.memory_size, self.net_arch, self.activation_fn, self.device)
         if self.n_central:
-            widen_critic(self, self.memory_size + self.n_central)
+            widen_critic(self, self.memory_size, self.n_central, self.central_image)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("memory_size", "n_memory_layers", "n_central")}
+        own = {name: getattr(self, name) for name in ("memory_size", "n_memory_layers", "n_central", "central_image")}
         return {**super()._get_constructor_parameters(), **own}
 
     def initial_state(self, n_envs: int) -> th.Tensor:

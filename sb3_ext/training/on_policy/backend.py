@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 
+from sb3_ext.multiagent.central import CentralTable
 from sb3_ext.multiagent.router import Observations
 
 ROWS_PER_PASS = 256
@@ -65,6 +66,10 @@ class LearnerState:
     waited: np.ndarray | None = None
     """Where in the rollout the agent waited for its turn, ``(n_steps, n_envs)``, if it did at all."""
     loss_scaler: Any = None
+    central: CentralTable | None = None
+    """What a central critic reads."""
+    n_sharing: int = 1
+    """How many agents' rows in the buffer share each of those."""
 
     def state_dict(self) -> dict[str, Any]:
         """What carries over from one rollout to the next."""
@@ -127,10 +132,23 @@ class Backend(Protocol):
         """Take one step of the policy's optimiser."""
 
 
-def shuffled_batches(rows: np.ndarray, batch_size: int | None) -> Iterator[np.ndarray]:
-    """``rows`` in random order, drawn and cut as SB3's buffers do."""
-    rows, size = np.random.permutation(rows), batch_size or len(rows)
+def shuffled_batches(rows: np.ndarray, batch_size: int | None, n_joint_steps: int | None = None) -> Iterator[np.ndarray]:
+    """``rows`` in random order, drawn and cut as SB3's buffers do.
+
+    :param n_joint_steps: If given, the buffer has so many rows for each agent, and those of one step stay together.
+    """
+    if n_joint_steps is None:
+        rows = np.random.permutation(rows)
+    else:
+        places = np.random.permutation(n_joint_steps)
+        rows = rows[np.argsort(places[rows % n_joint_steps], kind="stable")]
+    size = batch_size or len(rows)
     return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def joint_steps_of(buffer: RolloutBuffer, state: LearnerState) -> int | None:
+    """That argument, for a group with a central critic. A minibatch then has few central observations."""
+    return None if state.n_sharing == 1 else buffer.values.size // state.n_sharing
 
 
 def passes(rows: np.ndarray) -> list[np.ndarray]:

@@ -1,6 +1,6 @@
 """SB3's on-policy base class on our collector and back ends."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from statistics import fmean
 from typing import Any, ClassVar, Self
@@ -119,8 +119,11 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         check_precision(self.precision, self.device, has_kfac)
         if self.rollout_buffer_class not in (None, RolloutBuffer, DictRolloutBuffer):
             return  # It may keep its data elsewhere.
-        each_step = sum(step_bytes(self._stored_space(policy), policy.action_space) for policy in self._acting_policies())
-        check_fits_in_memory(each_step * self._rollout_length() * self.n_envs, self._rollout_length(), self.n_envs)
+        check_fits_in_memory(self._step_bytes() * self._rollout_length() * self.n_envs, self._rollout_length(), self.n_envs)
+
+    def _step_bytes(self) -> int:
+        """What a rollout keeps of one step of one env."""
+        return sum(step_bytes(self._stored_space(policy), policy.action_space) for policy in self._acting_policies())
 
     def _configure_learners(self) -> None:
         """Before each rollout too, since users change settings at any time."""
@@ -397,11 +400,15 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
 
     def dump_logs(self, iteration: int = 0) -> None:
         pooled = None if self._parallel is None else self._parallel.recent_returns
-        for name, returns in (pooled or self._collector.router.recent_returns()).items():
-            if returns:
-                record_named(self.logger, "rollout", name, "ep_rew_mean", fmean(returns))
+        self._record_returns(pooled or self._collector.router.recent_returns())
         record_return_spread(self.logger, self.ep_info_buffer)
         super().dump_logs(iteration)
+
+    def _record_returns(self, returns: Mapping[str, Sequence[float]]) -> None:
+        """Log the mean of each agent's recent ones."""
+        for name, own in returns.items():
+            if own:
+                record_named(self.logger, "rollout", name, "ep_rew_mean", fmean(own))
 
     def _train_with(self, rule: UpdateRule, follows_schedule: bool = True) -> None:
         """Update every agent that acted in the last rollout. SB3's log keys hold the mean over them.

@@ -1,6 +1,6 @@
 """The one on-policy rollout loop. A single policy is a team of one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from sb3_ext.envs.vec.infos import (
     values_at,
 )
 from sb3_ext.envs.vec.reset_steps import expect_reset_steps
-from sb3_ext.multiagent.router import AgentRouter, Infos, Observations, Outcome
+from sb3_ext.multiagent.router import AgentRouter, Infos, Observations, Outcome, Shared
 from sb3_ext.spaces.batches import rows_of
 from sb3_ext.spaces.presence import ENDED_KEY
 from sb3_ext.training.callback_tree import needs_scores
@@ -59,7 +59,7 @@ class Collector:
         self._obs = obs
         self._n_steps = n_steps
         self._has_reset_steps = expect_reset_steps(env)
-        self._starts = self.router.start_rollout(env, env_starts, model.get_vec_normalize_env())
+        self._starts = self.router.start_rollout(env, env_starts, model.get_vec_normalize_env(), n_steps)
         self._check_step(obs, [], model.num_timesteps)
         for learner in self.learners:
             learner.may_be_absent |= self._has_reset_steps
@@ -184,34 +184,35 @@ class Collector:
     ) -> np.ndarray:
         """The discounted value of the agent's last observation wherever a time limit ended its episode, and 0 elsewhere."""
         bonus = np.zeros(len(ended), np.float32)
+        gamma = model.gamma if learner.own_gamma is None else learner.own_gamma
+        shared_ends: dict[bytes, Shared] = {}  # A group's agents mostly end together.
         for member, agent in enumerate(learner.group.agents):
             first_column = member * len(dones)
             cut = _cut_short(agent, ended[first_column : first_column + len(dones)].nonzero()[0], infos)
             if not len(cut):
                 continue
-            for envs, last_obs in self._last_observations(learner, cut, dones, infos):
+            for envs in self._last_batches(learner, cut, dones, infos):
+                if envs.tobytes() not in shared_ends:
+                    # An agent that left alone still has its last observation in its place.
+                    last_obs = last_observations_at(infos, envs) if dones[envs[0]] else rows_of(self._obs, envs)
+                    shared_ends = {envs.tobytes(): self.router.share_last(last_obs, envs)}
                 columns = first_column + envs
-                observation = learner.observe_end(self.router.share_last(last_obs, envs), member, columns)
+                observation = learner.observe_end(shared_ends[envs.tobytes()], member, columns)
                 if not is_finite(observation):
                     raise _non_finite_error("a last observation", [learner], model.num_timesteps)
-                bonus[columns] = model.gamma * learner.backend.predict_values(observation, columns)
+                bonus[columns] = gamma * learner.backend.predict_values(observation, columns)
         return bonus
 
-    def _last_observations(
-        self, learner: Learner, envs: np.ndarray, dones: np.ndarray, infos: Infos
-    ) -> Iterator[tuple[np.ndarray, Observations]]:
-        """Batches of ``envs``, each with the observations that ended the agent's episodes there."""
+    def _last_batches(self, learner: Learner, envs: np.ndarray, dones: np.ndarray, infos: Infos) -> list[np.ndarray]:
+        """Batches of those ``envs`` whose last observations are known. In each, all envs go on or all have finished."""
         is_vector = type(infos) is VectorInfos
-        going_on = envs[~dones[envs]]  # The agent left alone, and its last observation is still in its place.
+        going_on = envs[~dones[envs]]
         finished = envs[dones[envs]]
         if not is_vector:
             finished = finished[is_given(values_at(infos, LAST_OBSERVATION_KEY, finished))]
         # On kernels a row's value does not depend on its batch. In torch it does, and SB3 takes one at a time.
         is_batched = isinstance(learner.backend, TunedBackend) or (is_vector and len(envs) > _MOST_SINGLE_VALUES)
-        for batch in _batches(going_on, is_batched):
-            yield batch, rows_of(self._obs, batch)
-        for batch in _batches(finished, is_batched):
-            yield batch, last_observations_at(infos, batch)
+        return _batches(going_on, is_batched) + _batches(finished, is_batched)
 
     def state_dict(self) -> dict[str, Any]:
         """What carries over from one rollout to the next, under the keys of released files."""

@@ -3,7 +3,9 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from copy import copy
+from statistics import fmean
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
@@ -15,32 +17,40 @@ from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.core.checks import check_flag, is_count
+from sb3_ext.core.errors import InputError
+from sb3_ext.core.log_keys import record_named
 from sb3_ext.core.overrides import overrides
-from sb3_ext.envs.discovery import count_frames, has_pettingzoo_masks, is_turn_based, pettingzoo_spaces
+from sb3_ext.core.rng import borrowed_rng
+from sb3_ext.envs.discovery import count_frames, discover_agents, has_pettingzoo_masks, is_turn_based, pettingzoo_spaces
 from sb3_ext.envs.factory import as_vec_env
+from sb3_ext.envs.vec.preprocessing import for_evaluation
 from sb3_ext.multiagent import arguments
 from sb3_ext.multiagent.arguments import AgentKwargs
+from sb3_ext.multiagent.central import CENTRAL_ROW, ROW_SPACE, CentralTable
+from sb3_ext.multiagent.export import copy_weights
 from sb3_ext.multiagent.masks import JointMasks
 from sb3_ext.multiagent.outside_agents import Actor
-from sb3_ext.multiagent.partners import Partners, Source
-from sb3_ext.multiagent.router import Observations
+from sb3_ext.multiagent.partners import Partners
+from sb3_ext.multiagent.regrouping import regrouped_preprocessing, role_models
+from sb3_ext.multiagent.self_play import SelfPlay, SelfPlayOption
+from sb3_ext.multiagent.sharing import SharedWeights, groups_of, plain_groups
+from sb3_ext.multiagent.sources import Source, joint_scaling
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.team_router import TeamRouter
 from sb3_ext.multiagent.team_steps import Team
-from sb3_ext.nn.features import flat_features
-from sb3_ext.nn.policies.central_critic import CENTRAL
-from sb3_ext.persistence.model_file import ModelFile
+from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, ModelFile, model_preprocessing
 from sb3_ext.spaces.agents import Agents, Selection, parse_agents, plain_selection
-from sb3_ext.spaces.batches import count_rows
 from sb3_ext.spaces.extra_inputs import space_with
-from sb3_ext.spaces.parts import Part
-from sb3_ext.spaces.policy_spaces import ObservationAdapter
+from sb3_ext.spaces.sizes import bytes_of
 from sb3_ext.training.algorithm import Algorithm
 from sb3_ext.training.on_policy.base import OnPolicyBase
+from sb3_ext.training.on_policy.collector import Collector
 from sb3_ext.training.on_policy.happo import sequential_updates
 from sb3_ext.training.on_policy.learner import Learner
 from sb3_ext.training.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.training.on_policy.rules import Update, UpdateRule
+
+_CENTRAL_IMAGE_FEATURES = 128
 
 
 class SplitBuffer:
@@ -55,27 +65,15 @@ class SplitBuffer:
             buffer.reset()
 
 
-class CentralInput:
-    """What central critics read: a part of the joint observation, as ``size`` numbers."""
-
-    def __init__(self, part: Part) -> None:
-        self.size = spaces.flatdim(part.space)
-        self._part = part
-        self._adapter = ObservationAdapter(part.space)
-
-    def __call__(self, obs: Observations) -> np.ndarray:
-        return flat_features(self._adapter.to_policy(self._part.take(obs)), self._adapter.space, count_rows(obs))
-
-
 class Dual(OnPolicyBase):
     """Goes first among a Dual algorithm's bases. It gives the loop a ``SplitPolicy`` and a ``TeamRouter``."""
 
     _option_names: ClassVar[tuple[str, ...]] = (
         *OnPolicyBase._option_names,
-        *("agents", "central_critic", "sequential_updates", "shared_weights", "time_feature", "n_rollouts"),
-        *("_n_frames", "_time_limit", "_is_turn_based"),
+        *("agents", "central_critic", "sequential_updates", "shared_weights", "agent_ids", "time_feature", "n_rollouts"),
+        *("self_play", "_n_frames", "_time_limit", "_is_turn_based"),
     )
-    _structural_options: ClassVar[tuple[str, ...]] = ("central_critic", "shared_weights", "time_feature")
+    _structural_options: ClassVar[tuple[str, ...]] = ("central_critic", "shared_weights", "agent_ids", "time_feature")
     _more_action_spaces = (spaces.Dict,)
     policy: SplitPolicy  # type: ignore[assignment]
     _partner_functions: Mapping[str, Actor] = {}  # In SB3's part of the file, which is pickled.
@@ -91,43 +89,60 @@ class Dual(OnPolicyBase):
         agent_kwargs: AgentKwargs | None = None,
         central_critic: bool | Selection = False,
         sequential_updates: bool = False,
-        shared_weights: Mapping[str, Sequence[str]] | None = None,
+        shared_weights: SharedWeights = None,
+        agent_ids: bool = False,
         time_feature: bool | int = False,
         n_rollouts: int | None = None,
         partners: Mapping[str, Source] | None = None,
         frozen: Sequence[str] | None = None,
+        self_play: SelfPlayOption = None,
         **kwargs: Any,
     ) -> None:
         """The other arguments are those of the single-policy class.
 
         :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
-        :param agent_kwargs: For some agents, their own ``learning_rate``, ``policy``, ``policy_kwargs`` or ``time_feature``.
+        :param agent_kwargs: For some agents or groups, their own ``learning_rate``, ``gamma``, ``ent_coef``, ``policy``,
+            ``policy_kwargs`` or ``time_feature``.
         :param central_critic: Let every critic also read the joint observation, or this selection of it (MAPPO).
         :param sequential_updates: Update the agents in random order, each allowing for those before it (HAPPO).
-        :param shared_weights: Named groups of like agents, each of which has one policy.
+        :param shared_weights: Named groups of like agents, each of which has one policy. A group lists names or patterns.
+            ``True`` is the one group ``"all"``.
+        :param agent_ids: Tell each agent of a group which one it is.
         :param time_feature: Tell each agent what share is left of the env's time limit, or of so many steps.
         :param n_rollouts: Update after this many rollouts of ``n_steps``, however many envs there are.
         :param partners: For some agents, a source for ``replace_agent``.
         :param frozen: Agents to ``freeze``.
+        :param self_play: Also train against past selves. ``True``, or a dict with ``every`` (steps), ``share`` (of the
+            episodes), ``max_size`` and ``hardness``.
         """
         check_flag("sequential_updates", sequential_updates)
+        check_flag("agent_ids", agent_ids)
         self.agents = agents
+        self.agent_ids = agent_ids
         self.agent_kwargs = agent_kwargs
         self.central_critic = central_critic
         self.sequential_updates = sequential_updates
         self.shared_weights = shared_weights
         self.time_feature = time_feature
         self.n_rollouts = n_rollouts
+        self.self_play = self_play
         self._n_frames: int | None = None
         self._time_limit: int | None = None
         self._is_turn_based = False
         with warnings.catch_warnings():
-            if n_rollouts is not None:  # SB3 checks batch_size against n_steps of each env, but an update cuts up more.
+            # SB3 checks batch_size against n_steps of each env, but an update cuts up more.
+            if n_rollouts is not None or shared_weights:
                 warnings.filterwarnings("ignore", "You have specified a mini-batch size")
             # A class, since SB3 refuses the name "MlpPolicy" for Dict observations.
             super().__init__(self._agent_policy_class(policy), env if env is None else as_vec_env(env), *args, **kwargs)
         if partners or frozen:
             self._configure_partners(partners, frozen)
+        if hasattr(self, "policy"):
+            self._check_self_play()
+
+    def _check_self_play(self) -> None:
+        if self._self_play is not None:
+            self._partners.donors()
 
     def _agent_policy_class(self, policy: Any) -> Any:
         if isinstance(policy, str):
@@ -151,10 +166,12 @@ class Dual(OnPolicyBase):
                 self._agent_spaces = pettingzoo_spaces(self.env)
         assert self.agents is not None
         self.agents = parse_agents(self.agents)
+        self._self_play = SelfPlay.of(self.self_play)
         if not isinstance(self.central_critic, bool):
             self.central_critic = plain_selection(self.central_critic, "central_critic")
         part = arguments.central_part(self.central_critic, self.observation_space, self._n_frames)
-        self._central = None if part is None else CentralInput(part)
+        self._central = None if part is None else CentralTable(part)
+        self._kwargs_by_agent = arguments.kwargs_by_agent(self.agent_kwargs, groups_of(self.shared_weights, list(self.agents)))
         super()._setup_model()
         if self._is_turn_based and (self._n_frames > 1 or any(view.horizon for view in self.policy.views.values())):
             raise ValueError(
@@ -172,13 +189,15 @@ class Dual(OnPolicyBase):
     def _make_policy(self) -> Any:
         assert self.agents is not None and self._n_frames is not None
         per_agent = {
-            name: arguments.policy_arguments(name, own, self.agents, type(self).__name__, self._agent_policy_class)
-            for name, own in (self.agent_kwargs or {}).items()
+            name: arguments.policy_arguments(name, own, type(self).__name__, self._agent_policy_class)
+            for name, own in self._kwargs_by_agent.items()
         }
         self._lr_schedules = {name: own["lr_schedule"] for name, own in per_agent.items() if "lr_schedule" in own}
         shared: dict[str, Any] = {"policy_class": self.policy_class, "use_sde": self.use_sde, **self._policy_kwargs()}
         if self._central is not None:
-            shared["n_central"] = self._central.size
+            shared["n_central"] = spaces.flatdim(self._central.space)
+            if self._central.is_image:
+                shared |= {"n_central": _CENTRAL_IMAGE_FEATURES, "central_image": self._central.space}
             for kwargs in (shared, *per_agent.values()):
                 if "policy_class" in kwargs:
                     kwargs["policy_class"] = arguments.with_central_critic(kwargs["policy_class"])
@@ -191,12 +210,13 @@ class Dual(OnPolicyBase):
             n_frames=self._n_frames,
             horizons={name: self._horizon_of(name) for name in self.agents},
             shared_weights=self.shared_weights,
+            agent_ids=self.agent_ids,
             obeys_masks=bool(self.action_masks),
             **shared,
         )
 
     def _horizon_of(self, name: str) -> int | None:
-        asked = (self.agent_kwargs or {}).get(name, {}).get("time_feature", self.time_feature)
+        asked = self._kwargs_by_agent.get(name, {}).get("time_feature", self.time_feature)
         if asked is True:
             self._time_limit = self._time_limit or arguments.required_time_limit(self.env)
             return self._time_limit
@@ -205,7 +225,7 @@ class Dual(OnPolicyBase):
         return int(asked) or None
 
     def _check_env(self, env: VecEnv) -> None:
-        """A team takes any."""
+        self._check_self_play()
 
     def _take_action_bounds(self) -> None:
         self.policy.take_action_bounds(self.action_space)
@@ -216,7 +236,10 @@ class Dual(OnPolicyBase):
     def _stored_space(self, policy: ActorCriticPolicy) -> spaces.Space:
         if self._central is None:
             return super()._stored_space(policy)
-        return space_with(policy.observation_space, CENTRAL, spaces.Box(-np.inf, np.inf, (self._central.size,)))
+        return space_with(policy.observation_space, CENTRAL_ROW, ROW_SPACE)
+
+    def _step_bytes(self) -> int:
+        return super()._step_bytes() + (0 if self._central is None else bytes_of(self._central.space))
 
     def _acting_policies(self) -> list[ActorCriticPolicy]:
         return list(self.policy.agents.values())
@@ -228,7 +251,17 @@ class Dual(OnPolicyBase):
         return SplitBuffer({name: buffers[name] for name in self.policy.agents})
 
     def _make_router(self) -> TeamRouter:
-        return TeamRouter(self.policy, self.n_envs, self._stats_window_size, self._central)
+        return TeamRouter(self.policy, self.n_envs, self._stats_window_size, self._central, self._self_play)
+
+    def _make_collector(self) -> Collector:
+        collector = super()._make_collector()
+        for learner, (group, names) in zip(collector.learners, self.policy.groups.items(), strict=True):
+            learner.own_gamma = arguments.own_number("gamma", group, names, self._kwargs_by_agent)
+            learner.own_ent_coef = arguments.own_number("ent_coef", group, names, self._kwargs_by_agent)
+            if self._central is not None:
+                learner.state.central = self._central
+                learner.state.n_sharing = len(names)
+        return collector
 
     def _members(self, rollout_buffer: Any) -> list[tuple[ActorCriticPolicy, RolloutBuffer]]:
         agents = self.policy.agents
@@ -238,6 +271,21 @@ class Dual(OnPolicyBase):
         if self.sequential_updates:
             return sequential_updates(learners, rule, self.num_timesteps)
         return super()._updates(learners, rule)
+
+    def _train_with(self, rule: UpdateRule, follows_schedule: bool = True) -> None:
+        super()._train_with(rule, follows_schedule)
+        if self._self_play is None:
+            return
+        rollout_size = self._rollout_length() * self.n_envs * (1 if self._ranks is None else self._ranks.size)
+        if self.num_timesteps % self._self_play.every < rollout_size:
+            self._partners.add_past_selves(self._self_play)
+
+    def _record_returns(self, returns: Mapping[str, Sequence[float]]) -> None:
+        super()._record_returns(returns)
+        for group, names in self.policy.groups.items():
+            means = [fmean(returns[name]) for name in names if returns[name]]
+            if group not in returns and means:
+                record_named(self.logger, "rollout", group, "ep_rew_mean", fmean(means))
 
     def _schedule_learning_rates(self) -> None:
         agents = self.policy.agents
@@ -264,9 +312,10 @@ class Dual(OnPolicyBase):
         self._partners.unfreeze(*names)
 
     def replace_agent(self, name: str, source: Source, source_agent: str | None = None) -> None:
-        """Have ``source`` act for an agent, which is then frozen. The model's file will carry a copy of it.
+        """Have ``source`` act for an agent or a group, which is then frozen. The model's file will carry a copy of it.
 
-        :param source: Source SB3 model or the path of its zip, or a function from one raw observation to one action.
+        :param source: An SB3 model or the path of its zip, a function from one raw observation to one action, ``"random"``,
+            or a list or a ``PartnerPool`` of those.
         :param source_agent: In a Dual model, the agent to take. By default, the one of the same name.
         """
         self._partners.replace(name, source, source_agent)
@@ -315,7 +364,7 @@ class Dual(OnPolicyBase):
             )
         if not policy.reads_raw and action_masks is None:
             return Algorithm.predict(self, observation, state, episode_start, deterministic)
-        raw_of = self._partners.joint_scaling().invert if policy.reads_raw else lambda _: None
+        raw_of = joint_scaling(self).invert if policy.reads_raw else lambda _: None
         return policy.predict_with(raw_of, observation, state, episode_start, deterministic, action_masks)
 
     def _predictor_for(self, env: VecEnv, team: Team) -> Callable[..., tuple[np.ndarray, Any]]:
@@ -323,6 +372,40 @@ class Dual(OnPolicyBase):
         if not (policy.reads_raw or policy.has_state or policy.obeys_masks) or overrides(self, "predict"):
             return self.predict
         return self._partners.predictor_for(env, team)
+
+    def _for_agents_of(self, env: VecEnv) -> Self:
+        """This model, or if ``env`` has other PettingZoo agents, a copy without an env whose policies serve those."""
+        present = pettingzoo_spaces(env)
+        if not present or not self._agent_spaces or present.keys() == self._agent_spaces.keys():
+            return self
+        if self.frozen_agents or self.agent_ids:
+            raise InputError(
+                f"The env has the agents {list(present)}, but a model with agent_ids, partners or frozen agents serves only "
+                f"its own, {list(self._agent_spaces)}. Pass the env that it was trained on."
+            )
+        trained = self.policy
+        models = role_models(self._agent_spaces, present, trained.groups, self.shared_weights)
+        agents = parse_agents(discover_agents(env) or {})
+        steps = regrouped_preprocessing(model_preprocessing(self), trained.split.specs, agents, models)
+        groups = {group: [each for each in models if models[each] in names] for group, names in trained.groups.items()}
+
+        twin = copy(self)
+        twin.env = None
+        twin._last_obs = None
+        twin.n_envs = env.num_envs
+        twin.agents = agents
+        twin._agent_spaces = present
+        twin.shared_weights = {group: names for group, names in groups.items() if names}
+        twin.agent_kwargs = {agent: self._kwargs_by_agent.get(model, {}) for agent, model in models.items()}
+        setattr(twin, SAVED_ENV, {entry: {} for entry in ENV_ENTRIES} | {"preprocessing": steps})
+        twin.action_space = env.action_space
+        with for_evaluation(env, steps) as preprocessed:
+            twin.observation_space = preprocessed.observation_space
+        with borrowed_rng(0, twin.action_space):
+            twin._setup_model()
+        for agent, model in models.items():
+            copy_weights(trained.agents[model], twin.policy.agents[agent])
+        return twin
 
     def _own_state(self) -> dict[str, Any]:
         return {**super()._own_state(), "roster": self._partners.state_dict()}
@@ -334,8 +417,7 @@ class Dual(OnPolicyBase):
 
     def _options(self) -> dict[str, Any]:
         agents = {name: vars(spec) for name, spec in self.policy.split.specs.items()}
-        groups = {group: list(names) for group, names in (self.shared_weights or {}).items()}
-        return {**super()._options(), "agents": agents, "shared_weights": groups or None}
+        return {**super()._options(), "agents": agents, "shared_weights": plain_groups(self.shared_weights)}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_lr_schedules", "_central"]
+        return [*super()._excluded_save_params(), "_lr_schedules", "_central", "_kwargs_by_agent", "_self_play"]

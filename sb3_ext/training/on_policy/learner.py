@@ -1,6 +1,7 @@
 """One policy in training, with its buffer and the back end that runs them."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.multiagent.router import AgentGroup, Shared
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
 from sb3_ext.spaces.actions import env_action_map
-from sb3_ext.training.on_policy.backend import Backend, Decision, LearnerState, LossTerms, Observations, flat_column
+from sb3_ext.training.on_policy.backend import Backend, Decision, LearnerState, Loss, LossTerms, Observations, flat_column
 from sb3_ext.training.on_policy.recurrent_backend import RecurrentBackend
 from sb3_ext.training.on_policy.torch_backend import TorchBackend
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend
@@ -58,6 +59,9 @@ class Learner:
         """Whether a rollout may have no step to learn from. The ranks must then ask each other."""
         self.ranks: Ranks | None = None
         """During a data-parallel update."""
+        self.own_gamma: float | None = None
+        self.own_ent_coef: float | None = None
+        """Like ``own_gamma``, it takes the place of the model's."""
         self.open_moves: OpenMoves | None = None
         """Between two rollouts of a turn-based game, the moves that the next one will close."""
 
@@ -68,6 +72,8 @@ class Learner:
         """Work on ``policy`` and ``buffer`` as they are now. Users may have replaced or rebound any part of them."""
         self.policy = policy
         self.buffer = buffer
+        if self.own_gamma is not None:
+            buffer.gamma = self.own_gamma
         backend_class = RecurrentBackend if isinstance(policy, RecurrentPolicy) else self.backend_classes[tuned]
         backend = getattr(self, "backend", None)
         if type(backend) is not backend_class or not backend.is_current(policy):
@@ -133,7 +139,7 @@ class Learner:
         if self._acted is None:
             self._acted = np.ones_like(self._waited())
         if carried is not None:
-            carried.put_moves(buffer)
+            carried.put_moves(buffer, self.state.central)
             self._waited()[0, carried.columns] = False
             self._acted[0, carried.columns] = True
         self.backend.finish_rollout(buffer, last_obs, last_dones)  # For the values and the log-probabilities.
@@ -145,7 +151,8 @@ class Learner:
         buffer.returns = buffer.advantages + buffer.values
         steps, columns = np.nonzero(estimates.is_open & self._acted)
         if len(steps):
-            self.open_moves = OpenMoves.taken_from(buffer, steps, columns, estimates.gathered[steps, columns])
+            rewards = estimates.gathered[steps, columns]
+            self.open_moves = OpenMoves.taken_from(buffer, self.state.central, steps, columns, rewards)
             self._acted[steps, columns] = False
 
     def estimate_over_turns(self, gae_lambda: float) -> TurnEstimates:
@@ -172,6 +179,10 @@ class Learner:
             return False
         self.backend.start_update(self.buffer, rows)
         return True
+
+    def own_loss(self, loss: Loss) -> Loss:
+        """The model's ``loss`` under this learner's own settings."""
+        return loss if self.own_ent_coef is None else replace(loss, ent_coef=self.own_ent_coef)
 
     def sample_envs(self, n_envs: int) -> Any:
         """A minibatch of all the steps of ``n_envs`` of the buffer's envs, drawn without replacement."""

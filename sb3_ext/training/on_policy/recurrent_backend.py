@@ -11,8 +11,6 @@ from stable_baselines3.common.utils import obs_as_tensor
 from sb3_ext.nn.frame_stacks import channels_last_in
 from sb3_ext.nn.masking import masked
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
-from sb3_ext.spaces.extra_inputs import split_extra
-from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.training.on_policy.backend import ROWS_PER_PASS, Decision, Loss, LossTerms, Observations, shuffled_batches
 from sb3_ext.training.on_policy.torch_backend import TorchBackend
 
@@ -46,7 +44,7 @@ class RecurrentBackend(TorchBackend):
         if step % learner_state.sequence_length == 0:
             learner_state.sequence_states.append(state)
         self._state_before_step = state
-        obs, masks = split_extra(obs, STORED_MASKS)
+        obs, masks = self._inputs(obs)
         with th.no_grad(), self._mixed(), masked(policy, masks):
             tensors = obs_as_tensor(obs, self._device)
             remembered, learner_state.memory = policy.step(tensors, state)
@@ -71,7 +69,7 @@ class RecurrentBackend(TorchBackend):
         own.sequence_states[0][:, :, columns] = own.memory_before_move[:, :, columns].to(own.memory)
 
     def _values(self, obs: Observations, columns: np.ndarray | None = None) -> th.Tensor:
-        obs, _ = split_extra(obs, STORED_MASKS)
+        obs, _ = self._inputs(obs)
         memory: Any = self._learner_state.memory
         with th.no_grad(), self._mixed():
             tensors = obs_as_tensor(obs, self._device)
@@ -114,7 +112,7 @@ class RecurrentBackend(TorchBackend):
 
     def _evaluate(self, minibatch: _Sequences) -> Any:
         policy, (samples, state, starts, kept) = self._policy, minibatch
-        obs, masks = split_extra(samples.observations, STORED_MASKS)
+        obs, masks = self._inputs(samples.observations)
         with self._mixed(), channels_last_in(policy), masked(policy, masks):
             remembered = policy.unroll(obs, state, starts)
             distribution = policy.distribution_after(remembered)

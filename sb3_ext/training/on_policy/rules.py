@@ -31,7 +31,7 @@ class A2CRule:
 
     def update(self, learner: Learner) -> Update:
         for batch in learner.backend.minibatches(None):
-            terms = learner.backend.gradient(batch, self.loss)
+            terms = learner.backend.gradient(batch, learner.own_loss(self.loss))
             learner.descend(terms, self.max_grad_norm)
         return Update(1, {"policy_loss": terms.policy, "value_loss": terms.value, "entropy_loss": terms.entropy})
 
@@ -76,7 +76,7 @@ class PPORule:
     def _run_epoch(self, learner: Learner, history: list[LossTerms]) -> bool:
         n_envs = self.n_sampled_envs
         for minibatch in learner.backend.minibatches(self.batch_size) if n_envs is None else [learner.sample_envs(n_envs)]:
-            terms = learner.backend.gradient(minibatch, self.loss)
+            terms = learner.backend.gradient(minibatch, learner.own_loss(self.loss))
             history.append(terms)
             if self.target_kl is not None and terms.approx_kl > 1.5 * self.target_kl:
                 return False

@@ -17,6 +17,7 @@ class _Course:
 
     def __init__(self, learner: Learner, rule: PPORule) -> None:
         self.learner = learner
+        self.loss = learner.own_loss(rule.loss)
         self.backend = cast(TunedBackend, learner.backend)
         epochs = [self.backend.row_batches(rule.batch_size) for _ in range(rule.n_epochs)]
         self.minibatches: list[np.ndarray] = [rows for epoch in epochs for rows in epoch]
@@ -60,7 +61,7 @@ def _take_step(courses: list[_Course], step: int, rule: PPORule, jobs: Jobs) -> 
     passes = [course.backend.forward(course.minibatches[step], jobs) for course in courses]
     jobs.run()
     for course, (outputs, values) in zip(courses, passes, strict=True):
-        course.history.append(course.backend.backward(course.minibatches[step], rule.loss, outputs, values, jobs))
+        course.history.append(course.backend.backward(course.minibatches[step], course.loss, outputs, values, jobs))
     jobs.run()
     for course in courses:
         course.learner.check_finite(course.history[-1], course.backend.clip_gradient(rule.max_grad_norm))

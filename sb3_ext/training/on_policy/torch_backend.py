@@ -13,12 +13,14 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 from stable_baselines3.common.utils import obs_as_tensor
 
+from sb3_ext.multiagent.central import CENTRAL_ROW
 from sb3_ext.nn import losses
 from sb3_ext.nn.frame_stacks import channels_last_in
 from sb3_ext.nn.masking import masked
+from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.nn.precision import hidden_layers_in
 from sb3_ext.nn.support import why_not_unaltered
-from sb3_ext.spaces.extra_inputs import split_extra
+from sb3_ext.spaces.extra_inputs import split_extra, with_extra
 from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.training.on_policy.backend import (
     Decision,
@@ -27,6 +29,7 @@ from sb3_ext.training.on_policy.backend import (
     LossTerms,
     Observations,
     flatten,
+    joint_steps_of,
     passes,
     shuffled_batches,
 )
@@ -43,6 +46,17 @@ class TorchBackend:
         dtype = self._learner_state.dtype
         return nullcontext() if dtype is th.float32 else hidden_layers_in(dtype, self._policy)
 
+    def _inputs(self, stored: Any) -> tuple[Any, Any]:
+        """What the policy reads and its masks, from arrays or tensors in the form that the buffer keeps."""
+        obs, masks = split_extra(stored, STORED_MASKS)
+        table = self._learner_state.central
+        if table is None:
+            return obs, masks
+        obs, rows = split_extra(obs, CENTRAL_ROW)
+        if isinstance(rows, np.ndarray):
+            return with_extra(obs, CENTRAL, table.entries[rows[:, 0]]), masks
+        return with_extra(obs, CENTRAL, th.as_tensor(table.entries[rows[:, 0].cpu().numpy()], device=self._device)), masks
+
     def is_current(self, policy: Any) -> bool:
         return policy is self._policy and policy.device == self._device
 
@@ -50,13 +64,13 @@ class TorchBackend:
         pass
 
     def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
-        obs, masks = split_extra(obs, STORED_MASKS)
+        obs, masks = self._inputs(obs)
         with th.no_grad(), self._mixed(), masked(self._policy, masks):
             actions, values, log_probs = self._policy(obs_as_tensor(obs, self._device))
         return Decision(actions.cpu().numpy(), values, log_probs)
 
     def _values(self, obs: Observations, columns: np.ndarray | None = None) -> th.Tensor:
-        obs, _ = split_extra(obs, STORED_MASKS)
+        obs, _ = self._inputs(obs)
         with th.no_grad(), self._mixed():
             return self._policy.predict_values(obs_as_tensor(obs, self._device))
 
@@ -78,12 +92,13 @@ class TorchBackend:
         self._reads_in_place = not buffer.generator_ready and not why_not_unaltered(buffer, (RolloutBuffer, DictRolloutBuffer))
 
     def minibatches(self, batch_size: int | None) -> Iterator[Any]:
-        if not self._reads_in_place and len(self._rows) == self._buffer.values.size:
+        is_stock_pass = len(self._rows) == self._buffer.values.size and self._learner_state.n_sharing == 1
+        if is_stock_pass and not self._reads_in_place:
             return self._buffer.get(batch_size)
         return map(self.minibatch_of, self.row_batches(batch_size))
 
     def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
-        return list(shuffled_batches(self._rows, batch_size))
+        return list(shuffled_batches(self._rows, batch_size, joint_steps_of(self._buffer, self._learner_state)))
 
     def minibatch_of(self, rows: np.ndarray) -> Any:
         buffer: Any = self._buffer
@@ -105,7 +120,7 @@ class TorchBackend:
         return samples.actions.long().flatten() if isinstance(self._policy.action_space, spaces.Discrete) else samples.actions
 
     def _evaluate(self, minibatch: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
-        obs, masks = split_extra(minibatch.observations, STORED_MASKS)
+        obs, masks = self._inputs(minibatch.observations)
         with self._mixed(), channels_last_in(self._policy), masked(self._policy, masks):
             return self._policy.evaluate_actions(obs, self._actions_of(minibatch))
 

@@ -11,13 +11,13 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_ext.multiagent.central import CENTRAL_ROW
 from sb3_ext.nn.features import flat_features
 from sb3_ext.nn.kernels import losses
 from sb3_ext.nn.kernels.distributions import Bernoulli, Categorical, Distribution, Gaussian
 from sb3_ext.nn.kernels.gsde import Gsde, GsdeSettings
 from sb3_ext.nn.kernels.threads import Jobs, jobs_for
 from sb3_ext.nn.parameters import FlatParameters, layout_of
-from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.spaces.batches import count_rows
 from sb3_ext.spaces.extra_inputs import split_extra
 from sb3_ext.spaces.masks import STORED_MASKS, masked_logits
@@ -28,16 +28,17 @@ from sb3_ext.training.on_policy.backend import (
     LossTerms,
     Observations,
     flat_column,
+    joint_steps_of,
     passes,
     shuffled_batches,
 )
+from sb3_ext.training.on_policy.tuned_critics import CentralCritic, Critic, CriticInputs, GroupCritic
 
 
 class _Rollout(NamedTuple):
     """A buffer's columns in float32, with a row for each transition."""
 
-    features: np.ndarray
-    critic_features: np.ndarray
+    inputs: CriticInputs
     masks: np.ndarray | None
     actions: np.ndarray
     values: np.ndarray
@@ -86,18 +87,31 @@ def _float32(array: np.ndarray, *shape: int) -> np.ndarray:
 class TunedBackend:
     """See ``Backend``. ``tuned_support.why_not_tuned`` says which policies it can run."""
 
+    _needs_whole_layers = False
+    """K-FAC reads each layer's inputs from ``critic``."""
+
     def __init__(self, policy: ActorCriticPolicy, learner_state: LearnerState) -> None:
         self._policy = policy
+        self._learner_state = learner_state
         self._parameters = FlatParameters(policy.optimizer)
         networks = actor_and_critic(policy)
         self._layouts = [layout_of(modules) for modules in networks]
         self.actor, self.critic = (self._parameters.mlp(modules) for modules in networks)
         self.n_weights = self.actor.n_weights + self.critic.n_weights
+        self._critic = self._make_critic(networks[1])
         self._observation_space = policy.observation_space
         self._action_shape = policy.action_space.shape or ()
         self._n_actions = math.prod(self._action_shape)
         self._gsde = _gsde_settings(policy)
         self._distribution = self._make_distribution(policy.action_space)
+
+    def _make_critic(self, modules: list[th.nn.Module]) -> Critic:
+        table = self._learner_state.central
+        if table is None:
+            return Critic(self.critic)
+        if self._learner_state.n_sharing == 1 or self._needs_whole_layers:
+            return CentralCritic(self.critic, table)
+        return GroupCritic(modules, self._parameters, table)
 
     def _make_distribution(self, space: spaces.Space) -> Distribution:
         if self._gsde is not None:
@@ -120,11 +134,10 @@ class TunedBackend:
             and self._layouts == [layout_of(modules) for modules in actor_and_critic(policy)]
         )
 
-    def _features(self, obs: Observations, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
-        """What the actor reads, and what the critic does."""
-        own, central = split_extra(split_extra(obs, STORED_MASKS)[0], CENTRAL)
-        features = flat_features(own, self._observation_space, n_rows)
-        return features, features if central is None else np.concatenate([features, central.reshape(n_rows, -1)], axis=1)
+    def _inputs(self, obs: Observations, n_rows: int) -> CriticInputs:
+        """The actor reads their ``features``."""
+        own, central_rows = split_extra(split_extra(obs, STORED_MASKS)[0], CENTRAL_ROW)
+        return CriticInputs(flat_features(own, self._observation_space, n_rows), np.ravel(central_rows))
 
     def start_rollout(self, n_steps: int, n_envs: int) -> None:
         self._envs = np.arange(n_envs)
@@ -147,7 +160,7 @@ class TunedBackend:
         masks = None
         if isinstance(obs, dict):
             own, masks = split_extra(obs, STORED_MASKS)
-            own, _ = split_extra(own, CENTRAL)
+            own, _ = split_extra(own, CENTRAL_ROW)
         outputs = self.actor.forward(flat_features(own, self._observation_space, len(rows)), rows)
         if masks is not None:
             outputs = masked_logits(outputs, masks)
@@ -164,7 +177,7 @@ class TunedBackend:
 
     def predict_values(self, obs: Observations, columns: np.ndarray | None = None) -> np.ndarray:
         n_rows = count_rows(obs)
-        return self.critic.forward(self._features(obs, n_rows)[1], np.arange(n_rows)).reshape(-1)
+        return self._critic.forward(self._inputs(obs, n_rows), np.arange(n_rows)).reshape(-1)
 
     def store(
         self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray
@@ -187,13 +200,13 @@ class TunedBackend:
     def finish_rollout(self, buffer: RolloutBuffer, last_obs: Observations, last_dones: np.ndarray) -> None:
         self._parameters.reclaim_weights()
         n_rows = buffer.values.size
-        features, critic_features = self._features(buffer.observations, n_rows)
+        inputs = self._inputs(buffer.observations, n_rows)
         actions = _float32(buffer.actions, n_rows, self._n_actions)
         masks = _masks_in(buffer.observations, n_rows)
         for rows in passes(np.arange(n_rows)):
             jobs = jobs_for(len(rows) * self.n_weights)
-            outputs = self.actor.forward(features, rows, jobs=jobs)
-            values = self.critic.forward(critic_features, rows, jobs=jobs)
+            outputs = self.actor.forward(inputs.features, rows, jobs=jobs)
+            values = self._critic.forward(inputs, rows, jobs)
             if jobs is not None:
                 jobs.run()
             buffer.log_probs.flat[rows] = self._distribution.score(_masked_rows(outputs, masks, rows), actions, rows)[0]
@@ -220,15 +233,16 @@ class TunedBackend:
         )
         columns = (buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
         self._rollout = _Rollout(
-            *self._features(obs, n_rows),
+            self._inputs(obs, n_rows),
             _masks_in(obs, n_rows),
             _float32(flat_column(buffer, buffer.actions), n_rows, self._n_actions),
             *(_float32(flat_column(buffer, column), n_rows) for column in columns),
         )
         self._rows = np.arange(n_rows) if rows is None else rows
+        self._n_joint_steps = joint_steps_of(buffer, self._learner_state)
 
     def minibatches(self, batch_size: int | None) -> Iterator[np.ndarray]:
-        return shuffled_batches(self._rows, batch_size)
+        return shuffled_batches(self._rows, batch_size, self._n_joint_steps)
 
     def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
         return list(self.minibatches(batch_size))
@@ -239,7 +253,7 @@ class TunedBackend:
     def gradient(self, minibatch: np.ndarray, loss: Loss) -> LossTerms:
         jobs = jobs_for(len(minibatch) * self.n_weights)
         if jobs is None:
-            return self.backward(minibatch, loss, self.actor.forward(self._rollout.features, minibatch), None, None)
+            return self.backward(minibatch, loss, self.actor.forward(self._rollout.inputs.features, minibatch), None, None)
         outputs, values = self.forward(minibatch, jobs)
         jobs.run()
         terms = self.backward(minibatch, loss, outputs, values, jobs)
@@ -248,8 +262,8 @@ class TunedBackend:
 
     def forward(self, rows: np.ndarray, jobs: Jobs) -> tuple[np.ndarray, np.ndarray]:
         """The first half of ``gradient``: the outputs of the actor and of the critic, once the ``jobs`` have run."""
-        outputs = self.actor.forward(self._rollout.features, rows, jobs=jobs)
-        return outputs, self.critic.forward(self._rollout.critic_features, rows, jobs=jobs)
+        outputs = self.actor.forward(self._rollout.inputs.features, rows, jobs=jobs)
+        return outputs, self._critic.forward(self._rollout.inputs, rows, jobs)
 
     def backward(
         self, rows: np.ndarray, loss: Loss, outputs: np.ndarray, values: np.ndarray | None, jobs: Jobs | None
@@ -276,9 +290,9 @@ class TunedBackend:
         d_outputs = self._distribution.backward(outputs, rollout.actions, rows, d_log_probs, -loss.ent_coef)
         self.actor.backward(d_outputs, gradient, jobs)
         if values is None:
-            values = self.critic.forward(rollout.critic_features, rows)
+            values = self._critic.forward(rollout.inputs, rows)
         value_loss, d_values = self._value_loss(values, rows, loss.vf_coef, loss.clip_range_vf, loss.huber)
-        self.critic.backward(d_values, gradient, jobs)
+        self._critic.backward(d_values, gradient, jobs)
         total = policy_loss - loss.ent_coef * entropy + loss.vf_coef * value_loss
         return LossTerms(total, policy_loss, value_loss, -entropy, approx_kl, clip_fraction)
 
@@ -293,7 +307,7 @@ class TunedBackend:
         return value_loss, d_values
 
     def _actor_outputs(self, rows: np.ndarray) -> np.ndarray:
-        return _masked_rows(self.actor.forward(self._rollout.features, rows), self._rollout.masks, rows)
+        return _masked_rows(self.actor.forward(self._rollout.inputs.features, rows), self._rollout.masks, rows)
 
     def log_probs(self, rows: np.ndarray) -> np.ndarray:
         actions = self._rollout.actions

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 
+from sb3_ext.multiagent.central import CENTRAL_ROW, CentralTable
 from sb3_ext.multiagent.router import Observations
 from sb3_ext.spaces.batches import entries_of, map_entries
 
@@ -18,6 +19,7 @@ class OpenMoves(NamedTuple):
 
     columns: np.ndarray
     observations: Observations
+    central: np.ndarray | None
     actions: np.ndarray
     rewards: np.ndarray
     episode_starts: np.ndarray
@@ -25,12 +27,15 @@ class OpenMoves(NamedTuple):
     log_probs: np.ndarray
 
     @classmethod
-    def taken_from(cls, buffer: RolloutBuffer, steps: np.ndarray, columns: np.ndarray, rewards: np.ndarray) -> "OpenMoves":
+    def taken_from(
+        cls, buffer: RolloutBuffer, table: CentralTable | None, steps: np.ndarray, columns: np.ndarray, rewards: np.ndarray
+    ) -> "OpenMoves":
         """Copies of the rows at ``steps`` and ``columns``."""
         places = steps, columns
         return cls(
             columns,
             map_entries(lambda stored: stored[places], buffer.observations),
+            None if table is None else table.entries[entries_of(buffer.observations)[CENTRAL_ROW][places][:, 0]],
             buffer.actions[places],
             rewards,
             buffer.episode_starts[places],
@@ -38,10 +43,12 @@ class OpenMoves(NamedTuple):
             buffer.log_probs[places],
         )
 
-    def put_moves(self, buffer: RolloutBuffer) -> None:
+    def put_moves(self, buffer: RolloutBuffer, table: CentralTable | None) -> None:
         """Write them into the first row of the next rollout."""
         for key, stored in entries_of(buffer.observations).items():
             stored[0, self.columns] = entries_of(self.observations)[key]
+        if table is not None and self.central is not None:
+            entries_of(buffer.observations)[CENTRAL_ROW][0, self.columns] = table.add_entries(self.central)
         buffer.actions[0, self.columns] = self.actions
         buffer.rewards[0, self.columns] += self.rewards
         buffer.episode_starts[0, self.columns] = self.episode_starts

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from sb3_ext.core.errors import InputError
+from sb3_ext.multiagent.contests import are_opposed
 from sb3_ext.zoo.analysis.curves import Curve, RunLogs
 from sb3_ext.zoo.analysis.metrics import Metric
 from sb3_ext.zoo.analysis.runs import Run
@@ -42,6 +43,8 @@ def read_curves(runs: Sequence[Run], metric: Metric) -> list[VariantCurves]:
             episodes[run.path] = curve if logs.returns.is_empty else logs.returns
     if not curves:
         raise InputError(metric.why_missing([RunLogs(run.path) for run in runs]))
+    if metric.name == "return" and metric.agent is None and not metric.of_evaluations:
+        _warn_of_opposed_returns(RunLogs(next(iter(curves))))
     kept = []
     for run in runs:
         if run.path in curves:
@@ -49,6 +52,18 @@ def read_curves(runs: Sequence[Run], metric: Metric) -> list[VariantCurves]:
         else:
             warnings.warn(f"{run.path} has no {metric.missing_part}, so it is left out.", stacklevel=1)
     return [_divided(variant, curves, episodes) for variant in group_runs(kept)]
+
+
+def _warn_of_opposed_returns(logs: RunLogs) -> None:
+    keys = [key for key in logs.logged_keys if key.split("/")[::2] == ["rollout", "ep_rew_mean"]]
+    curves = {key: logs.logged(key) for key in keys}
+    rows = [dict(zip(keys, values, strict=True)) for values in zip(*(each.values for each in curves.values()), strict=False)]
+    if are_opposed(rows):
+        warnings.warn(
+            f"The agents of {logs.folder} have opposed returns, so their mean says little. Name an agent or a group with "
+            "--score, or show the --evaluations against an opponent.",
+            stacklevel=1,
+        )
 
 
 def _with_evaluation_env(run: Run) -> Run:

@@ -15,8 +15,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.core.errors import NonFiniteError, as_input_errors
 from sb3_ext.core.overrides import trusted
+from sb3_ext.evaluation.results import warn_of_opposed_returns
 from sb3_ext.evaluation.scoring import evaluate
-from sb3_ext.zoo.building import build_evaluation_env, prepare
+from sb3_ext.zoo.building import build_evaluation_env, prepare, sides_in
 from sb3_ext.zoo.config import Config, config_from
 from sb3_ext.zoo.run_folder import TRIAL_COMMAND, RunFolder, RunSettings
 from sb3_ext.zoo.training import check_weights, close_env, train, train_unsaved
@@ -88,7 +89,10 @@ def run_job(job: Job, should_go_on: Callable[[tuple[int, float]], bool]) -> Outc
         def score(model: BaseAlgorithm) -> float:
             check_weights(model)
             cap = job.settings.max_episode_steps
-            mean = evaluate(model, env, job.settings.eval_episodes, seed=job.episode_seed, max_episode_steps=cap).mean_reward
+            n_episodes = job.settings.eval_episodes
+            result = evaluate(model, env, n_episodes, seed=job.episode_seed, max_episode_steps=cap, **sides_in(config))
+            warn_of_opposed_returns(result)
+            mean = result.mean_reward
             if not math.isfinite(mean):
                 raise NonFiniteError(f"The mean return at step {model.num_timesteps} is {mean}.")
             return mean

@@ -16,8 +16,6 @@ from stable_baselines3.common.distributions import Distribution
 from sb3_ext.nn.kernels.mlp import Mlp
 from sb3_ext.nn.masking import masked
 from sb3_ext.optim import KFAC
-from sb3_ext.spaces.extra_inputs import split_extra
-from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.training.on_policy.backend import Backend, Loss, LossTerms
 from sb3_ext.training.on_policy.torch_backend import TorchBackend
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend, actor_and_critic
@@ -65,7 +63,7 @@ class NaturalTorchBackend(TorchBackend):
         th.nn.functional.mse_loss(values.flatten(), batch.returns).backward()
 
     def _batch_values(self, batch: Any) -> th.Tensor:
-        return self._policy.predict_values(split_extra(batch.observations, STORED_MASKS)[0])
+        return self._policy.predict_values(self._inputs(batch.observations)[0])
 
     @contextmanager
     def _measuring(self) -> Iterator[None]:
@@ -79,13 +77,15 @@ class NaturalTorchBackend(TorchBackend):
             return self._batch_values(batch).flatten().cpu().numpy(), batch.returns.cpu().numpy()
 
     def distribution(self, batch: Any) -> Distribution:
-        obs, masks = split_extra(batch.observations, STORED_MASKS)
+        obs, masks = self._inputs(batch.observations)
         with self._measuring(), masked(self._policy, masks):
             return copy(self._policy.get_distribution(obs))
 
 
 class NaturalTunedBackend(TunedBackend):
     """See ``NaturalBackend``."""
+
+    _needs_whole_layers = True
 
     def joint_gradient(self, batch: np.ndarray, loss: Loss, optimizer: KFAC, vf_fisher_coef: float) -> LossTerms:
         outputs = self._actor_outputs(batch)
@@ -97,7 +97,7 @@ class NaturalTunedBackend(TunedBackend):
         return terms
 
     def critic_gradient(self, batch: np.ndarray, optimizer: KFAC, vf_fisher_coef: float) -> None:
-        values = self.critic.forward(self._rollout.critic_features, batch)
+        values = self._critic.forward(self._rollout.inputs, batch)
         _, d_values = self._value_loss(values, batch, 1.0, None, False)
         self.critic.backward(d_values, self._parameters.gradient)
         optimizer._update_factors(self._critic_calls(len(batch), vf_fisher_coef), len(batch))
@@ -107,7 +107,7 @@ class NaturalTunedBackend(TunedBackend):
         return _calls(self.critic, actor_and_critic(self._policy)[1], scores)
 
     def values_and_targets(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.critic.forward(self._rollout.critic_features, batch)[:, 0], self._rollout.returns[batch]
+        return self._critic.forward(self._rollout.inputs, batch)[:, 0], self._rollout.returns[batch]
 
     def distribution(self, batch: np.ndarray) -> Distribution:
         outputs, policy = th.from_numpy(self._actor_outputs(batch)), self._policy

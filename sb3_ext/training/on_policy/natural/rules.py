@@ -41,7 +41,7 @@ class JointRule:
     def update(self, learner: Learner) -> Update:
         backend, optimizer = cast(NaturalBackend, learner.backend), cast(KFAC, learner.policy.optimizer)
         (batch,) = backend.minibatches(None)
-        terms = backend.joint_gradient(batch, self.loss, optimizer, self.vf_fisher_coef)
+        terms = backend.joint_gradient(batch, learner.own_loss(self.loss), optimizer, self.vf_fisher_coef)
         _step(optimizer, learner)
         return Update(1, _losses(terms))
 
@@ -65,7 +65,7 @@ class AdaptiveRule:
         fit = explained_variance(*backend.values_and_targets(batch))
 
         before = backend.distribution(batch)
-        terms = backend.joint_gradient(batch, self.loss, optimizers.actor, self.vf_fisher_coef)
+        terms = backend.joint_gradient(batch, learner.own_loss(self.loss), optimizers.actor, self.vf_fisher_coef)
         _step(optimizers.actor, learner)
         divergences: th.Tensor = kl_divergence(before, backend.distribution(batch))
         own = divergences.sum().item(), len(divergences)

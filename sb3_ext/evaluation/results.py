@@ -1,0 +1,80 @@
+"""What an evaluation found."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sb3_ext.multiagent.contests import are_opposed, tally
+from sb3_ext.spaces.presence import STATS_KEY
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The episodes of an evaluation, in the order in which they ended. All returns are raw."""
+
+    episode_rewards: list[float] = field(default_factory=list)
+    """The env's returns, or under a ``score`` or against an ``opponent``, the mean of the scored agents' own."""
+    episode_lengths: list[int] = field(default_factory=list)
+    episode_agent_rewards: list[dict[str, float]] = field(default_factory=list)
+    """The return of each agent that took part."""
+    episode_infos: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The ``info`` of the last step."""
+    episode_outcomes: list[int] = field(default_factory=list, repr=False)
+    """1 where the scored agents won, 0 for a draw and -1 for a loss. It is empty unless they played against others."""
+    episode_agent_outcomes: list[dict[str, int]] = field(default_factory=list, repr=False)
+    """The same for each agent. It is empty unless the agents compete."""
+
+    @property
+    def mean_reward(self) -> float:
+        """The mean return."""
+        return float(np.mean(self.episode_rewards))
+
+    @property
+    def std_reward(self) -> float:
+        """The standard deviation of the return."""
+        return float(np.std(self.episode_rewards))
+
+    @property
+    def success_rate(self) -> float | None:
+        """The mean of ``info["is_success"]`` at the last step, or ``None`` if the env never reports it."""
+        successes = [info["is_success"] for info in self.episode_infos if info.get("is_success") is not None]
+        return float(np.mean(successes)) if successes else None
+
+    @property
+    def episode_stats(self) -> dict[str, float]:
+        """The mean of each number in ``info["episode_stats"]`` at the last step, if the env reports any."""
+        return _means([info.get(STATS_KEY, {}) for info in self.episode_infos])
+
+    @property
+    def agent_rewards(self) -> dict[str, float]:
+        """Each agent's mean return, over the episodes in which it took part. Empty for a model without agents."""
+        return _means(self.episode_agent_rewards)
+
+    @property
+    def outcomes(self) -> dict[str, int] | None:
+        """The ``wins``, ``draws`` and ``losses`` of the scored agents, if they played against others."""
+        return tally(self.episode_outcomes) if self.episode_outcomes else None
+
+    @property
+    def agent_outcomes(self) -> dict[str, dict[str, int]]:
+        """The same for each agent, if the agents compete."""
+        episodes = self.episode_agent_outcomes
+        names = dict.fromkeys(name for outcomes in episodes for name in outcomes)
+        return {name: tally(outcomes[name] for outcomes in episodes if name in outcomes) for name in names}
+
+
+def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for values in episodes for name in values)
+    return {name: float(np.mean([values[name] for values in episodes if name in values])) for name in names}
+
+
+def warn_of_opposed_returns(result: Evaluation) -> None:
+    """Where a mean return is about to decide something."""
+    if not result.episode_outcomes and are_opposed(result.episode_agent_rewards):
+        warnings.warn(
+            "The agents' returns are opposed, so their mean says little about who plays well. Name an agent or a group with "
+            "score= (--score), and give it a fixed opponent with opponent= (--opponent), such as 'random'.",
+            stacklevel=1,
+        )
