@@ -23,7 +23,7 @@ ESTIMATED_ENVS = 64
 
 
 class Work(NamedTuple):
-    """A trainer at its defaults, and its steps in each turn."""
+    """A trainer at its defaults or with its shipped config, and its steps in each turn."""
 
     trainer: str
     env_id: str
@@ -36,6 +36,12 @@ WORK = {
     "humanoid": Work("sb3_ext.PPO+ours", "Humanoid-v5", 8, ROLLOUT),
     "ant": Work("sb3_ext.DualPPO+ours", "mamujoco/Ant-2x4", 8, ROLLOUT),
     "sac": Work("sb3_ext.SAC+ours", "HalfCheetah-v5", 1, 120),
+    "recipe_cheetah": Work("shipped.sac", "HalfCheetah-v5", 8, 640),
+    "recipe_cheetah_tqc": Work("shipped.tqc", "HalfCheetah-v5", 8, 320),
+    "recipe_hopper": Work("shipped.sac", "Hopper-v5", 8, 640),
+    "recipe_walker": Work("shipped.sac", "Walker2d-v5", 8, 640),
+    "recipe_ant": Work("shipped.sac", "Ant-v5", 8, 480),
+    "recipe_fetch": Work("shipped.tqc", "FetchPickAndPlace-v4", 8, 480),
 }
 Team = list[Trainer]
 """Trainers that run at the same time."""
@@ -69,6 +75,8 @@ def compare(work: Work, n_cores: int, rounds: int, with_stock: bool) -> tuple[fl
     with ExitStack() as stack:
 
         def start(name: str, options: dict) -> Trainer:
+            if name.startswith("shipped."):  # Updates are to start in the first turn.
+                options = {**options, "learning_starts": work.steps - 16}
             return stack.enter_context(Trainer(name, work.env_id, work.n_envs, options=options))
 
         alone = [start(work.trainer, {"cores": [core]}) for core in range(n_cores)]
@@ -146,7 +154,7 @@ def main() -> None:
     print(f"\nEstimates for {ESTIMATED_ENVS} envs:\n\n| Env | {' | '.join(f'{n} cores' for n in ESTIMATED_CORES)} |")
     print("| --- " * (1 + len(ESTIMATED_CORES)) + "|")
     for name, (speed, env_share) in on_one_core.items():
-        if WORK[name].n_envs > 1:
+        if WORK[name].trainer.endswith("PPO+ours"):
             print(f"| {WORK[name].env_id} | {' | '.join(estimate(speed, env_share, hand_over, n) for n in ESTIMATED_CORES)} |")
 
 

@@ -1,4 +1,4 @@
-"""Train another library's SAC at its defaults for some seconds on one core, and leave a Monitor file for ``plot``."""
+"""Train another library's SAC at its defaults for some CPU seconds on one core, and leave a Monitor file."""
 
 import argparse
 import importlib
@@ -25,9 +25,7 @@ def main() -> None:
     args.folder.mkdir(parents=True)
     env = Monitor(gym.make(args.env_id), str(args.folder))
     model = importlib.import_module(args.package).SAC("MlpPolicy", env, seed=args.seed, device="cpu")
-    end = time.perf_counter() + args.seconds
-    model.learn(10**9, callback=lambda *_: time.perf_counter() < end)
-    print(f"{args.package}: {model.num_timesteps / args.seconds:.0f} steps/s")
+    model.learn(10**9, callback=lambda *_: time.process_time() < args.seconds)
 
 
 if __name__ == "__main__":

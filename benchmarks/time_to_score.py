@@ -21,6 +21,7 @@ from trainer import ONE_THREAD, Trainer
 
 SB3_EXT = (sys.executable, "-m", "sb3_ext")
 CHEETAH = "HalfCheetah-v5"
+ZOO_CHEETAH_SCORE = 9535
 SECONDS_BETWEEN_TURNS = 30
 STOCK_WARM_UP = 120
 STOCK_TURN = 30
@@ -135,16 +136,41 @@ def table_row(task: Task, runs: list[Measurement]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def draw(picture: Path, logs: Path, seconds: float, sbx_python: str) -> None:
-    """Our runs on HalfCheetah beside one of each peer, which gets twice our time."""
-    pythons = {"stable_baselines3": sys.executable, "sbx": sbx_python}
-    for package, python in pythons.items():
+def train_peers(logs: Path, seconds: float, sbx_python: str) -> None:
+    for package, python in {"stable_baselines3": sys.executable, "sbx": sbx_python}.items():
         if not (logs / package).exists():
             command = [python, Path(__file__).with_name("peer.py"), package, CHEETAH, logs / package]
-            subprocess.run([*command, "--seconds", str(2 * seconds)], check=True, env=os.environ | ONE_THREAD)
-    folders = [logs / name for name in ("cheetah", *pythons)]
-    labels = ("sb3_ext's SAC", "SB3's SAC", "SBX's SAC")
-    subprocess.run([*SB3_EXT, "plot", *folders, "--labels", *labels, "-x", "time", "-o", picture], check=True)
+            subprocess.run([*command, "--seconds", str(seconds)], check=True, env=os.environ | ONE_THREAD)
+
+
+def draw(picture: Path, logs: Path, seeds: list[int], sbx_python: str) -> None:
+    """Our runs on HalfCheetah beside one of each peer, which gets twice our time."""
+    from matplotlib.figure import Figure
+
+    from sb3_ext.zoo.analysis.curves import training_curve
+    from sb3_ext.zoo.figures import save_figure
+
+    ours = {
+        next((logs / "cheetah").glob(f"seed_{seed}/sac/*")): measurement_of("cheetah", seed, logs).seconds for seed in seeds
+    }
+    peers_seconds = 2 * median(ours.values())
+    train_peers(logs, peers_seconds, sbx_python)
+    libraries = {
+        "sb3_ext": ours,
+        "SBX": {logs / "sbx": peers_seconds},
+        "SB3": {logs / "stable_baselines3": peers_seconds},
+    }
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for number, (library, runs) in enumerate(libraries.items()):
+        for folder, cpu_seconds in runs.items():
+            curve = training_curve(folder).smoothed(0.03)
+            (line,) = axes.plot(curve.steps / curve.steps[-1] * cpu_seconds / 60, curve.values, color=f"C{number}")
+        line.set_label(f"SAC of {library}, {curve.steps[-1] / cpu_seconds:,.0f} steps/s")
+    axes.axhline(ZOO_CHEETAH_SCORE, color="gray", linestyle="--", label="RL Zoo's SAC after a million steps")
+    axes.set(xlabel="Minutes on one core", ylabel="Return in training", title=CHEETAH, xlim=(0, None))
+    axes.legend(loc="center right")
+    save_figure(figure, picture)
 
 
 def main() -> None:
@@ -160,8 +186,7 @@ def main() -> None:
     for name in args.tasks:
         print(table_row(TASKS[name], [measurement_of(name, seed, args.logs) for seed in args.seeds]), flush=True)
     if args.picture is not None:
-        seconds = median(measurement_of("cheetah", seed, args.logs).seconds for seed in args.seeds)
-        draw(args.picture, args.logs, seconds, args.sbx_python)
+        draw(args.picture, args.logs, args.seeds, args.sbx_python)
 
 
 if __name__ == "__main__":

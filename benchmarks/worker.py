@@ -133,6 +133,14 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
     import torch as th
 
     th.set_num_threads(options.pop("torch_threads", 1))
+    if trainer.startswith("shipped."):
+        from sb3_ext import make_model
+
+        return make_model(trainer.removeprefix("shipped."), env_id, seed=0, **options.pop("env_options", {}), **options)
+    if trainer.startswith("games."):
+        import game_trainers
+
+        return getattr(game_trainers, trainer.removeprefix("games."))(n_envs, **options)
     name, _, stack = trainer.partition("+")
     package, _, class_name = name.partition(".")
     module, policy = __import__(package), "CnnPolicy" if "NoFrameskip" in env_id else "MlpPolicy"
