@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Installs leave out bytecode, most of which is never used. The rest must then be cached when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo postgres old-python test lint format docs installs shipped learns extras oldest gpu benchmark learning soak muscles
+.PHONY: install demo postgres old-python test lint format docs installs shipped learns extras oldest gpu benchmark learning scores games soak muscles
 
 install: $(INSTALLED)
 
@@ -91,6 +91,7 @@ benchmark: $(INSTALLED) .venv-sbx/.installed .venv-rltools/.installed
 	$(BIN)/python benchmarks/speed.py --sbx-python .venv-sbx/bin/python --rltools-python .venv-rltools/bin/python
 	$(BIN)/python benchmarks/release.py
 	$(BIN)/python benchmarks/cores.py
+	$(BIN)/python benchmarks/game_speed.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/tuning.py
@@ -103,6 +104,12 @@ benchmark: $(INSTALLED) .venv-sbx/.installed .venv-rltools/.installed
 learning: $(INSTALLED)
 	PYTHON=$(BIN)/python benchmarks/learning.sh
 	$(BIN)/python benchmarks/sparse.py
+
+scores: $(INSTALLED) .venv-sbx/.installed
+	$(BIN)/python benchmarks/time_to_score.py --picture docs/images/time_to_score.png
+
+games: $(INSTALLED)
+	$(BIN)/python benchmarks/games.py
 
 soak: $(INSTALLED)
 	$(BIN)/python benchmarks/soak.py

@@ -28,6 +28,7 @@ nav:
       - PPO, A2C and their Dual forms: algorithms.md
       - Agents and envs: agents.md
       - Teams and partners: teams.md
+      - Games: games.md
       - Assistive tasks: assistive.md
       - Memory, pixels and precision: memory.md
       - ACKTR and K-FAC: acktr.md

@@ -145,6 +145,7 @@ def result_of(name: str, seed: int, logs: Path, more_flags: list[str]) -> dict[s
     if not record.exists():
         flags = ["--algo", "dual_ppo", "--env", env_id, "--seed", str(seed), "-f", str(folder), "--env-workers", "1"]
         flags += ["--num-threads", "1", "--eval-freq", "-1", "--verbose", "0", *more_flags]
+        flags += ["-conf", "dual_ppo_shared.yml"] if env_id == SPREAD else []
         before = cpu_seconds_of_children()
         subprocess.run([*SB3_EXT, "train", *flags], check=True, env=os.environ | ONE_THREAD)
         minutes = (cpu_seconds_of_children() - before) / 60

@@ -105,12 +105,8 @@ gail() {
 }
 
 gac() {
-  train gac/cheetah/gac --algo gac --env HalfCheetah-v5
-  train gac/cheetah/sac --algo sac --stock --env HalfCheetah-v5 -n 1e5 --seed 1
-  train gac/pendulum --algo gac --env Pendulum-v1
-  score gac/cheetah 20
-  score gac/pendulum 100
-  sb3_ext plot "$LOGS/gac/cheetah" -x time -o docs/images/gac.png
+  train gac --algo gac --env Pendulum-v1
+  score gac 100
 }
 
 # This chose GAC's default kernel, and so it runs on a tuning seed. Each kernel has its own band of alpha.
@@ -118,7 +114,7 @@ kernels() {
   for kernel in energy gaussian mean_action; do
     local flags=(--algo gac --seed 100 --label "$kernel" -params "kernel:$kernel" alpha_min:None alpha_max:None)
     train "kernels/pendulum_$kernel" --env Pendulum-v1 -n 6000 "${flags[@]}"
-    train "kernels/cheetah_$kernel" --env HalfCheetah-v5 -n 30000 "${flags[@]}"
+    train "kernels/cheetah_$kernel" --env HalfCheetah-v5 -conf benchmarks/gac_kernels.yml "${flags[@]}"
   done
   score kernels 20
 }

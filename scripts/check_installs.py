@@ -30,6 +30,7 @@ BRIEFLY = "-n 16 --eval-freq -1 --verbose 0 -params n_envs:1 n_steps:16"
 EXTRAS = {
     "robotics": f"train --algo a2c --env FetchReach-v4 {BRIEFLY}",
     "multiagent": f"train --algo dual_a2c --env mpe2/simple_spread_v4 {BRIEFLY}",
+    "games": f"train --algo dual_a2c --env open_spiel/kuhn_poker {BRIEFLY}",
     "atari": f"train --algo a2c --env ALE/Pong-v5 {BRIEFLY}",
     "minigrid": f"train --env MiniGrid-MemoryS7-v0 {BRIEFLY} batch_size:16",
     "dm-control": f"train --algo a2c --env dm_control/cartpole-swingup-v0 {BRIEFLY}",

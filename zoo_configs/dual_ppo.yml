@@ -130,18 +130,3 @@ Foraging-8x8-2p-2f-coop-v3:
   normalize: true
   shared_weights: true
   policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU}
-
-# Not tuned, and not measured.
-mpe2/simple_spread_v4:
-  n_timesteps: 3e6
-  n_envs: 32
-  n_steps: 50
-  batch_size: 600
-  n_epochs: 4
-  gamma: 0.9
-  ent_coef: 0.01
-  learning_rate: lin_2e-3
-  normalize: true
-  shared_weights: true
-  central_critic: true
-  policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU}
