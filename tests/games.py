@@ -120,6 +120,9 @@ class Melee(AECEnv):
         obs = np.array([self.n_moves / 64, self.possible_agents.index(agent)], np.float32)
         return {"observation": obs, "action_mask": self.mask} if self.mask_in == "observation" else obs
 
+    def state(self):
+        return np.float32([self.n_moves / 64, len(self.agents)])
+
     def reset(self, seed=None, options=None):
         if seed is not None:
             self.rng = np.random.default_rng(seed)

@@ -75,6 +75,7 @@ def test_workers_start_unasked_only_for_long_runs_without_code_of_the_users(own_
         ("HalfCheetah-v5", {"env_wrapper": "sb3_contrib.common.wrappers.TimeFeatureWrapper"}, {}, False),
         ("PongNoFrameskip-v4", {"callback": "sb3_ext.PhaseTimerCallback"}, {}, False),
         ("mamujoco/Ant-2x4", {}, {}, False),
+        ("pettingzoo/tictactoe_v3", {}, {}, False),
         ("sb3_ext/ScratchAssist-v0", {}, {}, False),
         ("sb3_ext/ObstacleTower-v0", {}, {}, True),
         ("Pendulum-v1", {"env_wrapper": "tests.worker_envs.Reporting"}, {}, True),
@@ -87,6 +88,10 @@ def test_workers_start_unasked_only_for_long_runs_without_code_of_the_users(own_
 )
 def test_any_code_of_the_users_could_notice_workers(env, values, flags, expected):
     assert could_notice_workers(*run_of(env, values, **flags)) == expected
+
+
+def test_an_env_with_masks_gets_no_random_actions():
+    assert seconds_per_env_step(*run_of("open_spiel/tic_tac_toe", algo="dual_ppo")) is None
 
 
 def test_cheap_envs_get_no_workers_and_no_worker_is_started_for_nothing():

@@ -101,3 +101,5 @@ def test_each_member_of_a_tuple_is_an_agent_with_its_own_reward(style):
     assert (info["reward_agent_0"], info["reward_agent_1"], terminated, truncated) == (1, 2, False, False)
     assert env.step(np.array([0, 0]))[2:4] == (style == "list", style == "info")
     assert list(DualPPO("MlpPolicy", Pair(style), **SMALL).learn(8).policy.agents) == ["agent_0", "agent_1"]
+    with pytest.raises(ValueError, match="TupleAgents"):
+        make_vec_env(Pair, wrapper_class=gym.Wrapper)

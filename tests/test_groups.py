@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_ext import DualA2C, DualACKTR, DualPPO, evaluate, load, make_vec_env, raw_policy
-from sb3_ext.envs import ObserveState
+from sb3_ext.envs import ObserveState, PettingZooEnv
 from sb3_ext.multiagent.central import CENTRAL_ROW
 from sb3_ext.training.on_policy.backend import Loss
 from tests.games import Crowd, always_one
@@ -115,7 +115,9 @@ def test_bad_settings_of_an_agent_are_refused(agent_kwargs, message):
 @pytest.mark.parametrize("n_agents", [1, 5])
 def test_a_shared_policy_plays_and_learns_with_another_number_of_agents(n_agents, tmp_path):
     env = VecFrameStack(crowds(normalize=True), 2)
-    model = DualPPO("MlpPolicy", env, 0.01, shared_weights=True, central_critic=True, gamma=0.0, **SMALL).learn(480)
+    model = DualPPO("MlpPolicy", env, 0.01, shared_weights=True, central_critic=True, gamma=0.0, n_rollouts=2, **SMALL).learn(
+        480
+    )
     returns = evaluate(model, partial(Crowd, n_agents), 20, seed=0).agent_rewards
     assert list(returns) == [f"agent_{index}" for index in range(n_agents)]
     assert min(returns.values()) > 4
@@ -125,6 +127,12 @@ def test_a_shared_policy_plays_and_learns_with_another_number_of_agents(n_agents
     assert evaluate(loaded, partial(Crowd, n_agents), 20, seed=0).agent_rewards == returns
     loaded.learn(64).save(tmp_path / "continued")
     assert len(load(tmp_path / "continued").policy.agents) == n_agents
+
+
+def test_agents_under_names_of_your_own_are_not_taken_for_others(tmp_path):
+    agents = {name.upper(): spec for name, spec in PettingZooEnv(Crowd()).agent_specs.items()}
+    DualPPO("MlpPolicy", crowds(), agents=agents, shared_weights=True, **SMALL).save(tmp_path / "model")
+    assert load(tmp_path / "model", env=make_vec_env(Crowd, 3)).learn(48).n_envs == 3
 
 
 @pytest.mark.parametrize(

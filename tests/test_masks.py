@@ -12,6 +12,7 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from sb3_ext import A2C, ACKTR, DQN, PPO, DualA2C, DualACKTR, DualPPO, evaluate, load, make_vec_env, raw_policy
+from sb3_ext.envs import PettingZooEnv
 from sb3_ext.spaces.masks import STORED_MASKS
 from tests.games import Masked, MaskedTeam
 from tests.helpers import collect, weights
@@ -268,3 +269,20 @@ def test_a_bad_mask_names_its_agent(mask, message):
 
     with pytest.raises(ValueError, match=message):
         DualPPO("MlpPolicy", make_vec_env(build), **SMALL_PPO).learn(16)
+
+
+def test_a_mask_on_an_agents_continuous_actions_names_it():
+    game = MaskedTeam("observation")
+    game.parts["b"].action_space = spaces.Box(-1, 1, (4,))
+    with pytest.raises(ValueError, match=r"need discrete actions, but agent 'b'"):
+        DualPPO("MlpPolicy", game)
+
+
+def test_masks_that_only_appear_after_the_reset_give_a_warning():
+    game = MaskedTeam("info")
+    first_observations = game.reset()[0]
+    game.reset = lambda **_: (first_observations, {"a": {}, "b": {}})
+    env = PettingZooEnv(game)
+    env.reset()
+    with pytest.warns(UserWarning, match="action mask in its info, which is ignored"):
+        env.step(np.array([part.mask.argmax() for part in game.parts.values()]))

@@ -146,6 +146,23 @@ def test_seats_that_share_weights_store_each_past_self_once():
     assert len(model._own_state()["roster"]["files"]) == 3
 
 
+@pytest.mark.parametrize(("max_size", "expected"), [(2, [3, 4]), (5, [1, 2, 3, 4])])
+def test_load_may_resize_the_pools_and_keeps_the_newest(max_size, expected, tmp_path):
+    def learn_as(model, number):
+        model.policy.agents["agent_0"].value_net.bias.data[:] = number
+        model.learn(32, reset_num_timesteps=False)
+
+    model = DualPPO("MlpPolicy", duels(), 0.0, self_play={"every": 32, "max_size": 3}, **SMALL)
+    for number in range(4):
+        learn_as(model, number)
+    model.save(tmp_path / "model")
+    model = load(tmp_path / "model", duels(), self_play={"every": 32, "max_size": max_size, "hardness": 2})
+    learn_as(model, 4)
+    pool = model.policy.past_selves["agent_0"]
+    assert sorted(member.actor.value_net.bias.item() for member in pool.members) == expected
+    assert pool.hardness == 2
+
+
 def test_a_team_whose_agent_is_a_pool_lends_that_pool():
     lender = DualPPO("MlpPolicy", duels(), partners={"agent_1": [always_one, bent_on(2)]}, **SMALL)
     model = DualPPO("MlpPolicy", duels(), partners={"agent_1": lender}, **SMALL)
@@ -163,6 +180,7 @@ def test_a_team_whose_agent_is_a_pool_lends_that_pool():
         ({"partners": {"agent_1": [always_one, 7]}}, "Member 2 of the pool of agent 'agent_1'"),
         ({"self_play": {"evry": 5}}, "no setting 'evry'.*'every'"),
         ({"self_play": {"share": 2}}, "from 0 to 1"),
+        ({"self_play": {"max_size": 2}, "partners": {"agent_1": ["random"]}}, "would do nothing"),
         ({"self_play": "yes"}, "must be True, or a dict"),
         ({"self_play": True, "partners": {"agent_1": "random"}}, "needs two sides that learn"),
         ({"self_play": True, "partners": {"agent_1": PartnerPool(["random"], max_size=1)}}, "no room for past selves"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import gymnasium as gym
@@ -96,13 +97,15 @@ def test_a_single_policy_has_no_sides():
 
 
 def test_agents_that_work_together_have_no_winner():
-    assert evaluate(DualPPO("MlpPolicy", Crowd()), Crowd, 20, seed=0).agent_outcomes == {}
+    assert evaluate(DualPPO("MlpPolicy", Crowd()), Crowd, 20, seed=0, score="agent_0").agent_outcomes == {}
 
 
 def test_cross_play_scores_the_swapped_agent():
     teams = [bent_on(number) for number in (0, 2)]
     table = cross_play("agent_1", teams, teams, Duel, 2, score="agent_1")
     assert [[cell.mean_reward for cell in row] for row in table] == [[0, -3], [3, 0]]
+    with pytest.raises(ValueError, match="holds every agent"):
+        cross_play("all", teams, [bent_on(0, shared_weights=True)], Duel)
 
 
 def test_ratings_find_the_strengths_that_made_the_games():
@@ -136,7 +139,7 @@ def test_a_game_from_training_to_ratings(capsys):
     assert Path("map.png").read_bytes().startswith(b"\x89PNG")
     assert main(["crossplay", str(run), str(run), "--episodes", "2"]) == 0
     printed = capsys.readouterr()
-    assert "Elo" in printed.out
+    assert re.search(r"(?s)Elo.*\d to -?\d", printed.out)
     assert "opposed" in printed.err
 
     assert main(["plot", str(run)]) == 0

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pettingzoo
 import pytest
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 from sb3_ext import PPO, DualA2C, DualACKTR, DualPPO, evaluate, make_vec_env, raw_policy
-from sb3_ext.envs import PettingZooEnv
+from sb3_ext.envs import ObserveState, PettingZooEnv
 from tests.games import Melee
-from tests.helpers import OnStep, value_of, weights
+from tests.helpers import OnStep, collect, value_of, weights
 from tests.test_resume import assert_resumes_exactly
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -166,7 +167,7 @@ def test_a_turn_based_parallel_env_trains_as_its_aec_env_does():
     ],
 )
 def test_a_game_resumes_exactly(algorithm, options, tmp_path):
-    build_env = partial(make_vec_env, partial(Melee, mask_in="observation"), n_envs=2, seed=0, normalize=True)
+    build_env = partial(make_vec_env, lambda: ObserveState(Melee(mask_in="observation")), n_envs=2, seed=0, normalize=True)
     assert_resumes_exactly(tmp_path, build_env, lambda env: algorithm(**{"policy": "MlpPolicy", "env": env, **options}))
 
 
@@ -175,3 +176,15 @@ def test_what_would_count_the_turns_of_others_is_refused():
         PPO("MultiInputPolicy", make_vec_env(Melee)).learn(1)
     with pytest.raises(ValueError, match="other agents' turns"):
         DualPPO("MlpPolicy", make_vec_env(Melee), time_feature=10)
+    with pytest.raises(ValueError, match="not observed"):
+        DualPPO("MlpPolicy", make_vec_env(Melee), central_critic=True)
+    with pytest.raises(ValueError, match="without paying"):
+        DualPPO("MlpPolicy", gym.wrappers.TimeLimit(PettingZooEnv(Melee()), 5)).learn(1)
+
+
+def test_a_normalised_board_of_integers_is_stored_as_it_was_seen(backend):
+    env = make_vec_env("pettingzoo/tictactoe_v3", 2, normalize=True)
+    model = DualPPO("MlpPolicy", env, backend=backend, **SMALL)
+    seen = []
+    buffer = collect(model, OnStep(lambda callback: seen.append(callback.locals["new_obs"]["player_1/observation"])))
+    np.testing.assert_array_equal(buffer.agents["player_1"].observations["observation"][1:], seen[:-1])

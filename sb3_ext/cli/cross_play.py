@@ -106,7 +106,7 @@ def _contest_results(table: list[list["Evaluation"]], swapped: list[str]) -> dic
 
 
 def _print_results(results: dict[str, Any]) -> None:
-    from sb3_ext.cli.tables import Interval, print_table
+    from sb3_ext.cli.tables import Interval, print_table, shown
 
     names = [f"{number}: {label}" for number, label in enumerate(results["runs"], 1)]
     header = [f"{results['agent']} of", *(f"with {number}" for number in range(1, len(names) + 1))]
@@ -118,7 +118,7 @@ def _print_results(results: dict[str, Any]) -> None:
             print_table(title, header, [[name, *row] for name, row in zip(names, rows, strict=True)])
     if "ratings" in results:
         rows = [
-            [name, round(rating["elo"]), None if rating["low"] is None else Interval(rating["low"], rating["high"])]
+            [name, round(rating["elo"]), None if rating["low"] is None else shown(Interval(rating["low"], rating["high"]))]
             for name, rating in zip(names, results["ratings"], strict=True)
         ]
         print_table("Ratings", ["model", "Elo", "95% interval"], rows)

@@ -47,6 +47,11 @@ class EnvBuilder:
         env = PatientMonitor(env, file, **self.monitor_kwargs)
         if self.wrapper_class is not None:
             env = self.wrapper_class(env, **self.wrapper_kwargs)
+            if has_tuple_agents(env):
+                raise ValueError(
+                    "The wrapped env still has Tuples of observations and actions. For an agent on each member, build it as "
+                    "sb3_ext.envs.TupleAgents(env), or in a config list that under pettingzoo_wrapper."
+                )
         check_no_text(env.observation_space)
         if self.is_recorded:
             EpisodeRecorder(env)

@@ -7,6 +7,7 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ext.core.errors import InputError
 from sb3_ext.core.rng import borrowed_rng
 from sb3_ext.evaluation.results import Evaluation
 from sb3_ext.evaluation.scoring import evaluate
@@ -56,5 +57,7 @@ def _team_file(team: BaseAlgorithm | str | os.PathLike[str], agent: str) -> byte
         model = load(team) if isinstance(team, (str, os.PathLike)) else team
     if not is_team(model):
         raise TypeError(f"A team must be a Dual model or its path, not {team!r}.")
-    Partners(model).policy.named(agent)
+    names = list(Partners(model).policy.agents)
+    if len(names) > 1 and Partners(model).policy.named(agent) == names:
+        raise InputError(f"The group {agent!r} holds every agent, and leaves none to play with. Name one of {names}.")
     return as_file(model)

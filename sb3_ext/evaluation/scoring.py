@@ -107,7 +107,7 @@ def evaluate(
             with playing_against(model, side, opponent):
                 _play(model, vec_env, scorer, deterministic, on_step)
             was_cut |= scorer.was_cut
-            is_contest = bool(sides) or getattr(model, "_is_turn_based", False)
+            is_contest = opponent is not None or getattr(model, "_is_turn_based", False)
             _add_episodes(result, scorer.result, side, is_contest, only_side=len(sides) > 1)
     if was_cut and max_episode_steps is None:
         warnings.warn(
@@ -125,7 +125,8 @@ def _add_episodes(result: Evaluation, played: Evaluation, side: list[str], is_co
     """
     result.episode_lengths.extend(played.episode_lengths)
     result.episode_infos.extend(played.episode_infos)
-    is_contest = is_contest or are_opposed(played.episode_agent_rewards)
+    are_all_draws = bool(side) and not any(any(returns.values()) for returns in played.episode_agent_rewards)
+    is_contest = is_contest or are_all_draws or are_opposed(played.episode_agent_rewards)
     for total, returns in zip(played.episode_rewards, played.episode_agent_rewards, strict=True):
         own = {name: returns[name] for name in side if name in returns}
         shown = own if only_side else returns
@@ -133,7 +134,7 @@ def _add_episodes(result: Evaluation, played: Evaluation, side: list[str], is_co
         result.episode_agent_rewards.append(shown)
         if is_contest:
             result.episode_agent_outcomes.append({name: outcome_of([name], returns) for name in shown})
-        if side and len(own) < len(returns):
+        if is_contest and side and len(own) < len(returns):
             result.episode_outcomes.append(outcome_of(side, returns))
 
 

@@ -161,6 +161,8 @@ class Partners:
             pool = policy.partners.get(name)
             if not isinstance(pool, Pool):
                 pool = policy.past_selves.setdefault(name, self._builder.pool(name, [], settings.max_size, settings.hardness))
+                pool.hardness = settings.hardness  # They may have been changed by load().
+                pool.resize(settings.max_size)
             pool.add(self._builder.past_self(name, donor))
 
     def donors(self) -> dict[str, str]:

@@ -84,6 +84,18 @@ class Pool:
         self.scores[place : place + 1] = [0.5]
         self.n_added += 1
 
+    def resize(self, max_size: int) -> None:
+        """For a pool of past selves alone. It keeps the newest, and its episodes under way go on without it."""
+        if max_size == self.max_size:
+            return
+        oldest = self.n_added % self.max_size if self.n_added > self.max_size else 0
+        kept = np.roll(np.arange(len(self.members)), -oldest)[-max_size:].tolist()
+        self.members = [self.members[place] for place in kept]
+        self.scores = [self.scores[place] for place in kept]
+        self.n_added = len(kept)
+        self.max_size = max_size
+        self.memory = None
+
     def draw(self, n_envs: int) -> np.ndarray:
         """A member's number for each of so many new episodes."""
         bounds = np.cumsum(np.maximum(self.scores, _LEAST_SCORE) ** self.hardness)

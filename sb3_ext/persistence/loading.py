@@ -139,7 +139,7 @@ def restore_model(
     warn_of_new_versions(file.name, manifest.get("simulators", {}), "The env may behave differently.")
     if env is not None:
         env = as_vec_env(env)
-        if _has_other_agents(manifest.get("options", {}), env):
+        if _has_other_agents(file, env):
             model = restore_model(cls, file, None, before_parameters, **kwargs)._for_agents_of(env)  # type: ignore[attr-defined]
             model.set_env(env)
             return model
@@ -165,10 +165,13 @@ def restore_model(
     return model
 
 
-def _has_other_agents(options: Mapping[str, Any], env: VecEnv) -> bool:
+def _has_other_agents(file: ModelFile, env: VecEnv) -> bool:
     """Whether shared policies are to serve another number of PettingZoo's agents."""
-    names = pettingzoo_spaces(env).keys() if options.get("shared_weights") else None
-    return bool(names) and names != options["agents"].keys()
+    if not file.manifest.get("options", {}).get("shared_weights"):
+        return False
+    present = pettingzoo_spaces(env)
+    trained = saved_attributes(file, ["_agent_spaces"]).get("_agent_spaces")
+    return bool(present and trained and present.keys() != trained.keys())
 
 
 def _check_structure(cls: type, file: ModelFile, kwargs: dict[str, Any]) -> None:

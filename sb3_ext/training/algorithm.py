@@ -17,6 +17,7 @@ from sb3_ext.core.checks import is_count
 from sb3_ext.core.registry import check_against_entry, entry_of
 from sb3_ext.core.schedules import ScheduleFunction
 from sb3_ext.distributed.ranks import Ranks
+from sb3_ext.envs.discovery import is_turn_based
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.single_env import check_no_text
 from sb3_ext.envs.vec.checked_steps import checked_observations, is_trusted
@@ -206,11 +207,20 @@ class Algorithm(BaseAlgorithm):
         entry = entry_of(type(self))
         if entry is not None and entry.outside_module is not None:
             check_against_entry(self)  # Its constructor may have set attributes after its parent's had checked them.
+        if self.env is not None:
+            self._check_env(self.env)
         setup = super()._setup_learn(*args, **kwargs)
         if self.env is not None and not is_trusted(self.env):
             self._last_obs = checked_observations(self.env, self._last_obs)
         self._start_schedules()
         return setup
+
+    def _check_env(self, env: VecEnv) -> None:
+        if is_turn_based(env):
+            raise ValueError(
+                f"The env's agents take turns, and {type(self).__name__} would play all of them for one reward. Use DualPPO, "
+                "with shared_weights=True for one policy."
+            )
 
     def _update_info_buffer(self, infos: Sequence[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         if type(infos) is not VectorInfos or dones is None:

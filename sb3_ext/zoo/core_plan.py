@@ -16,9 +16,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ext.core.env_ids import L2M
 from sb3_ext.core.registry import algorithm_class
 from sb3_ext.distributed.ranks import is_launched
-from sb3_ext.envs.catalog import find_spec
+from sb3_ext.envs.catalog import find_spec, is_game
 from sb3_ext.envs.global_generators import global_generators_state
 from sb3_ext.envs.restoring import first_env_of
+from sb3_ext.envs.vec.masks import mask_source
 from sb3_ext.envs.vector_factory import is_only_vectorized
 from sb3_ext.system.cores import usable_cores
 from sb3_ext.training.algorithm import Algorithm
@@ -141,13 +142,19 @@ def fastest_worker_count(seconds_per_step: float, n_envs: int, most: int) -> int
 
 
 def seconds_per_env_step(settings: RunSettings, config: Config) -> float | None:
-    """Timed on an env of its own. ``None`` for a vector env, or for one that draws from the global generators."""
+    """Timed on an env of its own. ``None`` for a vector env, or for one that draws from the global generators.
+
+    An env with masks is not timed either, since random actions would be illegal.
+    """
     generators = global_generators_state()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The run's own envs will give them.
         with closing(build_raw_env(replace(settings, env_workers=1), config, 1)) as vec_env:
             env = first_env_of(vec_env.unwrapped)
-            seconds = None if env is None else _median_step_seconds(env)
+            if env is None:
+                return None
+            vec_env.reset()
+            seconds = None if mask_source(vec_env) else _median_step_seconds(env)
     return seconds if generators == global_generators_state() else None
 
 
@@ -177,7 +184,7 @@ def could_notice_workers(settings: RunSettings, config: Config) -> bool:
     if settings.gym_packages or has_window or settings.env.startswith(_OUTSIDE_SIMULATORS):
         return True
     paths = [algorithm_class(settings.algo, stock=settings.stock).__module__, *_imported_paths(config.values)]
-    if not settings.env.startswith(_KNOWN_FAMILIES):
+    if not (settings.env.startswith(_KNOWN_FAMILIES) or is_game(settings.env)):
         spec = find_spec(settings.env)
         entry_point = getattr(spec.entry_point, "func", spec.entry_point)  # Shimmy registers partials.
         paths.append(entry_point if isinstance(entry_point, str) else getattr(entry_point, "__module__", ""))

@@ -1,5 +1,6 @@
 """PettingZoo's envs as Gymnasium envs."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -95,6 +96,16 @@ def _time_limit_of(parallel_env: Any) -> int | None:
     return getattr(base, "max_cycles", None) or getattr(spec, "max_episode_steps", None)
 
 
+def _warn_of_unread_masks(agent_infos: Mapping[str, Mapping[str, Any]]) -> None:
+    for name, info in agent_infos.items():
+        if MASK_KEY in info:
+            warnings.warn(
+                f"Agent {name!r} has an action mask in its info, which is ignored. A mask needs discrete actions, and must be "
+                "in the infos of reset() too.",
+                stacklevel=1,
+            )
+
+
 class PettingZooEnv(gym.Env):
     """A PettingZoo env as one Gymnasium env that publishes its agents to the Dual algorithms.
 
@@ -156,14 +167,17 @@ class PettingZooEnv(gym.Env):
         super().reset(seed=seed)
         observations, infos = self._game.reset(seed=seed, options=options)
         self._present = [self._seats[agent] for agent in self._game.agents]
+        every_info = getattr(self.parallel_env, "infos", infos) if self.is_turn_based else infos
         self._has_masks = self._has_masks or any(
-            len(seat.everything) and (seat.observes_mask or MASK_KEY in (infos.get(agent) or ()))
+            len(seat.everything) and (seat.observes_mask or MASK_KEY in (every_info.get(agent) or ()))
             for agent, seat in self._seats.items()
         )
         return self._joint_observation(observations), self._joint_info(observations, infos)
 
     def has_action_masks(self) -> bool:
-        """Whether any agent with discrete actions is given masks. Those in ``info`` show only after a reset."""
+        """Whether any agent is given masks. Those in ``info`` show only after a reset."""
+        if any(seat.observes_mask for seat in self._seats.values()):
+            return True
         if self._has_masks is None and any(len(seat.everything) for seat in self._seats.values()):
             self.reset()
         return bool(self._has_masks)
@@ -215,6 +229,8 @@ class PettingZooEnv(gym.Env):
                     "The agents take turns, but the env is wrapped as a parallel one, so those who wait would learn from "
                     "actions that they never took. Put the wrappers around the AEC env, and pass that."
                 )
+            if not self._has_masks:
+                _warn_of_unread_masks(agent_infos)
             info["agent_infos"] = agent_infos
             if successes := [own["is_success"] for own in agent_infos.values() if "is_success" in own]:
                 info["is_success"] = all(successes)
@@ -244,12 +260,13 @@ class ObserveState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     """Add the env's ``state()`` to a Dict observation, under the key ``"state"``, for ``central_critic="state"``.
 
     :param env: A Gymnasium env, or a PettingZoo env.
+    :param as_image: Keep a state of bytes with three axes as an image, for a CNN. Models from version 0.3.0 need ``False``.
     """
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, as_image: bool = True) -> None:
         if not isinstance(env, gym.Env):
             env = PettingZooEnv(env)
-        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.utils.RecordConstructorArgs.__init__(self, as_image=as_image)
         gym.ObservationWrapper.__init__(self, env)
         if not isinstance(env.observation_space, spaces.Dict) or "state" in env.observation_space.spaces:
             raise ValueError(f"ObserveState needs a Dict observation without a 'state', not {env.observation_space}.")
@@ -258,7 +275,7 @@ class ObserveState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
             state = np.asarray(env.unwrapped.state())  # type: ignore[attr-defined]
         except (AttributeError, NotImplementedError) as error:
             raise ValueError(f"{env.unwrapped} has no state(). Pass central_critic=True to use all observations.") from error
-        is_image = state.ndim == 3 and state.dtype == np.uint8
+        is_image = as_image and state.ndim == 3 and state.dtype == np.uint8
         space = spaces.Box(0, 255, state.shape, np.uint8) if is_image else spaces.Box(-np.inf, np.inf, state.shape)
         self._dtype = space.dtype
         self.observation_space = spaces.Dict([*env.observation_space.items(), ("state", space)])

@@ -14,6 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
@@ -23,11 +24,11 @@ from sb3_ext.core.log_keys import record_named, record_return_spread
 from sb3_ext.core.overrides import overrides
 from sb3_ext.distributed.gpus import select_gpu
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
-from sb3_ext.envs.discovery import is_turn_based
 from sb3_ext.envs.vec.masks import PolicyMasks, warn_of_unused_masks
 from sb3_ext.envs.vec.sharded import ShardedVecEnv
 from sb3_ext.envs.vec.stepping import stop_mujoco_profiler
 from sb3_ext.envs.workers.pool import rest_workers
+from sb3_ext.multiagent.central import CENTRAL_ROW
 from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Infos, Observations
 from sb3_ext.nn.kernels.threads import use_threads
 from sb3_ext.nn.masking import masked
@@ -55,6 +56,16 @@ from sb3_ext.training.rank_description import describe_run
 
 def _stock_buffer_class(space: spaces.Space) -> type[RolloutBuffer]:
     return DictRolloutBuffer if isinstance(space, spaces.Dict) else RolloutBuffer
+
+
+def _with_room_for_fractions(space: spaces.Space) -> spaces.Space:
+    """A normaliser leaves a Box of integers as it is, and a buffer of that type would cut off what the policy acted on."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(
+            [(key, each if key == CENTRAL_ROW else _with_room_for_fractions(each)) for key, each in space.items()]
+        )
+    is_whole = isinstance(space, spaces.Box) and space.dtype.kind != "f" and not is_image_space(space)
+    return spaces.Box(-np.inf, np.inf, space.shape) if is_whole else space
 
 
 class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
@@ -162,6 +173,8 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
 
     def _buffer_for(self, policy: ActorCriticPolicy, n_agents: int = 1) -> RolloutBuffer:
         space = self._stored_space(policy)
+        if self.env is None or self.get_vec_normalize_env() is not None:
+            space = _with_room_for_fractions(space)
         buffer_class = self.rollout_buffer_class or _stock_buffer_class(space)
         if self.action_masks and choice_counts(policy.action_space):
             space = MaskLayout(policy.action_space, "the policy").stored_space(space)
@@ -295,19 +308,11 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         if parallel is not None:
             parallel.all_reduce_moments(self._running_moments())  # A reset has added to them.
         assert self.env is not None
-        self._check_env(self.env)
         if resets_env:
             self._collector.restart(self.env)
         if self.action_masks is None:
             warn_of_unused_masks(self.env)
         return setup
-
-    def _check_env(self, env: VecEnv) -> None:
-        if is_turn_based(env):
-            raise ValueError(
-                f"The env's agents take turns, and {type(self).__name__} would play all of them for one reward. Use DualPPO, "
-                "with shared_weights=True for one policy."
-            )
 
     def predict(
         self,

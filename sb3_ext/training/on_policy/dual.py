@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
@@ -40,6 +41,7 @@ from sb3_ext.multiagent.team_router import TeamRouter
 from sb3_ext.multiagent.team_steps import Team
 from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, ModelFile, model_preprocessing
 from sb3_ext.spaces.agents import Agents, Selection, parse_agents, plain_selection
+from sb3_ext.spaces.batches import entries_of
 from sb3_ext.spaces.extra_inputs import space_with
 from sb3_ext.spaces.sizes import bytes_of
 from sb3_ext.training.algorithm import Algorithm
@@ -141,8 +143,15 @@ class Dual(OnPolicyBase):
             self._check_self_play()
 
     def _check_self_play(self) -> None:
-        if self._self_play is not None:
-            self._partners.donors()
+        if self._self_play is None:
+            return
+        has_own_pools = not self._partners.donors().keys() <= self.policy.partners.keys()
+        unused = sorted(self.self_play.keys() - {"every"}) if isinstance(self.self_play, Mapping) else []
+        if unused and not has_own_pools:
+            raise ValueError(
+                f"Past selves only join the pool under partners, so self_play's {unused} would do nothing. Give max_size and "
+                "hardness to a PartnerPool."
+            )
 
     def _agent_policy_class(self, policy: Any) -> Any:
         if isinstance(policy, str):
@@ -169,6 +178,11 @@ class Dual(OnPolicyBase):
         self._self_play = SelfPlay.of(self.self_play)
         if not isinstance(self.central_critic, bool):
             self.central_critic = plain_selection(self.central_critic, "central_critic")
+        if self._is_turn_based and self.central_critic is True and "state" not in entries_of(self.observation_space):
+            raise ValueError(
+                "The agents that wait for their turn are not observed, so a central critic would learn nothing of them. Wrap "
+                "the env in sb3_ext.envs.ObserveState, and pass central_critic='state'."
+            )
         part = arguments.central_part(self.central_critic, self.observation_space, self._n_frames)
         self._central = None if part is None else CentralTable(part)
         self._kwargs_by_agent = arguments.kwargs_by_agent(self.agent_kwargs, groups_of(self.shared_weights, list(self.agents)))
@@ -226,6 +240,10 @@ class Dual(OnPolicyBase):
 
     def _check_env(self, env: VecEnv) -> None:
         self._check_self_play()
+        if self._is_turn_based and env.env_is_wrapped(TimeLimit)[0]:
+            raise ValueError(
+                "Gymnasium's TimeLimit would end the game without paying those who wait. Have the PettingZoo env truncate."
+            )
 
     def _take_action_bounds(self) -> None:
         self.policy.take_action_bounds(self.action_space)
@@ -378,7 +396,7 @@ class Dual(OnPolicyBase):
         present = pettingzoo_spaces(env)
         if not present or not self._agent_spaces or present.keys() == self._agent_spaces.keys():
             return self
-        if self.frozen_agents or self.agent_ids:
+        if self.frozen_agents or self.policy.reads_raw or self.agent_ids:
             raise InputError(
                 f"The env has the agents {list(present)}, but a model with agent_ids, partners or frozen agents serves only "
                 f"its own, {list(self._agent_spaces)}. Pass the env that it was trained on."
@@ -392,7 +410,8 @@ class Dual(OnPolicyBase):
         twin = copy(self)
         twin.env = None
         twin._last_obs = None
-        twin.n_envs = env.num_envs
+        if self.n_rollouts is None or self.n_rollouts % env.num_envs == 0:  # Otherwise it can only play there.
+            twin.n_envs = env.num_envs
         twin.agents = agents
         twin._agent_spaces = present
         twin.shared_weights = {group: names for group, names in groups.items() if names}
