@@ -143,9 +143,14 @@ def test_hindsight_is_read_as_sb3_samples_it_while_the_buffer_fills_and_wraps(st
     assert buffer.full
 
 
-def test_hindsight_before_the_first_episode_ends_names_the_cure():
+def test_hindsight_waits_for_the_first_episode_to_end_and_says_so():
+    model = small(goal_env(1), SAC, learning_starts=0, **HER)
+    with pytest.warns(UserWarning, match="Raise learning_starts"):
+        model.learn(3)
+    assert model._n_updates == 0
     with pytest.raises(RuntimeError, match="Raise learning_starts"):
-        small(goal_env(1), SAC, learning_starts=0, **HER).learn(3)
+        sample_arrays(model.replay_buffer, 8, None, 1.0)
+    assert model.learn(20, reset_num_timesteps=False)._n_updates > 0
 
 
 @soft_classes

@@ -18,7 +18,7 @@ def test_it_learns_what_the_command_line_learns():
     model.learn(60)
     flags = "--algo gac --env MountainCarContinuous-v0 --seed 3 -n 60 --eval-freq -1"
     run = train(f"{flags} -params n_envs:2 learning_starts:40 random_steps:20 gamma:0.9")
-    assert (model.env.num_envs, model.env.gamma, model.env.clip_obs, model.verbose) == (2, 0.9, 5, 0)
+    assert (model.env.num_envs, model.env.gamma, model.env.norm_reward, model.verbose) == (2, 0.9, False, 0)
     assert_same(weights(model), weights(load(run / "MountainCarContinuous-v0")))
 
 

@@ -29,6 +29,23 @@ def test_a_run_that_it_does_not_fit_has_sb3s_settings(algo, env_id, stock, overr
     assert config.values.keys() - overrides.keys() <= {"n_timesteps", "noise_type", "noise_std"}
 
 
+@pytest.mark.parametrize(("stock", "can_normalize"), [(True, True), (False, False)])
+def test_fetch_keeps_its_hindsight_without_the_recipe(stock, can_normalize):
+    config = read_config(
+        shipped_config("tqc"), algorithm_class("tqc", stock=stock), "FetchPush-v4", can_normalize=can_normalize
+    )
+    assert config.written["replay_buffer_class"] == "HerReplayBuffer"
+    assert "normalize" not in config.written
+
+
+def test_a_run_that_ends_within_its_warm_up_says_that_it_learns_nothing(capsys):
+    flags = f"--algo sac --env {ENV} -n 16 --eval-freq -1 -params buffer_size:80"
+    train(flags)
+    assert "ends after 16 steps, but updates begin after 5,000" in capsys.readouterr().err
+    train(f"{flags} learning_starts:8")
+    assert "learn nothing" not in capsys.readouterr().err
+
+
 def test_a_model_goes_on_with_the_section_that_fits_it(capsys):
     flags = f"--algo sac --env {ENV} -n 8 --eval-freq -1 -params buffer_size:80"
     for first, section, batch_size in (("--stock", "stock", 256), ("", "default", 128)):

@@ -26,6 +26,7 @@ CONFIGS = sorted((ROOT / "zoo_configs").glob("*.yml"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # They cannot be installed beside the rest. Stand-ins and `make muscles` cover them.
 ABSENT = re.compile("assistive_gym|ObstacleTower|myoLegWalk|L2M2019")
+EXAMPLE_ENVS = {"atari": "ALE/Breakout-v5", "stock_hindsight": "FetchReach-v4"}
 SHORT_STUDY = "-n 200 --n-trials 2 --n-finalists 1 --n-final-seeds 1 --eval-episodes 1"
 
 
@@ -38,7 +39,7 @@ def sections():
                 algo,
                 path,
                 name,
-                {"default": default, "stock": default, "atari": "ALE/Breakout-v5"}.get(name, name),
+                (EXAMPLE_ENVS | {"default": default, "stock": default}).get(name, name),
                 id=f"{path.stem}-{name}",
             )
 

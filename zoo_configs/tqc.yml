@@ -34,6 +34,20 @@ HalfCheetah-v5:
 stock:
   n_timesteps: 1e5
 
+# RL Zoo's settings for Fetch, which serve those runs there.
+# Published, and not measured.
+stock_hindsight:
+  n_timesteps: 1e6
+  policy: MultiInputPolicy
+  learning_starts: 1000
+  batch_size: 2048
+  gamma: 0.95
+  learning_rate: 1e-3
+  tau: 0.05
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: {n_sampled_goal: 4, goal_selection_strategy: future}
+  policy_kwargs: {net_arch: [512, 512, 512], n_critics: 2}
+
 # Hindsight goals, and no teacher.
 # Not tuned, and measured.
 FetchPickAndPlace-v4: &fetch

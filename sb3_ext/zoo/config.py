@@ -19,6 +19,8 @@ from sb3_ext.zoo.yaml_file import Section, parse_yaml, plain, read_mapping
 
 STOCK_SECTION = "stock"
 """Where a shipped file's ``default`` is the fast recipe, this section has SB3's settings."""
+STOCK_HINDSIGHT_SECTION = "stock_hindsight"
+"""The same for the envs whose sections have HER."""
 
 Entries = dict[Any, tuple[Any, str]]
 """Each key's value, and the place where it was written."""
@@ -88,11 +90,12 @@ def read_config(
     section = _choose_section(file, path, env_id)
     name, is_stock = algorithm_name(algorithm)
     if name and section and path == shipped_config(name):
+        has_hindsight = file[section].get("replay_buffer_class") == "HerReplayBuffer"
         if is_stock and _interpreted(_entries(file[section], path), algorithm)[1]:
             section = "default"  # The env's own section needs our class.
         is_recipe = STOCK_SECTION in file and "normalize" in file[section]
         if is_recipe and (is_stock or not can_normalize or _rules_out_recipe(overrides or {})):
-            section = STOCK_SECTION
+            section = STOCK_HINDSIGHT_SECTION if has_hindsight else STOCK_SECTION
     entries = _entries(file if section is None else file[section], path)
     config = _validated(entries | _placed(overrides or {}, "command line"), algorithm)
     if "n_timesteps" not in config.values:

@@ -3,6 +3,7 @@
 import pickle
 import shutil
 import signal
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_ext.callbacks import EvalCallback
 from sb3_ext.callbacks.resuming import resume
@@ -86,6 +88,7 @@ def train(
             closing.callback(_close_logger, model)
         else:
             warn_of_crowded_cores(settings, model)
+            _warn_if_all_is_warm_up(model, config.values["n_timesteps"])
             model.set_logger(build_logger(folder, model) if is_leader else Logger(None, []))
             closing.callback(_close_logger, model)
             _learn(model, settings, config, callbacks, progress)
@@ -112,6 +115,15 @@ def _claim(folder: RunFolder, closing: ExitStack) -> bool:
     closing.enter_context(run_lock(folder.path))
     remove_partial_files(folder.path)
     return bool(list_checkpoints(folder.path, "rl_model"))
+
+
+def _warn_if_all_is_warm_up(model: BaseAlgorithm, n_timesteps: int) -> None:
+    if isinstance(model, OffPolicyAlgorithm) and model.num_timesteps + n_timesteps <= model.learning_starts:
+        warnings.warn(
+            f"The run ends after {n_timesteps:,} steps, but updates begin after {model.learning_starts:,}, so it will learn "
+            "nothing. Raise -n, or lower learning_starts with -params.",
+            stacklevel=1,
+        )
 
 
 def _announcement(model: BaseAlgorithm, folder: RunFolder, ranks: Ranks | None) -> str:

@@ -164,7 +164,7 @@ class OffPolicyBase(Buffered, Generic[Networks]):
         buffer = self.replay_buffer
         assert buffer is not None
         may_be_special = buffer is not self._plain_buffer
-        if may_be_special and self._has_lost_its_episodes():
+        if may_be_special and self._waits_for_an_episode():
             return
         if self.n_envs > 1:
             rest_workers(self.env)

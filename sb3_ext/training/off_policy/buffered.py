@@ -180,11 +180,20 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         if isinstance(self.replay_buffer, HerReplayBuffer):
             self.replay_buffer.env = self.env
 
-    def _has_lost_its_episodes(self) -> bool:
-        """Whether a trained model was loaded without its HER buffer, which cannot be sampled until an episode has ended."""
-        return (
-            self._n_updates > 0 and isinstance(self.replay_buffer, HerReplayBuffer) and not self.replay_buffer.ep_length.any()
-        )
+    def _waits_for_an_episode(self) -> bool:
+        """HER's buffer cannot be sampled until an episode has ended."""
+        buffer = self.replay_buffer
+        if not isinstance(buffer, HerReplayBuffer):
+            return False
+        if buffer.ep_length[0].any() or buffer.ep_length.any():  # The first row nearly always spares a look at the rest.
+            return False
+        if self._n_updates == 0:
+            warnings.warn(
+                "HER needs a whole episode, so updates wait for one to end. Raise learning_starts above the steps of an "
+                "episode of every env, and give the env a time limit if it has none.",
+                stacklevel=1,
+            )
+        return True
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """As in SB3. It also reads the file beside a checkpoint, whose arrays lie in a folder of blocks."""
