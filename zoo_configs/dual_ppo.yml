@@ -74,7 +74,7 @@ assistive_gym:
   normalize: true
 
 # One policy plays both seats. Much entropy has it meet the positions that only a poor opponent brings about.
-# Not tuned, and not measured.
+# Not tuned, and measured.
 pettingzoo/tictactoe_v3: &game
   n_timesteps: 1e6
   n_envs: 64
@@ -102,17 +102,18 @@ pettingzoo/connect_four_v3:
   policy_kwargs: {net_arch: [256, 256], activation_fn: nn.ReLU}
 
 # The entropy keeps the two policies from circling around the equilibrium, and past selves would only lead them away from it.
-# Not tuned, and not measured.
+# It starts high, since a constant 0.07 is too little for that.
+# Tuned, and not measured.
 open_spiel/kuhn_poker:
-  n_timesteps: 5e5
+  n_timesteps: 7e5
   n_envs: 64
   n_steps: 32
   batch_size: 512
   n_epochs: 2
   gamma: 1.0
   gae_lambda: 1.0
-  ent_coef: 0.07
-  learning_rate: lin_2e-3
+  ent_coef: {linear: [0.3, 0.09]}
+  learning_rate: lin_1e-3
   normalize_advantage: false
   opponent: random
 

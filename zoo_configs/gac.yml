@@ -2,7 +2,7 @@
 # gac_published.yml has the published settings, which take many times as long.
 
 # SAC's fast recipe.
-# Not tuned, and measured.
+# Not tuned, and not measured.
 default: &default
   n_timesteps: 3e5
   n_envs: 8
@@ -38,20 +38,20 @@ HalfCheetah-v5:
   n_steps: 1
 
 # The next three are SAC's sections with the published bands, which are lower since these envs pay less for a step.
-# Not tuned, and measured.
+# Not tuned, and not measured.
 Hopper-v5:
   <<: *default
   n_timesteps: 2e5
   alpha_min: 0.3
   alpha_max: 0.8
 
-# Not tuned, and measured.
+# Not tuned, and not measured.
 Walker2d-v5: &walker
   <<: *default
   alpha_min: 0.7
   alpha_max: 1.4
 
-# Not tuned, and measured.
+# Not tuned, and not measured.
 Ant-v5:
   <<: *walker
   n_timesteps: 7e5

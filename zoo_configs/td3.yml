@@ -1,7 +1,7 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
 # SAC's fast recipe.
-# Not tuned, and measured.
+# Not tuned, and not measured.
 default:
   n_timesteps: 3e5
   n_envs: 8

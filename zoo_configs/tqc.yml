@@ -1,7 +1,7 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
 # SAC's fast recipe, with few quantiles.
-# Not tuned, and measured.
+# Not tuned, and not measured.
 default: &default
   n_timesteps: 3e5
   n_envs: 8
@@ -18,7 +18,7 @@ default: &default
   policy_kwargs: {net_arch: [96, 96, 96], n_quantiles: 10}
 
 # SAC's section, for longer and on wider networks. The cheetah never falls, so no quantile is dropped.
-# Not tuned, and measured.
+# Not tuned, and not measured.
 HalfCheetah-v5:
   <<: *default
   n_timesteps: 7e5
