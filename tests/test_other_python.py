@@ -21,7 +21,7 @@ from sb3_ext import PPO, CheckpointCallback, DualPPO, evaluate, load, make_vec_e
 from sb3_ext.cli import main
 from sb3_ext.core.errors import InputError, WorkerError
 from sb3_ext.envs.discovery import time_limit_of
-from sb3_ext.envs.foreign import host
+from sb3_ext.envs.foreign import host, sb3_ext_host
 from sb3_ext.envs.foreign.constructor import ForeignConstructor
 from tests.helpers import assert_same, weights
 from tests.stand_ins.simulators import all_spaces
@@ -68,8 +68,11 @@ def played(env, n_steps):
     return results
 
 
-def test_the_host_has_the_syntax_of_python_3_7():
-    assert ast.parse(Path(host.__file__).read_text(), feature_version=(3, 7)).body
+@pytest.mark.parametrize(
+    "path", [Path(host.__file__), *sorted(Path(sb3_ext_host.__file__).parent.glob("*.py"))], ids=lambda path: path.name
+)
+def test_the_host_has_the_syntax_of_python_3_7(path):
+    assert ast.parse(path.read_text(), feature_version=(3, 7)).body
 
 
 def test_an_env_plays_as_it_does_under_our_python():

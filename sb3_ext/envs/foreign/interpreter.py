@@ -11,6 +11,7 @@ from typing import Any
 
 from sb3_ext.core.errors import InputError, WorkerError
 from sb3_ext.envs.foreign import host
+from sb3_ext.envs.foreign.sb3_ext_host.messages import NotPlainError, message_of, pack, unpack
 from sb3_ext.system.child_process import ChildProcess
 
 # These would lead it to the trainer's packages.
@@ -88,20 +89,20 @@ class Host:
     def ask(self, name: str, key: int, request: str, *args: object, is_timed: bool = True) -> Any:
         """The answer of one simulator, which errors call ``name``."""
         try:
-            packed_args = host.pack(list(args))
-        except host.NotPlainError as error:
+            packed_args = pack(list(args))
+        except NotPlainError as error:
             raise InputError(
                 f"{name} was given an object of the class {error.class_name}, which cannot be sent to another Python. Pass "
                 f"only {_PLAIN_DATA}, or register the env with its arguments in a module, and name that as module:id."
             ) from None
         number = next(self._numbers)
-        self._process.send(host.message_of(number, key, request, packed_args))
+        self._process.send(message_of(number, key, request, packed_args))
         answered = None
         while answered != number:  # An interrupt may have left an earlier answer unread.
             answered, outcome, content = pickle.loads(self._process.receive(is_timed))
         if outcome != "result":
             raise self._error(name, outcome, content)
-        return host.unpack(content)
+        return unpack(content)
 
     def _error(self, name: str, outcome: str, content: Any) -> Exception:
         if outcome == "mistake":
@@ -125,4 +126,4 @@ class Host:
             self._process.close()
             return
         with suppress(WorkerError):  # It has died, which closes it too.
-            self._process.send(host.message_of(None, key, "close", None))
+            self._process.send(message_of(None, key, "close", None))

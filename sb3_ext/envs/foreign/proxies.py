@@ -24,7 +24,7 @@ class ForeignSimulator:
         self._key = host.build(name, *recipe)
 
     def ask(self, request: str, *args: object) -> Any:
-        """Run a method of ``_Simulator`` in ``host.py``."""
+        """Run a method of ``sb3_ext_host.simulators.Simulator``."""
         return self._host.ask(self._name, self._key, request, *args)
 
     def call(self, method: str, /, *args: object, **kwargs: object) -> Any:
