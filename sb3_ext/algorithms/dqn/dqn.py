@@ -27,8 +27,9 @@ from sb3_ext.spaces.batches import count_rows
 from sb3_ext.spaces.masks import MaskLayout
 from sb3_ext.training.algorithm import Algorithm, ThreadCount
 from sb3_ext.training.device import BackendName
-from sb3_ext.training.off_policy.base import Infos, OffPolicyBase
+from sb3_ext.training.off_policy.base import OffPolicyBase
 from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
+from sb3_ext.training.off_policy.collecting import Infos
 from sb3_ext.training.off_policy.exploration import random_actions
 from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.training.off_policy.replay import Batch

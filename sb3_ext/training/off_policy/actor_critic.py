@@ -6,7 +6,8 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ext.core.checks import checked_learning_rate
 from sb3_ext.nn.critics import Critics
-from sb3_ext.training.off_policy.base import Networks, OffPolicyBase
+from sb3_ext.training.off_policy.base import OffPolicyBase
+from sb3_ext.training.off_policy.networked import Networks
 
 _Setting = TypeVar("_Setting")
 

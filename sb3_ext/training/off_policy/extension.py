@@ -16,7 +16,8 @@ from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.spaces.batches import entries_of
 from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
-from sb3_ext.training.off_policy.base import Networks, OffPolicyBase
+from sb3_ext.training.off_policy.base import OffPolicyBase
+from sb3_ext.training.off_policy.networked import Networks
 
 
 @trusted
