@@ -34,7 +34,7 @@ HalfCheetah-v5:
 stock:
   n_timesteps: 1e5
 
-# RL Zoo's settings for Fetch, which serve those runs there.
+# It takes the place of `stock` on the Fetch envs, and has RL Zoo's settings with HER.
 # Published, and not measured.
 stock_hindsight:
   n_timesteps: 1e6

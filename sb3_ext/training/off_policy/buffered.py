@@ -185,7 +185,8 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         buffer = self.replay_buffer
         if not isinstance(buffer, HerReplayBuffer):
             return False
-        if buffer.ep_length[0].any() or buffer.ep_length.any():  # The first row nearly always spares a look at the rest.
+        # Scanning the whole buffer is slow, and its first row nearly always belongs to a finished episode.
+        if buffer.ep_length[0].any() or buffer.ep_length.any():
             return False
         if self._n_updates == 0:
             warnings.warn(
