@@ -103,7 +103,7 @@ pettingzoo/connect_four_v3:
 
 # The entropy keeps the two policies from circling around the equilibrium, and past selves would only lead them away from it.
 # It starts high, since a constant 0.07 is too little for that.
-# Tuned, and not measured.
+# Tuned, and measured.
 open_spiel/kuhn_poker:
   n_timesteps: 7e5
   n_envs: 64
