@@ -1,5 +1,6 @@
 """The standard multi-agent benchmarks, by their ids."""
 
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ from gymnasium import spaces
 
 from sb3_ext import DualPPO, evaluate, load, make_vec_env
 from sb3_ext.envs import PettingZooEnv, TupleAgents
+from tests.helpers import assert_same
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
 from tests.test_resume import assert_resumes_exactly
 
@@ -37,6 +39,33 @@ def test_an_id_trains_and_is_scored(env_id, env_kwargs, n_agents):
 @pytest.mark.parametrize("env_id", ["pettingzoo/tictactoe_v3", "open_spiel/kuhn_poker", "Foraging-8x8-2p-2f-coop-v3"])
 def test_a_benchmark_resumes_exactly(env_id, tmp_path):
     assert_resumes_exactly(tmp_path, lambda: make_vec_env(env_id, 2, seed=0), lambda env: DualPPO("MlpPolicy", env, **SMALL))
+
+
+@pytest.mark.parametrize("model_seed", [0, None])
+def test_looking_for_masks_leaves_a_seeded_run_repeatable_though_the_env_remembers_its_last_episode(model_seed, tmp_path):
+    class Remembering(gym.Wrapper):
+        last_draw = 0.0
+
+        def reset(self, **kwargs):
+            observations, info = super().reset(**kwargs)
+            observations[0][0] = self.first_draw = self.last_draw
+            self.last_draw = self.np_random.random()
+            return observations, info
+
+        def step(self, action):
+            observations, *rest = super().step(action)
+            observations[0][0] = self.first_draw
+            return observations, *rest
+
+    def build_env():
+        foraging = partial(gym.make, "lbforaging:Foraging-8x8-2p-2f-coop-v3", disable_env_checker=True)
+        return make_vec_env(lambda: Remembering(foraging()), 2, seed=0)
+
+    def build_model(env):
+        return DualPPO("MlpPolicy", env, **SMALL | {"seed": model_seed})
+
+    assert_same(*(build_model(build_env()).env.reset() for _ in range(2)))
+    assert_resumes_exactly(tmp_path, build_env, build_model)
 
 
 @pytest.mark.parametrize("game", ["kuhn_poker", "leduc_poker", "tic_tac_toe", "goofspiel"])

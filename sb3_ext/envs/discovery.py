@@ -64,9 +64,16 @@ def is_turn_based(env: VecEnv) -> bool:
     return has_attribute(env, "is_turn_based") and bool(env.get_attr("is_turn_based", 0)[0])
 
 
-def has_pettingzoo_masks(env: VecEnv) -> bool:
-    """Whether ``env`` holds a ``PettingZooEnv`` whose agents are given action masks."""
-    return has_attribute(env, "has_action_masks") and bool(env.env_method("has_action_masks")[0])
+def has_pettingzoo_masks(env: VecEnv, seed: int | None) -> bool:
+    """Whether ``env`` holds a ``PettingZooEnv`` whose agents are given action masks.
+
+    Finding out may reset the first env, which can change its next episode: lbforaging puts no player where one last stood.
+    So that reset takes the model's ``seed``, or else the env's.
+    """
+    if not has_attribute(env, "has_action_masks"):
+        return False
+    first_seed = env.unwrapped._seeds[0] if seed is None else seed
+    return bool(env.env_method("has_action_masks", first_seed, indices=0)[0])
 
 
 def _probe(env: VecEnv) -> dict[str, Any]:

@@ -174,12 +174,12 @@ class PettingZooEnv(gym.Env):
         )
         return self._joint_observation(observations), self._joint_info(observations, infos)
 
-    def has_action_masks(self) -> bool:
-        """Whether any agent is given masks. Those in ``info`` show only after a reset."""
+    def has_action_masks(self, seed: int | None = None) -> bool:
+        """Whether any agent is given masks. Those in ``info`` show only after a reset, which takes ``seed``."""
         if any(seat.observes_mask for seat in self._seats.values()):
             return True
         if self._has_masks is None and any(len(seat.everything) for seat in self._seats.values()):
-            self.reset()
+            self.reset(seed=seed)
         return bool(self._has_masks)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

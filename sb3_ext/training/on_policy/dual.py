@@ -163,12 +163,14 @@ class Dual(OnPolicyBase):
         return policy
 
     def _setup_model(self) -> None:
+        # A loaded model asks too, so that a resumed run's env has had the same resets.
+        has_masks = self.env is not None and has_pettingzoo_masks(self.env, self.seed)
         if self._n_frames is None:
             if self.env is None:
                 raise ValueError(f"{type(self).__name__} needs an env to divide among agents. Pass env=.")
             self._n_frames = count_frames(self.env)
             self._is_turn_based = is_turn_based(self.env)
-            if self.action_masks is None and has_pettingzoo_masks(self.env):
+            if self.action_masks is None and has_masks:
                 self.action_masks = True
             if self.agents is None:
                 self.agents = arguments.agents_of_env(self.env, type(self).__name__)
