@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.cloning import clone_behaviour
     from sb3_ext.algorithms.ddpg import DDPG
     from sb3_ext.algorithms.dqn.dqn import DQN
+    from sb3_ext.algorithms.dual_sac import DualSAC
     from sb3_ext.algorithms.gac.gac import GAC
     from sb3_ext.algorithms.gail.gail import GAIL
     from sb3_ext.algorithms.options.a3c import OptionA3C
@@ -72,6 +73,7 @@ __all__ = [
     "DualA2C",
     "DualACKTR",
     "DualPPO",
+    "DualSAC",
     "EpisodeStatsCallback",
     "EvalCallback",
     "Evaluation",
@@ -108,6 +110,7 @@ _MODULES = {
     "training.off_policy.prioritized": ("PrioritizedReplayBuffer",),
     "algorithms.a2c": ("A2C", "DualA2C"),
     "algorithms.acktr": ("ACKTR", "DualACKTR"),
+    "algorithms.dual_sac": ("DualSAC",),
     "algorithms.ppo": ("PPO", "DualPPO"),
     "evaluation.cross_play": ("cross_play",),
     "algorithms.options.a3c": ("OptionA3C",),

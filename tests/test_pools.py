@@ -10,7 +10,7 @@ import stable_baselines3 as sb3
 from gymnasium import spaces
 
 from sb3_ext import PPO, DualPPO, PartnerPool, evaluate, load, make_vec_env, raw_policy
-from sb3_ext.multiagent.kernel_actor import KernelActor
+from sb3_ext.multiagent.kernel_actor import kernel_actor_of
 from tests.games import Crowd, Duel, Melee, always_one, always_three
 from tests.helpers import OnStep, weights
 from tests.test_resume import assert_resumes_exactly
@@ -72,7 +72,7 @@ def test_a_member_on_kernels_acts_as_its_policy_does(action_space):
     policy.action_net.weight.data *= 100
     obs = np.random.default_rng(0).uniform(-1, 1, (30, 4)).astype(np.float32)
     expected, _ = policy.predict(obs, deterministic=True)
-    actor = KernelActor.of(policy)
+    actor = kernel_actor_of(policy)
     np.testing.assert_allclose(actor.act(obs, 30, None, deterministic=True), expected, atol=1e-5)
 
     sb3.common.utils.set_random_seed(0)

@@ -144,7 +144,7 @@ def test_agents_and_their_partners_act_from_their_own_starts(tmp_path):
     assert build_team(partners={"a": lambda cell: 5 + (cell == -1)}).predict({**obs, "cell": -1})[0][0] == 6
     borrowed = build_team(partners={"b": team}, policy_kwargs={"net_arch": [3]})
     assert borrowed.predict(obs, deterministic=True)[0][1] == team.predict(obs, deterministic=True)[0][1]
-    with pytest.raises(ValueError, match=r"stock PPO knows no start.*raw_policy"):
+    with pytest.raises(ValueError, match=r"a stock model knows no start.*raw_policy"):
         team.export_agent("a", tmp_path / "a.zip")
 
 

@@ -236,6 +236,19 @@ _TQC = replace(
     stock="sb3_contrib:TQC",
     search_space={**_ACTOR_CRITIC_SEARCH, "top_quantiles_to_drop_per_net": {"low": 0, "high": 5}},
 )
+_DUAL_SAC = replace(
+    _SAC,
+    name="dual_sac",
+    own="sb3_ext:DualSAC",
+    stock=None,
+    ranges={
+        **{name: allowed for name, allowed in _SAC.ranges.items() if name not in _PRIORITY_RANGES},
+        "n_steps": _COUNT,
+        "target_update_interval": _COUNT,
+    },
+    adjustable=tuple(name for name in _SAC.adjustable if name != "noise_std"),
+    action_spaces=(*_BOX, "Dict"),
+)
 _ARS = Entry(
     "ars",
     stock="sb3_contrib:ARS",
@@ -283,7 +296,7 @@ def _for_teams(single: Entry) -> Entry:
 
 _ENTRIES = (
     *map(_for_teams, (_PPO, _A2C, _ACKTR)),
-    *(_ACKTR, _GAIL, _GAC, _OPTION_A3C, _PPO, _A2C, _DDPG, _DQN, _SAC, _TD3),
+    *(_DUAL_SAC, _ACKTR, _GAIL, _GAC, _OPTION_A3C, _PPO, _A2C, _DDPG, _DQN, _SAC, _TD3),
     *(_ARS, _CROSSQ, _PPO_LSTM, _QRDQN, _TQC, _TRPO),
 )
 BUILT_IN = {entry.name: entry for entry in _ENTRIES}

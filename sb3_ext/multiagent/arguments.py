@@ -24,6 +24,21 @@ from sb3_ext.spaces.parts import Part, select
 
 AgentKwargs = Mapping[str, Mapping[str, Any]]
 _OVERRIDES = ("learning_rate", "policy", "policy_kwargs", "time_feature", "gamma", "ent_coef")
+_NO_REPLAY_OPTION = "A team has a replay buffer of its own, which draws uniformly."
+_OPTIONS_OF_OTHERS = {
+    **dict.fromkeys(("action_noise", "use_sde", "use_sde_at_warmup"), "Its actors explore by their entropy: raise ent_coef."),
+    **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"), _NO_REPLAY_OPTION),
+    "prioritized_replay": _NO_REPLAY_OPTION,
+    **dict.fromkeys(("self_play", "time_feature", "action_masks", "n_rollouts"), "DualPPO has it."),
+}
+
+
+def refuse_options_of_others(arguments: Mapping[str, Any], algorithm: str) -> dict[str, Any]:
+    """Refuse what SAC or DualPPO has and an off-policy team lacks, unless it is off. The other arguments are returned."""
+    for name, cure in _OPTIONS_OF_OTHERS.items():
+        if arguments.get(name):
+            raise ValueError(f"{algorithm} does not support {name}. Leave it out. {cure}")
+    return {name: value for name, value in arguments.items() if name not in _OPTIONS_OF_OTHERS}
 
 
 def agents_of_env(env: VecEnv, algorithm: str) -> Agents:

@@ -42,10 +42,12 @@ class CentralTable:
 
         :param is_kept: If not, the next batch takes the same rows.
         """
+        return self.add_entries(self.entries_of(obs), is_kept)
+
+    def entries_of(self, obs: Observations) -> np.ndarray:
+        """What the critics read of a batch of joint observations."""
         own = self._part.take(obs)
-        if not self.is_image:
-            own = flat_features(self._adapter.to_policy(own), self._adapter.space, count_rows(obs))
-        return self.add_entries(own, is_kept)
+        return own if self.is_image else flat_features(self._adapter.to_policy(own), self._adapter.space, count_rows(obs))
 
     def add_entries(self, entries: np.ndarray, is_kept: bool = True) -> np.ndarray:
         """The same for entries that were taken from an earlier rollout."""

@@ -1,4 +1,4 @@
-"""One agent of a team as a stock ``PPO``, and its weights in another policy."""
+"""One agent of a team as a stock ``PPO`` or ``SAC``, and its weights in another policy."""
 
 import io
 from contextlib import ExitStack
@@ -7,17 +7,21 @@ from typing import Any
 
 import cloudpickle
 import stable_baselines3 as sb3
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_ext.core.rng import borrowed_rng
 from sb3_ext.multiagent import portable
 from sb3_ext.multiagent.scaling import Scaling
-from sb3_ext.multiagent.split_policy import STOCK_POLICIES, stock_class_for
+from sb3_ext.multiagent.split_policy import SOFT_POLICIES, STOCK_POLICIES, stock_class_for
 from sb3_ext.nn.policies import extractors, layer_norm
 from sb3_ext.nn.policies.recurrent import RECURRENT_POLICIES
 from sb3_ext.system.atomic import write_atomically
 
-_CRITIC = ("mlp_extractor.value_net.", "mlp_extractor.central_cnn.", "value_net.")
+_CRITIC = ("mlp_extractor.value_net.", "mlp_extractor.central_cnn.", "value_net.", "critic.", "critic_target.")
+_EXPORTED_BUFFER_SIZE = 10_000
+_NORMED_POLICIES = (layer_norm.NormedActorCriticPolicy, layer_norm.NormedSACPolicy)
 
 
 def _has_only_own_critic(policy: object) -> bool:
@@ -27,10 +31,18 @@ def _has_only_own_critic(policy: object) -> bool:
 
 def _is_normalising(policy: object) -> bool:
     # By name, since a file holds the class by value.
-    return type(getattr(policy, "features_extractor", None)).__name__ == portable.NormalisingExtractor.__name__
+    owner = policy.actor if isinstance(policy, SACPolicy) else policy
+    return type(getattr(owner, "features_extractor", None)).__name__ == portable.NormalisingExtractor.__name__
 
 
-def _actor_design(policy: ActorCriticPolicy) -> list[Any]:
+def _has_central_critic(policy: BasePolicy) -> bool:
+    """Whether a SAC policy's critics value other agents too. They then belong to the team."""
+    return isinstance(policy, SACPolicy) and policy.critic.q_networks[0][-1].out_features > 1  # type: ignore[index]
+
+
+def _actor_design(policy: ActorCriticPolicy | SACPolicy) -> list[Any]:
+    if isinstance(policy, SACPolicy):
+        return [repr(policy.actor), policy.features_extractor_class, policy.features_extractor_kwargs, policy.normalize_images]
     layers = policy.pi_features_extractor, getattr(policy, "memory", None), policy.mlp_extractor.policy_net, policy.action_net
     settings = policy.features_extractor_class, policy.features_extractor_kwargs, policy.normalize_images, policy.dist_kwargs
     return [*map(repr, layers), *settings, policy.share_features_extractor or not [*layers[0].parameters()]]
@@ -38,27 +50,28 @@ def _actor_design(policy: ActorCriticPolicy) -> list[Any]:
 
 def have_like_actors(first: Any, second: Any) -> bool:
     """Whether two policies for the same spaces would act alike, given the same weights."""
-    known = (*STOCK_POLICIES, layer_norm.NormedActorCriticPolicy, *RECURRENT_POLICIES.values())
+    known = (*STOCK_POLICIES, *SOFT_POLICIES, *_NORMED_POLICIES, *RECURRENT_POLICIES.values())
     are_known = all(type(policy) in known or _has_only_own_critic(policy) for policy in (first, second))
     return are_known and _actor_design(first) == _actor_design(second)
 
 
-def copy_weights(source: ActorCriticPolicy, target: ActorCriticPolicy) -> None:
+def copy_weights(source: BasePolicy, target: BasePolicy) -> None:
     """Copy the actor, and the critic if that is alike too."""
     state, own = source.state_dict(), target.state_dict()
     prefixes = [f"features_extractor.{'inner.' * _is_normalising(each)}" for each in (source, target)]
     state = {key.replace(prefixes[0], prefixes[1], 1): value for key, value in state.items()}
     critics = [{key: value.shape for key, value in each.items() if key.startswith(_CRITIC)} for each in (state, own)]
-    kept = {} if critics[0] == critics[1] else {key: own[key] for key in critics[1]}
+    takes_critic = critics[0] == critics[1] and not _has_central_critic(target)
+    kept = {} if takes_critic else {key: own[key] for key in critics[1]}
     target.load_state_dict({key: value for key, value in state.items() if not (kept and key.startswith(_CRITIC))} | kept)
 
 
-def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO:
-    """A ``PPO`` without an env, whose policy does what the agent's does after ``scaling``."""
+def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO | sb3.SAC:
+    """A model without an env, whose policy does what the agent's does after ``scaling``."""
     policy, kwargs = model.policy.agents[name], dict(model.policy.agent_arguments[name])
     policy_class, use_sde = type(policy), kwargs.pop("use_sde", False)
-    if policy_class is layer_norm.NormedActorCriticPolicy or _has_only_own_critic(policy):
-        policy_class = stock_class_for(policy.observation_space)
+    if policy_class in _NORMED_POLICIES or _has_only_own_critic(policy):
+        policy_class = stock_class_for(policy.observation_space, policy_class)
         kwargs = {key: value for key, value in kwargs.items() if key not in ("n_central", "central_image")}
         kwargs["share_features_extractor"] = policy.share_features_extractor
     if scaling.moments is not None:
@@ -69,7 +82,7 @@ def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO:
     return _stock_model(model, policy, policy_class, {**kwargs, "use_sde": use_sde}, f"agent {name!r}")
 
 
-def without_extractor(model: Any) -> tuple[sb3.PPO, Scaling] | None:
+def without_extractor(model: Any) -> tuple[sb3.PPO | sb3.SAC, Scaling] | None:
     """If ``model`` is an exported agent with statistics: the same without its normalising extractor, and what that did."""
     if not _is_normalising(model.policy):
         return None
@@ -79,11 +92,18 @@ def without_extractor(model: Any) -> tuple[sb3.PPO, Scaling] | None:
     return _stock_model(model, model.policy, type(model.policy), kwargs, "the source"), Scaling(**own)
 
 
-def _stock_model(model: Any, policy: ActorCriticPolicy, policy_class: Any, kwargs: dict[str, Any], whose: str) -> sb3.PPO:
-    use_sde = kwargs.pop("use_sde")
+def _stock_model(model: Any, policy: BasePolicy, policy_class: Any, kwargs: dict[str, Any], whose: str) -> sb3.PPO | sb3.SAC:
+    settings = {"gamma": model.gamma, "use_sde": kwargs.pop("use_sde"), "device": "cpu"}
     policy_class, kwargs = layer_norm.with_layer_norm(policy_class, kwargs)
-    settings = {"gamma": model.gamma, "gae_lambda": model.gae_lambda, "use_sde": use_sde, "device": "cpu"}
-    stock = sb3.PPO(policy_class, None, policy_kwargs=kwargs, _init_setup_model=False, **settings)  # type: ignore[arg-type]
+    algorithm: type[sb3.PPO | sb3.SAC]
+    if isinstance(policy, SACPolicy):
+        algorithm = sb3.SAC
+        # SB3 would ask its env for the target. A full-sized buffer would be made again at every load.
+        settings |= {"target_entropy": -get_action_dim(policy.action_space), "buffer_size": _EXPORTED_BUFFER_SIZE}
+    else:
+        algorithm = sb3.PPO
+        settings["gae_lambda"] = model.gae_lambda
+    stock = algorithm(policy_class, None, policy_kwargs=kwargs, _init_setup_model=False, **settings)  # type: ignore[arg-type]
     stock.observation_space, stock.action_space, stock.n_envs = policy.observation_space, policy.action_space, 1
     with borrowed_rng(0, model.action_space):  # So that training goes on as it would have.
         try:
@@ -96,7 +116,7 @@ def _stock_model(model: Any, policy: ActorCriticPolicy, policy_class: Any, kwarg
     return stock
 
 
-def write_stock_model(stock: sb3.PPO, path: Path) -> None:
+def write_stock_model(stock: sb3.PPO | sb3.SAC, path: Path) -> None:
     """Save with any class of ours inside the file, so that it loads without this package."""
     content = io.BytesIO()
     with ExitStack() as stack:

@@ -9,10 +9,22 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_ext.envs.vec.infos import is_given, may_have, timeouts_at, values_at
 from sb3_ext.envs.vec.normalization import moments_from_state, moments_state, scale_some_rewards
 from sb3_ext.multiagent.router import Infos, Outcome
-from sb3_ext.multiagent.team_steps import Team
+from sb3_ext.multiagent.team_steps import Team, TeamStep
 from sb3_ext.spaces.agents import AgentSpec
+from sb3_ext.spaces.presence import ENDED_KEY
+
+
+def cut_short(agent: str | None, envs: np.ndarray, infos: Infos) -> np.ndarray:
+    """Those of ``envs`` in which it was a time limit that ended the agent's episode."""
+    is_cut = timeouts_at(infos, envs)
+    if agent is not None and may_have(infos, ENDED_KEY):
+        own_ends = values_at(infos, ENDED_KEY, envs)
+        for place in is_given(own_ends).nonzero()[0].tolist():
+            is_cut[place] = own_ends[place].get(agent, is_cut[place])
+    return envs[is_cut]
 
 
 class RewardScaler:
@@ -27,6 +39,11 @@ class RewardScaler:
         if normalizer is None:
             return step.rewards.astype(np.float32)
         return scale_some_rewards(step.rewards, step.ended, step.acted, self.returns, self.moments, normalizer)
+
+    def scale_stored(self, rewards: np.ndarray, normalizer: VecNormalize) -> np.ndarray:
+        """Replayed rewards by the present statistics, which stay as they are."""
+        scaled = rewards / np.sqrt(self.moments.var + normalizer.epsilon)
+        return scaled.clip(-normalizer.clip_reward, normalizer.clip_reward)
 
     def state_dict(self) -> dict[str, Any]:
         """The statistics, and the discounted returns of the episodes under way."""
@@ -43,6 +60,9 @@ class TeamOutcomes:
 
     :param window: How many of each agent's latest raw returns ``recent_returns`` keeps.
     """
+
+    latest: TeamStep
+    """The step that was last read. Where all agents earned the same, its ``rewards`` may be ``(n_envs,)``."""
 
     def __init__(self, agents: Mapping[str, AgentSpec], window: int) -> None:
         self.team = Team(agents)
@@ -71,6 +91,7 @@ class TeamOutcomes:
         if not self.scalers and not frozen and self.team.goes_on_whole(dones, infos):
             self.team.step_together(raw_rewards)
             self.finished = {}
+            self.latest = TeamStep(raw_rewards, None, None, self.team.starts, self.finished)
             return [Outcome(rewards, self.team.starts[0], None)] * len(self.recent_returns)
         step = self.team.step(env, raw_rewards, dones, infos)
         if step.present is not None and type(normalizer) is VecNormalize and normalizer.norm_obs and normalizer.training:
@@ -79,6 +100,7 @@ class TeamOutcomes:
                 "Use sb3_ext.make_vec_env(..., normalize=True), which leaves it out.",
                 stacklevel=1,
             )
+        self.latest = step
         self.finished = step.finished
         for returns in step.finished.values():
             for name, total in returns.items():

@@ -94,7 +94,7 @@ class Partners:
         view = self.policy.views[name]
         if has_memory or view.horizon is not None or view.identity is not None:
             what = "memory" if has_memory else "a time feature" if view.identity is None else "an id"
-            raise ValueError(f"Agent {name!r} has {what}, which stock PPO cannot give it. Train it without.")
+            raise ValueError(f"Agent {name!r} has {what}, which a stock model cannot give it. Train it without.")
         if self.policy.obeys_masks and name in self.policy.masks.layouts:
             raise ValueError(
                 f"Agent {name!r} obeys action masks, which stock PPO would ignore. Use sb3_ext.raw_policy(model, agent=...)."
@@ -102,8 +102,8 @@ class Partners:
         own_obs = view.part.space
         if ObservationAdapter(own_obs).is_needed or self.policy.action_adapters[name].is_needed:
             raise ValueError(
-                f"Agent {name!r} sees {own_obs} and controls {self.policy.split.actions[name].space}, but stock PPO knows no "
-                "start, no shape () and no integer Box. Use sb3_ext.raw_policy(model, agent=...)."
+                f"Agent {name!r} sees {own_obs} and controls {self.policy.split.actions[name].space}, but a stock model "
+                "knows no start, no shape () and no integer Box. Use sb3_ext.raw_policy(model, agent=...)."
             )
         export.write_stock_model(export.as_stock_model(self._model, name, scaling_of(self._model, name)), Path(path))
 
@@ -149,8 +149,8 @@ class Partners:
         if not (is_alone and reads_alike and export.have_like_actors(donor, own_policy)):
             return False
         export.copy_weights(donor, own_policy)
-        if self._clears_optimizers:
-            own_policy.optimizer.state.clear()
+        for optimizer in self.policy.own_optimizers(partner.name) if self._clears_optimizers else ():
+            optimizer.state.clear()
         own_view.scaling = partner.view.scaling
         return True
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_ext.core.rng import borrowed_rng
 from sb3_ext.multiagent import export
-from sb3_ext.multiagent.kernel_actor import KernelActor
+from sb3_ext.multiagent.kernel_actor import kernel_actor_of
 from sb3_ext.multiagent.outside_agents import RANDOM, Actor, Partner
 from sb3_ext.multiagent.pools import PartnerPool, Pool
 from sb3_ext.multiagent.scaling import Scaling
@@ -233,7 +233,7 @@ def pool_state(pool: Pool, files: dict[bytes, int]) -> dict[str, Any]:
 
 
 def _on_kernels(partner: Partner) -> Partner:
-    partner.kernels = KernelActor.of(partner.actor)
+    partner.kernels = kernel_actor_of(partner.actor)
     return partner
 
 

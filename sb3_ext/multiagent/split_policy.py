@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch as th
@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticP
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.sac import policies as sac
 
 from sb3_ext.envs.vec.masks import warn_of_missing_masks
 from sb3_ext.multiagent.masks import JointMasks, TeamMasks
@@ -31,12 +32,14 @@ from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
 from sb3_ext.spaces.split import Split
 
 STOCK_POLICIES = (ActorCriticPolicy, ActorCriticCnnPolicy, MultiInputActorCriticPolicy)
-_STOCK_BY_EXTRACTOR = dict(zip((FlattenExtractor, NatureCNN, CombinedExtractor), STOCK_POLICIES, strict=True))
+SOFT_POLICIES = (sac.SACPolicy, sac.CnnPolicy, sac.MultiInputPolicy)
+_EXTRACTORS = (FlattenExtractor, NatureCNN, CombinedExtractor)
 
 
-def stock_class_for(space: spaces.Space) -> type[ActorCriticPolicy]:
-    """The one of SB3's three policies that suits ``space``."""
-    return _STOCK_BY_EXTRACTOR[default_extractor(space)]
+def stock_class_for(space: spaces.Space, like: type = ActorCriticPolicy) -> type:
+    """The one of SB3's three policies that suits ``space``: of SAC's if ``like`` is one, and otherwise of PPO's."""
+    family = SOFT_POLICIES if issubclass(like, sac.SACPolicy) else STOCK_POLICIES
+    return family[_EXTRACTORS.index(default_extractor(space))]
 
 
 def _check_action_space(name: str, space: Any, use_sde: bool) -> None:
@@ -59,10 +62,17 @@ def _identities(groups: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
     return {name: row for names in shared for name, row in zip(names, np.eye(len(names), dtype=np.float32), strict=True)}
 
 
+class HasOptimizer(Protocol):
+    """A policy, or a part of one that learns by itself."""
+
+    @property
+    def optimizer(self) -> th.optim.Optimizer: ...
+
+
 class AgentOptimizers:
     """The agents' optimisers, where SB3 expects one to save, load and inspect."""
 
-    def __init__(self, policies: Sequence[ActorCriticPolicy]) -> None:
+    def __init__(self, policies: Sequence[HasOptimizer]) -> None:
         self._policies = policies
 
     @property
@@ -107,7 +117,7 @@ class SplitPolicy(BasePolicy):
         shared_weights: SharedWeights = None,
         agent_ids: bool = False,
         obeys_masks: bool = False,
-        policy_class: type[ActorCriticPolicy] = ActorCriticPolicy,
+        policy_class: type[BasePolicy] = ActorCriticPolicy,
         **policy_kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space)
@@ -115,6 +125,7 @@ class SplitPolicy(BasePolicy):
         self._arguments = {"agent_kwargs": agent_kwargs, "n_frames": n_frames, "policy_class": policy_class, **policy_kwargs}
         self._arguments |= {"horizons": horizons, "shared_weights": shared_weights, "obeys_masks": obeys_masks}
         self._arguments["agent_ids"] = agent_ids
+        self._policy_kwargs = policy_kwargs
         self.obeys_masks = obeys_masks
         self.masks = TeamMasks(self.split, action_space)
         if obeys_masks:
@@ -143,17 +154,24 @@ class SplitPolicy(BasePolicy):
     def _build_agents(self, names: list[str], kwargs: dict[str, Any]) -> ActorCriticPolicy:
         policy_class, lr_schedule = kwargs.pop("policy_class"), kwargs.pop("lr_schedule")
         own_obs, own_action = self.views[names[0]].space, self.action_adapters[names[0]].space
-        _check_action_space(names[0], own_action, kwargs.get("use_sde", False))
+        self._check_agent(names[0], own_action, kwargs)
         shared_class = self._arguments["policy_class"]
         if issubclass(shared_class, RecurrentPolicy) and not issubclass(policy_class, RecurrentPolicy):
             kwargs = {key: value for key, value in kwargs.items() if key not in ("memory_size", "n_memory_layers")}
         self.agent_arguments |= dict.fromkeys(names, kwargs)
-        if policy_class in STOCK_POLICIES:
-            policy_class = stock_class_for(own_obs)
+        if policy_class in (*STOCK_POLICIES, *SOFT_POLICIES):
+            policy_class = stock_class_for(own_obs, policy_class)
         elif policy_class in RECURRENT_POLICIES.values():
             policy_class = recurrent_class_for(policy_class, own_obs)
         policy_class, kwargs = with_layer_norm(policy_class, kwargs)
         return policy_class(own_obs, own_action, lr_schedule=lr_schedule, **kwargs)
+
+    def _check_agent(self, name: str, action_space: spaces.Space, kwargs: Mapping[str, Any]) -> None:
+        _check_action_space(name, action_space, kwargs.get("use_sde", False))
+
+    def own_optimizers(self, name: str) -> list[th.optim.Optimizer]:
+        """Those that train nothing of another group's."""
+        return [self.agents[name].optimizer]
 
     @property
     def reads_raw(self) -> bool:

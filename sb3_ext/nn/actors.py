@@ -139,6 +139,12 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
         noise = np.einsum("...i,...ij->...j", outputs, ops.to_numpy(matrices))
         return np.tanh(ops.to_numpy(self._sde_mean(outputs)) + noise)
 
+    def act_without_noise(self, features: np.ndarray) -> np.ndarray:
+        """On kernels and without gSDE, each row's deterministic action."""
+        assert self._kernels is not None
+        heads = self._kernels.mlp(0).forward(features, is_kept=False)
+        return np.tanh(heads[:, : heads.shape[1] // 2])
+
     def _on_torch(self, *inputs: th.Tensor) -> Value:
         return self.module(*inputs)
 

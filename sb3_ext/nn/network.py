@@ -142,6 +142,11 @@ class Network(Generic[Module]):
             return obs_as_tensor(obs, next(self.module.parameters()).device)
         return flat_features(obs, space, count_rows(obs))
 
+    def constant(self, array: np.ndarray) -> Value:
+        """The same for any other numbers, as float32."""
+        numbers = np.ascontiguousarray(array, np.float32)
+        return th.as_tensor(numbers, device=next(self.module.parameters()).device) if self._kernels is None else numbers
+
     def acts_for(self, policy: BasePolicy) -> bool:
         """Whether ``act`` gives what ``policy.predict`` gives, before actions are scaled to the env's bounds."""
         return False

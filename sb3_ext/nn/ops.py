@@ -5,8 +5,9 @@ A ``Value`` is a tensor on the torch back end, and an array on the tuned one. Bo
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import add
 from typing import TypeAlias, cast
 
 import numpy as np
@@ -128,6 +129,11 @@ def concatenate(*values: Value) -> Value:
         links.append((value, lambda gradient, columns=columns: gradient[..., columns]))
         start = columns.stop
     return derived(np.concatenate([value_of(value) for value in values], axis=-1), *links)
+
+
+def mean_of(values: Sequence[Value]) -> Value:
+    """The mean of several values of one shape."""
+    return values[0] if len(values) == 1 else reduce(add, values) * (1 / len(values))
 
 
 def repeat_rows(value: Observations, count: int) -> Observations:

@@ -22,7 +22,10 @@ from sb3_ext.system.atomic import atomic_file, remove_partial_files, write_atomi
 
 # To pickle, the first letter asks for a module of this name, and so whoever unpickles the file is told what it is.
 _MARK = b"cThis replay buffer lies in blocks: pass its path to load_replay_buffer of an sb3_ext model\n"
-_FILLED_IN_ORDER = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+_FILLED_IN_ORDER = (
+    *("observations", "next_observations", "actions", "rewards", "dones", "timeouts"),
+    *("agent_rewards", "acted", "terminated", "is_cut"),  # A team's.
+)
 FORMAT_VERSION = 1
 BLOCK_BYTES = 2**21
 

@@ -2,7 +2,9 @@
 
 from typing import TypeVar
 
+import torch as th
 from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_ext.core.checks import checked_learning_rate
 from sb3_ext.nn.critics import Critics
@@ -30,5 +32,8 @@ class ActorCritic(OffPolicyBase[Networks]):
         rate = self._now(self.critic_learning_rate)
         if rate is not None:
             self.logger.record("train/critic_learning_rate", checked_learning_rate(rate, self.num_timesteps))
-            for group in self._part("critic").optimizer.param_groups:
-                group["lr"] = float(rate)
+            for optimizer in self._critic_optimizers():
+                update_learning_rate(optimizer, float(rate))
+
+    def _critic_optimizers(self) -> list[th.optim.Optimizer]:
+        return [self._part("critic").optimizer]

@@ -77,10 +77,13 @@ class OffPolicyBase(Collecting[Networks]):
                 self._n_updates += 1
                 for name, figure in figures.items():
                     history.setdefault(name, []).append(figure if isinstance(figure, (float, int)) else figure.item())
+        self._record_figures({name: sum(values) / len(values) for name, values in history.items()})
+
+    def _record_figures(self, figures: Mapping[str, float]) -> None:
         logger = self.logger
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, values in history.items():
-            logger.record(f"train/{name}", sum(values) / len(values))
+        for name, figure in figures.items():
+            logger.record(f"train/{name}", figure)
 
     def _sample_batch(self, buffer: ReplayBuffer, batch_size: int, is_tuned: bool) -> Batch:
         normalizer = self._vec_normalize_env
@@ -165,7 +168,7 @@ class OffPolicyBase(Collecting[Networks]):
         self._stepping_from = None
         is_noise_fixed = self._is_undisturbed and "noise_std" not in self._take_schedules()
         self._batched_noise = batched_noise(self.action_noise) if is_noise_fixed else None
-        self._prepare_for_reset_steps(resets_env)
+        self._prepare_to_collect(resets_env)
         return total, root
 
     def _update_copies(self, name: str, value: float) -> None:

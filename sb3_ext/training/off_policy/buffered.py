@@ -202,7 +202,8 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         try:
             self._read_replay_buffer(path, truncate_last_traj)
             loaded: Any = self.replay_buffer
-            adapt_to_policy(loaded)
+            if not hasattr(loaded, "agent_names"):  # A team's buffer holds the env's own observations.
+                adapt_to_policy(loaded)
             if own is not None and describe_shape(loaded) != describe_shape(own):
                 raise (InputError if loaded.n_envs == own.n_envs else OtherEnvCountError)(
                     f"The saved replay buffer has {describe_shape(loaded)}, but the model needs {describe_shape(own)}. "
@@ -266,7 +267,8 @@ def describe_shape(buffer: Any) -> str:
     """What must be the same for a buffer to serve another model. Its size need not."""
     obs_shape = dict(sorted(buffer.obs_shape.items())) if isinstance(buffer.obs_shape, dict) else buffer.obs_shape
     actions = buffer.action_space if isinstance(buffer.action_space, spaces.Discrete) else buffer.action_space.shape
-    return f"observations of {obs_shape} and actions of {actions} from {buffer.n_envs} env(s)"
+    agents = f" for the agents {buffer.agent_names}" if hasattr(buffer, "agent_names") else ""
+    return f"observations of {obs_shape} and actions of {actions}{agents} from {buffer.n_envs} env(s)"
 
 
 def check_normalizer(normalizer: VecNormalize | None, observation_space: spaces.Space) -> None:

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.core.finite import is_finite
 from sb3_ext.core.log_keys import record_return_spread
-from sb3_ext.envs.vec.checked_steps import checked_results
+from sb3_ext.envs.vec.checked_steps import Step, checked_results
 from sb3_ext.envs.vec.infos import VectorInfos, episode_ends, last_observations_at, timeouts_at
 from sb3_ext.envs.vec.normalization import ObservationBatch
 from sb3_ext.envs.vec.reset_steps import expect_reset_steps
@@ -71,13 +71,17 @@ class Collecting(Networked[Networks]):
     _stepping_from: int | None = None
     """The step count while the env has control, or has returned what cannot be stored."""
 
-    def _prepare_for_reset_steps(self, has_reset_env: bool) -> None:
+    def _prepare_to_collect(self, has_reset_env: bool) -> None:
         if self.env is None or self.replay_buffer is None or not expect_reset_steps(self.env):
             self._backlog = None
             return
         check_takes_reset_steps(self.replay_buffer)
         if has_reset_env or self._backlog is None:
             self._backlog = Backlog()
+
+    def _stepper(self, env: VecEnv) -> Callable[[np.ndarray], Step] | None:
+        """What stands in for ``env.step`` in the rollout that begins, if anything."""
+        return None
 
     def collect_rollouts(
         self,
@@ -104,11 +108,12 @@ class Collecting(Networked[Networks]):
             # SB3 draws before the callbacks hear of the rollout. A run resumes there, and would not repeat the draw.
             if self.use_sde:
                 self._redraw_noise(env.num_envs)
+            stepper = self._stepper(env)
             while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
                 if self.use_sde and self.sde_sample_freq > 0 and num_collected_steps % self.sde_sample_freq == 0:
                     self._redraw_noise(env.num_envs)
                 actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
-                new_obs, rewards, dones, infos = env.step(actions)
+                new_obs, rewards, dones, infos = env.step(actions) if stepper is None else stepper(actions)
                 if self._backlog is not None:
                     dones = episode_ends(dones, infos)
                 self.num_timesteps += env.num_envs

@@ -60,9 +60,12 @@ class Networked(Buffered, Generic[Networks]):
         pairs = zip(made, running or [None] * len(made), strict=True)
         networks = tuple(on_backend(new, is_tuned, old, is_bf16) for new, old in pairs)
         self._networks = cast(Networks, networks)
-        self._acting_network = networks[0] if is_tuned and networks[0].acts_for(self.policy) else None
+        self._acting_network = networks[0] if is_tuned and self._acts_on_kernels(networks) else None
         self._checked_for = "learn" if self._is_undisturbed else "rollout" if self._is_collecting else None
         return self._networks
+
+    def _acts_on_kernels(self, networks: Sequence[Network[Any]]) -> bool:
+        return networks[0].acts_for(self.policy)
 
     def _kernel_actor(self) -> Network[Any] | None:
         """The network that may stand in for ``predict``. An update in torch would unbind its views each time."""

@@ -1,6 +1,6 @@
 """Reading given transitions from a buffer that has SB3's arrays, flat or by key."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -8,6 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.envs.vec.normalization import ObservationBatch, normalized_batch
 
+Column = TypeVar("Column", bound=ObservationBatch)
 _ONE = np.ones((), np.float32)  # NumPy would convert a Python number at every call.
 
 
@@ -22,20 +23,27 @@ class Rows(NamedTuple):
     discounts: np.ndarray | float
 
 
-def _take(column: ObservationBatch, indices: np.ndarray) -> ObservationBatch:
+def take_transitions(column: Column, indices: np.ndarray) -> Column:
+    """The entries of a buffer's array, or of its dict of them, at ``position * n_envs + env``."""
     if isinstance(column, dict):
-        return {key: _take_rows(each, indices) for key, each in column.items()}
-    return _take_rows(column, indices)
+        return cast(Column, {key: _take_rows(each, indices) for key, each in column.items()})
+    return cast(Column, _take_rows(column, indices))
 
 
 def _take_rows(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return column.reshape(-1, *column.shape[2:]).take(indices, axis=0)
 
 
-def spans_of(buffer: ReplayBuffer, indices: np.ndarray, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of ``n_steps`` from each of ``indices`` on, and how many after the first still belong to its episode."""
+def spans_of(
+    buffer: ReplayBuffer, indices: np.ndarray, n_steps: int, ends: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of ``n_steps`` from each of ``indices`` on, and how many after the first still belong to its episode.
+
+    :param ends: In place of the buffer's ``dones``.
+    """
+    ends = buffer.dones if ends is None else ends
     spans = (indices[:, None] + np.arange(n_steps) * buffer.n_envs) % buffer.dones.size
-    is_last = (buffer.dones.take(spans) != 0) | (spans // buffer.n_envs == (buffer.pos - 1) % buffer.buffer_size)
+    is_last = (ends.take(spans) != 0) | (spans // buffer.n_envs == (buffer.pos - 1) % buffer.buffer_size)
     is_last[:, -1] = True
     return spans, is_last.argmax(axis=1)
 
@@ -54,9 +62,9 @@ def read_rows(buffer: ReplayBuffer, indices: np.ndarray, normalizer: VecNormaliz
         lasts = spans[np.arange(len(spans)), n_further]
         discounts = powers[n_further + 1]
     return Rows(
-        normalized_batch(normalizer, _take(buffer.observations, indices)),
+        normalized_batch(normalizer, take_transitions(buffer.observations, indices)),
         _take_rows(buffer.actions, indices),
-        normalized_batch(normalizer, _take(buffer.next_observations, lasts)),
+        normalized_batch(normalizer, take_transitions(buffer.next_observations, lasts)),
         rewards,
         buffer.dones.take(lasts) * (_ONE - buffer.timeouts.take(lasts)),
         discounts,

@@ -121,7 +121,7 @@ def sample_tensors(buffer: ReplayBuffer, batch_size: int, normalizer: VecNormali
 
 def sample_plain(buffer: ReplayBuffer, batch_size: int, gamma: float) -> Batch:
     """What ``sample_arrays`` gives without a normaliser, from a buffer that ``is_plain``."""
-    return Batch(*_gather(buffer, _draw_uniformly(buffer, batch_size), gamma))
+    return Batch(*_gather(buffer, draw_uniformly(buffer, batch_size), gamma))
 
 
 def sample_arrays(
@@ -142,7 +142,7 @@ def sample_arrays(
         if isinstance(buffer, PrioritizedReplayBuffer):
             indices, flat_weights = buffer._draw(batch_size)
             weights = flat_weights[:, None]
-        drawn = _draw_uniformly(buffer, batch_size) if indices is None else indices
+        drawn = draw_uniformly(buffer, batch_size) if indices is None else indices
         n_steps = getattr(buffer, "n_steps", 1)
         discount = gamma if n_steps == 1 else float(vars(buffer)["gamma"])
         if _holds_vectors(buffer) and _changes_only_vectors(normalizer, buffer):
@@ -205,7 +205,8 @@ def _gather(
     return fields
 
 
-def _draw_uniformly(buffer: ReplayBuffer, batch_size: int) -> np.ndarray:
+def draw_uniformly(buffer: ReplayBuffer, batch_size: int) -> np.ndarray:
+    """Transitions as ``position * n_envs + env``, from the random numbers that SB3 would use."""
     positions = np.random.randint(0, buffer.size(), batch_size)
     # A choice among one env takes no random number.
     return positions if buffer.n_envs == 1 else positions * buffer.n_envs + np.random.randint(0, buffer.n_envs, batch_size)

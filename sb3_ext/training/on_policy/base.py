@@ -410,10 +410,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         super().dump_logs(iteration)
 
     def _record_returns(self, returns: Mapping[str, Sequence[float]]) -> None:
-        """Log the mean of each agent's recent ones."""
-        for name, own in returns.items():
-            if own:
-                record_named(self.logger, "rollout", name, "ep_rew_mean", fmean(own))
+        """Log each agent's recent ones. A single policy has none."""
 
     def _train_with(self, rule: UpdateRule, follows_schedule: bool = True) -> None:
         """Update every agent that acted in the last rollout. SB3's log keys hold the mean over them.

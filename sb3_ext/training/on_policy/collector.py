@@ -19,15 +19,13 @@ from sb3_ext.envs.vec.infos import (
     episode_ends,
     is_given,
     last_observations_at,
-    may_have,
     reset_steps_of,
-    timeouts_at,
     values_at,
 )
 from sb3_ext.envs.vec.reset_steps import expect_reset_steps
+from sb3_ext.multiagent.outcomes import cut_short
 from sb3_ext.multiagent.router import AgentRouter, Infos, Observations, Outcome, Shared
 from sb3_ext.spaces.batches import rows_of
-from sb3_ext.spaces.presence import ENDED_KEY
 from sb3_ext.training.callback_tree import needs_scores
 from sb3_ext.training.on_policy.backend import Decision
 from sb3_ext.training.on_policy.learner import Learner
@@ -188,7 +186,7 @@ class Collector:
         shared_ends: dict[bytes, Shared] = {}  # A group's agents mostly end together.
         for member, agent in enumerate(learner.group.agents):
             first_column = member * len(dones)
-            cut = _cut_short(agent, ended[first_column : first_column + len(dones)].nonzero()[0], infos)
+            cut = cut_short(agent, ended[first_column : first_column + len(dones)].nonzero()[0], infos)
             if not len(cut):
                 continue
             for envs in self._last_batches(learner, cut, dones, infos):
@@ -247,16 +245,6 @@ def _without_reset_steps(outcomes: list[Outcome], infos: Infos) -> list[Outcome]
 
 def _batches(envs: np.ndarray, as_one: bool) -> list[np.ndarray]:
     return [envs] if as_one and len(envs) else list(envs[:, None])
-
-
-def _cut_short(agent: str | None, envs: np.ndarray, infos: Infos) -> np.ndarray:
-    """Those of ``envs`` in which it was a time limit that ended the agent's episode."""
-    is_cut = timeouts_at(infos, envs)
-    if agent is not None and may_have(infos, ENDED_KEY):
-        own_ends = values_at(infos, ENDED_KEY, envs)
-        for place in is_given(own_ends).nonzero()[0].tolist():
-            is_cut[place] = own_ends[place].get(agent, is_cut[place])
-    return envs[is_cut]
 
 
 def _is_noise_due(step: int, n_steps: int, frequency: int) -> bool:

@@ -1,14 +1,9 @@
 """What turns an on-policy algorithm into its Dual form: one policy, buffer and optimiser for each agent."""
 
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import copy
-from statistics import fmean
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
-import numpy as np
-import torch as th
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -17,40 +12,29 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.core.checks import check_flag, is_count
-from sb3_ext.core.errors import InputError
-from sb3_ext.core.log_keys import record_named
-from sb3_ext.core.overrides import overrides
-from sb3_ext.core.rng import borrowed_rng
-from sb3_ext.envs.discovery import count_frames, discover_agents, has_pettingzoo_masks, is_turn_based, pettingzoo_spaces
+from sb3_ext.core.checks import is_count
+from sb3_ext.envs.discovery import has_pettingzoo_masks
 from sb3_ext.envs.factory import as_vec_env
-from sb3_ext.envs.vec.preprocessing import for_evaluation
 from sb3_ext.multiagent import arguments
 from sb3_ext.multiagent.arguments import AgentKwargs
 from sb3_ext.multiagent.central import CENTRAL_ROW, ROW_SPACE, CentralTable
-from sb3_ext.multiagent.export import copy_weights
-from sb3_ext.multiagent.masks import JointMasks
-from sb3_ext.multiagent.outside_agents import Actor
 from sb3_ext.multiagent.partners import Partners
-from sb3_ext.multiagent.regrouping import regrouped_preprocessing, role_models
 from sb3_ext.multiagent.self_play import SelfPlay, SelfPlayOption
-from sb3_ext.multiagent.sharing import SharedWeights, groups_of, plain_groups
-from sb3_ext.multiagent.sources import Source, joint_scaling
+from sb3_ext.multiagent.sharing import SharedWeights
+from sb3_ext.multiagent.sources import Source
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.team_router import TeamRouter
-from sb3_ext.multiagent.team_steps import Team
-from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, ModelFile, model_preprocessing
-from sb3_ext.spaces.agents import Agents, Selection, parse_agents, plain_selection
+from sb3_ext.spaces.agents import Agents, Selection
 from sb3_ext.spaces.batches import entries_of
 from sb3_ext.spaces.extra_inputs import space_with
 from sb3_ext.spaces.sizes import bytes_of
-from sb3_ext.training.algorithm import Algorithm
 from sb3_ext.training.on_policy.base import OnPolicyBase
 from sb3_ext.training.on_policy.collector import Collector
 from sb3_ext.training.on_policy.happo import sequential_updates
 from sb3_ext.training.on_policy.learner import Learner
 from sb3_ext.training.on_policy.natural.optimizers import kfacs_of
 from sb3_ext.training.on_policy.rules import Update, UpdateRule
+from sb3_ext.training.team_model import TeamModel
 
 _CENTRAL_IMAGE_FEATURES = 128
 
@@ -67,7 +51,7 @@ class SplitBuffer:
             buffer.reset()
 
 
-class Dual(OnPolicyBase):
+class Dual(TeamModel, OnPolicyBase):
     """Goes first among a Dual algorithm's bases. It gives the loop a ``SplitPolicy`` and a ``TeamRouter``."""
 
     _option_names: ClassVar[tuple[str, ...]] = (
@@ -78,9 +62,6 @@ class Dual(OnPolicyBase):
     _structural_options: ClassVar[tuple[str, ...]] = ("central_critic", "shared_weights", "agent_ids", "time_feature")
     _more_action_spaces = (spaces.Dict,)
     policy: SplitPolicy  # type: ignore[assignment]
-    _partner_functions: Mapping[str, Actor] = {}  # In SB3's part of the file, which is pickled.
-    _agent_spaces: Mapping[str, tuple[spaces.Space, spaces.Space]] = {}
-    """Each agent's observation and action space as PettingZoo has them, for ``raw_policy``."""
 
     def __init__(
         self,
@@ -117,8 +98,6 @@ class Dual(OnPolicyBase):
         :param self_play: Also train against past selves. ``True``, or a dict with ``every`` (steps), ``share`` (of the
             episodes), ``max_size`` and ``hardness``.
         """
-        check_flag("sequential_updates", sequential_updates)
-        check_flag("agent_ids", agent_ids)
         self.agents = agents
         self.agent_ids = agent_ids
         self.agent_kwargs = agent_kwargs
@@ -128,9 +107,7 @@ class Dual(OnPolicyBase):
         self.time_feature = time_feature
         self.n_rollouts = n_rollouts
         self.self_play = self_play
-        self._n_frames: int | None = None
         self._time_limit: int | None = None
-        self._is_turn_based = False
         with warnings.catch_warnings():
             # SB3 checks batch_size against n_steps of each env, but an update cuts up more.
             if n_rollouts is not None or shared_weights:
@@ -165,21 +142,11 @@ class Dual(OnPolicyBase):
     def _setup_model(self) -> None:
         # A loaded model asks too, so that a resumed run's env has had the same resets.
         has_masks = self.env is not None and has_pettingzoo_masks(self.env, self.seed)
-        if self._n_frames is None:
-            if self.env is None:
-                raise ValueError(f"{type(self).__name__} needs an env to divide among agents. Pass env=.")
-            self._n_frames = count_frames(self.env)
-            self._is_turn_based = is_turn_based(self.env)
-            if self.action_masks is None and has_masks:
-                self.action_masks = True
-            if self.agents is None:
-                self.agents = arguments.agents_of_env(self.env, type(self).__name__)
-                self._agent_spaces = pettingzoo_spaces(self.env)
-        assert self.agents is not None
-        self.agents = parse_agents(self.agents)
+        if self._n_frames is None and self.action_masks is None and has_masks:
+            self.action_masks = True
+        self._settle_agents()
+        assert self._n_frames is not None
         self._self_play = SelfPlay.of(self.self_play)
-        if not isinstance(self.central_critic, bool):
-            self.central_critic = plain_selection(self.central_critic, "central_critic")
         if self._is_turn_based and self.central_critic is True and "state" not in entries_of(self.observation_space):
             raise ValueError(
                 "The agents that wait for their turn are not observed, so a central critic would learn nothing of them. Wrap "
@@ -187,20 +154,13 @@ class Dual(OnPolicyBase):
             )
         part = arguments.central_part(self.central_critic, self.observation_space, self._n_frames)
         self._central = None if part is None else CentralTable(part)
-        self._kwargs_by_agent = arguments.kwargs_by_agent(self.agent_kwargs, groups_of(self.shared_weights, list(self.agents)))
         super()._setup_model()
         if self._is_turn_based and (self._n_frames > 1 or any(view.horizon for view in self.policy.views.values())):
             raise ValueError(
                 "A frame stack and time_feature would count the other agents' turns too. Leave them out, and use a policy "
                 "with memory, or a PettingZoo wrapper that stacks each agent's own observations."
             )
-        groups = [names for names in self.policy.groups.values() if len(names) > 1]
-        if self.sequential_updates and groups:
-            raise ValueError(
-                f"sequential_updates needs a policy for each agent, but {groups[0]} share one. Leave out one option."
-            )
-        if self.verbose >= 1:
-            print(self.policy.split.describe())
+        self._check_team()
 
     def _make_policy(self) -> Any:
         assert self.agents is not None and self._n_frames is not None
@@ -246,9 +206,6 @@ class Dual(OnPolicyBase):
             raise ValueError(
                 "Gymnasium's TimeLimit would end the game without paying those who wait. Have the PettingZoo env truncate."
             )
-
-    def _take_action_bounds(self) -> None:
-        self.policy.take_action_bounds(self.action_space)
 
     def _rollout_length(self) -> int:
         return arguments.rollout_length(self.n_steps, self.n_rollouts, self.n_envs)
@@ -301,11 +258,7 @@ class Dual(OnPolicyBase):
             self._partners.add_past_selves(self._self_play)
 
     def _record_returns(self, returns: Mapping[str, Sequence[float]]) -> None:
-        super()._record_returns(returns)
-        for group, names in self.policy.groups.items():
-            means = [fmean(returns[name]) for name in names if returns[name]]
-            if group not in returns and means:
-                record_named(self.logger, "rollout", group, "ep_rew_mean", fmean(means))
+        self._record_team_returns(returns)
 
     def _schedule_learning_rates(self) -> None:
         agents = self.policy.agents
@@ -318,127 +271,5 @@ class Dual(OnPolicyBase):
         # K-FAC's factors fade by themselves.
         return Partners(self, clears_optimizers=not any(kfacs_of(each.optimizer) for each in self._acting_policies()))
 
-    @property
-    def frozen_agents(self) -> list[str]:
-        """The agents that do not learn, replaced ones included."""
-        return self._partners.frozen_agents()
-
-    def freeze(self, *names: str) -> None:
-        """Stop these agents' learning. They go on sampling actions, and keep the observation statistics of this moment."""
-        self._partners.freeze(*names)
-
-    def unfreeze(self, *names: str) -> None:
-        """Let these agents learn again. They still keep their own statistics, so that their inputs do not jump."""
-        self._partners.unfreeze(*names)
-
-    def replace_agent(self, name: str, source: Source, source_agent: str | None = None) -> None:
-        """Have ``source`` act for an agent or a group, which is then frozen. The model's file will carry a copy of it.
-
-        :param source: An SB3 model or the path of its zip, a function from one raw observation to one action, ``"random"``,
-            or a list or a ``PartnerPool`` of those.
-        :param source_agent: In a Dual model, the agent to take. By default, the one of the same name.
-        """
-        self._partners.replace(name, source, source_agent)
-        self._partner_functions = self._partners.functions()
-
-    def export_agent(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Write a zip that SB3's ``PPO.load`` runs on the agent's raw observations, without this package."""
-        self._partners.export(name, path)
-
-    def _configure_partners(self, partners: Mapping[str, Source] | None, frozen: Sequence[str] | None) -> None:
-        self._partners.configure(partners, frozen)
-        self._partner_functions = self._partners.functions()
-
-    def _honour_overrides(self, names: set[str]) -> None:
-        super()._honour_overrides(names)
-        if names & {"partners", "frozen"}:
-            self._configure_partners(vars(self).pop("partners", None), vars(self).pop("frozen", None))
-
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
-        """As in SB3, which takes weights alone: no agent's own statistics, and no partners."""
-        if isinstance(load_path_or_dict, (str, os.PathLike)):
-            saved = ModelFile.read(load_path_or_dict).manifest.get("state", {}).get("roster", {})
-            names = sorted({*saved.get("scalings", ()), *saved.get("partners", ())})
-            if names:
-                warnings.warn(f"The agents {names} need more of that file than its weights. Use load() instead.", stacklevel=2)
-        super().set_parameters(load_path_or_dict, exact_match, device)
-
-    def predict(
-        self,
-        observation: np.ndarray | dict[str, np.ndarray],
-        state: Any = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: JointMasks | None = None,
-    ) -> tuple[np.ndarray, Any]:
-        """As in SB3. With memory or a time feature, pass ``state`` and ``episode_start``.
-
-        :param action_masks: Those of the joint action, or a dict of some agents' own. A model that was trained with masks
-            finds those that are in the observations.
-        """
-        policy = self.policy
-        if self._is_turn_based and policy.has_state:
-            raise TypeError(
-                "The joint observation does not say whose turn it is, which this model's memory or pool needs. Play with "
-                "sb3_ext.evaluate, or with sb3_ext.raw_policy(model, agent=...) for each agent."
-            )
-        if not policy.reads_raw and action_masks is None:
-            return Algorithm.predict(self, observation, state, episode_start, deterministic)
-        raw_of = joint_scaling(self).invert if policy.reads_raw else lambda _: None
-        return policy.predict_with(raw_of, observation, state, episode_start, deterministic, action_masks)
-
-    def _predictor_for(self, env: VecEnv, team: Team) -> Callable[..., tuple[np.ndarray, Any]]:
-        policy = self.policy
-        if not (policy.reads_raw or policy.has_state or policy.obeys_masks) or overrides(self, "predict"):
-            return self.predict
-        return self._partners.predictor_for(env, team)
-
-    def _for_agents_of(self, env: VecEnv) -> Self:
-        """This model, or if ``env`` has other PettingZoo agents, a copy without an env whose policies serve those."""
-        present = pettingzoo_spaces(env)
-        if not present or not self._agent_spaces or present.keys() == self._agent_spaces.keys():
-            return self
-        if self.frozen_agents or self.policy.reads_raw or self.agent_ids:
-            raise InputError(
-                f"The env has the agents {list(present)}, but a model with agent_ids, partners or frozen agents serves only "
-                f"its own, {list(self._agent_spaces)}. Pass the env that it was trained on."
-            )
-        trained = self.policy
-        models = role_models(self._agent_spaces, present, trained.groups, self.shared_weights)
-        agents = parse_agents(discover_agents(env) or {})
-        steps = regrouped_preprocessing(model_preprocessing(self), trained.split.specs, agents, models)
-        groups = {group: [each for each in models if models[each] in names] for group, names in trained.groups.items()}
-
-        twin = copy(self)
-        twin.env = None
-        twin._last_obs = None
-        if self.n_rollouts is None or self.n_rollouts % env.num_envs == 0:  # Otherwise it can only play there.
-            twin.n_envs = env.num_envs
-        twin.agents = agents
-        twin._agent_spaces = present
-        twin.shared_weights = {group: names for group, names in groups.items() if names}
-        twin.agent_kwargs = {agent: self._kwargs_by_agent.get(model, {}) for agent, model in models.items()}
-        setattr(twin, SAVED_ENV, {entry: {} for entry in ENV_ENTRIES} | {"preprocessing": steps})
-        twin.action_space = env.action_space
-        with for_evaluation(env, steps) as preprocessed:
-            twin.observation_space = preprocessed.observation_space
-        with borrowed_rng(0, twin.action_space):
-            twin._setup_model()
-        for agent, model in models.items():
-            copy_weights(trained.agents[model], twin.policy.agents[agent])
-        return twin
-
-    def _own_state(self) -> dict[str, Any]:
-        return {**super()._own_state(), "roster": self._partners.state_dict()}
-
-    def _load_own_state(self, state: dict[str, Any]) -> None:
-        super()._load_own_state(state)
-        saved = state.get("roster", {"frozen": [], "scalings": {}, "partners": {}})
-        self._partners.load_state_dict(saved, self._partner_functions)
-
-    def _options(self) -> dict[str, Any]:
-        agents = {name: vars(spec) for name, spec in self.policy.split.specs.items()}
-        return {**super()._options(), "agents": agents, "shared_weights": plain_groups(self.shared_weights)}
-
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_lr_schedules", "_central", "_kwargs_by_agent", "_self_play"]
+        return [*super()._excluded_save_params(), "_lr_schedules", "_central", "_self_play"]

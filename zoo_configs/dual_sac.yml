@@ -1,0 +1,39 @@
+# Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
+
+# SAC's fast recipe.
+# Not tuned, and not measured.
+default: &default
+  n_timesteps: 3e5
+  n_envs: 8
+  normalize: {norm_reward: false}
+  learning_starts: 5000
+  gradient_steps: 4
+  batch_size: 128
+  n_steps: 3
+  tau: 0.03
+  learning_rate: lin_2e-3
+  policy_delay: 2
+  ent_coef: auto_0.2
+  policy_kwargs: {net_arch: [96, 96, 96]}
+
+# SAC's settings, for the runs that the recipe does not fit: CNNs, training by episodes, and -i with a model that learned from
+# raw observations.
+# Not tuned, and not measured.
+stock:
+  n_timesteps: 1e5
+
+# SAC's section, for longer.
+# Not tuned, and not measured.
+mamujoco/HalfCheetah-2x3:
+  <<: *default
+  n_timesteps: 5e5
+  gamma: 0.98
+  n_steps: 1
+  ent_coef: 0.15
+
+# Not tuned, and not measured.
+sb3_ext/ScratchAssist-v0: &scratch
+  <<: *default
+  n_timesteps: 5e4
+  learning_starts: 2000
+  gamma: 0.95
