@@ -251,12 +251,14 @@ def test_an_exported_agent_runs_in_stock_sac_without_us(policy_kwargs, tmp_path)
     other = small(make_vec_env(shifts), partners={"late": [tmp_path / "late.zip"]})
     member = other.policy.partners["late"].members[0]
     assert member.kernels is not None
-    np.testing.assert_allclose(raw_policy(other, agent="late").predict(np.array([13.0]), deterministic=True)[0], expected, 1e-4)
+    np.testing.assert_allclose(
+        raw_policy(other, agent="late").predict(np.array([13.0]), deterministic=True)[0], expected, 1e-4
+    )
 
 
 def test_it_crosses_with_dual_ppo():
     teams = [small(TwoRobots()).learn(30), DualPPO("MlpPolicy", TwoRobots(), n_steps=32, batch_size=32, seed=0)]
-    alone = [evaluate(team, TwoRobots, 3).agent_rewards for team in teams]
+    alone = [evaluate(team, TwoRobots, 3, seed=0).agent_rewards for team in teams]
     for row, cells in enumerate(cross_play("robot2", teams, teams, TwoRobots, 3)):
         for column, cell in enumerate(cells):
             assert cell.agent_rewards == pytest.approx({"robot1": alone[column]["robot1"], "robot2": alone[row]["robot2"]})

@@ -58,6 +58,9 @@ sb3_ext/ScratchAssist-v0: &scratch
 # Not tuned, and measured.
 sb3_ext/ScratchAssistTwoRobots-v0: *scratch
 
+# Not tuned, and measured.
+sb3_ext/ScratchAssistPeople-v0: *scratch
+
 # The settings of Assistive Gym's own trainer, for any assistive_gym/ id, whose value loss has a factor of 1/2.
 # Not run on the real simulator.
 # Published, and not measured.

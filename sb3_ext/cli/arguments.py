@@ -130,6 +130,12 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str, is_train
     )
     add("--stock", action="store_true", help="use SB3's own class where we have one of the same name")
     add("--eval-env-kwargs", help="change env_kwargs for evaluation", **_PAIRS)
+    add(
+        "--pool",
+        nargs="+",
+        metavar=("AGENT", "RUN"),
+        help="have this agent played by these zips, and by an early, a middle and the final model of these runs",
+    )
     add_side_arguments(parser)
     add("--n-eval-envs", type=env_count, metavar="N", help="default: one for each episode, up to 10")
     add("--verbose", type=int, default=1, help="0 is quiet, 1 prints logs, and 2 adds tracebacks (default: %(default)s)")
@@ -196,7 +202,20 @@ def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
         overrides["n_timesteps"] = args.n_timesteps
     if args.env_kwargs:
         overrides["env_kwargs"] = parse_assignments(args.env_kwargs)
+    if args.pool:
+        if "partners" in overrides:
+            raise InputError("--pool and -params partners both say who the partners are. Leave out one of them.")
+        overrides["partners"] = _pool_from(*args.pool)
     return overrides
+
+
+def _pool_from(agent: str, *sources: str) -> dict[str, object]:
+    from sb3_ext.zoo.population import population_of
+
+    if not sources or os.sep in agent:
+        raise InputError("--pool takes an agent's name and then runs or zips, as in --pool human logs/dual_ppo/*")
+    members = [str(path) for path in population_of([*map(Path, sources)])]
+    return {agent: members}
 
 
 def check_writable(flag: str, path: Path | str | None, is_folder: bool = False) -> None:

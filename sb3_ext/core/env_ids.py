@@ -13,6 +13,7 @@ _ENVS: dict[str, dict[str, Any]] = {
     },
     "sb3_ext/ObstacleTower-v0": {"entry_point": "sb3_ext.envs.adapters.obstacle_tower:launch"},
     "sb3_ext/ScratchAssist-v0": _SCRATCH,
+    "sb3_ext/ScratchAssistPeople-v0": {**_SCRATCH, "entry_point": "sb3_ext.envs.tasks.scratch_people:ScratchAssistPeopleEnv"},
     "sb3_ext/ScratchAssistStatic-v0": {**_SCRATCH, "kwargs": {"form": "static"}},
     "sb3_ext/ScratchAssistTwoRobots-v0": {**_SCRATCH, "kwargs": {"form": "two_robots"}},
 }

@@ -138,14 +138,14 @@ def demonstrate(playback: Playback, n_episodes: int) -> Demonstrations:
 
 
 def score_pairs(
-    playback: Playback, paths: list[Path], agent: str | None, n_episodes: int, score: str | None
+    playback: Playback, rows: list[Path], columns: list[Path], agent: str | None, n_episodes: int, score: str | None
 ) -> tuple[str, list[str], list[list[Evaluation]]]:
     """The name that was swapped, by default the first agent's, its agents, and the ``cross_play`` of the zips."""
     with _model_and_env(playback, min(n_episodes, MAX_EVALUATION_ENVS)) as (model, env), as_input_errors():
         if not isinstance(model.policy, SplitPolicy):
             raise InputError(f"{playback.played.path} holds a single policy. Pass runs or zips of a Dual algorithm.")
         agent = agent or next(iter(model.policy.agents))
-        table = cross_play(agent, paths, paths, env, n_episodes, score=score, **playback.arguments())
+        table = cross_play(agent, rows, columns, env, n_episodes, score=score, **playback.arguments())
         return agent, model.policy.named(agent), table
 
 

@@ -22,9 +22,10 @@ GENTLE_FORCE = 10.0
 """Newtons. Pressing harder is no rubbing, and is penalised."""
 RUBBING_NEEDED = 0.1
 """Metres that the tool must slide on the spot."""
+JOINT_STEP = 0.1
+"""An action of 1 sets a servo's target this many radians from where its joint is."""
 
 _SUBSTEPS = 5
-_JOINT_STEP = 0.1  # An action of 1 sets a servo's target this many radians from where its joint is.
 _LONGEST_STROKE = 0.01  # Sliding faster earns no more.
 _RUBBING_PAY, _FORCE_COST, _ACTION_COST = 100.0, 0.02, 0.01
 _FULL_TORQUES = np.array([16.0, 16.0, 8.0, 10.0, 3.0])  # Holding the arm out straight takes about 10 Nm at the shoulder.
@@ -147,7 +148,7 @@ class ScratchAssistEnv(gym.Env):
         if np.shape(action) != self.action_space.shape or math.isnan(np.sum(action)):
             raise ValueError(f"An action must be numbers in the shape {self.action_space.shape}, not {action!r}.")
         action = np.minimum(np.maximum(action, -1.0), 1.0)
-        self.data.ctrl[self._driven] = self.data.qpos[self._driven] + _JOINT_STEP * action
+        self._set_targets(action)
         force = self._simulate()
         self._n_steps, self._impulse = self._n_steps + 1, self._impulse + force
         efforts = np.square(action).reshape(self._n_robots, -1).sum(axis=1).tolist()
@@ -160,6 +161,9 @@ class ScratchAssistEnv(gym.Env):
         if self._n_robots == 2:
             info["reward_robot1"], info["reward_robot2"] = rewards
         return self._observe(force), sum(rewards) / len(rewards), False, False, info
+
+    def _set_targets(self, action: np.ndarray) -> None:
+        self.data.ctrl[self._driven] = self.data.qpos[self._driven] + JOINT_STEP * action
 
     def _simulate(self) -> float:
         """Step, and return the mean force on the person. Every substep is felt, or policies learn to hit between them."""
