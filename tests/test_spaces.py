@@ -1,5 +1,7 @@
 """Spaces mean what they say, in every algorithm and on both back ends."""
 
+from copy import deepcopy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from sb3_ext import (
     record,
 )
 from sb3_ext.cli import main
+from sb3_ext.core.registry import algorithm_class
 from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same, weights
 from tests.test_cli import in_empty_folder  # noqa: F401
@@ -261,3 +264,19 @@ def test_a_wrong_shape_from_a_vec_env_is_refused_by_name(name, part, spoil):
     env = Misshapen(make_vec_env(lambda: NoiseEnv(box(3), actions_for(name)), 4), part, spoil)
     with pytest.raises(ValueError, match=f"Misshapen returned {part.replace('reset', 'observations')} of shape"):
         build(name, env).learn(128)
+
+
+@pytest.mark.parametrize("algo", ["sac", "td3", "gac", "dual_sac"])
+@pytest.mark.parametrize("as_dict", [False, True])
+@pytest.mark.filterwarnings("ignore:The env has no second agent")
+def test_a_normalised_number_without_an_axis_is_replayed_alike_on_both_back_ends(algo, as_dict):
+    number = spaces.Box(0, 9, ())
+    space = spaces.Dict(height=number, pose=box(2)) if as_dict else number
+    trained = []
+    for backend in ("tuned", "torch"):
+        env = make_vec_env(lambda: NoiseEnv(deepcopy(space), box(1)), 2, normalize=True)
+        settings = {"learning_starts": 20, "batch_size": 8, "policy_kwargs": {"net_arch": [8]}, "backend": backend, "seed": 0}
+        trained.append(
+            weights(algorithm_class(algo)("MultiInputPolicy" if as_dict else "MlpPolicy", env, **settings).learn(40))
+        )
+    np.testing.assert_allclose(*trained, atol=1e-4)

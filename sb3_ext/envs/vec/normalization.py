@@ -141,9 +141,15 @@ def normalized_batch(normalizer: VecNormalize | None, obs: ObservationBatch) -> 
     if not normalizer.norm_obs:
         return obs
     if not isinstance(obs, dict):
-        return _standardise(normalizer, obs, cast(RunningMeanStd, normalizer.obs_rms), update=False)
+        return _standardise_stored(normalizer, obs, cast(RunningMeanStd, normalizer.obs_rms))
     keys = normalizer.norm_obs_keys or ()
-    return obs | {key: _standardise(normalizer, obs[key], normalizer.obs_rms[key], update=False) for key in keys}
+    return obs | {key: _standardise_stored(normalizer, obs[key], normalizer.obs_rms[key]) for key in keys}
+
+
+def _standardise_stored(normalizer: VecNormalize, batch: np.ndarray, moments: RunningMeanStd) -> np.ndarray:
+    if moments.mean.shape == () and batch.shape[1:] == (1,):  # A buffer holds such a number with an axis, as policies read it.
+        return _standardise(normalizer, batch[:, 0], moments, update=False)[:, None]
+    return _standardise(normalizer, batch, moments, update=False)
 
 
 class LeanVecNormalize(VecNormalize):
