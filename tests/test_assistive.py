@@ -1,16 +1,20 @@
 """ScratchAssist on MuJoCo, and the Assistive Gym adapter on stand-ins with its two interfaces."""
 
 import copy
+import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
 import mujoco
 import numpy as np
 import pytest
+import yaml
 from gymnasium.utils.env_checker import check_env
 
 from sb3_ext import CheckpointCallback, DualPPO, load, make_vec_env, resume
+from sb3_ext.cli import main
 from sb3_ext.envs import AssistiveGymEnv
 from sb3_ext.envs.tasks.scratch import GENTLE_FORCE, RUBBING_NEEDED, SPOT_RADIUS, ScratchAssistEnv
 from tests.helpers import assert_same, weights
@@ -168,13 +172,90 @@ def test_both_forms_of_assistive_gym_train_from_the_references_settings(stand_in
     check_env(env, skip_render_check=True)
     assert_same(env.step(np.array([0.25, 0.5, 1]))[0][:3], [0.25, 0.5, 1])
     monkeypatch.setitem(sys.modules, "assistive_gym.envs", SimpleNamespace(ScratchItchJacoHumanEnv=stand_in))
-    run = train("--algo dual_ppo --env assistive_gym/ScratchItchJacoHuman-v1 -n 1 --eval-freq -1 -params n_epochs:1")
+    run = train("--algo dual_ppo --env assistive_gym/ScratchItchJacoHuman-v0 -n 1 --eval-freq -1 -params n_epochs:1")
     results = scores(run, capsys)
     assert (results["timesteps"], results["train_episodes"], results["success_rate"]) == (32 * 200, 32, 1)
     assert results["agent_rewards"] == {"robot": 200, "human": 200}
     assert results["episode_stats"] == {"task_success": 1, "mean_force_on_human": 100.5}
-    agents = load(run / "assistive_gym-ScratchItchJacoHuman-v1").policy.agents
+    agents = load(run / "assistive_gym-ScratchItchJacoHuman-v0").policy.agents
     assert [(each.observation_space.shape, each.action_space.shape) for each in agents.values()] == [
         ((3,), (2,)),
         ((2,), (1,)),
     ]
+
+
+def test_a_seed_reaches_the_generator_that_assistive_gyms_world_builder_kept():
+    class Built(FlatStandIn):
+        def __init__(self):
+            super().__init__()
+            self.seed(1001)
+            self.builders_random = self.np_random
+
+        def reset(self):
+            return super().reset() + self.builders_random.normal()
+
+    env = AssistiveGymEnv(Built())
+    assert_same(env.reset(seed=3), env.reset(seed=3))
+
+
+def arm_poses(action, **kwargs):
+    env = gym.make("sb3_ext/ScratchAssistPeople-v0", **{"tremor": 0, "reach": np.inf, "unwillingness": 0, **kwargs})
+    poses = [env.reset(seed=0)[0][32:37]]
+    poses += [env.step(np.float32([0] * 5 + action))[0][32:37] for _ in range(60)]
+    return np.array(poses), env.unwrapped.person
+
+
+def test_a_person_without_traits_is_the_usual_one():
+    env = gym.make("sb3_ext/ScratchAssist-v0")
+    env.reset(seed=0)
+    usual = [env.step(np.float32([0] * 8 + [0.3, -0.3]))[0][32:37] for _ in range(60)]
+    assert_same(arm_poses([0, 0, 0, 0.3, -0.3])[0][1:], np.array(usual))
+
+
+def test_each_trait_changes_how_the_arm_obeys():
+    twist = [0, 0, 0, 0, 1]
+    free, _ = arm_poses(twist)
+    assert free[-1, 4] > 1.3
+    stiff, _ = arm_poses(twist, reach=0.2)
+    assert stiff[-1, 4] - stiff[0, 4] == pytest.approx(0.2, abs=0.02)
+    unwilling, person = arm_poses(twist, unwillingness=1)
+    assert unwilling[-1, 4] == pytest.approx(person.preferred_pose[4], abs=0.02)
+    shaking, person = arm_poses([0] * 5, tremor=0.08)
+    spectrum = np.abs(np.fft.rfft(np.diff(shaking[:, 4])))
+    assert np.fft.rfftfreq(60, 0.05)[spectrum.argmax()] == pytest.approx(person.tremor_hertz, abs=0.34)
+    assert np.ptp(shaking[20:, 4]) > 0.03
+
+
+def test_people_are_new_in_each_episode_unless_one_is_named():
+    def people(**kwargs):
+        env = gym.make("sb3_ext/ScratchAssistPeople-v0", **kwargs).unwrapped
+        return [env.reset(seed=seed) and env.person[:4] for seed in range(40)]
+
+    assert len(set(people(person=3))) == 1
+    assert len({(tremor > 0, reach < np.inf, share > 0) for tremor, _, reach, share in people()}) == 8
+    with pytest.raises(ValueError, match="unwillingness must be"):
+        people(unwillingness=2)
+
+
+def test_a_robot_trains_with_a_population_and_meets_strangers(capsys):
+    small = "--algo dual_ppo --env sb3_ext/ScratchAssistPeople-v0 --eval-freq -1 -params n_envs:1 n_steps:20 batch_size:20"
+    pairs = [train(f"{small} -n 120 --save-freq 20 --env-kwargs person:{number}") for number in (1, 2)]
+    robot = train(f"{small} -n 20 --pool human {pairs[0]} {pairs[1]}/rl_model_40_steps.zip")
+    members = yaml.safe_load(next(robot.glob("*/config.yml")).read_text())["partners"]["human"]
+    stages = ["rl_model_20_steps", "rl_model_60_steps", "sb3_ext-ScratchAssistPeople-v0", "rl_model_40_steps"]
+    assert [Path(member).stem for member in members] == stages
+
+    capsys.readouterr()
+    flags = ["crossplay", str(robot), str(pairs[0]), "--with", str(pairs[1]), "--episodes", "1"]
+    assert main([*flags, "--json", "-o", "map.png", "--draw", "peak_force_on_human"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert (results["agent"], results["with"]) == ("robot", [str(pairs[1])])
+    assert np.shape(results["success_rate"]) == np.shape(results["episode_stats"]["mean_force_on_human"]) == (2, 1)
+    assert Path("map.png").stat().st_size > 1000
+    assert main([*flags, "-o", "map.png", "--draw", "sucess_rate"]) == 2
+    printed = capsys.readouterr()
+    assert "mean_force_on_human" in printed.out and "'success_rate'" in printed.err
+
+    for pool, message in ((["human", robot], "no checkpoints from early"), ([pairs[0]], "an agent's name and then")):
+        assert main(["train", *small.split(), "--pool", *map(str, pool)]) == 2
+        assert message in capsys.readouterr().err

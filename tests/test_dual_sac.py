@@ -241,7 +241,8 @@ def test_an_exported_agent_runs_in_stock_sac_without_us(policy_kwargs, tmp_path)
     model = small(make_vec_env(shifts, normalize=True), policy_kwargs=policy_kwargs).learn(60)
     model.export_agent("late", tmp_path / "late.zip")
     script = (
-        "import sys, numpy, stable_baselines3; sys.modules['sb3_ext'] = None; model = stable_baselines3.SAC.load(sys.argv[1]); "
+        "import sys, numpy, stable_baselines3; sys.modules['sb3_ext'] = None; "
+        "model = stable_baselines3.SAC.load(sys.argv[1]); "
         "print(*model.predict(numpy.array([13.0]), deterministic=True)[0])"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "late.zip"], text=True)

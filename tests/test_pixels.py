@@ -216,14 +216,16 @@ class UnityWorkerInUseException(Exception):
 class TowerStandIn:
     """`obstacle_tower_env.ObstacleTowerEnv`. It climbs a floor every other step, and pays 1 at every step, as a puzzle may."""
 
-    def __init__(self, environment_filename=None, worker_id=0, retro=True, realtime_mode=False):
+    def __init__(self, environment_filename=None, worker_id=0, retro=True, realtime_mode=False, config=None):
+        self.worker_id = worker_id
+        self.config = config
         if worker_id % 2:
             raise UnityWorkerInUseException(worker_id)
         assert (environment_filename, retro) == ("tower", False)
         self.observation_space, self.action_space = SimpleNamespace(spaces=()), SimpleNamespace(nvec=np.array([3, 3, 2, 3]))
 
     def seed(self, seed):
-        assert 0 <= seed < 100
+        self.seeds.append(seed)
 
     def _observe(self):
         return np.full((168, 168, 3), 0.5), np.int64(1), np.float32(3000 - self.t), self.t // 2
@@ -240,12 +242,51 @@ class TowerStandIn:
         pass
 
 
-def test_obstacle_tower_trains_from_its_config_and_eval_reports_the_floors_in_info(monkeypatch, capsys):
+@pytest.fixture
+def tower_seeds(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstacle_tower_env", SimpleNamespace(ObstacleTowerEnv=TowerStandIn))
+    monkeypatch.setattr(TowerStandIn, "seeds", [], raising=False)
+    return TowerStandIn.seeds
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "expected"),
+    [
+        ({"towers": "evaluation"}, [1001, 1002, 1003, 1004, 1005, 1001]),
+        ({"towers": [7, 9]}, [7, 9] * 3),
+        ({"config": {"tower-seed": 42}, "towers": "evaluation"}, [42] * 6),
+    ],
+)
+def test_chosen_towers_are_played_in_turn(kwargs, expected, tower_seeds):
+    env = gym.make("sb3_ext/ObstacleTower-v0", environment_filename="tower", **kwargs)
+    for seed in (0, *[None] * 5):
+        env.reset(seed=seed)
+    assert tower_seeds == expected
+
+
+def test_training_draws_from_every_tower_but_those_of_evaluation(tower_seeds):
+    env = gym.make("sb3_ext/ObstacleTower-v0", environment_filename="tower", config={"tower-seed": -1}).unwrapped
+    for drawn in (0, 1000, 1001, -1):
+        env.np_random = SimpleNamespace(integers=lambda high, drawn=drawn: drawn % high)
+        env.reset()
+    assert tower_seeds == [0, 1000, 1006, 99_998]
+    with pytest.raises(ValueError, match="towers must be"):
+        gym.make("sb3_ext/ObstacleTower-v0", environment_filename="tower", towers="test")
+
+
+def test_a_towers_port_follows_from_its_index(tower_seeds):
+    env = make_vec_env("sb3_ext/ObstacleTower-v0", 3, env_kwargs={"environment_filename": "tower", "worker_id": 10})
+    assert [tower.worker_id for tower in env.get_attr("tower")] == [10, 11 + 257, 12]
+
+
+def test_obstacle_tower_trains_from_its_config_and_eval_reports_the_floors_in_info(tower_seeds, capsys):
     obs, _ = gym.make("sb3_ext/ObstacleTower-v0", environment_filename="tower").reset()
     assert_same(obs, {"visual": np.full((84, 84, 3), 128), "vector": np.float32([0.2, 0.3])})
     small = "n_envs:2 n_steps:8 batch_size:16 n_epochs:1 policy_kwargs:dict(memory_size=8)"
     run = train(f"--env sb3_ext/ObstacleTower-v0 -n 16 --eval-freq -1 --env-kwargs environment_filename:tower -params {small}")
+    assert set(tower_seeds).isdisjoint(range(1001, 1006))
+    tower_seeds.clear()
     results = scores(run, capsys)
+    assert tower_seeds and set(tower_seeds) <= set(range(1001, 1006))
     assert (results["mean_reward"], results["episode_stats"]) == (7, {"floor": 3})
     assert log_rows(run / "progress.csv")[-1]["rollout/floor/mean"] == "3.0"

@@ -61,8 +61,22 @@ sb3_ext/ScratchAssistTwoRobots-v0: *scratch
 # Not tuned, and measured.
 sb3_ext/ScratchAssistPeople-v0: *scratch
 
-# The settings of Assistive Gym's own trainer, for any assistive_gym/ id, whose value loss has a factor of 1/2.
-# Not run on the real simulator.
+# For any id of Assistive Gym 1.0: the settings of its trainer, which is RLlib's PPO. That also has a KL penalty, and clips values.
+# Published, and not measured.
+assistive_gym-v1:
+  n_timesteps: 1e7
+  n_envs: 8
+  n_steps: 200
+  n_rollouts: 96
+  batch_size: 128
+  n_epochs: 50
+  learning_rate: 5e-5
+  clip_range: 0.3
+  vf_coef: 1.0
+  max_grad_norm: 1e9
+  policy_kwargs: {net_arch: [100, 100]}
+
+# For any id of Assistive Gym 0.1: the settings of its trainer, whose value loss has a factor of 1/2.
 # Published, and not measured.
 assistive_gym:
   n_timesteps: 1e7

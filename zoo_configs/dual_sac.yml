@@ -37,3 +37,13 @@ sb3_ext/ScratchAssist-v0: &scratch
   n_timesteps: 5e4
   learning_starts: 2000
   gamma: 0.95
+
+# For any assistive_gym/ id. The simulator is so slow that more updates cost little.
+# Not tuned, and not measured.
+assistive_gym:
+  <<: *default
+  n_timesteps: 1e6
+  gradient_steps: 8
+  gamma: 0.98
+  learning_rate: lin_1e-3
+  policy_kwargs: {net_arch: [128, 128, 128]}

@@ -3,6 +3,7 @@
 from typing import Any
 
 L2M = "L2M2019-v0"
+OBSTACLE_TOWER = "sb3_ext/ObstacleTower-v0"
 _SCRATCH: dict[str, Any] = {"entry_point": "sb3_ext.envs.tasks.scratch:ScratchAssistEnv", "max_episode_steps": 100}
 _ENVS: dict[str, dict[str, Any]] = {
     L2M: {"entry_point": "sb3_ext.envs.tasks.l2m:L2M2019Env"},
@@ -11,7 +12,7 @@ _ENVS: dict[str, dict[str, Any]] = {
         "entry_point": "sb3_ext.envs.tasks.partial:CartPoleWithoutVelocities",
         "max_episode_steps": 500,
     },
-    "sb3_ext/ObstacleTower-v0": {"entry_point": "sb3_ext.envs.adapters.obstacle_tower:launch"},
+    OBSTACLE_TOWER: {"entry_point": "sb3_ext.envs.adapters.obstacle_tower:launch"},
     "sb3_ext/ScratchAssist-v0": _SCRATCH,
     "sb3_ext/ScratchAssistPeople-v0": {**_SCRATCH, "entry_point": "sb3_ext.envs.tasks.scratch_people:ScratchAssistPeopleEnv"},
     "sb3_ext/ScratchAssistStatic-v0": {**_SCRATCH, "kwargs": {"form": "static"}},

@@ -195,8 +195,8 @@ def _assistive_gym_class(name: str) -> Any:
     return classes[f"{task}Env"]
 
 
-def _make_assistive_gym(name: str, max_episode_steps: int = 200, **kwargs: Any) -> gym.Env:
-    return AssistiveGymEnv(_assistive_gym_class(name)(**kwargs), max_episode_steps)
+def _make_assistive_gym(name: str, max_episode_steps: int = 200, render_mode: str = "rgb_array", **kwargs: Any) -> gym.Env:
+    return AssistiveGymEnv(_assistive_gym_class(name)(**kwargs), max_episode_steps, render_mode=render_mode)
 
 
 def _check_mamujoco(name: str) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext.envs.adapters.pettingzoo_env import PettingZooEnv
 from sb3_ext.envs.adapters.tuple_agents import TupleAgents, has_tuple_agents
+from sb3_ext.envs.env_index import building_env
 from sb3_ext.envs.monitor import PatientMonitor
 from sb3_ext.envs.recorder import EpisodeRecorder
 
@@ -38,7 +39,8 @@ class EnvBuilder:
     is_recorded: bool
 
     def __call__(self, rank: int) -> gym.Env:
-        env = self.constructor()
+        with building_env(rank):
+            env = self.constructor()
         # A wrapper may be there to make one agent's spaces of the Tuples.
         env = as_gymnasium(TupleAgents(env) if self.wrapper_class is None and has_tuple_agents(env) else env)
         if self.seed is not None:

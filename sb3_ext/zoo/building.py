@@ -19,6 +19,7 @@ from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
 from sb3_ext.callbacks import CheckpointCallback, CurriculumCallback, EvalCallback
+from sb3_ext.core.env_ids import OBSTACLE_TOWER
 from sb3_ext.core.registry import algorithm_class, algorithm_name
 from sb3_ext.core.schedules import first_value
 from sb3_ext.distributed.ranks import Ranks
@@ -117,10 +118,17 @@ def build_raw_env(
     return wrapped(env, _loaded(values.get("vec_env_wrapper", [])))
 
 
+def held_out_kwargs(settings: RunSettings, config: Config) -> dict[str, object]:
+    """The env's arguments for levels that training never sees, if it has such levels and the user chose no others."""
+    has_towers = settings.env == OBSTACLE_TOWER and "towers" not in (config.values.get("env_kwargs") or {})
+    return {"towers": "evaluation"} if has_towers else {}
+
+
 def build_evaluation_env(settings: RunSettings, config: Config) -> VecEnv:
     """The raw env on which the run is evaluated while it trains."""
     n_envs = settings.n_eval_envs or min(settings.eval_episodes, MAX_EVALUATION_ENVS)
-    return build_raw_env(settings, config, n_envs, **parse_assignments(settings.eval_env_kwargs))
+    env_kwargs = held_out_kwargs(settings, config) | parse_assignments(settings.eval_env_kwargs)
+    return build_raw_env(settings, config, n_envs, **env_kwargs)
 
 
 def build_training_env(settings: RunSettings, config: Config, monitor_dir: Path | None) -> VecEnv:

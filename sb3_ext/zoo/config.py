@@ -197,7 +197,9 @@ def _choose_section(file: Section, path: Path, env_id: str) -> str | None:
     for name in () if env_id in file else file:
         if str(name).lower() == env_id.lower():
             raise InputError(f"{path}:{file.lines[name]}: the section {name!r} differs from {env_id!r} in case. Rename it.")
-    families = ["atari"] * is_atari(env_id) + ["assistive_gym"] * env_id.startswith("assistive_gym/")
+    families = ["atari"] if is_atari(env_id) else []
+    if env_id.startswith("assistive_gym/"):
+        families = ["assistive_gym"] if env_id.endswith("-v0") else ["assistive_gym-v1", "assistive_gym"]
     for name in (env_id, *families, "default"):
         if name not in file:
             continue

@@ -26,7 +26,7 @@ from sb3_ext.persistence.loading import NO_BUFFER, load
 from sb3_ext.persistence.model_file import SAVED_ENV, model_preprocessing
 from sb3_ext.spaces.batches import entries_of
 from sb3_ext.system.atomic import write_atomically
-from sb3_ext.zoo.building import build_raw_env, prepare, sides_in, with_preprocessing
+from sb3_ext.zoo.building import build_raw_env, held_out_kwargs, prepare, sides_in, with_preprocessing
 from sb3_ext.zoo.config import Config, config_from
 from sb3_ext.zoo.played_model import PlayedModel
 from sb3_ext.zoo.trained_agent import adopt_zoo_statistics, warn_of_missing_statistics
@@ -67,11 +67,15 @@ class _OutOfStepsError(Exception):
 
 
 @contextmanager
-def _model_and_env(playback: Playback, default_n_envs: int, **env_kwargs: Any) -> Iterator[tuple[BaseAlgorithm, VecEnv]]:
+def _model_and_env(
+    playback: Playback, default_n_envs: int, is_held_out: bool = True, **env_kwargs: Any
+) -> Iterator[tuple[BaseAlgorithm, VecEnv]]:
     played = playback.played
     with as_input_errors():
         config = playback.config()
         model = load(played.path, device=played.settings.device, custom_objects=NO_BUFFER)
+        if is_held_out:
+            env_kwargs |= held_out_kwargs(played.settings, config)
         env = build_raw_env(played.settings, config, playback.n_envs or default_n_envs, **(env_kwargs | playback.env_kwargs))
         if hasattr(model, SAVED_ENV):
             played.warn_of_other_wrappers(getattr(model, SAVED_ENV)["env"], env)
@@ -133,7 +137,7 @@ def score(playback: Playback, n_episodes: int) -> dict[str, Any]:
 
 def demonstrate(playback: Playback, n_episodes: int) -> Demonstrations:
     """The episodes that ``score`` plays."""
-    with _model_and_env(playback, min(n_episodes, MAX_EVALUATION_ENVS)) as (model, env):
+    with _model_and_env(playback, min(n_episodes, MAX_EVALUATION_ENVS), is_held_out=False) as (model, env):
         return record(model, env, n_episodes, **playback.arguments())
 
 
@@ -169,7 +173,8 @@ def _play(playback: Playback, length: Length, model: BaseAlgorithm, env: VecEnv,
 
 def show(playback: Playback, length: Length, in_window: bool) -> list[float]:
     """Play, in the env's own window or unseen, and return the returns."""
-    with _model_and_env(playback, 1, **({"render_mode": "human"} if in_window else {})) as (model, env):
+    env_kwargs: dict[str, Any] = {"render_mode": "human"} if in_window else {}
+    with _model_and_env(playback, 1, **env_kwargs) as (model, env):
         return _play(playback, length, model, env, lambda _: None)
 
 

@@ -7,6 +7,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ext.envs.foreign.proxies import ForeignSimulator
+from sb3_ext.envs.foreign.sb3_ext_host.bullet import BulletTask
 from sb3_ext.spaces.presence import STATS_KEY
 
 _AGENTS = ("robot", "human")
@@ -19,13 +21,21 @@ class AssistiveGymEnv(gym.Env):
     its agents. The reward is the shared one. ``is_success`` is the env's ``task_success``.
 
     :param max_episode_steps: Its tasks end only by time, so every end is a truncation.
+    :param render_mode: ``"human"`` opens PyBullet's window.
     """
 
-    def __init__(self, env: Any, max_episode_steps: int = 200) -> None:
+    metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, env: Any, max_episode_steps: int = 200, *, render_mode: str | None = "rgb_array") -> None:
         for name in ("observation_space", "action_space"):
             if not hasattr(space := getattr(env, name, None), "low"):
                 raise TypeError(f"AssistiveGymEnv needs an env whose {name} is a flat Box, not {space!r}.")
-        self.assistive_env, self.max_episode_steps = env, max_episode_steps
+        self.assistive_env = env
+        self.max_episode_steps = max_episode_steps
+        self.render_mode = render_mode
+        self._task = env if isinstance(env, ForeignSimulator) else BulletTask(env)  # Its host has wrapped that one.
+        if render_mode == "human":
+            self._task.open_window()
         # Its observations are float64, whatever its spaces say.
         self.observation_space = spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float64)
         self.action_space = spaces.Box(env.action_space.low, env.action_space.high, dtype=np.float32)
@@ -34,7 +44,7 @@ class AssistiveGymEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         env = self.assistive_env
-        env.seed(int(self.np_random.integers(2**31)))  # For each episode, so that a resumed run can play it again.
+        self._task.seed(int(self.np_random.integers(2**31)))  # For each episode, so that a resumed run can play it again.
         obs = env.reset()
         if isinstance(obs, Mapping):
             self._lengths = {f"obs_{agent}_len": len(obs[agent]) for agent in _AGENTS}
@@ -59,5 +69,8 @@ class AssistiveGymEnv(gym.Env):
     def _flat(self, obs: Any) -> np.ndarray:
         return np.array(np.concatenate([obs[agent] for agent in _AGENTS]) if self._lengths else obs, np.float64)
 
+    def render(self) -> Any:
+        return self._task.render() if self.render_mode == "rgb_array" else None
+
     def close(self) -> None:
-        self.assistive_env.close()
+        self._task.close()

@@ -1,19 +1,43 @@
 """Unity's Obstacle Tower as a Gymnasium env."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ext.envs.env_index import ENV_INDEX
 from sb3_ext.spaces.presence import STATS_KEY
 
-_N_TOWERS, _MOST_WORKERS = 100, 1000
+Towers = Literal["training", "evaluation"] | Sequence[int]
+
+_N_TOWERS = 99_999
+_EVALUATION_TOWERS = range(1001, 1006)
+"""Those of Unity's challenge."""
+_WORKER_STRIDE = 257
+"""Between the ids that one env tries. Envs that start together then never try the same one."""
+_MOST_ATTEMPTS = 100
 _IMAGE_SIDE, _MOST_KEYS, _LONGEST_TIME = 84, 5, 10_000
-_WORKER_IDS = count()
+
+
+def _tower_of_its_own(env: Any) -> int | None:
+    """The one that the user chose through the package's ``seed()`` or ``config``. There a negative one means any."""
+    seed = getattr(env, "_seed", None)
+    if seed is None:
+        seed = (getattr(env, "config", None) or {}).get("tower-seed")
+    return None if seed is None or seed < 0 else int(seed)
+
+
+def _listed(towers: Towers) -> Sequence[int] | None:
+    """``None`` stands for the training towers."""
+    if isinstance(towers, str) and towers in ("training", "evaluation"):
+        return None if towers == "training" else _EVALUATION_TOWERS
+    is_list = isinstance(towers, (list, tuple, range)) and len(towers) > 0
+    if not is_list or not all(isinstance(seed, (int, np.integer)) and 0 <= seed < _N_TOWERS for seed in towers):
+        raise ValueError(f"towers must be 'training', 'evaluation' or a list of seeds below {_N_TOWERS}, not {towers!r}.")
+    return list(map(int, towers))
 
 
 class ObstacleTowerEnv(gym.Env):
@@ -21,24 +45,35 @@ class ObstacleTowerEnv(gym.Env):
 
     The observation is ``visual``, 84 by 84 in bytes, and ``vector``: the keys and the time that is left. Running out of that
     time ends an episode for good. ``info["floor"]`` is the highest floor that the episode has reached.
+
+    :param towers: ``"evaluation"`` plays the towers 1001 to 1005 in turn, and ``"training"`` draws from all the others. A list
+        of seeds is played in turn. A ``tower-seed`` that the env was given comes before these.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 12}  # noqa: RUF012
     render_mode = "rgb_array"
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, *, towers: Towers = "training") -> None:
         if not hasattr(env.observation_space, "spaces"):
             raise ValueError("ObstacleTowerEnv needs the image, the keys and the time apart. Build the env with retro=False.")
         self.tower = env
+        own = _tower_of_its_own(env)
+        self._towers = _listed(towers if own is None else [own])
+        self._turn = -1
         visual = spaces.Box(0, 255, (_IMAGE_SIDE, _IMAGE_SIDE, 3), np.uint8)
         self.observation_space = spaces.Dict(visual=visual, vector=spaces.Box(0, np.inf, (2,)))
         self.action_space = spaces.MultiDiscrete(env.action_space.nvec)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.tower.seed(int(self.np_random.integers(_N_TOWERS)))  # One seed would keep it in one tower.
+        self._turn = self._turn + 1 if seed is None else seed  # Envs with seeds in a row begin in different towers.
+        self.tower.seed(self._draw_tower() if self._towers is None else self._towers[self._turn % len(self._towers)])
         self._floor = 0
         return self._observe(self.tower.reset()), {}
+
+    def _draw_tower(self) -> int:
+        seed = int(self.np_random.integers(_N_TOWERS - len(_EVALUATION_TOWERS)))
+        return seed if seed < _EVALUATION_TOWERS.start else seed + len(_EVALUATION_TOWERS)
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, reward, done, info = self.tower.step(np.array(action))
@@ -77,11 +112,14 @@ def launch(render_mode: str | None = None, **kwargs: Any) -> ObstacleTowerEnv:
 def launch_with(start_tower: Callable[..., object], /, render_mode: str | None = None, **kwargs: Any) -> ObstacleTowerEnv:
     """The same, given the package's class or a function that starts one under another Python."""
     kwargs = {"realtime_mode": render_mode == "human", **kwargs, "retro": False}
-    first = kwargs.pop("worker_id", 0)
-    for _ in range(_MOST_WORKERS):
+    towers = kwargs.pop("towers", "training")
+    _listed(towers)  # Before Unity starts.
+    # ML-Agents notices a port that is in use, but not one that another process is just taking.
+    first = kwargs.pop("worker_id", 0) + ENV_INDEX.get()
+    for attempt in range(_MOST_ATTEMPTS):
         try:
-            return ObstacleTowerEnv(start_tower(worker_id=first + next(_WORKER_IDS) % _MOST_WORKERS, **kwargs))
+            return ObstacleTowerEnv(start_tower(worker_id=first + attempt * _WORKER_STRIDE, **kwargs), towers=towers)
         except Exception as error:  # Its module has moved between releases of ML-Agents.
             if getattr(error, "class_name", type(error).__name__) != "UnityWorkerInUseException":
                 raise
-    raise OSError(f"The ports of {_MOST_WORKERS} Obstacle Tower workers are taken. End the towers that still run.")
+    raise OSError(f"The ports of {_MOST_ATTEMPTS} Obstacle Tower workers are taken. End the towers that still run.")

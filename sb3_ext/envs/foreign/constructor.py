@@ -1,7 +1,6 @@
 """From an env id to a function that builds its simulator under another Python, and its adapter under ours."""
 
 import os
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from sb3_ext.core.env_ids import registration_of
+from sb3_ext.core.env_ids import OBSTACLE_TOWER, registration_of
 from sb3_ext.envs.adapters import obstacle_tower
 from sb3_ext.envs.adapters.assistive_gym import AssistiveGymEnv
 from sb3_ext.envs.adapters.pettingzoo_env import PettingZooEnv
@@ -46,7 +45,7 @@ class ForeignConstructor:
         family, _, name = self._env_id.partition("/")
         if family == "assistive_gym":
             return self._make_assistive_gym(name, **kwargs)
-        if self._env_id == "sb3_ext/ObstacleTower-v0":
+        if self._env_id == OBSTACLE_TOWER:
             return obstacle_tower.launch_with(self._start_tower, **kwargs)
         if is_game(self._env_id):
             raise ValueError(f"{self._env_id} runs only in this interpreter. Leave out python= (--env-python).")
@@ -82,10 +81,11 @@ class ForeignConstructor:
         time_limit = env.spec and env.spec.max_episode_steps
         return gym.wrappers.TimeLimit(env, int(time_limit)) if time_limit else env
 
-    def _make_assistive_gym(self, name: str, /, max_episode_steps: int = 200, **kwargs: Any) -> gym.Env:
-        class_name = re.sub(r"-v\d+$", "", name) + "Env"
-        with self._adapting("construct", "assistive_gym.envs", class_name, [], kwargs, None) as simulator:
-            return AssistiveGymEnv(simulator, max_episode_steps)
+    def _make_assistive_gym(
+        self, name: str, /, max_episode_steps: int = 200, render_mode: str = "rgb_array", **kwargs: Any
+    ) -> gym.Env:
+        with self._adapting("assistive_gym", name, kwargs) as simulator:
+            return AssistiveGymEnv(simulator, max_episode_steps, render_mode=render_mode)
 
     def _start_tower(self, **kwargs: Any) -> ForeignSimulator:
         # The rest of its info holds Unity's whole message.

@@ -9,6 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from .bullet import BulletTask
 from .simulators import GymnasiumSimulator, OldGymSimulator, ProcgenSimulator, Simulator
 
 
@@ -72,14 +73,34 @@ def _make_registered(
     return (ProcgenSimulator if is_procgen else OldGymSimulator)(library, env_id, kwargs)
 
 
-def _construct(module: str, name: str, args: list[Any], kwargs: dict[str, Any], info_keys: list[str] | None) -> Simulator:
+def _member_of(module: str, name: str) -> Any:
     members = _import(module)
     if not hasattr(members, name):
         raise UsersError(f"{module} has no {name!r} there.{_nearest_hint(name, dir(members))} Check the id.")
-    return Simulator(getattr(members, name)(*args, **kwargs), info_keys)
+    return getattr(members, name)
 
 
-BUILDERS: dict[str, Callable[..., Simulator]] = {"make": _make_registered, "construct": _construct}
+def _construct(module: str, name: str, args: list[Any], kwargs: dict[str, Any], info_keys: list[str] | None) -> Simulator:
+    return Simulator(_member_of(module, name)(*args, **kwargs), info_keys)
+
+
+def _make_assistive_gym(env_id: str, kwargs: dict[str, Any]) -> Simulator:
+    """By its class, since 1.0 registers its co-op ids only with Ray."""
+    task, _, asked = env_id.partition("-v")
+    env_class = _member_of("assistive_gym.envs", f"{task}Env")
+    registry = _import("gym.envs.registration").registry
+    specs = (registry if isinstance(registry, dict) else registry.env_specs).values()
+    versions = {spec.id.rpartition("-v")[2] for spec in specs if str(spec.entry_point).startswith("assistive_gym")}
+    if asked and versions and asked not in versions:
+        raise UsersError(f"its Assistive Gym has {task}-v{min(versions)}. Use that id, or a Python with the other version.")
+    return Simulator(BulletTask(env_class(**kwargs)))
+
+
+BUILDERS: dict[str, Callable[..., Simulator]] = {
+    "make": _make_registered,
+    "construct": _construct,
+    "assistive_gym": _make_assistive_gym,
+}
 
 
 def build(how: str, args: list[Any]) -> Simulator:
