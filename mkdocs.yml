@@ -22,12 +22,14 @@ plugins:
             heading_level: 3
 nav:
   - Getting started: index.md
+  - A robot for strangers: strangers.md
   - Coming from SB3: sb3.md
   - Coming from RL Zoo: rl-zoo.md
   - Algorithms:
       - PPO, A2C and their Dual forms: algorithms.md
       - Agents and envs: agents.md
       - Teams and partners: teams.md
+      - DualSAC: dual-sac.md
       - Games: games.md
       - Assistive tasks: assistive.md
       - Memory, pixels and precision: memory.md

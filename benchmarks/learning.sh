@@ -67,6 +67,30 @@ scratch() {
   chance 100 sb3_ext/ScratchAssist{,Static,TwoRobots}-v0
 }
 
+dual_sac() {
+  train dual_sac/cheetah --algo dual_sac --env mamujoco/HalfCheetah-2x3
+  train dual_sac/scratch --algo dual_sac --env sb3_ext/ScratchAssist-v0
+  score dual_sac/cheetah 20
+  score dual_sac/scratch 100
+}
+
+population() {
+  local people=(--algo dual_ppo --env sb3_ext/ScratchAssistPeople-v0) runs=$LOGS/population
+  for person in 1 2 3 4 5 6; do
+    train "population/pair_$person" "${people[@]}" --seed "$person" --env-kwargs "person:$person" --save-freq 50000
+  done
+  train population/robot "${people[@]}" --seed 7 -n 1e6 --pool human "$runs"/pair_[1-4]/*/*
+  sb3_ext crossplay "$runs"/robot/*/* "$runs"/pair_[1-4]/*/* --with "$runs"/pair_[56]/*/* --episodes 100 \
+    --draw success_rate -o "$runs/strangers.png"
+}
+
+# ASSISTIVE_PYTHON names an interpreter with Assistive Gym 1.0.
+assistive_gym() {
+  train assistive_gym --algo dual_sac --env assistive_gym/ScratchItchJacoHuman-v1 --seed 1 \
+    --env-python "$ASSISTIVE_PYTHON" --env-workers 2
+  score assistive_gym 20
+}
+
 memory() {
   train memory/cartpole/gru --env sb3_ext/CartPoleNoVel-v1 --label GRU
   train memory/cartpole/bf16 --env sb3_ext/CartPoleNoVel-v1 --label "GRU in bf16" --seed 1 -params precision:bf16
@@ -149,10 +173,11 @@ fetch() {
   score fetch 200
 }
 
-TASKS=(dual beside_stock teams scratch memory acktr gail gac kernels pendulum dqn fetch)
+TASKS=(dual beside_stock teams scratch dual_sac population memory acktr gail gac kernels pendulum dqn fetch)
+OUTSIDE=(muscles assistive_gym) # These need simulators that `make install` does not bring.
 (($#)) || set -- "${TASKS[@]}"
 for task in "$@"; do
-  [[ " ${TASKS[*]} muscles " == *" $task "* ]] || { echo "There is no task $task. Choose from: ${TASKS[*]} muscles" >&2; exit 2; }
+  [[ " ${TASKS[*]} ${OUTSIDE[*]} " == *" $task "* ]] || { echo "There is no task $task. Choose from: ${TASKS[*]} ${OUTSIDE[*]}" >&2; exit 2; }
 done
 for task in "$@"; do
   "$task"

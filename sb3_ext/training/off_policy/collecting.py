@@ -232,7 +232,9 @@ class Collecting(Networked[Networks]):
             return
         self._check_finite("an observation", new_obs)
         self._check_finite("a reward", reward)
-        if type(infos) is VectorInfos:
+        # With a normaliser, SB3's method fails on a last observation that is a single number.
+        are_numbers = self._vec_normalize_env is not None and type(new_obs) is np.ndarray and new_obs.ndim == 1
+        if type(infos) is VectorInfos or are_numbers:
             self._store_vector_step(replay_buffer, buffer_action, new_obs, reward, dones, infos)
             return
         if self._observations is not None or self._actions is not None:
@@ -256,7 +258,7 @@ class Collecting(Networked[Networks]):
         new_obs: ObservationBatch,
         rewards: np.ndarray,
         dones: np.ndarray,
-        infos: VectorInfos,
+        infos: Infos | VectorInfos,
     ) -> None:
         """What SB3's ``_store_transition`` does, for all envs at once."""
         normalizer = self._vec_normalize_env
@@ -282,7 +284,7 @@ class Collecting(Networked[Networks]):
             timeouts,
             infos_for(buffer, infos),
         )
-        if self._backlog is None or infos.reset_steps is None:
+        if self._backlog is None or not isinstance(infos, VectorInfos) or infos.reset_steps is None:
             add_transitions(buffer, step)
         else:
             self._backlog.add(buffer, step, ~infos.reset_steps)
