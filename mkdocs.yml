@@ -43,6 +43,7 @@ nav:
   - Running:
       - Callbacks: callbacks.md
       - Saving and resuming: resuming.md
+      - Onto the robot: export.md
       - Command line and configs: cli.md
       - Experiments: experiments.md
       - Figures and tables: figures.md

@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from sb3_ext.spaces.agents import AgentSpec
     from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
     from sb3_ext.zoo.acting import raw_policy
+    from sb3_ext.zoo.exporting import export
     from sb3_ext.zoo.from_config import make_model
 
 __all__ = [
@@ -91,6 +92,7 @@ __all__ = [
     "clone_behaviour",
     "cross_play",
     "evaluate",
+    "export",
     "load",
     "make_model",
     "make_vec_env",
@@ -134,6 +136,7 @@ _MODULES = {
     "core.registry": ("register_algorithm",),
     "envs.factory": ("make_vec_env",),
     "zoo.acting": ("raw_policy",),
+    "zoo.exporting": ("export",),
     "zoo.from_config": ("make_model",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -41,7 +41,11 @@ EXTRAS = {
     "all": f"train --algo dual_a2c --env mamujoco/HalfCheetah-2x3 {BRIEFLY}",
 }
 # These have no env of their own.
-IMPORTS = {"demos": "import pyarrow.ipc, minari.dataset._storages.hdf5_storage", "postgres": "import psycopg"}
+IMPORTS = {
+    "onnx": "import sb3_ext; sb3_ext.export(sb3_ext.PPO('MlpPolicy', 'CartPole-v1'), 'pole.onnx')",
+    "demos": "import pyarrow.ipc, minari.dataset._storages.hdf5_storage",
+    "postgres": "import psycopg",
+}
 
 
 class Environment:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sb3_ext import __version__
-from sb3_ext.cli import check, cross_play, enjoy, evaluate, plot, record, runs, train, tune, zoo
+from sb3_ext.cli import check, cross_play, enjoy, evaluate, export, plot, record, runs, train, tune, zoo
 from sb3_ext.cli.console import patient_console
 from sb3_ext.core.errors import InputError, NonFiniteError, RankError, WorkerError
 from sb3_ext.system.passwords import without_password
@@ -23,6 +23,7 @@ _COMMANDS = {
     "eval": evaluate,
     "enjoy": enjoy,
     "record": record,
+    "export": export,
     "crossplay": cross_play,
     "check": check,
     "tune": tune,

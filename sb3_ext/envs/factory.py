@@ -13,7 +13,7 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
 from sb3_ext.core.checks import is_count
 from sb3_ext.core.plain_data import is_plain
@@ -24,6 +24,7 @@ from sb3_ext.envs.single_env import VECTOR_RUNS_ALONE, EnvBuilder, as_gymnasium,
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.vec.normalization import LeanVecNormalize
+from sb3_ext.envs.vec.preprocessing import preprocessors_of, wrappers_of
 from sb3_ext.envs.vec.remote import RemoteVecEnv
 from sb3_ext.envs.vec.watched_vec_env import WatchedSubprocVecEnv
 from sb3_ext.envs.vector_factory import adapted, is_only_vectorized, vector_env_of
@@ -131,6 +132,14 @@ def copy_builder(env: VecEnv) -> Callable[[], gym.Env]:
     if env.unwrapped not in _COPY_BUILDERS:
         raise ValueError("Workers cannot copy a live env. Pass an id, a function, or a result of sb3_ext.make_vec_env.")
     return _COPY_BUILDERS[env.unwrapped]
+
+
+def spare_env(env: VecEnv) -> VecEnv | None:
+    """One more of the envs inside ``env``, if ``make_vec_env`` built them and nothing else stands before the policy."""
+    has_other_wrappers = any(type(each) is not VecMonitor for each in set(wrappers_of(env)) - set(preprocessors_of(env)))
+    if has_other_wrappers or env.unwrapped not in _COPY_BUILDERS or isinstance(env.unwrapped, GymnasiumVecEnv):
+        return None
+    return LeanDummyVecEnv([copy_builder(env)])
 
 
 def recipe_of(env: VecEnv) -> dict[str, Any]:

@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.envs.adapters.pettingzoo_env import is_native
 from sb3_ext.envs.vec.masks import warn_of_missing_masks
-from sb3_ext.envs.vec.preprocessing import Preprocessing
+from sb3_ext.envs.vec.preprocessing import Preprocessing, for_training
 from sb3_ext.envs.vec.raw_frames import RawFrames, frames_needed, raw_space_of
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.views import JointObservation
@@ -31,30 +33,30 @@ class RawPolicy:
     observation_space: spaces.Space
     """The shapes of the raw observations. Where they are normalised, its bounds may not be the env's."""
     action_space: spaces.Space
+    array_space: spaces.Space
+    """``observation_space``, with what PettingZoo gives and no policy can read flattened."""
 
     def __init__(self, model: BaseAlgorithm, preprocessing: Callable[[], Preprocessing], agent: str | None) -> None:
-        self._model = model
-        self._preprocessing = preprocessing
-        self._agent = agent
-        self._joint_space = raw_space_of(model.observation_space, preprocessing())
+        self.model = model
+        self.preprocessing = preprocessing
+        self.agent = agent
+        self.joint_space = raw_space_of(model.observation_space, preprocessing())
         self._n_frames = frames_needed(preprocessing())
-        self.observation_space = self._own_space = self._joint_space
+        self.observation_space = self.array_space = self.joint_space
         self.action_space = model.action_space
         if agent is not None:
             self._choose_agent(agent)
 
     def _choose_agent(self, agent: str) -> None:
-        team = self._model.policy
+        team = self.model.policy
         if not isinstance(team, SplitPolicy):
-            raise ValueError(
-                f"This {type(self._model).__name__} has a single policy, and no agent {agent!r}. Leave out agent."
-            )
-        self._agent = agent = team.named(agent)[0]
-        self._part = select(self._joint_space, team.split.specs[agent].obs, is_action=False)
-        self._own_space = self._part.space
-        as_trained = self._own_space, team.split.actions[agent].space
-        self.observation_space, self.action_space = getattr(self._model, "_agent_spaces", {}).get(agent, as_trained)
-        self._is_from_pettingzoo = agent in getattr(self._model, "_agent_spaces", {})
+            raise ValueError(f"This {type(self.model).__name__} has a single policy, and no agent {agent!r}. Leave out agent.")
+        self.agent = agent = team.named(agent)[0]
+        self.part = select(self.joint_space, team.split.specs[agent].obs, is_action=False)
+        self.array_space = self.part.space
+        as_trained = self.array_space, team.split.actions[agent].space
+        self.observation_space, self.action_space = getattr(self.model, "_agent_spaces", {}).get(agent, as_trained)
+        self._is_from_pettingzoo = agent in getattr(self.model, "_agent_spaces", {})
 
     def predict(
         self,
@@ -71,8 +73,8 @@ class RawPolicy:
         :param action_masks: The legal actions. A model that was trained with masks finds those that are in the observation.
         """
         masks = self._mask_arguments(action_masks)
-        if self._agent is None and not self._preprocessing():
-            return self._model.predict(observation, state, episode_start, deterministic, **masks)
+        if self.agent is None and not self.preprocessing():
+            return self.model.predict(observation, state, episode_start, deterministic, **masks)
         batch, is_batch = self._as_batch(observation)
         starts = starts_of(episode_start, count_rows(batch))
         keeps_frames = self._n_frames > 1 or self._has_time_feature()
@@ -81,29 +83,39 @@ class RawPolicy:
         state = (*frames.state(), *(memory or ())) if keeps_frames else memory
         return (actions if is_batch else _only_row(actions)), state
 
+    def predict_arrays(self, batch: Any, state: State | None, masks: np.ndarray | None) -> tuple[np.ndarray, State | None]:
+        """Deterministic ``predict`` for a batch in ``array_space``."""
+        flat = copy(self)
+        flat.observation_space = self.array_space
+        return flat.predict(batch, state, deterministic=True, action_masks=masks)
+
+    def with_preprocessing(self, env: VecEnv) -> VecEnv:
+        """A raw ``env`` as the model reads it."""
+        return for_training(env, self.preprocessing())
+
     def _mask_arguments(self, action_masks: np.ndarray | None) -> dict[str, np.ndarray]:
         if action_masks is None:
             return {}
-        if "action_masks" not in inspect.signature(self._model.predict).parameters:
-            raise ValueError(f"{type(self._model).__name__} takes no action_masks, and would ignore them. Leave them out.")
+        if "action_masks" not in inspect.signature(self.model.predict).parameters:
+            raise ValueError(f"{type(self.model).__name__} takes no action_masks, and would ignore them. Leave them out.")
         return {"action_masks": action_masks}
 
     def _has_time_feature(self) -> bool:
-        team = self._model.policy
-        if self._agent is None or not isinstance(team, SplitPolicy):
+        team = self.model.policy
+        if self.agent is None or not isinstance(team, SplitPolicy):
             return False
-        view = team.partners[self._agent].view if self._agent in team.partners else team.views[self._agent]
+        view = team.partners[self.agent].view if self.agent in team.partners else team.views[self.agent]
         return view.horizon is not None
 
     def _as_batch(self, observation: Any) -> tuple[Any, bool]:
-        if self._agent is not None and self._is_from_pettingzoo:
+        if self.agent is not None and self._is_from_pettingzoo:
             observation = _as_in_joint_observation(observation, self.observation_space)
         if isinstance(observation, tuple) and isinstance(observation[-1], dict):
             raise ValueError("You have passed a tuple to predict(). Gymnasium's reset() returns (obs, info): pass obs alone.")
-        members = entries_of(self._own_space)
+        members = entries_of(self.array_space)
         given = entries_of(observation)
         if not members.keys() <= given.keys():
-            raise ValueError(f"The policy reads raw observations in {self._own_space}, but got the entries {list(given)}.")
+            raise ValueError(f"The policy reads raw observations in {self.array_space}, but got the entries {list(given)}.")
         arrays = {key: np.asarray(given[key], space.dtype) for key, space in members.items()}
         is_batch = any(array.shape != members[key].shape for key, array in arrays.items())
         for key, array in arrays.items():
@@ -118,19 +130,19 @@ class RawPolicy:
     def _act(
         self, frames: RawFrames, memory: Any, starts: np.ndarray, deterministic: bool, masks: dict[str, np.ndarray]
     ) -> tuple[np.ndarray, Any]:
-        steps = self._preprocessing()
-        team = self._model.policy
-        frames = frames if self._agent is None else frames.mapped(self._in_joint_observation)
+        steps = self.preprocessing()
+        team = self.model.policy
+        frames = frames if self.agent is None else frames.mapped(self._in_joint_observation)
         obs = frames.through(steps)
-        if not isinstance(team, SplitPolicy) or (self._agent is None and not team.reads_raw):
-            return self._model.predict(obs, memory, starts, deterministic, **masks)
+        if not isinstance(team, SplitPolicy) or (self.agent is None and not team.reads_raw):
+            return self.model.predict(obs, memory, starts, deterministic, **masks)
         unnormalized = frames.through({name: step for name, step in steps.items() if not name.startswith("normalize")})
-        if self._agent is None:
+        if self.agent is None:
             return team.predict_with(lambda _: unnormalized, obs, memory, starts, deterministic, masks.get("action_masks"))
         team.set_training_mode(False)
-        own_masks = self._own_masks(team, self._agent, obs, masks.get("action_masks"))
+        own_masks = self._own_masks(team, self.agent, obs, masks.get("action_masks"))
         joint = JointObservation(obs, unnormalized, frames.times, masks=own_masks)
-        actions, memory = team.act(self._agent, joint, memory, starts, deterministic)
+        actions, memory = team.act(self.agent, joint, memory, starts, deterministic)
         if self._is_from_pettingzoo:  # PettingZooEnv counts every agent's choices from 0.
             actions = np.asarray(actions + getattr(self.action_space, "start", 0), self.action_space.dtype)
         return actions, memory
@@ -149,9 +161,9 @@ class RawPolicy:
     def _in_joint_observation(self, own: Any) -> Any:
         """The other agents' entries are zeros, which this one never reads."""
         n_rows = count_rows(own)
-        zeros = {key: np.zeros((n_rows, *space.shape), space.dtype) for key, space in entries_of(self._joint_space).items()}
+        zeros = {key: np.zeros((n_rows, *space.shape), space.dtype) for key, space in entries_of(self.joint_space).items()}
         joint = zeros.get(None, zeros)
-        self._part.put(joint, own)
+        self.part.put(joint, own)
         return joint
 
 

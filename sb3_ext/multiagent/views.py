@@ -12,8 +12,8 @@ from sb3_ext.spaces.extra_inputs import space_with, with_extra
 from sb3_ext.spaces.parts import Part
 from sb3_ext.spaces.policy_spaces import ObservationAdapter
 
-_TIME = "_time"
-_IDENTITY = "_agent_id"
+TIME_KEY = "_time"
+IDENTITY_KEY = "_agent_id"
 
 
 class JointObservation(NamedTuple):
@@ -53,9 +53,9 @@ class View:
         self.space = self._adapter.space
         self._appends = isinstance(self.space, spaces.Box) and len(self.space.shape) == 1
         if identity is not None:
-            self._widen(_IDENTITY, len(identity))
+            self._widen(IDENTITY_KEY, len(identity))
         if horizon is not None:
-            self._widen(_TIME, 1)
+            self._widen(TIME_KEY, 1)
 
     def _widen(self, key: str, size: int) -> None:
         if isinstance(self.space, spaces.Box) and self._appends:
@@ -83,9 +83,9 @@ class View:
         if self._adapter.is_needed:
             obs = self._adapter.to_policy(obs)
         if self.identity is not None:
-            obs = self._widened(obs, _IDENTITY, np.broadcast_to(self.identity, (len(steps), len(self.identity))))
+            obs = self._widened(obs, IDENTITY_KEY, np.broadcast_to(self.identity, (len(steps), len(self.identity))))
         if self.horizon is not None:
-            obs = self._widened(obs, _TIME, np.maximum(1 - steps / self.horizon, 0)[:, None])
+            obs = self._widened(obs, TIME_KEY, np.maximum(1 - steps / self.horizon, 0)[:, None])
         return obs
 
 

@@ -48,7 +48,8 @@ def model_preprocessing(model: BaseAlgorithm) -> Preprocessing:
     return getattr(model, SAVED_ENV, {}).get("preprocessing", {}) if model.env is None else preprocessing_of(model.env)
 
 
-def _env_entries(model: BaseAlgorithm) -> dict[str, Any]:
+def env_entries(model: BaseAlgorithm) -> dict[str, Any]:
+    """What a file says of the model's env, under ``ENV_ENTRIES``."""
     if model.env is None:
         return getattr(model, SAVED_ENV, {entry: {} for entry in ENV_ENTRIES})
     description = describe_env(model.env)
@@ -94,7 +95,7 @@ def save_model(
         "options": getattr(model, "_options", dict)(),
         **schedules.manifest,
         "aliased": list(aliased),
-        **_env_entries(model),
+        **env_entries(model),
         "state": getattr(model, "_own_state", dict)(),
         "training": training,
     }

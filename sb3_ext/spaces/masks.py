@@ -102,12 +102,16 @@ class MaskLayout:
         flags = self.shaped(masks, n_rows)
         if acting is not None:
             flags |= ~acting[:, None]
-        if not np.logical_or.reduceat(flags, self._starts, axis=1).all():
+        if not self.allows_an_action(flags):
             raise InputError(
                 f"An action mask allows {self._whose} nothing, although it has to act. Allow at least one choice in each part "
                 "of the action, such as a pass, or end the episode."
             )
         return flags
+
+    def allows_an_action(self, flags: np.ndarray) -> bool:
+        """Whether every row allows a choice in each part."""
+        return bool(np.logical_or.reduceat(flags, self._starts, axis=1).all())
 
     def _shape_error(self, shape: tuple[int, ...]) -> InputError:
         return InputError(

@@ -4,6 +4,8 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
@@ -17,8 +19,10 @@ from sb3_ext.core.errors import InputError
 from sb3_ext.core.log_keys import record_named
 from sb3_ext.core.overrides import overrides
 from sb3_ext.core.rng import borrowed_rng
+from sb3_ext.deployment.writing import write_onnx
 from sb3_ext.envs.discovery import count_frames, discover_agents, is_turn_based, pettingzoo_spaces
 from sb3_ext.envs.vec.preprocessing import for_evaluation
+from sb3_ext.evaluation.raw_policy import RawPolicy
 from sb3_ext.multiagent import arguments
 from sb3_ext.multiagent.arguments import AgentKwargs
 from sb3_ext.multiagent.export import copy_weights
@@ -122,8 +126,14 @@ class TeamModel(Algorithm):
         self._partner_functions = self._partners.functions()
 
     def export_agent(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Write a zip that SB3's ``PPO.load``, or for DualSAC ``SAC.load``, runs on the agent's raw observations."""
-        self._partners.export(name, path)
+        """Write a zip that SB3's ``PPO.load``, or for DualSAC ``SAC.load``, runs on the agent's raw observations.
+
+        A path that ends in ``.onnx`` gets what ``sb3_ext.export`` writes.
+        """
+        if Path(path).suffix.lower() == ".onnx":
+            write_onnx(RawPolicy(self, partial(model_preprocessing, self), name), Path(path))
+        else:
+            self._partners.export(name, path)
 
     def _configure_partners(self, partners: Mapping[str, Source] | None, frozen: Sequence[str] | None) -> None:
         self._partners.configure(partners, frozen)

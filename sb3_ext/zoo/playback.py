@@ -1,13 +1,15 @@
 """Scoring, recording, showing and filming the model of a run."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import imageio.v2 as imageio
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
@@ -23,12 +25,12 @@ from sb3_ext.imitation.demonstrations.recording import record
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.views import layout_of
 from sb3_ext.persistence.loading import NO_BUFFER, load
-from sb3_ext.persistence.model_file import SAVED_ENV, model_preprocessing
+from sb3_ext.persistence.model_file import SAVED_ENV, env_entries, model_preprocessing
 from sb3_ext.spaces.batches import entries_of
 from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.building import build_raw_env, held_out_kwargs, prepare, sides_in, with_preprocessing
 from sb3_ext.zoo.config import Config, config_from
-from sb3_ext.zoo.played_model import PlayedModel
+from sb3_ext.zoo.played_model import PlayedModel, zip_of
 from sb3_ext.zoo.trained_agent import adopt_zoo_statistics, warn_of_missing_statistics
 
 _VIDEO_SUFFIXES = (".mp4", ".gif")
@@ -86,6 +88,28 @@ def _model_and_env(
         _check_fits(played, model, env)
     with closing(env):
         yield model, env
+
+
+def raw_env_of(played: PlayedModel, env_kwargs: dict[str, Any]) -> VecEnv:
+    """One env of a run or a zip, without the model's normaliser and frame stack."""
+    config = config_from(played.env_config, prepare(played.settings), str(played.config_source))
+    return build_raw_env(replace(played.settings, vec_env="dummy", env_workers=1), config, 1, **env_kwargs)
+
+
+def own_env_of(model_or_path: object, model: BaseAlgorithm) -> VecEnv | None:
+    """The raw env that a run or a zip names, if it names one that can be built here."""
+    if not isinstance(model_or_path, (str, os.PathLike)):
+        return None
+    path = Path(model_or_path)
+    try:
+        played = PlayedModel.of_zip(zip_of(path), None, None, [])
+        env = raw_env_of(played, {})
+    except (ImportError, ValueError, gym.error.Error):
+        return None
+    if not played.missing_wrappers(env_entries(model)["env"], env):
+        return env
+    env.close()
+    return None
 
 
 def _with_zoo_preprocessing(env: VecEnv, config: Config, played: PlayedModel, model: BaseAlgorithm) -> VecEnv:

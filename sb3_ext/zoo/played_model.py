@@ -69,12 +69,16 @@ class PlayedModel:
             return played
         return replace(played, env_config=_env_keys(read_env_settings(config, played.settings.env)), config_source=config)
 
-    def warn_of_other_wrappers(self, manifest_env: dict[str, Any], env: VecEnv) -> None:
+    def missing_wrappers(self, manifest_env: dict[str, Any], env: VecEnv) -> list[str]:
         """A bare zip names the wrappers that it was trained with, but cannot build them."""
         now = describe_env(env)
         if self.folder is not None or manifest_env.get("id") != now.get("id"):
-            return
-        missing = [name for name in manifest_env.get("wrappers", ()) if name not in (*now.get("wrappers", ()), "TimeLimit")]
+            return []
+        return [name for name in manifest_env.get("wrappers", ()) if name not in (*now.get("wrappers", ()), "TimeLimit")]
+
+    def warn_of_other_wrappers(self, manifest_env: dict[str, Any], env: VecEnv) -> None:
+        """Say which ones ``env`` lacks."""
+        missing = self.missing_wrappers(manifest_env, env)
         if missing:
             warnings.warn(
                 f"{self.path} was trained with the wrappers {missing}, and plays without. Pass a config with them as -conf.",

@@ -21,7 +21,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
 from sb3_ext.core.checks import check_count, check_flag
+from sb3_ext.core.errors import InputError
 from sb3_ext.nn.policies.layer_norm import LAYER_NORM_KEYS, insert_norms
+from sb3_ext.nn.state_slots import StateSlots
 from sb3_ext.spaces.batches import count_rows
 
 LatentName = Literal["gaussian", "uniform"]
@@ -146,12 +148,28 @@ class GACPolicy(BasePolicy):
         )
         return th.cat(self.critic(repeated, actions.flatten(0, 1)), dim=1).min(dim=1).values.view(-1, n)
 
+    def _best_candidate(self, obs: PyTorchObs, n_rows: int) -> th.Tensor:
+        """The action of the central latent would lie between the modes of a policy that has two."""
+        actions = self.actor(obs, self.candidate_latents.expand(n_rows, -1, -1))
+        return actions[th.arange(n_rows), self.q_values(obs, actions).argmax(dim=1)]
+
+    @property
+    def share_of_ties(self) -> float:
+        """Of the steps, in which another runtime may take another candidate. Their values can be closer than its rounding."""
+        return 0.05 if self.eval_latent_scale is None else 0.0
+
+    def exported_step(self, obs: PyTorchObs, slots: StateSlots) -> th.Tensor:
+        """The deterministic action, for a batch of any size."""
+        if self.eval_latent_scale is None:
+            return self._best_candidate(obs, slots.n_rows)
+        if self.eval_latent_scale:
+            raise InputError("With eval_latent_scale above 0, GAC's actions are random. Set it to None or 0 to export it.")
+        return self.actor(obs, th.zeros(slots.n_rows, 1, self.latent_dim))[:, 0]
+
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         n_rows = count_rows(observation)
         if deterministic and self.eval_latent_scale is None:
-            # The action of the central latent would lie between the modes of a policy that has two.
-            actions = self.actor(observation, self.candidate_latents.expand(n_rows, -1, -1))
-            return actions[th.arange(n_rows), self.q_values(observation, actions).argmax(dim=1)]
+            return self._best_candidate(observation, n_rows)
         latents = self.draw_latents(n_rows, 1, scale=(self.eval_latent_scale or 0.0) if deterministic else 1.0)
         return self.actor(observation, th.from_numpy(latents).to(self.device))[:, 0]
 

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 from sb3_ext.core.option import Option
@@ -17,6 +18,9 @@ _OPEN, _CLOSE = 1.0, -1.0
 _GAIN, _YAW_GAIN = 15.0, 3.0
 _CLEARANCE = 0.07  # How far above the block's centre the fingers pass over it.
 _GRIP_WIDTH = 0.06  # The block is 0.05 wide, and the open fingers 0.1.
+_AT_BLOCK = 0.015
+_HOLDING_DISTANCE = 0.025
+_AT_GOAL = 0.01
 
 
 def _has_yaw(obs: Any) -> bool:
@@ -54,15 +58,15 @@ def _retract(obs: Any) -> np.ndarray:
 
 
 def _is_at_block(obs: Any) -> bool:
-    return math.hypot(*obs["observation"][_TO_BLOCK]) < 0.015
+    return math.hypot(*obs["observation"][_TO_BLOCK]) < _AT_BLOCK
 
 
 def _is_holding(obs: Any) -> bool:
-    return math.hypot(*obs["observation"][_TO_BLOCK]) < 0.025 and obs["observation"][_FINGERS].sum() < _GRIP_WIDTH
+    return math.hypot(*obs["observation"][_TO_BLOCK]) < _HOLDING_DISTANCE and obs["observation"][_FINGERS].sum() < _GRIP_WIDTH
 
 
 def _is_at_goal(obs: Any) -> bool:
-    return math.hypot(*_to_goal(obs)) < 0.01
+    return math.hypot(*_to_goal(obs)) < _AT_GOAL
 
 
 def features(obs: Any) -> np.ndarray:
@@ -71,6 +75,37 @@ def features(obs: Any) -> np.ndarray:
     offsets = np.array([*to_block, math.hypot(*to_block[:2]), math.hypot(*to_block), *to_goal])
     yaw = [math.sin(4 * _misalignment(obs)), math.cos(4 * _misalignment(obs))] if _has_yaw(obs) else []
     return np.concatenate([np.tanh(5 * offsets), np.tanh(25 * offsets), [40 * (width - _GRIP_WIDTH)], yaw])
+
+
+def _batch_offsets(obs: dict[str, th.Tensor]) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    """To the block, from there to the goal, and between the fingers."""
+    state = obs["observation"]
+    to_goal = obs["desired_goal"] - state[:, _BLOCK]
+    return state[:, _TO_BLOCK].float(), to_goal.float(), state[:, _FINGERS].float().sum(dim=1, keepdim=True)
+
+
+def _lengths(vectors: th.Tensor) -> th.Tensor:
+    return vectors.square().sum(dim=1, keepdim=True).sqrt()
+
+
+def batch_features(obs: dict[str, th.Tensor]) -> th.Tensor:
+    """``features`` of a batch, for export."""
+    to_block, to_goal, width = _batch_offsets(obs)
+    offsets = th.cat([to_block, _lengths(to_block[:, :2]), _lengths(to_block), to_goal], dim=1)
+    parts = [th.tanh(5 * offsets), th.tanh(25 * offsets), 40 * (width - _GRIP_WIDTH)]
+    state = obs["observation"]
+    if state.shape[1] > _GRIPPER_YAW:
+        # A quarter turn of the block is a whole one of this angle, so it needs no wrapping.
+        angle = 4 * (state[:, _BLOCK_YAW] - state[:, _GRIPPER_YAW]).float()[:, None]
+        parts += [angle.sin(), angle.cos()]
+    return th.cat(parts, dim=1)
+
+
+def batch_end_tests(obs: dict[str, th.Tensor]) -> th.Tensor:
+    """Each option's ``is_done`` for a batch, ``(batch, 3)``, for export."""
+    to_block, to_goal, width = _batch_offsets(obs)
+    is_holding = (_lengths(to_block) < _HOLDING_DISTANCE) & (width < _GRIP_WIDTH)
+    return th.cat([_lengths(to_block) < _AT_BLOCK, is_holding, _lengths(to_goal) < _AT_GOAL], dim=1)
 
 
 def options(observation_space: spaces.Space, action_space: spaces.Space) -> dict[str, Option]:

@@ -10,6 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 
+def pause_after_turn(option: int, n_runs: int) -> float:
+    """Where an overdue option's ``missed_picks`` start again.
+
+    Turns at even intervals could fall on the same useless point of a loop for ever. The seed keeps play repeatable.
+    """
+    return np.random.default_rng([option, n_runs]).uniform(-0.5, 0.5)
+
+
 class LoopGuard(NamedTuple):
     """One episode's record of its options. The arrays are ``(n_options,)``, and are changed in place."""
 
@@ -46,9 +54,7 @@ class LoopGuard(NamedTuple):
         """Note that ``option`` was picked."""
         self.n_runs[option] += 1
         if was_overdue:
-            # Turns at even intervals could fall on the same useless point of a loop for ever. The seed keeps play repeatable.
-            generator = np.random.default_rng([option, self.n_runs[option]])
-            self.missed_picks[option] = generator.uniform(-0.5, 0.5)
+            self.missed_picks[option] = pause_after_turn(option, self.n_runs[option])
 
 
 @dataclass(frozen=True, eq=False)

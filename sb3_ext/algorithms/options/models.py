@@ -50,7 +50,7 @@ class ModelPolicy:
         kwargs: dict[str, Any] = {"device": "cpu", "custom_objects": NO_BUFFER, "verbose": 0}
         with borrowed_rng(0, action_space):  # Loading seeds the global generators.
             model: Any = load(file, **kwargs) if cls is None else restore_model(cls, ModelFile.read(file), None, **kwargs)
-        self._model = model
+        self.model = model
         steps = model_preprocessing(model)
         self._normalizer = steps.get("normalize")
         fits = "transpose" in steps or get_obs_shape(model.observation_space) == get_obs_shape(observation_space)
@@ -63,4 +63,4 @@ class ModelPolicy:
     def act(self, obs: Any, state: Any) -> tuple[np.ndarray, Any]:
         """The action, and the model's own memory, which is ``None`` when the option starts."""
         obs = obs if self._normalizer is None else normalize_with(self._normalizer, obs)
-        return self._model.predict(obs, state, deterministic=True)
+        return self.model.predict(obs, state, deterministic=True)

@@ -11,10 +11,11 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_ext.algorithms.options.graph import OptionGraph
 from sb3_ext.algorithms.options.loops import GuardedMemory, LoopGuard, unpack_guard
 from sb3_ext.algorithms.options.models import ModelPolicy
 from sb3_ext.algorithms.options.networks import Behaviours, Controller, Memory
-from sb3_ext.algorithms.options.sets import PRIMITIVE, option_set
+from sb3_ext.algorithms.options.sets import FETCH, PRIMITIVE, option_set
 from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.optim.shared_adam import SharedAdam
 from sb3_ext.spaces.batches import count_rows, rows_of
@@ -49,9 +50,11 @@ class OptionPolicy(BasePolicy):
         self._arguments |= {"lstm_hidden_size": lstm_hidden_size, "behaviour_arch": behaviour_arch}
         named, own_features = option_set(options, observation_space, action_space)
         self.has_primitive_options = options == PRIMITIVE
+        self.has_fetch_options = options == FETCH
+        self.has_own_features = features is not None
         self.names, self.options = list(named), list(named.values())
         self._features: Callable[[Any], Any] = features or own_features or partial(spaces.flatten, observation_space)
-        self._models = {
+        self.models = {
             index: ModelPolicy(name, option.policy[0], option.policy[1], observation_space, action_space)
             for index, (name, option) in enumerate(named.items())
             if isinstance(option.policy, tuple)
@@ -128,7 +131,7 @@ class OptionPolicy(BasePolicy):
 
     def act_as_given(self, index: int, obs: Any, state: Any = None) -> tuple[np.ndarray, Any]:
         """The same from the policy that the option was given, which for a cloned one is its teacher."""
-        model = self._models.get(index)
+        model = self.models.get(index)
         action, state = (self.options[index].policy(obs), None) if model is None else model.act(obs, state)
         return self._checked(index, action), state
 
@@ -194,6 +197,10 @@ class OptionPolicy(BasePolicy):
             n_steps[env] += 1
             actions.append(action)
         return np.stack(actions) if is_batch else actions[0], state
+
+    def for_export(self) -> OptionGraph:
+        """``predict`` in tensor operations."""
+        return OptionGraph(self)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
         raise NotImplementedError("An action depends on the active option. Call predict, and pass its state along.")

@@ -17,7 +17,7 @@ def frames_needed(steps: Preprocessing) -> int:
     return 1 + sum(step["n_stack"] - 1 for name, step in steps.items() if name.startswith("frame_stack"))
 
 
-def _stack_axis(step: dict[str, Any], key: str | None) -> int:
+def stack_axis(step: dict[str, Any], key: str | None) -> int:
     """In one observation."""
     order = step["channels_order"]
     return 0 if (order[key] if isinstance(order, dict) else order) == "first" else -1
@@ -33,7 +33,7 @@ def raw_space_of(space: spaces.Space, steps: Preprocessing) -> spaces.Space:
 
 def _before_step(space: Any, key: str | None, name: str, step: dict[str, Any]) -> spaces.Space:
     if name.startswith("frame_stack"):
-        low, high = (np.split(bound, step["n_stack"], _stack_axis(step, key))[0] for bound in (space.low, space.high))
+        low, high = (np.split(bound, step["n_stack"], stack_axis(step, key))[0] for bound in (space.low, space.high))
         return spaces.Box(low, high, dtype=space.dtype)
     if name.startswith("transpose") and not step["skip"] and is_image_space(space):
         return spaces.Box(0, 255, (*space.shape[1:], space.shape[0]), space.dtype)
@@ -90,7 +90,7 @@ class RawFrames:
             return self.through(inner, lag) if step["skip"] else map_entries(_channels_first, self.through(inner, lag))
         lags = range(lag + step["n_stack"] - 1, lag - 1, -1)
         frames = [entries_of(self._zero_before_start(self.through(inner, each), each)) for each in lags]
-        stacked = {key: _stacked([frame[key] for frame in frames], _stack_axis(step, key)) for key in frames[0]}
+        stacked = {key: _stacked([frame[key] for frame in frames], stack_axis(step, key)) for key in frames[0]}
         return stacked.get(None, stacked)
 
     def _zero_before_start(self, batch: Any, lag: int) -> Any:
