@@ -44,6 +44,7 @@ nav:
       - Callbacks: callbacks.md
       - Saving and resuming: resuming.md
       - Onto the robot: export.md
+      - Opening a stranger's model: safe-loading.md
       - Command line and configs: cli.md
       - Experiments: experiments.md
       - Figures and tables: figures.md

@@ -168,3 +168,9 @@ def test_mistakes_are_named():
         raw_policy(model, "left")
     with pytest.raises(ValueError, match="Did you mean 'left'"):
         raw_policy(DualPPO("MlpPolicy", offset_env, agents=TWO_AGENTS), "lefty")
+
+
+def test_a_model_with_n_step_returns_does_not_spoil_the_next_load(tmp_path):
+    for n_steps in (3, 1):
+        sb3.SAC("MlpPolicy", "Pendulum-v1", n_steps=n_steps, buffer_size=9).save(tmp_path / "model")
+        assert raw_policy(tmp_path / "model").predict(np.zeros(3))[0].shape == (1,)

@@ -20,6 +20,7 @@ from sb3_ext.callbacks.state import CallbackStates
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.objects import describe
 from sb3_ext.core.overrides import trusted
+from sb3_ext.core.trust import safe_mode
 from sb3_ext.core.versions import differences, warn_of_new_versions
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
 from sb3_ext.envs.factory import as_vec_env
@@ -35,6 +36,7 @@ from sb3_ext.persistence.loop_state import set_loop_state
 from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.persistence.run_lock import run_lock
 from sb3_ext.persistence.stored_schedules import REPLACED_LR_SCHEDULE, rebuilt_schedule_names
+from sb3_ext.persistence.vetting import buffer_source
 from sb3_ext.training.callback_tree import run_before_rollouts, walk
 
 _INEXACT = "The run goes on, but not exactly as it would have."
@@ -114,6 +116,7 @@ def resume(
     *,
     progress_bar: bool = False,
     algorithm: type[BaseAlgorithm] | None = None,
+    safe: bool = False,
     **kwargs: Any,
 ) -> BaseAlgorithm:
     """Train a run on from a checkpoint to its original total, and return the model. Anything inexact gives a warning.
@@ -122,15 +125,28 @@ def resume(
     :param env: A new env, built as the run's was. Its normaliser and frame stack are added if it lacks them.
     :param callback: New callbacks, built as the run's were. They get their state back.
     :param algorithm: The model's class, if it is your own.
+    :param safe: Run no code from the checkpoint or its replay buffer, as for ``load``. Its logs must lie beside it.
     :param kwargs: For SB3's ``load``, such as ``device``, ``n_threads`` and ``verbose``. A data-parallel run is resumed
         on every rank, and with ``distributed=True`` only rank 0 reads ``path``.
     """
+    with safe_mode(safe):
+        return _resume(Path(path), env, callback, progress_bar, algorithm, kwargs)
+
+
+def _resume(
+    path: Path,
+    env: Any,
+    callback: MaybeCallback,
+    progress_bar: bool,
+    algorithm: type[BaseAlgorithm] | None,
+    kwargs: dict[str, Any],
+) -> BaseAlgorithm:
     callbacks = [
         each if isinstance(each, BaseCallback) else ConvertCallback(each)
         for each in (callback if isinstance(callback, list) else [callback])
     ]
     savers = [each for each in walk(CallbackList(callbacks)) if isinstance(each, CheckpointCallback)]
-    file, ranks = _own_checkpoint(Path(path), savers, kwargs.get("distributed"))
+    file, ranks = _own_checkpoint(path, savers, kwargs.get("distributed"))
     training, configs = file.manifest["training"], [each.config for each in savers]
     if configs and training["config"] not in configs:
         _refuse_changes(file, "config", training["config"], configs[0])
@@ -254,7 +270,7 @@ def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> l
         warnings.warn(f"CUDA repeats itself only with deterministic_torch (--deterministic-torch). {_INEXACT}", stacklevel=1)
     if getattr(model, "replay_buffer", None) is not None:
         if (buffer_path := companion_path(path, "replay_buffer")).exists():
-            model.load_replay_buffer(buffer_path, truncate_last_traj=False)
+            model.load_replay_buffer(buffer_source(model, buffer_path), truncate_last_traj=False)
         else:
             warnings.warn(
                 f"{buffer_path} is missing (save_replay_buffer), so the buffer starts empty. {_INEXACT}", stacklevel=1

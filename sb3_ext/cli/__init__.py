@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sb3_ext import __version__
-from sb3_ext.cli import check, cross_play, enjoy, evaluate, export, plot, record, runs, train, tune, zoo
+from sb3_ext.cli import check, cross_play, enjoy, evaluate, export, inspect, plot, record, runs, train, tune, zoo
+from sb3_ext.cli.arguments import trust_of
 from sb3_ext.cli.console import patient_console
 from sb3_ext.core.errors import InputError, NonFiniteError, RankError, WorkerError
 from sb3_ext.system.passwords import without_password
@@ -25,6 +26,7 @@ _COMMANDS = {
     "record": record,
     "export": export,
     "crossplay": cross_play,
+    "inspect": inspect,
     "check": check,
     "tune": tune,
     "plot": plot,
@@ -65,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # As under `python -m`, a config may name modules in the working folder.
     try:
-        with warnings.catch_warnings(), patient_console():
+        with warnings.catch_warnings(), patient_console(), trust_of(args):
             warnings.showwarning = lambda message, *_, **__: print(f"sb3-ext: warning: {message}", file=sys.stderr)
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:

@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from sb3_ext.core.checks import MOST_ENVS
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.registry import algorithm_names
+from sb3_ext.core.trust import safe_mode
 from sb3_ext.system.cores import usable_cores
 
 if TYPE_CHECKING:
@@ -102,6 +104,21 @@ def add_env_arguments(parser: argparse.ArgumentParser, env_kwargs_help: str, nar
         metavar="N",
         help="cut off an episode that is played or evaluated (default: 10,000, or the env's longer time limit)",
     )
+
+
+def add_safe_argument(parser: argparse.ArgumentParser) -> None:
+    """The flag of the commands that open a model, and have ``add_env_arguments``."""
+    description = "run no code from a model's files, and import only what --gym-packages names"
+    parser.add_argument("--safe", action="store_true", help=description)
+
+
+def trust_of(args: argparse.Namespace) -> AbstractContextManager[None]:
+    """Safe mode, if the command has ``--safe``. What the user has typed is trusted."""
+    if not getattr(args, "safe", False):
+        return nullcontext()
+    envs = args.env if isinstance(args.env, list) else [args.env]
+    typed = [*args.gym_packages, *envs, args.env_python, "--track" if getattr(args, "track", False) else None]
+    return safe_mode(True, filter(None, typed))
 
 
 def add_packages_argument(parser: argparse.ArgumentParser) -> None:

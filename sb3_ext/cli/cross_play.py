@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.cli.arguments import add_env_arguments, positive_number, seed_number
+from sb3_ext.cli.arguments import add_env_arguments, add_safe_argument, positive_number, seed_number
 from sb3_ext.cli.comparison import check_output
 from sb3_ext.cli.playback_arguments import add_env_config_argument, played_model
 from sb3_ext.core.errors import InputError, as_input_errors, nearest_hint
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run folders or zips of a Dual algorithm; the first one's env is played",
     )
     add_env_arguments(parser, "change the first run's env_kwargs")
+    add_safe_argument(parser)
     add_env_config_argument(parser)
     add("--with", dest="others", type=Path, nargs="+", metavar="RUN", help="these play the other agents (default: the same)")
     add("--checkpoints", action="store_true", help="play every checkpoint of each run's folder, as well as its final model")

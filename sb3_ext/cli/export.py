@@ -5,7 +5,7 @@ import sys
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 
-from sb3_ext.cli.arguments import add_env_arguments, check_writable
+from sb3_ext.cli.arguments import add_env_arguments, add_safe_argument, check_writable
 from sb3_ext.cli.playback_arguments import add_env_config_argument, played_model
 from sb3_ext.core.errors import InputError, as_input_errors
 
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--load-best", action="store_true", help="export the model that evaluated best, not the final one")
     add("--overwrite", action="store_true", help="replace FILE if it exists")
     add_env_arguments(parser, "change the run's env_kwargs")
+    add_safe_argument(parser)
     add_env_config_argument(parser)
 
 

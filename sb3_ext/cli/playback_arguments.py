@@ -5,7 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sb3_ext.cli.arguments import add_common_arguments, env_count, positive_number, seed_number, sides_from, whole_number
+from sb3_ext.cli.arguments import (
+    add_common_arguments,
+    add_safe_argument,
+    env_count,
+    positive_number,
+    seed_number,
+    sides_from,
+    whole_number,
+)
 from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.system.cores import usable_cores
 
@@ -27,6 +35,7 @@ def add_playback_arguments(parser: argparse.ArgumentParser, episodes_help: str, 
     else:
         add("run", type=Path, nargs="?", metavar="RUN", help="a run's folder, such as logs/ppo/CartPole-v1_1, or a zip")
     add_common_arguments(parser, "change the run's env_kwargs")
+    add_safe_argument(parser)
     add_env_config_argument(parser)
     add("-f", "--folder", type=Path, default=Path("logs"), metavar="DIR", help="without RUN, where to look (default: logs)")
     add("--exp-id", type=whole_number, default=0, metavar="N", help="without RUN, the run's number (default: 0, the latest)")

@@ -9,7 +9,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.cli.arguments import add_run_arguments, add_study_arguments, job_count, positive_number, whole_number
+from sb3_ext.cli.arguments import (
+    add_run_arguments,
+    add_safe_argument,
+    add_study_arguments,
+    job_count,
+    positive_number,
+    whole_number,
+)
 from sb3_ext.core.errors import InputError
 
 CHOOSING_FLAGS = ("seed", "env", "algo")
@@ -26,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--restart-schedules", action="store_true", help="with -i, start the schedules again instead of going on with them")
     add("--label", type=_label, metavar="NAME", help="the name of this variant in lists, tables and figures")
     add("--trial-id", type=whole_number, metavar="N", help="train the config of a study's trial")
+    add_safe_argument(parser)
     add_study_arguments(parser)
     add("-uuid", "--uuid", action="store_true", help="end the folder's name with a UUID")
     add("-tb", "--tensorboard-log", metavar="DIR", help="log to TensorBoard")

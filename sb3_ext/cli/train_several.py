@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from sb3_ext.cli.arguments import job_count
+from sb3_ext.cli.arguments import job_count, trust_of
 from sb3_ext.cli.console import output_into
 from sb3_ext.cli.runs import print_runs
 from sb3_ext.cli.train_arguments import CHOOSING_FLAGS, arguments_to_resume, values_of
@@ -50,6 +50,9 @@ def start_several(args: argparse.Namespace, runs: list[argparse.Namespace]) -> i
             for run, (settings, config) in zip(runs, checked, strict=True)
         ]
     jobs = [(folder, arguments_to_resume(folder.path, n_jobs, args.verbose)) for folder in folders]
+    if args.safe:  # The jobs need to know what the user has typed.
+        for _, job in jobs:
+            vars(job).update({name: getattr(args, name) for name in ("safe", "gym_packages", "env_python", "track")})
     return _train(jobs, n_jobs, args, args.log_folder)
 
 
@@ -110,7 +113,7 @@ def _start_importing() -> None:
 def _train_in_job(job: Job, _: Callable[[object], object]) -> int | None:
     """The status of the run's own command, or ``None`` if another process has taken the run."""
     folder, args = job
-    with output_into(folder.output):
+    with output_into(folder.output), trust_of(args):
         try:
             return train_one(args)
         except FolderInUseError:

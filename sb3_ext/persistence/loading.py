@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_class, find_entry
+from sb3_ext.core.trust import safe_mode
 from sb3_ext.core.versions import warn_of_new_versions
 from sb3_ext.envs.discovery import pettingzoo_spaces
 from sb3_ext.envs.factory import as_vec_env
@@ -56,20 +57,27 @@ _TELLTALE_ATTRIBUTES = {
 _SPACES = ("observation_space", "action_space")
 
 
-def load(path: ZipPath, env: Any = None, device: th.device | str = "auto", **kwargs: Any) -> BaseAlgorithm:
+def load(
+    path: ZipPath, env: Any = None, device: th.device | str = "auto", *, safe: bool = False, **kwargs: Any
+) -> BaseAlgorithm:
     """Load a model with the class that its zip names. Files that SB3 or sb3-contrib wrote load too.
 
     Its ``predict`` takes observations as its training env gave them, normalised and stacked. To act on an env's raw
-    observations, use ``raw_policy``. A zip holds pickled parts, so load only files that you trust.
+    observations, use ``raw_policy``. A zip holds pickled parts, so load a stranger's with ``safe=True``.
 
     :param env: Needed only to train further. It gets the model's ``VecNormalize`` and ``VecFrameStack`` if it lacks them.
+    :param safe: Run no code from the file. One that needs more than stock classes is refused, unless ``custom_objects``
+        replaces those entries.
     :param kwargs: As in SB3's ``load``.
     """
-    file = ModelFile.read(path)
-    cls = class_in(file)
-    if cls is None:
-        raise ValueError(f"{file.name} holds none of the algorithms that sb3_ext knows. Load it with its own class's load().")
-    return restore_model(cls, file, env, device=device, **kwargs)
+    with safe_mode(safe):
+        file = ModelFile.read(path, replaced=kwargs.get("custom_objects") or ())
+        cls = class_in(file)
+        if cls is None:
+            raise ValueError(
+                f"{file.name} holds none of the algorithms that sb3_ext knows. Load it with its own class's load()."
+            )
+        return restore_model(cls, file, env, device=device, **kwargs)
 
 
 def class_in(file: ModelFile) -> type[BaseAlgorithm] | None:
@@ -118,6 +126,11 @@ def algorithm_in(file: ModelFile) -> str | None:
     is_old_her = "model_class" in data  # SB3 had such a class before version 1.1.
     if is_old_her or _has_contribs_policy(file, "maskable"):
         return None
+    return algorithm_by_attributes(data)
+
+
+def algorithm_by_attributes(data: Mapping[str, Any]) -> str | None:
+    """The same from SB3's ``data`` alone, with nothing unpickled."""
     for attributes, name in _TELLTALE_ATTRIBUTES.items():
         if all(attribute in data for attribute in attributes.split()):
             # DDPG is TD3 with one setting of its options.
@@ -283,6 +296,10 @@ def _load(
 
 
 def _stock_load(cls: type[Model], file: ModelFile, env: VecEnv | None, arguments: dict[str, Any]) -> Model:
+    objects = dict(arguments["custom_objects"])
+    if objects.get("replay_buffer_kwargs") is not None:  # SB3 writes into them, and NO_BUFFER's serve every load.
+        objects["replay_buffer_kwargs"] = dict(objects["replay_buffer_kwargs"])
+    arguments = arguments | {"custom_objects": objects}
     return BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **arguments)  # type: ignore[attr-defined]
 
 

@@ -19,6 +19,7 @@ from stable_baselines3.common.logger import (
 from torch.utils.tensorboard import SummaryWriter
 
 from sb3_ext.core.plain_data import is_plain
+from sb3_ext.core.trust import UntrustedFileError, is_safe_mode
 from sb3_ext.system.atomic import write_atomically
 from sb3_ext.system.disk import warning_if_unwritten
 from sb3_ext.system.log_file import LogFile
@@ -94,11 +95,18 @@ def _source_and_target(place: dict[str, Any], state: dict[str, Any], folder: Pat
     path = Path(os.path.normpath(folder.absolute() / place["path"]))
     has_moved = os.path.abspath(folder) != state["folder"]
     if has_moved and (str(path) == place["original"] or not path.exists()):
-        return Path(place["original"]), folder / path.name
-    return path, path
+        source, target = Path(place["original"]), folder / path.name
+    else:
+        source = target = path
+    # A stranger's checkpoint must not have any other file of this machine copied or cut.
+    if is_safe_mode() and not source.resolve().is_relative_to(folder.resolve()):
+        return folder / path.name, folder / path.name
+    return source, target
 
 
 def _reopen_file(output: dict[str, Any], source: Path, path: Path) -> KVWriter:
+    if is_safe_mode() and (path.is_symlink() or path.suffix not in (".csv", ".json", ".txt")):
+        raise UntrustedFileError("The checkpoint", [f"a log in {path}"])
     lines = source.read_bytes().splitlines(keepends=True)[: output["lines"]] if source.exists() else []
     if len(lines) < output["lines"]:
         warnings.warn(

@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from sb3_ext.core import plain_data
 from sb3_ext.core.checks import check_format
 from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_name, entry_of
+from sb3_ext.core.trust import is_safe_mode
 from sb3_ext.core.versions import LIBRARIES, simulator_versions, versions_of
 from sb3_ext.distributed.ranks import is_leader
 from sb3_ext.envs.factory import recipe_of
@@ -31,6 +32,7 @@ from sb3_ext.persistence.stored_schedules import (
     stored_schedules,
     with_agent_rates,
 )
+from sb3_ext.persistence.vetting import vetted_zip
 from sb3_ext.system.archives import check_unpacked_size
 from sb3_ext.system.atomic import write_atomically
 
@@ -133,8 +135,8 @@ class ModelFile:
     """Empty if SB3 wrote the file."""
 
     @classmethod
-    def read(cls, path: ZipPath) -> "ModelFile":
-        """Read ``path``, or ``path`` with ``.zip`` added."""
+    def read(cls, path: ZipPath, replaced: Collection[str] = ()) -> "ModelFile":
+        """Read ``path``, or ``path`` with ``.zip`` added. In safe mode the result is ``vetted(replaced)``."""
         if isinstance(path, (str, os.PathLike)):
             name = str(path) if Path(path).is_file() or Path(path).suffix == ".zip" else f"{Path(path)}.zip"
             content = Path(name).read_bytes()
@@ -147,11 +149,24 @@ class ModelFile:
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
                 if (member := archive.testzip()) is not None:
                     raise zipfile.BadZipFile(f"{member} fails its checksum")
-                return cls(name, content, _read_manifest(name, archive, content))
+                model_file = cls(name, content, _read_manifest(name, archive, content))
         except InputError:
             raise
         except Exception as error:  # What zipfile raises depends on which bytes are wrong.
             raise DamagedFileError(name, error) from error
+        return model_file.vetted(replaced) if is_safe_mode() else model_file
+
+    def vetted(self, replaced: Collection[str] = ()) -> "ModelFile":
+        """The same model in a zip that SB3 can load without running code from this one.
+
+        :param replaced: Entries of SB3's ``data`` that are left unread, since the user gives others.
+        """
+        try:
+            return ModelFile(self.name, vetted_zip(self.name, self.content, (MANIFEST, ARRAYS), replaced), self.manifest)
+        except InputError:
+            raise
+        except Exception as error:  # And so does what pickle raises.
+            raise DamagedFileError(self.name, error) from error
 
     def stock_data(self) -> dict[str, Any]:
         """SB3's ``data`` member, with its pickled entries left as text."""

@@ -12,10 +12,14 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 
 _SERIALIZED = ":serialized:"
 _FUNCTION = "<class 'function'>"
+_OLD_SCHEDULES = {
+    *("constant_fn.<locals>.func", "get_linear_fn.<locals>.func", "linear_schedule.<locals>.func"),
+    "get_schedule_fn.<locals>.<lambda>",
+}
 _BUILT_ON_LOAD = ("lr_schedule", "exploration_schedule")
 
 
-class _OldObject:
+class OldObject:
     """Takes the attributes of an object of the old ``gym``. Each class has a subclass of its own name."""
 
     def __init__(self, *_: object) -> None:
@@ -32,7 +36,7 @@ class _OldGymUnpickler(pickle.Unpickler):
         is_old_gym = module.partition(".")[0] == "gym"
         self.has_met_old_gym = is_old_gym or getattr(self, "has_met_old_gym", False)
         if is_old_gym or (self.has_met_old_gym and module.startswith("numpy.random")):
-            return type(name, (_OldObject,), {})
+            return type(name, (OldObject,), {})
         return super().find_class(module, name)
 
 
@@ -43,7 +47,7 @@ def unpickle(content: bytes) -> Any:
 
 def as_gymnasium_space(space: Any) -> spaces.Space:
     """Gymnasium's equal of a space that ``unpickle`` gave."""
-    if not isinstance(space, _OldObject):
+    if not isinstance(space, OldObject):
         return space
     fields = vars(space)
     match type(space).__name__:
@@ -58,6 +62,12 @@ def as_gymnasium_space(space: Any) -> spaces.Space:
         case "Dict":
             return spaces.Dict([(key, as_gymnasium_space(member)) for key, member in fields["spaces"].items()])
     raise ValueError(f"SB3 has no policy for the old gym's {type(space).__name__}. Convert the file where gym is installed.")
+
+
+def is_old_schedule(content: bytes) -> bool:
+    """Whether a pickled function is made only of the closures in which SB3 and RL Zoo once kept their schedules."""
+    closures = {argument for _, argument, _ in pickletools.genops(content) if ".<locals>." in str(argument)}
+    return bool(closures) and closures <= _OLD_SCHEDULES
 
 
 def modern_attributes(stock_data: dict[str, Any]) -> dict[str, Any]:

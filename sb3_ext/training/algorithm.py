@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.core.checks import is_count
 from sb3_ext.core.registry import check_against_entry, entry_of
 from sb3_ext.core.schedules import ScheduleFunction
+from sb3_ext.core.trust import safe_mode
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.discovery import is_turn_based
 from sb3_ext.envs.factory import as_vec_env
@@ -304,8 +305,14 @@ class Algorithm(BaseAlgorithm):
         custom_objects: dict[str, Any] | None = None,
         print_system_info: bool = False,
         force_reset: bool = True,
+        *,
+        safe: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """As in SB3, but ``env`` gets the model's ``VecNormalize`` and ``VecFrameStack`` if it lacks them."""
+        """As in SB3, but ``env`` gets the model's ``VecNormalize`` and ``VecFrameStack`` if it lacks them.
+
+        :param safe: Run no code from the file, as for ``sb3_ext.load``.
+        """
         kwargs.update(device=device, custom_objects=custom_objects, print_system_info=print_system_info)
-        return restore_model(cls, ModelFile.read(path), env, force_reset=force_reset, **kwargs)
+        with safe_mode(safe):
+            return restore_model(cls, ModelFile.read(path, custom_objects or ()), env, force_reset=force_reset, **kwargs)

@@ -9,6 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.core.rng import borrowed_rng
+from sb3_ext.core.trust import safe_mode
 from sb3_ext.envs.vec.preprocessing import Preprocessing, normalizer_step
 from sb3_ext.evaluation.raw_policy import RawPolicy
 from sb3_ext.persistence.loading import NO_BUFFER, load
@@ -19,7 +20,7 @@ from sb3_ext.zoo.trained_agent import warn_of_missing_statistics, zoo_normalizer
 
 
 def raw_policy(
-    model_or_path: BaseAlgorithm | ZipPath, agent: str | None = None, *, device: th.device | str = "cpu"
+    model_or_path: BaseAlgorithm | ZipPath, agent: str | None = None, *, device: th.device | str = "cpu", safe: bool = False
 ) -> RawPolicy:
     """A policy that takes the env's raw observation, and returns the action that the env takes. It needs no env.
 
@@ -30,10 +31,15 @@ def raw_policy(
         must still be in its run's folder, which holds its statistics.
     :param agent: Act for this one agent of a Dual model, on its own observation.
     :param device: For a model that is loaded here.
+    :param safe: Run no code from its files, as for ``load``.
     """
     if isinstance(model_or_path, BaseAlgorithm):
         return RawPolicy(model_or_path, partial(model_preprocessing, model_or_path), agent)
-    path = model_or_path
+    with safe_mode(safe):
+        return _saved_policy(model_or_path, agent, device)
+
+
+def _saved_policy(path: ZipPath, agent: str | None, device: th.device | str) -> RawPolicy:
     if isinstance(path, (str, os.PathLike)) and Path(path).is_dir() and not Path(f"{path}.zip").is_file():
         path = RunFolder.open(Path(path)).model
     with borrowed_rng(0, None):  # Loading seeds the global generators.

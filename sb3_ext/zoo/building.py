@@ -22,6 +22,7 @@ from sb3_ext.callbacks import CheckpointCallback, CurriculumCallback, EvalCallba
 from sb3_ext.core.env_ids import OBSTACLE_TOWER
 from sb3_ext.core.registry import algorithm_class, algorithm_name
 from sb3_ext.core.schedules import first_value
+from sb3_ext.core.trust import UntrustedFileError, is_safe_mode, may_use
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.catalog import env_constructor, import_packages
 from sb3_ext.envs.factory import make_vec_env, normalized
@@ -38,6 +39,7 @@ from sb3_ext.spaces.policy_spaces import has_start
 from sb3_ext.training.device import first_device
 from sb3_ext.zoo.config import Config, config_path, parse_assignments, read_config
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, env_file_name
+from sb3_ext.zoo.run_trust import check_may_start
 from sb3_ext.zoo.schema import NOISE_KEYS, RUN_KEYS, Import, with_imports, with_partners
 from sb3_ext.zoo.tracking import TrackingCallback
 from sb3_ext.zoo.trained_agent import load_to_train, restart_schedules, warn_of_spent_rates, was_normalized
@@ -48,6 +50,7 @@ DEFAULT_KEPT_CHECKPOINTS = 3
 
 def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
     """Import the run's packages, set its threads, check that its device and env exist, and return its algorithm."""
+    check_may_start(settings)
     import_packages(settings.gym_packages, settings.env_python)
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     try:
@@ -118,7 +121,7 @@ def build_raw_env(
     return wrapped(env, _loaded(values.get("vec_env_wrapper", [])))
 
 
-def held_out_kwargs(settings: RunSettings, config: Config) -> dict[str, object]:
+def held_out_kwargs(settings: RunSettings, config: Config) -> dict[str, Any]:
     """The env's arguments for levels that training never sees, if it has such levels and the user chose no others."""
     has_towers = settings.env == OBSTACLE_TOWER and "towers" not in (config.values.get("env_kwargs") or {})
     return {"towers": "evaluation"} if has_towers else {}
@@ -263,6 +266,8 @@ def build_callbacks(
                 **sides_in(config),
             )
         )
+    if settings.track and not may_use("--track"):
+        raise UntrustedFileError("The run", ["--track"])
     if settings.track and is_leader:
         callbacks.append(TrackingCallback(folder, config))
     return [*callbacks, *build_listed_callbacks(config)]
@@ -272,4 +277,6 @@ def build_listed_callbacks(config: Config) -> list[BaseCallback]:
     """The callbacks that the config lists, and that of its curriculum."""
     listed = [each.load()(**with_imports(each.kwargs)) for each in config.values.get("callback", [])]
     curriculum = config.values.get("curriculum")
+    if curriculum and is_safe_mode():
+        raise UntrustedFileError("The config", ["a curriculum, which may call any method that the env can reach"])
     return [*listed, CurriculumCallback(curriculum)] if curriculum else listed

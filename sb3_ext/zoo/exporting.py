@@ -8,6 +8,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.core.trust import safe_mode
 from sb3_ext.deployment.checking import Agreement
 from sb3_ext.deployment.writing import agent_to_export, check_can_export, write_onnx
 from sb3_ext.envs.factory import as_vec_env
@@ -20,7 +21,12 @@ from sb3_ext.zoo.playback import own_env_of
 
 
 def export(
-    model_or_path: BaseAlgorithm | ZipPath, path: str | os.PathLike[str], agent: str | None = None, *, env: object = None
+    model_or_path: BaseAlgorithm | ZipPath,
+    path: str | os.PathLike[str],
+    agent: str | None = None,
+    *,
+    env: object = None,
+    safe: bool = False,
 ) -> None:
     """Write ``raw_policy``'s deterministic step as an ONNX file, once ONNX Runtime has given the same actions from it.
 
@@ -31,8 +37,10 @@ def export(
     :param agent: The agent or group to export, of a Dual model.
     :param env: As for ``evaluate``, but without a normaliser or a frame stack. The check plays in it. By default it is
         a new env like the one of training. If that cannot be built, the check draws its observations at random.
+    :param safe: Run no code from the model's files, as for ``load``.
     """
-    checked_export(model_or_path, Path(path), agent, env)
+    with safe_mode(safe):
+        checked_export(model_or_path, Path(path), agent, env)
 
 
 def checked_export(model_or_path: BaseAlgorithm | ZipPath, path: Path, agent: str | None, env: object) -> Agreement:

@@ -14,10 +14,12 @@ from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.catalog import import_packages
 from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings, runs_of
+from sb3_ext.zoo.run_trust import check_may_start
 
 
 def check_can_share(settings: RunSettings) -> None:
     """Refuse an algorithm whose ranks would each train a copy."""
+    check_may_start(settings)
     import_packages(settings.gym_packages, settings.env_python)
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
     if settings.vec_env != "remote" and "distributed" not in getattr(algorithm, "_option_names", ()):

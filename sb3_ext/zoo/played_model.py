@@ -18,6 +18,7 @@ from sb3_ext.persistence.loading import algorithm_in, check_is_registered
 from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.zoo.config import read_env_settings
 from sb3_ext.zoo.run_folder import RunFolder, RunSettings
+from sb3_ext.zoo.run_trust import check_may_build
 from sb3_ext.zoo.schema import RUN_KEYS
 
 Which = Literal["best", "last checkpoint"] | int | None
@@ -108,6 +109,7 @@ def _env_named_in(file: ModelFile) -> tuple[str | None, dict[str, Any]]:
     description = file.manifest.get("env") or {}
     if "id" not in description:
         return None, {}
+    check_may_build(description["id"])
     try:
         spec = find_spec(description["id"])
     except gym.error.Error:

@@ -23,6 +23,7 @@ from sb3_ext.multiagent.pools import PartnerPool
 from sb3_ext.nn.policies.layer_norm import NORMED_POLICIES
 from sb3_ext.spaces.agents import parse_agents
 from sb3_ext.training.algorithm import Algorithm
+from sb3_ext.zoo.run_trust import check_may_import
 from sb3_ext.zoo.values import CLASS_KEYS, allowed_class, parse_value
 
 
@@ -35,6 +36,7 @@ class Import:
 
     def load(self) -> Any:
         """Import it, which runs its module."""
+        check_may_import(self.path)
         try:
             return pkgutil.resolve_name(self.path)
         except (ImportError, AttributeError) as error:

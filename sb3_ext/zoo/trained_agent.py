@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.registry import algorithm_class, algorithm_name
 from sb3_ext.core.schedules import ScheduleFunction
+from sb3_ext.core.trust import is_safe_mode
 from sb3_ext.envs.vec.normalization import set_statistics, statistics_of
 from sb3_ext.envs.vec.preprocessing import preprocessing_of
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
@@ -19,7 +20,9 @@ from sb3_ext.persistence.checkpoint_names import companion_path
 from sb3_ext.persistence.loading import algorithm_in, restore_model
 from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.persistence.old_files import unpickle
+from sb3_ext.persistence.safe_unpickling import unpickle_safely
 from sb3_ext.persistence.stored_schedules import adjusted_schedules
+from sb3_ext.persistence.vetting import buffer_source
 from sb3_ext.training.off_policy.buffered import OtherEnvCountError
 from sb3_ext.zoo.run_folder import RunFolder
 
@@ -42,7 +45,10 @@ def zoo_normalizer(folder: RunFolder, model_path: Path) -> VecNormalize:
     if not folder.normalizer.exists():
         raise InputError(f"{model_path} was trained with normalisation, but {folder.normalizer} is missing. Restore it.")
     try:
-        saved = unpickle(folder.normalizer.read_bytes())
+        content = folder.normalizer.read_bytes()
+        saved = unpickle_safely(content, str(folder.normalizer)) if is_safe_mode() else unpickle(content)
+    except InputError:
+        raise
     except Exception as error:  # What pickle raises depends on which bytes are wrong.
         raise DamagedFileError(str(folder.normalizer), error) from error
     if not isinstance(saved, VecNormalize):
@@ -182,7 +188,7 @@ def _fill_buffer(model: Any, path: Path) -> None:
         return
     asked = model.replay_buffer
     try:
-        model.load_replay_buffer(saved)
+        model.load_replay_buffer(buffer_source(model, saved))
         fits = model.replay_buffer.n_envs == model.n_envs
     except OtherEnvCountError:
         fits = False

@@ -20,9 +20,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.core.checks import check_flag
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.overrides import overrides
+from sb3_ext.core.trust import safe_mode
 from sb3_ext.nn.policies.layer_norm import with_layer_norm
 from sb3_ext.nn.precision import OffPolicyPrecision, asks_for_bf16
 from sb3_ext.persistence.replay_files import BlockedBuffer
+from sb3_ext.persistence.vetting import vetted_pickle, vetted_pickle_file
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter, has_start, is_integer_box
 from sb3_ext.spaces.sizes import available_memory, bytes_of
 from sb3_ext.training.algorithm import Algorithm
@@ -196,11 +198,17 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
             )
         return True
 
-    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
-        """As in SB3. It also reads the file beside a checkpoint, whose arrays lie in a folder of blocks."""
+    def load_replay_buffer(
+        self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True, *, safe: bool = False
+    ) -> None:
+        """As in SB3. It also reads the file beside a checkpoint, whose arrays lie in a folder of blocks.
+
+        :param safe: Run no code from the file, as for ``load``.
+        """
         own = self.replay_buffer
         try:
-            self._read_replay_buffer(path, truncate_last_traj)
+            with safe_mode(safe):
+                self._read_replay_buffer(path, truncate_last_traj)
             loaded: Any = self.replay_buffer
             if not hasattr(loaded, "agent_names"):  # A team's buffer holds the env's own observations.
                 adapt_to_policy(loaded)
@@ -216,9 +224,9 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
 
     def _read_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool) -> None:
         if not isinstance(path, (str, os.PathLike)) or (blocked := BlockedBuffer.read(Path(path))) is None:
-            return super().load_replay_buffer(path, truncate_last_traj)
+            return super().load_replay_buffer(vetted_pickle_file(path), truncate_last_traj)
         arrays = blocked.read_arrays()
-        super().load_replay_buffer(io.BytesIO(blocked.shell()), truncate_last_traj=False)
+        super().load_replay_buffer(io.BytesIO(vetted_pickle(blocked.shell(), str(path))), truncate_last_traj=False)
         blocked.fill(self.replay_buffer, arrays)
         if truncate_last_traj:
             getattr(self.replay_buffer, "truncate_last_trajectory", lambda: None)()

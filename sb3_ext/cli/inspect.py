@@ -1,0 +1,39 @@
+"""Say what a model's zip holds, and whether it needs trust. Nothing from the file is run."""
+
+import argparse
+import json
+from pathlib import Path
+
+from sb3_ext.core.errors import as_input_errors
+from sb3_ext.core.trust import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The file, and the form of the output."""
+    parser.add_argument("file", type=Path, metavar="FILE", help="a model's zip, of ours, of SB3's or of RL Zoo's")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {item}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    return "unknown" if value is None else " ".join(str(value).split())
+
+
+def run(args: argparse.Namespace) -> None:
+    """Print a line for each fact."""
+    from sb3_ext.persistence.inspection import inspect_file
+    from sb3_ext.spaces.description import describe_space
+
+    with as_input_errors():
+        facts = inspect_file(args.file)
+    if args.json:
+        described = {key: facts[key] and describe_space(facts[key]) for key in ("observation_space", "action_space")}
+        print(json.dumps(facts | described, default=str))
+        return
+    needs = facts.pop("needs_trust")
+    facts["needs_trust"] = f"yes, for {_shown(needs)}" if needs else "no, it loads with --safe"
+    for key, value in facts.items():
+        print(f"{key.replace('_', ' ').capitalize() + ':':19}{printable(_shown(value))}")

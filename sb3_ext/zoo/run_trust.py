@@ -1,0 +1,46 @@
+"""What a run's folder or a zip's env may ask for in safe mode."""
+
+from sb3_ext.core.env_ids import OBSTACLE_TOWER
+from sb3_ext.core.trust import UntrustedFileError, is_safe_mode, may_use
+from sb3_ext.zoo.run_folder import RunSettings
+
+_GYMNASIUM_WRAPPERS = (
+    *("AtariPreprocessing", "ClipAction", "ClipReward", "FilterObservation", "FlattenObservation", "FrameStackObservation"),
+    *("GrayscaleObservation", "NormalizeObservation", "NormalizeReward", "RescaleAction", "ResizeObservation"),
+    *("TimeAwareObservation", "TimeLimit"),
+)
+_OUR_WRAPPERS = ("L2MShapedReward", "MiniGridView", "ObserveState", "SplitAgents", "TupleAgents", "VisitedRooms")
+_STOCK_IMPORTS = frozenset(
+    {
+        *(f"gymnasium.wrappers.{name}" for name in _GYMNASIUM_WRAPPERS),
+        *(f"sb3_ext.envs.{name}" for name in _OUR_WRAPPERS),
+        *("sb3_ext.EpisodeStatsCallback", "sb3_ext.PhaseTimerCallback"),
+        *("stable_baselines3.common.atari_wrappers.AtariWrapper", "sb3_contrib.common.wrappers.TimeFeatureWrapper"),
+    }
+)
+
+
+def check_may_import(path: str) -> None:
+    """Refuse a config's dotted path, unless it is a stock one or the user has named its module."""
+    if path not in _STOCK_IMPORTS and not may_use(path):
+        raise UntrustedFileError("The config", [path])
+
+
+def check_may_build(env_id: str) -> None:
+    """Refuse an id that has a module imported, or whose arguments name a program."""
+    module, _, name = env_id.rpartition(":")
+    is_harmless = may_use(module) if module else name.partition("-v")[0] != OBSTACLE_TOWER.partition("-v")[0]
+    if not (is_harmless or may_use(env_id)):
+        raise UntrustedFileError("The run", [f"the env {env_id}"])
+
+
+def check_may_start(settings: RunSettings) -> None:
+    """Refuse the settings of an ``args.yml`` that import or start something."""
+    if not is_safe_mode():
+        return
+    check_may_build(settings.env)
+    needs = [f"--gym-packages {package}" for package in settings.gym_packages if not may_use(package)]
+    if settings.env_python is not None and not may_use(settings.env_python):
+        needs.append(f"--env-python {settings.env_python}")
+    if needs:
+        raise UntrustedFileError("The run", needs)
