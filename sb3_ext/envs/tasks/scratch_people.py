@@ -49,7 +49,7 @@ class Person(NamedTuple):
             hertz,
             reach if is_stiff else math.inf,
             unwillingness if is_unwilling else 0.0,
-            random.uniform(*_PREFERRED_POSES, size=N_JOINTS),
+            random.uniform(_PREFERRED_POSES[0], _PREFERRED_POSES[1]),
         )
 
 
