@@ -99,6 +99,7 @@ benchmark: $(INSTALLED) .venv-sbx/.installed .venv-rltools/.installed
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/exported.py
 	$(BIN)/python benchmarks/ranks.py
 
 learning: $(INSTALLED)

@@ -278,3 +278,15 @@ def test_the_manuals_script_plays_without_torch():
         obs, _, is_over, _, _ = env.step(action)
         n_steps += 1
     assert float(printed) == n_steps
+
+
+def test_a_run_of_rl_zoos_brings_the_statistics_that_lie_beside_it():
+    model = sb3.PPO("MlpPolicy", sb3.common.vec_env.VecNormalize(make_vec_env("Pendulum-v1")), n_steps=64).learn(64)
+    own = Path("zoo/Pendulum-v1")
+    own.mkdir(parents=True)
+    model.save("zoo/Pendulum-v1.zip")
+    model.env.save(own / "vecnormalize.pkl")
+    (own / "args.yml").write_text("algo: ppo\nenv: Pendulum-v1\nseed: 0\n")
+    (own / "config.yml").write_text("normalize: true\n")
+    export("zoo", "policy.onnx", safe=True)
+    assert_plays_alike(model, "Pendulum-v1", n_episodes=1)

@@ -3,6 +3,7 @@
 import re
 import shlex
 from functools import partialmethod
+from glob import glob
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,11 @@ def run_command(line, folder):
         quick = SHORT_STUDY.split() * (words[0] == "tune")
         if words[0] == "train" and "--env" in words and "HalfCheetah" in line:  # So that episodes end, and films are short.
             quick = ["--env-kwargs", "max_episode_steps:20"]
+        if words[0] == "train" and "ScratchAssistPeople" in line:  # So that a short run has checkpoints from all its stages.
+            quick = ["--save-freq", "20", "--eval-freq", "-1", "-params", "n_envs:1", "n_steps:20", "batch_size:20"]
+        if words[0] == "crossplay":
+            quick = ["--episodes", "2"]
+        words = [path for word in words for path in (sorted(glob(word)) if "*" in word else [word])]
         assert main([*words, *quick]) == 0, line
     else:
         assert program in ("pip", "make", "torchrun", "sb3-ext"), line  # scripts/check_installs.py and CI run the first two.

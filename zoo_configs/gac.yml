@@ -38,7 +38,7 @@ HalfCheetah-v5:
   n_steps: 1
 
 # The next three are SAC's sections with the published bands, which are lower since these envs pay less for a step.
-# Not tuned, and not measured.
+# Not tuned, and measured.
 Hopper-v5:
   <<: *default
   n_timesteps: 2e5

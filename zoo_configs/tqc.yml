@@ -18,7 +18,7 @@ default: &default
   policy_kwargs: {net_arch: [96, 96, 96], n_quantiles: 10}
 
 # SAC's section, for longer and on wider networks. The cheetah never falls, so no quantile is dropped.
-# Not tuned, and not measured.
+# Not tuned, and measured.
 HalfCheetah-v5:
   <<: *default
   n_timesteps: 7e5

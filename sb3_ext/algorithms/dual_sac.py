@@ -1,4 +1,4 @@
-"""SAC with an actor for each agent, and optionally HASAC's sequential updates (Liu et al., 2024)."""
+"""SAC with an actor for each agent, and optionally HASAC's sequential updates."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -4,13 +4,15 @@ import argparse
 import json
 from pathlib import Path
 
-from sb3_ext.core.errors import as_input_errors
+from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.core.trust import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The file, and the form of the output."""
-    parser.add_argument("file", type=Path, metavar="FILE", help="a model's zip, of ours, of SB3's or of RL Zoo's")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="a model's zip, of ours, of SB3's or of RL Zoo's, or a run's folder"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
 
 
@@ -26,9 +28,12 @@ def run(args: argparse.Namespace) -> None:
     """Print a line for each fact."""
     from sb3_ext.persistence.inspection import inspect_file
     from sb3_ext.spaces.description import describe_space
+    from sb3_ext.zoo.run_folder import RunFolder
 
+    if args.file.suffix in (".pkl", ".onnx", ".npz", ".pth"):
+        raise InputError(f"{args.file} is no model's zip, and only those can be inspected. Pass the zip or its run's folder.")
     with as_input_errors():
-        facts = inspect_file(args.file)
+        facts = inspect_file(RunFolder.open(args.file).model if args.file.is_dir() else args.file)
     if args.json:
         described = {key: facts[key] and describe_space(facts[key]) for key in ("observation_space", "action_space")}
         print(json.dumps(facts | described, default=str))
