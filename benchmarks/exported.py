@@ -35,7 +35,8 @@ def table_row(name: str, path: Path, n_rounds: int) -> str:
     rounds = [[timeit.timeit(step, number=N_CALLS) / N_CALLS * 1e6 for step in steps] for _ in range(n_rounds)]
     low, middle, high = quantiles([stock / exported for stock, exported in rounds])
     stock, exported = (median(times) for times in zip(*rounds, strict=True))
-    return f"| {name} | {stock:.0f} | {exported:.0f} | {middle:.1f} ({low:.1f} to {high:.1f}) | {path.stat().st_size / 1000:.0f} |"
+    speed_up = f"{middle:.1f} ({low:.1f} to {high:.1f})"
+    return f"| {name} | {stock:.0f} | {exported:.0f} | {speed_up} | {path.stat().st_size / 1000:.0f} |"
 
 
 def main() -> None:

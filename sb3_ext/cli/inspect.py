@@ -10,9 +10,7 @@ from sb3_ext.core.trust import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The file, and the form of the output."""
-    parser.add_argument(
-        "file", type=Path, metavar="FILE", help="a model's zip, of ours, of SB3's or of RL Zoo's, or a run's folder"
-    )
+    parser.add_argument("file", type=Path, metavar="FILE", help="a zip of ours, of SB3's or of RL Zoo's, or a run's folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
 
 
