@@ -240,7 +240,7 @@ def test_people_are_new_in_each_episode_unless_one_is_named():
 def test_a_robot_trains_with_a_population_and_meets_strangers(capsys):
     small = "--algo dual_ppo --env sb3_ext/ScratchAssistPeople-v0 --eval-freq -1 -params n_envs:1 n_steps:20 batch_size:20"
     pairs = [train(f"{small} -n 120 --save-freq 20 --env-kwargs person:{number}") for number in (1, 2)]
-    robot = train(f"{small} -n 20 --pool human {pairs[0]} {pairs[1]}/rl_model_40_steps.zip")
+    robot = train(f"{small} -n 20 --pool human {pairs[0]} --pool human {pairs[1]}/rl_model_40_steps.zip")
     members = yaml.safe_load(next(robot.glob("*/config.yml")).read_text())["partners"]["human"]
     stages = ["rl_model_20_steps", "rl_model_60_steps", "sb3_ext-ScratchAssistPeople-v0", "rl_model_40_steps"]
     assert [Path(member).stem for member in members] == stages

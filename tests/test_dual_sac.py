@@ -12,6 +12,7 @@ import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
 from pettingzoo.utils import parallel_to_aec
+from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_ext import SAC, DualPPO, DualSAC, NonFiniteError, cross_play, evaluate, load, make_vec_env, raw_policy
 from sb3_ext.cli import main
@@ -24,6 +25,7 @@ from tests.test_resume import assert_resumes_exactly
 from tests.vector_envs import Scripts
 
 both_back_ends = pytest.mark.parametrize("backend", ["tuned", "torch"])
+SCALED = {"normalized_image": True, "features_dim": 8}
 SMALL = {"batch_size": 16, "learning_starts": 24, "buffer_size": 500, "policy_kwargs": {"net_arch": [8]}, "seed": 0}
 
 
@@ -221,6 +223,7 @@ def test_a_partner_acts_from_the_first_step_and_its_actions_teach_nothing():
     assert not np.array(taken)[-40:, 1].any()
     assert np.array(taken)[-40:, 0].all()
     np.testing.assert_array_equal(model.replay_buffer.acted[:40, 0].all(axis=0), [True, False])
+    np.testing.assert_allclose(model.replay_buffer.actions[:40, 0], np.array(taken)[-40:], atol=1e-6)
 
 
 def test_a_like_actor_is_taken_over_and_the_teams_critics_stay():
@@ -314,6 +317,21 @@ def test_a_central_critic_reads_an_image_state_through_a_cnn():
         small(make_vec_env(lambda: ObserveState(Watched())))
 
 
+@pytest.mark.parametrize("given", [{}, {"features_extractor_class": NatureCNN, "features_extractor_kwargs": SCALED}])
+def test_central_critics_read_a_scaled_image_through_a_cnn(given):
+    agents = {"a": {"obs": ":", "action": [0]}, "b": {"obs": ":", "action": [1]}}
+    policy_kwargs = {"net_arch": [8], "normalize_images": False, **given}
+    model = small(NoiseEnv(spaces.Box(0, 1, (1, 36, 36)), box(2)), agents=agents, policy_kwargs=policy_kwargs).learn(26)
+    extractor = model.policy.agents["a"].critic.features_extractor
+    assert (type(extractor), extractor.features_dim) == (NatureCNN, 8 if given else 512)
+
+
+def test_the_critics_rate_comes_before_an_agents_own():
+    own = {"robot1": {"learning_rate": 1e-5}}
+    policy = small(TwoRobots(), central_critic=False, critic_learning_rate=0.01, agent_kwargs=own).learn(26).policy
+    assert [optimizer.param_groups[0]["lr"] for optimizer in policy.own_optimizers("robot1")] == [1e-5, 0.01, 1e-5]
+
+
 def test_it_acts_within_each_agents_own_space():
     actions = spaces.Dict(arm=spaces.Box(2, 5, (2, 2)), gear=spaces.Box(-3, 3, (1,), np.int32))
     observations = spaces.Dict(level=spaces.Discrete(3, start=7), pose=box(2))
@@ -348,6 +366,8 @@ def test_a_reward_that_is_not_finite_is_not_stored():
         (TwoRobots, {"sequential_updates": True, "central_critic": False}, "needs a central_critic"),
         (TwoRobots, {"ent_coef": "auto_x"}, "ent_coef must be"),
         (TwoRobots, {"target_entropy": "high"}, "target_entropy must be"),
+        (TwoRobots, {"agent_kwargs": {"robot1": {"ent_coef": -1}}}, "ent_coef of agent 'robot1'"),
+        (TwoRobots, {"target_update_interval": 0}, "target_update_interval"),
         (TwoRobots, {"n_steps": 0}, "n_steps"),
     ],
 )
@@ -357,7 +377,7 @@ def test_what_it_lacks_is_refused_by_name(env, options, message):
 
 
 def test_loading_refuses_what_it_lacks_too(tmp_path):
-    small(TwoRobots(), use_sde=False, action_noise=None).save(tmp_path / "team")
+    small(TwoRobots(), use_sde=False, sde_sample_freq=-1, action_noise=None).save(tmp_path / "team")
     with pytest.raises(ValueError, match="does not support use_sde"):
         load(tmp_path / "team", use_sde=True)
 

@@ -226,8 +226,10 @@ def team(**kwargs):
     return DualPPO("MlpPolicy", offset_env(), agents=TWO_AGENTS, **QUICK, **kwargs)
 
 
-def with_key(key):
-    return PPO("MultiInputPolicy", NoiseEnv(spaces.Dict({key: box(2)})), **QUICK)
+def test_a_key_gives_way_to_the_files_own_names():
+    env = NoiseEnv(spaces.Dict(action=box(2), state=box(3), goal=box(1)))
+    export(PPO("MultiInputGruPolicy", env, **QUICK), "policy.onnx")
+    assert Robot("policy.onnx").inputs.keys() == {"obs.action", "obs.state", "goal", "state"}
 
 
 @pytest.mark.parametrize(
@@ -240,7 +242,6 @@ def with_key(key):
         (partial(with_extractor, Branching), None, "torch cannot export Branching"),
         (lambda: Shy("MlpPolicy", offset_env(), **QUICK), None, "acts differently from the model on 50 of 50 steps"),
         (lambda: GAC("MlpPolicy", offset_env(), eval_latent_scale=0.5, buffer_size=9), None, "actions are random"),
-        (partial(with_key, "action"), None, "has the key 'action'"),
     ],
 )
 def test_a_refusal_is_one_line_and_leaves_no_file(build, agent, message, capfd):

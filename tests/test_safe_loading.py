@@ -251,7 +251,64 @@ def test_rl_zoos_statistics_are_read_safely():
 @pytest.fixture
 def run():
     Path("planted.py").write_text("import os\nos.mkdir('ran')\n")
-    return train("--env CartPole-v1 -n 32 --eval-freq -1 --save-freq 16 -params n_envs:1 n_steps:16 batch_size:16")
+    return train("--env CartPole-v1 -n 32 --eval-freq 16 --save-freq 16 -params n_envs:1 n_steps:16 batch_size:16")
+
+
+def interrupt(run):
+    for name in ("CartPole-v1.zip", "rl_model_32_steps.zip"):
+        (run / name).unlink()
+    return run / "rl_model_16_steps.zip"
+
+
+def call_through_the_env(training):
+    target = "results_writer.file_handler._path._flavour.pathmod.os.mkdir"
+    training["env"]["episodes"][0]["episode"]["adjustments"] = {0: [(target, "ran")]}
+
+
+def redirect_evaluations(training):
+    training["callbacks"]["EvalCallback 1"]["attributes"]["log_path"] = "ran/data"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [(call_through_the_env, "a call of the env's results_writer"), (redirect_evaluations, "text in log_path")],
+)
+def test_a_checkpoint_cannot_call_through_the_env_or_redirect_a_callback(run, edit, message, capsys):
+    checkpoint = interrupt(run)
+    edit_manifest(checkpoint, lambda manifest: edit(manifest["training"]))
+    assert main(["train", "--resume", str(run), "--safe"]) == 2
+    assert message in capsys.readouterr().err
+    assert main(["inspect", str(checkpoint)]) == 0
+    assert message in capsys.readouterr().out
+
+
+def test_a_run_with_a_link_or_a_tensorboard_folder_is_not_resumed(run, capsys):
+    interrupt(run)
+    (run / "evaluations.npz").unlink()
+    (run / "evaluations.npz").symlink_to(Path("ran").absolute())
+    for folder in (run, run.parent):
+        assert main(["train", "--resume", str(folder), "--safe"]) == 2
+        assert "the link" in capsys.readouterr().err
+    (run / "evaluations.npz").unlink()
+    path = run / "CartPole-v1/args.yml"
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"tensorboard_log": "ran"}))
+    assert main(["train", "--resume", str(run), "--safe"]) == 2
+    assert "--tensorboard-log ran" in capsys.readouterr().err
+
+
+def test_a_trusted_module_vouches_only_for_its_own_code(run, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("my_wrappers.py").write_text("import os\n\ndef unchanged(env):\n    return env\n")
+    path = run / "CartPole-v1/config.yml"
+    for wrapper, status in (("my_wrappers.unchanged", 0), ("my_wrappers.os.mkdir", 2)):
+        path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"env_wrapper": wrapper}))
+        assert main(["eval", str(run), "--safe", "--episodes", "1", "--gym-packages", "my_wrappers"]) == status
+    assert "asks for my_wrappers.os.mkdir" in capsys.readouterr().err
+
+
+def test_a_path_for_tensorboard_is_left_out():
+    PPO("MlpPolicy", "CartPole-v1", tensorboard_log=Path("ran")).save("model.zip")
+    assert load("model.zip", safe=True).tensorboard_log is None
 
 
 @pytest.mark.parametrize(
@@ -294,9 +351,7 @@ def test_a_checkpoint_cannot_cut_a_file_outside_its_run(run):
         for output in manifest["training"]["logger"]["outputs"]:
             output.update(path="../../../notes.csv", original=str(Path("notes.csv").absolute()), lines=0)
 
-    for name in ("CartPole-v1.zip", "rl_model_32_steps.zip"):
-        (run / name).unlink()
-    edit_manifest(run / "rl_model_16_steps.zip", point_outside)
+    edit_manifest(interrupt(run), point_outside)
     assert main(["train", "--resume", str(run), "--safe", "--verbose", "0"]) == 0
     assert Path("notes.csv").read_text() == "mine\n"
 

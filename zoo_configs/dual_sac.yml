@@ -32,7 +32,7 @@ mamujoco/HalfCheetah-2x3:
   ent_coef: 0.15
 
 # Not tuned, and not measured.
-sb3_ext/ScratchAssist-v0: &scratch
+sb3_ext/ScratchAssist-v0:
   <<: *default
   n_timesteps: 5e4
   learning_starts: 2000

@@ -72,6 +72,9 @@ class DualSAC(OffPolicyTeam[Sequence[Network[Any]]]):
         if self.target_entropy != "auto" and self.target_entropy not in Range(-math.inf, is_finite=True):
             raise ValueError(f"target_entropy must be 'auto' or a number, not {self.target_entropy!r}.")
         self._own_ent_coefs = self._own_numbers("ent_coef")
+        for name, number in self._own_ent_coefs.items():
+            if number < 0:
+                raise ValueError(f"The ent_coef of agent {name!r} must be at least 0, not {number!r}.")
 
     def _initial_ent_coef(self) -> float | None:
         kind, _, start = str(self.ent_coef).partition("_")

@@ -20,7 +20,7 @@ from sb3_ext.callbacks.state import CallbackStates
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.objects import describe
 from sb3_ext.core.overrides import trusted
-from sb3_ext.core.trust import safe_mode
+from sb3_ext.core.trust import UntrustedFileError, is_safe_mode, safe_mode
 from sb3_ext.core.versions import differences, warn_of_new_versions
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
 from sb3_ext.envs.factory import as_vec_env
@@ -29,6 +29,7 @@ from sb3_ext.envs.vec.normalization import set_statistics
 from sb3_ext.envs.vec.preprocessing import for_training, preprocessing_of, settings_of
 from sb3_ext.persistence import model_settings
 from sb3_ext.persistence.checkpoint_names import companion_path, list_checkpoints, prefix_of
+from sb3_ext.persistence.checkpoint_trust import check_has_no_links, checkpoint_needs
 from sb3_ext.persistence.checkpoints import newest_checkpoint, read_checkpoint
 from sb3_ext.persistence.loading import class_in, restore_model, saved_attributes
 from sb3_ext.persistence.log_files import reopen_logger, set_pending_values
@@ -148,6 +149,8 @@ def _resume(
     savers = [each for each in walk(CallbackList(callbacks)) if isinstance(each, CheckpointCallback)]
     file, ranks = _own_checkpoint(path, savers, kwargs.get("distributed"))
     training, configs = file.manifest["training"], [each.config for each in savers]
+    if is_safe_mode():
+        _check_needs_no_trust(file, callbacks)
     if configs and training["config"] not in configs:
         _refuse_changes(file, "config", training["config"], configs[0])
     is_leader = ranks is None or ranks.is_leader
@@ -164,6 +167,14 @@ def _resume(
                 each._expect_resume(are_envs_restored=model._last_obs is not None)
         arguments = {"reset_num_timesteps": False, "progress_bar": progress_bar, **training["learn_arguments"]}
         return model.learn(remaining, [_Restorer(file, lost), *callbacks], **arguments)
+
+
+def _check_needs_no_trust(file: ModelFile, callbacks: list[BaseCallback]) -> None:
+    curricula = [each for each in walk(CallbackList(callbacks)) if isinstance(each, CurriculumCallback)]
+    needs = checkpoint_needs(file.manifest["training"], [name for each in curricula for name in each._courses])
+    if needs:
+        raise UntrustedFileError(file.name, needs)
+    check_has_no_links(Path(file.name).parent)
 
 
 def _own_checkpoint(path: Path, savers: list[CheckpointCallback], distributed: bool | None) -> tuple[ModelFile, Ranks | None]:

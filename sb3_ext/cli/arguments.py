@@ -150,6 +150,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str, is_train
     add(
         "--pool",
         nargs="+",
+        action="append",
         metavar=("AGENT", "RUN"),
         help="have this agent played by these zips, and by an early, a middle and the final model of these runs",
     )
@@ -222,17 +223,18 @@ def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
     if args.pool:
         if "partners" in overrides:
             raise InputError("--pool and -params partners both say who the partners are. Leave out one of them.")
-        overrides["partners"] = _pool_from(*args.pool)
+        overrides["partners"] = {}
+        for agent, *sources in args.pool:
+            overrides["partners"].setdefault(agent, []).extend(_pool_members(agent, sources))
     return overrides
 
 
-def _pool_from(agent: str, *sources: str) -> dict[str, object]:
+def _pool_members(agent: str, sources: list[str]) -> list[str]:
     from sb3_ext.zoo.population import population_of
 
     if not sources or os.sep in agent:
         raise InputError("--pool takes an agent's name and then runs or zips, as in --pool human logs/dual_ppo/*")
-    members = [str(path) for path in population_of([*map(Path, sources)])]
-    return {agent: members}
+    return [str(path) for path in population_of([*map(Path, sources)])]
 
 
 def check_writable(flag: str, path: Path | str | None, is_folder: bool = False) -> None:

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=seed_number, default=1_000_000, help="of the episodes (default: %(default)s)")
     add("--stochastic", action="store_true", help="sample actions, so that a game without chance does not repeat itself")
     add("-o", "--output", type=Path, metavar="FILE", help="draw a heat map into a .png, .svg or .pdf")
-    add("--draw", default="mean_reward", metavar="KEY", help="what it shows: mean_reward, success_rate or an episode stat")
+    add("--draw", metavar="KEY", help="what it shows: mean_reward (the default), success_rate or an episode stat")
     add("--json", action="store_true", help="print one JSON object, and nothing else")
 
 
@@ -53,6 +53,8 @@ def run(args: argparse.Namespace) -> None:
     from sb3_ext.zoo.played_model import zip_of
 
     check_output("-o", args.output, FIGURE_SUFFIXES)
+    if args.draw is not None and args.output is None:
+        raise InputError("--draw says what the heat map shows. Name its file with -o.")
     with redirect_stdout(sys.stderr):  # Envs and models print too.
         first = played_model(args, args.runs[0], args.env, None)
         players = _players(args.runs, [first.path, *map(zip_of, args.runs[1:])], args.checkpoints)
@@ -79,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         _print_results(results)
     if args.output is not None:
-        _draw(results, args.draw, args.output)
+        _draw(results, args.draw or "mean_reward", args.output)
         print(f"Saved {args.output}", file=sys.stderr if args.json else sys.stdout)
 
 

@@ -37,6 +37,6 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(facts | described, default=str))
         return
     needs = facts.pop("needs_trust")
-    facts["needs_trust"] = f"yes, for {_shown(needs)}" if needs else "no, it loads with --safe"
+    facts["needs_trust"] = f"yes, for {_shown(needs)}" if needs else "no, the zip loads with --safe"
     for key, value in facts.items():
         print(f"{key.replace('_', ' ').capitalize() + ':':19}{printable(_shown(value))}")

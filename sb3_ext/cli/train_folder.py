@@ -114,10 +114,12 @@ def _earlier_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
     from sb3_ext.core.versions import differences
     from sb3_ext.zoo.building import config_for
     from sb3_ext.zoo.run_folder import RunFolder
+    from sb3_ext.zoo.run_trust import check_may_write
 
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     folder = RunFolder.open(args.resume)
+    check_may_write(folder, args.tensorboard_log)
     if folder.zoo_arguments is not None:
         raise InputError(f"RL Zoo wrote {folder.path}, without the state that resuming needs. Train its model on with -i.")
     folder.settings = replace(folder.settings, n_jobs=args.n_jobs)  # The jobs that it shared the cores with are gone.

@@ -27,6 +27,7 @@ from sb3_ext.zoo import run_state
 from sb3_ext.zoo.run_folder import TRIAL_COMMAND, RunFolder, RunSettings
 from sb3_ext.zoo.run_search import find_runs
 from sb3_ext.zoo.run_summary import summarize
+from sb3_ext.zoo.run_trust import check_may_write
 
 _POLL_SECONDS = 0.5
 
@@ -52,7 +53,9 @@ def start_several(args: argparse.Namespace, runs: list[argparse.Namespace]) -> i
     jobs = [(folder, arguments_to_resume(folder.path, n_jobs, args.verbose)) for folder in folders]
     if args.safe:  # The jobs need to know what the user has typed.
         for _, job in jobs:
-            vars(job).update({name: getattr(args, name) for name in ("safe", "gym_packages", "env_python", "track")})
+            vars(job).update(
+                {name: getattr(args, name) for name in ("safe", "gym_packages", "env_python", "track", "tensorboard_log")}
+            )
     return _train(jobs, n_jobs, args, args.log_folder)
 
 
@@ -72,6 +75,8 @@ def resume_several(args: argparse.Namespace) -> int:
         print_runs([summarize(folder) for folder in folders])
         print("There is nothing to resume.")
         return 0
+    for folder in unfinished:  # Before anything is written there.
+        check_may_write(folder, args.tensorboard_log)
     _start_importing()
     n_jobs = min(job_count(args), len(unfinished))
     common = vars(args) | {"n_jobs": n_jobs, "progress": False, "label": None, "algo": None, "env": None, "seed": -1}

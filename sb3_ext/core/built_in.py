@@ -223,7 +223,7 @@ _SAC = Entry(
     "sac",
     own="sb3_ext:SAC",
     stock="stable_baselines3:SAC",
-    ranges={**_TD3.ranges, "policy_delay": _COUNT},
+    ranges={**_TD3.ranges, "policy_delay": _COUNT, "target_update_interval": _POSITIVE},
     schedules=("critic_learning_rate",),
     adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "ent_coef", "target_entropy"),
     action_spaces=_BOX,
@@ -244,7 +244,6 @@ _DUAL_SAC = replace(
     ranges={
         **{name: allowed for name, allowed in _SAC.ranges.items() if name not in _PRIORITY_RANGES},
         "n_steps": _COUNT,
-        "target_update_interval": _COUNT,
     },
     adjustable=tuple(name for name in _SAC.adjustable if name != "noise_std"),
     action_spaces=(*_BOX, "Dict"),

@@ -120,7 +120,7 @@ def compare(content: bytes, raw: RawPolicy, inputs: Inputs, obeys_masks: bool, s
     differences = []
     for step in range(len(next(iter(inputs.values())))):
         batch = {key: rows[[step, -1 - step]] for key, rows in inputs.items()}
-        actions, *next_state = session.run(None, {input_name(key): rows for key, rows in batch.items()} | state)
+        actions, *next_state = session.run(None, {input_name(key, bool(state)): rows for key, rows in batch.items()} | state)
         state = dict(zip([STATE], next_state, strict=False))
         obs = {key: batch[key] for key in entries_of(raw.array_space)}
         masks = batch[MASK_KEY] if obeys_masks else None

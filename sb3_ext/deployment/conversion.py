@@ -27,9 +27,11 @@ Inputs = Mapping[str | None, np.ndarray]
 """A batch for ``PolicyGraph.forward``."""
 
 
-def input_name(key: str | None) -> str:
-    """What the file calls an entry of ``Inputs``."""
-    return OBS if key is None else key
+def input_name(key: str | None, has_state: bool) -> str:
+    """What the file calls an entry of ``Inputs``. A key cannot keep a name that the file needs itself."""
+    if key is None:
+        return OBS
+    return f"{OBS}.{key}" if key in OUTPUTS or (key == STATE and has_state) else key
 
 
 class _WithPositionalInputs(nn.Module):
@@ -51,13 +53,12 @@ def to_onnx(graph: PolicyGraph, example: Inputs) -> "onnx.ModelProto":
     """
     module = _WithPositionalInputs(graph, list(example)).eval()
     tensors = [th.from_numpy(batch.copy()) for batch in example.values()]
-    names = [*map(input_name, example)]
     with th.no_grad(), _without_validation():
         outputs = module(tensors)
+        names = [input_name(key, has_state=len(outputs) > 1) for key in example]
         if len(outputs) > 1:
             tensors.append(th.zeros_like(outputs[1]))
             names.append(STATE)
-        _check_names([*names, *OUTPUTS[: len(outputs)]])
         batch = th.export.Dim("batch")
         try:
             with _quietly():
@@ -77,12 +78,6 @@ def to_onnx(graph: PolicyGraph, example: Inputs) -> "onnx.ModelProto":
             ) from error
     assert converted is not None
     return _tidied(converted.model_proto)
-
-
-def _check_names(names: list[str]) -> None:
-    for name in names:
-        if names.count(name) > 1:
-            raise InputError(f"The observation has the key {name!r}, which the exported policy needs itself. Rename the key.")
 
 
 def _suspects(graph: PolicyGraph) -> str:

@@ -31,6 +31,13 @@ _OPTIONS_OF_OTHERS = {
     "prioritized_replay": _NO_REPLAY_OPTION,
     **dict.fromkeys(("self_play", "time_feature", "action_masks", "n_rollouts"), "DualPPO has it."),
 }
+_SETTINGS_OF_THOSE = (
+    "sde_sample_freq",
+    "prioritized_replay_alpha",
+    "prioritized_replay_beta0",
+    "prioritized_replay_beta_iters",
+)
+"""As in SAC, they have no effect while their option is off."""
 
 
 def refuse_options_of_others(arguments: Mapping[str, Any], algorithm: str) -> dict[str, Any]:
@@ -38,7 +45,7 @@ def refuse_options_of_others(arguments: Mapping[str, Any], algorithm: str) -> di
     for name, cure in _OPTIONS_OF_OTHERS.items():
         if arguments.get(name):
             raise ValueError(f"{algorithm} does not support {name}. Leave it out. {cure}")
-    return {name: value for name, value in arguments.items() if name not in _OPTIONS_OF_OTHERS}
+    return {name: value for name, value in arguments.items() if name not in (*_OPTIONS_OF_OTHERS, *_SETTINGS_OF_THOSE)}
 
 
 def agents_of_env(env: VecEnv, algorithm: str) -> Agents:

@@ -16,12 +16,16 @@ ROW_SPACE = spaces.Box(0, np.iinfo(np.int32).max, (1,), np.int32)
 
 
 class CentralTable:
-    """The central observations of one rollout: a ``part`` of the joint observation, as one image or as numbers."""
+    """The central observations of one rollout: a ``part`` of the joint observation, as one image or as numbers.
 
-    def __init__(self, part: Part) -> None:
+    :param keeps_axes: Whether any Box of several axes counts as an image, for a features extractor to read.
+    """
+
+    def __init__(self, part: Part, keeps_axes: bool = False) -> None:
         self._part = part
         self._adapter = ObservationAdapter(part.space)
-        self.is_image = is_image_space(part.space)
+        has_axes = isinstance(part.space, spaces.Box) and len(part.space.shape) > 1
+        self.is_image = has_axes if keeps_axes else is_image_space(part.space)
         self.space = part.space if self.is_image else spaces.Box(-np.inf, np.inf, (spaces.flatdim(part.space),))
         self.entries = np.empty((0, *(self.space.shape or ())), self.space.dtype)
         self._n_rows = 0

@@ -7,12 +7,14 @@ from typing import Any, cast
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.sac.policies import SACPolicy
 from torch import nn
 
 from sb3_ext.multiagent.split_policy import AgentOptimizers, SplitPolicy
-from sb3_ext.nn.policies.extractors import default_extractor
+from sb3_ext.nn.policies.extractors import cnn_for
 from sb3_ext.nn.policies.layer_norm import with_layer_norm
 from sb3_ext.spaces.agents import Agents
 
@@ -84,9 +86,20 @@ class SoftSplitPolicy(SplitPolicy):
     def _central_policy(self, space: spaces.Space, lr_schedule: Schedule) -> SACPolicy:
         """One for the whole team, built with the arguments that the agents share. Only its critics are of use."""
         n_actions = sum(math.prod(adapter.space.shape or ()) for adapter in self.action_adapters.values())
-        own_extractor = {"features_extractor_class": default_extractor(space), "features_extractor_kwargs": None}
-        policy_class, kwargs = with_layer_norm(self._arguments["policy_class"], self._policy_kwargs | own_extractor)
+        policy_class, kwargs = with_layer_norm(
+            self._arguments["policy_class"], self._policy_kwargs | self._extractor_for(space)
+        )
         return policy_class(space, spaces.Box(-1, 1, (n_actions,)), lr_schedule=lr_schedule, **kwargs)
+
+    def _extractor_for(self, space: spaces.Space) -> dict[str, Any]:
+        """The user's own if an agent reads the same through it, and otherwise a CNN for an image."""
+        is_an_agents = any(view.space.shape == space.shape for view in self.views.values())
+        if is_an_agents and "features_extractor_class" in self._policy_kwargs:
+            return {}
+        is_scaled = not self._policy_kwargs.get("normalize_images", True)
+        if is_image_space(space, normalized_image=is_scaled):
+            return {"features_extractor_class": cnn_for(space), "features_extractor_kwargs": {"normalized_image": is_scaled}}
+        return {"features_extractor_class": FlattenExtractor, "features_extractor_kwargs": None}
 
     def _share_critics(self, central: SACPolicy) -> None:
         critic = central.critic

@@ -95,7 +95,8 @@ class TeamRouter(AgentRouter):
         self._adapts_actions = any(adapter.is_needed for adapter in layout.action_adapters.values())
         self._steps = np.zeros(n_envs, np.int64)
         self._steps_at_end = self._steps
-        self._partner_actions: dict[str, np.ndarray] = {}
+        self.partner_actions: dict[str, np.ndarray] = {}
+        """Those of the latest step, as the env took them."""
         self._self_play = self_play
         self._past_selves: dict[str, Pool] = {}
         self._past_actions: dict[str, _PastActions] = {}
@@ -158,10 +159,10 @@ class TeamRouter(AgentRouter):
 
     def env_actions(self, actions: Sequence[np.ndarray], shared: Shared) -> np.ndarray:
         assert isinstance(shared, JointObservation)
-        self._partner_actions = {}
+        self.partner_actions = {}
         for name, partner in self._layout.partners.items():
             starts = self.outcomes.team.starts[self._names.index(name)]
-            self._partner_actions[name], partner.memory = partner.act(shared, partner.memory, starts, deterministic=False)
+            self.partner_actions[name], partner.memory = partner.act(shared, partner.memory, starts, deterministic=False)
         self._past_actions = self._act_as_past_selves(self._self_play, shared) if self._self_play and self._past_selves else {}
         return self.join(actions)
 
@@ -188,8 +189,8 @@ class TeamRouter(AgentRouter):
         if self._adapts_actions:
             adapters = self._layout.action_adapters.values()
             actions = [adapter.to_env(own) for adapter, own in zip(adapters, actions, strict=True)]
-        if self._partner_actions:
-            actions = [self._partner_actions.get(name, own) for name, own in zip(self._names, actions, strict=True)]
+        if self.partner_actions:
+            actions = [self.partner_actions.get(name, own) for name, own in zip(self._names, actions, strict=True)]
         if self._past_actions:
             actions = [self._with_past_actions(name, own) for name, own in zip(self._names, actions, strict=True)]
         return self._layout.split.join(actions)

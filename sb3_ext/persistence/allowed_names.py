@@ -44,6 +44,7 @@ FILLED = frozenset(
 """It may make empty instances of these, and give them attributes."""
 
 _ALIASED = {*SHARED_ALIASES.values(), *(source for entry in BUILT_IN.values() for source in entry.aliases.values())}
+_OPTIMIZERS = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop", "SGD")
 _POLICIES = "CnnPolicy MultiInputPolicy"
 
 NAMED = frozenset(
@@ -66,9 +67,10 @@ NAMED = frozenset(
     | _in("sb3_contrib.common.maskable.policies", "MaskableMultiInputActorCriticPolicy")
     | _in("sb3_contrib.common.recurrent.policies", "RecurrentActorCriticPolicy RecurrentActorCriticCnnPolicy")
     | _in("sb3_contrib.common.recurrent.policies", "RecurrentMultiInputActorCriticPolicy")
-    | _in("torch.nn.modules.activation", "ELU GELU Hardtanh LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh")
+    | _in("torch.nn.modules.activation", "CELU ELU GELU Hardsigmoid Hardswish Hardtanh LeakyReLU Mish PReLU")
+    | _in("torch.nn.modules.activation", "ReLU ReLU6 SELU SiLU Sigmoid Softplus Softsign Tanh")
     | _in("torch.nn.modules.linear", "Identity")
-    | {f"torch.optim.{name.lower()}:{name}" for name in ("Adagrad", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "SGD")}
+    | {f"torch.optim.{name.lower()}:{name}" for name in _OPTIMIZERS}
     | _in("numpy", "float32 float64")
 )
 """It may only name these classes, as the values of settings."""

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.trust import UntrustedFileError
+from sb3_ext.persistence.checkpoint_trust import checkpoint_needs
 from sb3_ext.persistence.loading import algorithm_by_attributes, algorithm_in
 from sb3_ext.persistence.model_file import ModelFile, ZipPath
 from sb3_ext.persistence.vetting import attribute_of, zips_within
@@ -30,6 +31,7 @@ def _needs_of(file: ModelFile, depth: int) -> Iterator[str]:
         file.vetted()
     except UntrustedFileError as error:
         yield from error.needs
+    yield from (f"{need} (to resume)" for need in checkpoint_needs(file.manifest.get("training") or {}))
     carriers = [file.manifest.get("state"), file.manifest.get("options"), _attribute(file, "options")]
     for content in dict.fromkeys(zips_within(carriers)):
         if depth == _DEEPEST:

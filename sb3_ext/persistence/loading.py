@@ -200,7 +200,7 @@ def _check_structure(cls: type, file: ModelFile, kwargs: dict[str, Any]) -> None
     if saved_ent_coef is not None and str(saved_ent_coef).startswith("auto") != str(kwargs["ent_coef"]).startswith("auto"):
         raise ValueError(
             f"{file.name} was built with ent_coef={saved_ent_coef!r}, and cannot change between a learned and a fixed one. "
-            "Build a new model, and copy the weights with model.policy.load_state_dict()."
+            "Build a new model, and copy the weights with model.policy.load_state_dict(..., strict=False)."
         )
     for name in (name for name in getattr(cls, "_structural_options", ()) if name in kwargs):
         saved = options.get(name, cls._structure_in_parents_file(name, kwargs[name]))  # type: ignore[attr-defined]

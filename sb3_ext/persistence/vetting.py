@@ -91,6 +91,8 @@ def vetted_zip(name: str, content: bytes, plain_members: Collection[str], replac
     copy = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(content)) as archive, zipfile.ZipFile(copy, "w") as vetted:
         data = {}
+        # It may be a Path, and a file should not choose where a later learn() writes.
+        replaced = {*replaced, "tensorboard_log"}
         for key, entry in json.loads(archive.read("data")).items():
             with needs.noting(key):
                 data[key] = None if key in replaced else _vetted_entry(name, key, entry)

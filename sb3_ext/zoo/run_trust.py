@@ -2,7 +2,8 @@
 
 from sb3_ext.core.env_ids import OBSTACLE_TOWER
 from sb3_ext.core.trust import UntrustedFileError, is_safe_mode, may_use
-from sb3_ext.zoo.run_folder import RunSettings
+from sb3_ext.persistence.checkpoint_trust import check_has_no_links
+from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 
 _GYMNASIUM_WRAPPERS = (
     *("AtariPreprocessing", "ClipAction", "ClipReward", "FilterObservation", "FlattenObservation", "FrameStackObservation"),
@@ -26,10 +27,25 @@ def check_may_import(path: str) -> None:
         raise UntrustedFileError("The config", [path])
 
 
+def check_is_own_code(path: str, found: object) -> None:
+    """Refuse what a trusted module only imports, such as ``my_envs.os.mkdir``."""
+    if path not in _STOCK_IMPORTS and not may_use(str(getattr(found, "__module__", None))):
+        raise UntrustedFileError("The config", [path])
+
+
+def check_may_write(folder: RunFolder, typed_boards: str | None) -> None:
+    """Refuse to resume a run that would write outside its folder, except to the TensorBoard folder that the user typed."""
+    check_has_no_links(folder.path)
+    boards = folder.settings.tensorboard_log
+    if is_safe_mode() and boards and boards != typed_boards:
+        raise UntrustedFileError(str(folder.path), [f"--tensorboard-log {boards}"])
+
+
 def check_may_build(env_id: str) -> None:
     """Refuse an id that has a module imported, or whose arguments name a program."""
     module, _, name = env_id.rpartition(":")
-    is_harmless = may_use(module) if module else name.partition("-v")[0] != OBSTACLE_TOWER.partition("-v")[0]
+    is_tower = name.partition("-v")[0] == OBSTACLE_TOWER.partition("-v")[0]
+    is_harmless = not is_tower and (not module or may_use(module))
     if not (is_harmless or may_use(env_id)):
         raise UntrustedFileError("The run", [f"the env {env_id}"])
 

@@ -23,7 +23,7 @@ from sb3_ext.multiagent.pools import PartnerPool
 from sb3_ext.nn.policies.layer_norm import NORMED_POLICIES
 from sb3_ext.spaces.agents import parse_agents
 from sb3_ext.training.algorithm import Algorithm
-from sb3_ext.zoo.run_trust import check_may_import
+from sb3_ext.zoo.run_trust import check_is_own_code, check_may_import
 from sb3_ext.zoo.values import CLASS_KEYS, allowed_class, parse_value
 
 
@@ -38,9 +38,11 @@ class Import:
         """Import it, which runs its module."""
         check_may_import(self.path)
         try:
-            return pkgutil.resolve_name(self.path)
+            found = pkgutil.resolve_name(self.path)
         except (ImportError, AttributeError) as error:
             raise ImportError(f"Cannot import {self.path} ({error}). Check the path, and that it is installed.") from error
+        check_is_own_code(self.path, found)
+        return found
 
 
 # RL Zoo's keys that describe the run and its env. The rest go to the algorithm's constructor.

@@ -284,7 +284,8 @@ def check_normalizer(normalizer: VecNormalize | None, observation_space: spaces.
     if normalizer is not None and get_obs_shape(normalizer.observation_space) != get_obs_shape(observation_space):
         raise ValueError(
             "A replay buffer cannot store observations that are stacked or transposed outside VecNormalize. "
-            "Wrap each env in gymnasium.wrappers.FrameStackObservation instead, or do not normalise."
+            "Do not normalise, or put VecNormalize outside the stack. For a single policy, "
+            "gymnasium.wrappers.FrameStackObservation around each env works too."
         )
 
 

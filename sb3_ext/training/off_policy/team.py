@@ -185,7 +185,7 @@ class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
                     "read, or central_critic=False for critics that see what their agent sees."
                 )
         part = arguments.central_part(self.central_critic, self.observation_space, self._n_frames)
-        return None if part is None else CentralTable(part)
+        return None if part is None else CentralTable(part, keeps_axes=True)
 
     def _make_policy(self, central: CentralTable | None) -> SoftSplitPolicy:
         assert self.agents is not None and self._n_frames is not None
@@ -297,7 +297,11 @@ class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
             own_actions.append(squashed.reshape(len(squashed), -1))
         actions = router.env_actions(env_actions, joint)
         self._stepping_from = self.num_timesteps
-        return actions, np.concatenate(router.per_agent(own_actions), axis=1)
+        taken = dict(zip(self.policy.views, router.per_agent(own_actions), strict=True))
+        for name, of_partner in router.partner_actions.items():  # The critics read them if the agent ever learns again.
+            scaled = self.policy.agents[name].scale_action(self.policy.action_adapters[name].to_policy(of_partner))
+            taken[name] = scaled.reshape(n_envs, -1)
+        return actions, np.concatenate(list(taken.values()), axis=1)
 
     def _action_entries(self) -> spaces.Space | dict[str, spaces.Space]:
         return dict(self.action_space.spaces) if isinstance(self.action_space, spaces.Dict) else self.action_space
@@ -338,9 +342,11 @@ class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
 
     def _configure_optimizers(self) -> None:
         super()._configure_optimizers()
+        with_own_rate = [] if self.critic_learning_rate is None else self._critic_optimizers()
         for name, schedule in self._lr_schedules.items():
             for optimizer in self.policy.own_optimizers(name):
-                update_learning_rate(optimizer, schedule(self._current_progress_remaining))
+                if optimizer not in with_own_rate:
+                    update_learning_rate(optimizer, schedule(self._current_progress_remaining))
 
     def _record_figures(self, figures: Mapping[str, float]) -> None:
         """One that is named ``group/key`` is a group's own. SB3's key then holds the mean over the groups."""
