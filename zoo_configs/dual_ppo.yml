@@ -58,7 +58,7 @@ sb3_ext/ScratchAssist-v0: &scratch
 # Not tuned, and measured.
 sb3_ext/ScratchAssistTwoRobots-v0: *scratch
 
-# Not tuned, and measured.
+# Not tuned, and not measured.
 sb3_ext/ScratchAssistPeople-v0: *scratch
 
 # For any id of Assistive Gym 1.0: the settings of its trainer, which is RLlib's PPO. That also has a KL penalty, and clips values.
@@ -107,7 +107,7 @@ pettingzoo/tictactoe_v3: &game
   policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU}
   opponent: random
 
-# Not tuned, and not measured.
+# Not tuned, and measured.
 pettingzoo/connect_four_v3:
   <<: *game
   n_timesteps: 5e6
@@ -135,7 +135,7 @@ open_spiel/kuhn_poker:
   opponent: random
 
 # The env's return is the agents' mean, so eating all the food gives 0.5.
-# Not tuned, and not measured.
+# Not tuned, and measured.
 Foraging-8x8-2p-2f-coop-v3:
   n_timesteps: 3e6
   n_envs: 64

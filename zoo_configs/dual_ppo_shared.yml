@@ -1,6 +1,6 @@
 # One policy and one central critic for a team of like agents: `-conf dual_ppo_shared.yml`.
 
-# Not tuned, and not measured.
+# Not tuned, and measured.
 mpe2/simple_spread_v4:
   n_timesteps: 3e6
   n_envs: 32
