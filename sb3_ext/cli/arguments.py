@@ -223,9 +223,10 @@ def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
     if args.pool:
         if "partners" in overrides:
             raise InputError("--pool and -params partners both say who the partners are. Leave out one of them.")
-        overrides["partners"] = {}
+        pools: dict[str, list[str]] = {}
         for agent, *sources in args.pool:
-            overrides["partners"].setdefault(agent, []).extend(_pool_members(agent, sources))
+            pools.setdefault(agent, []).extend(_pool_members(agent, sources))
+        overrides["partners"] = pools
     return overrides
 
 
