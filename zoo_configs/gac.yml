@@ -45,7 +45,7 @@ Hopper-v5:
   alpha_min: 0.3
   alpha_max: 0.8
 
-# Not tuned, and not measured.
+# Not tuned, and measured.
 Walker2d-v5: &walker
   <<: *default
   alpha_min: 0.7
