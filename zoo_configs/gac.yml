@@ -51,7 +51,7 @@ Walker2d-v5: &walker
   alpha_min: 0.7
   alpha_max: 1.4
 
-# Not tuned, and not measured.
+# Not tuned, and measured.
 Ant-v5:
   <<: *walker
   n_timesteps: 7e5

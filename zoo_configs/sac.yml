@@ -31,6 +31,7 @@ Hopper-v5:
   n_timesteps: 2e5
 
 # The 78 contact forces are mostly zeros, and would double the arithmetic. The dynamics and the reward stay as they are.
+# The same section of gac.yml scores higher.
 # Tuned, and measured.
 Ant-v5:
   <<: *default
