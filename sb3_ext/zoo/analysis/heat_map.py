@@ -16,24 +16,37 @@ def _shortened(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"...{label[-_LONGEST_LABEL:]}"
 
 
+def short_labels(paths: Sequence[str]) -> dict[str, str]:
+    """Each path without the folders and names that all of them have in the same place, unless nothing would be left."""
+    parts = {path: Path(path).parts for path in paths}
+    shared = {place for place, names in enumerate(zip(*parts.values(), strict=False)) if len(set(names)) == 1}
+    labels = {path: "/".join(name for place, name in enumerate(own) if place not in shared) for path, own in parts.items()}
+    return {path: _shortened(label or path) for path, label in labels.items()}
+
+
 def draw_heat_map(
     values: Sequence[Sequence[float]], labels: Sequence[str], column_labels: Sequence[str], agent: str, title: str, path: Path
 ) -> None:
     """Values of both signs get a scale that is centred on 0. Columns with the rows' ``labels`` only get their numbers."""
     table = np.array(values)
     side = min(3 + 0.45 * max(table.shape), 14)
-    figure = Figure(figsize=(side + 4, side), layout="constrained")
+    figure = Figure(figsize=(side + 3, side), layout="constrained")
     axes = figure.subplots()
     limit = np.abs(table).max()
     is_signed = table.min() < 0 < table.max()
-    image = axes.imshow(table, cmap="RdBu", vmin=-limit, vmax=limit) if is_signed else axes.imshow(table, cmap="viridis")
+    if is_signed:
+        image = axes.imshow(table, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
+    else:
+        image = axes.imshow(table, cmap="viridis", aspect="auto")
     figure.colorbar(image).set_label(title, parse_math=False)
+    short = short_labels([*labels, *column_labels])
     if column_labels == labels:
-        row_ticks = [f"{_shortened(label)}: {number}" for number, label in enumerate(labels, 1)]
+        row_ticks = [f"{short[label]}: {number}" for number, label in enumerate(labels, 1)]
         axes.set_xticks(range(len(labels)), [str(number + 1) for number in range(len(labels))])
     else:
-        row_ticks = list(map(_shortened, labels))
-        axes.set_xticks(range(len(column_labels)), map(_shortened, column_labels), rotation=30, ha="right", parse_math=False)
+        row_ticks = [short[label] for label in labels]
+        column_ticks = [short[label] for label in column_labels]
+        axes.set_xticks(range(len(column_labels)), column_ticks, rotation=30, ha="right", parse_math=False)
     axes.set_yticks(range(len(labels)), row_ticks, parse_math=False)
     axes.set_xlabel("The other agents of")
     axes.set_ylabel(f"{agent} of", parse_math=False)
