@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from sb3_ext.imitation.demonstrations.recording import record
     from sb3_ext.multiagent.pools import PartnerPool
     from sb3_ext.multiagent.split_policy import SplitPolicy
-    from sb3_ext.nn.policies.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
+    from sb3_ext.nn.policies.extractors import BoardCNN, ImageAndVectorExtractor, NarrowCNN, SmallCNN
     from sb3_ext.persistence.loading import load
     from sb3_ext.spaces.agents import AgentSpec
     from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
@@ -68,6 +68,7 @@ __all__ = [
     "TD3",
     "TQC",
     "AgentSpec",
+    "BoardCNN",
     "CheckpointCallback",
     "CurriculumCallback",
     "Demonstrations",
@@ -130,7 +131,7 @@ _MODULES = {
     "evaluation.scoring": ("evaluate",),
     "evaluation.results": ("Evaluation",),
     "multiagent.pools": ("PartnerPool",),
-    "nn.policies.extractors": ("ImageAndVectorExtractor", "NarrowCNN", "SmallCNN"),
+    "nn.policies.extractors": ("BoardCNN", "ImageAndVectorExtractor", "NarrowCNN", "SmallCNN"),
     "persistence.loading": ("load",),
     "multiagent.split_policy": ("SplitPolicy",),
     "core.registry": ("register_algorithm",),

@@ -29,7 +29,7 @@ def _log_range(low: float, high: float) -> dict[str, object]:
 
 
 SHARED_ALIASES = {
-    **_homes("nn.policies.extractors", "NarrowCNN", "SmallCNN", "ImageAndVectorExtractor"),
+    **_homes("nn.policies.extractors", "BoardCNN", "NarrowCNN", "SmallCNN", "ImageAndVectorExtractor"),
     **_homes("nn.policies.recurrent", "MlpGruPolicy", "CnnGruPolicy", "MultiInputGruPolicy"),
     **_homes("nn.policies.recurrent", "MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy"),
 }

@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers, torch_layers
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
 from sb3_ext.core.errors import nearest_hint
-from sb3_ext.nn.policies.extractors import ImageAndVectorExtractor, NarrowCNN, SmallCNN
+from sb3_ext.nn.policies.extractors import BoardCNN, ImageAndVectorExtractor, NarrowCNN, SmallCNN
 from sb3_ext.zoo.odd_spaces import ODD_SPACE, describe_odd_space
 
 _ACTIVATIONS = (
@@ -42,7 +42,7 @@ _SB3_CLASSES = (
 ALLOWED_NAMES: dict[str, type] = {
     **{f"nn.{name}": getattr(th.nn, name) for name in _ACTIVATIONS},
     **{f"optim.{name}": getattr(th.optim, name) for name in _OPTIMIZERS},
-    **{cls.__name__: cls for cls in (*_SB3_CLASSES, NarrowCNN, SmallCNN, ImageAndVectorExtractor)},
+    **{cls.__name__: cls for cls in (*_SB3_CLASSES, BoardCNN, NarrowCNN, SmallCNN, ImageAndVectorExtractor)},
 }
 CLASS_KEYS = ("features_extractor_class", "activation_fn", "optimizer_class")
 """Inside a mapping, these take a class."""

@@ -9,6 +9,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 _SMALLEST_CNN_IMAGE = 36
+_BOARD_KEY = "observation"
 
 
 def default_extractor(space: spaces.Space) -> type[BaseFeaturesExtractor]:
@@ -55,6 +56,44 @@ class SmallCNN(BaseFeaturesExtractor):
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.linear(self.cnn(observations))
+
+
+class BoardCNN(BaseFeaturesExtractor):
+    """For a board of shape (rows, columns, planes). Each cell gets the same few features of the cells around it.
+
+    The board may be the entry ``"observation"`` of a Dict, as in PettingZoo's games. Other entries are not read.
+
+    :param radius: How many cells it sees in each direction. A line of four needs 3.
+    :param n_filters: The patterns that it looks for around each cell.
+    :param features_per_cell: What it sums them up into.
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, radius: int = 3, n_filters: int = 64, features_per_cell: int = 8
+    ) -> None:
+        board = observation_space.get(_BOARD_KEY) if isinstance(observation_space, spaces.Dict) else observation_space
+        if not isinstance(board, spaces.Box) or len(board.shape) != 3:
+            raise ValueError(
+                f"BoardCNN needs a Box of shape (rows, columns, planes), alone or under {_BOARD_KEY!r}, "
+                f"not {observation_space}."
+            )
+        if is_image_space(board):
+            raise ValueError(f"{board} is an image, whose axes SB3 reorders. Use SmallCNN, or give the board another dtype.")
+        rows, columns, planes = board.shape
+        super().__init__(observation_space, rows * columns * features_per_cell)
+        self.cnn = nn.Sequential(
+            nn.Conv2d(planes + 1, n_filters, 2 * radius + 1, padding=radius),
+            nn.ReLU(),
+            nn.Conv2d(n_filters, features_per_cell, 1),
+            nn.ReLU(),
+            nn.Flatten(),
+        )
+
+    def forward(self, observations: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
+        board = observations[_BOARD_KEY] if isinstance(observations, dict) else observations
+        # A plane of ones tells an empty cell from the zeros beyond the edge.
+        planes = th.cat([board, th.ones_like(board[..., :1])], dim=-1)
+        return self.cnn(planes.permute(0, 3, 1, 2))
 
 
 def cnn_for(space: spaces.Space) -> type[NatureCNN] | type[SmallCNN]:
