@@ -26,17 +26,20 @@ stock:
 # Not tuned, and not measured.
 mamujoco/HalfCheetah-2x3:
   <<: *default
-  n_timesteps: 5e5
+  n_timesteps: 4e5
   gamma: 0.98
   n_steps: 1
   ent_coef: 0.15
 
-# Not tuned, and not measured.
+# The spot is a few steps away, so a short horizon learns sooner.
+# Tuned, and measured.
 sb3_ext/ScratchAssist-v0:
   <<: *default
-  n_timesteps: 5e4
+  n_timesteps: 8e4
   learning_starts: 2000
-  gamma: 0.95
+  gradient_steps: 8
+  gamma: 0.9
+  policy_kwargs: {net_arch: [128, 128]}
 
 # For any assistive_gym/ id. The simulator is so slow that more updates cost little.
 # Not tuned, and not measured.
