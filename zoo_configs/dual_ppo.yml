@@ -58,7 +58,7 @@ sb3_ext/ScratchAssist-v0: &scratch
 # Not tuned, and measured.
 sb3_ext/ScratchAssistTwoRobots-v0: *scratch
 
-# Not tuned, and not measured.
+# Not tuned, and measured.
 sb3_ext/ScratchAssistPeople-v0: *scratch
 
 # For any id of Assistive Gym 1.0: the settings of its trainer, which is RLlib's PPO. That also has a KL penalty, and clips values.
@@ -107,29 +107,30 @@ pettingzoo/tictactoe_v3: &game
   policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU}
   opponent: random
 
-# Not tuned, and measured.
+# With less entropy, self-play narrows to a few openings, and the policy misses threats elsewhere.
+# Tuned, and measured.
 pettingzoo/connect_four_v3:
   <<: *game
-  n_timesteps: 5e6
-  batch_size: 512
-  gamma: 0.97
-  ent_coef: 0.05
-  learning_rate: lin_1e-3
-  self_play: {every: 2e5, share: 0.3, max_size: 8}
-  policy_kwargs: {net_arch: [256, 256], activation_fn: nn.ReLU}
+  n_timesteps: 2.6e6
+  n_epochs: 2
+  gamma: 0.9
+  gae_lambda: 0.6
+  ent_coef: {linear: [0.2, 0.12]}
+  self_play: {every: 2e5, share: 0.2, max_size: 4}
+  policy_kwargs: {features_extractor_class: BoardCNN, net_arch: [128], activation_fn: nn.ReLU}
 
 # The entropy keeps the two policies from circling around the equilibrium, and past selves would only lead them away from it.
-# It starts high, since a constant 0.07 is too little for that.
+# It starts high, since a constant 0.07 is too little for that. It ends low, since it also shifts the equilibrium.
 # Tuned, and measured.
 open_spiel/kuhn_poker:
-  n_timesteps: 7e5
+  n_timesteps: 2e6
   n_envs: 64
   n_steps: 32
   batch_size: 512
   n_epochs: 2
   gamma: 1.0
   gae_lambda: 1.0
-  ent_coef: {linear: [0.3, 0.09]}
+  ent_coef: {linear: [0.25, 0.05]}
   learning_rate: lin_1e-3
   normalize_advantage: false
   opponent: random
