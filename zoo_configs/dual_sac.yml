@@ -23,10 +23,10 @@ stock:
   n_timesteps: 1e5
 
 # SAC's section, for longer.
-# Not tuned, and not measured.
+# Not tuned, and measured.
 mamujoco/HalfCheetah-2x3:
   <<: *default
-  n_timesteps: 4e5
+  n_timesteps: 7e5
   gamma: 0.98
   n_steps: 1
   ent_coef: 0.15
