@@ -120,7 +120,7 @@ pettingzoo/connect_four_v3:
   policy_kwargs: {features_extractor_class: BoardCNN, net_arch: [128], activation_fn: nn.ReLU}
 
 # The entropy keeps the two policies from circling around the equilibrium, and past selves would only lead them away from it.
-# It starts high, since a constant 0.07 is too little for that. It ends low, since it also shifts the equilibrium.
+# Its weight starts high to stop the circling, and ends low since entropy also shifts the equilibrium.
 # Tuned, and measured.
 open_spiel/kuhn_poker:
   n_timesteps: 2e6

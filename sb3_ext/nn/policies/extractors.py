@@ -59,13 +59,13 @@ class SmallCNN(BaseFeaturesExtractor):
 
 
 class BoardCNN(BaseFeaturesExtractor):
-    """For a board of shape (rows, columns, planes). Each cell gets the same few features of the cells around it.
+    """A wide convolution and one of 1 by 1, for a board of shape (rows, columns, planes).
 
     The board may be the entry ``"observation"`` of a Dict, as in PettingZoo's games. Other entries are not read.
 
-    :param radius: How many cells it sees in each direction. A line of four needs 3.
-    :param n_filters: The patterns that it looks for around each cell.
-    :param features_per_cell: What it sums them up into.
+    :param radius: The first kernel reaches this many cells in each direction. A line of four needs 3.
+    :param n_filters: The output channels of the first convolution.
+    :param features_per_cell: The output channels of the second.
     """
 
     def __init__(
