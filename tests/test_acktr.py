@@ -60,7 +60,9 @@ def test_both_back_ends_gather_the_same_statistics_and_take_the_same_steps(rule,
 def test_the_factors_come_from_the_policy_and_noise_and_the_gradient_from_the_loss(backend):
     states = []
     for scale in (1, 100):
-        model = small(backend=backend, n_steps=1000, vf_fisher_coef=0.5, ent_coef=0.0, learning_rate=0.0)
+        model = small(
+            backend=backend, n_steps=1000, vf_fisher_coef=0.5, ent_coef=0.0, learning_rate=0.0, normalize_values=False
+        )
         twin, buffer, policy = copy.deepcopy(model.policy), collect(model), model.policy
         buffer.advantages *= scale
         buffer.returns *= scale
@@ -94,7 +96,7 @@ def test_rollouts_predictions_and_measurements_are_not_recorded(rule, backend):
 
 def test_a_schedule_takes_effect_and_gradients_are_clipped_only_in_the_cold_start(backend):
     def distance(**kwargs):
-        model = small(backend=backend, **kwargs)
+        model = small(backend=backend, normalize_values=False, **kwargs)  # It would rescale the critic's last step.
         before = weights(model)
         return np.linalg.norm(weights(model.learn(32)) - before)
 

@@ -14,6 +14,7 @@ from sb3_ext.envs import ObserveState, PettingZooEnv
 from sb3_ext.multiagent.central import CENTRAL_ROW
 from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.training.on_policy.backend import Loss
+from sb3_ext.training.on_policy.backend import flat_column
 from sb3_ext.training.on_policy.rules import A2CRule
 from tests.envs import CLOCK_AGENTS, TWO_AGENTS, Clock, NoiseEnv, Shifts, TwoRobots, box
 from tests.helpers import OnStep, assert_same, collect, weights
@@ -96,9 +97,33 @@ def test_happos_factor_is_the_product_of_the_earlier_agents_ratios(backend, stan
     assert len(orders) > 2
 
 
-def test_happo_leaves_out_the_steps_of_absent_agents(backend):
-    model = DualPPO("MlpPolicy", make_vec_env(Shifts), sequential_updates=True, batch_size=8, backend=backend, **SMALL)
-    assert np.isfinite(weights(model.learn(32))).all()
+def test_happo_leaves_out_the_steps_of_absent_agents(backend, monkeypatch):
+    arguments = {"learning_rate": 0.01, "normalize_advantage": True, "backend": backend, **SMALL}
+    model = DualA2C("MlpPolicy", make_vec_env(Shifts, 2), sequential_updates=True, **arguments)
+    update = A2CRule.update
+    used = {}
+
+    def watched(rule, learner):
+        used[learner.group.name] = flat_column(learner.buffer, learner.buffer.advantages)[:, 0].copy(), learner.rows()
+        return update(rule, learner)
+
+    monkeypatch.setattr(A2CRule, "update", watched)
+    n_absent_before_another = 0
+    for _ in range(6):
+        used.clear()
+        before = copy.deepcopy(collect(model).agents)
+        model.train()
+        factor = th.ones(16)
+        for place, (name, (advantages, rows)) in enumerate(used.items()):
+            rows = np.arange(16) if rows is None else rows
+            own = flat(before[name].advantages)[rows]
+            np.testing.assert_allclose(advantages[rows], factor[rows] * (own - own.mean()) / own.std(), rtol=2e-4, atol=1e-5)
+            _, log_probs, _ = model.policy.agents[name].evaluate_actions(
+                flat(before[name].observations), flat(before[name].actions).squeeze(-1)
+            )
+            factor[rows] *= (log_probs.detach() - flat(before[name].log_probs)).exp()[rows]
+            n_absent_before_another += (16 - len(rows)) * (place < len(used) - 1)
+    assert n_absent_before_another > 0
 
 
 def test_a_shared_gradient_is_the_sum_over_the_agents_divided_by_their_number(backend):

@@ -28,6 +28,7 @@ class A2C(sb3.A2C, OnPolicyBase):
     :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
     :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``.
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
+    :param normalize_values: Learn from returns and advantages that are scaled by the returns' running statistics (PopArt).
     :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
     :param action_masks: Obey the env's action masks. If it is left unset, masks that go unused give a warning.
     :param distributed: Under ``torchrun``, train one model on the envs of all ranks. Every size is then that of one rank.
@@ -69,6 +70,7 @@ class A2C(sb3.A2C, OnPolicyBase):
         precision: Precision = "float32",
         distributed: bool = False,
         action_masks: bool | None = None,
+        normalize_values: bool = False,
     ) -> None:
         self.backend = backend
         self.n_threads = n_threads
@@ -77,6 +79,7 @@ class A2C(sb3.A2C, OnPolicyBase):
         self.action_masks = action_masks
         self.sequence_length = sequence_length
         self.huber_value_loss = huber_value_loss
+        self.normalize_values = normalize_values
         self._is_device_auto = device == "auto"
         self._is_new = _init_setup_model
         super().__init__(

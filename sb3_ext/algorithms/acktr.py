@@ -46,9 +46,10 @@ class ACKTR(A2C):
     :param learning_rate: 0.25 or 0.03. With ``desired_kl`` it is only the actor's first rate.
     :param n_steps: 20, or enough for 2,500 steps over all envs.
     :param gae_lambda: 1 or 0.97.
-    :param ent_coef: 0.01 or 0.
+    :param ent_coef: 0. With ``normalize_values=False`` and one optimiser, the published 0.01.
     :param max_grad_norm: 0.5 or 100. It applies to the cold start only.
     :param normalize_advantage: False or true.
+    :param normalize_values: By default it is on, unless the policy computes its values in a way of its own.
     :param vf_coef: Unused with ``desired_kl``.
     :param vf_fisher_coef: The critic's weight in the Fisher matrix. The curvature at its output is ``4 * vf_fisher_coef**2``.
     :param kfac_kwargs: For ``sb3_ext.optim.KFAC``, such as ``kl_clip`` and ``damping``. With ``desired_kl``, the actor's.
@@ -80,6 +81,7 @@ class ACKTR(A2C):
         max_grad_norm: float | None = None,
         *,
         normalize_advantage: bool | None = None,
+        normalize_values: bool | None = None,
         vf_fisher_coef: float = 1.0,
         kfac_kwargs: dict[str, Any] | None = None,
         desired_kl: float | None = None,
@@ -102,6 +104,8 @@ class ACKTR(A2C):
         action_masks: bool | None = None,
         _init_setup_model: bool = True,
     ) -> None:
+        if ent_coef is None and normalize_values is not False:
+            ent_coef = 0.0  # Once a task is solved, scaled advantages are so small that any bonus would undo the policy.
         given = locals()
         varying: dict[str, Any] = {
             name: pair[desired_kl is not None] if given[name] is None else given[name] for name, pair in _DEFAULTS.items()
@@ -131,6 +135,7 @@ class ACKTR(A2C):
             n_threads=n_threads,
             distributed=distributed,
             action_masks=action_masks,
+            normalize_values=normalize_values,  # type: ignore[arg-type]
             **varying,
         )
 

@@ -32,6 +32,7 @@ class PPO(sb3.PPO, OnPolicyBase):
     :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``,
         or ``batch_size`` if that is less.
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
+    :param normalize_values: Learn from returns and advantages that are scaled by the returns' running statistics (PopArt).
     :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
     :param n_sampled_envs: Make each epoch one gradient step, on the whole rollouts of so many envs drawn at random.
     :param action_masks: Obey the env's action masks. If it is left unset, masks that go unused give a warning.
@@ -78,6 +79,7 @@ class PPO(sb3.PPO, OnPolicyBase):
         n_sampled_envs: int | None = None,
         distributed: bool = False,
         action_masks: bool | None = None,
+        normalize_values: bool = False,
     ) -> None:
         self.backend = backend
         self.n_threads = n_threads
@@ -86,6 +88,7 @@ class PPO(sb3.PPO, OnPolicyBase):
         self.action_masks = action_masks
         self.sequence_length = sequence_length
         self.huber_value_loss = huber_value_loss
+        self.normalize_values = normalize_values
         self.n_sampled_envs = n_sampled_envs
         self._is_device_auto = device == "auto"
         self._is_new = _init_setup_model

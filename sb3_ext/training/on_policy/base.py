@@ -1,7 +1,7 @@
 """SB3's on-policy base class on our collector and back ends."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from statistics import fmean
 from typing import Any, ClassVar, Self
 
@@ -51,6 +51,7 @@ from sb3_ext.training.on_policy.ranked_backend import averaged_gradients
 from sb3_ext.training.on_policy.rules import PPORule, Update, UpdateRule
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend
 from sb3_ext.training.on_policy.tuned_support import why_not_tuned
+from sb3_ext.training.on_policy.value_normalization import why_not_normalizable
 from sb3_ext.training.rank_description import describe_run
 
 
@@ -76,7 +77,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
 
     _option_names: ClassVar[tuple[str, ...]] = (
         *("backend", "distributed", "sequence_length", "huber_value_loss", "precision"),
-        "action_masks",
+        *("action_masks", "normalize_values"),
     )
     _more_action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = ()
     """Those that the class takes, and SB3's does not."""
@@ -85,6 +86,8 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
     huber_value_loss: bool
     precision: Precision
     action_masks: bool | None = None
+    normalize_values: bool | None = False
+    """``None`` stands for a new ACKTR's default, until its policies are built."""
     _is_new: bool
     _parallel: DataParallel | None = None
     _has_own_seed = False
@@ -108,6 +111,8 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             self.policy = self._make_policy()
         for policy in self._acting_policies():
             self._prepare_policy(policy)
+        if self.normalize_values is None:
+            self.normalize_values = self._is_new and not any(map(why_not_normalizable, self._acting_policies()))
         choose_device(self, needs_gpu=self.precision == "fp16")
         if self.distributed and self.device.type == "cuda":
             select_gpu(self.device.index)
@@ -128,9 +133,24 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
     def _check_settings(self) -> None:
         has_kfac = any(kfacs_of(policy.optimizer) for policy in self._acting_policies())
         check_precision(self.precision, self.device, has_kfac)
+        self._check_value_normalization()
         if self.rollout_buffer_class not in (None, RolloutBuffer, DictRolloutBuffer):
             return  # It may keep its data elsewhere.
         check_fits_in_memory(self._step_bytes() * self._rollout_length() * self.n_envs, self._rollout_length(), self.n_envs)
+
+    def _check_value_normalization(self) -> None:
+        check_flag("normalize_values", self.normalize_values)
+        if not self.normalize_values:
+            return
+        policies = set(self._acting_policies())
+        reason = next(filter(None, map(why_not_normalizable, policies)), None)
+        if reason is None and len({policy.value_net for policy in policies}) < len(policies):
+            reason = "two agents' policies share their value_net"
+        if reason is not None:
+            raise ValueError(
+                f"normalize_values rescales each critic's last layer, but {reason}. Pass normalize_values=False, and "
+                "normalise the rewards with make_vec_env(..., normalize=True)."
+            )
 
     def _step_bytes(self) -> int:
         """What a rollout keeps of one step of one env."""
@@ -422,7 +442,11 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         if follows_schedule:
             self._schedule_learning_rates()
         learners = [each for each in self._collector.learners if not self._collector.router.is_frozen(each.group)]
-        with nullcontext() if self._ranks is None else averaged_gradients(learners, self._ranks, self.policy):
+        with ExitStack() as stack:
+            if self._ranks is not None:
+                stack.enter_context(averaged_gradients(learners, self._ranks, self.policy))
+            for learner in learners if self.normalize_values else ():
+                stack.enter_context(learner.normalized_values())
             updates = list(self._updates(learners, rule))
         n_updates = 0
         values: dict[str, list[float]] = {}

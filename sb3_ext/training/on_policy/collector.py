@@ -1,6 +1,7 @@
 """The one on-policy rollout loop. A single policy is a team of one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from sb3_ext.training.on_policy.backend import Decision
 from sb3_ext.training.on_policy.learner import Learner
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend
 from sb3_ext.training.on_policy.turns import OpenMoves
+from sb3_ext.training.on_policy.value_normalization import ReturnMoments
 
 _MOST_SINGLE_VALUES = 32
 """Of a vector env's last observations in one step. More go through torch as a batch."""
@@ -221,6 +223,8 @@ class Collector:
         for learner, own_state in zip(self.learners, state["sessions"], strict=True):
             if learner.open_moves is not None:
                 own_state["open_moves"] = learner.open_moves._asdict()
+            if learner.return_moments.count:
+                own_state["return_moments"] = asdict(learner.return_moments)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -229,6 +233,7 @@ class Collector:
         for learner, own_state in zip(self.learners, state.get("sessions", ()), strict=False):
             learner.state.load_state_dict(own_state)
             learner.open_moves = OpenMoves(**own_state["open_moves"]) if "open_moves" in own_state else None
+            learner.return_moments = ReturnMoments(**own_state.get("return_moments", {}))
 
 
 def _without_reset_steps(outcomes: list[Outcome], infos: Infos) -> list[Outcome]:

@@ -1,6 +1,7 @@
 """One policy in training, with its buffer and the back end that runs them."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext.core.checks import checked_learning_rate
 from sb3_ext.core.errors import NonFiniteError
+from sb3_ext.distributed.averaging import sums_of
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.multiagent.router import AgentGroup, Shared
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
@@ -21,6 +23,7 @@ from sb3_ext.training.on_policy.recurrent_backend import RecurrentBackend
 from sb3_ext.training.on_policy.torch_backend import TorchBackend
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend
 from sb3_ext.training.on_policy.turns import OpenMoves, RolloutEnd, TurnEstimates, estimate_over_turns
+from sb3_ext.training.on_policy.value_normalization import ReturnMoments, standardised_values
 
 
 def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
@@ -64,6 +67,8 @@ class Learner:
         """Like ``own_gamma``, it takes the place of the model's."""
         self.open_moves: OpenMoves | None = None
         """Between two rollouts of a turn-based game, the moves that the next one will close."""
+        self.return_moments = ReturnMoments()
+        """Of all the critic's targets so far, if they are normalised."""
 
     def __str__(self) -> str:
         return str(self.group)
@@ -168,6 +173,18 @@ class Learner:
         """The rows of the buffer to learn from, counted env by env, or ``None`` for all."""
         return None if self._acted is None else np.flatnonzero(self._acted.T)
 
+    def normalized_values(self) -> AbstractContextManager[None]:
+        """Take the rollout's returns into ``return_moments``. Inside, the critic and the buffer are in those units."""
+        rows = self.rows()
+        returns = flat_column(self.buffer, self.buffer.returns).reshape(-1)
+        with np.errstate(invalid="ignore"):  # The update explains returns that are not finite.
+            own = self.return_moments, ReturnMoments(*sums_of(returns if rows is None else returns[rows]))
+        every_rank = [own] if self.ranks is None else self.ranks.gather(own)
+        self.return_moments, _ = every_rank[0]  # The weights are rank 0's too.
+        for _, new in every_rank:
+            self.return_moments = self.return_moments.joined(new)
+        return standardised_values(self.policy.value_net, self.buffer, self.return_moments)
+
     def start_update(self, timesteps: int) -> bool:
         """Get ready to learn from the rollout that ended at ``timesteps``. False if the agent never acted in it."""
         assert self.buffer.full, "The rollout buffer is not full. Collect a rollout before calling train()."
@@ -214,6 +231,8 @@ class Learner:
         if rows is not None and len(rows):
             values, returns = values[rows], returns[rows]
         metrics = {"explained_variance": explained_variance(values, returns)}
+        if self.return_moments.count:
+            metrics["value_scale"] = self.return_moments.scale
         if hasattr(self.policy, "log_std"):
             metrics["std"] = th.exp(self.policy.log_std.detach()).mean().item()
         return metrics

@@ -1,0 +1,86 @@
+"""PopArt (van Hasselt et al., 2016): the critic learns standardised returns, and its predictions outlast new statistics.
+
+Between updates the critic's last layer gives raw values, so acting, files and SB3 know nothing of this. For an update that layer
+is converted to standardised units, and its step is then converted back. Optimisers only ever see the standardised form.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
+
+from sb3_ext.nn.policies.central_critic import CentralCriticPolicy
+from sb3_ext.nn.policies.informed_critic import InformedCriticPolicy
+from sb3_ext.nn.policies.recurrent import RecurrentPolicy
+
+_SMALLEST_SCALE = 1e-4  # As in Hessel et al. (2019). Returns that are all equal have no deviation.
+_KNOWN_POLICIES = (CentralCriticPolicy, InformedCriticPolicy, RecurrentPolicy, ActorCriticPolicy)
+_VALUE_METHODS = ("predict_values", "evaluate_actions")
+
+
+@dataclass(frozen=True)
+class ReturnMoments:
+    """The number of returns so far, their mean, and the sum of their squared distances from it."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        """Their standard deviation."""
+        return max(math.sqrt(self.squares / self.count), _SMALLEST_SCALE) if self.count > 1 else 1.0
+
+    def joined(self, other: "ReturnMoments") -> "ReturnMoments":
+        """Those of both sets of returns. A set that is empty or not finite is left out: its update will say what is wrong."""
+        if other.count == 0 or not math.isfinite(other.squares):
+            return self
+        count = self.count + other.count
+        gap = other.mean - self.mean
+        squares = self.squares + other.squares + gap**2 * self.count * other.count / count
+        return ReturnMoments(count, self.mean + gap * other.count / count, squares)
+
+
+def why_not_normalizable(policy: ActorCriticPolicy) -> str | None:
+    """The reason why a policy's values may not be the outputs of one linear layer, if there is one."""
+    name = type(policy).__name__
+    known = next((cls for cls in _KNOWN_POLICIES if isinstance(policy, cls)), None)
+    for method in _VALUE_METHODS:
+        if known is None or getattr(type(policy), method) is not getattr(known, method):
+            return f"{name} has a {method} of its own"
+    if type(policy.value_net) is not nn.Linear or policy.value_net.bias is None:
+        return f"the value_net of {name} is not one linear layer with a bias"
+    return None
+
+
+@contextmanager
+def standardised_values(head: nn.Linear, buffer: RolloutBuffer, moments: ReturnMoments) -> Iterator[None]:
+    """Inside, the outputs of ``head`` and the buffer's values, returns and advantages are in units of ``moments``."""
+    scale = moments.scale
+    parameters = (head.weight, head.bias)
+    with th.no_grad():
+        raw = [each.clone() for each in parameters]
+        head.weight.div_(scale)
+        head.bias.sub_(moments.mean).div_(scale)
+        before = [each.clone() for each in parameters]
+    _convert(buffer, 1 / scale, -moments.mean / scale)
+    try:
+        yield
+    finally:
+        _convert(buffer, scale, moments.mean)
+        with th.no_grad():
+            for parameter, raw_start, start in zip(parameters, raw, before, strict=True):
+                # Only the step is converted, so that rounding moves no weight that the update left alone.
+                parameter.sub_(start).mul_(scale).add_(raw_start)
+
+
+def _convert(buffer: RolloutBuffer, factor: float, shift: float) -> None:
+    for column in (buffer.values, buffer.returns):
+        column[...] = column.astype(np.float64) * factor + shift
+    buffer.advantages *= factor
