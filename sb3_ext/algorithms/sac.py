@@ -20,17 +20,19 @@ from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.actor_critic import ActorCritic
 from sb3_ext.training.off_policy.base import OffPolicyBase
 from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
+from sb3_ext.training.off_policy.lattice_noise import LATTICE_NOISE_OPTIONS, LatticeExploration
 from sb3_ext.training.off_policy.replay import Batch
 
 SoftNetworks = tuple[GaussianActor, Critics] | tuple[GaussianActor, Critics, EntropyCoefficient]
 
 
-class SoftActorCritic(ActorCritic[SoftNetworks]):
+class SoftActorCritic(ActorCritic[SoftNetworks], LatticeExploration[SoftNetworks]):
     """A subclass says what its critics' outputs are worth, and how they learn."""
 
     _option_names: ClassVar[tuple[str, ...]] = (
         *OffPolicyBase._option_names,
         *PRIORITY_OPTIONS,
+        *LATTICE_NOISE_OPTIONS,
         "policy_delay",
         "random_steps",
     )
@@ -89,6 +91,9 @@ class SoftActorCritic(ActorCritic[SoftNetworks]):
         """From the critics' outputs, what the actor maximises, ``(batch, 1)``."""
         raise NotImplementedError
 
+    def _action_head(self) -> th.nn.Module:
+        return self._part("actor").mu
+
     def _update_copies(self, name: str, value: float) -> None:
         super()._update_copies(name, value)
         if name == "ent_coef":
@@ -98,9 +103,11 @@ class SoftActorCritic(ActorCritic[SoftNetworks]):
 
     def _own_state(self) -> dict[str, Any]:
         # SB3's files hold it, but get_parameters() does not.
-        return {} if self.log_ent_coef is None else {"log_ent_coef": self.log_ent_coef.item()}
+        learned = {} if self.log_ent_coef is None else {"log_ent_coef": self.log_ent_coef.item()}
+        return super()._own_state() | learned
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
+        super()._load_own_state(state)
         if self.log_ent_coef is not None and "log_ent_coef" in state:
             self.log_ent_coef.data.fill_(state["log_ent_coef"])
 
@@ -117,6 +124,9 @@ class SAC(sb3.SAC, SoftActorCritic):
     :param policy_delay: Step the actor and the entropy coefficient once for so many steps of the critics.
     :param critic_learning_rate: By default ``learning_rate``.
     :param random_steps: Act at random until this step, even if updates began at ``learning_starts``.
+    :param lattice_noise: The deviation of further noise on actions from -1 to 1. It is drawn in the actor's last hidden layer,
+        so actions that the actor uses together move together. It is meant for many muscles.
+    :param lattice_noise_steps: The steps over which that noise is correlated.
     :param prioritized_replay: Replay transitions by the critics' mean error. It and the next three are as for ``DQN``.
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
@@ -158,6 +168,8 @@ class SAC(sb3.SAC, SoftActorCritic):
         policy_delay: int = 1,
         critic_learning_rate: float | Schedule | None = None,
         random_steps: int = 0,
+        lattice_noise: float = 0.0,
+        lattice_noise_steps: float = 8.0,
         prioritized_replay: bool = False,
         prioritized_replay_alpha: float = 0.6,
         prioritized_replay_beta0: float = 0.4,
@@ -169,6 +181,8 @@ class SAC(sb3.SAC, SoftActorCritic):
         self.policy_delay = policy_delay
         self.critic_learning_rate = critic_learning_rate
         self.random_steps = random_steps
+        self.lattice_noise = lattice_noise
+        self.lattice_noise_steps = lattice_noise_steps
         self.prioritized_replay = prioritized_replay
         self.prioritized_replay_alpha = prioritized_replay_alpha
         self.prioritized_replay_beta0 = prioritized_replay_beta0

@@ -60,6 +60,8 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
         policy_delay: int = 1,
         critic_learning_rate: float | Schedule | None = None,
         random_steps: int = 0,
+        lattice_noise: float = 0.0,
+        lattice_noise_steps: float = 8.0,
         prioritized_replay: bool = False,
         prioritized_replay_alpha: float = 0.6,
         prioritized_replay_beta0: float = 0.4,
@@ -71,6 +73,8 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
         self.policy_delay = policy_delay
         self.critic_learning_rate = critic_learning_rate
         self.random_steps = random_steps
+        self.lattice_noise = lattice_noise
+        self.lattice_noise_steps = lattice_noise_steps
         self.prioritized_replay = prioritized_replay
         self.prioritized_replay_alpha = prioritized_replay_alpha
         self.prioritized_replay_beta0 = prioritized_replay_beta0

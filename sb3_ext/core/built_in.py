@@ -58,6 +58,8 @@ _PRIORITY_RANGES = {
     "prioritized_replay_beta_iters": _OPTIONAL_COUNT,
 }
 
+_LATTICE_NOISE_RANGES = {"lattice_noise": _FINITE_SIZE, "lattice_noise_steps": replace(_POSITIVE, is_finite=True)}
+
 _ON_POLICY_ADJUSTABLE = ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm")
 _ACTOR_CRITIC_ADJUSTABLE = ("gamma", "tau", "noise_std")
 
@@ -167,8 +169,9 @@ _GAC = Entry(
         "random_steps": _COUNT_FROM_ZERO,
         "policy_delay": _COUNT,
         "reward_scale": replace(_POSITIVE, is_finite=True),
+        **_LATTICE_NOISE_RANGES,
     },
-    adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "alpha", "reward_scale"),
+    adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "alpha", "reward_scale", "lattice_noise"),
     action_spaces=_BOX,
     aliases=_homes("algorithms.gac.policies", "GACPolicy", "GACCnnPolicy", "GACMultiInputPolicy"),
     search_space={**_ACTOR_CRITIC_SEARCH, "reward_scale": _log_range(0.1, 10)},
@@ -223,9 +226,9 @@ _SAC = Entry(
     "sac",
     own="sb3_ext:SAC",
     stock="stable_baselines3:SAC",
-    ranges={**_TD3.ranges, "policy_delay": _COUNT, "target_update_interval": _POSITIVE},
+    ranges={**_TD3.ranges, **_LATTICE_NOISE_RANGES, "policy_delay": _COUNT, "target_update_interval": _POSITIVE},
     schedules=("critic_learning_rate",),
-    adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "ent_coef", "target_entropy"),
+    adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "ent_coef", "target_entropy", "lattice_noise"),
     action_spaces=_BOX,
     search_space=_ACTOR_CRITIC_SEARCH,
 )
@@ -242,10 +245,10 @@ _DUAL_SAC = replace(
     own="sb3_ext:DualSAC",
     stock=None,
     ranges={
-        **{name: allowed for name, allowed in _SAC.ranges.items() if name not in _PRIORITY_RANGES},
+        **{name: allowed for name, allowed in _SAC.ranges.items() if name not in _PRIORITY_RANGES | _LATTICE_NOISE_RANGES},
         "n_steps": _COUNT,
     },
-    adjustable=tuple(name for name in _SAC.adjustable if name != "noise_std"),
+    adjustable=tuple(name for name in _SAC.adjustable if name not in ("noise_std", "lattice_noise")),
     action_spaces=(*_BOX, "Dict"),
 )
 _ARS = Entry(

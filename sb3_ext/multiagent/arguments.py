@@ -25,14 +25,16 @@ from sb3_ext.spaces.parts import Part, select
 AgentKwargs = Mapping[str, Mapping[str, Any]]
 _OVERRIDES = ("learning_rate", "policy", "policy_kwargs", "time_feature", "gamma", "ent_coef")
 _NO_REPLAY_OPTION = "A team has a replay buffer of its own, which draws uniformly."
+_NO_FURTHER_NOISE = "Its actors explore by their entropy: raise ent_coef."
 _OPTIONS_OF_OTHERS = {
-    **dict.fromkeys(("action_noise", "use_sde", "use_sde_at_warmup"), "Its actors explore by their entropy: raise ent_coef."),
+    **dict.fromkeys(("action_noise", "lattice_noise", "use_sde", "use_sde_at_warmup"), _NO_FURTHER_NOISE),
     **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"), _NO_REPLAY_OPTION),
     "prioritized_replay": _NO_REPLAY_OPTION,
     **dict.fromkeys(("self_play", "time_feature", "action_masks", "n_rollouts"), "DualPPO has it."),
 }
 _SETTINGS_OF_THOSE = (
     "sde_sample_freq",
+    "lattice_noise_steps",
     "prioritized_replay_alpha",
     "prioritized_replay_beta0",
     "prioritized_replay_beta_iters",

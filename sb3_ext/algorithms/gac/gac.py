@@ -23,13 +23,14 @@ from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import OffPolicyBase
+from sb3_ext.training.off_policy.lattice_noise import LATTICE_NOISE_OPTIONS, LatticeExploration
 from sb3_ext.training.off_policy.replay import Batch
 
 _LATENT_OPTIONS = ("latent_dim", "latent_distribution", "eval_latent_scale")
 
 
 @trusted
-class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
+class GAC(LatticeExploration[tuple[PushForward, Critics]]):
     """The generative actor-critic (arXiv 2105.03733). Arguments not listed here mean what they mean for SB3's SAC.
 
     Its actor turns noise into actions, and a penalty on their distance from the uniform distribution keeps them spread.
@@ -49,6 +50,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
     :param latent_distribution: ``"gaussian"``, or ``"uniform"`` on ``[-1, 1]``.
     :param eval_latent_scale: Make ``predict(deterministic=True)`` draw noise and narrow it by this factor, as published
         with 0.5. By default it is repeatable: the action that the critics like best, of eight fixed latents.
+    :param lattice_noise: It and ``lattice_noise_steps`` are as for ``SAC``.
     :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
         where it can. ``active_backend`` says which one runs.
     :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
@@ -65,6 +67,7 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         *("kernel", "alpha", "alpha_min", "alpha_max", "reward_scale", "random_steps", "policy_delay"),
         *("n_action_samples", "n_critic_samples", "n_nominal_samples"),
         *_LATENT_OPTIONS,
+        *LATTICE_NOISE_OPTIONS,
     )
     policy: GACPolicy
 
@@ -99,6 +102,8 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         latent_dim: int | None = None,
         latent_distribution: LatentName = "gaussian",
         eval_latent_scale: float | None = None,
+        lattice_noise: float = 0.0,
+        lattice_noise_steps: float = 8.0,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -152,6 +157,8 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         self.latent_dim = latent_dim
         self.latent_distribution = latent_distribution
         self.eval_latent_scale = eval_latent_scale
+        self.lattice_noise = lattice_noise
+        self.lattice_noise_steps = lattice_noise_steps
         self.backend = backend
         self.n_threads = n_threads
         self.precision = precision
@@ -236,6 +243,9 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         self._alpha.update(distance.item(), float(self.actor.optimizer.param_groups[0]["lr"]))
         return {"actor_loss": actor_loss, "mmd": distance.item()}
 
+    def _action_head(self) -> th.nn.Module:
+        return self.actor.net
+
     def _draw_uniform(self, batch_size: int) -> np.ndarray | None:
         # Exact means add no noise. The full estimator draws its points all the same, as published.
         if self.kernel != "energy" and self.n_action_samples != self.n_nominal_samples:
@@ -261,9 +271,10 @@ class GAC(OffPolicyBase[tuple[PushForward, Critics]]):
         return [*super()._excluded_save_params(), "_alpha"]
 
     def _own_state(self) -> dict[str, Any]:
-        return {"alpha": self._alpha.state_dict()}
+        return super()._own_state() | {"alpha": self._alpha.state_dict()}
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
+        super()._load_own_state(state)
         self._alpha.load_state_dict(state["alpha"])
 
     def _honour_overrides(self, names: set[str]) -> None:
