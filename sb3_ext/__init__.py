@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.gac.gac import GAC
     from sb3_ext.algorithms.gail.gail import GAIL
     from sb3_ext.algorithms.options.a3c import OptionA3C
+    from sb3_ext.algorithms.options.skills.pick_and_place import PickAndPlaceSkills
+    from sb3_ext.algorithms.options.skills.push import PushSkills
     from sb3_ext.algorithms.ppo import PPO, DualPPO
     from sb3_ext.algorithms.sac import SAC
     from sb3_ext.algorithms.td3 import TD3
@@ -86,7 +88,9 @@ __all__ = [
     "OptionA3C",
     "PartnerPool",
     "PhaseTimerCallback",
+    "PickAndPlaceSkills",
     "PrioritizedReplayBuffer",
+    "PushSkills",
     "Schedule",
     "SmallCNN",
     "SplitPolicy",
@@ -117,6 +121,8 @@ _MODULES = {
     "algorithms.ppo": ("PPO", "DualPPO"),
     "evaluation.cross_play": ("cross_play",),
     "algorithms.options.a3c": ("OptionA3C",),
+    "algorithms.options.skills.pick_and_place": ("PickAndPlaceSkills",),
+    "algorithms.options.skills.push": ("PushSkills",),
     "algorithms.sac": ("SAC",),
     "algorithms.td3": ("TD3",),
     "algorithms.tqc": ("TQC",),

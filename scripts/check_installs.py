@@ -32,6 +32,7 @@ EXTRAS = {
     "multiagent": f"train --algo dual_a2c --env mpe2/simple_spread_v4 {BRIEFLY}",
     "games": f"train --algo dual_a2c --env open_spiel/kuhn_poker {BRIEFLY}",
     "atari": f"train --algo a2c --env ALE/Pong-v5 {BRIEFLY}",
+    "panda": f"train --algo a2c --env PandaReach-v3 {BRIEFLY}",
     "minigrid": f"train --env MiniGrid-MemoryS7-v0 {BRIEFLY} batch_size:16",
     "dm-control": f"train --algo a2c --env dm_control/cartpole-swingup-v0 {BRIEFLY}",
     "myo": f"train --algo a2c --env myoLegWalk-v0 {BRIEFLY}",

@@ -9,7 +9,7 @@ import pytest
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext import OptionA3C, evaluate, load, make_vec_env
-from sb3_ext.algorithms.options import fetch_kit
+from sb3_ext.algorithms.options.skills.fetch import FetchSkills
 from sb3_ext.envs.catalog import env_constructor
 from sb3_ext.envs.tasks.fetch import KnockedBlock
 from tests.contract import FIXTURES
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Since .* was written")
 
 def test_the_released_model_solves_the_task_without_its_teachers_and_an_untrained_controller_does_not(monkeypatch):
     for teacher in ("_approach", "_grasp", "_retract"):
-        monkeypatch.setattr(fetch_kit, teacher, lambda _: pytest.fail("A teacher was asked."))
+        monkeypatch.setattr(FetchSkills, teacher, lambda *_: pytest.fail("A teacher was asked."))
     env = make_vec_env(FETCH, 2, seed=0)
     assert evaluate_policy(load(TRAINED), env, 6)[0] > -25  # It pays -1 for each of 50 steps until the block is at its goal.
     assert evaluate(OptionA3C("MlpPolicy", FETCH, behaviours=TRAINED, seed=0), env, 6, seed=0).success_rate < 0.2
@@ -42,7 +42,7 @@ def test_the_controller_approaches_again_after_a_knock():
 @pytest.mark.parametrize("yaw_control", [True, False])
 def test_the_teacher_turns_the_gripper_towards_the_block_and_keeps_it_pointing_down(yaw_control):
     env, yaws = env_constructor(ROTATED)(yaw_control=yaw_control), []
-    approach = fetch_kit.options(env.observation_space, env.action_space)["approach"].policy
+    approach = FetchSkills().options(env.observation_space, env.action_space)["approach"].policy
     for seed in range(6):
         obs, _ = env.reset(seed=seed)
         yaws.append(obs["observation"][13])

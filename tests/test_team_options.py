@@ -13,8 +13,7 @@ from sb3_ext import CheckpointCallback, DualA2C, DualACKTR, DualPPO, evaluate, l
 from sb3_ext.envs import ObserveState, PettingZooEnv
 from sb3_ext.multiagent.central import CENTRAL_ROW
 from sb3_ext.nn.policies.central_critic import CENTRAL
-from sb3_ext.training.on_policy.backend import Loss
-from sb3_ext.training.on_policy.backend import flat_column
+from sb3_ext.training.on_policy.backend import Loss, flat_column
 from sb3_ext.training.on_policy.rules import A2CRule
 from tests.envs import CLOCK_AGENTS, TWO_AGENTS, Clock, NoiseEnv, Shifts, TwoRobots, box
 from tests.helpers import OnStep, assert_same, collect, weights

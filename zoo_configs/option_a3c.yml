@@ -18,3 +18,16 @@ FetchPickAndPlace-v4: &fetch
 # Tuned, and measured.
 FetchPickAndPlaceRotated-v0:
   <<: *fetch
+
+# 1,200 episodes, of which the first 300 clone the behaviours. Pushing needs finer motions than carrying.
+# Tuned, and measured.
+FetchPush-v4:
+  <<: *fetch
+  n_timesteps: 6e4
+  cloning_steps: 15000
+
+# An episode ends at its first success, so these are about 1,000 episodes.
+# Not tuned, and measured.
+PandaPickAndPlace-v3:
+  <<: *fetch
+  n_timesteps: 1.5e4

@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeGuard
+
+SKILLS_KEY = "skills"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class Option:
     def has_ended(self, obs: Any, n_steps: int) -> bool:
         """Whether the controller decides again, after ``n_steps`` of this option have led to ``obs``."""
         return n_steps >= self.max_steps or (n_steps >= self.min_steps and self.has_succeeded(obs))
+
+
+def names_skills(options: object) -> TypeGuard[Mapping[str, Any]]:
+    """Whether ``options`` is ready-made skills as data, such as ``{"skills": "push", "gripper": 0, "block": 3}``."""
+    return isinstance(options, Mapping) and isinstance(options.get(SKILLS_KEY), str)
 
 
 def parse_options(options: Any) -> dict[str, Option]:

@@ -24,6 +24,7 @@ _TUPLE_PACKAGES = ("lbforaging.", "rware.")
 # The ids that a package registers when imported, the modules that it needs, and the extra that installs them.
 _FAMILIES = (
     (r"(Fetch|Hand|Adroit|PointMaze|AntMaze|FrankaKitchen).*", ("gymnasium_robotics",), "robotics"),
+    (r"Panda[A-Z].*-v3", ("panda_gym",), "panda"),
     (_ATARI, ("ale_py",), "atari"),
     (r"(MiniGrid|BabyAI)-.*", ("minigrid",), "minigrid"),
     (r"dm_control/.*", ("dm_control", "shimmy"), "dm-control"),

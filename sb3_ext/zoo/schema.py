@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.callbacks.curriculum import Levels, parse_course
 from sb3_ext.core.errors import nearest_hint
+from sb3_ext.core.option import names_skills
 from sb3_ext.core.ranges import CONFIG_RANGES, Range
 from sb3_ext.core.registry import adjustable_of, algorithm_name, entry_of, why_constant
 from sb3_ext.core.schedules import Schedule, ScheduleFunction, extremes_of, has_shape, schedule_from
@@ -184,6 +185,8 @@ def interpret(key: str, value: Any, annotation: Any, own_range: Range | None = N
     if key == "features" and value is not None:
         return _function(value)
     if key == "options" and isinstance(value, dict):
+        if names_skills(value):
+            return value
         return {name: _option(_mapping(entry)) for name, entry in value.items()}
     if key == "partners" and value is not None:
         return {name: _partner(source) for name, source in _mapping(value).items()}

@@ -21,6 +21,7 @@ from sb3_ext.algorithms.options.cloning import Cloner, holds_finished_clones, ta
 from sb3_ext.algorithms.options.player import Decision, Episode, Player, RewardName, Settings, Step
 from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.algorithms.options.sets import stored_options
+from sb3_ext.algorithms.options.skills.base import Skills
 from sb3_ext.algorithms.options.update import apply_gradient, compute_gradient
 from sb3_ext.algorithms.options.usage import Usage
 from sb3_ext.algorithms.options.workers import Workers
@@ -44,8 +45,8 @@ class OptionA3C(Algorithm):
 
     :param env: One env. For several workers, an id, a function, or a result of ``sb3_ext.make_vec_env``.
     :param n_steps: The most decisions in one update. An episode's end also brings one.
-    :param options: Names with an ``Option``. By default Fetch's pick-and-place gets ``"fetch"``, its three behaviours, and
-        an env with Discrete actions ``"primitive"``, an option of one step for each action.
+    :param options: Names with an ``Option``, or ``PickAndPlaceSkills`` or ``PushSkills``. By default Fetch's and Panda's tasks
+        get their skills, and an env with Discrete actions gets ``"primitive"``, an option of one step for each action.
     :param features: From a raw observation to the vector that the networks read. By default it is flattened.
     :param n_workers: More than one run in their own processes, and step shared weights without a lock.
     :param discount: An option of k steps is discounted by ``gamma ** k`` with ``"duration"``, and by ``gamma`` with
@@ -75,7 +76,7 @@ class OptionA3C(Algorithm):
         vf_coef: float = 0.5,
         max_grad_norm: float = 250.0,
         *,
-        options: Mapping[str, Option] | str | None = None,
+        options: Mapping[str, Option] | Skills | str | None = None,
         features: Callable[[Any], Any] | None = None,
         n_workers: int = 1,
         discount: Literal["duration", "decision"] = "duration",

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from gymnasium import spaces
 from torch import nn
 
-from sb3_ext.algorithms.options import fetch_kit
 from sb3_ext.algorithms.options.loops import pause_after_turn
+from sb3_ext.algorithms.options.skills.base import Skills
 from sb3_ext.core.errors import InputError
 from sb3_ext.deployment.graph import PolicyGraph
 from sb3_ext.evaluation.raw_policy import RawPolicy
@@ -24,10 +24,10 @@ _N_PAUSES = 256
 """A graph has no generator, so the loop guard's draws come from a table. They repeat after so many runs of an option."""
 
 
-def _python_parts(policy: "OptionPolicy") -> list[str]:
+def _python_parts(policy: "OptionPolicy", skills: Skills | None) -> list[str]:
     """What is a function of the user's, and so cannot leave Python."""
     parts = ["the features function"] if policy.has_own_features else []
-    if policy.has_fetch_options or policy.has_primitive_options:
+    if skills is not None or policy.has_primitive_options:
         return parts
     for name, option in zip(policy.names, policy.options, strict=True):
         if callable(option.policy) and not option.clone:
@@ -62,13 +62,13 @@ class OptionGraph(nn.Module):
 
     reads_raw_observations = True
 
-    def __init__(self, policy: "OptionPolicy") -> None:
+    def __init__(self, policy: "OptionPolicy", skills: Skills | None) -> None:
         super().__init__()
-        parts = _python_parts(policy)
+        parts = _python_parts(policy, skills)
         if parts:
             raise InputError(
                 f"ONNX cannot hold Python functions: {', '.join(parts)}. Options that end by max_steps and are models or "
-                "cloned can go, and so can the Fetch kit."
+                "cloned can go, and so can the ready-made skills."
             )
         self.controller = policy.controller
         self.behaviours = policy.behaviours
@@ -82,12 +82,12 @@ class OptionGraph(nn.Module):
         self._has_test = np.array([option.is_done is not None for option in policy.options])
         self._cloned = policy.cloned
         self._spaces = policy.observation_space, policy.action_space
-        self._is_fetch = policy.has_fetch_options
+        self._skills = skills
         self._is_primitive = policy.has_primitive_options
 
     def exported_step(self, obs: Any, slots: StateSlots) -> th.Tensor:
         """What ``OptionPolicy.predict`` does."""
-        features = fetch_kit.batch_features(obs) if self._is_fetch else _flattened(obs, self._spaces[0])
+        features = _flattened(obs, self._spaces[0]) if self._skills is None else self._skills.features(obs)
         controller = self.controller
         size = controller.lstm.hidden_size
         hidden = slots.read(size)
@@ -104,7 +104,7 @@ class OptionGraph(nn.Module):
         n_steps = slots.read(1)
         n_runs = slots.read(n_options)
         missed = slots.read(n_options)
-        is_at_aim = fetch_kit.batch_end_tests(obs) if self._is_fetch else th.zeros_like(active)
+        is_at_aim = th.zeros_like(active) if self._skills is None else self._skills.aims_reached(obs)
         least, most = th.as_tensor(self._limits)
         has_ended = (n_steps >= most) | ((n_steps >= least) & is_at_aim)
         decides = ~_any(active & ~has_ended)

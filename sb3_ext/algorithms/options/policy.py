@@ -15,7 +15,7 @@ from sb3_ext.algorithms.options.graph import OptionGraph
 from sb3_ext.algorithms.options.loops import GuardedMemory, LoopGuard, unpack_guard
 from sb3_ext.algorithms.options.models import ModelPolicy
 from sb3_ext.algorithms.options.networks import Behaviours, Controller, Memory
-from sb3_ext.algorithms.options.sets import FETCH, PRIMITIVE, option_set
+from sb3_ext.algorithms.options.sets import PRIMITIVE, option_set, skills_in
 from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.optim.shared_adam import SharedAdam
 from sb3_ext.spaces.batches import count_rows, rows_of
@@ -48,9 +48,10 @@ class OptionPolicy(BasePolicy):
         super().__init__(observation_space, action_space)
         self._arguments: dict[str, Any] = {"options": options, "features": features, "net_arch": net_arch}
         self._arguments |= {"lstm_hidden_size": lstm_hidden_size, "behaviour_arch": behaviour_arch}
-        named, own_features = option_set(options, observation_space, action_space)
+        named = option_set(options, observation_space, action_space)
+        self._skills = skills_in(options)
+        own_features = None if self._skills is None else self._skills.features
         self.has_primitive_options = options == PRIMITIVE
-        self.has_fetch_options = options == FETCH
         self.has_own_features = features is not None
         self.names, self.options = list(named), list(named.values())
         self._features: Callable[[Any], Any] = features or own_features or partial(spaces.flatten, observation_space)
@@ -200,7 +201,7 @@ class OptionPolicy(BasePolicy):
 
     def for_export(self) -> OptionGraph:
         """``predict`` in tensor operations."""
-        return OptionGraph(self)
+        return OptionGraph(self, self._skills)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
         raise NotImplementedError("An action depends on the active option. Call predict, and pass its state along.")

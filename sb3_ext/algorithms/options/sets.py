@@ -1,48 +1,101 @@
-"""Sets of options: a user's own, or one of ours under a name that model files store."""
+"""Sets of options: a user's own, or one of ours in a form that model files store."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Mapping
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.algorithms.options import fetch_kit
 from sb3_ext.algorithms.options.models import stored_form
+from sb3_ext.algorithms.options.skills.base import Skills
+from sb3_ext.algorithms.options.skills.fetch import FetchSkills
+from sb3_ext.algorithms.options.skills.pick_and_place import PickAndPlaceSkills
+from sb3_ext.algorithms.options.skills.push import PushSkills
 from sb3_ext.core.errors import nearest_hint
-from sb3_ext.core.option import Option, parse_options
+from sb3_ext.core.option import SKILLS_KEY, Option, names_skills, parse_options
 
-FETCH, PRIMITIVE = "fetch", "primitive"
+FETCH = "fetch"
+PRIMITIVE = "primitive"
+_SKILLS: dict[str, type[Skills]] = {"pick_and_place": PickAndPlaceSkills, "push": PushSkills}
+_BY_ENV_ID: dict[str, str | Skills] = {
+    "FetchPickAndPlace": FETCH,
+    "FetchPush": PushSkills(gripper=0, block=3),
+    "PandaPickAndPlace-": PickAndPlaceSkills(gripper=0, block=7, fingers=[6], block_width=0.04),
+}
+
+StoredOptions = str | Mapping[str, Any]
+"""A set's name, the name of skills with their arguments, or a user's options. It holds no class of ours."""
 
 
-def stored_options(options: Any, env_id: str, action_space: spaces.Space) -> str | dict[str, dict[str, Any]]:
-    """A set's name, or a user's options in a form that holds no class of ours."""
-    if isinstance(options, str):
+def stored_options(options: object, env_id: str, action_space: spaces.Space) -> StoredOptions:
+    """Of OptionA3C's argument ``options``."""
+    if options is None:
+        options = _default_options(env_id, action_space)
+    if isinstance(options, Skills):
+        return _stored_skills(options)
+    if isinstance(options, str) or names_skills(options):
         return options
-    if options is not None:
-        parsed = parse_options(options)
-        return {name: {**vars(option), "policy": stored_form(name, option.policy)} for name, option in parsed.items()}
-    if "FetchPickAndPlace" in env_id:
-        return FETCH
+    parsed = parse_options(options)
+    return {name: {**vars(option), "policy": stored_form(name, option.policy)} for name, option in parsed.items()}
+
+
+def _default_options(env_id: str, action_space: spaces.Space) -> str | Skills:
+    for part, options in _BY_ENV_ID.items():
+        if part in env_id:
+            return options
     if isinstance(action_space, spaces.Discrete):
         return PRIMITIVE
-    raise ValueError("This env has no options of its own. Pass options={'name': Option(policy, is_done, max_steps), ...}.")
+    raise ValueError(
+        "This env has no options of its own. Pass options={'name': Option(policy, is_done, max_steps), ...}, or for a robot "
+        "arm PickAndPlaceSkills or PushSkills."
+    )
 
 
-def option_set(
-    options: str | Mapping[str, Any], observation_space: spaces.Space, action_space: spaces.Space
-) -> tuple[dict[str, Option], Callable[[Any], Any] | None]:
-    """The options that ``stored_options`` stand for, and the features that come with them, if any."""
-    if not isinstance(options, str):
-        return parse_options(options), None
+def _stored_skills(skills: Skills) -> dict[str, object]:
+    for name, cls in _SKILLS.items():
+        if type(skills) is cls:
+            return {SKILLS_KEY: name, **{key: np.asarray(value).tolist() for key, value in asdict(skills).items()}}
+    raise TypeError(
+        f"A model file cannot name the class {type(skills).__name__}. Pass options=skills.options(observation_space, "
+        "action_space) and features=skills.features, which are saved as functions."
+    )
+
+
+def skills_in(options: StoredOptions) -> Skills | None:
+    """Those that stored options stand for, if any."""
     if options == FETCH:
-        return fetch_kit.options(observation_space, action_space), fetch_kit.features
+        return FetchSkills()
+    if not names_skills(options):
+        return None
+    arguments = dict(options)
+    name = arguments.pop(SKILLS_KEY)
+    if name not in _SKILLS:
+        raise ValueError(f"There are no skills called {name!r}. {nearest_hint(name, _SKILLS)}")
+    signature = inspect.signature(_SKILLS[name])
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise ValueError(f"The skills {name!r} take {', '.join(signature.parameters)}: {error}.") from None
+    return _SKILLS[name](**arguments)
+
+
+def option_set(options: StoredOptions, observation_space: spaces.Space, action_space: spaces.Space) -> dict[str, Option]:
+    """The options that stored ones stand for."""
+    skills = skills_in(options)
+    if skills is not None:
+        return skills.options(observation_space, action_space)
+    if not isinstance(options, str):
+        return parse_options(options)
     if options != PRIMITIVE:
         raise ValueError(f"There is no set of options called {options!r}. {nearest_hint(options, (FETCH, PRIMITIVE))}")
     if not isinstance(action_space, spaces.Discrete):
         raise ValueError(f"Only Discrete actions can be options themselves, but the env has {action_space}. Pass your own.")
     actions = range(action_space.start, action_space.start + action_space.n)
-    return {str(action): Option(partial(_always, action), max_steps=1) for action in actions}, None
+    return {str(action): Option(partial(_always, action), max_steps=1) for action in actions}
 
 
-def _always(action: int, obs: Any) -> int:
+def _always(action: int, obs: object) -> int:
     return action

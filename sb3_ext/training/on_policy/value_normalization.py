@@ -1,7 +1,7 @@
 """PopArt (van Hasselt et al., 2016): the critic learns standardised returns, and its predictions outlast new statistics.
 
-Between updates the critic's last layer gives raw values, so acting, files and SB3 know nothing of this. For an update that layer
-is converted to standardised units, and its step is then converted back. Optimisers only ever see the standardised form.
+Between updates the critic's last layer gives raw values, so acting, files and SB3 know nothing of this. For an update,
+that layer is converted to standardised units, and its step is converted back. Optimisers only see the standardised form.
 """
 
 import math

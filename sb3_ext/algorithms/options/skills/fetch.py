@@ -1,0 +1,70 @@
+"""The set ``"fetch"``: pick-and-place on Fetch's observations, and with a wrist that turns on the rotated task."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_ext.algorithms.options.skills.arrays import Array, joined, sine_and_cosine, single
+from sb3_ext.algorithms.options.skills.base import Observation
+from sb3_ext.algorithms.options.skills.pick_and_place import PickAndPlaceSkills
+
+# Places in the `observation` entry. Only the rotated task has the last.
+_TO_BLOCK = slice(6, 9)
+_BLOCK_YAW = 13
+_GRIPPER_YAW = 25
+_YAW_GAIN = 3.0
+
+
+def _has_yaw(obs: Mapping[str, Array]) -> bool:
+    return obs["observation"].shape[-1] > _GRIPPER_YAW
+
+
+def _yaw_difference(obs: Mapping[str, Array]) -> Array:
+    state = obs["observation"]
+    return single(state[..., _BLOCK_YAW] - state[..., _GRIPPER_YAW])[..., None]
+
+
+def _with_turn(action: np.ndarray, obs: Observation, gain: float) -> np.ndarray:
+    """Add the turn that lines the gripper up with the nearest faces of the block, within 45 degrees either way."""
+    if not _has_yaw(obs):
+        return action
+    misalignment = (_yaw_difference(obs) + math.pi / 4) % (math.pi / 2) - math.pi / 4
+    return np.append(action, gain * misalignment)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FetchSkills(PickAndPlaceSkills):
+    """For ``FetchPickAndPlace-v4`` and ``FetchPickAndPlaceRotated-v0``."""
+
+    gripper: int = 0
+    block: int = 3
+    fingers: tuple[int, ...] = (9, 10)
+
+    def features(self, obs: Mapping[str, Array]) -> Array:
+        features = super().features(obs)
+        # A quarter turn of the block is a whole one of this angle, so it needs no wrapping.
+        return joined(features, sine_and_cosine(4 * _yaw_difference(obs))) if _has_yaw(obs) else features
+
+    def _check_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        entries = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {}
+        shapes = [getattr(entries.get(key), "shape", None) for key in ("observation", "desired_goal")]
+        if (*shapes, action_space.shape) not in (((25,), (3,), (4,)), ((26,), (3,), (5,))):
+            raise ValueError(
+                f"The Fetch options do not fit {observation_space} and {action_space}. "
+                "Use FetchPickAndPlace-v4 or FetchPickAndPlaceRotated-v0, or pass options of your own."
+            )
+
+    def _to_block(self, obs: Mapping[str, Array]) -> Array:
+        return single(obs["observation"][..., _TO_BLOCK])
+
+    def _approach(self, obs: Observation) -> np.ndarray:
+        return _with_turn(super()._approach(obs), obs, _YAW_GAIN)
+
+    def _grasp(self, obs: Observation) -> np.ndarray:
+        return _with_turn(super()._grasp(obs), obs, _YAW_GAIN)
+
+    def _retract(self, obs: Observation) -> np.ndarray:
+        return _with_turn(super()._retract(obs), obs, gain=0.0)
