@@ -170,6 +170,8 @@ fetch() {
   train fetch/dense "${flags[@]}" --env FetchPickAndPlace-v4 FetchPickAndPlaceRotated-v0
   train fetch/sparse "${flags[@]}" --env FetchPickAndPlace-v4 --label "sparse reward" -params controller_reward:sparse
   train fetch/no_yaw "${flags[@]}" --env FetchPickAndPlaceRotated-v0 --seed 4 --label "no yaw" --env-kwargs yaw_control:false
+  train fetch/skills "${flags[@]}" --env FetchPush-v4 PandaPickAndPlace-v3
+  train fetch/workers "${flags[@]}" --env FetchPickAndPlace-v4 --seed 4 --label "two workers" -params n_workers:2
   score fetch 200
 }
 

@@ -60,7 +60,7 @@ def test_the_env_gets_the_stored_action_within_its_bounds_and_the_warm_up_stays_
 @every_class
 def test_a_run_resumes_exactly(cls, tmp_path):
     build = partial(small, cls, lattice_noise=0.3, train_freq=4)
-    assert_resumes_exactly(tmp_path, muscles, build, total=128, save_replay_buffer=True)
+    assert_resumes_exactly(tmp_path, muscles, build, total=96, every=32, save_replay_buffer=True)
 
 
 def test_sb3_loads_the_file(tmp_path):

@@ -19,14 +19,13 @@ FetchPickAndPlace-v4: &fetch
 FetchPickAndPlaceRotated-v0:
   <<: *fetch
 
-# 1,200 episodes, of which the first 300 clone the behaviours. Pushing needs finer motions than carrying.
+# Pushing needs finer motions than carrying, so 200 of the 600 episodes clone the behaviours.
 # Tuned, and measured.
 FetchPush-v4:
   <<: *fetch
-  n_timesteps: 6e4
-  cloning_steps: 15000
+  cloning_steps: 10000
 
-# An episode ends at its first success, so these are about 1,000 episodes.
+# An episode ends at its first success, so these are about 550 episodes.
 # Not tuned, and measured.
 PandaPickAndPlace-v3:
   <<: *fetch
