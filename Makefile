@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Installs leave out bytecode, most of which is never used. The rest must then be cached when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo postgres old-python test lint format docs installs shipped learns extras oldest gpu benchmark learning scores games soak muscles
+.PHONY: install demo postgres old-python test lint format tables docs installs shipped learns extras oldest gpu benchmark learning scores games soak muscles
 
 install: $(INSTALLED)
 
@@ -53,6 +53,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+tables: $(INSTALLED)
+	$(BIN)/python scripts/write_tables.py
 
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build

@@ -8,6 +8,10 @@ validation:
 theme:
   name: readthedocs
   highlightjs: false
+markdown_extensions:
+  - pymdownx.arithmatex: {generic: true}
+extra_javascript:
+  - https://cdnjs.cloudflare.com/ajax/libs/mathjax/3.2.2/es5/tex-chtml.min.js
 plugins:
   - search
   - mkdocstrings:
@@ -22,9 +26,14 @@ plugins:
             heading_level: 3
 nav:
   - Getting started: index.md
-  - A robot for strangers: strangers.md
+  - Which algorithm: support.md
+  - Tutorials:
+      - From your env to a robot: own-env.md
+      - A robot for strangers: strangers.md
+      - A board game by self-play: board-game.md
   - Coming from SB3: sb3.md
   - Coming from RL Zoo: rl-zoo.md
+  - Upgrading from 0.3.0: upgrading.md
   - Algorithms:
       - PPO, A2C and their Dual forms: algorithms.md
       - Agents and envs: agents.md
@@ -43,7 +52,7 @@ nav:
   - Running:
       - Callbacks: callbacks.md
       - Saving and resuming: resuming.md
-      - Onto the robot: export.md
+      - Export to ONNX: export.md
       - Opening a stranger's model: safe-loading.md
       - Command line and configs: cli.md
       - Experiments: experiments.md
@@ -56,6 +65,8 @@ nav:
       - Several machines: distributed.md
   - Reference:
       - Results: results.md
+      - Config keys: config-keys.md
+      - Logged keys: logs.md
       - Limits: limits.md
       - File formats: formats.md
       - Architecture: architecture.md
