@@ -33,7 +33,8 @@ _DEFAULTS = {
     "max_grad_norm": (0.5, 100.0),
     "normalize_advantage": (False, True),
 }
-_SHORT_ROLLOUT, _ADAPTIVE_BATCH = 20, 2500
+_SHORT_ROLLOUT = 20
+_ADAPTIVE_BATCH = 2500
 JOINT_DEFAULTS = {"n_steps": _SHORT_ROLLOUT, **{name: pair[0] for name, pair in _DEFAULTS.items()}}
 
 
@@ -110,9 +111,13 @@ class ACKTR(A2C):
         varying: dict[str, Any] = {
             name: pair[desired_kl is not None] if given[name] is None else given[name] for name, pair in _DEFAULTS.items()
         }
-        self.vf_fisher_coef, self.desired_kl, self.n_critic_steps = vf_fisher_coef, desired_kl, n_critic_steps
-        self.kfac_kwargs, self.critic_kfac_kwargs = dict(kfac_kwargs or {}), dict(critic_kfac_kwargs or {})
-        self.monte_carlo_targets, self.informed_critic = monte_carlo_targets, informed_critic
+        self.vf_fisher_coef = vf_fisher_coef
+        self.desired_kl = desired_kl
+        self.n_critic_steps = n_critic_steps
+        self.kfac_kwargs = dict(kfac_kwargs or {})
+        self.critic_kfac_kwargs = dict(critic_kfac_kwargs or {})
+        self.monte_carlo_targets = monte_carlo_targets
+        self.informed_critic = informed_critic
         self._decomposition_seconds = 0.0
         super().__init__(
             policy,

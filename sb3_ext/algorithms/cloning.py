@@ -64,7 +64,8 @@ def clone_behaviour(
         raise ValueError(f"learning_rate must be positive, not {learning_rate!r}.")
     if model.env is None:
         raise ValueError("Cloning reads demonstrations through the wrappers of the model's env. Pass env= to load().")
-    policy, expert = model.policy, Expert(as_demonstrations(demonstrations), model.env)
+    policy = model.policy
+    expert = Expert(as_demonstrations(demonstrations), model.env)
     _check_can_clone(policy)
     expert.show_to_normalizers()
     optimizer = th.optim.Adam(policy.parameters(), learning_rate)
@@ -119,7 +120,8 @@ def _own_loss(model: BaseAlgorithm, expert: Expert, steps: np.ndarray) -> th.Ten
 
 def _team_loss(team: SplitPolicy, expert: Expert, steps: np.ndarray) -> th.Tensor:
     raw = expert.observations(steps, normalized=False) if team.reads_raw else None
-    joint, actions = JointObservation(expert.observations(steps), raw, expert.times_at(steps)), expert.actions(steps)
+    joint = JointObservation(expert.observations(steps), raw, expert.times_at(steps))
+    actions = expert.actions(steps)
     losses = [
         _loss(policy, team.views[name].take(joint), team.own_actions(name, actions), joint.steps == 0)
         for name, policy in team.agents.items()
@@ -129,7 +131,8 @@ def _team_loss(team: SplitPolicy, expert: Expert, steps: np.ndarray) -> th.Tenso
 
 
 def _loss(policy: Any, obs: Any, actions: np.ndarray, starts: np.ndarray) -> th.Tensor:
-    space, outputs = policy.action_space, _outputs(policy, obs, starts)
+    space = policy.action_space
+    outputs = _outputs(policy, obs, starts)
     if not isinstance(space, spaces.Box):
         labels = th.as_tensor(actions, dtype=th.float32, device=policy.device)
         return -outputs.log_prob(labels.flatten(1) if labels.ndim > 1 else labels).mean()

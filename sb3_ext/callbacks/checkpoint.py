@@ -93,7 +93,9 @@ class CheckpointCallback(stock.CheckpointCallback):
                 f"config must hold only numbers, strings, lists and dicts, not {config!r}. Convert the rest to text."
             )
         super().__init__(save_freq or 0, os.fspath(save_path), name_prefix, save_replay_buffer, save_vecnormalize, verbose)
-        self.save_seconds, self.keep_last, self.deterministic_torch = save_seconds, keep_last, deterministic_torch
+        self.save_seconds = save_seconds
+        self.keep_last = keep_last
+        self.deterministic_torch = deterministic_torch
         self.config = dict(config or {})
         self.stop_signal: signal.Signals | None = None
         self._folder = CheckpointFolder(save_path, name_prefix)
@@ -207,7 +209,8 @@ class CheckpointCallback(stock.CheckpointCallback):
             warnings.warn(f"No checkpoint was saved: {error}. The earlier ones are whole{sequel}.", stacklevel=1)
 
     def _training_state(self, has_crashed: bool) -> dict[str, Any]:
-        model, loop = self.model, loop_state(self.model)
+        model = self.model
+        loop = loop_state(self.model)
         return {
             "total_timesteps": model._total_timesteps,
             "learn_arguments": {key: self.locals[key] for key in ("log_interval", "tb_log_name") if key in self.locals},
@@ -284,4 +287,5 @@ class CheckpointCallback(stock.CheckpointCallback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
-        self._calls_at_save, self._kept = state["calls_at_save"], list(state["kept"])
+        self._calls_at_save = state["calls_at_save"]
+        self._kept = list(state["kept"])

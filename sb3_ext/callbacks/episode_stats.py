@@ -192,5 +192,8 @@ class EpisodeStatsCallback(BaseCallback):
                 self._totals[self._step_keys.index(key), env] = total
                 self._counts[self._step_keys.index(key), env] = count
         for key in self._summaries.keys() & state["summaries"].keys():
-            summary, (recent, maximum, union) = self._summaries[key], state["summaries"][key]
-            summary.recent, summary.maximum, summary.union = deque(recent, summary.recent.maxlen), maximum, set(union)
+            summary = self._summaries[key]
+            recent, maximum, union = state["summaries"][key]
+            summary.recent = deque(recent, summary.recent.maxlen)
+            summary.maximum = maximum
+            summary.union = set(union)

@@ -82,8 +82,12 @@ class EvalCallback(stock.EvalCallback):
         env = as_vec_env(eval_env, min(n_eval_episodes, MAX_EVALUATION_ENVS))
         paths = (None if path is None else os.fspath(path) for path in (log_path, best_model_save_path))
         super().__init__(env, callback_on_new_best, callback_after_eval, n_eval_episodes, eval_freq, *paths)  # type: ignore
-        self.deterministic, self.render, self.verbose, self.warn = deterministic, render, verbose, warn
-        self.seed, self.episode_keys = seed, [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
+        self.deterministic = deterministic
+        self.render = render
+        self.verbose = verbose
+        self.warn = warn
+        self.seed = seed
+        self.episode_keys = [episode_keys] if isinstance(episode_keys, str) else list(episode_keys)
         self.last_evaluation: Evaluation | None = None
         self.max_episode_steps = max_episode_steps
         self.score = score
@@ -220,7 +224,8 @@ class EvalCallback(stock.EvalCallback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``. Evaluations that came after it will be made again."""
-        self.best_mean_reward, self.last_mean_reward = state["best_mean_reward"], state["last_mean_reward"]
+        self.best_mean_reward = state["best_mean_reward"]
+        self.last_mean_reward = state["last_mean_reward"]
         self._best_on_disk = state["best_on_disk"]
         writes_files = is_leader(getattr(self, "model", None))  # It has no model before its first learn().
         if self.log_path is None or not writes_files or not os.path.exists(f"{self.log_path}.npz"):

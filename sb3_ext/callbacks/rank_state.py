@@ -26,7 +26,8 @@ def as_seen_by(rank: int, file: ModelFile) -> ModelFile:
     """The checkpoint, as if ``rank`` had written it. One that did not exist then has no envs or callbacks to restore."""
     if rank == 0:
         return file
-    manifest, training = file.manifest, file.manifest["training"]
+    manifest = file.manifest
+    training = file.manifest["training"]
     new: dict[str, Any] = {"training": {"loop": None, "env": None, "callbacks": {}}, "state": {}}
     own = training["ranks"][rank - 1] if rank < n_ranks_in(file) else new
     silent: dict[str, Any] = {"logger": {"outputs": [], "pending": {}}}

@@ -148,7 +148,8 @@ def _resume(
     ]
     savers = [each for each in walk(CallbackList(callbacks)) if isinstance(each, CheckpointCallback)]
     file, ranks = _own_checkpoint(path, savers, kwargs.get("distributed"))
-    training, configs = file.manifest["training"], [each.config for each in savers]
+    training = file.manifest["training"]
+    configs = [each.config for each in savers]
     if is_safe_mode():
         _check_needs_no_trust(file, callbacks)
     if configs and training["config"] not in configs:
@@ -157,7 +158,8 @@ def _resume(
     with run_lock(Path(file.name).parent, prefix_of(Path(file.name))) if is_leader else nullcontext():
         model = _restore_model(file, env, algorithm, kwargs)
         vars(model).update(training.get("progress", {}), **({} if ranks is None else {"_ranks": ranks}))
-        if (remaining := training["total_timesteps"] - model.num_timesteps) <= 0:
+        remaining = training["total_timesteps"] - model.num_timesteps
+        if remaining <= 0:
             return model
         if is_leader and (saved := n_ranks_in(file)) != (size := 1 if ranks is None else ranks.size):
             warnings.warn(f"{file.name} was written by {saved} rank(s), and now there are {size}. {_INEXACT}", stacklevel=1)
@@ -212,7 +214,8 @@ def _refuse_changes(file: ModelFile, what: str, saved: dict[str, Any], now: dict
 
 
 def _restore_model(file: ModelFile, env: Any, algorithm: type[BaseAlgorithm] | None, kwargs: dict[str, Any]) -> BaseAlgorithm:
-    manifest, training = file.manifest, file.manifest["training"]
+    manifest = file.manifest
+    training = file.manifest["training"]
     if algorithm is None:
         algorithm = class_in(file)
         if algorithm is None or algorithm.__name__ != manifest["class"]:
@@ -220,7 +223,8 @@ def _restore_model(file: ModelFile, env: Any, algorithm: type[BaseAlgorithm] | N
     vec_env = as_vec_env(env, training["stack"]["n_envs"])
     if manifest["env"] and (description := describe_env(vec_env)):
         _refuse_changes(file, "env", {**manifest["env"], "package": None}, {**description, "package": None})
-    if (normalizer := unwrap_vec_normalize(vec_env)) is not None and "normalize" in manifest["preprocessing"]:
+    normalizer = unwrap_vec_normalize(vec_env)
+    if normalizer is not None and "normalize" in manifest["preprocessing"]:
         set_statistics(normalizer, manifest["preprocessing"]["normalize"]["statistics"])  # Whatever it has seen.
     vec_env = for_training(vec_env, manifest["preprocessing"])
     # A run may freeze its statistics on the way, and change any other setting of its normaliser.
@@ -275,12 +279,14 @@ def _cut_episodes(buffer: Any) -> None:
 
 def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> list[str]:
     """The replay buffer, the envs and the logs. The result names what the envs had changed, and has not come back."""
-    training, path = file.manifest["training"], Path(file.name)
+    training = file.manifest["training"]
+    path = Path(file.name)
     warn_of_new_versions(file.name, file.manifest["versions"], _INEXACT)
     if model.device.type == "cuda" and not training["deterministic_torch"]:
         warnings.warn(f"CUDA repeats itself only with deterministic_torch (--deterministic-torch). {_INEXACT}", stacklevel=1)
     if getattr(model, "replay_buffer", None) is not None:
-        if (buffer_path := companion_path(path, "replay_buffer")).exists():
+        buffer_path = companion_path(path, "replay_buffer")
+        if buffer_path.exists():
             model.load_replay_buffer(buffer_source(model, buffer_path), truncate_last_traj=False)
         else:
             warnings.warn(

@@ -20,7 +20,8 @@ _UNWATCHED = (*_NEVER_STATE, "model", "on_rollout_start", "_on_step", "_save", "
 
 def _by_name(root: BaseCallback) -> dict[str, Any]:
     """Each callback that may have state, under its class's name and its place among those of that class."""
-    counts, named = Counter[str](), {}
+    counts = Counter[str]()
+    named = {}
     for callback in walk(root):
         if type(callback) not in (CallbackList, ConvertCallback, ProgressBarCallback) and not hasattr(
             callback, "_is_stateless"

@@ -22,16 +22,20 @@ class PhaseTimerCallback(stock.BaseCallback):
     def __init__(self) -> None:
         super().__init__()
         self.seconds = dict.fromkeys(("sample", "train", "eval", "save"), 0.0)
-        self._phase, self._since, self._is_on_cuda = "sample", 0.0, False
+        self._phase = "sample"
+        self._since = 0.0
+        self._is_on_cuda = False
         self._timed: list[tuple[stock.BaseCallback, str]] = []
 
     def _switch(self, phase: str) -> str:
         """Charge the time since the last switch to the phase that ends, and return that phase."""
         if self._is_on_cuda:
             th.cuda.synchronize(self.model.device)
-        now, ended = time.perf_counter(), self._phase
+        now = time.perf_counter()
+        ended = self._phase
         self.seconds[ended] += now - self._since
-        self._phase, self._since = phase, now
+        self._phase = phase
+        self._since = now
         return ended
 
     def _time(self, callback: stock.BaseCallback, method_name: str, phase: str, every: str | None = None) -> None:
@@ -59,7 +63,8 @@ class PhaseTimerCallback(stock.BaseCallback):
     def _on_training_start(self) -> None:
         self._stop_timing()
         self._is_on_cuda = self.model.device.type == "cuda"
-        self._phase, self._since = "sample", time.perf_counter()
+        self._phase = "sample"
+        self._since = time.perf_counter()
         for callback in walk(self.locals.get("callback")):
             if isinstance(callback, stock.EvalCallback):
                 self._time(callback, "_on_step", "eval", every="eval_freq")

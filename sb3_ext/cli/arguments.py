@@ -25,7 +25,8 @@ _PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "meta
 def whole_number(text: str) -> int:
     """An integer, which may be written as ``1e5`` or ``100_000``."""
     try:
-        if (number := float(text)).is_integer():
+        number = float(text)
+        if number.is_integer():
             return int(number)
     except ValueError:
         pass
@@ -34,21 +35,24 @@ def whole_number(text: str) -> int:
 
 def positive_number(text: str) -> int:
     """A whole number from 1 up."""
-    if (number := whole_number(text)) < 1:
+    number = whole_number(text)
+    if number < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
     return number
 
 
 def env_count(text: str) -> int:
     """A number of envs."""
-    if (number := positive_number(text)) > MOST_ENVS:
+    number = positive_number(text)
+    if number > MOST_ENVS:
         raise argparse.ArgumentTypeError(f"must be at most {MOST_ENVS:,}, not {text}")
     return number
 
 
 def seed_number(text: str) -> int:
     """A seed that every generator takes."""
-    if not 0 <= (number := whole_number(text)) < 2**32:
+    number = whole_number(text)
+    if not 0 <= number < 2**32:
         raise argparse.ArgumentTypeError(f"must be from 0 to {2**32 - 1}, not {text}")
     return number
 

@@ -60,7 +60,8 @@ def run_under_torchrun(args: argparse.Namespace) -> tuple["RunFolder", "Config |
     with ranks.failing_together(), as_input_errors():
         description = {"--resume": args.resume}
         if args.resume is None:
-            job.check_can_share(settings := settings_from(args))
+            settings = settings_from(args)
+            job.check_can_share(settings)
             description |= job.describe_command(replace(settings, seed=args.seed), _config(args, settings, None).written)
     ranks.check_alike(description)
     with ranks.failing_together():

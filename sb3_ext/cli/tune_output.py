@@ -18,13 +18,16 @@ class StudyProgress:
     """A line for each trial that ends, and on a terminal a bar below them."""
 
     def __init__(self, study: Study, n_trials: int, is_quiet: bool, has_bar: bool) -> None:
-        self._study, self._n_trials = study, n_trials
+        self._study = study
+        self._n_trials = n_trials
         console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._say = (lambda _: None) if is_quiet else console.print
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         self._bar = Progress(*columns, console=console, transient=True, disable=not (has_bar and console.is_terminal))
-        n_spent, plan = self._count_spent(), study.plan
-        self._trials, self._reruns = self._bar.add_task("Trials", total=n_trials, completed=n_spent), None
+        n_spent = self._count_spent()
+        plan = study.plan
+        self._trials = self._bar.add_task("Trials", total=n_trials, completed=n_spent)
+        self._reruns = None
         self._say(f"{n_spent} of {n_trials} trials of {plan.length} are done in {study.place}.")
         self._say(f"Searching {', '.join(plan.space)}.")
         self._bar.start()
@@ -34,7 +37,8 @@ class StudyProgress:
 
     def show_trial(self, trial: FrozenTrial) -> None:
         """A trial has ended."""
-        n_spent, best = self._count_spent(), ranked_trials(self._study)[:1]
+        n_spent = self._count_spent()
+        best = ranked_trials(self._study)[:1]
         line = f"[{n_spent}/{self._n_trials}] Trial {trial.number} {state_of(trial)}: "
         line += trial.user_attrs.get("message") or brief(trial.value)
         self._say(line + "".join(f" (best: {brief(each.value)}, trial {each.number})" for each in best))
@@ -54,7 +58,8 @@ class StudyProgress:
 
 def print_results(study: Study, candidates: list[Candidate], winner: Candidate, with_tables: bool, flags: list[str]) -> None:
     """The best trials, the reruns, and the command with ``flags`` that trains the winner."""
-    plan, best = study.plan, ranked_trials(study)[:_N_SHOWN]
+    plan = study.plan
+    best = ranked_trials(study)[:_N_SHOWN]
     if with_tables:
         settings = [[name, *(settings_of(trial)[name] for trial in best)] for name in plan.space]
         header = ["trial", *(str(trial.number) for trial in best)]

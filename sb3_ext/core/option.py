@@ -35,7 +35,8 @@ class Option:
         ):
             raise TypeError(f"An option's policy must be a function, an SB3 model or a zip's path, not {self.policy!r}.")
         for name in ("is_done", "can_start"):
-            if (test := getattr(self, name)) is not None and not callable(test):
+            test = getattr(self, name)
+            if test is not None and not callable(test):
                 raise TypeError(f"An option's {name} must be a function of the observation, or None, not {test!r}.")
         is_whole = isinstance(self.min_steps, Integral) and isinstance(self.max_steps, Integral)
         if not (is_whole and 1 <= self.min_steps <= self.max_steps):

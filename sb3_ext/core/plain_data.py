@@ -35,7 +35,8 @@ def is_plain(value: Any, depth: int = DEEPEST) -> bool:
 
 def plain_state_of(part: Any) -> Any:
     """``part.state_dict()``. If that is not plain data, a warning and ``None``, since the rest must still be saved."""
-    if is_plain(state := part.state_dict()):
+    state = part.state_dict()
+    if is_plain(state):
         return state
     warnings.warn(
         f"The state_dict() of {type(part).__name__} is not plain data, so checkpoints leave it out. "

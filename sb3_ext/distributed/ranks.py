@@ -16,7 +16,8 @@ from sb3_ext.core.errors import InputError, RankError
 if TYPE_CHECKING:
     import torch as th
 
-TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT = "SB3_EXT_RANK_TIMEOUT", 600.0
+TIMEOUT_VARIABLE = "SB3_EXT_RANK_TIMEOUT"
+_DEFAULT_TIMEOUT = 600.0
 
 
 def is_launched() -> bool:
@@ -26,7 +27,8 @@ def is_launched() -> bool:
 
 def _timeout() -> timedelta:
     try:
-        if (timeout := timedelta(seconds=float(os.environ.get(TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT)))) > timedelta(0):
+        timeout = timedelta(seconds=float(os.environ.get(TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT)))
+        if timeout > timedelta(0):
             return timeout
     except (ValueError, OverflowError):
         pass
@@ -52,7 +54,8 @@ class Ranks:
     """Whether the others only run envs for the leader, and so join no training."""
 
     def __init__(self) -> None:
-        self.rank, self.size = _torch_distributed().get_rank(), _torch_distributed().get_world_size()
+        self.rank = _torch_distributed().get_rank()
+        self.size = _torch_distributed().get_world_size()
         self.is_leader = self.rank == 0
 
     def all_reduce(self, tensor: "th.Tensor") -> None:
@@ -94,7 +97,8 @@ class Ranks:
         """In place."""
         with _naming_failures():
             for tensor in tensors:
-                _torch_distributed().broadcast(dense := tensor.detach().contiguous(), 0)
+                dense = tensor.detach().contiguous()
+                _torch_distributed().broadcast(dense, 0)
                 tensor.detach().copy_(dense)
 
     def send(self, value: Any, rank: int) -> None:
@@ -140,7 +144,8 @@ def ranks_of(model: object) -> Ranks | None:
 
 def is_leader(model: object) -> bool:
     """Whether this process writes the model's files."""
-    return (ranks := ranks_of(model)) is None or ranks.is_leader
+    ranks = ranks_of(model)
+    return ranks is None or ranks.is_leader
 
 
 @cache

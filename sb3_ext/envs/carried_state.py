@@ -37,7 +37,8 @@ def _members(thing: Any) -> dict[Any, Any]:
 
 def _find_generators(env: gym.Env) -> dict[str, tuple[Any, Any]]:
     """Where generators are held, as ``path: (holder, key)``. Adapters and PettingZoo keep theirs several objects deep."""
-    found, seen = {}, {id(env)}
+    found = {}
+    seen = {id(env)}
     pending: deque[tuple[str, Any]] = deque([("", env)])
     while pending:
         path, holder = pending.popleft()
@@ -81,7 +82,8 @@ class CarriedState:
 
     def _live_generators(self) -> Iterator[tuple[str, Any]]:
         for path, (holder, key) in self._generators.items():
-            if isinstance(generator := _members(holder).get(key), GENERATORS):
+            generator = _members(holder).get(key)
+            if isinstance(generator, GENERATORS):
                 yield path, generator
 
     def restore(self, state: dict[str, Any]) -> None:

@@ -191,7 +191,8 @@ def _assistive_gym_class(name: str) -> Any:
             "python=. sb3_ext/ScratchAssist-v0 needs only MuJoCo."
         ) from error
     tasks = [each.removesuffix("Env") for each in classes if each.endswith("Env")]
-    if (task := re.sub(r"-v\d+$", "", name)) not in tasks:
+    task = re.sub(r"-v\d+$", "", name)
+    if task not in tasks:
         raise gym.error.NameNotFound(f"Assistive Gym has no environment {task!r}. {nearest_hint(task, tasks)}")
     return classes[f"{task}Env"]
 

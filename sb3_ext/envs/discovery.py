@@ -34,7 +34,8 @@ def count_frames(env: VecEnv) -> int:
 
 def discover_agents(env: VecEnv) -> Agents | None:
     """The split that ``env`` publishes as ``agent_specs`` or in its ``info``, if any. The latter costs one step."""
-    observation_size, action_size = flat_size(env.observation_space), flat_size(env.action_space)
+    observation_size = flat_size(env.observation_space)
+    action_size = flat_size(env.action_space)
     if has_attribute(env, "agent_specs"):
         divided_size = (
             env.get_attr("divided_observation_size", 0)[0] if has_attribute(env, "divided_observation_size") else None
@@ -99,9 +100,11 @@ def _length(info: dict[str, Any], key: str) -> int:
 
 
 def _robot_and_human(info: dict[str, Any], sizes: dict[str, int]) -> Agents:
-    robot, human = {}, {}
+    robot = {}
+    human = {}
     for field, size in sizes.items():
-        robot[field], human[field] = _length(info, f"{field}_robot_len"), _length(info, f"{field}_human_len")
+        robot[field] = _length(info, f"{field}_robot_len")
+        human[field] = _length(info, f"{field}_human_len")
         if robot[field] + human[field] != size:
             raise ValueError(
                 f"The env's info gives {field}_robot_len={robot[field]} and {field}_human_len={human[field]}, "
@@ -123,7 +126,8 @@ def _two_robots(info: dict[str, Any], sizes: dict[str, int]) -> Agents:
                 f"With 'dual_robots', {field}_robot_len={total} must add up both robots' entries, "
                 f"but the env's space has {size}. {_CURE}"
             )
-    obs, action = sizes["obs"] // 2, sizes["action"] // 2
+    obs = sizes["obs"] // 2
+    action = sizes["action"] // 2
     return {
         "robot1": AgentSpec(slice(0, obs), slice(0, action), "reward_robot1"),
         "robot2": AgentSpec(slice(obs, 2 * obs), slice(action, 2 * action), "reward_robot2"),

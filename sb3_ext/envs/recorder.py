@@ -77,7 +77,8 @@ def comparable(value: Any) -> Any:
 
 def describe_layers(env: gym.Env) -> dict[str, Any]:
     """What tells one env from another, as plain data."""
-    (*wrappers, base), spec = layers_of(env), env.unwrapped.spec
+    *wrappers, base = layers_of(env)
+    spec = env.unwrapped.spec
     arguments = {} if spec is None else {key: value for key, value in spec.kwargs.items() if key != "render_mode"}
     limits = [int(layer._max_episode_steps) for layer in wrappers if isinstance(layer, gym.wrappers.TimeLimit)]
     unseen = (Monitor, gym.wrappers.PassiveEnvChecker, gym.wrappers.OrderEnforcing)
@@ -114,7 +115,9 @@ class EpisodeRecorder:
     """
 
     def __init__(self, env: gym.Env, first_seed: int | None = None) -> None:
-        self._env, self._env_step, self._env_reset = env, env.step, env.reset
+        self._env = env
+        self._env_step = env.step
+        self._env_reset = env.reset
         self._env_attribute = env.get_wrapper_attr
         self._carried = None if first_seed is None else CarriedState(env)
         self._latest_seed = self._seed = first_seed
@@ -180,7 +183,9 @@ class EpisodeRecorder:
     def _reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if self._before_edit is not None:
             self._note_edit()
-        self._seed, self._options, self._actions = kwargs.get("seed"), kwargs.get("options"), []
+        self._seed = kwargs.get("seed")
+        self._options = kwargs.get("options")
+        self._actions = []
         self._edits = {}
         for adjustments in self._adjustments.values():
             self._adjusted.update(adjustments)

@@ -44,7 +44,8 @@ class Adversary:
 
     def __init__(self, window: int) -> None:
         self.ranks: Ranks | None = None
-        self.n_rollouts, self.episode_returns = 0, deque[float](maxlen=window)
+        self.n_rollouts = 0
+        self.episode_returns = deque[float](maxlen=window)
         self._moments = RunningMeanStd()
         self._discounted = self._undiscounted = np.zeros(0)
 
@@ -117,7 +118,8 @@ class Adversary:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
-        self.n_rollouts, self._moments = state["n_rollouts"], moments_from_state(state["moments"])
+        self.n_rollouts = state["n_rollouts"]
+        self._moments = moments_from_state(state["moments"])
         self.episode_returns = deque(state["episode_returns"], self.episode_returns.maxlen)
         self._discounted, self._undiscounted = state["sums"]
 
@@ -125,5 +127,6 @@ class Adversary:
 def _advanced(carried: np.ndarray, rewards: np.ndarray, starts: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
     """The sums after the rollout, and at each of its steps. A model may have moved to another number of envs."""
     carried = carried.copy() if len(carried) == rewards.shape[1] else np.zeros(rewards.shape[1])
-    running_returns(rewards, starts, float(gamma), carried, returns := np.empty(rewards.shape))
+    returns = np.empty(rewards.shape)
+    running_returns(rewards, starts, float(gamma), carried, returns)
     return carried, returns

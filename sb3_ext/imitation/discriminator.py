@@ -45,7 +45,8 @@ class Discriminator(nn.Module):
         self, observation_space: spaces.Space, action_space: spaces.Space, net_arch: Sequence[int], learning_rate: float
     ) -> None:
         super().__init__()
-        self._action_space, members = action_space, entries_of(observation_space)
+        self._action_space = action_space
+        members = entries_of(observation_space)
         self._action_units = action_units(action_space) if isinstance(action_space, spaces.Box) else None
         self._images = {key: space for key, space in members.items() if is_image_space(space)}
         self._others = {key: space for key, space in members.items() if key not in self._images}
@@ -58,7 +59,9 @@ class Discriminator(nn.Module):
     def inputs(self, pairs: Pairs, numbers: np.ndarray) -> Inputs:
         """Those of the given pairs."""
         obs, actions = pairs.fetch(numbers % pairs.n_steps)
-        obs, n_rows, is_absorbing = entries_of(obs), len(numbers), numbers >= pairs.n_steps
+        obs = entries_of(obs)
+        n_rows = len(numbers)
+        is_absorbing = numbers >= pairs.n_steps
         if self._action_units is not None:
             actions = (actions - self._action_units[0]) / self._action_units[1]
         columns = [flat_features(obs[key], space, n_rows) for key, space in self._others.items()]

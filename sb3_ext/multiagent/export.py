@@ -57,7 +57,8 @@ def have_like_actors(first: Any, second: Any) -> bool:
 
 def copy_weights(source: BasePolicy, target: BasePolicy) -> None:
     """Copy the actor, and the critic if that is alike too."""
-    state, own = source.state_dict(), target.state_dict()
+    state = source.state_dict()
+    own = target.state_dict()
     prefixes = [f"features_extractor.{'inner.' * _is_normalising(each)}" for each in (source, target)]
     state = {key.replace(prefixes[0], prefixes[1], 1): value for key, value in state.items()}
     critics = [{key: value.shape for key, value in each.items() if key.startswith(_CRITIC)} for each in (state, own)]
@@ -68,8 +69,10 @@ def copy_weights(source: BasePolicy, target: BasePolicy) -> None:
 
 def as_stock_model(model: Any, name: str, scaling: Scaling) -> sb3.PPO | sb3.SAC:
     """A model without an env, whose policy does what the agent's does after ``scaling``."""
-    policy, kwargs = model.policy.agents[name], dict(model.policy.agent_arguments[name])
-    policy_class, use_sde = type(policy), kwargs.pop("use_sde", False)
+    policy = model.policy.agents[name]
+    kwargs = dict(model.policy.agent_arguments[name])
+    policy_class = type(policy)
+    use_sde = kwargs.pop("use_sde", False)
     if policy_class in _NORMED_POLICIES or _has_only_own_critic(policy):
         policy_class = stock_class_for(policy.observation_space, policy_class)
         kwargs = {key: value for key, value in kwargs.items() if key not in ("n_central", "central_image")}
@@ -104,7 +107,9 @@ def _stock_model(model: Any, policy: BasePolicy, policy_class: Any, kwargs: dict
         algorithm = sb3.PPO
         settings["gae_lambda"] = model.gae_lambda
     stock = algorithm(policy_class, None, policy_kwargs=kwargs, _init_setup_model=False, **settings)  # type: ignore[arg-type]
-    stock.observation_space, stock.action_space, stock.n_envs = policy.observation_space, policy.action_space, 1
+    stock.observation_space = policy.observation_space
+    stock.action_space = policy.action_space
+    stock.n_envs = 1
     with borrowed_rng(0, model.action_space):  # So that training goes on as it would have.
         try:
             stock._setup_model()

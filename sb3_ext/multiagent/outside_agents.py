@@ -140,11 +140,13 @@ class Partner:
 
     def _checked(self, given: Any) -> np.ndarray:
         is_from_predict = isinstance(given, tuple) and len(given) == 2 and not np.isscalar(given[1])
-        space, action = self.action_space, np.asarray(None if is_from_predict else given)
+        space = self.action_space
+        action = np.asarray(None if is_from_predict else given)
         if action.shape == space.shape and action.dtype.kind in "biuf" and np.isfinite(action).all():
             if isinstance(space, spaces.Box):
                 return self._actions.to_env(np.minimum(np.maximum(action, space.low), space.high)).astype(space.dtype)
-            if ((whole := action.astype(space.dtype)) == action).all() and space.contains(whole):
+            whole = action.astype(space.dtype)
+            if (whole == action).all() and space.contains(whole):
                 return whole
         cure = " Pass the model itself, not its predict." if is_from_predict else ""
         raise InputError(f"The function for agent {self.name!r} returned {given!r}, not one action in {space}.{cure}")

@@ -15,7 +15,10 @@ class NormalisingExtractor(BaseFeaturesExtractor):
     ) -> None:
         inner = inner_class(space, **inner_kwargs)
         super().__init__(space, inner.features_dim)
-        self.inner, self.moments, self.clip, self.n_frames = inner, moments, clip, n_frames
+        self.inner = inner
+        self.moments = moments
+        self.clip = clip
+        self.n_frames = n_frames
 
     def forward(self, obs: Any) -> th.Tensor:
         return self.inner(self._normalised(obs, self.moments))

@@ -142,7 +142,8 @@ class SplitPolicy(BasePolicy):
         self.past_selves: dict[str, Pool] = {}
         """Under self-play, those of the agents that learn. They play only in training."""
         self.agent_arguments: dict[str, dict[str, Any]] = {}
-        shared, policies = {"lr_schedule": lr_schedule, "policy_class": policy_class, **policy_kwargs}, dict[str, Any]()
+        shared = {"lr_schedule": lr_schedule, "policy_class": policy_class, **policy_kwargs}
+        policies = dict[str, Any]()
         for group, names in self.groups.items():
             arguments = {name: {**shared, **(agent_kwargs or {}).get(name, {})} for name in names}
             check_alike(group, {name: (self.views[name], self.split.actions[name].space, arguments[name]) for name in names})
@@ -152,8 +153,10 @@ class SplitPolicy(BasePolicy):
         self.optimizer = AgentOptimizers(self.members)  # type: ignore[assignment, arg-type]
 
     def _build_agents(self, names: list[str], kwargs: dict[str, Any]) -> ActorCriticPolicy:
-        policy_class, lr_schedule = kwargs.pop("policy_class"), kwargs.pop("lr_schedule")
-        own_obs, own_action = self.views[names[0]].space, self.action_adapters[names[0]].space
+        policy_class = kwargs.pop("policy_class")
+        lr_schedule = kwargs.pop("lr_schedule")
+        own_obs = self.views[names[0]].space
+        own_action = self.action_adapters[names[0]].space
         self._check_agent(names[0], own_action, kwargs)
         shared_class = self._arguments["policy_class"]
         if issubclass(shared_class, RecurrentPolicy) and not issubclass(policy_class, RecurrentPolicy):

@@ -125,7 +125,9 @@ class Team:
 
     def _close_episode(self, env: int, episode: object) -> dict[str, float]:
         returns = self.returns_so_far(env, episode.get("r") if isinstance(episode, Mapping) else None)
-        self._returns[:, env], self._took_part[:, env], self._missed_steps[:, env] = 0.0, False, False
+        self._returns[:, env] = 0.0
+        self._took_part[:, env] = False
+        self._missed_steps[:, env] = False
         return returns
 
     def returns_so_far(self, env: int, shared_return: float | None) -> dict[str, float]:

@@ -86,7 +86,8 @@ class LayerBlock:
 
         :param n_averaged: Up to this many batches get a plain mean, and later ones an exponential one.
         """
-        dtype, (n_in, n_out) = self.weight.dtype, self.sizes
+        dtype = self.weight.dtype
+        n_in, n_out = self.sizes
         outputs = [output_rows(self.layer, gradients.to(dtype)) for _, gradients in calls]
         inputs = (rows for each, _ in calls for rows in input_rows(self.layer, each.to(dtype), self.bias is not None))
         n_positions = sum(map(len, outputs)) / n_samples
@@ -118,7 +119,8 @@ class LayerBlock:
         """Decompose both factors."""
         results = []
         for side in _SIDES:
-            results.append(eigen := decompose(flush_tiny(state[f"{side}_factor"]), state.get(f"{side}_basis")))
+            eigen = decompose(flush_tiny(state[f"{side}_factor"]), state.get(f"{side}_basis"))
+            results.append(eigen)
             state[f"{side}_eigenvalues"] = eigen.values
             if eigen.basis is not None:
                 state[f"{side}_basis"] = flush_tiny(eigen.basis)
@@ -126,7 +128,8 @@ class LayerBlock:
 
     def solve(self, state: State, gradient: th.Tensor, damping: float) -> th.Tensor:
         """``(A (x) G + damping I)^-1 gradient``, by the last decomposition."""
-        left, right = state.get("output_basis"), state.get("input_basis")
+        left = state.get("output_basis")
+        right = state.get("input_basis")
         matrix = gradient if left is None else left.T @ gradient
         matrix = matrix if right is None else matrix @ right
         matrix = matrix / th.outer(state["output_eigenvalues"], state["input_eigenvalues"]).add_(damping)
@@ -160,10 +163,12 @@ def find_blocks(
             blocks.append(ConstantBlock(left.pop(parameter), parameter, curvatures.get(name, _LOG_STD_CURVATURE)))
     n_owners = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
     for name, layer in model.named_modules():
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+        weight = layer._parameters.get("weight")
+        bias = layer._parameters.get("bias")
         if _is_plain_layer(layer) and weight is not None and weight in left and n_owners[weight] == 1:
             bias = bias if bias in left and n_owners[bias] == 1 else None
-            blocks.append(block := LayerBlock(name or type(layer).__name__, layer, weight, bias, max_factor_size))
+            block = LayerBlock(name or type(layer).__name__, layer, weight, bias, max_factor_size)
+            blocks.append(block)
             _warn_if_large(block)
             left = {parameter: own for parameter, own in left.items() if parameter is not weight and parameter is not bias}
     if left:

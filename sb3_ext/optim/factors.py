@@ -32,7 +32,8 @@ def input_rows(layer: Any, inputs: th.Tensor, with_one: bool) -> Iterator[th.Ten
 
 def _windows(conv: nn.Conv2d, images: th.Tensor) -> th.Tensor:
     """The patches that ``conv`` reads, as a view: ``(n, out_height, out_width, channels, kernel_height, kernel_width)``."""
-    if any(padding := conv._reversed_padding_repeated_twice):
+    padding = conv._reversed_padding_repeated_twice
+    if any(padding):
         images = nn.functional.pad(images, padding, "constant" if conv.padding_mode == "zeros" else conv.padding_mode)
     for axis, size, stride, dilation in zip((2, 3), conv.kernel_size, conv.stride, conv.dilation, strict=True):
         images = images.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]

@@ -151,7 +151,8 @@ class KFAC(th.optim.Optimizer):
         group = self.param_groups[0]
         for block in self._blocks:
             if isinstance(block, LayerBlock) and block.layer in calls:
-                state, own_calls = self.state[block.weight], calls[block.layer]
+                state = self.state[block.weight]
+                own_calls = calls[block.layer]
                 if not block.observe(state, own_calls, n_samples, group["factor_decay"], group["cold_steps"]):
                     group["skipped_statistics"] += 1
 
@@ -191,7 +192,8 @@ class KFAC(th.optim.Optimizer):
         peaks = th.stack([gradient.abs().max() for gradient in gradients.values()]).tolist() if gradients else []
         if bad := [block.name for block, peak in zip(gradients, peaks, strict=True) if not math.isfinite(peak)]:
             raise NonFiniteError(f"The gradient of {', '.join(bad)} is not finite (NaN or infinity). No step was taken.")
-        if (peak := max(peaks, default=0.0)) > _LARGEST_GRADIENT:
+        peak = max(peaks, default=0.0)
+        if peak > _LARGEST_GRADIENT:
             for gradient in gradients.values():
                 gradient.mul_(_LARGEST_GRADIENT / peak)
         return gradients
@@ -206,7 +208,8 @@ class KFAC(th.optim.Optimizer):
 
     def _natural_step(self, gradients: dict[Block, th.Tensor], group: dict[str, Any]) -> None:
         self._refresh(gradients, group)
-        damping, lr = group["damping"] + group["weight_decay"], float(group["lr"])
+        damping = group["damping"] + group["weight_decay"]
+        lr = float(group["lr"])
         directions = {block: block.solve(self.state[block.weight], each, damping) for block, each in gradients.items()}
         squared_length = lr**2 * _inner_product(directions, gradients)
         scale = math.sqrt(group["kl_clip"] / squared_length) if squared_length > group["kl_clip"] else 1.0

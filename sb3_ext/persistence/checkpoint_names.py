@@ -20,7 +20,8 @@ def companion_path(checkpoint: Path, kind: str) -> Path:
 
 def prefix_of(checkpoint: Path) -> str:
     """The ``name_prefix`` that a checkpoint was saved with."""
-    return match["prefix"] if (match := _NAME.fullmatch(checkpoint.name)) else checkpoint.stem
+    match = _NAME.fullmatch(checkpoint.name)
+    return match["prefix"] if match else checkpoint.stem
 
 
 def steps_of(checkpoint: Path) -> int:

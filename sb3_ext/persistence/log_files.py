@@ -87,7 +87,9 @@ def logger_state(logger: Logger, folder: Path) -> dict[str, Any]:
 def set_pending_values(logger: Logger, state: dict[str, Any]) -> None:
     """Give ``logger`` back the values of a ``logger_state`` that it had not written."""
     for key, (value, count, excluded) in state["pending"].items():
-        logger.name_to_value[key], logger.name_to_count[key], logger.name_to_excluded[key] = value, count, excluded
+        logger.name_to_value[key] = value
+        logger.name_to_count[key] = count
+        logger.name_to_excluded[key] = excluded
 
 
 def _source_and_target(place: dict[str, Any], state: dict[str, Any], folder: Path) -> tuple[Path, Path]:
@@ -95,7 +97,8 @@ def _source_and_target(place: dict[str, Any], state: dict[str, Any], folder: Pat
     path = Path(os.path.normpath(folder.absolute() / place["path"]))
     has_moved = os.path.abspath(folder) != state["folder"]
     if has_moved and (str(path) == place["original"] or not path.exists()):
-        source, target = Path(place["original"]), folder / path.name
+        source = Path(place["original"])
+        target = folder / path.name
     else:
         source = target = path
     # A stranger's checkpoint must not have any other file of this machine copied or cut.
@@ -125,7 +128,8 @@ def _reopen_file(output: dict[str, Any], source: Path, path: Path) -> KVWriter:
 def _reopen_tensorboard(path: str, timesteps: int) -> KVWriter:
     output = TensorBoardOutputFormat.__new__(TensorBoardOutputFormat)
     # This tells TensorBoard to forget what the interrupted run logged after the checkpoint.
-    output.writer, output._is_closed = SummaryWriter(path, purge_step=timesteps + 1), False
+    output.writer = SummaryWriter(path, purge_step=timesteps + 1)
+    output._is_closed = False
     return output
 
 

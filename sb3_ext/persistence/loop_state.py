@@ -62,7 +62,8 @@ def set_loop_state(model: Any, state: dict[str, Any]) -> None:
     model._num_timesteps_at_start = state["timesteps_at_start"]
     if state["iteration"] is not None:
         model._iteration = state["iteration"]
-    if isinstance(strides := state.get("strides"), dict):
+    strides = state.get("strides")
+    if isinstance(strides, dict):
         model._last_obs.update({key: _with_strides(model._last_obs[key], own) for key, own in strides.items()})
     elif strides is not None:
         model._last_obs = _with_strides(model._last_obs, strides)

@@ -37,7 +37,8 @@ from sb3_ext.system.archives import check_unpacked_size
 from sb3_ext.system.atomic import write_atomically
 
 FORMAT_VERSION = 1
-MANIFEST, ARRAYS = "sb3_ext/manifest.json", "sb3_ext/arrays.npz"
+MANIFEST = "sb3_ext/manifest.json"
+ARRAYS = "sb3_ext/arrays.npz"
 SAVED_ENV = "_saved_env"
 """The attribute in which a model keeps what its file says of its env, while it has none."""
 ENV_ENTRIES = ("preprocessing", "env", "env_recipe", "simulators")
@@ -143,7 +144,8 @@ class ModelFile:
         else:
             file = open_path(path, "r")
             file.seek(0)
-            name, content = str(path), file.read()
+            name = str(path)
+            content = file.read()
         try:
             check_unpacked_size(name, content)
             with zipfile.ZipFile(io.BytesIO(content)) as archive:

@@ -57,13 +57,15 @@ def write_buffer(buffer: Any, path: Path, folder: Path, known_blocks: set[str]) 
 
     :param known_blocks: Those that this process has written or verified. It is kept up to date.
     """
-    shell, entries = copy.copy(buffer), []
+    shell = copy.copy(buffer)
+    entries = []
     for number, (place, array) in enumerate(_large_arrays(buffer)):
         # Rows of SB3's arrays that were never written are zeros, and reading them would only cost time.
         used = array[: buffer.pos + 1] if place[0] in _FILLED_IN_ORDER and not buffer.full else array
         names = []
         for index, block in enumerate(_blocks(used, BLOCK_BYTES)):
-            names.append(name := f"{number}-{index}-{len(block)}-{zlib.crc32(block.data):08x}.block")
+            name = f"{number}-{index}-{len(block)}-{zlib.crc32(block.data):08x}.block"
+            names.append(name)
             if not (folder / name).exists() or (name not in known_blocks and (folder / name).read_bytes() != block.tobytes()):
                 write_atomically(folder / name, block.tobytes())
             known_blocks.add(name)
@@ -123,7 +125,8 @@ class BlockedBuffer:
         """The array of each entry."""
         arrays = [np.zeros(entry["shape"], entry["dtype"]) for entry in self.entries]
         for array, entry in zip(arrays, self.entries, strict=True):
-            content, start = array.reshape(-1).view(np.uint8), 0
+            content = array.reshape(-1).view(np.uint8)
+            start = 0
             for block in map(self._read_block, entry["blocks"]):
                 content[start : start + len(block)] = np.frombuffer(block, np.uint8)
                 start += len(block)
@@ -144,7 +147,8 @@ def remove_unused_blocks(folder: Path, buffer_files: Iterable[Path]) -> None:
     used: set[str] = set()
     for path in buffer_files:
         try:
-            used |= blocked.block_names if (blocked := BlockedBuffer.read(path)) else set()
+            blocked = BlockedBuffer.read(path)
+            used |= blocked.block_names if blocked else set()
         except DamagedFileError:
             pass  # It cannot be loaded, whatever blocks there are.
     remove_partial_files(folder)

@@ -28,7 +28,9 @@ def _clip(low: np.ndarray, high: np.ndarray, actions: np.ndarray) -> np.ndarray:
 
 def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """A centre and a scale that map the bounds to -1 and 1. Huge ones stand in for no bounds, and give 0 and 1."""
-    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    low = space.low.astype(np.float64)
+    high = space.high.astype(np.float64)
     is_bounded = (low < high) & (high - low <= _WIDEST_BOUNDS)
-    centre, scale = np.where(is_bounded, (low + high) / 2, 0), np.where(is_bounded, (high - low) / 2, 1)
+    centre = np.where(is_bounded, (low + high) / 2, 0)
+    scale = np.where(is_bounded, (high - low) / 2, 1)
     return centre.astype(np.float32), scale.astype(np.float32)

@@ -55,7 +55,8 @@ class Split:
         """A batch of joint actions from each agent's batch. Dict actions come as an array of dicts, one for each env."""
         if self.is_undivided:
             return actions[0]
-        n_envs, space = len(actions[0]), self._action_space
+        n_envs = len(actions[0])
+        space = self._action_space
         joint: Any = {} if self._is_dict else np.empty((n_envs, *space.shape), space.dtype)  # type: ignore[misc]
         for index, part in enumerate(self._action_parts):
             part.put(joint, actions[index])

@@ -231,7 +231,8 @@ def build_callbacks(
     total = config.values["n_timesteps"]
     is_leader = ranks is None or ranks.is_leader
     n_envs = config.values.get("n_envs", 1) * (1 if ranks is None else ranks.size)
-    is_timed, save_freq = settings.save_freq is None, settings.save_freq or -1
+    is_timed = settings.save_freq is None
+    save_freq = settings.save_freq or -1
     keep = settings.keep_checkpoints or (DEFAULT_KEPT_CHECKPOINTS if is_timed else -1)
     # The flags count steps over all envs, and callbacks count calls.
     callbacks: list[BaseCallback] = [

@@ -132,7 +132,8 @@ def config_from(written: Mapping[str, Any], algorithm: type, where: str) -> Conf
 
 def mistakes_in(path: Path, algorithm: type) -> list[str]:
     """A line for each mistake in any section of a file. One that several sections share through an anchor comes once."""
-    file, mistakes = read_mapping(path), []
+    file = read_mapping(path)
+    mistakes = []
     for name, section in [(None, file)] if "n_timesteps" in file else file.items():
         if isinstance(section, Section):
             mistakes += _interpreted(_entries(section, path), algorithm)[1]
@@ -143,7 +144,8 @@ def mistakes_in(path: Path, algorithm: type) -> list[str]:
 
 def _entries(section: Section, path: Path) -> Entries:
     entries = {key: (value, f"{path}:{section.lines[key]}") for key, value in section.items()}
-    if isinstance(space := section.get(SEARCH_SPACE), Section):  # Each dimension has a line of its own.
+    space = section.get(SEARCH_SPACE)
+    if isinstance(space, Section):  # Each dimension has a line of its own.
         del entries[SEARCH_SPACE]
         entries |= {(SEARCH_SPACE, name): entry for name, entry in _entries(space, path).items()}
     return entries
@@ -151,7 +153,8 @@ def _entries(section: Section, path: Path) -> Entries:
 
 def _placed(written: Mapping[str, Any], where: str) -> Entries:
     entries: Entries = {key: (value, where) for key, value in written.items()}
-    if isinstance(space := written.get(SEARCH_SPACE), dict):
+    space = written.get(SEARCH_SPACE)
+    if isinstance(space, dict):
         del entries[SEARCH_SPACE]
         entries |= {(SEARCH_SPACE, name): (dimension, where) for name, dimension in space.items()}
     return entries
@@ -165,7 +168,9 @@ def _validated(entries: Entries, algorithm: type) -> Config:
 
 
 def _interpreted(entries: Entries, algorithm: type) -> tuple[Config, list[str]]:
-    types, config, mistakes = key_types(algorithm), Config({}, {}), []
+    types = key_types(algorithm)
+    config = Config({}, {})
+    mistakes = []
     # The policy comes first, since it decides what policy_kwargs may hold.
     for key, (value, where) in sorted(entries.items(), key=lambda entry: entry[0] != "policy"):
         try:

@@ -178,7 +178,8 @@ def score_pairs(
 
 
 def _play(playback: Playback, length: Length, model: BaseAlgorithm, env: VecEnv, draw: Callable[[VecEnv], Any]) -> list[float]:
-    steps, returns = count(), list[float]()
+    steps = count()
+    returns = list[float]()
 
     def on_step(env: VecEnv) -> None:
         if next(steps) == length.n_steps:

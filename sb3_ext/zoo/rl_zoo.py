@@ -65,7 +65,8 @@ def hand_over(script: str, flags: list[str]) -> None:
                 path = Path(scratch, f"{args.algo}.yml")
                 path.write_bytes(dump_yaml({args.env: _shipped_section(RunSettings(args.algo, args.env, seed=0))}))
                 flags += ["--conf-file", str(path)]
-        argv, sys.argv = sys.argv, [f"sb3-ext zoo {script}", *flags]
+        argv = sys.argv
+        sys.argv = [f"sb3-ext zoo {script}", *flags]
         try:
             # What enjoy refuses is a model that it cannot find or use. A failure in training keeps its traceback.
             with _one_line_usage_errors(script), as_input_errors() if script == "enjoy" else nullcontext():

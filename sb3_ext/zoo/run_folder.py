@@ -106,7 +106,9 @@ class RunFolder:
     """
 
     def __init__(self, path: Path, settings: RunSettings, zoo_arguments: dict[str, Any] | None = None) -> None:
-        self.path, self.settings, self.zoo_arguments = path, settings, zoo_arguments
+        self.path = path
+        self.settings = settings
+        self.zoo_arguments = zoo_arguments
         name = env_file_name(settings.env)
         self.model = path / f"{name}.zip"
         self.best_model = path / "best_model.zip"
@@ -123,7 +125,8 @@ class RunFolder:
     @classmethod
     def create(cls, log_folder: Path, settings: RunSettings, config: dict[str, Any], command: str) -> "RunFolder":
         """Make the next free folder, with how the run was started. It appears whole, also when several runs start at once."""
-        parent, name = log_folder / settings.algo, env_file_name(settings.env)
+        parent = log_folder / settings.algo
+        name = env_file_name(settings.env)
         draft = cls(parent / f".{name}.{secrets.token_hex(4)}.partial", settings)
         write_atomically(draft.config, dump_yaml(config))
         write_atomically(draft.command, f"{command}\n".encode(errors="backslashreplace"))

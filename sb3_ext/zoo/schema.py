@@ -104,7 +104,8 @@ def interpret_for(algorithm: Any, key: str, value: Any, policy: Any) -> Any:
         _refuse_inner_schedules(algorithm, value)
     aliases = algorithm.policy_aliases
     if key == "policy" and isinstance(value, str) and value not in aliases:
-        if (recurrent := value.replace("Policy", "LstmPolicy")) not in aliases:  # RL Zoo says MlpPolicy for RecurrentPPO.
+        recurrent = value.replace("Policy", "LstmPolicy")
+        if recurrent not in aliases:  # RL Zoo says MlpPolicy for RecurrentPPO.
             raise ValueError(f"{value!r} is unknown. {nearest_hint(value, aliases)}")
         return recurrent
     if key == "policy_kwargs" and value and (policy is None or (isinstance(policy, str) and policy in aliases)):
@@ -284,7 +285,8 @@ def _convert(value: Any, annotation: Any) -> Any:
     members = _members_of(annotation)
     kinds = _kinds_of(annotation)
     choices = [choice for member in members if typing.get_origin(member) is Literal for choice in typing.get_args(member)]
-    word, number = str(value).lower(), _number(value)
+    word = str(value).lower()
+    number = _number(value)
     if type(None) in kinds and word in ("none", "null"):
         return None
     if bool in kinds and word in ("true", "false"):

@@ -29,7 +29,8 @@ _STEPS_OF_ALL_ENVS = ("learning_starts", "target_update_interval")
 
 def parse_dimension(name: Any, dimension: Any, algorithm: type, policy: Any = None) -> Any:
     """A valid list of choices, a valid range, or ``None``, which keeps a setting out of the search."""
-    types, key = key_types(algorithm), str(name).partition(".")[0]
+    types = key_types(algorithm)
+    key = str(name).partition(".")[0]
     del types["n_timesteps"]
     if key not in types:
         raise ValueError(f"cannot vary {name!r}. {nearest_hint(key, types)}")
@@ -47,7 +48,9 @@ def parse_dimension(name: Any, dimension: Any, algorithm: type, policy: Any = No
         return [meaning(choice) for choice in dimension]
     if not isinstance(dimension, dict) or not {"low", "high"} <= dimension.keys() <= {"low", "high", "log"}:
         raise ValueError(f"needs a list of choices, {{low: ..., high: ..., log: ...}} or null for {name}, not {dimension!r}.")
-    low, high, log = meaning(dimension["low"]), meaning(dimension["high"]), dimension.get("log", False)
+    low = meaning(dimension["low"])
+    high = meaning(dimension["high"])
+    log = dimension.get("log", False)
     if not all(type(bound) in (int, float) and math.isfinite(bound) for bound in (low, high)) or low > high:
         raise ValueError(f"needs two numbers for {name}, with low at most high, not {low!r} and {high!r}.")
     if not isinstance(log, bool) or (log and low <= 0):

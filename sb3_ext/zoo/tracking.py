@@ -45,7 +45,8 @@ class TrackingCallback(BaseCallback):
             import wandb
         except ImportError as error:
             raise ImportError(f"--track needs wandb, which cannot be imported ({error}). {install_hint('wandb')}") from error
-        settings, id_file = folder.settings, folder.config.with_name("wandb_id.txt")
+        settings = folder.settings
+        id_file = folder.config.with_name("wandb_id.txt")
         if not id_file.exists():
             write_atomically(id_file, secrets.token_hex(8).encode())
         try:

@@ -86,7 +86,8 @@ def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwarg
     file = ModelFile.read(path)
     path = Path(file.name)
     name, is_stock = algorithm_name(algorithm)
-    if (held := algorithm_in(file)) != name:
+    held = algorithm_in(file)
+    if held != name:
         raise InputError(f"{path} holds no {algorithm.__name__}." + (f" Pass --algo {held}." if held else ""))
     if is_stock and name:
         for option in getattr(algorithm_class(name), "_structural_options", ()):

@@ -127,7 +127,8 @@ def _warn_if_all_is_warm_up(model: BaseAlgorithm, n_timesteps: int) -> None:
 
 
 def _announcement(model: BaseAlgorithm, folder: RunFolder, ranks: Ranks | None) -> str:
-    settings, where = folder.settings, "" if ranks is None else f" on {ranks.size} ranks"
+    settings = folder.settings
+    where = "" if ranks is None else f" on {ranks.size} ranks"
     return f"Training {type(model).__name__} on {settings.env} with seed {settings.seed}{where}, into {folder.path}"
 
 

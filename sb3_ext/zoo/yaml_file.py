@@ -112,7 +112,9 @@ _RunLoader.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: None)
 
 def _check_tree(root: yaml.Node, source: str) -> None:
     """Refuse repeated keys, and aliases that would expand without bound."""
-    pending, n_values, n_characters = [(root, 0)], 0, 0
+    pending = [(root, 0)]
+    n_values = 0
+    n_characters = 0
     while pending:
         node, depth = pending.pop()
         n_values += 1

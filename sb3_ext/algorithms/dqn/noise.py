@@ -13,7 +13,8 @@ from sb3_ext.nn.network import on_backend
 from sb3_ext.nn.ops import Observations
 from sb3_ext.spaces.batches import rows_of
 
-_FIRST_SIGMA, _SIGMA_CHANGE = 0.01, 1.01
+_FIRST_SIGMA = 0.01
+_SIGMA_CHANGE = 1.01
 _LEAST_SIGMA, _LARGEST_SIGMA = 1e-8, 1e3  # From either it can come back in a few thousand steps.
 
 
@@ -26,7 +27,8 @@ class _Copy:
     """A network that an env acts with."""
 
     def __init__(self, source: QNetwork) -> None:
-        self.source, self.network = source, deepcopy(source).requires_grad_(False)
+        self.source = source
+        self.network = deepcopy(source).requires_grad_(False)
         self.network.set_training_mode(False)
         self.function = QFunction(self.network)
         self._own, self._sources = ([*each.parameters(), *each.buffers()] for each in (self.network, source))
@@ -68,7 +70,8 @@ class ParameterNoise:
         return actions
 
     def _copy_of(self, env: int, source: QNetwork) -> _Copy:
-        if (copy := self._copies.get(env)) is None or copy.source is not source:
+        copy = self._copies.get(env)
+        if copy is None or copy.source is not source:
             copy = self._copies[env] = _Copy(source)
             if (weights := self._loaded.pop(env, None)) is None:
                 self._in_episode.discard(env)
@@ -91,5 +94,7 @@ class ParameterNoise:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
-        self.sigma, self._loaded, self._in_episode = state["sigma"], dict(state["weights"]), set(state["weights"])
+        self.sigma = state["sigma"]
+        self._loaded = dict(state["weights"])
+        self._in_episode = set(state["weights"])
         self._copies = {}

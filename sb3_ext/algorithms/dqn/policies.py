@@ -17,7 +17,8 @@ class DuelingHead(nn.Module):
 
     def __init__(self, value: nn.Sequential, advantage: nn.Sequential) -> None:
         super().__init__()
-        self.value, self.advantage = value, advantage
+        self.value = value
+        self.advantage = advantage
 
     def forward(self, features: th.Tensor) -> th.Tensor:
         """``Q = V + A - mean A`` (Wang et al., 2016)."""

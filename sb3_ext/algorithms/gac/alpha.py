@@ -8,7 +8,10 @@ from sb3_ext.core.errors import nearest_hint
 
 ALPHA_BANDS = {"energy": (1.0, 1.8), "gaussian": (2.0, 3.6), "mean_action": (1.0, 1.8)}
 """For each kernel, where alpha is steered to by default."""
-_BLOCK, _BETA_STEP, _LOWEST_BETA, _HIGHEST_BETA = 50, 0.01, 0.3, 4.0
+_BLOCK = 50
+_BETA_STEP = 0.01
+_LOWEST_BETA = 0.3
+_HIGHEST_BETA = 4.0
 _LARGEST_LOG_ALPHA = 5.0
 
 
@@ -67,7 +70,8 @@ class Alpha:
         state.n_steps += 1
         state.mean += 0.1 * (gradient - state.mean)
         state.square += 0.001 * (gradient**2 - state.square)
-        mean, square = state.mean / (1 - 0.9**state.n_steps), state.square / (1 - 0.999**state.n_steps)
+        mean = state.mean / (1 - 0.9**state.n_steps)
+        square = state.square / (1 - 0.999**state.n_steps)
         state.log_alpha -= lr * mean / (math.sqrt(square) + 1e-8)
         if state.n_steps % _BLOCK == 0:
             direction = (self.value > self.band[1]) - (self.value < self.band[0])

@@ -21,7 +21,8 @@ def _kernel_matrix(x: th.Tensor, y: th.Tensor, kernel: KernelName) -> th.Tensor:
 
 
 def _mean_between_pairs(x: th.Tensor, kernel: KernelName) -> th.Tensor:
-    matrix, n = _kernel_matrix(x, x, kernel), x.shape[1]
+    matrix = _kernel_matrix(x, x, kernel)
+    n = x.shape[1]
     return matrix.triu(1).sum((1, 2)).mean() * 2 / (n * (n - 1))
 
 
@@ -41,9 +42,11 @@ def squared_mmd(actions: th.Tensor, uniform: th.Tensor | None, kernel: KernelNam
         across = _kernel_matrix(actions, uniform, kernel).mean()
     elif kernel == "gaussian":
         per_axis = math.sqrt(math.pi / 8) * (th.erf((1 - actions) / math.sqrt(2)) + th.erf((1 + actions) / math.sqrt(2)))
-        between_uniform, across = UNIFORM_GAUSSIAN_MEAN**d, per_axis.prod(-1).mean()
+        between_uniform = UNIFORM_GAUSSIAN_MEAN**d
+        across = per_axis.prod(-1).mean()
     elif kernel == "mean_action":
-        between_uniform, across = -2 * d / 3, -actions.square().sum(-1).mean() - d / 3
+        between_uniform = -2 * d / 3
+        across = -actions.square().sum(-1).mean() - d / 3
     else:
         raise ValueError("The energy kernel has no closed form against the uniform distribution. Pass uniform points.")
     with_itself = 1.0 if kernel == "gaussian" else 0.0

@@ -97,9 +97,13 @@ class GACPolicy(BasePolicy):
                 check_count(name, count)
         if eval_latent_scale is not None and not 0 <= eval_latent_scale < math.inf:
             raise ValueError(f"eval_latent_scale must be at least 0, or None, not {eval_latent_scale!r}.")
-        self.net_arch, self.activation_fn, self.init_gain, self.n_critics = net_arch, activation_fn, init_gain, n_critics
+        self.net_arch = net_arch
+        self.activation_fn = activation_fn
+        self.init_gain = init_gain
+        self.n_critics = n_critics
         self.latent_dim = int(latent_dim or min(math.prod(action_space.shape), _MOST_DEFAULT_LATENTS))
-        self.latent_distribution, self.eval_latent_scale = latent_distribution, eval_latent_scale
+        self.latent_distribution = latent_distribution
+        self.eval_latent_scale = eval_latent_scale
         check_flag("layer_norm", layer_norm)
         check_flag("layer_norm_gains", layer_norm_gains)
         self.layer_norm = layer_norm
@@ -110,7 +114,8 @@ class GACPolicy(BasePolicy):
         arch: Any = [256, 256] if self.net_arch is None else self.net_arch
         actor_arch, critic_arch = map(list, get_actor_critic_arch(arch if isinstance(arch, dict) else list(arch)))
         activation: Any = self.activation_fn or partial(nn.LeakyReLU, 0.2)
-        extractor, n_actions = self.make_features_extractor(), math.prod(self.action_space.shape or ())
+        extractor = self.make_features_extractor()
+        n_actions = math.prod(self.action_space.shape or ())
         common: dict[str, Any] = {"observation_space": self.observation_space, "action_space": self.action_space}
         common["normalize_images"] = self.normalize_images
         layers = create_mlp(extractor.features_dim + self.latent_dim, n_actions, actor_arch, activation)

@@ -88,12 +88,21 @@ class GAIL(AnyRule):
         cloning_updates: int = 0,
         **kwargs: Any,
     ) -> None:
-        self.demonstrations, self.n_demonstrations, self.subsample = demonstrations, n_demonstrations, subsample
-        self.reward_form, self.absorbing_states, self.scale_rewards = reward_form, absorbing_states, scale_rewards
-        self.discriminator_arch, self.discriminator_learning_rate = discriminator_arch, discriminator_learning_rate
-        self.discriminator_batch_size, self.discriminator_epochs = discriminator_batch_size, discriminator_epochs
-        self.gradient_penalty, self.freeze_normalizer = gradient_penalty, freeze_normalizer
-        self.warmup_epochs, self.warmup_rollouts, self.cloning_updates = warmup_epochs, warmup_rollouts, cloning_updates
+        self.demonstrations = demonstrations
+        self.n_demonstrations = n_demonstrations
+        self.subsample = subsample
+        self.reward_form = reward_form
+        self.absorbing_states = absorbing_states
+        self.scale_rewards = scale_rewards
+        self.discriminator_arch = discriminator_arch
+        self.discriminator_learning_rate = discriminator_learning_rate
+        self.discriminator_batch_size = discriminator_batch_size
+        self.discriminator_epochs = discriminator_epochs
+        self.gradient_penalty = gradient_penalty
+        self.freeze_normalizer = freeze_normalizer
+        self.warmup_epochs = warmup_epochs
+        self.warmup_rollouts = warmup_rollouts
+        self.cloning_updates = cloning_updates
         self._stored_demonstrations: dict[str, Any] | None = None
         super().__init__(policy, env, update_rule=update_rule, kfac_kwargs=kfac_kwargs, **kwargs)
 
@@ -103,7 +112,8 @@ class GAIL(AnyRule):
 
     def _setup_model(self) -> None:
         self._check_arguments()
-        self._adversary, self._has_cloned = Adversary(self._stats_window_size), False
+        self._adversary = Adversary(self._stats_window_size)
+        self._has_cloned = False
         super()._setup_model()
         self._subsample_seed = int(np.random.randint(2**31))
         if self._is_new or (self.demonstrations is not None and self.env is not None):
@@ -126,7 +136,8 @@ class GAIL(AnyRule):
             )
 
     def _make_collector(self) -> Collector:
-        arch, rate = self.discriminator_arch, self.discriminator_learning_rate
+        arch = self.discriminator_arch
+        rate = self.discriminator_learning_rate
         self.discriminator = Discriminator(self.policy.observation_space, self.policy.action_space, arch, rate).to(self.device)
         return super()._make_collector()
 
@@ -183,7 +194,8 @@ class GAIL(AnyRule):
         return [*super()._shared_parts(), self.discriminator, self.discriminator.optimizer]
 
     def _expert_pairs(self) -> Pairs:
-        expert, steps = self._expert, self._expert_steps
+        expert = self._expert
+        steps = self._expert_steps
         n_absorbing = self._n_expert_ends if self.absorbing_states else 0
 
         def fetch(rows: np.ndarray) -> tuple[Any, np.ndarray]:
@@ -254,7 +266,8 @@ class GAIL(AnyRule):
         self.discriminator.load_state_dict(state["discriminator"])
         self.discriminator.optimizer.load_state_dict(state["optimizer"])
         self._adversary.load_state_dict(state["adversary"])
-        self._subsample_seed, self._has_cloned = state["subsample_seed"], state["has_cloned"]
+        self._subsample_seed = state["subsample_seed"]
+        self._has_cloned = state["has_cloned"]
         self._stored_demonstrations = stored = state["demonstrations"]
         if self.demonstrations is None and "arrays" in (stored or ()):  # A file elsewhere is not needed to play.
             self.demonstrations = from_stored_form(stored)

@@ -40,7 +40,9 @@ class AnyRule(PPO):
     ) -> None:
         if update_rule not in _DEFAULTS:
             raise ValueError(f"update_rule must be 'ppo', 'a2c' or 'acktr', not {update_rule!r}.")
-        self.update_rule, self.kfac_kwargs, self._decomposition_seconds = update_rule, dict(kfac_kwargs or {}), 0.0
+        self.update_rule = update_rule
+        self.kfac_kwargs = dict(kfac_kwargs or {})
+        self._decomposition_seconds = 0.0
         if update_rule == "a2c" and "optimizer_class" not in (given := kwargs.get("policy_kwargs") or {}):
             kwargs["policy_kwargs"] = {**_RMSPROP, **given}
         with warnings.catch_warnings():
@@ -57,7 +59,8 @@ class AnyRule(PPO):
             raise ValueError(f"max_grad_norm must be positive, not {self.max_grad_norm!r}.")
         optimizers.check_has_rules([self.policy_class], self.use_sde)
         optimizers.check_settings("kfac_kwargs", self.kfac_kwargs, {"lr": "learning_rate", "max_grad_norm": "max_grad_norm"})
-        optimizers.check_has_default_optimizer(policy := super()._make_policy())
+        policy = super()._make_policy()
+        optimizers.check_has_default_optimizer(policy)
         with optimizers.naming_kfac_kwargs():
             policy.optimizer = optimizers.joint_optimizer(policy, policy.optimizer.param_groups[0]["lr"], self.kfac_kwargs)
         return policy

@@ -107,11 +107,18 @@ class OptionA3C(Algorithm):
             seed=seed,
             supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
         )
-        self.n_steps, self.gamma, self.gae_lambda = n_steps, gamma, gae_lambda
-        self.ent_coef, self.vf_coef, self.max_grad_norm = ent_coef, vf_coef, max_grad_norm
+        self.n_steps = n_steps
+        self.gamma = gamma
+        self.gae_lambda = gae_lambda
+        self.ent_coef = ent_coef
+        self.vf_coef = vf_coef
+        self.max_grad_norm = max_grad_norm
         self.options: Any = options
-        self.features, self.n_workers, self.discount = features, n_workers, discount
-        self.controller_reward, self.cloning_steps = controller_reward, cloning_steps
+        self.features = features
+        self.n_workers = n_workers
+        self.discount = discount
+        self.controller_reward = controller_reward
+        self.cloning_steps = cloning_steps
         if _init_setup_model:
             self._setup_model()
             if behaviours is not None:
@@ -146,7 +153,8 @@ class OptionA3C(Algorithm):
 
     def _env_factory(self) -> Callable[[], Any]:
         assert self.env is not None
-        check_picklable(build := copy_builder(self.env), "The env factory", "n_workers above 1")
+        build = copy_builder(self.env)
+        check_picklable(build, "The env factory", "n_workers above 1")
         return build
 
     def _setup_learn(
@@ -217,10 +225,12 @@ class OptionA3C(Algorithm):
         assert self.env is not None
 
         def remember(step: Step) -> bool:
-            self._last_obs, self._last_episode_starts = step.new_obs, step.dones
+            self._last_obs = step.new_obs
+            self._last_episode_starts = step.dones
             return self._on_step(callback, step, worker=0)
 
-        settings, cloner = self._settings(), self._cloner
+        settings = self._settings()
+        cloner = self._cloner
         player = Player(self.policy, self.env, self._episode, settings, remember, None if cloner is None else cloner.observe)
         if (rollout := player.play(self._last_obs)) is None:
             return False
@@ -242,7 +252,8 @@ class OptionA3C(Algorithm):
     def _follow(self, workers: Workers, callback: BaseCallback) -> bool:
         """Go through a worker's rollout as if it had been played here."""
         assert self.env is not None
-        report = workers.next_report(settings := self._settings())
+        settings = self._settings()
+        report = workers.next_report(settings)
         for step in report.steps:
             if "episode" in step.infos[0]:
                 write_episodes(self.env, [step.infos[0]["episode"]])

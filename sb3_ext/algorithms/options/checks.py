@@ -13,7 +13,8 @@ from sb3_ext.envs.factory import as_vec_env
 
 def single_raw_env(env: Any) -> VecEnv:
     """``env`` as a VecEnv of one env, with no VecEnv wrappers."""
-    if (vec_env := as_vec_env(env)).num_envs != 1:
+    vec_env = as_vec_env(env)
+    if vec_env.num_envs != 1:
         raise ValueError(f"OptionA3C takes one env, not {vec_env.num_envs}. To play several, pass n_workers.")
     if vec_env is not vec_env.unwrapped:
         raise ValueError(

@@ -14,7 +14,9 @@ from sb3_ext.algorithms.options.policy import OptionPolicy
 from sb3_ext.imitation.losses import cloning_errors
 from sb3_ext.persistence.model_file import ModelFile
 
-_LEARNING_RATE, _BATCH_SIZE, _UPDATES_PER_STEP = 3e-3, 128, 1
+_LEARNING_RATE = 3e-3
+_BATCH_SIZE = 128
+_UPDATES_PER_STEP = 1
 
 
 class Cloner:
@@ -22,7 +24,8 @@ class Cloner:
 
     def __init__(self, policy: OptionPolicy) -> None:
         assert policy.behaviours is not None
-        self._policy, self._network = policy, policy.behaviours
+        self._policy = policy
+        self._network = policy.behaviours
         self._optimizer = th.optim.Adam(self._network.parameters(), _LEARNING_RATE)
         self._features: list[np.ndarray] = []
         self._labels: list[np.ndarray] = []
@@ -34,7 +37,8 @@ class Cloner:
 
     def observe(self, active: int, obs: Any) -> None:
         """Ask the teacher of every cloned option that runs or could start here. The others' labels are NaN."""
-        policy, labels = self._policy, np.full(self._network.shape, np.nan, np.float32)
+        policy = self._policy
+        labels = np.full(self._network.shape, np.nan, np.float32)
         allowed = policy.allowed(obs)
         for row, index in enumerate(policy.cloned):
             if index == active or allowed[index]:
@@ -46,7 +50,8 @@ class Cloner:
         """Train on minibatches of all the states so far, and return their mean squared error."""
         self._optimizer.param_groups[0]["lr"] = _LEARNING_RATE * max(1 - progress, 0.02)
         features, labels = (th.from_numpy(np.array(each)) for each in (self._features, self._labels))
-        is_labelled, labels = ~labels.isnan(), labels.nan_to_num()
+        is_labelled = ~labels.isnan()
+        labels = labels.nan_to_num()
         batches = th.from_numpy(np.random.randint(len(features), size=(n_new_steps * _UPDATES_PER_STEP, _BATCH_SIZE)))
         errors = (cloning_errors(self._network(features[rows]), labels[rows], -1, 1) * is_labelled[rows] for rows in batches)
         return float(np.mean(descend(self._optimizer, (each.square().mean() for each in errors))))
@@ -57,7 +62,8 @@ class Cloner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a ``state_dict``."""
-        self._features, self._labels = list(state["features"]), list(state["labels"])
+        self._features = list(state["features"])
+        self._labels = list(state["labels"])
         self._optimizer.load_state_dict(state["adam"])
 
 
@@ -70,13 +76,15 @@ def holds_finished_clones(file: ModelFile) -> bool:
 def take_behaviours(policy: OptionPolicy, path: str | os.PathLike[str]) -> None:
     """Give ``policy`` the finished clones of the model at ``path``."""
     file = read_model_file(path, "The cloned behaviours")
-    names, state = [policy.names[index] for index in policy.cloned], file.manifest.get("state", {})
+    names = [policy.names[index] for index in policy.cloned]
+    state = file.manifest.get("state", {})
     if not holds_finished_clones(file):
         raise ValueError(
             f"{file.name} holds no finished clones. Pass the zip of an OptionA3C that got past its cloning_steps."
         )
     cure = "Pass the options, the features and the behaviour_arch that it had, or leave out behaviours= to clone anew."
-    if (saved := [state["names"][index] for index in state["cloned"]]) != names:
+    saved = [state["names"][index] for index in state["cloned"]]
+    if saved != names:
         raise ValueError(f"{file.name} holds the behaviours {saved}, but this model clones {names}. {cure}")
     obs, features = state["example"]
     own = np.ravel(policy._features(obs)) if policy.observation_space.contains(obs) else np.zeros(0)

@@ -20,7 +20,8 @@ from sb3_ext.persistence.model_file import ModelFile, model_preprocessing, save_
 def stored_form(name: str, policy: Any) -> Any:
     """A function as it is. A model, or its path, as the bytes of its zip and its class, unless the zip names that."""
     if isinstance(policy, BaseAlgorithm):
-        save_model(policy, content := io.BytesIO())
+        content = io.BytesIO()
+        save_model(policy, content)
         known, is_stock = algorithm_name(type(policy))
         is_named = known is not None and algorithm_class(known, stock=is_stock) is type(policy)
         return content.getvalue(), None if is_named else type(policy)

@@ -88,11 +88,14 @@ class Player:
 
     def play(self, obs: Any) -> Rollout | None:
         """From a VecEnv's ``obs``, until ``n_steps`` options or the episode have ended. ``None`` if it was stopped."""
-        policy, first_memory = self.policy, self.episode.memory
+        policy = self.policy
+        first_memory = self.episode.memory
         decisions: list[Decision] = []
-        self._obs, self._has_episode_ended = rows_of(obs, 0), False
+        self._obs = rows_of(obs, 0)
+        self._has_episode_ended = False
         while len(decisions) < self.settings.n_steps and not self._has_episode_ended:
-            features, allowed = policy.features(self._obs), policy.allowed(self._obs)
+            features = policy.features(self._obs)
+            allowed = policy.allowed(self._obs)
             option, self.episode.memory = policy.decide(features, allowed, self.episode.memory, deterministic=False)
             if self.observer is not None:
                 option = int(np.random.choice(np.flatnonzero(allowed)))
@@ -102,15 +105,24 @@ class Player:
         return Rollout(first_memory, decisions, policy.features(self._obs))
 
     def _run(self, index: int) -> tuple[float, float, int, bool] | None:
-        option, gamma, is_per_step = self.policy.options[index], self.settings.gamma, self.settings.discount == "duration"
-        total, weight, length, state, has_ended = 0.0, 1.0, 0, None, False
+        option = self.policy.options[index]
+        gamma = self.settings.gamma
+        is_per_step = self.settings.discount == "duration"
+        total = 0.0
+        weight = 1.0
+        length = 0
+        state = None
+        has_ended = False
         while not has_ended:
             if self.observer is not None:
                 self.observer(index, self._obs)
             action, state = self.policy.act(index, self._obs, state)
-            new_obs, rewards, dones, infos = self.env.step(actions := action[None])
+            actions = action[None]
+            new_obs, rewards, dones, infos = self.env.step(actions)
             step = Step(actions, new_obs, rewards, dones, infos, self.policy.names[index])
-            length, info, self._has_episode_ended = length + 1, step.infos[0], bool(step.dones[0])
+            length = length + 1
+            info = step.infos[0]
+            self._has_episode_ended = bool(step.dones[0])
             self._obs = info["terminal_observation"] if self._has_episode_ended else rows_of(step.new_obs, 0)
             has_ended = self._has_episode_ended or option.has_ended(self._obs, length)
             has_succeeded = has_ended and option.has_succeeded(self._obs)
@@ -118,7 +130,8 @@ class Player:
             if is_milestone:
                 self.episode.milestones.add(index)
             if self._has_episode_ended:
-                self.episode.memory, self.episode.milestones = self.policy.empty_memory(), set()
+                self.episode.memory = self.policy.empty_memory()
+                self.episode.milestones = set()
             if not self.on_step(step):
                 return None
             total += weight * self._reward(step, is_milestone)
@@ -130,7 +143,8 @@ class Player:
     def _reward(self, step: Step, is_milestone: bool) -> float:
         name = self.settings.controller_reward
         if name == "env":
-            if not math.isfinite(reward := float(step.rewards[0])):
+            reward = float(step.rewards[0])
+            if not math.isfinite(reward):
                 raise NonFiniteError(f"The env paid {reward} in option {step.option!r}. Look for the cause in the env.")
             return reward
         reward = float(is_milestone and name == "dense")

@@ -53,7 +53,8 @@ class OptionPolicy(BasePolicy):
         own_features = None if self._skills is None else self._skills.features
         self.has_primitive_options = options == PRIMITIVE
         self.has_own_features = features is not None
-        self.names, self.options = list(named), list(named.values())
+        self.names = list(named)
+        self.options = list(named.values())
         self._features: Callable[[Any], Any] = features or own_features or partial(spaces.flatten, observation_space)
         self.models = {
             index: ModelPolicy(name, option.policy[0], option.policy[1], observation_space, action_space)
@@ -137,7 +138,8 @@ class OptionPolicy(BasePolicy):
         return self._checked(index, action), state
 
     def _checked(self, index: int, given: Any) -> np.ndarray:
-        space, action = self.action_space, np.asarray(given)
+        space = self.action_space
+        action = np.asarray(given)
         if action.shape == space.shape and action.dtype.kind in "biuf":
             cast = (action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action).astype(space.dtype)
             if np.isfinite(cast).all() if isinstance(space, spaces.Box) else (cast == action).all() and space.contains(cast):
@@ -209,5 +211,6 @@ class OptionPolicy(BasePolicy):
 
 def _example_of(space: spaces.Space) -> Any:
     """An observation, drawn without moving the space's generator."""
-    (copy := deepcopy(space)).seed(0)
+    copy = deepcopy(space)
+    copy.seed(0)
     return copy.sample()

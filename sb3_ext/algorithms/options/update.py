@@ -15,7 +15,8 @@ def compute_gradient(controller: Controller, rollout: Rollout, settings: Setting
     """Leave the rollout's clipped gradient in the controller's ``grad``, and return its losses for each decision."""
     features, allowed, choices, rewards, discounts, *_ = (np.array(column) for column in zip(*rollout.decisions, strict=True))
     # One more row gives the value to bootstrap from.
-    features, allowed = np.vstack([features, rollout.last_features]), np.vstack([allowed, allowed[-1]])
+    features = np.vstack([features, rollout.last_features])
+    allowed = np.vstack([allowed, allowed[-1]])
     logits, values, _ = controller(th.from_numpy(features), th.from_numpy(allowed), rollout.memory)
     advantages = advantages_of(th.tensor(rewards).float(), th.tensor(discounts).float(), values, settings.gae_lambda)
     policy_loss, value_loss, entropy_loss = a3c_losses(logits[:-1], values[:-1], th.from_numpy(choices), advantages)

@@ -25,7 +25,9 @@ from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.optim.shared_adam import SharedAdam
 from sb3_ext.system.supervisor import Supervisor, Worker, WorkerDiedError
 
-_MOST_COPY_ATTEMPTS, _STEPS_PER_POLL, _SECONDS_TO_CLOSE = 1000, 8, 3.0
+_MOST_COPY_ATTEMPTS = 1000
+_STEPS_PER_POLL = 8
+_SECONDS_TO_CLOSE = 3.0
 
 
 class Report(NamedTuple):
@@ -55,7 +57,8 @@ def _serve(pipe: connection.Connection, shared: SharedAdam, writes: th.Tensor, s
 
     with closing(LeanDummyVecEnv([build_env])) as env:
         env.seed(seed)
-        obs, episode = env.reset(), Episode(policy.empty_memory(), set())
+        obs = env.reset()
+        episode = Episode(policy.empty_memory(), set())
         while True:
             settings = pipe.recv()
             with th.no_grad():
@@ -64,7 +67,8 @@ def _serve(pipe: connection.Connection, shared: SharedAdam, writes: th.Tensor, s
             steps.clear()
             if (rollout := Player(policy, env, episode, settings, keep).play(obs)) is None:
                 return
-            obs, losses = steps[-1].new_obs, compute_gradient(policy.controller, rollout, settings)
+            obs = steps[-1].new_obs
+            losses = compute_gradient(policy.controller, rollout, settings)
             writes += 1  # Odd while the shared tensors are half written.
             apply_gradient(policy.controller, shared, settings)
             writes += 1
@@ -127,7 +131,8 @@ class Workers:
     def _copy_to_parent(self) -> None:
         """Copy again until no step overlapped the copy. Workers never wait for it."""
         for _ in range(_MOST_COPY_ATTEMPTS):
-            if not ((before := self._writes.clone()) % 2).any():
+            before = self._writes.clone()
+            if not (before % 2).any():
                 copies = [tensor.clone() for tensor in self._shared.tensors()]
                 if before.equal(self._writes):
                     for own, copy in zip(self._policy.optimizer.tensors(), copies, strict=True):

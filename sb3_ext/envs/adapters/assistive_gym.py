@@ -28,7 +28,8 @@ class AssistiveGymEnv(gym.Env):
 
     def __init__(self, env: Any, max_episode_steps: int = 200, *, render_mode: str | None = "rgb_array") -> None:
         for name in ("observation_space", "action_space"):
-            if not hasattr(space := getattr(env, name, None), "low"):
+            space = getattr(env, name, None)
+            if not hasattr(space, "low"):
                 raise TypeError(f"AssistiveGymEnv needs an env whose {name} is a flat Box, not {space!r}.")
         self.assistive_env = env
         self.max_episode_steps = max_episode_steps
@@ -49,14 +50,17 @@ class AssistiveGymEnv(gym.Env):
         if isinstance(obs, Mapping):
             self._lengths = {f"obs_{agent}_len": len(obs[agent]) for agent in _AGENTS}
             self._lengths |= {f"action_{agent}_len": getattr(env, f"action_space_{agent}").shape[0] for agent in _AGENTS}
-        self._n_steps, self._impulse = 0, 0.0
+        self._n_steps = 0
+        self._impulse = 0.0
         return self._flat(obs), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._lengths:
             actions = dict(zip(_AGENTS, np.split(np.array(action), [self._lengths["action_robot_len"]]), strict=True))
             obs, rewards, dones, infos = self.assistive_env.step(actions)
-            reward, done, info = rewards["robot"], dones["__all__"], infos["robot"]  # Both agents get the same.
+            reward = rewards["robot"]  # Both agents get the same.
+            done = dones["__all__"]
+            info = infos["robot"]
         else:
             obs, reward, done, info = self.assistive_env.step(np.array(action))
         self._n_steps += 1

@@ -19,7 +19,9 @@ _EVALUATION_TOWERS = range(1001, 1006)
 _WORKER_STRIDE = 257
 """Between the ids that one env tries. Envs that start together then never try the same one."""
 _MOST_ATTEMPTS = 100
-_IMAGE_SIDE, _MOST_KEYS, _LONGEST_TIME = 84, 5, 10_000
+_IMAGE_SIDE = 84
+_MOST_KEYS = 5
+_LONGEST_TIME = 10_000
 
 
 def _tower_of_its_own(env: Any) -> int | None:

@@ -40,7 +40,8 @@ def _target_module(generator: Callable[[], np.random.Generator]) -> ModuleType:
     path = metadata.distribution("osim-rl").locate_file("envs/target/v_tgt_field.py")
     spec = util.spec_from_file_location("osim_target_field", str(path))
     assert spec is not None and spec.loader is not None
-    module, global_state = util.module_from_spec(spec), np.random.get_state()
+    module = util.module_from_spec(spec)
+    global_state = np.random.get_state()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SyntaxWarning)
         spec.loader.exec_module(module)

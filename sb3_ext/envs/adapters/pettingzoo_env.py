@@ -27,7 +27,8 @@ class _Seat:
     """One agent's place in the joint observation and action."""
 
     def __init__(self, env: Any, agent: Any) -> None:
-        self.agent, self.name = agent, str(agent)
+        self.agent = agent
+        self.name = str(agent)
         self.reward_key = f"reward_{self.name}"
         observation_space = env.observation_space(agent)
         # For each joint key: the key in the agent's own Dict, if it has one, and the space.

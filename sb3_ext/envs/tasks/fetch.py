@@ -10,7 +10,8 @@ from gymnasium.utils.ezpickle import EzPickle
 from gymnasium_robotics.envs.fetch.pick_and_place import MujocoFetchPickAndPlaceEnv
 
 _DOWNWARDS = np.array([1.0, 0.0, 1.0, 0.0]) / math.sqrt(2)
-_TURN_PER_STEP, _LARGEST_TURN = 0.25, math.pi / 2
+_TURN_PER_STEP = 0.25
+_LARGEST_TURN = math.pi / 2
 
 
 def _about_vertical(yaw: float) -> np.ndarray:
@@ -28,7 +29,8 @@ class RotatedPickAndPlace(MujocoFetchPickAndPlaceEnv):
     def __init__(self, yaw_control: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         EzPickle.__init__(self, yaw_control, **kwargs)
-        self.yaw_control, self.action_space = yaw_control, gym.spaces.Box(-1, 1, (5,), np.float32)
+        self.yaw_control = yaw_control
+        self.action_space = gym.spaces.Box(-1, 1, (5,), np.float32)
 
     def _gripper_yaw(self) -> float:
         # The fingers open along the gripper's y axis, which stays level.

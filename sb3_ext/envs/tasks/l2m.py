@@ -10,7 +10,8 @@ from sb3_ext.core.checks import check_count
 from sb3_ext.envs.adapters.osim_compat import build_simulator
 
 _N_FIELD_VALUES = 2 * 11 * 11
-_N_MUSCLES, _ON_TARGET = 22, 0.3
+_N_MUSCLES = 22
+_ON_TARGET = 0.3
 # Each value's centre and spread, estimated from ten episodes of random excitations, with the legs and the muscles pooled.
 # Those all fall backwards on locked knees, so signed values are centred on 0, and their spread is at least 0.2.
 _PELVIS = [(0.94, 0.12), *((0.0, spread) for spread in (0.8, 0.2, 1.1, 0.3, 0.9, 1.9, 0.6, 1.0))]
@@ -48,14 +49,17 @@ class L2M2019Env(gym.Env):
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        simulator, native, shaped = self.simulator, 0.0, 0.0
+        simulator = self.simulator
+        native = 0.0
+        shaped = 0.0
         for _ in range(self.frame_skip):
             _, reward, is_over, _ = simulator.step(action, project=False)
             native += float(reward)
             shaped += self._shaped_reward()
             if is_over:
                 break
-        has_fallen, is_late = simulator.is_done(), simulator.osim_model.istep >= simulator.time_limit
+        has_fallen = simulator.is_done()
+        is_late = simulator.osim_model.istep >= simulator.time_limit
         return self._observe(), native, bool(has_fallen), bool(is_late), {"shaped_reward": shaped}
 
     def _target_velocity(self, state: dict[str, Any]) -> np.ndarray:
@@ -74,7 +78,8 @@ class L2M2019Env(gym.Env):
         state = self.simulator.get_state_desc()
         body = (np.array(self.simulator.get_observation()[_N_FIELD_VALUES:]) - _MEANS) / _DEVIATIONS
         # The yaw is not observed, so after a turn only a target in the pelvis's own frame tells where to go.
-        (x, y), yaw = self._target_velocity(state), state["joint_pos"]["ground_pelvis"][2]
+        x, y = self._target_velocity(state)
+        yaw = state["joint_pos"]["ground_pelvis"][2]
         target = math.cos(yaw) * x + math.sin(yaw) * y, math.cos(yaw) * y - math.sin(yaw) * x
         return np.concatenate([body, target], dtype=np.float32)
 

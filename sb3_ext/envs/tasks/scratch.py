@@ -27,13 +27,16 @@ JOINT_STEP = 0.1
 
 _SUBSTEPS = 5
 _LONGEST_STROKE = 0.01  # Sliding faster earns no more.
-_RUBBING_PAY, _FORCE_COST, _ACTION_COST = 100.0, 0.02, 0.01
+_RUBBING_PAY = 100.0
+_FORCE_COST = 0.02
+_ACTION_COST = 0.01
 _FULL_TORQUES = np.array([16.0, 16.0, 8.0, 10.0, 3.0])  # Holding the arm out straight takes about 10 Nm at the shoulder.
 _WEAKEST = 0.4
 _ARM_POSES = np.radians([[25, 15, -25, 40, -30], [50, 35, 5, 80, 30]])
 _ROBOT_POSES = np.radians([[-10, -100, 100, 20, -10], [10, -90, 115, 40, 10]])
 _PERSON, _ROBOT = 1, 2  # Groups of geoms.
-_N_ROBOT_OBSERVATIONS, _N_HUMAN_OBSERVATIONS = 2 * N_JOINTS + 22, 2 * N_JOINTS + 14
+_N_ROBOT_OBSERVATIONS = 2 * N_JOINTS + 22
+_N_HUMAN_OBSERVATIONS = 2 * N_JOINTS + 14
 
 
 class _Itch:
@@ -44,22 +47,27 @@ class _Itch:
         angle = middle + random.uniform(-half_width, half_width)
         self._normal_on_limb = x, y, _ = math.cos(angle), math.sin(angle), 0.0
         self.spot_on_limb = radius * x, radius * y, -length * random.uniform(0.3, 0.9)
-        self.tool_geom, self.limb_geom = model.geom(f"tool{robot}").id, model.geom(limb).id
-        self._data, self._limb = data, model.body(limb).id
+        self.tool_geom = model.geom(f"tool{robot}").id
+        self.limb_geom = model.geom(limb).id
+        self._data = data
+        self._limb = model.body(limb).id
         self._last_touch: list[float] | None = None
         self.rubbed = 0.0
         self.start_step()
 
     def on_limb(self, point: np.ndarray) -> list[float]:
         """A point of the world in the limb's frame. In plain floats, since it runs in every substep of a contact."""
-        origin, axes = self._data.xpos[self._limb].tolist(), self._data.xmat[self._limb].tolist()
+        origin = self._data.xpos[self._limb].tolist()
+        axes = self._data.xmat[self._limb].tolist()
         x, y, z = map(operator.sub, point.tolist(), origin)
         return [x * axes[axis] + y * axes[3 + axis] + z * axes[6 + axis] for axis in range(3)]
 
     def locate(self) -> None:
         """Follow the limb and the tool."""
-        axes, self.tool = self._data.xmat[self._limb].reshape(3, 3), self._data.geom_xpos[self.tool_geom].copy()
-        self.spot, self.normal = self._data.xpos[self._limb] + axes @ self.spot_on_limb, axes @ self._normal_on_limb
+        axes = self._data.xmat[self._limb].reshape(3, 3)
+        self.tool = self._data.geom_xpos[self.tool_geom].copy()
+        self.spot = self._data.xpos[self._limb] + axes @ self.spot_on_limb
+        self.normal = axes @ self._normal_on_limb
         self.gap = self.spot - self.tool
         self.gap_on_limb = self.gap @ axes
 
@@ -101,12 +109,18 @@ class ScratchAssistEnv(gym.Env):
     ) -> None:
         if form not in get_args(Form):
             raise ValueError(f"ScratchAssist has no form {form!r}. {nearest_hint(form, get_args(Form))}")
-        self.form, self.render_mode, self._size, self._renderer = form, render_mode, (width, height), None
+        self.form = form
+        self.render_mode = render_mode
+        self._size = (width, height)
+        self._renderer = None
         self._n_robots = 2 if form == "two_robots" else 1
         self.model = mujoco.MjModel.from_xml_string(scene_xml(self._n_robots))
         self.data = mujoco.MjData(self.model)
-        self._groups, self._bodies, self._wrench = self.model.geom_group.tolist(), self.model.geom_bodyid.tolist(), np.zeros(6)
-        self._elbow, self._wrist = self.model.body("forearm").id, self.model.site("wrist").id
+        self._groups = self.model.geom_group.tolist()
+        self._bodies = self.model.geom_bodyid.tolist()
+        self._wrench = np.zeros(6)
+        self._elbow = self.model.body("forearm").id
+        self._wrist = self.model.site("wrist").id
         self._last_body_of_first_robot = self._bodies[self.model.geom("tool0").id]
         sizes = {"robot1": _N_ROBOT_OBSERVATIONS, "robot2": _N_ROBOT_OBSERVATIONS}
         if form != "two_robots":
@@ -122,12 +136,15 @@ class ScratchAssistEnv(gym.Env):
         }
         self.observation_space = spaces.Box(-np.inf, np.inf, (ends[-1],), np.float64)
         self.action_space = spaces.Box(-1, 1, (N_JOINTS * len(sizes),), np.float32)
-        robots, arm = np.arange(N_JOINTS, self.model.nu), np.arange(N_JOINTS)
+        robots = np.arange(N_JOINTS, self.model.nu)
+        arm = np.arange(N_JOINTS)
         self._driven = np.concatenate([robots, arm]) if form == "cooperative" else robots
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        model, data, random = self.model, self.data, self.np_random
+        model = self.model
+        data = self.data
+        random = self.np_random
         self.strength = random.uniform(_WEAKEST, 1.0)
         model.jnt_actfrcrange[:N_JOINTS] = np.outer(self.strength * _FULL_TORQUES, [-1, 1])
         while True:
@@ -139,7 +156,9 @@ class ScratchAssistEnv(gym.Env):
                 break
         limbs = ["forearm", "upper_arm"] if self._n_robots == 2 else [list(LIMBS)[random.integers(len(LIMBS))]]
         self._itches = [_Itch(model, data, robot, limb, random) for robot, limb in enumerate(limbs)]
-        self._n_steps, self._impulse, self._peak_force = 0, 0.0, 0.0
+        self._n_steps = 0
+        self._impulse = 0.0
+        self._peak_force = 0.0
         for itch in self._itches:
             itch.locate()
         return self._observe(0.0), {}
@@ -150,7 +169,8 @@ class ScratchAssistEnv(gym.Env):
         action = np.minimum(np.maximum(action, -1.0), 1.0)
         self._set_targets(action)
         force = self._simulate()
-        self._n_steps, self._impulse = self._n_steps + 1, self._impulse + force
+        self._n_steps = self._n_steps + 1
+        self._impulse = self._impulse + force
         efforts = np.square(action).reshape(self._n_robots, -1).sum(axis=1).tolist()
         rewards = [itch.earn() - _ACTION_COST * effort for itch, effort in zip(self._itches, efforts, strict=True)]
         info: dict[str, Any] = {
@@ -189,7 +209,8 @@ class ScratchAssistEnv(gym.Env):
             person, robot = sorted(geoms, key=self._groups.__getitem__)
             if (self._groups[person], self._groups[robot]) != (_PERSON, _ROBOT):
                 continue
-            itch = self._itches[whose := self._bodies[robot] > self._last_body_of_first_robot]
+            whose = self._bodies[robot] > self._last_body_of_first_robot
+            itch = self._itches[whose]
             is_on_limb = (robot, person) == (itch.tool_geom, itch.limb_geom)
             is_on_spot = is_on_limb and math.dist(itch.on_limb(contacts.pos[index]), itch.spot_on_limb) <= SPOT_RADIUS
             mujoco.mj_contactForce(self.model, self.data, index, self._wrench)
@@ -197,7 +218,9 @@ class ScratchAssistEnv(gym.Env):
         return forces
 
     def _observe(self, force: float) -> np.ndarray:
-        angles, speeds, parts = self.data.qpos, self.data.qvel, list[Any]()
+        angles = self.data.qpos
+        speeds = self.data.qvel
+        parts = list[Any]()
         for robot, itch in enumerate(self._itches, start=1):
             joints = slice(robot * N_JOINTS, (robot + 1) * N_JOINTS)
             about_spot = itch.spot, itch.normal, itch.gap, itch.gap_on_limb

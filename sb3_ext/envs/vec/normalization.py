@@ -25,7 +25,9 @@ def moments_state(moments: RunningMeanStd) -> dict[str, Any]:
 def moments_from_state(state: dict[str, Any]) -> RunningMeanStd:
     """The inverse of ``moments_state``."""
     moments = RunningMeanStd()
-    moments.mean, moments.var, moments.count = np.array(state["mean"]), np.array(state["var"]), state["count"]
+    moments.mean = np.array(state["mean"])
+    moments.var = np.array(state["var"])
+    moments.count = state["count"]
     return moments
 
 
@@ -114,7 +116,8 @@ def _standardise(normalizer: VecNormalize, batch: np.ndarray, moments: RunningMe
     if not shape[1:] == moments.mean.shape == moments.var.shape:
         raise ValueError(f"The statistics are for observations of shape {moments.mean.shape}, not {shape[1:]}.")
     # New arrays, as in SB3: whoever kept the old ones must not see them change.
-    mean, var = moments.mean.astype(np.float64, "C"), moments.var.astype(np.float64, "C")
+    mean = moments.mean.astype(np.float64, "C")
+    var = moments.var.astype(np.float64, "C")
     normalized = np.empty(shape, np.float32)
     arrays: tuple[Any, Any, Any, Any] = np.ascontiguousarray(batch, np.float64), mean, var, normalized
     if len(shape) != 2:
@@ -122,7 +125,8 @@ def _standardise(normalizer: VecNormalize, batch: np.ndarray, moments: RunningMe
     moments.count = normalize_observations(
         *arrays, float(moments.count), bool(update), float(normalizer.epsilon), float(normalizer.clip_obs)
     )
-    moments.mean, moments.var = mean, var
+    moments.mean = mean
+    moments.var = var
     return normalized
 
 

@@ -44,12 +44,15 @@ def preprocessing_of(env: VecEnv) -> Preprocessing:
     steps: Preprocessing = {}
     for wrapper in preprocessors_of(env):
         if isinstance(wrapper, VecNormalize):
-            kind, step = "normalize", normalizer_step(wrapper)
+            kind = "normalize"
+            step = normalizer_step(wrapper)
         elif isinstance(wrapper, VecFrameStack):
             stack = wrapper.stacked_obs
-            kind, step = "frame_stack", {"n_stack": stack.n_stack, "channels_order": _channels_order(stack)}
+            kind = "frame_stack"
+            step = {"n_stack": stack.n_stack, "channels_order": _channels_order(stack)}
         else:
-            kind, step = "transpose", {"skip": wrapper.skip}
+            kind = "transpose"
+            step = {"skip": wrapper.skip}
         steps[kind + "+" * sum(name.startswith(kind) for name in steps)] = step
     return steps
 

@@ -49,7 +49,8 @@ def _answer(shards: dict[int, _Shard], request: bytes) -> bytes:
         name, args = call
         if name == "build":
             shards[number] = _Shard(*args)
-            name, args = "describe", ()
+            name = "describe"
+            args = ()
         shard = shards.pop(number) if name == "close" else shards[number]
         return pickle.dumps((shard.answer(name, args), None))
     except Exception:
@@ -75,7 +76,8 @@ class _Observers:
     """Rank 0's line to the others. Each gets every request, if only an empty one, so that none times out while idle."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self.numbers = ranks, count()
+        self.ranks = ranks
+        self.numbers = count()
         self.is_idle = True
         if ranks.is_leader:
             atexit.register(self.dismiss)
@@ -123,10 +125,12 @@ class RemoteVecEnv(ShardedVecEnv):
         monitor_dir: str | None = None,
         monitor_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        self._observers, self.closed = _observers(), False
+        self._observers = _observers()
+        self.closed = False
         if not self._observers.ranks.is_leader:
             raise InputError("Only rank 0 builds a RemoteVecEnv. Call sb3_ext.envs.serve_envs() first, on every rank.")
-        self._number, n_observers = next(self._observers.numbers), self._observers.ranks.size - 1
+        self._number = next(self._observers.numbers)
+        n_observers = self._observers.ranks.size - 1
         self._shards = divide_envs(len(env_fns), n_observers)
         if self._number == 0 and len(env_fns) < n_observers:
             warnings.warn(f"There are {len(env_fns)} env(s) for {n_observers} observers. Raise n_envs.", stacklevel=1)

@@ -35,14 +35,19 @@ class Demonstrations(Sequence[Episode]):
         if self._path is None and (isinstance(source, (Mapping, Episode)) or not isinstance(source, Iterable)):
             raise TypeError(f"Demonstrations are a path or a list of episodes, not a {type(source).__name__}.")
         # Joined as they come, since a short episode's objects outweigh its numbers.
-        episodes, chunks, lengths, terminal = _checked(_episodes_of(source)), [], list[int](), list[bool]()
+        episodes = _checked(_episodes_of(source))
+        chunks = []
+        lengths = list[int]()
+        terminal = list[bool]()
         while chunk := list(islice(episodes, _EPISODES_PER_CHUNK)):
             lengths += map(length_of, chunk)
             terminal += (episode.terminal for episode in chunk)
             chunks.append(_joined(chunk))
         if not chunks:
             raise InputError("The demonstrations hold no episode. Record some with `sb3-ext record`.")
-        self._bounds, self._terminal, self._joined = np.cumsum([0, *lengths]), np.array(terminal), _joined(chunks)
+        self._bounds = np.cumsum([0, *lengths])
+        self._terminal = np.array(terminal)
+        self._joined = _joined(chunks)
 
     @property
     def n_steps(self) -> int:
@@ -53,10 +58,13 @@ class Demonstrations(Sequence[Episode]):
         return len(self._terminal)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(number := range(len(self))[index], range):
+        number = range(len(self))[index]
+        if isinstance(number, range):
             return [self[each] for each in number]
-        (start, stop), (obs, acts, _, rews) = self._bounds[number : number + 2], self._joined
-        steps, states = slice(start, stop), slice(start + number, stop + number + 1)
+        start, stop = self._bounds[number : number + 2]
+        obs, acts, _, rews = self._joined
+        steps = slice(start, stop)
+        states = slice(start + number, stop + number + 1)
         terminal = bool(self._terminal[number])
         return Episode(rows_of(obs, states), rows_of(acts, steps), terminal, None if rews is None else rews[steps])
 
@@ -99,7 +107,8 @@ def from_stored_form(stored: dict[str, Any]) -> Demonstrations:
     cure = "Put them back, or pass demonstrations= to load() or resume()."
     if not Path(stored["path"]).exists():
         raise InputError(f"The model learned from the demonstrations in {stored['path']}, which is gone. {cure}")
-    if (demonstrations := Demonstrations(stored["path"]))._checksum != stored["checksum"]:
+    demonstrations = Demonstrations(stored["path"])
+    if demonstrations._checksum != stored["checksum"]:
         raise InputError(f"{stored['path']} no longer holds the demonstrations that the model learned from. {cure}")
     return demonstrations
 
@@ -115,7 +124,8 @@ def _checked(given: Iterator[Any]) -> Iterator[Episode]:
     for number, each in enumerate(given):
         episode = checked_episode(each, number)
         own = {name: array.shape[1:] for name, array in arrays_of(episode)}
-        if own != (first := first or own):
+        first = first or own
+        if own != first:
             name = next(name for name in first | own if own.get(name) != first.get(name))
             here, there = ("is missing" if name not in each else f"has rows of shape {each[name]}" for each in (own, first))
             raise EpisodeError(number, name, f"{here}, but in episode 0 it {there}. Take all episodes from one env.")
@@ -139,5 +149,6 @@ def _concatenated(parts: list[Any]) -> Any:
     whole = np.empty((stop, *parts[0].shape[1:]), np.result_type(*{part.dtype for part in parts}))
     while parts:
         start = stop - len(parts[-1])
-        whole[start:stop], stop = parts.pop(), start
+        whole[start:stop] = parts.pop()
+        stop = start
     return whole

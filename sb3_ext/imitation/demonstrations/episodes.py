@@ -65,10 +65,12 @@ def checked_episode(given: Any, number: int) -> Episode:
         raise EpisodeError(number, "terminal", "must be one true or false: whether the episode's last step terminated it.")
     rews = None if rews is None else _numbers(rews, number, "rews")
     episode = Episode(_field(obs, number, "obs"), _field(acts, number, "acts"), bool(terminal), rews)
-    if (n_steps := length_of(episode)) == 0:
+    n_steps = length_of(episode)
+    if n_steps == 0:
         raise EpisodeError(number, "acts", "is empty. Leave the episode out.")
     for name, array in arrays_of(episode):
-        if len(array) != (expected := n_steps + name.startswith("obs")):
+        expected = n_steps + name.startswith("obs")
+        if len(array) != expected:
             raise EpisodeError(
                 number,
                 name,
@@ -87,7 +89,8 @@ def _field(values: Any, number: int, field: str) -> Any:
         values = {key: [step[key] for step in values] for key in values[0]}
     if not hasattr(values, "items"):  # imitation's DictObs is no Mapping.
         return _numbers(values, number, field)
-    if not (entries := dict(values.items())) or not all(isinstance(key, str) for key in entries):
+    entries = dict(values.items())
+    if not entries or not all(isinstance(key, str) for key in entries):
         raise EpisodeError(number, field, f"has the keys {list(entries)}. Give it those of the env's Dict space.")
     return {key: _numbers(entries[key], number, field_name(field, key)) for key in sorted(entries)}
 

@@ -44,7 +44,8 @@ class Expert:
 
     @staticmethod
     def _misfit(field: str, values: Any, space: spaces.Space) -> tuple[str, str] | None:
-        arrays, members = entries_of(values), entries_of(space)
+        arrays = entries_of(values)
+        members = entries_of(space)
         if arrays.keys() != members.keys():
             return field, "is one array" if None in arrays else f"has the keys {list(arrays)}"
         misfits = (key for key, array in arrays.items() if not shape_fits(array.shape[1:], members[key]))
@@ -85,7 +86,8 @@ class Expert:
             return wrapper.normalize_obs(self._through(inner, steps))
         if not isinstance(wrapper, VecFrameStack):
             return wrapper.transpose_observations(self._through(inner, steps))
-        times, lags = self.times_at(steps), range(wrapper.stacked_obs.n_stack - 1, -1, -1)
+        times = self.times_at(steps)
+        lags = range(wrapper.stacked_obs.n_stack - 1, -1, -1)
         frames = [_zeroed(self._through(inner, steps - np.minimum(lag, times)), times < lag) for lag in lags]
         return _stacked(frames, wrapper.stacked_obs)
 
@@ -104,7 +106,8 @@ class Expert:
         if n_episodes is not None and n_episodes > len(self.terminal):
             raise ValueError(f"n_demonstrations is {n_episodes}, but there are {len(self.terminal)} episodes. Lower it.")
         numbers = np.sort(rng.permutation(len(self.terminal))[:n_episodes])
-        starts, lengths = self.bounds[numbers], np.diff(self.bounds)[numbers]
+        starts = self.bounds[numbers]
+        lengths = np.diff(self.bounds)[numbers]
         # An episode shorter than the stride still gives one step.
         firsts = starts + rng.integers(np.minimum(stride, lengths))
         counts = np.maximum(lengths // stride, 1)

@@ -24,7 +24,8 @@ def as_arrays(joined: Episode, starts: np.ndarray, terminal: np.ndarray) -> dict
     arrays = {_FORMAT: np.array(FORMAT_VERSION), "indices": starts[1:], "terminal": terminal}
     arrays["infos"] = np.zeros(length_of(joined), np.uint8)  # imitation wants one for each step, and reads none.
     for field in ("obs", "acts", "rews"):
-        if isinstance(values := getattr(joined, field), dict):
+        values = getattr(joined, field)
+        if isinstance(values, dict):
             arrays[f"{field}_keys"] = np.array(list(values))
             arrays |= {f"{field}_{index}": array for index, array in enumerate(values.values())}
         elif values is not None:
@@ -45,7 +46,8 @@ def episodes_in(arrays: Mapping[str, np.ndarray], name: str) -> Iterator[Episode
         raise InputError(f"{name}: terminal has the shape {terminal.shape}, for {len(starts)} episodes. Use another copy.")
     # The last episode takes all that is left, so that a wrong length shows.
     for number, (start, stop) in enumerate(zip_longest(starts, starts[1:])):
-        steps, states = slice(start, stop), slice(start + number, None if stop is None else stop + number + 1)
+        steps = slice(start, stop)
+        states = slice(start + number, None if stop is None else stop + number + 1)
         yield Episode(rows_of(obs, states), rows_of(acts, steps), terminal[number], None if rews is None else rews[steps])
 
 

@@ -26,7 +26,8 @@ _KINDS = "a file of `sb3-ext record`, imitation's folder or .npz, a .pt file, or
 def locate(name: str | os.PathLike[str]) -> Path:
     """The path that ``name`` is, or else the folder of the local Minari dataset with that id."""
     minari_root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
-    if (path := Path(name).expanduser()).exists():
+    path = Path(name).expanduser()
+    if path.exists():
         return path.absolute()
     if (minari_root / path / "data/metadata.json").is_file():
         return minari_root / path

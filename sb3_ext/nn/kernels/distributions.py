@@ -44,7 +44,8 @@ def _gaussian_score(
     log_probs[:] = 0.0
     entropy = 0.0
     for k in range(len(log_std)):
-        precision, log_scale = math.exp(-2.0 * log_std[k]), log_std[k] + _HALF_LOG_2PI
+        precision = math.exp(-2.0 * log_std[k])
+        log_scale = log_std[k] + _HALF_LOG_2PI
         entropy += log_scale + 0.5
         for i in range(len(rows)):
             error = actions[rows[i], k] - means[i, k]
@@ -64,7 +65,8 @@ def _gaussian_backward(
     d_log_std: np.ndarray,
 ) -> None:
     for k in range(len(log_std)):
-        precision, d_total = math.exp(-2.0 * log_std[k]), d_entropy
+        precision = math.exp(-2.0 * log_std[k])
+        d_total = d_entropy
         for i in range(len(rows)):
             error = actions[rows[i], k] - means[i, k]
             d_means[i, k] = d_log_probs[i] * precision * error
@@ -80,7 +82,8 @@ class Gaussian:
     """
 
     def __init__(self, log_std: np.ndarray, d_log_std: np.ndarray) -> None:
-        self._log_std, self._d_log_std = log_std, d_log_std
+        self._log_std = log_std
+        self._d_log_std = d_log_std
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
         actions = np.empty(outputs.shape, np.float32)
@@ -122,9 +125,11 @@ def _categorical_sample(
 ) -> None:
     for i in range(len(logits)):
         for group in range(len(bounds) - 1):
-            start, stop = bounds[group], bounds[group + 1]
+            start = bounds[group]
+            stop = bounds[group + 1]
             _softmax(logits, i, start, stop, probs)
-            k, left = start, noise[i, group] - probs[i, start]
+            k = start
+            left = noise[i, group] - probs[i, start]
             while left >= 0.0 and k < stop - 1:
                 k += 1
                 left -= probs[i, k]
@@ -149,7 +154,8 @@ def _categorical_score(
     for i in range(len(rows)):
         log_probs[i] = 0.0
         for group in range(len(bounds) - 1):
-            start, stop = bounds[group], bounds[group + 1]
+            start = bounds[group]
+            stop = bounds[group + 1]
             log_normaliser, entropy = _softmax(logits, i, start, stop, probs)
             log_probs[i] += logits[i, _chosen(actions[rows[i], group], start, stop)] - log_normaliser
             entropies += entropy
@@ -169,7 +175,8 @@ def _categorical_backward(
     d_row_entropy = d_entropy / len(rows)
     for i in range(len(rows)):
         for group in range(len(bounds) - 1):
-            start, stop = bounds[group], bounds[group + 1]
+            start = bounds[group]
+            stop = bounds[group + 1]
             log_normaliser, entropy = _softmax(logits, i, start, stop, d_logits)
             for k in range(start, stop):
                 d_logits[i, k] *= -d_log_probs[i] - d_row_entropy * (logits[i, k] - log_normaliser + entropy)
@@ -191,7 +198,8 @@ class Categorical:
         return actions
 
     def score(self, outputs: np.ndarray, actions: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, float]:
-        log_probs, probs = np.empty(len(rows), np.float32), np.empty(outputs.shape, np.float32)
+        log_probs = np.empty(len(rows), np.float32)
+        probs = np.empty(outputs.shape, np.float32)
         return log_probs, _categorical_score(outputs, self._bounds, actions, rows, probs, log_probs)
 
     def backward(

@@ -14,7 +14,8 @@ from sb3_ext.nn.kernels.jit import helper, kernel
 @helper
 def _add_product(target: np.ndarray, vector: np.ndarray, matrix: np.ndarray) -> None:
     for i in range(len(vector)):
-        factor, row = vector[i], matrix[i]
+        factor = vector[i]
+        row = matrix[i]
         for j in range(len(target)):
             target[j] += factor * row[j]
 
@@ -40,7 +41,9 @@ def gru_forward(
     size = initial.shape[1]
     for sequence in range(starts.shape[0]):
         for step in range(starts.shape[1]):
-            state, given, own = previous[sequence, step], from_inputs[sequence, step], gates[sequence, step]
+            state = previous[sequence, step]
+            given = from_inputs[sequence, step]
+            own = gates[sequence, step]
             before = initial[sequence] if step == 0 else outputs[sequence, step - 1]
             for j in range(size):
                 state[j] = 0 if starts[sequence, step] else before[j]
@@ -48,9 +51,13 @@ def gru_forward(
                 from_state[j] = bias[j]
             _add_product(from_state, state, weights_t)
             for j in range(size):
-                reset, update = _sigmoid(given[j] + from_state[j]), _sigmoid(given[size + j] + from_state[size + j])
+                reset = _sigmoid(given[j] + from_state[j])
+                update = _sigmoid(given[size + j] + from_state[size + j])
                 new = 2 * _sigmoid(np.float32(2) * (given[2 * size + j] + reset * from_state[2 * size + j])) - 1  # tanh
-                own[j], own[size + j], own[2 * size + j], own[3 * size + j] = reset, update, new, from_state[2 * size + j]
+                own[j] = reset
+                own[size + j] = update
+                own[2 * size + j] = new
+                own[3 * size + j] = from_state[2 * size + j]
                 outputs[sequence, step, j] = new + update * (state[j] - new)
 
 
@@ -69,14 +76,19 @@ def gru_backward(
     size = previous.shape[2]
     for sequence in range(starts.shape[0]):
         for step in range(starts.shape[1] - 1, -1, -1):
-            own, d_given, d_kept = gates[sequence, step], d_from_inputs[sequence, step], d_from_state[sequence, step]
+            own = gates[sequence, step]
+            d_given = d_from_inputs[sequence, step]
+            d_kept = d_from_state[sequence, step]
             is_last = step == starts.shape[1] - 1 or starts[sequence, step + 1]
             for j in range(size):
-                reset, update, new = own[j], own[size + j], own[2 * size + j]
+                reset = own[j]
+                update = own[size + j]
+                new = own[2 * size + j]
                 total = d_outputs[sequence, step, j] + (0 if is_last else d_state[j])
                 d_new = total * (1 - update) * (1 - new * new)
                 d_given[j] = d_kept[j] = d_new * own[3 * size + j] * reset * (1 - reset)
                 d_given[size + j] = d_kept[size + j] = total * (previous[sequence, step, j] - new) * update * (1 - update)
-                d_given[2 * size + j], d_kept[2 * size + j] = d_new, d_new * reset
+                d_given[2 * size + j] = d_new
+                d_kept[2 * size + j] = d_new * reset
                 d_state[j] = total * update
             _add_product(d_state, d_kept, weights)

@@ -56,7 +56,8 @@ def clipped_surrogate_loss(
         weight = -(advantages[rows[i]] - mean) * scale * share
         log_ratio = log_probs[i] - old_log_probs[rows[i]]
         ratio = math.exp(log_ratio)
-        free, clipped = weight * ratio, weight * min(max(ratio, 1.0 - clip_range), 1.0 + clip_range)
+        free = weight * ratio
+        clipped = weight * min(max(ratio, 1.0 - clip_range), 1.0 + clip_range)
         # A NaN fails this test, and so reaches the loss.
         is_held = clipped > free
         loss += clipped if is_held else free
@@ -78,7 +79,8 @@ def value_loss(
     d_values: np.ndarray,
 ) -> float:
     """The critic's loss on ``values``, ``(batch, 1)``. The gradient is that of ``coefficient`` times the loss."""
-    share, loss = 1.0 / len(rows), 0.0
+    share = 1.0 / len(rows)
+    loss = 0.0
     for i in range(len(rows)):
         old = old_values[rows[i]]
         is_held = abs(values[i, 0] - old) > clip_range
@@ -106,9 +108,12 @@ def generalised_advantages(
 ) -> None:
     """GAE (Schulman et al., 2016). The ``last_`` arrays are ``(n_envs,)``, and the others ``(n_steps, n_envs)``."""
     for env in range(rewards.shape[1]):
-        is_last, next_value, advantage = last_dones[env], last_values[env], 0.0
+        is_last = last_dones[env]
+        next_value = last_values[env]
+        advantage = 0.0
         for step in range(len(rewards) - 1, -1, -1):
             future = 0.0 if is_last else next_value + gae_lambda * advantage
             advantage = rewards[step, env] + gamma * future - values[step, env]
             advantages[step, env] = advantage
-            is_last, next_value = episode_starts[step, env] != 0, values[step, env]
+            is_last = episode_starts[step, env] != 0
+            next_value = values[step, env]

@@ -7,7 +7,8 @@ import numpy as np
 from sb3_ext.nn.kernels.jit import helper, kernel
 
 _NAMES = ("energy", "gaussian", "mean_action")
-_ENERGY, _GAUSSIAN = 0, 1
+_ENERGY = 0
+_GAUSSIAN = 1
 
 
 @helper
@@ -30,7 +31,8 @@ def _pair_sum(x: np.ndarray, y: np.ndarray, is_same: bool, kind: int, weight: fl
     """``weight`` times the kernel's sum over each state's pairs, or distinct pairs. Adds its gradient to ``d_x``, if any."""
     total = 0.0
     for state in range(len(x)):
-        own, other = x[state], y[state]
+        own = x[state]
+        other = y[state]
         for i in range(len(own)):
             for j in range(i if is_same else len(other)):
                 value, slope = _value_and_slope(own, i, other, j, kind)
@@ -70,7 +72,9 @@ def _expected_sum(x: np.ndarray, kind: int, weight: float, d_x: np.ndarray) -> f
 
 def squared_mmd(actions: np.ndarray, uniform: np.ndarray | None, name: str, n_nominal: int) -> tuple[float, np.ndarray]:
     """The estimate, and its gradient at ``actions``, ``(batch, n_actions, d)``. The arrays are float32."""
-    (n_states, n, d), kind, gradient = actions.shape, _NAMES.index(name), np.zeros_like(actions)
+    n_states, n, d = actions.shape
+    kind = _NAMES.index(name)
+    gradient = np.zeros_like(actions)
     if n < 2 or (kind == _ENERGY if uniform is None else uniform.shape != actions.shape):
         raise ValueError("Each state needs two or more actions, and for the energy kernel as many uniform points.")
     share_of_pairs = 1 - 1 / n_nominal

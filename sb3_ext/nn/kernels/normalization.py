@@ -14,7 +14,8 @@ from sb3_ext.nn.kernels.jit import helper, kernel
 @helper
 def _merged(mean: float, var: float, count: float, batch_mean: float, squares: float, n: int) -> tuple[float, float]:
     """Chan's update by ``n`` values, whose squared distances from ``batch_mean`` sum to ``squares``."""
-    shift, both = batch_mean - mean, count + n
+    shift = batch_mean - mean
+    both = count + n
     return mean + shift * n / both, (var * count + squares + shift * shift * count * n / both) / both
 
 

@@ -129,7 +129,8 @@ def rmsprop_step(
 @kernel
 def polyak_step(target: np.ndarray, source: np.ndarray, tau: float, part: int = 0, n_parts: int = 1) -> None:
     """Move ``target`` by the share ``tau`` of the way to ``source``, in place."""
-    keep, take = np.float32(1.0 - tau), np.float32(tau)
+    keep = np.float32(1.0 - tau)
+    take = np.float32(tau)
     first, end = entries_of(0, len(target), part, n_parts)
     target = target[first:end]
     source = source[first:end]

@@ -24,12 +24,14 @@ def _set_leaf(sums: np.ndarray, mins: np.ndarray, leaf: int, value: float) -> No
     sums[node] = value
     while node > 0:
         node = (node - 1) // FAN
-        total, least = 0.0, 0.0
+        total = 0.0
+        least = 0.0
         for child in range(FAN * node + 1, FAN * node + FAN + 1):
             total += sums[child]
             own = mins[child] if child < len(mins) else sums[child]
             least = own if own > 0.0 and (least == 0.0 or own < least) else least
-        sums[node], mins[node] = total, least
+        sums[node] = total
+        mins[node] = least
 
 
 @kernel
@@ -52,7 +54,8 @@ def draw_leaves(
 ) -> None:
     """One leaf from each of ``len(uniform)`` equal slices of the total, with the weight ``(value / least) ** -beta``."""
     for index in range(len(uniform)):
-        mass, node = (index + uniform[index]) * (sums[0] / len(uniform)), 0
+        mass = (index + uniform[index]) * (sums[0] / len(uniform))
+        node = 0
         while node < len(mins):
             # Should rounding carry the mass past every child, the last one that is not empty is taken.
             first = node = FAN * node + 1
@@ -64,4 +67,5 @@ def draw_leaves(
                     mass -= sums[child]
             else:
                 mass = np.inf
-        leaves[index], weights[index] = node - len(mins), (sums[node] / mins[0]) ** -beta
+        leaves[index] = node - len(mins)
+        weights[index] = (sums[node] / mins[0]) ** -beta

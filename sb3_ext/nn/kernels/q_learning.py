@@ -9,7 +9,8 @@ from sb3_ext.nn.kernels.jit import helper, kernel
 
 @helper
 def _log_sum_exp(logits: np.ndarray) -> float:
-    largest, total = -math.inf, 0.0
+    largest = -math.inf
+    total = 0.0
     for logit in logits:
         largest = max(largest, logit)
     for logit in logits:
@@ -22,7 +23,8 @@ def softmax_divergence(first: np.ndarray, second: np.ndarray) -> float:
     """The mean over rows of ``KL(softmax(first) || softmax(second))``, through logarithms."""
     divergence = 0.0
     for row in range(len(first)):
-        own, other = _log_sum_exp(first[row]), _log_sum_exp(second[row])
+        own = _log_sum_exp(first[row])
+        other = _log_sum_exp(second[row])
         for action in range(first.shape[1]):
             log_p = first[row, action] - own
             divergence += math.exp(log_p) * (log_p - second[row, action] + other)

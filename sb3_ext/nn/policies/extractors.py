@@ -46,7 +46,8 @@ class SmallCNN(BaseFeaturesExtractor):
             )
         super().__init__(observation_space, features_dim)
         channels, *sides = observation_space.shape
-        stride, padding = 2 if min(sides) > 12 else 1, 1 if min(sides) < 5 else 0
+        stride = 2 if min(sides) > 12 else 1
+        padding = 1 if min(sides) < 5 else 0
         self.cnn = nn.Sequential(
             nn.Conv2d(channels, 16, 3, stride, padding), nn.ReLU(), nn.Conv2d(16, 32, 3, 1, padding), nn.ReLU(), nn.Flatten()
         )
@@ -98,7 +99,8 @@ class BoardCNN(BaseFeaturesExtractor):
 
 def cnn_for(space: spaces.Space) -> type[NatureCNN] | type[SmallCNN]:
     """``NatureCNN`` for an image with its channels first, if that is large enough."""
-    return NatureCNN if len(shape := space.shape or ()) == 3 and min(shape[1:]) >= _SMALLEST_CNN_IMAGE else SmallCNN
+    shape = space.shape or ()
+    return NatureCNN if len(shape) == 3 and min(shape[1:]) >= _SMALLEST_CNN_IMAGE else SmallCNN
 
 
 class ImageAndVectorExtractor(CombinedExtractor):

@@ -45,14 +45,16 @@ class InformedCriticPolicy(NormedActorCriticPolicy):
         n_inputs = self.features_dim + spaces.flatdim(self.action_space) * (1 + isinstance(self.action_space, spaces.Box)) + 1
         # ELU, since the time grows far beyond the range in which tanh responds.
         wider = MlpExtractor(n_inputs, self.net_arch, th.nn.ELU, self.device)
-        self.mlp_extractor.value_net, self.mlp_extractor.latent_dim_vf = wider.value_net, wider.latent_dim_vf
+        self.mlp_extractor.value_net = wider.value_net
+        self.mlp_extractor.latent_dim_vf = wider.latent_dim_vf
 
     def get_distribution(self, obs: Any) -> Distribution:
         return super().get_distribution(split_extra(obs, _TIME)[0])
 
     def _values(self, obs: Any, distribution: Any) -> th.Tensor:
         obs, steps = split_extra(obs, _TIME)
-        features, inner = BaseModel.extract_features(self, obs, self.vf_features_extractor), distribution.distribution
+        features = BaseModel.extract_features(self, obs, self.vf_features_extractor)
+        inner = distribution.distribution
         if isinstance(self.action_space, spaces.Box):
             description = [inner.mean, inner.stddev]
         else:

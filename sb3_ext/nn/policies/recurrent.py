@@ -128,7 +128,8 @@ class RecurrentPolicy(NormedActorCriticPolicy):
         if state is None:
             return memory
         shapes = [np.shape(part) for part in state] if isinstance(state, (tuple, list)) else type(state).__name__
-        if shapes != (expected := [tuple(part.shape) for part in memory]):
+        expected = [tuple(part.shape) for part in memory]
+        if shapes != expected:
             raise ValueError(
                 f"For {n_envs} env(s), state must be a tuple of arrays with the shapes {expected}, not {shapes}. "
                 "Pass what the last predict() on these envs returned, or None to start afresh."
@@ -143,7 +144,8 @@ class RecurrentPolicy(NormedActorCriticPolicy):
 
 def starts_of(episode_start: Any, n_envs: int) -> np.ndarray:
     """``predict``'s ``episode_start`` as a flag for each env."""
-    if np.size(starts := np.asarray(False if episode_start is None else episode_start, bool)) not in (1, n_envs):
+    starts = np.asarray(False if episode_start is None else episode_start, bool)
+    if np.size(starts) not in (1, n_envs):
         raise ValueError(f"episode_start must have a flag for each of the {n_envs} env(s), not the shape {starts.shape}.")
     return np.broadcast_to(starts.reshape(-1), n_envs)
 

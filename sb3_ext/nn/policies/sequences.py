@@ -41,8 +41,10 @@ def _unroll_padded(network: nn.RNNBase, inputs: th.Tensor, state: th.Tensor, sta
     """Cut the sequences where episodes start, and run the pieces side by side."""
     is_first = starts.copy()
     is_first[:, 0] = True
-    firsts, piece_of = np.flatnonzero(is_first), np.cumsum(is_first) - 1
-    lengths, step_of = np.diff(firsts, append=starts.size), np.arange(starts.size) - firsts[piece_of]
+    firsts = np.flatnonzero(is_first)
+    piece_of = np.cumsum(is_first) - 1
+    lengths = np.diff(firsts, append=starts.size)
+    step_of = np.arange(starts.size) - firsts[piece_of]
     is_fresh = th.as_tensor(starts.reshape(-1)[firsts], device=state.device)[:, None]
     initial = state[:, :, firsts // starts.shape[1]].masked_fill(is_fresh, 0.0)
     # One long piece would pad many short ones, so then they run in classes of like length.
@@ -73,7 +75,8 @@ def _array(tensor: th.Tensor) -> np.ndarray:
 class _GruLayer(th.autograd.Function):
     @staticmethod
     def forward(ctx: Any, from_inputs: th.Tensor, weights: th.Tensor, bias: th.Tensor, initial: th.Tensor, starts: Any) -> Any:
-        size, starts = len(bias) // 3, np.ascontiguousarray(starts)
+        size = len(bias) // 3
+        starts = np.ascontiguousarray(starts)
         if initial.shape != (len(starts), size) or len(from_inputs) != starts.size:
             raise ValueError(f"Sequences of {starts.shape} do not fit {len(from_inputs)} rows and a state of {initial.shape}.")
         previous, gates, outputs = (np.empty((*starts.shape, n * size), np.float32) for n in (1, 4, 1))
@@ -95,7 +98,8 @@ class _GruLayer(th.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_outputs: th.Tensor) -> Any:
-        (weights,), (starts, previous, gates) = ctx.saved_tensors, ctx.steps
+        (weights,) = ctx.saved_tensors
+        starts, previous, gates = ctx.steps
         gradients = [np.empty((*starts.shape, len(weights)), np.float32) for _ in range(2)]
         scratch = np.empty(previous.shape[2], np.float32)
         gru_backward(_array(d_outputs).reshape(previous.shape), _array(weights), starts, previous, gates, scratch, *gradients)

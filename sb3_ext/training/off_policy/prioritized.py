@@ -77,7 +77,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._stock_class(observation_space).__init__(
             self, buffer_size, observation_space, action_space, device, n_envs, False, handle_timeout_termination
         )
-        self.alpha, self.beta, self.n_steps, self.gamma = alpha, beta, n_steps, gamma
+        self.alpha = alpha
+        self.beta = beta
+        self.n_steps = n_steps
+        self.gamma = gamma
         self._forget_priorities()
 
     @staticmethod
@@ -98,7 +101,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             leaves = np.arange(self.size() * self.n_envs)
             exponent = other.alpha / self.alpha if self.alpha else 0.0
             set_leaves(self._sums, self._mins, leaves, self._sums[len(self._mins) + leaves] ** exponent)
-        self.alpha, self.n_steps, self.gamma = other.alpha, other.n_steps, other.gamma
+        self.alpha = other.alpha
+        self.n_steps = other.n_steps
+        self.gamma = other.gamma
 
     def _prioritize_all_alike(self) -> None:
         self._forget_priorities()
@@ -116,7 +121,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _draw(self, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
         if not self._sums[0] > 0:
             raise ValueError("The replay buffer is empty. Add transitions before sampling.")
-        indices, weights = np.empty(batch_size, np.int64), np.empty(batch_size, np.float32)
+        indices = np.empty(batch_size, np.int64)
+        weights = np.empty(batch_size, np.float32)
         draw_leaves(self._sums, self._mins, np.random.random(batch_size), float(self.beta), indices, weights)
         return indices, weights
 
@@ -146,18 +152,19 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def update_priorities(self, indices: np.ndarray, td_errors: np.ndarray | th.Tensor) -> None:
         """Set the priorities of the transitions at ``position * n_envs + env``. If any value is bad, none is set."""
         td_errors = td_errors.detach().cpu().numpy() if isinstance(td_errors, th.Tensor) else td_errors
-        indices, priorities = (
-            np.asarray(indices).reshape(-1),
-            np.abs(td_errors, dtype=np.float64).reshape(-1) + _LEAST_PRIORITY,
-        )
+        indices = np.asarray(indices).reshape(-1)
+        priorities = np.abs(td_errors, dtype=np.float64).reshape(-1) + _LEAST_PRIORITY
         if len(indices) != len(priorities) or indices.dtype.kind not in "iu":
             raise ValueError(
                 f"Got {len(indices)} indices of {indices.dtype} for {len(priorities)} errors. Pass a sample's own."
             )
         # As unsigned numbers, negative ones are huge.
-        if int((indices := indices.astype(np.int64)).view(np.uint64).max(initial=0)) >= (size := self.size() * self.n_envs):
+        indices = indices.astype(np.int64)
+        size = self.size() * self.n_envs
+        if int(indices.view(np.uint64).max(initial=0)) >= size:
             raise IndexError(f"The buffer holds the transitions 0 to {size - 1}, which {indices.tolist()} go beyond.")
-        if not (largest := float(priorities.max(initial=0))) <= _LARGEST_ERROR:
+        largest = float(priorities.max(initial=0))
+        if not largest <= _LARGEST_ERROR:
             raise NonFiniteError("A TD error is not finite (NaN or infinity), so no priority was changed.")
         self._largest_priority = max(self._largest_priority, largest)
         set_leaves(self._sums, self._mins, indices, priorities**self.alpha)

@@ -53,7 +53,8 @@ def step_bytes(observation_space: spaces.Space, action_space: spaces.Space) -> i
 
 def check_fits_in_memory(n_bytes: int, n_steps: int, n_envs: int) -> None:
     """The system hands out pages only as they are filled, so it would kill the run in the middle of its first rollout."""
-    if n_bytes > (limit := total_memory()):
+    limit = total_memory()
+    if n_bytes > limit:
         raise ValueError(
             f"The rollout buffer needs {n_bytes / 1e9:,.1f} GB for {n_steps:,} steps of {n_envs} envs, but the memory is "
             f"{limit / 1e9:,.1f} GB. Lower n_steps or the number of envs, or keep images as uint8."

@@ -229,7 +229,8 @@ class Learner:
             flat_column(self.buffer, column).reshape(-1) for column in (self.buffer.values, self.buffer.returns)
         )
         if rows is not None and len(rows):
-            values, returns = values[rows], returns[rows]
+            values = values[rows]
+            returns = returns[rows]
         metrics = {"explained_variance": explained_variance(values, returns)}
         if self.return_moments.count:
             metrics["value_scale"] = self.return_moments.scale

@@ -40,7 +40,9 @@ class RecurrentBackend(TorchBackend):
         return memory.masked_fill(th.as_tensor(starts, device=self._device)[:, None], 0.0) if starts.any() else memory
 
     def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
-        policy, learner_state, state = self._policy, self._learner_state, self._memory_at(starts)
+        policy = self._policy
+        learner_state = self._learner_state
+        state = self._memory_at(starts)
         if step % learner_state.sequence_length == 0:
             learner_state.sequence_states.append(state)
         self._state_before_step = state
@@ -111,7 +113,8 @@ class RecurrentBackend(TorchBackend):
         return _Sequences(super().minibatch_of(rows), self._states[:, :, numbers], self._starts[numbers], kept)
 
     def _evaluate(self, minibatch: _Sequences) -> Any:
-        policy, (samples, state, starts, kept) = self._policy, minibatch
+        policy = self._policy
+        samples, state, starts, kept = minibatch
         obs, masks = self._inputs(samples.observations)
         with self._mixed(), channels_last_in(policy), masked(policy, masks):
             remembered = policy.unroll(obs, state, starts)
@@ -121,7 +124,8 @@ class RecurrentBackend(TorchBackend):
         return scores if kept is None else [None if each is None else each[kept] for each in scores]
 
     def gradient(self, minibatch: _Sequences, loss: Loss) -> LossTerms:
-        samples, kept = minibatch.samples, minibatch.kept
+        samples = minibatch.samples
+        kept = minibatch.kept
         if kept is not None:
             samples = type(samples)(None, *(column[kept] for column in samples[1:]))
         return self._backward(samples, loss, *self._evaluate(minibatch))

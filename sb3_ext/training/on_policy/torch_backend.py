@@ -39,7 +39,8 @@ class TorchBackend:
     """See ``Backend``."""
 
     def __init__(self, policy: ActorCriticPolicy, learner_state: LearnerState) -> None:
-        self._policy, self._learner_state = policy, learner_state
+        self._policy = policy
+        self._learner_state = learner_state
         self._device = policy.device
 
     def _mixed(self) -> AbstractContextManager[None]:
@@ -87,7 +88,8 @@ class TorchBackend:
         buffer.compute_returns_and_advantage(last_values=self._values(last_obs), dones=last_dones)
 
     def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
-        self._buffer, self._rows = buffer, np.arange(buffer.values.size) if rows is None else rows
+        self._buffer = buffer
+        self._rows = np.arange(buffer.values.size) if rows is None else rows
         # SB3 samples from a flattened copy, for which a buffer of images needs twice its memory.
         self._reads_in_place = not buffer.generator_ready and not why_not_unaltered(buffer, (RolloutBuffer, DictRolloutBuffer))
 
@@ -108,7 +110,8 @@ class TorchBackend:
         places = np.divmod(rows, buffer.buffer_size)[::-1]
         columns = buffer.actions, buffer.values, buffer.log_probs, buffer.advantages, buffer.returns
         rest = (th.as_tensor(column[places], dtype=th.float32, device=buffer.device) for column in columns)
-        if isinstance(stored := buffer.observations, dict):
+        stored = buffer.observations
+        if isinstance(stored, dict):
             obs = {key: th.as_tensor(each[places], device=buffer.device) for key, each in stored.items()}
             return DictRolloutBufferSamples(obs, *rest)
         return RolloutBufferSamples(th.as_tensor(stored[places], device=buffer.device), *rest)

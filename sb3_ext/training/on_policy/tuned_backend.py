@@ -182,7 +182,8 @@ class TunedBackend:
     def store(
         self, buffer: RolloutBuffer, obs: Observations, decision: Decision, rewards: np.ndarray, starts: np.ndarray
     ) -> None:
-        step, stored = buffer.pos, buffer.observations
+        step = buffer.pos
+        stored = buffer.observations
         if isinstance(stored, dict):
             for key, column in stored.items():
                 column[step] = obs[key].reshape(column.shape[1:])
@@ -193,7 +194,8 @@ class TunedBackend:
         buffer.rewards[step] = rewards
         buffer.episode_starts[step] = starts
         if decision.values is not None and decision.log_probs is not None:
-            buffer.values[step], buffer.log_probs[step] = decision.values.numpy()[:, 0], decision.log_probs.numpy()
+            buffer.values[step] = decision.values.numpy()[:, 0]
+            buffer.log_probs[step] = decision.log_probs.numpy()
         buffer.pos = step + 1
         buffer.full = buffer.pos == buffer.buffer_size
 
@@ -227,7 +229,8 @@ class TunedBackend:
         buffer.returns = buffer.advantages + buffer.values
 
     def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
-        n_rows, stored = buffer.values.size, buffer.observations
+        n_rows = buffer.values.size
+        stored = buffer.observations
         obs = (
             {k: flat_column(buffer, v) for k, v in stored.items()} if isinstance(stored, dict) else flat_column(buffer, stored)
         )
@@ -276,7 +279,8 @@ class TunedBackend:
         gradient = self._parameters.gradient
         outputs = _masked_rows(outputs, rollout.masks, rows)
         log_probs, entropy = self._distribution.score(outputs, rollout.actions, rows)
-        d_log_probs, advantages = np.empty(len(rows), np.float32), rollout.advantages
+        d_log_probs = np.empty(len(rows), np.float32)
+        advantages = rollout.advantages
         if loss.advantage_moments is not None:
             advantages = np.empty_like(advantages)
             advantages[rows] = (rollout.advantages[rows] - loss.advantage_moments[0]) / (loss.advantage_moments[1] + 1e-8)

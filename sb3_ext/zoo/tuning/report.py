@@ -56,7 +56,8 @@ def draw_history(study: Study) -> None:
     axes = figure.subplots()
     for state, style in ((TrialState.PRUNED, {"marker": "x", "color": "gray"}), (TrialState.COMPLETE, {})):
         trials = [each for each in study.trials() if each.state == state and each.value is not None]
-        numbers, scores = [each.number for each in trials], np.array([each.value for each in trials], float)
+        numbers = [each.number for each in trials]
+        scores = np.array([each.value for each in trials], float)
         axes.scatter(numbers, scores, label=state.name.lower(), **style)  # type: ignore[arg-type]
     axes.step(numbers, np.maximum.accumulate(scores), where="post", color="C1", label="best so far")
     axes.set(xlabel="trial", ylabel="mean return")

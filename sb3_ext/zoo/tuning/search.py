@@ -65,7 +65,10 @@ class Search:
     """
 
     def __init__(self, study: Study, pool: Pool, settings: RunSettings, signals: list[signal.Signals]) -> None:
-        self._study, self._pool, self._settings, self._signals = study, pool, settings, signals
+        self._study = study
+        self._pool = pool
+        self._settings = settings
+        self._signals = signals
 
     def _job(self, config: dict[str, Any], seeds: list[int], episode_seed: int) -> Job:
         plan = self._study.plan
@@ -77,7 +80,9 @@ class Search:
 
     def run_trials(self, n_trials: int, log_folder: Path | None, on_finished: Callable[[FrozenTrial], None]) -> None:
         """Return once ``n_trials`` are spent, by this process or by others."""
-        study, pool, plan = self._study, self._pool, self._study.plan
+        study = self._study
+        pool = self._pool
+        plan = self._study.plan
         try:
             while pool.keys or sum(map(is_spent, study.trials())) < n_trials:
                 self._stop_if_asked()
@@ -114,7 +119,9 @@ class Search:
 
     def rerun(self, n_finalists: int, n_seeds: int, on_progress: Callable[[int, int], None]) -> list[Candidate]:
         """The starting config and the best trials, on unseen seeds and episodes. The study keeps their scores."""
-        study, pool, plan = self._study, self._pool, self._study.plan
+        study = self._study
+        pool = self._pool
+        plan = self._study.plan
         finalists = ranked_trials(study)[:n_finalists]
         candidates = [Candidate(None, plan.start, []), *(Candidate(each, config_of(each), []) for each in finalists)]
         seeds = [derived_seed("rerun", plan.seed, index) for index in range(n_seeds)]

@@ -72,12 +72,16 @@ class Study:
     """An Optuna study that is created with ``plan``, or continued with the plan that it has."""
 
     def __init__(self, place: StudyPlace, plan: Plan, strategy: Strategy) -> None:
-        self.place, self._strategy, self._lock, self._beaten_at = place, strategy, place.lock(), 0.0
+        self.place = place
+        self._strategy = strategy
+        self._lock = place.lock()
+        self._beaten_at = 0.0
         with self._lock:
             place.mend()
             self._storage = place.open()
             self.optuna = self._create_or_load()
-            if (text := self.optuna.user_attrs.get(_PLAN)) is None and self.trials():
+            text = self.optuna.user_attrs.get(_PLAN)
+            if text is None and self.trials():
                 raise InputError(f"Another tool made {place}, so its trials cannot be compared. Pass another --study-name.")
             saved = None if text is None else Plan.from_text(text, str(place))
             if saved is not None and (changes := differences(saved.asked, plan.asked)):
@@ -86,7 +90,8 @@ class Study:
                         f"Since {place} was started, {'; '.join(changes)}. Undo that to go on, or pass a new --study-name."
                     )
                 optuna.delete_study(study_name=place.name, storage=self._storage)  # It holds no result.
-                self.optuna, saved = self._create_or_load(), None
+                self.optuna = self._create_or_load()
+                saved = None
             if saved is None:
                 self.optuna.set_user_attr(_PLAN, plan.to_text())
         self.plan = saved or plan
@@ -197,7 +202,8 @@ def trial_config(place: StudyPlace, number: int, settings: RunSettings) -> dict[
     place.check_storage()
     with place.naming_failures():
         storage = place.open()
-        if place.name not in (names := optuna.get_all_study_names(storage)):
+        names = optuna.get_all_study_names(storage)
+        if place.name not in names:
             raise InputError(f"There is no such study as {place}. {nearest_hint(place.name, names)}")
         study = optuna.load_study(study_name=place.name, storage=storage)
         trials = {trial.number: trial for trial in study.get_trials(deepcopy=False) if "config" in trial.user_attrs}

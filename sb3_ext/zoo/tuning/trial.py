@@ -65,10 +65,13 @@ class _AtMilestones(BaseCallback):
 
     def __init__(self, n: int, function: Callable[[int, BaseAlgorithm], None]) -> None:
         super().__init__()
-        self._n, self._function, self._reached = n, function, 0
+        self._n = n
+        self._function = function
+        self._reached = 0
 
     def _on_rollout_start(self) -> None:
-        if (reached := self.model.num_timesteps * self._n // self.model._total_timesteps) > self._reached:
+        reached = self.model.num_timesteps * self._n // self.model._total_timesteps
+        if reached > self._reached:
             self._reached = reached
             self._function(reached, self.model)
 

@@ -31,8 +31,9 @@ def single(values: Array) -> Array:
 
 def on_two_scales(metres: Array) -> Array:
     """Distances as a network can read them: once for crossing the table, and once for the last centimetres."""
-    scaled = joined(5 * metres, 25 * metres)
-    return scaled.tanh() if isinstance(scaled, th.Tensor) else np.tanh(scaled)
+    if isinstance(metres, th.Tensor):
+        return joined(5 * metres, 25 * metres).tanh()
+    return np.tanh(joined(5 * metres, 25 * metres))
 
 
 def sine_and_cosine(angles: Array) -> Array:

@@ -65,8 +65,8 @@ class Skills:
     def _check_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         name = type(self).__name__
         entries = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {}
-        state, goal = (getattr(entries.get(key), "shape", None) or () for key in ("observation", "desired_goal"))
-        if len(state) != 1 or state[0] <= self._last_place() or goal != (3,):
+        state, goal = (getattr(entries.get(key), "shape", None) for key in ("observation", "desired_goal"))
+        if state is None or len(state) != 1 or state[0] <= self._last_place() or goal != (3,):
             raise ValueError(
                 f"{name} reads a Dict with a vector 'observation' up to place {self._last_place()}, and a position "
                 f"'desired_goal', but the env has {observation_space}. Correct the places, or wrap the env."

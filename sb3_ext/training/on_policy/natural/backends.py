@@ -110,7 +110,8 @@ class NaturalTunedBackend(TunedBackend):
         return self._critic.forward(self._rollout.inputs, batch)[:, 0], self._rollout.returns[batch]
 
     def distribution(self, batch: np.ndarray) -> Distribution:
-        outputs, policy = th.from_numpy(self._actor_outputs(batch)), self._policy
+        outputs = th.from_numpy(self._actor_outputs(batch))
+        policy = self._policy
         spread = [policy.log_std.detach()] if hasattr(policy, "log_std") else []
         return copy(policy.action_dist).proba_distribution(outputs, *spread)
 

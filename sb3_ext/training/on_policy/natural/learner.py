@@ -15,7 +15,8 @@ from sb3_ext.training.on_policy.natural.backends import NaturalTorchBackend, Nat
 def monte_carlo_returns(buffer: RolloutBuffer, segment_length: int | None = None) -> np.ndarray:
     """The discounted returns, bootstrapped only where a rollout or a time limit cuts an episode: GAE with lambda 1."""
     # With d the TD errors, A(lambda) = d + gamma lambda A'(lambda), so A(1) = A(lambda) + gamma (A'(1) - lambda A'(lambda)).
-    own, full = buffer.advantages, buffer.advantages.astype(np.float64)
+    own = buffer.advantages
+    full = buffer.advantages.astype(np.float64)
     discounts = buffer.gamma * (1.0 - buffer.episode_starts.astype(np.float64))
     discounts[:: segment_length or len(own)] = 0.0
     for step in range(len(own) - 2, -1, -1):

@@ -35,7 +35,8 @@ class ActorCriticKFAC:
     """An optimiser for the actor and one for the critic, where SB3 expects one to save, load and inspect."""
 
     def __init__(self, actor: KFAC, critic: KFAC) -> None:
-        self.actor, self.critic = actor, critic
+        self.actor = actor
+        self.critic = critic
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

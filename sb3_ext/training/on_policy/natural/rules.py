@@ -14,7 +14,9 @@ from sb3_ext.training.on_policy.natural.backends import NaturalBackend
 from sb3_ext.training.on_policy.natural.optimizers import ActorCriticKFAC
 from sb3_ext.training.on_policy.rules import Update
 
-_RATE_CHANGE, _LOWEST_RATE, _HIGHEST_RATE = 1.5, 1e-8, 1.0
+_RATE_CHANGE = 1.5
+_LOWEST_RATE = 1e-8
+_HIGHEST_RATE = 1.0
 
 
 def _step(optimizer: KFAC, learner: Learner) -> None:
@@ -39,7 +41,8 @@ class JointRule:
     vf_fisher_coef: float
 
     def update(self, learner: Learner) -> Update:
-        backend, optimizer = cast(NaturalBackend, learner.backend), cast(KFAC, learner.policy.optimizer)
+        backend = cast(NaturalBackend, learner.backend)
+        optimizer = cast(KFAC, learner.policy.optimizer)
         (batch,) = backend.minibatches(None)
         terms = backend.joint_gradient(batch, learner.own_loss(self.loss), optimizer, self.vf_fisher_coef)
         _step(optimizer, learner)
@@ -56,7 +59,8 @@ class AdaptiveRule:
     n_critic_steps: int
 
     def update(self, learner: Learner) -> Update:
-        backend, optimizers = cast(NaturalBackend, learner.backend), cast(ActorCriticKFAC, learner.policy.optimizer)
+        backend = cast(NaturalBackend, learner.backend)
+        optimizers = cast(ActorCriticKFAC, learner.policy.optimizer)
         (batch,) = backend.minibatches(None)
         # The critic goes first, while any distribution that it reads is still the one that acted.
         for _ in range(self.n_critic_steps):
