@@ -134,7 +134,7 @@ def test_a_game_from_training_to_ratings(capsys):
     flags = ["--checkpoints", "--score", "player_1", "--stochastic", "--episodes", "4", "-o", "map.png"]
     assert main(["crossplay", str(run), *flags, "--json"]) == 0
     table = json.loads(capsys.readouterr().out)
-    assert len(table["ratings"]) == len(table["runs"]) > 1
+    assert len(table["ratings"]) == len(table["runs"]) == len(list(run.glob("rl_model_*.zip"))) > 1  # The last one is final.
     assert sum(table["outcomes"][0][1].values()) == 4
     assert Path("map.png").read_bytes().startswith(b"\x89PNG")
     assert main(["crossplay", str(run), str(run), "--episodes", "2"]) == 0

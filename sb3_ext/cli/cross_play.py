@@ -104,14 +104,17 @@ def _draw(results: dict[str, Any], key: str, path: Path) -> None:
 
 def _players(runs: list[Path], final_zips: list[Path], with_checkpoints: bool) -> list[tuple[str, Path]]:
     """Each one's label and zip."""
-    from sb3_ext.persistence.checkpoint_names import list_checkpoints
+    from sb3_ext.persistence.checkpoint_names import list_checkpoints, steps_of
+    from sb3_ext.persistence.model_file import ModelFile
     from sb3_ext.zoo.played_model import is_zip
 
     players = []
     for given, final in zip(runs, final_zips, strict=True):
-        if with_checkpoints and not is_zip(given):
-            players += [(str(path), path) for path in list_checkpoints(given)[::-1] if path != final]
-        players.append((str(given), final))
+        checkpoints = list_checkpoints(given)[::-1] if with_checkpoints and not is_zip(given) else []
+        players += [(str(path), path) for path in checkpoints]
+        # The last checkpoint is usually the final model, whose games would otherwise count twice in the ratings.
+        if not checkpoints or steps_of(checkpoints[-1]) != ModelFile.read(final).stock_data()["num_timesteps"]:
+            players.append((str(given), final))
     if with_checkpoints and len(players) > _MOST_PLAYERS:
         raise InputError(
             f"There are {len(players)} checkpoints, and at most {_MOST_PLAYERS} can play. List some zips instead."
@@ -150,7 +153,11 @@ def _print_results(results: dict[str, Any]) -> None:
         print_table(title, header, [[name, *row] for name, row in zip(names, rows, strict=True)])
     if "ratings" in results:
         rows = [
-            [name, round(rating["elo"]), None if rating["low"] is None else shown(Interval(rating["low"], rating["high"]))]
+            [
+                name,
+                round(rating["elo"]),
+                None if rating["low"] is None else shown(Interval(round(rating["low"]), round(rating["high"]))),
+            ]
             for name, rating in zip(names, results["ratings"], strict=True)
         ]
         print_table("Ratings", ["model", "Elo", "95% interval"], rows)
