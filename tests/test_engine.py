@@ -244,6 +244,16 @@ def test_a_network_that_a_file_would_lack_is_refused():
         Forgetful("MlpPolicy", NoiseEnv())
 
 
+def test_a_network_that_each_call_would_replace_is_refused():
+    class Restless(SoftmaxDDPG):
+        def make_networks(self):
+            self.policy.value = th.nn.Sequential(th.nn.Linear(2, 1))
+            return (*super().make_networks(), Network(self.policy.value, None, name="the value"))
+
+    with pytest.raises(ValueError, match="builds a part of the value anew in each call"):
+        Restless("MlpPolicy", NoiseEnv())
+
+
 @pytest.mark.usefixtures("in_empty_folder")
 def test_the_examples_algorithm_trains_and_tunes_from_the_command_line(capsys):
     common = ["--algo", "softmax_ddpg", "--env", "Pendulum-v1", "--gym-packages", "examples.softmax_ddpg", "-n", "150"]

@@ -6,6 +6,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ext import Option, OptionA3C, PickAndPlaceSkills, PushSkills, export, load
+from sb3_ext.algorithms.options.sets import stored_options
 from sb3_ext.algorithms.options.skills.fetch import FetchSkills
 from sb3_ext.envs.catalog import env_constructor
 from tests.envs import NoiseEnv, box
@@ -89,6 +90,10 @@ def test_panda_gets_its_skills_by_default_and_they_mix_with_other_options(tmp_pa
     obs = model.env.reset()
     assert_same(*(each.predict(obs, deterministic=True)[0] for each in (mixed, load(tmp_path / "mixed.zip"))))
     model.env.close()
+
+
+def test_discrete_actions_stay_their_own_options_on_an_env_that_has_skills():
+    assert stored_options(None, PUSH, spaces.Discrete(4)) == "primitive"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_ext import A2C, ACKTR, PPO, CheckpointCallback, DualACKTR, DualPPO, NonFiniteError, load, make_vec_env, resume
 from sb3_ext.distributed.averaging import sums_of
 from sb3_ext.training.on_policy.value_normalization import ReturnMoments
+from sb3_ext.zoo.tuning.plan import Plan
 from tests.envs import TWO_AGENTS, NoiseEnv, Shifts, TwoRobots
 from tests.helpers import assert_same, collect, weights
 
@@ -162,8 +163,30 @@ def test_a_released_acktr_goes_on_without_it_unless_asked():
         assert load(path, normalize_values=True).normalize_values is True
 
 
+def test_a_subclass_that_builds_its_model_late_gets_the_default():
+    model = ACKTR("MlpPolicy", "CartPole-v1", _init_setup_model=False)
+    model._setup_model()
+    assert (model.normalize_values, model.ent_coef) == (True, 0.0)
+
+
+def test_a_released_study_goes_on_without_it():
+    plan = Plan({}, "acktr", "CartPole-v1", {"n_steps": 8}, {}, 100, 1, 1, 0)
+    assert Plan.from_text(plan.to_text(), "new") == plan
+    released = plan.to_text().replace("seconds: null\n", "")
+    assert Plan.from_text(released, "released").start == {"n_steps": 8, "normalize_values": False}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_a_last_layer_whose_weight_is_computed_is_refused():
+    model = PPO("MlpPolicy", "CartPole-v1", normalize_values=True)
+    th.nn.utils.weight_norm(model.policy.value_net)
+    with pytest.raises(ValueError, match="not one plain linear layer"):
+        model.learn(1)
+
+
 def test_a_policy_with_values_of_its_own_is_refused_by_name_and_is_left_alone_by_default():
-    assert ACKTR(OwnValues, "CartPole-v1").normalize_values is False
+    model = ACKTR(OwnValues, "CartPole-v1")
+    assert (model.normalize_values, model.ent_coef) == (False, 0.01)
     with pytest.raises(ValueError, match=r"OwnValues has a predict_values of its own\. Pass normalize_values=False"):
         PPO(OwnValues, "CartPole-v1", normalize_values=True)
     with pytest.raises((TypeError, ValueError), match="normalize_values"):

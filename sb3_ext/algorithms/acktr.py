@@ -29,13 +29,17 @@ from sb3_ext.training.on_policy.natural.rules import AdaptiveRule, JointRule
 _DEFAULTS = {
     "learning_rate": (0.25, 0.03),
     "gae_lambda": (1.0, 0.97),
-    "ent_coef": (0.01, 0.0),
     "max_grad_norm": (0.5, 100.0),
     "normalize_advantage": (False, True),
 }
 _SHORT_ROLLOUT = 20
 _ADAPTIVE_BATCH = 2500
-JOINT_DEFAULTS = {"n_steps": _SHORT_ROLLOUT, **{name: pair[0] for name, pair in _DEFAULTS.items()}}
+_PUBLISHED_ENT_COEF = 0.01
+JOINT_DEFAULTS = {
+    "n_steps": _SHORT_ROLLOUT,
+    "ent_coef": _PUBLISHED_ENT_COEF,
+    **{name: pair[0] for name, pair in _DEFAULTS.items()},
+}
 
 
 @trusted
@@ -47,7 +51,7 @@ class ACKTR(A2C):
     :param learning_rate: 0.25 or 0.03. With ``desired_kl`` it is only the actor's first rate.
     :param n_steps: 20, or enough for 2,500 steps over all envs.
     :param gae_lambda: 1 or 0.97.
-    :param ent_coef: 0. With ``normalize_values=False`` and one optimiser, the published 0.01.
+    :param ent_coef: 0. Without ``normalize_values`` and with one optimiser, the published 0.01.
     :param max_grad_norm: 0.5 or 100. It applies to the cold start only.
     :param normalize_advantage: False or true.
     :param normalize_values: By default it is on, unless the policy computes its values in a way of its own.
@@ -67,6 +71,7 @@ class ACKTR(A2C):
         *("vf_fisher_coef", "kfac_kwargs", "desired_kl", "n_critic_steps", "critic_kfac_kwargs"),
         *("monte_carlo_targets", "informed_critic"),
     )
+    _released_defaults: ClassVar[dict[str, object]] = {"normalize_values": False}
     _added_policy_kwargs = ("features_extractor_class",)
 
     def __init__(
@@ -105,8 +110,6 @@ class ACKTR(A2C):
         action_masks: bool | None = None,
         _init_setup_model: bool = True,
     ) -> None:
-        if ent_coef is None and normalize_values is not False:
-            ent_coef = 0.0  # Once a task is solved, scaled advantages are so small that any bonus would undo the policy.
         given = locals()
         varying: dict[str, Any] = {
             name: pair[desired_kl is not None] if given[name] is None else given[name] for name, pair in _DEFAULTS.items()
@@ -124,6 +127,7 @@ class ACKTR(A2C):
             env,
             n_steps=n_steps,  # type: ignore[arg-type]
             gamma=gamma,
+            ent_coef=ent_coef,  # type: ignore[arg-type]
             vf_coef=vf_coef,
             use_rms_prop=False,
             use_sde=use_sde,
@@ -152,6 +156,9 @@ class ACKTR(A2C):
             self._keep_extractor()
             self.policy_class = InformedCriticPolicy
         super()._setup_model()
+        if self.ent_coef is None:
+            # Once a task is solved, scaled advantages are so small that any bonus would undo the policy.
+            self.ent_coef = 0.0 if self.normalize_values or self.desired_kl is not None else _PUBLISHED_ENT_COEF
         if self.desired_kl is not None and self.lr_schedule(1) != self.lr_schedule(0):
             warnings.warn("With desired_kl the learning rate adapts itself, so its schedule only starts it.", stacklevel=1)
 

@@ -43,7 +43,7 @@ def cross_play(
         table.append([])
         for file in files:
             with borrowed_rng(seed, None):
-                team = load(io.BytesIO(file))
+                team = load(io.BytesIO(file), verbose=0)
             Partners(team).replace_unchecked(agent, source)
             cell = evaluate(
                 team, env, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps, score=score
@@ -54,7 +54,7 @@ def cross_play(
 
 def _team_file(team: BaseAlgorithm | str | os.PathLike[str], agent: str) -> bytes:
     with borrowed_rng(0, None):
-        model = load(team) if isinstance(team, (str, os.PathLike)) else team
+        model = load(team, verbose=0) if isinstance(team, (str, os.PathLike)) else team
     if not is_team(model):
         raise TypeError(f"A team must be a Dual model or its path, not {team!r}.")
     names = list(Partners(model).policy.agents)

@@ -108,7 +108,7 @@ class PartnerBuilder:
         path = os.fspath(source)
         if path not in self._models:
             with borrowed_rng(0, self._model.action_space):  # Loading a model seeds the generators.
-                self._models[path] = load(path, device=self._model.device, custom_objects=NO_BUFFER)
+                self._models[path] = load(path, device=self._model.device, custom_objects=NO_BUFFER, verbose=0)
         return self._models[path]
 
     def member_from(self, name: str, source: Any, source_agent: str | None) -> Partner:
@@ -176,7 +176,9 @@ class PartnerBuilder:
         if isinstance(actor, bytes):
             if actor not in self._actors:
                 with borrowed_rng(0, self._model.action_space):
-                    self._actors[actor] = load(io.BytesIO(actor), device=self._model.device, custom_objects=NO_BUFFER).policy
+                    self._actors[actor] = load(
+                        io.BytesIO(actor), device=self._model.device, custom_objects=NO_BUFFER, verbose=0
+                    ).policy
             actor = self._actors[actor]
         view = View(self._policy.views[name].part, reading.horizon, reading.scaling, reading.identity)
         with borrowed_rng(0, self._model.action_space):

@@ -160,7 +160,8 @@ def restore_model(
     overridden = {*kwargs, *(kwargs.get("custom_objects") or {})}
     with _naming_failures(file):
         schedules = _further_schedules(cls, file, overridden)
-        arguments = {**manifest.get("options", {}), **schedules, **_load_arguments(cls, file, env, kwargs)}
+        options = {**getattr(cls, "_released_defaults", {}), **manifest.get("options", {})}
+        arguments = {**options, **schedules, **_load_arguments(cls, file, env, kwargs)}
         model = _load(cls, file, env, arguments, before_parameters)
     for name in [name for name in vars(model) if name.startswith(FUNCTION_PREFIX)]:
         delattr(model, name)

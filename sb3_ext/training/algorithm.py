@@ -49,6 +49,8 @@ class Algorithm(BaseAlgorithm):
     """
 
     _option_names: ClassVar[tuple[str, ...]] = ()
+    _released_defaults: ClassVar[dict[str, object]] = {}
+    """What the files and studies of version 0.3.0 stand for, in options that it lacked and that are now on by default."""
     _shared_state_names: ClassVar[tuple[str, ...]] = ()
     """Entries of ``_own_state`` that are the same on every rank, and large."""
     _added_policy_kwargs: ClassVar[tuple[str, ...]] = ()

@@ -1,6 +1,7 @@
 """Sets of options: a user's own, or one of ours in a form that model files store."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
@@ -23,7 +24,7 @@ _SKILLS: dict[str, type[Skills]] = {"pick_and_place": PickAndPlaceSkills, "push"
 _BY_ENV_ID: dict[str, str | Skills] = {
     "FetchPickAndPlace": FETCH,
     "FetchPush": PushSkills(gripper=0, block=3),
-    "PandaPickAndPlace-": PickAndPlaceSkills(gripper=0, block=7, fingers=[6], block_width=0.04),
+    "PandaPickAndPlace(Dense)?-": PickAndPlaceSkills(gripper=0, block=7, fingers=[6], block_width=0.04),
 }
 
 StoredOptions = str | Mapping[str, Any]
@@ -43,11 +44,11 @@ def stored_options(options: object, env_id: str, action_space: spaces.Space) -> 
 
 
 def _default_options(env_id: str, action_space: spaces.Space) -> str | Skills:
-    for part, options in _BY_ENV_ID.items():
-        if part in env_id:
-            return options
     if isinstance(action_space, spaces.Discrete):
         return PRIMITIVE
+    for pattern, options in _BY_ENV_ID.items():
+        if re.search(pattern, env_id):
+            return options
     raise ValueError(
         "This env has no options of its own. Pass options={'name': Option(policy, is_done, max_steps), ...}, or for a robot "
         "arm PickAndPlaceSkills or PushSkills."

@@ -1,5 +1,6 @@
 """The base class for other people's off-policy algorithms."""
 
+import operator
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -102,6 +103,12 @@ class OffPolicyAlgorithm(OffPolicyBase[Networks]):
                 raise ValueError(
                     f"A saved model would lack a part of {network.name}. Make its module and its target parts of the "
                     "policy, and keep its optimiser as its module's attribute `optimizer`."
+                )
+        for network, again in zip(networks, self.make_networks(), strict=True):
+            if any(map(operator.is_not, network.parts, again.parts)):
+                raise ValueError(
+                    f"make_networks builds a part of {network.name} anew in each call, which would discard its training. "
+                    "Build modules and optimisers in the policy's _build, and only wrap them here."
                 )
 
     def features(self, observations: Observations) -> Value:

@@ -87,7 +87,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
     precision: Precision
     action_masks: bool | None = None
     normalize_values: bool | None = False
-    """``None`` stands for a new ACKTR's default, until its policies are built."""
+    """``None`` stands for ACKTR's default, until its policies are built."""
     _is_new: bool
     _parallel: DataParallel | None = None
     _has_own_seed = False
@@ -112,7 +112,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         for policy in self._acting_policies():
             self._prepare_policy(policy)
         if self.normalize_values is None:
-            self.normalize_values = self._is_new and not any(map(why_not_normalizable, self._acting_policies()))
+            self.normalize_values = not any(map(why_not_normalizable, self._acting_policies()))
         choose_device(self, needs_gpu=self.precision == "fp16")
         if self.distributed and self.device.type == "cuda":
             select_gpu(self.device.index)
@@ -453,6 +453,8 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         for learner, update in updates:
             n_updates = max(n_updates, update.n_updates)
             metrics = {**update.metrics, **learner.diagnostics()}
+            if self.normalize_values:
+                metrics["value_scale"] = learner.return_moments.scale
             self._record_agent(learner, metrics)
             for key, value in metrics.items():
                 values.setdefault(key, []).append(value)

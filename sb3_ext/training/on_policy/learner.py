@@ -232,8 +232,6 @@ class Learner:
             values = values[rows]
             returns = returns[rows]
         metrics = {"explained_variance": explained_variance(values, returns)}
-        if self.return_moments.count:
-            metrics["value_scale"] = self.return_moments.scale
         if hasattr(self.policy, "log_std"):
             metrics["std"] = th.exp(self.policy.log_std.detach()).mean().item()
         return metrics

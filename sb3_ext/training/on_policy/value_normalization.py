@@ -54,8 +54,9 @@ def why_not_normalizable(policy: ActorCriticPolicy) -> str | None:
     for method in _VALUE_METHODS:
         if known is None or getattr(type(policy), method) is not getattr(known, method):
             return f"{name} has a {method} of its own"
-    if type(policy.value_net) is not nn.Linear or policy.value_net.bias is None:
-        return f"the value_net of {name} is not one linear layer with a bias"
+    # Weight normalisation leaves the type as it is, and computes the weight from other parameters.
+    if type(policy.value_net) is not nn.Linear or dict(policy.value_net.named_parameters()).keys() != {"weight", "bias"}:
+        return f"the value_net of {name} is not one plain linear layer with a bias"
     return None
 
 

@@ -53,4 +53,6 @@ class Plan:
         """The inverse of ``to_text``."""
         fields = parse_yaml(text, source)
         check_format(source, fields.pop("format"), FORMAT_VERSION)
+        if "seconds" not in fields:  # Version 0.3.0 wrote it. Further trials must train as its own did.
+            fields["start"] = {**getattr(algorithm_class(fields["algo"]), "_released_defaults", {}), **fields["start"]}
         return cls(**fields)
