@@ -102,12 +102,14 @@ benchmark: $(INSTALLED) .venv-sbx/.installed .venv-rltools/.installed
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/pixels.py
 	$(BIN)/python benchmarks/exported.py
 	$(BIN)/python benchmarks/ranks.py
 
 learning: $(INSTALLED)
 	PYTHON=$(BIN)/python benchmarks/learning.sh
 	$(BIN)/python benchmarks/sparse.py
+	$(BIN)/python benchmarks/steadiness.py
 
 scores: $(INSTALLED) .venv-sbx/.installed
 	$(BIN)/python benchmarks/time_to_score.py --picture docs/images/time_to_score.png
