@@ -42,11 +42,14 @@ sb3_ext/ScratchAssist-v0:
   policy_kwargs: {net_arch: [128, 128]}
 
 # For any assistive_gym/ id. The simulator is so slow that more updates cost little.
-# Not tuned, and not measured.
+# Not tuned, and measured for its first 160k steps.
 assistive_gym:
   <<: *default
-  n_timesteps: 1e6
-  gradient_steps: 8
-  gamma: 0.98
-  learning_rate: lin_1e-3
+  n_timesteps: 3e5
+  learning_starts: 3200
+  gradient_steps: 16
+  gamma: 0.95
+  tau: 0.02
+  learning_rate: 7e-4
+  ent_coef: auto_0.05
   policy_kwargs: {net_arch: [128, 128, 128]}
