@@ -102,13 +102,14 @@ memory() {
 }
 
 acktr() {
-  train acktr/drawn/both --algo acktr a2c --env CartPole-v1 HalfCheetah-v5 Hopper-v5
-  train acktr/drawn/pendulum --algo acktr a2c --env Pendulum-v1
-  train acktr/acrobot --algo acktr --env Acrobot-v1 --seed 4 5 6
-  score acktr/drawn/both 20
-  score acktr/drawn/pendulum 100
-  score acktr/acrobot 20
-  sb3_ext plot "$LOGS/acktr/drawn" -o docs/images/acktr.png
+  train acktr/most/both --algo acktr a2c --env CartPole-v1 Hopper-v5
+  train acktr/most/cheetah --algo acktr --env HalfCheetah-v5 --seed 1 2 3 4 5
+  train acktr/most/cheetah_a2c --algo a2c --env HalfCheetah-v5
+  train acktr/most/team --algo dual_acktr --env mamujoco/HalfCheetah-2x3 --seed 1
+  train acktr/most/acrobot --algo acktr --env Acrobot-v1 --seed 4 5 6
+  train acktr/pendulum --algo acktr a2c --env Pendulum-v1
+  score acktr/most 20
+  score acktr/pendulum 100
 }
 
 imitate() {

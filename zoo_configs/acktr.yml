@@ -1,12 +1,11 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# The published settings, with normalisation: the critic shares the trust region, so it moves slowly towards large returns.
-# Published, and not measured.
+# The published rate, with normalisation.
+# Not tuned, and not measured.
 default: &default
   n_timesteps: 5e5
   n_envs: 8
   learning_rate: lin_0.25
-  ent_coef: 0.0
   normalize: true
 
 # Tuned, and measured.
@@ -20,6 +19,7 @@ Acrobot-v1:
   n_timesteps: 2e5
   n_envs: 16
   normalize: true
+  normalize_values: false  # Here and below, it was tuned on normalised rewards alone.
   desired_kl: 0.004
   n_critic_steps: 5
   critic_kfac_kwargs: {lr: 0.1}
@@ -32,8 +32,11 @@ Pendulum-v1:
   gamma: 0.95
   gae_lambda: 0.9
   normalize_advantage: true
+  normalize_values: false
+  ent_coef: 0.0
 
 # Two optimisers. The steps are longer than the published ones, and so the critic needs fewer.
+# With the usual deviation of 1, most cheetahs soon flip over, and then learn to crawl on their backs.
 # Tuned, and measured.
 HalfCheetah-v5: &adaptive
   n_timesteps: 1e6
@@ -45,10 +48,13 @@ HalfCheetah-v5: &adaptive
   desired_kl: 0.01
   n_critic_steps: 10
   critic_kfac_kwargs: {lr: 0.1}
+  policy_kwargs: {log_std_init: -2}
 
 # Tuned, and measured.
 Hopper-v5:
   <<: *adaptive
+  normalize_values: false
+  policy_kwargs: {log_std_init: 0}
   gamma: 0.995
   gae_lambda: 0.97
   desired_kl: 0.004
@@ -61,6 +67,7 @@ PongNoFrameskip-v4: &atari
   env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
   frame_stack: 4
   learning_rate: lin_0.25
+  normalize_values: false
   policy: CnnPolicy
   policy_kwargs: "dict(features_extractor_class=NarrowCNN, net_arch=[])"
 
