@@ -178,7 +178,8 @@ def test_the_envs_reward_changes_nothing(update_rule, backend):
 
 @pytest.mark.parametrize(("update_rule", "algorithm"), [("ppo", PPO), ("a2c", A2C), ("acktr", ACKTR)])
 def test_an_update_is_that_of_the_rules_own_class(update_rule, algorithm):
-    imitator, plain = GAIL("MlpPolicy", NoiseEnv(), shown(), update_rule=update_rule), algorithm("MlpPolicy", NoiseEnv())
+    imitator = GAIL("MlpPolicy", NoiseEnv(), shown(), update_rule=update_rule)
+    plain = algorithm("MlpPolicy", NoiseEnv(), normalize_values=False)
     imitator.warmup_epochs = 1
     plain.policy.load_state_dict(imitator.policy.state_dict())
     collect(plain)

@@ -52,7 +52,7 @@ def test_the_shapes_follow_their_definitions():
 
 # For each setting, a value to build with and another to train with.
 PAIRS = {
-    **dict.fromkeys(("gamma", "gae_lambda", "tau", "noise_std", "alpha", "reward_scale"), (0.9, 0.3)),
+    **dict.fromkeys(("gamma", "gae_lambda", "tau", "noise_std", "alpha", "reward_scale", "lattice_noise"), (0.9, 0.3)),
     **dict.fromkeys(("ent_coef", "vf_coef", "vf_fisher_coef", "gradient_penalty", "target_entropy"), (5.0, 0.1)),
     **dict.fromkeys(("target_policy_noise", "target_noise_clip", "actor_weight_decay", "critic_weight_decay"), (0.5, 0.01)),
     **dict.fromkeys(("max_grad_norm", "target_kl", "desired_kl", "discriminator_learning_rate"), (0.1, 1e-7)),
@@ -241,7 +241,7 @@ def test_a_config_spells_them_as_python_does():
     ("algorithm", "assignment", "message"),
     [
         (PPO, "n_steps:{linear: [8, 16]}", "n_steps cannot follow a schedule in PPO. These can: clip_range, clip_range_vf, e"),
-        (SAC, "batch_size:lin_64", "These can: critic_learning_rate, ent_coef, gamma, learning_rate, noise_std, "),
+        (SAC, "batch_size:lin_64", "These can: critic_learning_rate, ent_coef, gamma, lattice_noise, learning_rate, "),
         (sb3.PPO, "ent_coef:lin_0.1", "These can: clip_range, clip_range_vf, learning_rate. With sb3_ext's class it can"),
         (sb3_contrib.TRPO, "gamma:lin_1", "in TRPO. These can: learning_rate.$"),
         (ACKTR, "kfac_kwargs:{kl_clip: {linear: [1, 2]}}", "holds kl_clip, and its entries cannot follow a schedule"),
