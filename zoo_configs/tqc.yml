@@ -51,7 +51,7 @@ stock_hindsight:
 # Hindsight goals, and no teacher.
 # Not tuned, and measured.
 FetchPickAndPlace-v4: &fetch
-  n_timesteps: 5e5
+  n_timesteps: 1.1e6
   policy: MultiInputPolicy
   n_envs: 8
   normalize: {norm_reward: false}
