@@ -54,7 +54,7 @@ Walker2d-v5: &walker
 # Not tuned, and measured.
 Ant-v5:
   <<: *walker
-  n_timesteps: 7e5
+  n_timesteps: 9e5
   env_kwargs: {include_cfrc_ext_in_observation: false}
   gamma: 0.98
 
