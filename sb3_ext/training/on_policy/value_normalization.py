@@ -19,7 +19,7 @@ from sb3_ext.nn.policies.central_critic import CentralCriticPolicy
 from sb3_ext.nn.policies.informed_critic import InformedCriticPolicy
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
 
-_SMALLEST_SCALE = 1e-4  # As in Hessel et al. (2019). Returns that are all equal have no deviation.
+_SMALLEST_SCALE = 1e-4  # Returns that are all equal have no deviation.
 _KNOWN_POLICIES = (CentralCriticPolicy, InformedCriticPolicy, RecurrentPolicy, ActorCriticPolicy)
 _VALUE_METHODS = ("predict_values", "evaluate_actions")
 

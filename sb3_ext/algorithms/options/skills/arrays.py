@@ -24,7 +24,7 @@ def length(vectors: Array) -> Array:
     return total(vectors * vectors) ** 0.5
 
 
-def single(values: Array) -> Array:
+def as_float32(values: Array) -> Array:
     """Tensors in float32, since ONNX Runtime lacks some functions of doubles."""
     return values.float() if isinstance(values, th.Tensor) else values
 

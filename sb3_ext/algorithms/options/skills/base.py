@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.algorithms.options.skills.arrays import Array, single
+from sb3_ext.algorithms.options.skills.arrays import Array, as_float32
 from sb3_ext.core.checks import check_count
 from sb3_ext.core.option import Option
 
@@ -84,11 +84,11 @@ class Skills:
 
     def _to_block(self, obs: Mapping[str, Array]) -> Array:
         """From the gripper."""
-        return single(self._block_position(obs) - obs["observation"][..., self.gripper : self.gripper + 3])
+        return as_float32(self._block_position(obs) - obs["observation"][..., self.gripper : self.gripper + 3])
 
     def _to_goal(self, obs: Mapping[str, Array]) -> Array:
         """From the block."""
-        return single(obs["desired_goal"] - self._block_position(obs))
+        return as_float32(obs["desired_goal"] - self._block_position(obs))
 
     def _motion(self, error: np.ndarray) -> np.ndarray:
         """The three actions that reduce it."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.algorithms.options.skills.arrays import Array, joined, sine_and_cosine, single
+from sb3_ext.algorithms.options.skills.arrays import Array, as_float32, joined, sine_and_cosine
 from sb3_ext.algorithms.options.skills.base import Observation
 from sb3_ext.algorithms.options.skills.pick_and_place import PickAndPlaceSkills
 
@@ -24,7 +24,7 @@ def _has_yaw(obs: Mapping[str, Array]) -> bool:
 
 def _yaw_difference(obs: Mapping[str, Array]) -> Array:
     state = obs["observation"]
-    return single(state[..., _BLOCK_YAW] - state[..., _GRIPPER_YAW])[..., None]
+    return as_float32(state[..., _BLOCK_YAW] - state[..., _GRIPPER_YAW])[..., None]
 
 
 def _with_turn(action: np.ndarray, obs: Observation, gain: float) -> np.ndarray:
@@ -58,7 +58,7 @@ class FetchSkills(PickAndPlaceSkills):
             )
 
     def _to_block(self, obs: Mapping[str, Array]) -> Array:
-        return single(obs["observation"][..., _TO_BLOCK])
+        return as_float32(obs["observation"][..., _TO_BLOCK])
 
     def _approach(self, obs: Observation) -> np.ndarray:
         return _with_turn(super()._approach(obs), obs, _YAW_GAIN)

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from sb3_ext.algorithms.options.skills.arrays import Array, joined, length, on_two_scales, single, total
+from sb3_ext.algorithms.options.skills.arrays import Array, as_float32, joined, length, on_two_scales, total
 from sb3_ext.algorithms.options.skills.base import IS_A_PLACE, Observation, Skills
 from sb3_ext.core.checks import check_count
 from sb3_ext.core.option import Option
@@ -68,7 +68,7 @@ class PickAndPlaceSkills(Skills):
     def _spare_opening(self, obs: Mapping[str, Array]) -> Array:
         """It is negative once the fingers count as closed."""
         fingers = joined(*(obs["observation"][..., place : place + 1] for place in self.fingers))
-        return total(single(fingers)) - (self.block_width + _SLACK)
+        return total(as_float32(fingers)) - (self.block_width + _SLACK)
 
     def _approach(self, obs: Observation) -> np.ndarray:
         """Down a funnel: the farther off to the side, the higher."""
