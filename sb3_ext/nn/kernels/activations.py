@@ -1,6 +1,7 @@
 """Activation functions and their derivatives, on the units of one block of rows.
 
-The derivatives of tanh and LeakyReLU follow from their outputs. The others are computed with the outputs, and kept.
+The derivatives of tanh and LeakyReLU follow from their outputs. The other activations compute theirs in the forward pass,
+and keep them for the backward pass.
 """
 
 import math
@@ -21,7 +22,7 @@ _LOWEST_EXPONENT = -40.0  # Smaller powers count as 0, so that their products ne
 
 
 class Activation(NamedTuple):
-    """One of this module's kinds, with LeakyReLU's negative slope (0 for ReLU) or ELU's alpha."""
+    """An activation's kind, such as ``TANH``. ``coefficient`` is LeakyReLU's negative slope (0 for ReLU) or ELU's alpha."""
 
     kind: int = IDENTITY
     coefficient: float = 0.0
@@ -40,7 +41,7 @@ def _tanh(x: Vector) -> Vector:
 
 @helper
 def _decay(x: Vector) -> tuple[Vector, Vector]:
-    """``exp(-|x|)``, and the same less 1 without the cancellation near 0."""
+    """``exp(-|x|)`` and ``expm1(-|x|)``."""
     x = where_less(x, 0.0, x, 0.0 - x)
     # NaN fails this comparison, so it never becomes an integer. It reaches the results through the remainder.
     exponent = truncate(where_less(_LOWEST_EXPONENT, x, x, _LOWEST_EXPONENT) * _LOG2_E - 0.5)
@@ -69,7 +70,7 @@ def _gelu(x: Vector) -> tuple[Vector, Vector]:
 
 @helper
 def _sigmoid_gated(x: Vector, linear: np.float32, cubic: np.float32) -> tuple[Vector, Vector]:
-    """``x * sigmoid(linear * x + cubic * x^3)``, which is SiLU or the tanh form of GELU."""
+    """``x * sigmoid(linear * x + cubic * x^3)`` and its derivative. This covers SiLU and the tanh form of GELU."""
     curve = cubic * x * x
     power = _decay((linear + curve) * x)[0]
     upper = 1.0 / (1.0 + power)
@@ -106,7 +107,7 @@ def activate(layer: np.record, values: np.ndarray, first: int) -> None:
 
 @helper
 def activate_keeping_slopes(layer: np.record, values: np.ndarray, first: int, slopes: np.ndarray) -> None:
-    """The same for the kinds from ``FIRST_WITH_KEPT_SLOPES`` on. Their derivatives go to the same places of ``slopes``."""
+    """Apply ELU, GELU, SiLU or Mish in place, and write the derivatives to the same offsets of ``slopes``."""
     kind = layer.activation
     alpha = layer.coefficient
     linear = np.float32(1.0 if kind == SILU else _GELU_SCALE)
@@ -141,6 +142,6 @@ def multiply_by_slopes(layer: np.record, values: np.ndarray, first: int, deltas:
 
 @helper
 def multiply_by_kept_slopes(layer: np.record, slopes: np.ndarray, first: int, deltas: np.ndarray) -> None:
-    """Multiply ``deltas`` by what ``activate_keeping_slopes`` kept."""
+    """Multiply ``deltas`` by the derivatives that ``activate_keeping_slopes`` stored."""
     for at in range(first, first + layer.n_out * LANES, LANES):
         store(deltas, at, load(deltas, at) * load(slopes, at))

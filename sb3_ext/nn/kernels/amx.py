@@ -1,7 +1,7 @@
 """Intel's matrix unit, AMX, which multiplies tiles of bf16 numbers and sums in float32.
 
-A tile is ``LANES`` vectors. Each lane of an operand holds a pair of bf16 numbers in the room of one float32, so a product
-of two tiles sums over ``DEPTH`` terms. A kernel that uses this module may only be called if ``has_amx()``.
+A tile is ``LANES`` vectors. Each 32-bit lane of an operand holds a pair of bf16 numbers, so a product of two tiles sums over
+``DEPTH`` terms. A kernel that uses this module may only be called if ``has_amx()``.
 """
 
 import ctypes
@@ -38,7 +38,7 @@ _Intrinsic = tuple[Signature, Callable[..., ir.Value | None]]
 
 @functools.cache
 def has_amx() -> bool:
-    """Whether Numba compiles for a CPU with AMX, and Linux lets this process use it. The first call asks for that."""
+    """Whether Numba compiles for a CPU with AMX, and Linux grants this process's request to use it."""
     if sys.platform != "linux" or not cpu_has("amx-tile", "amx-bf16", "avx512bf16", "avx512bw"):
         return False
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
@@ -52,7 +52,7 @@ def _call(builder: ir.IRBuilder, name: str, *arguments: ir.Value, result: ir.Typ
 
 @intrinsic
 def pair(_: object, first: types.Type, second: types.Type) -> _Intrinsic:
-    """Two vectors rounded to the nearest bf16, with each lane of the result holding that lane of both."""
+    """Round two vectors to bf16 and interleave them: lane i of the result holds lane i of both."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
         halves_type = ir.VectorType(ir.IntType(16), DEPTH)
@@ -66,7 +66,7 @@ def pair(_: object, first: types.Type, second: types.Type) -> _Intrinsic:
 
 @intrinsic
 def claim_tiles(_: object) -> _Intrinsic:
-    """Give this thread's tile registers their shape. Each kernel must, since torch may have used them in between."""
+    """Configure this thread's tile registers. Every kernel must do so, since torch may have reconfigured them."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> None:
         configuration = bytearray(64)
@@ -82,7 +82,7 @@ def claim_tiles(_: object) -> _Intrinsic:
 
 @intrinsic
 def release_tiles(_: object) -> _Intrinsic:
-    """Spare the system saving the registers whenever it switches threads."""
+    """Release the tile registers, so that the OS need not save them at each context switch."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> None:
         _call(builder, "tilerelease")

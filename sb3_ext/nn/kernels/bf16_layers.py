@@ -1,8 +1,8 @@
-"""The three products of ``layers.py`` with both factors rounded to bf16, for the layers that have a place in ``packed``.
+"""The three matrix products of ``layers.py`` in bf16, for the layers whose ``packed`` offset is not ``ABSENT``.
 
-Weights, values and gradients stay where they are, in float32. Each pass first rounds what it multiplies into strips of
-tiles, as ``amx.multiply`` takes them, so no copy can go stale. Term ``k`` of a step is paired with term ``k + LANES``, and
-zeros fill what a layer or a batch leaves of a tile.
+Weights, activations and gradients are stored in float32. Each pass first packs its operands: it rounds them into strips of
+tiles, as ``amx.multiply`` takes them. No rounded copy can therefore go stale. Term ``k`` of a step is paired with term
+``k + LANES``, and partial tiles are padded with zeros.
 """
 
 import numpy as np
@@ -26,7 +26,7 @@ from sb3_ext.nn.kernels.simd import (
 from sb3_ext.nn.kernels.threads import Jobs, run_divided
 
 _SUMS_SIZE = DEPTH * LANES
-_PACKING_WORK = 8  # What rounding a number costs, in the multiply-adds of a float32 product that take as long.
+_PACKING_WORK = 8  # The time to round one number, in float32 multiply-adds.
 
 
 def _padded(n_terms: int) -> int:
@@ -34,7 +34,7 @@ def _padded(n_terms: int) -> int:
 
 
 def packed_size(n_in: int, n_out: int) -> int:
-    """The room that a rounded weight takes in a float32 array, as does its transpose."""
+    """How many float32 entries a packed weight matrix takes. Its transpose takes as many."""
     return _padded(n_in) * _padded(n_out) // 2
 
 
@@ -45,7 +45,7 @@ def _count_steps(n_terms: int) -> int:
 
 @helper
 def _pair_lanes(tile: np.ndarray, source: np.ndarray, at: int, stride: int, gap: int, n_vectors: int, n_terms: int) -> None:
-    """From vectors that lie ``stride`` apart and have terms in their lanes. The next ``LANES`` terms lie ``gap`` further."""
+    """Pack a tile from vectors, ``stride`` apart, whose lanes are terms. The next ``LANES`` terms lie ``gap`` further on."""
     for vector in range(LANES):
         start = at + vector * stride
         count = n_terms if vector < n_vectors else 0
@@ -54,7 +54,7 @@ def _pair_lanes(tile: np.ndarray, source: np.ndarray, at: int, stride: int, gap:
 
 @helper
 def _pair_vectors(tile: np.ndarray, source: np.ndarray, at: int, stride: int, n_lanes: int, n_terms: int) -> None:
-    """From vectors that lie ``stride`` apart and are a term each."""
+    """Pack a tile from vectors, ``stride`` apart, that are one term each."""
     for term in range(LANES):
         first = load_first(source, at + term * stride, n_lanes if term < n_terms else 0)
         second = load_first(source, at + (term + LANES) * stride, n_lanes if term + LANES < n_terms else 0)
@@ -63,7 +63,7 @@ def _pair_vectors(tile: np.ndarray, source: np.ndarray, at: int, stride: int, n_
 
 @helper
 def _tile_start(n_steps: int, row: int, step: int) -> int:
-    """Where this ``row`` and ``step`` lie in a left factor, whose strips follow each other."""
+    """The offset of the tile for ``row`` and ``step`` in a left operand, whose strips are contiguous."""
     return ((row // DEPTH * n_steps + step) * 2 + row // LANES % 2) * TILE_SIZE
 
 
@@ -71,7 +71,7 @@ def _tile_start(n_steps: int, row: int, step: int) -> int:
 def _pack_weights(
     params: np.ndarray, layers: np.ndarray, packed: np.ndarray, transposed: np.ndarray, is_kept: bool, part: int, n_parts: int
 ) -> None:
-    """Round the weights for a forward pass, and if that ``is_kept`` their transposes for the way back."""
+    """Pack the weights for a forward pass. With ``is_kept``, also pack their transposes for the backward pass."""
     for layer in layers:
         n_in = layer.n_in
         n_out = layer.n_out
@@ -103,7 +103,7 @@ def _pack_units(strip: np.ndarray, scratch: np.ndarray, at: int, n_units: int) -
 def rounded_linear(
     params: np.ndarray, packed: np.ndarray, layer: np.record, values: np.ndarray, block: int, floor: float, strip: np.ndarray
 ) -> None:
-    """As ``linear``. No other thread may use the scratch ``strip``."""
+    """``layers.linear`` in bf16. No other thread may use the scratch ``strip``."""
     sums = stack_floats(_SUMS_SIZE)
     n_out = layer.n_out
     bias = layer.bias
@@ -121,7 +121,7 @@ def rounded_linear(
 def rounded_linear_transposed(
     transposed: np.ndarray, layer: np.record, deltas: np.ndarray, block: int, strip: np.ndarray
 ) -> None:
-    """As ``linear_transposed``, for all the inputs of a layer that has no sibling."""
+    """``layers.linear_transposed`` in bf16, for all the inputs of a layer that has no sibling."""
     sums = stack_floats(_SUMS_SIZE)
     n_in = layer.n_in
     source = block + layer.source * LANES
@@ -135,7 +135,7 @@ def rounded_linear_transposed(
 
 @kernel
 def _pack_inputs(layers: np.ndarray, n_rows: int, values: np.ndarray, columns: np.ndarray, part: int, n_parts: int) -> None:
-    """Round what each layer read, for its weight's gradient. ``columns[depth]`` gets a strip for each ``LANES`` inputs."""
+    """Pack each layer's inputs for its weight gradient. ``columns[depth]`` gets one strip for every ``LANES`` inputs."""
     size = values.shape[1] * LANES
     for depth in range(len(layers)):
         layer = layers[depth]
@@ -159,7 +159,7 @@ def _weight_gradient(
     part: int,
     n_parts: int,
 ) -> None:
-    """As ``weight_gradient``, after ``_pack_inputs``. Parts take units, and each has its own one of ``strips[depth]``."""
+    """``layers.weight_gradient`` in bf16, after ``_pack_inputs``. Parts divide the output units, and share no strip."""
     sums = stack_floats(_SUMS_SIZE)
     size = deltas.shape[1] * LANES
     n_steps = _count_steps(n_rows)
@@ -187,7 +187,7 @@ def _weight_gradient(
 
 
 class RoundedLayers:
-    """The scratch of an MLP's rounded ``layers`` for up to ``n_rows`` rows, and the kernels that only they need."""
+    """The scratch of an MLP's bf16 ``layers`` for up to ``n_rows`` rows, and the kernel calls that only such layers need."""
 
     def __init__(self, layers: np.ndarray, n_rows: int) -> None:
         self._layers = layers
@@ -203,7 +203,7 @@ class RoundedLayers:
         self._row_strips = aligned_zeros(len(layers), widest // DEPTH, 2 * n_row_steps * TILE_SIZE)
 
     def pack(self, params: np.ndarray, is_kept: bool, jobs: Jobs | None) -> None:
-        """Fill ``packed``, and for a pass that ``is_kept`` also ``transposed``. Any ``jobs`` do so in their first stage."""
+        """Fill ``packed``, and with ``is_kept`` also ``transposed``. With ``jobs``, the call joins their first stage."""
         arguments = (params, self._layers, self.packed, self.transposed, is_kept)
         if jobs is None:
             run_divided(_pack_weights, arguments, _PACKING_WORK * self._n_weights)
@@ -213,7 +213,7 @@ class RoundedLayers:
     def weight_gradient(
         self, n_rows: int, values: np.ndarray, deltas: np.ndarray, gradient: np.ndarray, jobs: Jobs | None
     ) -> None:
-        """Overwrite these layers' entries of ``gradient``. Any ``jobs`` read ``deltas`` only in their second stage."""
+        """Overwrite these layers' entries of ``gradient``. With ``jobs``, ``deltas`` is read only in the second stage."""
         packing = (self._layers, n_rows, values, self._columns)
         product = (self._layers, n_rows, self._columns, deltas, self._row_strips, gradient)
         if jobs is None:

@@ -1,8 +1,8 @@
-"""How threads share out tasks, through one array of words and without the GIL. A task is one part of a stored call.
+"""A work-stealing scheduler that runs without the GIL. Its whole state is the board, one shared int64 array.
 
-Thread 0 is the caller, and the others are helpers. Each is dealt a range of the tasks, so that it meets the same weights
-in its cache each time. It then takes what the others have left. The caller therefore never waits for a helper that is
-asleep or has no core, but only for tasks that have begun.
+A task is one part of a stored kernel call. Thread 0 is the caller, and the other threads are helpers. Each thread is assigned
+a range of the tasks, so that it finds the same weights in its cache each time, and then steals what the others have left.
+The caller therefore waits only for tasks that have begun, never for a helper that is asleep or has no core.
 """
 
 import numpy as np
@@ -26,24 +26,24 @@ from sb3_ext.nn.kernels.native import (
 
 MOST_THREADS = 256
 _AWAKE_NANOSECONDS = 2_000_000
-"""How long a helper looks for work before it sleeps. Waking takes long, so that covers an update's gaps and an env step."""
+"""How long a helper polls before it sleeps. Waking is slow, so this outlasts the gaps in an update, and an env step."""
 _LEAST_PATIENCE_NANOSECONDS = 300_000
-"""Before this the caller does not yield, which beside another job costs it a whole time slice."""
+"""The least time that the caller spins before it yields its core. On a busy machine, yielding costs a whole time slice."""
 _WAKING_WORK = 8_000_000
-"""The multiply-adds that must come without such a gap before sleepers are woken."""
+"""Sleeping helpers are woken once this many multiply-adds have arrived with no gap longer than ``_AWAKE_NANOSECONDS``."""
 
 _ROW = 16  # Words that different threads write lie 128 bytes apart, since CPUs fetch cache lines in pairs.
 _CALLS, _N_PARTS, _N_THREADS, _IS_WAKING, _IS_DISMISSED, _FLOAT_MODES = range(6)  # The modes take the rest of the row.
 _N_UNFINISHED = _ROW
 _LAST_END, _RECENT_WORK = range(2 * _ROW, 2 * _ROW + 2)
-_TASKS, _IS_ASLEEP, _LOCK = range(3 * _ROW, 3 * _ROW + 3)  # Those of thread 0. Each thread has a row.
+_TASKS, _IS_ASLEEP, _LOCK = range(3 * _ROW, 3 * _ROW + 3)  # Thread 0's words. Each thread has its own row.
 BOARD_WORDS = (3 + MOST_THREADS) * _ROW
 
-_END = 2**32  # A word of tasks is ``end * _END + next``, so that one addition both takes a task and tells if there was one.
+_END = 2**32  # A range of tasks is the word ``end * _END + next``, so one atomic add takes a task and tells if there was one.
 
 
 def dismiss_helpers(board: np.ndarray) -> None:
-    """Send them to sleep at once."""
+    """Send the helper threads to sleep without further polling."""
     board[_IS_DISMISSED] = True
 
 
@@ -91,7 +91,7 @@ def run_calls(board: np.ndarray, calls: np.ndarray, n_parts: int, n_threads: int
     board[_CALLS] = address_of(calls, 0)
     board[_N_PARTS] = n_parts
     board[_N_THREADS] = n_threads
-    get_float_modes(address_of(board, _FLOAT_MODES))  # torch.set_flush_denormal changes those of one thread only.
+    get_float_modes(address_of(board, _FLOAT_MODES))  # torch.set_flush_denormal affects only the calling thread.
     n_tasks = len(calls) * n_parts
     board[_N_UNFINISHED] = n_tasks
     for thread in range(n_threads):
@@ -111,7 +111,7 @@ def run_calls(board: np.ndarray, calls: np.ndarray, n_parts: int, n_threads: int
 
 @kernel_without_gil
 def serve(board: np.ndarray, thread: int) -> None:
-    """The life of a helper. It never returns, and never touches Python again."""
+    """A helper thread's main loop. It never returns, and never takes the GIL."""
     row = thread * _ROW
     lock = allocate_lock()
     acquire_lock(lock, 1)
@@ -126,6 +126,6 @@ def serve(board: np.ndarray, thread: int) -> None:
                 break
             else:
                 yield_core()  # Whatever else wants this core comes first.
-        # Tasks that are dealt just now go to others, and the next ones wake this thread.
+        # A race here is harmless: other threads steal any tasks assigned meanwhile, and a later call wakes this thread.
         atomic_exchange(board, row + _IS_ASLEEP, 1)
         acquire_lock(lock, 1)

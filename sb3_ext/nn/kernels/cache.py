@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. A file that cannot be trusted, read or written costs a compilation, and nothing more."""
+"""The disk cache of compiled kernels. A damaged, unreadable or unwritable file only causes a recompilation."""
 
 import functools
 import hashlib
@@ -26,7 +26,7 @@ def _short_hash(content: bytes) -> str:
 
 @functools.cache
 def _build_id() -> str:
-    """Stands for all that compiled code depends on: the kernels' sources, the compiler and the CPU."""
+    """A hash of all that compiled code depends on: the kernels' sources, the compiler and the CPU."""
     # Numba only notices edits to a kernel's own file, not to the helpers that it inlines from other files.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     versions = numba.__version__, llvmlite.__version__, np.__version__
@@ -35,15 +35,15 @@ def _build_id() -> str:
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
-    """It covers the file's name, so a whole file that stands in another's place fails too."""
+    """A hash of the payload and the file's name, so that an intact file under the wrong name is rejected too."""
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
 class _CheckedFiles:
-    """A kernel's files, one for each signature, each a checksum and then a pickle.
+    """A kernel's cache files, one for each signature. Each holds a checksum and then a pickle.
 
-    They replace Numba's, whose machine code is run unchecked, and whose index numbers the files, so that two processes
-    can give one number to different signatures. Here a name follows from what the file holds, and there is no index.
+    Numba's own cache runs machine code unchecked, and numbers its files through an index, so two processes can give the same
+    number to different signatures. Here a file's name is a hash of its key, and there is no index.
     """
 
     def __init__(self, folder: Path, kernel_name: str) -> None:
@@ -51,7 +51,7 @@ class _CheckedFiles:
         self._kernel_name = kernel_name
 
     def _path(self, key: object) -> Path:
-        # With the build's id, since Numba falls back on folders that all builds share.
+        # The name includes the build's id, since Numba may fall back on a folder that all builds share.
         entry = _short_hash(repr((_build_id(), key)).encode())
         return self._folder / f"{self._kernel_name}.{entry}.{_FORMAT_VERSION}.nbc"
 
@@ -68,7 +68,7 @@ class _CheckedFiles:
         return pickle.loads(payload)
 
     def save(self, key: object, data: object) -> None:
-        """Replace the file. Readers take a half-written one for damaged, so no temporary file is needed."""
+        """Replace the file. A half-written file fails its checksum, so no temporary file is needed."""
         path = self._path(key)
         payload = serialize.dumps(data)
         path.unlink(missing_ok=True)

@@ -26,7 +26,7 @@ class Distribution(Protocol):
     def backward(
         self, outputs: np.ndarray, actions: np.ndarray, rows: np.ndarray, d_log_probs: np.ndarray, d_entropy: float
     ) -> np.ndarray:
-        """Carry the loss's gradient at the two results of ``score`` back to ``outputs``."""
+        """The gradient at ``outputs``, given the gradients at the log-probabilities and the mean entropy."""
 
 
 @kernel
@@ -140,7 +140,7 @@ def _categorical_sample(
 
 @helper
 def _chosen(action: float, start: int, stop: int) -> int:
-    # Callbacks may write anything into the buffer, and it must not become an address.
+    # Callbacks may write anything into the buffer, and kernels do not check the bounds of an index.
     if not 0 <= action < stop - start:
         raise ValueError("A stored action lies outside the discrete action space.")
     return start + int(action)
@@ -211,7 +211,7 @@ class Categorical:
 
 
 class Bernoulli:
-    """One coin for each output, sampled from uniform noise. A coin is a softmax over 0 and its logit."""
+    """One binary action for each output, sampled from uniform noise. Each is a softmax over the logits ``(0, output)``."""
 
     def __init__(self, n_actions: int) -> None:
         self._pairs = Categorical([2] * n_actions)

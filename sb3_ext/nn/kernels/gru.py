@@ -37,7 +37,13 @@ def gru_forward(
     gates: np.ndarray,
     outputs: np.ndarray,
 ) -> None:
-    """Fill the last three: each step's incoming state, its gates with ``W_hn h + b_hn`` after them, and its new state."""
+    """Run the recurrence, and fill ``previous``, ``gates`` and ``outputs``.
+
+    :param from_inputs: ``W_ih x + b_ih``.
+    :param previous: Gets each step's incoming hidden state, which is zero where an episode starts.
+    :param gates: Gets the three gates, and then ``W_hn h + b_hn``.
+    :param outputs: Gets each step's new hidden state.
+    """
     size = initial.shape[1]
     for sequence in range(starts.shape[0]):
         for step in range(starts.shape[1]):
@@ -72,7 +78,7 @@ def gru_backward(
     d_from_inputs: np.ndarray,
     d_from_state: np.ndarray,
 ) -> None:
-    """Fill the last two: the gradients at ``W_ih x + b_ih`` and at ``W_hh h + b_hh``."""
+    """Fill ``d_from_inputs`` and ``d_from_state`` with the gradients at ``W_ih x + b_ih`` and at ``W_hh h + b_hh``."""
     size = previous.shape[2]
     for sequence in range(starts.shape[0]):
         for step in range(starts.shape[1] - 1, -1, -1):

@@ -17,7 +17,7 @@ _LARGEST_SQUASHED = 1.0 - float(np.finfo(np.float32).eps)
 
 
 class GsdeSettings(NamedTuple):
-    """Those of SB3's ``StateDependentNoiseDistribution``. ``squash_epsilon`` is its bijector's."""
+    """The settings of SB3's ``StateDependentNoiseDistribution``. ``squash_epsilon`` is its bijector's epsilon."""
 
     use_expln: bool
     epsilon: float
@@ -54,7 +54,7 @@ def _square_stds(log_std: np.ndarray, use_expln: bool, epsilon: float, squares: 
 
 @helper
 def _clamped(action: float) -> float:
-    """Written so that NaN stays NaN."""
+    """Clamp ``action`` into the domain of ``atanh``. NaN stays NaN."""
     return math.copysign(_LARGEST_SQUASHED, action) if abs(action) > _LARGEST_SQUASHED else action
 
 
@@ -71,7 +71,7 @@ def _score(
     residuals: np.ndarray,
     log_probs: np.ndarray,
 ) -> float:
-    """Return the mean entropy. ``residuals`` gets the errors and then the precisions."""
+    """Fill ``log_probs``, and return the mean entropy. ``residuals`` gets ``action - mean``, and then ``1 / variance``."""
     entropy = 0.0
     for i in range(len(rows)):
         log_prob = 0.0
@@ -130,7 +130,7 @@ def _backward(
 
 
 class Gsde:
-    """See ``Distribution``. The outputs must be those of the last pass of ``actor``, and ``backward`` must follow ``score``.
+    """gSDE as a ``Distribution``. ``outputs`` must come from the last pass of ``actor``, and ``backward`` follows ``score``.
 
     :param log_std: Read in place, ``(n_features, n_actions)``, or ``(n_features, 1)`` if all actions share it.
     :param d_log_std: Where ``backward`` writes its gradient.
@@ -146,7 +146,7 @@ class Gsde:
         self._d_squares = np.empty_like(self._squares)
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """Here ``noise`` is exploration matrices, ``(batch, n_features, n_actions)``, or one such for all rows."""
+        """``noise`` holds the exploration matrices, ``(batch, n_features, n_actions)``. A batch of 1 serves all rows."""
         latent = self._actor.layer_inputs(-1)
         if len(noise) not in (1, len(outputs)) or noise.shape[1:] != (latent.shape[1], outputs.shape[1]):
             raise ValueError(f"gSDE's exploration matrices, {noise.shape}, do not fit the actor. Call policy.reset_noise().")

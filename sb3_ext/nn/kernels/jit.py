@@ -20,7 +20,7 @@ def is_compiling() -> bool:
 
 
 def cpu_has(*features: str) -> bool:
-    """Whether the CPU that Numba compiles for has all of these, by LLVM's names."""
+    """Whether the CPU that Numba compiles for has all of ``features``, which are named as in LLVM."""
     _, _, settings = cpu_target.target_context.codegen().magic_tuple()
     return all(f"+{feature}" in settings.split(",") for feature in features)
 
@@ -40,10 +40,10 @@ def kernel(function: Function) -> Function:
 
 
 def kernel_without_gil(function: Function) -> Function:
-    """The same for one that lets other Python threads run meanwhile."""
+    """Like ``kernel``, but release the GIL while the function runs."""
     return _cached(function, releases_gil=True)
 
 
 def helper(function: Function) -> Function:
-    """Compile a function that only kernels call, and that disappears into them."""
+    """Compile a function that only kernels call, and inline it into them."""
     return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))

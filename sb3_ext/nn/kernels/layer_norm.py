@@ -1,7 +1,7 @@
 """``LayerNorm`` on the units of one block of rows.
 
-From the offset ``layer.kept``, a block's row of ``norms`` holds a vector of inverse deviations, then the normalised units,
-and then the gradient at the layer's results.
+``norms`` keeps what the backward pass needs. From the offset ``layer.kept``, a block's row holds one vector of inverse
+standard deviations, then the normalised units, and then the gradient at the norm's outputs.
 """
 
 import math
@@ -18,7 +18,7 @@ ABSENT = -1
 
 
 class Norm(NamedTuple):
-    """A ``LayerNorm``, and where its gains and its bias start in the flat array."""
+    """A ``LayerNorm``'s epsilon, and the offsets of its weight (``gain``) and its bias (``shift``) in the flat array."""
 
     epsilon: float = 1e-5
     gain: int = ABSENT
@@ -32,7 +32,7 @@ def kept_size(n_units: int) -> int:
 
 @helper
 def normalise(params: np.ndarray, layer: np.record, values: np.ndarray, first: int, kept: np.ndarray) -> None:
-    """In place, from the offset ``first``."""
+    """Apply the layer's ``LayerNorm`` to ``values`` in place, from the offset ``first``."""
     n_units = layer.n_out
     at = layer.kept
     share = np.float32(1.0 / n_units)

@@ -2,7 +2,7 @@
 
 The batch is cut into blocks of ``LANES`` rows, and the scratch arrays have the shape ``(blocks, units, LANES)``:
 one vector holds one unit's value for a whole block, and ``units`` runs over the inputs and then every layer.
-A row's result therefore never depends on the size of its batch, or on its place in it.
+A row's result therefore never depends on the size of its batch, or on its index in the batch.
 
 Loops take ``TILE`` units at a time. Past the end of a layer they repeat its last unit and drop the result, so that layers
 of any width share one code path.
@@ -33,7 +33,7 @@ def _zeros() -> _Tile:
 
 @helper
 def _tile_starts(first: int, step: int, n_left: int) -> tuple[int, ...]:
-    """An offset for each sum, ``step`` apart. Those after the first ``n_left`` repeat."""
+    """One offset for each sum, ``step`` apart. After the first ``n_left``, the last offset repeats."""
     last = first + (n_left - 1) * step
     return (
         first,
@@ -64,7 +64,7 @@ def _accumulate(sums: _Tile, scalars: np.ndarray, starts: tuple[int, ...], offse
 
 @helper
 def linear(params: np.ndarray, layer: np.record, values: np.ndarray, block: int, floor: float) -> None:
-    """One layer on the block that starts at the offset ``block`` of ``values``. Results below ``floor`` are raised to it."""
+    """``max(W x + b, floor)`` for the block that starts at the offset ``block`` of ``values``."""
     n_in = layer.n_in
     n_out = layer.n_out
     bias = layer.bias
@@ -83,7 +83,10 @@ def linear(params: np.ndarray, layer: np.record, values: np.ndarray, block: int,
 
 @helper
 def linear_transposed(params: np.ndarray, layer: np.record, deltas: np.ndarray, block: int, first_input: int) -> None:
-    """The same backwards, for the inputs from ``first_input`` on. Layers that read the same units must come last to first."""
+    """Back-propagate ``deltas`` through the layer, to its inputs from ``first_input`` on.
+
+    Sibling layers, which read the same units, must be called last to first: the last writes the gradient and the others add.
+    """
     n_in = layer.n_in
     n_out = layer.n_out
     is_added = layer.has_later_sibling
@@ -114,7 +117,7 @@ def _write_lanes(array: np.ndarray, at: int, vector: Vector, n_lanes: int, is_ad
 def _tiled_gradient(
     layer: np.record, column: int, first_block: int, n_blocks: int, rows: np.ndarray, deltas: np.ndarray, gradient: np.ndarray
 ) -> None:
-    """For up to ``LANES`` columns of the weight. Their inputs are in ``rows``, a vector each, after a spare one."""
+    """The gradient of up to ``LANES`` weight columns. ``rows`` holds a spare vector, and then one vector of inputs a row."""
     n_in = layer.n_in
     n_out = layer.n_out
     size = deltas.shape[1] * LANES
@@ -135,7 +138,7 @@ def _tiled_gradient(
 def bias_gradient(
     layer: np.record, first_unit: int, end_unit: int, n_blocks: int, deltas: np.ndarray, gradient: np.ndarray
 ) -> None:
-    """The ``deltas`` of some of a layer's units, summed over the batch."""
+    """The bias gradient of the units from ``first_unit`` to ``end_unit``: their ``deltas``, summed over the batch."""
     size = deltas.shape[1] * LANES
     for unit in range(first_unit, end_unit):
         lanes = splat(0.0)
@@ -155,7 +158,7 @@ def _narrow_gradient(
     part: int,
     n_parts: int,
 ) -> None:
-    """For the bias and the weight's columns from ``first_column`` on, one entry at a time."""
+    """The gradient of the bias, and of the weight's columns from ``first_column`` on, one entry at a time."""
     size = deltas.shape[1] * LANES
     first_unit, end_unit = share_of(layer.n_out, part, n_parts)
     bias_gradient(layer, first_unit, end_unit, n_blocks, deltas, gradient)
@@ -178,7 +181,7 @@ def _narrow_gradient(
 def weight_gradient(
     layers: np.ndarray, n_rows: int, values: np.ndarray, deltas: np.ndarray, gradient: np.ndarray, part: int, n_parts: int
 ) -> None:
-    """Each layer's ``deltas`` times the ``values`` that it read, summed over the batch. Parts take weights, not rows."""
+    """Each layer's weight and bias gradient, summed over the batch. Parts divide the weights, so no sum is split."""
     rows = stack_floats(_TRANSPOSED_SIZE)
     size = values.shape[1] * LANES
     n_blocks = (n_rows + LANES - 1) // LANES

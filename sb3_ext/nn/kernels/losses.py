@@ -1,6 +1,6 @@
 """The losses of ``nn.losses`` with their gradients, and generalised advantage estimation.
 
-The first argument of a loss holds a minibatch's predictions. ``rows`` says where the minibatch lies in the other
+The first argument of a loss holds a minibatch's predictions. ``rows`` holds the minibatch's indices into the other
 arrays, which cover the whole rollout. The gradient at the predictions goes into the last argument.
 """
 
@@ -48,7 +48,7 @@ def clipped_surrogate_loss(
     clip_range: float,
     d_log_probs: np.ndarray,
 ) -> tuple[float, float, float]:
-    """PPO's policy loss, the estimate of the KL divergence, and the share of clipped ratios."""
+    """PPO's policy loss, the approximate KL divergence, and the clip fraction."""
     mean, scale = _standardiser(advantages, rows, standardise)
     share = 1.0 / len(rows)
     loss = divergence = n_clipped = 0.0

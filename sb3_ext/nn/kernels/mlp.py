@@ -37,12 +37,13 @@ _RECORD = np.dtype(
 
 
 class Layer(NamedTuple):
-    """A linear layer, then any norm, then its activation.
+    """A linear layer, then an optional ``LayerNorm``, then an activation.
 
-    :param weight: Where its ``(n_out, n_in)`` weight starts in the flat array, as its bias does at ``bias``.
-    :param is_sibling: Whether it reads what the layer before it reads. Their outputs are then concatenated.
-    :param is_rounded: Whether it multiplies in bf16, which needs ``has_amx()``. Only a layer without siblings may,
-        and not the first.
+    :param weight: The offset of the ``(n_out, n_in)`` weight in the flat array.
+    :param bias: The offset of the bias.
+    :param is_sibling: Whether it has the same inputs as the previous layer. Their outputs are then concatenated.
+    :param is_rounded: Whether it multiplies in bf16, which needs ``has_amx()``. The first layer and layers with siblings
+        may not.
     """
 
     n_in: int
@@ -90,7 +91,7 @@ def _as_records(layers: Sequence[Layer]) -> np.ndarray:
 
 @helper
 def _add_weight_noise(layer: np.record, values: np.ndarray, noise: np.ndarray) -> None:
-    """To one row's outputs of a layer. Unit noise on its weights and biases would move each by ``sqrt(|x|^2 + 1)``."""
+    """Add weight noise to one row's outputs. Unit noise on weights and biases gives each a std of ``sqrt(|x|^2 + 1)``."""
     square = 1.0
     for unit in range(layer.n_in):
         square += values[layer.source + unit] ** 2
@@ -130,7 +131,7 @@ def _forward(
     if packed is not None:
         claim_tiles()
     for first in range(first_block * LANES, end_block * LANES, LANES):
-        block = first // LANES if is_kept else first_block  # One block that is used again stays in the cache.
+        block = first // LANES if is_kept else first_block  # Reusing one block keeps it in the CPU's cache.
         n_lanes = min(LANES, len(outputs) - first)
         start = block * n_units * LANES
         if n_lanes < LANES:
@@ -143,7 +144,7 @@ def _forward(
                 column[unit] = row[unit]
         for layer in layers:
             target = start + layer.target * LANES
-            # A ReLU straight after the product costs nothing as its floor.
+            # A ReLU that directly follows the product is fused into it, as a floor of 0.
             is_fused = noise is None and layer.kept == ABSENT and layer.activation == LEAKY_RELU and layer.coefficient == 0
             is_fused = is_fused and (shifts is None or layer.source > 0)
             floor = 0.0 if is_fused else -math.inf
@@ -190,7 +191,7 @@ def _propagate(
     part: int,
     n_parts: int,
 ) -> None:
-    """``d_inputs`` gets the gradient at the last inputs, as many as it has columns."""
+    """Fill ``deltas``. ``d_inputs`` gets the gradient at the last ``d_inputs.shape[1]`` inputs."""
     n_units = values.shape[1]
     n_rows = len(d_outputs)
     n_outputs = _count_outputs(layers, n_units)
@@ -235,8 +236,8 @@ def _copy_rows(scratch: np.ndarray, first_unit: int, rows: np.ndarray) -> None:
 class Mlp:
     """Linear layers, each with its own norm and activation, and the scratch of one pass through them.
 
-    A large pass is divided among the threads. One that is given ``jobs`` is only added to them, to run beside others, and
-    the array that it returns is filled when they run.
+    A large pass is divided among the threads. A method that is given ``jobs`` only queues its kernel calls there, and the
+    array that it returns is filled by ``jobs.run()``.
 
     :param params: The flat float32 weights. They are read in place on every pass.
     :param layers: The layers, first to last.
@@ -282,16 +283,17 @@ class Mlp:
         first_column: int = 0,
         shifts: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Run ``inputs[rows]`` through the network, and remember each layer's values for ``backward``.
+        """Run ``inputs[rows]`` through the network, and keep each layer's activations for ``backward``.
 
         :param inputs: ``(n, n_inputs)``, float32.
-        :param rows: Indices into ``inputs``, ``(batch,)``, if not all of them run.
-        :param noise: Normal numbers of deviation ``sigma``, ``(batch, n_neurons)``. Each row's outputs are then distributed
-            as if it had its own such noise on every weight and bias (Kingma et al., 2015). It has no ``backward``.
-        :param is_kept: If not, the pass is faster and has no ``backward``.
+        :param rows: Indices into ``inputs``, ``(batch,)``. The default is every row.
+        :param noise: Gaussian noise with standard deviation ``sigma``, ``(batch, n_neurons)``. Each row's outputs are then
+            distributed as if it had its own such noise on every weight and bias (Kingma et al., 2015). ``backward`` does not
+            support it.
+        :param is_kept: Whether to keep the activations. Without them the pass is faster, but ``backward`` cannot follow.
         :param outputs: A float32 array that several networks fill side by side, this one from ``first_column`` on.
-        :param shifts: Added to what the first layer's product puts out, ``(batch, n_out)``.
-        :return: That array, or a new one, ``(batch, n_outputs)``.
+        :param shifts: Added to the first layer's pre-activations, ``(batch, n_out)``.
+        :return: ``outputs``, or else a new array, ``(batch, n_outputs)``.
         """
         if inputs.shape[1] != self._n_inputs:
             raise ValueError(f"The network takes {self._n_inputs} inputs, but was given {inputs.shape[1]}.")
@@ -336,7 +338,7 @@ class Mlp:
         return outputs
 
     def share_deltas(self, other: "Mlp") -> None:
-        """Back-propagate in the scratch of ``other``, if it has the same shape. That is likely to be in the cache."""
+        """Back-propagate in the scratch of ``other`` if the shapes match, since that is likely to be in the CPU's cache."""
         if other._deltas.shape == self._deltas.shape:
             self._deltas = other._deltas
 
@@ -379,7 +381,7 @@ class Mlp:
             raise ValueError(f"The network has {self._n_inputs} inputs, not {n_inputs}.")
         d_inputs = np.empty((self._n_rows, n_inputs), np.float32)
         if jobs is not None:
-            self._deltas = self._own_deltas  # The one that it shares them with may run at the same time.
+            self._deltas = self._own_deltas  # The Mlp that shares this scratch may run at the same time.
         rounded = self._rounded
         arguments = (
             self._params,
@@ -401,7 +403,7 @@ class Mlp:
         return d_inputs
 
     def layer_inputs(self, depth: int) -> np.ndarray:
-        """What layer ``depth`` read in the last ``forward``, ``(batch, n_in)``."""
+        """The inputs of layer ``depth`` in the last ``forward``, ``(batch, n_in)``."""
         return self._as_rows(self._values, self._sources[depth])
 
     def layer_output_gradients(self, depth: int) -> np.ndarray:

@@ -13,7 +13,7 @@ _GAUSSIAN = 1
 
 @helper
 def _value_and_slope(x: np.ndarray, i: int, y: np.ndarray, j: int, kind: int) -> tuple[float, float]:
-    """The kernel between ``x[i]`` and ``y[j]``. Its gradient at ``x[i]`` is the slope times their difference."""
+    """The MMD kernel ``k(x[i], y[j])``, and a slope such that its gradient at ``x[i]`` is ``slope * (x[i] - y[j])``."""
     square = np.float32(0.0)
     for k in range(x.shape[1]):
         square += (x[i, k] - y[j, k]) ** 2
@@ -28,7 +28,10 @@ def _value_and_slope(x: np.ndarray, i: int, y: np.ndarray, j: int, kind: int) ->
 
 @kernel
 def _pair_sum(x: np.ndarray, y: np.ndarray, is_same: bool, kind: int, weight: float, d_x: np.ndarray) -> float:
-    """``weight`` times the kernel's sum over each state's pairs, or distinct pairs. Adds its gradient to ``d_x``, if any."""
+    """``weight`` times the sum of ``k(x_i, y_j)`` over each state's pairs. With ``is_same``, only ``j < i`` counts.
+
+    The gradient is added to ``d_x``, unless that is empty.
+    """
     total = 0.0
     for state in range(len(x)):
         own = x[state]
@@ -52,7 +55,7 @@ def _bump(x: float) -> float:
 
 @kernel
 def _expected_sum(x: np.ndarray, kind: int, weight: float, d_x: np.ndarray) -> float:
-    """``weight`` times the sum over the rows of ``x`` of the kernel's mean against a uniform point. Adds its gradient."""
+    """``weight * sum_i E[k(x_i, u)]`` for ``u`` uniform on ``[-1, 1]^d``, in closed form. The gradient is added to ``d_x``."""
     total = 0.0
     for i in range(len(x)):
         if kind == _GAUSSIAN:
@@ -71,7 +74,7 @@ def _expected_sum(x: np.ndarray, kind: int, weight: float, d_x: np.ndarray) -> f
 
 
 def squared_mmd(actions: np.ndarray, uniform: np.ndarray | None, name: str, n_nominal: int) -> tuple[float, np.ndarray]:
-    """The estimate, and its gradient at ``actions``, ``(batch, n_actions, d)``. The arrays are float32."""
+    """The estimate of the squared MMD, and its gradient at ``actions``, ``(batch, n_actions, d)``. The arrays are float32."""
     n_states, n, d = actions.shape
     kind = _NAMES.index(name)
     gradient = np.zeros_like(actions)

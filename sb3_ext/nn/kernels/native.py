@@ -1,4 +1,4 @@
-"""What kernels need to work together and Numba lacks: atomic words, a clock, locks, and calls that are kept as data."""
+"""Threading primitives that Numba lacks: atomics, a clock, locks, and kernel calls that are stored as data."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ def _word(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arg
 
 @intrinsic
 def address_of(_: object, words: types.Type, index: types.Type) -> _Intrinsic:
-    """That of ``words.flat[index]``."""
+    """The address of ``words.flat[index]``."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
         return builder.ptrtoint(_word(context, builder, signature, arguments), _WORD)
@@ -47,7 +47,7 @@ def address_of(_: object, words: types.Type, index: types.Type) -> _Intrinsic:
 
 @intrinsic
 def atomic_read(_: object, words: types.Type, index: types.Type) -> _Intrinsic:
-    """``words[index]``. What its writer had written before is then visible too."""
+    """Load ``words[index]`` with acquire ordering, so that its writer's earlier writes are visible too."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
         return builder.load_atomic(_word(context, builder, signature, arguments), "acquire", align=8)
@@ -66,7 +66,7 @@ def _atomic_update(operation: str) -> Callable[..., int]:
     return update
 
 
-# Each takes ``(words, index, value)``, and returns what the word held.
+# Each takes ``(words, index, value)``, and returns the word's previous value.
 atomic_add = _atomic_update("add")
 atomic_exchange = _atomic_update("xchg")
 
@@ -88,7 +88,7 @@ def nanoseconds(_: object) -> _Intrinsic:
 
 @intrinsic(prefer_literal=True)
 def stack_floats(_: object, count: types.IntegerLiteral) -> _Intrinsic:
-    """An array of so many float32 on the calling thread's stack, which starts on a cache line."""
+    """An array of ``count`` float32 on the calling thread's stack, aligned to a cache line."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> ir.Value:
         with builder.goto_entry_block():
@@ -111,7 +111,7 @@ def _stored_arguments(context: BaseContext, builder: ir.IRBuilder, call: ir.Valu
 
 
 def _define_unpacker(context: BaseContext, module: ir.Module, kinds: types.BaseTuple) -> ir.Function:
-    """It calls the stored kernel with the stored arguments, and then its own ``part`` and ``n_parts``."""
+    """Emit a function that calls a stored kernel with its stored arguments, followed by ``part`` and ``n_parts``."""
     unpacker = ir.Function(module, _UNPACKER_TYPE, module.get_unique_name("unpacker"))
     unpacker.linkage = "internal"
     builder = ir.IRBuilder(unpacker.append_basic_block())
@@ -128,7 +128,7 @@ def _define_unpacker(context: BaseContext, module: ir.Module, kinds: types.BaseT
 
 @intrinsic
 def store_arguments(_: object, calls: types.Type, index: types.Type, kinds: types.BaseTuple) -> _Intrinsic:
-    """Write all of the call that starts at ``calls.flat[index]`` but its ``ENTRY``. It keeps no array alive."""
+    """Store a call at ``calls.flat[index]``. The caller must set its ``ENTRY``, and keep its arrays alive."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> None:
         call = _word(context, builder, signature, arguments)

@@ -13,7 +13,7 @@ from sb3_ext.nn.kernels.jit import helper, kernel
 
 @helper
 def _merged(mean: float, var: float, count: float, batch_mean: float, squares: float, n: int) -> tuple[float, float]:
-    """Chan's update by ``n`` values, whose squared distances from ``batch_mean`` sum to ``squares``."""
+    """The mean and variance after ``n`` more values (Chan's update). ``squares`` is their sum of squared deviations."""
     shift = batch_mean - mean
     both = count + n
     return mean + shift * n / both, (var * count + squares + shift * shift * count * n / both) / both
@@ -35,7 +35,7 @@ def normalize_observations(
     epsilon: float,
     clip: float,
 ) -> float:
-    """Add ``batch``, ``(n, size)``, to ``mean`` and ``var`` in place if asked, and standardise it. Return the new count."""
+    """Standardise ``batch``, ``(n, size)``, and return the new count. With ``update``, add it to the statistics first."""
     n, size = batch.shape
     for i in range(n):
         for k in range(size):
@@ -69,7 +69,7 @@ def normalize_rewards(
     clip: float,
     normalized: np.ndarray,
 ) -> tuple[float, float, float]:
-    """Divide ``rewards``, ``(n,)``, by the spread of the discounted ``returns``, which advance in place.
+    """Divide ``rewards``, ``(n,)``, by the standard deviation of the discounted ``returns``, which are updated in place.
 
     :return: The new mean, variance and count of the returns.
     """
@@ -95,7 +95,10 @@ def normalize_rewards(
 
 @kernel
 def running_returns(rewards: np.ndarray, starts: np.ndarray, gamma: float, carried: np.ndarray, returns: np.ndarray) -> None:
-    """``R = gamma * R + reward`` at each of ``(n_steps, n_envs)``, from 0 at episode ``starts``. ``carried`` advances."""
+    """Fill ``returns``, ``(n_steps, n_envs)``, with ``R = gamma * R + reward``, where ``R`` restarts from 0 at ``starts``.
+
+    :param carried: Each env's ``R`` from the previous call, updated in place.
+    """
     for step in range(rewards.shape[0]):
         for env in range(rewards.shape[1]):
             carried[env] = (0.0 if starts[step, env] else gamma * carried[env]) + rewards[step, env]

@@ -14,7 +14,7 @@ LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 @kernel
 def row_extremes(values: np.ndarray, sign: float, extremes: np.ndarray, is_extreme: np.ndarray) -> None:
-    """Write the entry of each row that is least when times ``sign``, and a 1 at its place in ``is_extreme``. A NaN wins."""
+    """Write each row's minimum (``sign=1``) or maximum (``sign=-1``), and a 1 at its index in ``is_extreme``. A NaN wins."""
     for row in range(len(values)):
         best = 0
         for column in range(1, values.shape[1]):
@@ -26,7 +26,7 @@ def row_extremes(values: np.ndarray, sign: float, extremes: np.ndarray, is_extre
 
 @kernel
 def take_columns(values: np.ndarray, columns: np.ndarray, taken: np.ndarray, is_taken: np.ndarray) -> None:
-    """Write ``values[row, columns[row, 0]]``, and a 1 at its place in ``is_taken``. A column that is not there gives NaN."""
+    """Write ``values[row, columns[row, 0]]``, and a 1 at its index in ``is_taken``. An index out of range gives NaN."""
     for row in range(len(values)):
         taken[row, 0] = math.nan
         for column in range(values.shape[1]):
@@ -37,7 +37,7 @@ def take_columns(values: np.ndarray, columns: np.ndarray, taken: np.ndarray, is_
 
 @kernel
 def chain_rule(slopes: np.ndarray, gradient: np.ndarray, products: np.ndarray) -> None:
-    """Write ``slopes * gradient``. The columns of ``gradient`` repeat, until there are as many as ``slopes`` has."""
+    """Write ``slopes * gradient``, with the columns of ``gradient`` tiled to the width of ``slopes``."""
     for column in range(slopes.shape[1]):
         source = column % gradient.shape[1]
         for row in range(len(slopes)):
@@ -48,7 +48,7 @@ def chain_rule(slopes: np.ndarray, gradient: np.ndarray, products: np.ndarray) -
 def soft_policy_loss(
     values: np.ndarray, log_probs: np.ndarray, ent_coef: float, value_slopes: np.ndarray, log_prob_slopes: np.ndarray
 ) -> float:
-    """``mean(ent_coef * log_probs - values)``. The last two arrays get its gradient. All are ``(batch, 1)``."""
+    """``mean(ent_coef * log_probs - values)``. The last two arrays get its gradients. All arrays are ``(batch, 1)``."""
     share = np.float32(1.0 / len(values))
     loss = 0.0
     for row in range(len(values)):
@@ -116,8 +116,8 @@ def squashed_gaussian(
 ) -> None:
     """Write ``tanh(mean + std * noise)``, and its log-density, ``(batch, 1)``.
 
-    :param heads: The means, and then the logarithms of the deviations, ``(batch, 2 * n_actions)``.
-    :param slopes: Gets the derivatives by ``heads`` of the actions, and then of the log-density, ``(2, *heads.shape)``.
+    :param heads: The means, and then the log standard deviations, ``(batch, 2 * n_actions)``.
+    :param slopes: Gets ``d actions / d heads``, and then ``d log_probs / d heads``, ``(2, *heads.shape)``.
     """
     n_actions = noise.shape[1]
     for row in range(len(noise)):
@@ -171,7 +171,7 @@ def _add_rows(rows: np.ndarray, groups: np.ndarray, sums: np.ndarray) -> None:
 
 
 def sum_rows_by_group(rows: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
-    """``(n_groups, n_columns)``, from the number of each row's group."""
+    """The sum of each group's rows, ``(n_groups, n_columns)``. ``groups`` holds each row's group index."""
     sums = np.zeros((n_groups, rows.shape[1]), np.float32)
     _add_rows(rows, groups, sums)
     return sums

@@ -1,6 +1,7 @@
 """Gradient clipping, Adam, RMSprop and Polyak averaging on flat float32 arrays, with torch's formulas.
 
-The steps can be divided. Every part reads the counters, so their caller then advances those first, and says ``is_counted``.
+An optimiser step can be divided among threads. Every part reads the step counters, so the caller then increments them
+beforehand, and passes ``is_counted=True``.
 """
 
 import math
@@ -70,7 +71,7 @@ def adam_step(
     part: int = 0,
     n_parts: int = 1,
 ) -> None:
-    """One step of ``torch.optim.Adam``, or if the decay ``is_decoupled`` of ``AdamW``, in place.
+    """One step of ``torch.optim.Adam`` in place, or with ``is_decoupled`` of ``AdamW``.
 
     :param steps: Torch's counter for each tensor. They differ if some tensors were trained alone.
     :param ends: Where each tensor ends in the flat arrays.
@@ -128,7 +129,7 @@ def rmsprop_step(
 
 @kernel
 def polyak_step(target: np.ndarray, source: np.ndarray, tau: float, part: int = 0, n_parts: int = 1) -> None:
-    """Move ``target`` by the share ``tau`` of the way to ``source``, in place."""
+    """``target = (1 - tau) * target + tau * source``, in place."""
     keep = np.float32(1.0 - tau)
     take = np.float32(tau)
     first, end = entries_of(0, len(target), part, n_parts)

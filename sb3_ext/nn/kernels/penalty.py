@@ -1,8 +1,8 @@
-"""The gradient, at an MLP's weights, of a loss on its gradient at the inputs.
+"""The gradient penalty of an MLP: a loss on its input gradient, differentiated with respect to its weights.
 
-With ``v`` the loss's derivative by the input gradient, that is the weight gradient of the MLP's derivative along ``v``. One
-pass carries ``v`` forward as a tangent. A weight then counts in two ways: it multiplies the tangent, and it moves the
-values at which the activations' slopes are taken.
+Let ``v`` be the loss's derivative with respect to the input gradient. The result is then the weight gradient of the MLP's
+directional derivative along ``v``. One pass carries ``v`` forward as a tangent. A weight contributes in two ways: it
+multiplies the tangent, and it moves the points at which the activations' derivatives are taken.
 """
 
 import math
@@ -28,7 +28,11 @@ def _carry_tangents(
     tangents: np.ndarray,
     bends: np.ndarray,
 ) -> None:
-    """``bends`` gets the derivative of the output's tangent by each unit's value, through that unit's own slope."""
+    """Push ``directions`` forward as ``tangents``.
+
+    ``bends`` gets the second-order terms: the derivative of the output's tangent with respect to each tanh unit's
+    pre-activation, through that unit's own slope.
+    """
     n_rows = len(directions)
     for block in range((n_rows + LANES - 1) // LANES):
         for lane in range(LANES):
@@ -49,7 +53,7 @@ def _carry_tangents(
 def _propagate_bends(
     weights: np.ndarray, layers: np.ndarray, n_rows: int, values: np.ndarray, bends: np.ndarray, deltas: np.ndarray
 ) -> None:
-    """Back-propagate from an output gradient of 0, taking up each tanh layer's ``bends`` on the way."""
+    """Back-propagate from an output gradient of 0, adding each tanh layer's ``bends`` on the way."""
     n_units = values.shape[1]
     for block in range((n_rows + LANES - 1) // LANES):
         start = block * n_units * LANES
@@ -72,7 +76,7 @@ def can_penalise(layers: Sequence[Layer]) -> bool:
 
 
 class PenalisedMlp(Mlp):
-    """An ``Mlp`` with one output, which can also penalise its slope."""
+    """An ``Mlp`` with one output, which can also compute a gradient penalty."""
 
     def __init__(self, params: np.ndarray, layers: Sequence[Layer]) -> None:
         if not can_penalise(layers):
@@ -95,7 +99,7 @@ class PenalisedMlp(Mlp):
         n_rows = len(inputs)
         norms = np.sqrt(np.square(slopes).sum(axis=1, keepdims=True))
         directions = slopes * (np.float32(2 * coefficient / n_rows) * (norms - 1) / np.where(norms > 0, norms, 1))
-        # A tangent passes no bias.
+        # Biases do not affect a tangent, so they are zeroed.
         weights = self._params * self._is_weight
         layers = self._layers
         values = self._values

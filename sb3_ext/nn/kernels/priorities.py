@@ -1,8 +1,8 @@
-"""A sum tree and a min tree over the same leaves, to draw in proportion to priorities.
+"""A sum tree and a min tree over the same leaves, to sample in proportion to priorities.
 
 Node ``i`` has the children ``FAN * i + 1`` to ``FAN * i + FAN``, so a million leaves are five levels down. ``sums`` holds the
-inner nodes and then the leaves, and ``mins`` the inner nodes alone. 0 stands for nothing in both. A node is always worked
-out afresh from its children, so no error builds up.
+inner nodes and then the leaves, and ``mins`` only the inner nodes. In both, 0 marks an empty node. A node is always
+recomputed from its children, so no rounding error builds up.
 """
 
 import numpy as np
@@ -36,14 +36,14 @@ def _set_leaf(sums: np.ndarray, mins: np.ndarray, leaf: int, value: float) -> No
 
 @kernel
 def set_leaves(sums: np.ndarray, mins: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
-    """Of a leaf that comes twice, the last value stays."""
+    """Set ``leaves`` to ``values``. If a leaf is listed twice, its last value wins."""
     for index in range(len(leaves)):
         _set_leaf(sums, mins, leaves[index], values[index])
 
 
 @kernel
 def fill_leaves(sums: np.ndarray, mins: np.ndarray, start: int, stop: int, value: float) -> None:
-    """Give a run of leaves one value."""
+    """Set the leaves from ``start`` up to ``stop`` to ``value``."""
     for leaf in range(start, stop):
         _set_leaf(sums, mins, leaf, value)
 
@@ -52,7 +52,10 @@ def fill_leaves(sums: np.ndarray, mins: np.ndarray, start: int, stop: int, value
 def draw_leaves(
     sums: np.ndarray, mins: np.ndarray, uniform: np.ndarray, beta: float, leaves: np.ndarray, weights: np.ndarray
 ) -> None:
-    """One leaf from each of ``len(uniform)`` equal slices of the total, with the weight ``(value / least) ** -beta``."""
+    """Stratified sampling: fill ``leaves`` with one leaf from each of ``len(uniform)`` equal slices of the total.
+
+    ``weights`` gets the importance-sampling weights, ``(priority / min_priority) ** -beta``.
+    """
     for index in range(len(uniform)):
         mass = (index + uniform[index]) * (sums[0] / len(uniform))
         node = 0

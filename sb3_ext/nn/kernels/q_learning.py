@@ -1,4 +1,4 @@
-"""The distance by which DQN's parameter noise moves its policy."""
+"""The KL divergence that measures how far DQN's parameter noise moves its policy."""
 
 import math
 
@@ -20,7 +20,7 @@ def _log_sum_exp(logits: np.ndarray) -> float:
 
 @kernel
 def softmax_divergence(first: np.ndarray, second: np.ndarray) -> float:
-    """The mean over rows of ``KL(softmax(first) || softmax(second))``, through logarithms."""
+    """The mean over rows of ``KL(softmax(first) || softmax(second))``, computed in log space."""
     divergence = 0.0
     for row in range(len(first)):
         own = _log_sum_exp(first[row])

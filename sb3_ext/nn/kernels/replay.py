@@ -8,7 +8,7 @@ from sb3_ext.nn.kernels.jit import helper, kernel
 from sb3_ext.nn.kernels.normalization import scaled_and_clipped
 
 Standardising = tuple[np.ndarray, np.ndarray, float]
-"""Each feature's mean, the inverse of its deviation, and the limit of the result."""
+"""Each feature's mean, the inverse of its standard deviation, and the bound at which results are clipped."""
 
 
 @helper
@@ -45,9 +45,9 @@ def gather_transitions(
     rewards: np.ndarray,
     discounts: np.ndarray,
 ) -> None:
-    """Write the transitions at ``position * n_envs + env`` into the last five arrays, a row each.
+    """Gather n-step transitions into the last five arrays, a row each. An index is ``position * n_envs + env``.
 
-    Each spans ``n_steps``, or ends sooner with its episode or at the ``newest`` position.
+    A transition spans ``n_steps``, unless its episode ends sooner or it reaches the ``newest`` position.
     """
     for row in range(len(indices)):
         first, env = divmod(indices[row], dones.shape[1])
@@ -85,7 +85,10 @@ def store_transitions(
     dones: np.ndarray,
     timeouts: np.ndarray,
 ) -> bool:
-    """Write a step in which no episode ended into the last six arrays, unless it does not fit them or is not finite."""
+    """Store a step in which no episode ended in the last six arrays.
+
+    :return: False, with nothing written, if the step does not fit them, or a reward or next observation is not finite.
+    """
     n_envs, size = stored_observations.shape[1:]
     is_sound = observations.shape == (n_envs, size) and next_observations.shape == (n_envs, size)
     is_sound &= actions.shape == stored_actions.shape[1:] and len(rewards) == n_envs and 0 <= position < len(dones)
@@ -109,7 +112,7 @@ def store_transitions(
 
 @kernel
 def count_open_rows(episode_lengths: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> None:
-    """For each column of a ring buffer, write how many rows from its start on have a length of 0."""
+    """For each env of a ring buffer, count the consecutive rows from ``starts[env]`` on whose episode length is 0."""
     size = len(episode_lengths)
     for env in range(len(counts)):
         count = 0

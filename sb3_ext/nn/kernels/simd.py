@@ -194,7 +194,7 @@ def total(_: object, vector: types.Type) -> _Intrinsic:
 
 
 def _transposed(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
-    """Squares of four are transposed and then moved whole, since shuffles within 128 bits are the cheap ones on every CPU."""
+    """Transpose 4x4 blocks and then move them whole, since shuffles within 128 bits are the cheap ones on every CPU."""
     zips = [[lane // 4 * 4 + half + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)] for half in (0, 2)]
     upper_rows = [row for row in range(LANES) if row % 4 < 2]
     for _ in range(2):
@@ -210,7 +210,7 @@ def _transposed(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
 def transpose(
     _: object, target: types.Type, to: types.Type, source: types.Type, at: types.Type, count: types.Type
 ) -> _Intrinsic:
-    """Write ``count`` vectors of ``source`` into ``target`` as the columns of a square. The last one fills those left."""
+    """Transpose ``count`` vectors at ``source[at]`` into a square at ``target[to]``. The last vector pads the square."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: _Values) -> None:
         def vectors(first: int) -> ir.Value:

@@ -1,8 +1,8 @@
-"""Kernel calls that run side by side, on helper threads that the whole process shares.
+"""Parallel kernel calls, on helper threads that the whole process shares.
 
-A kernel that can be divided ends in the arguments ``part, n_parts``, returns nothing and raises nothing. Each of its
-results is computed by one part alone, in the same way for any ``n_parts``. Helpers run the very machine code that a
-plain call runs, so no bit depends on the number of threads.
+A divisible kernel ends in the arguments ``part, n_parts``, returns nothing and raises nothing. Each of its results is
+computed by one part alone, in the same way for any ``n_parts``. Helpers run the same machine code as a plain call, so no bit
+depends on the number of threads.
 """
 
 import os
@@ -25,9 +25,9 @@ Divisible = Callable[..., None]
 Arguments = tuple[np.ndarray | float | None, ...]
 
 WORK_PER_THREAD = 750_000
-"""The fewest multiply-adds that repay handing them to a thread."""
+"""The fewest multiply-adds that are worth handing to a thread."""
 _WORK_PER_PART = 1_000_000
-_MOST_PARTS_PER_THREAD = 16  # With several, a thread that is ahead can relieve one that is behind.
+_MOST_PARTS_PER_THREAD = 16  # Several parts let a thread that is ahead steal from one that is behind.
 
 
 class _Limit(threading.local):
@@ -35,22 +35,22 @@ class _Limit(threading.local):
 
 
 class _Helpers:
-    """They start when first needed, and then last as long as the process."""
+    """The process's helper threads. They start when first needed, and never exit."""
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        """Begin with none, as a forked process must."""
+        """Reset to having no threads, as a forked process must."""
         self.board = aligned_zeros(2 * BOARD_WORDS).view(np.int64)
         self.count = 0
         self.lock = threading.RLock()
 
     def start(self, count: int) -> None:
-        """Have at least so many."""
-        # Compiled here, since a fork or the end of the process must not find a helper in the compiler.
+        """Start threads until there are at least ``count``."""
+        # Compile first: a helper must not be inside the compiler when the process forks or exits.
         cast(Dispatcher, serve).compile((numba.typeof(self.board), numba.int64))
-        # Helpers inherit the mask. Without it they would take the signals that another thread holds back.
+        # Helpers inherit the signal mask. Without it they would receive the signals that another thread has blocked.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             while self.count < count:
@@ -69,7 +69,7 @@ if _HAS_THREADS:
 
 
 def use_threads(n_threads: int) -> None:
-    """From now on, kernels that this Python thread calls may use so many threads, itself included."""
+    """Let the kernels that this Python thread calls from now on use up to ``n_threads`` threads, itself included."""
     if n_threads < _limit.n_threads:
         dismiss_helpers(_helpers.board)
     _limit.n_threads = min(n_threads, MOST_THREADS) if _HAS_THREADS else 1
@@ -77,7 +77,7 @@ def use_threads(n_threads: int) -> None:
 
 @kernel
 def _store(calls: np.ndarray, index: int, arguments: Arguments) -> int:
-    """Return the address of the call's unpacker, which stands for the types of the ``arguments``."""
+    """Store ``arguments`` in ``calls[index]``. Return the address of the unpacker, which identifies their types."""
     store_arguments(calls, index * CALL_WORDS, arguments)
     return calls[index, UNPACKER]
 
@@ -92,9 +92,9 @@ def _entry_of(function: Divisible, arguments: Arguments) -> int:
 
 
 class Jobs:
-    """Calls of divisible kernels, whose results are there once ``run`` has returned.
+    """A queue of divisible kernel calls, in two stages. Their results are ready once ``run`` has returned.
 
-    :param work: About how many multiply-adds each of the two stages takes.
+    :param work: Roughly how many multiply-adds each stage takes.
     """
 
     __slots__ = ("_first", "_later", "_n_threads", "_work")
@@ -106,15 +106,15 @@ class Jobs:
         self._later: list[tuple[Divisible, Arguments]] = []
 
     def add(self, function: Divisible, arguments: Arguments) -> None:
-        """A call that neither reads nor writes what another of this stage writes."""
+        """Queue a call in the first stage. It must neither read nor write what another call of that stage writes."""
         self._first.append((function, arguments))
 
     def add_later(self, function: Divisible, arguments: Arguments) -> None:
-        """The same for the second stage, which starts when the first is done."""
+        """Like ``add``, for the second stage, which starts when the first is done."""
         self._later.append((function, arguments))
 
     def run(self) -> None:
-        """Run both stages. They are then empty again."""
+        """Run both stages, and empty the queue."""
         with _helpers.lock:
             if _helpers.count < self._n_threads - 1:
                 _helpers.start(self._n_threads - 1)
@@ -139,15 +139,15 @@ class Jobs:
 
 
 def jobs_for(work: int) -> Jobs | None:
-    """Empty jobs for about so many multiply-adds, or ``None`` if those should stay on the calling thread."""
+    """An empty queue for about ``work`` multiply-adds, or ``None`` if they should stay on the calling thread."""
     if work < 2 * WORK_PER_THREAD or _limit.n_threads == 1:
         return None
     return Jobs(min(_limit.n_threads, work // WORK_PER_THREAD), work)
 
 
 def run_divided(function: Divisible, arguments: Arguments, work: int) -> None:
-    """One call of a divisible kernel, on as many threads as ``work`` multiply-adds repay."""
-    jobs = None if work < 2 * WORK_PER_THREAD else jobs_for(work)  # The smallest kernels would feel one more call.
+    """Call a divisible kernel, on as many threads as its ``work`` multiply-adds justify."""
+    jobs = None if work < 2 * WORK_PER_THREAD else jobs_for(work)  # Saves the smallest kernels a Python call.
     if jobs is None:
         function(*arguments, 0, 1)
         return
