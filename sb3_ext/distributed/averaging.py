@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import torch as th
 
 from sb3_ext.distributed.ranks import Ranks
+
+Sums = tuple[int, float, float]
+"""The count of a set of values, their mean, and the sum of their squared deviations from that mean."""
 
 
 def average(ranks: Ranks, tensors: Sequence[th.Tensor], numbers: Sequence[float], share: float) -> list[float]:
@@ -27,16 +31,30 @@ def gradients_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
 
 
-def sums_of(values: np.ndarray) -> tuple[int, float, float]:
-    """What ``pooled_moments`` needs of one rank's values."""
+def sums_of(values: np.ndarray) -> Sums:
+    """The ``Sums`` of a 1-D array, computed in float64."""
     mean = float(values.mean(dtype=np.float64)) if len(values) else 0.0
     return len(values), mean, float(np.square(values - mean, dtype=np.float64).sum())
 
 
-def pooled_moments(every_rank: Sequence[tuple[int, float, float]]) -> tuple[float, float]:
-    """The mean and the unbiased deviation of all the ranks' values. A single value is left as it is."""
-    count = sum(n for n, _, _ in every_rank)
+def pooled_sums(first: Sums, second: Sums) -> Sums:
+    """The ``Sums`` of two sets of values taken together, by the parallel variance algorithm."""
+    first_count, first_mean, first_squares = first
+    second_count, second_mean, second_squares = second
+    if second_count == 0:
+        return first
+    count = first_count + second_count
+    delta = second_mean - first_mean
+    squares = first_squares + second_squares + delta**2 * first_count * second_count / count
+    return count, first_mean + delta * second_count / count, squares
+
+
+def pooled_moments(every_rank: Sequence[Sums]) -> tuple[float, float]:
+    """The mean and the standard deviation (``ddof=1``) of all ranks' values.
+
+    Fewer than two values give ``(0, 1)``, so that standardising leaves a single value unchanged.
+    """
+    count, mean, squares = reduce(pooled_sums, every_rank, (0, 0.0, 0.0))
     if count < 2:
         return 0.0, 1.0
-    mean = sum(n * own for n, own, _ in every_rank) / count
-    return mean, math.sqrt(sum(squares + n * (own - mean) ** 2 for n, own, squares in every_rank) / (count - 1))
+    return mean, math.sqrt(squares / (count - 1))

@@ -15,6 +15,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
+from sb3_ext.distributed.averaging import pooled_sums
 from sb3_ext.nn.policies.central_critic import CentralCriticPolicy
 from sb3_ext.nn.policies.informed_critic import InformedCriticPolicy
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
@@ -38,13 +39,10 @@ class ReturnMoments:
         return max(math.sqrt(self.squares / self.count), _SMALLEST_SCALE) if self.count > 1 else 1.0
 
     def joined(self, other: "ReturnMoments") -> "ReturnMoments":
-        """Those of both sets of returns. A set that is empty or not finite is left out: its update will say what is wrong."""
-        if other.count == 0 or not math.isfinite(other.squares):
+        """The moments of both sets of returns. A non-finite ``other`` is ignored, since the update raises a clearer error."""
+        if not math.isfinite(other.squares):
             return self
-        count = self.count + other.count
-        gap = other.mean - self.mean
-        squares = self.squares + other.squares + gap**2 * self.count * other.count / count
-        return ReturnMoments(count, self.mean + gap * other.count / count, squares)
+        return ReturnMoments(*pooled_sums((self.count, self.mean, self.squares), (other.count, other.mean, other.squares)))
 
 
 def why_not_normalizable(policy: ActorCriticPolicy) -> str | None:
