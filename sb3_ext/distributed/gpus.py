@@ -33,7 +33,7 @@ def _choices_on_this_host(ranks: Ranks, choice: object) -> tuple[list[object], l
     return by_host[host], [choices for (_, _, n_gpus), choices in by_host.items() if n_gpus > 1]
 
 
-def _are_crowded(choices: list[object]) -> bool:
+def _share_one_gpu(choices: list[object]) -> bool:
     return len(choices) > 1 and len(set(choices)) == 1
 
 
@@ -41,7 +41,7 @@ def spread_device(ranks: Ranks, device: str) -> str:
     """This rank's device. One command line starts them all, so if all of a host name one GPU, that is the first one's."""
     choices, _ = _choices_on_this_host(ranks, device)
     kind, _, index = device.partition(":")
-    if kind != "cuda" or not index.isdigit() or not _are_crowded(choices) or _count_gpus() < 2:
+    if kind != "cuda" or not index.isdigit() or not _share_one_gpu(choices) or _count_gpus() < 2:
         return device
     if ranks.is_leader:
         warnings.warn(f"With --device {device}, a host's ranks take that GPU and those after it, one each.", stacklevel=1)
@@ -51,7 +51,8 @@ def spread_device(ranks: Ranks, device: str) -> str:
 def check_gpus_are_spread(ranks: Ranks, index: int) -> None:
     """Refuse, on every rank, a job in which all ranks of a host are on one GPU while it has others."""
     _, hosts = _choices_on_this_host(ranks, index)
-    for choices in filter(_are_crowded, hosts):
+    choices = next(filter(_share_one_gpu, hosts), None)
+    if choices is not None:
         raise InputError(
             f"{len(choices)} ranks are all on cuda:{choices[0]}, although their host has more GPUs. Pass device='cuda', "
             "which gives each its own. To share one on purpose, hide the others with CUDA_VISIBLE_DEVICES."

@@ -36,7 +36,7 @@ def _timeout() -> timedelta:
 
 
 @contextmanager
-def _naming_failures() -> Iterator[None]:
+def _as_rank_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -60,27 +60,27 @@ class Ranks:
 
     def all_reduce(self, tensor: "th.Tensor") -> None:
         """Replace ``tensor`` by its sum over the ranks, which is the same on each to the last bit."""
-        with _naming_failures():
+        with _as_rank_errors():
             _torch_distributed().all_reduce(tensor)
 
     def gather(self, own: Any) -> list[Any]:
         """Every rank's value, in their order."""
         values: list[Any] = [None] * self.size
-        with _naming_failures():
+        with _as_rank_errors():
             _torch_distributed().all_gather_object(values, own)
         return values
 
     def gather_at_leader(self, own: Any) -> list[Any] | None:
         """The same for large values, which only the leader gets."""
         values: list[Any] | None = [None] * self.size if self.is_leader else None
-        with _naming_failures():
+        with _as_rank_errors():
             _torch_distributed().gather_object(own, values)
         return values
 
     def broadcast(self, own: Any) -> Any:
         """The leader's value."""
         holder = [own]
-        with _naming_failures():
+        with _as_rank_errors():
             _torch_distributed().broadcast_object_list(holder)
         return holder[0]
 
@@ -95,7 +95,7 @@ class Ranks:
 
     def broadcast_tensors(self, tensors: Sequence["th.Tensor"]) -> None:
         """In place."""
-        with _naming_failures():
+        with _as_rank_errors():
             for tensor in tensors:
                 dense = tensor.detach().contiguous()
                 _torch_distributed().broadcast(dense, 0)
@@ -103,13 +103,13 @@ class Ranks:
 
     def send(self, value: Any, rank: int) -> None:
         """To one rank, which must ``receive``."""
-        with _naming_failures():
+        with _as_rank_errors():
             _torch_distributed().send_object_list([value], rank)
 
     def receive(self, rank: int) -> Any:
         """What ``rank`` sends next."""
         holder = [None]
-        with _naming_failures():
+        with _as_rank_errors():
             _torch_distributed().recv_object_list(holder, rank)
         return holder[0]
 
@@ -133,7 +133,8 @@ class Ranks:
         first, *others = self.gather(dict(description))
         for rank, own in enumerate(others, 1):
             keys = [key for key in first | own if first.get(key) != own.get(key)]
-            if changes := [f"{key} is {first.get(key)!r} on rank 0 and {own.get(key)!r} on rank {rank}" for key in keys]:
+            changes = [f"{key} is {first.get(key)!r} on rank 0 and {own.get(key)!r} on rank {rank}" for key in keys]
+            if changes:
                 raise InputError(f"The ranks differ: {'; '.join(changes)}. Start them all alike.")
 
 

@@ -26,7 +26,8 @@ class Moments(NamedTuple):
 
 def merged(start: Moments, every_rank: Sequence[Moments]) -> Moments:
     """The moments of what ``start`` had seen, and of all that each rank has added to it."""
-    if not (grown := [own for own in every_rank if own.size != start.size]):
+    grown = [own for own in every_rank if own.size != start.size]
+    if not grown:
         return start
     # Sums are taken about the mean at the start, where they do not cancel.
     count = start.size + sum(own.size - start.size for own in grown)

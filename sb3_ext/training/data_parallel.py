@@ -22,13 +22,13 @@ Replicated = th.nn.Module | th.optim.Optimizer
 """A part of a model that must be the same on every rank."""
 
 
-class _Report(NamedTuple):
+class _RolloutSummary(NamedTuple):
     """What a rank tells the others when it has taken its steps."""
 
-    goes_on: bool
+    continue_training: bool
     n_steps: int
     moments: list[Moments]
-    endings: list[dict[str, Any]]
+    episode_infos: list[dict[str, Any]]
     returns: dict[str, list[float]]
     weight_sums: list[float]
 
@@ -58,7 +58,7 @@ class DataParallel:
         self.ranks = ranks
         self.recent_returns: dict[str, list[float]] = {}
         """Each agent's on all ranks, as the last rollout ended."""
-        self.other_endings: list[dict[str, Any]] = []
+        self.other_episode_infos: list[dict[str, Any]] = []
         """The infos of the episodes that ended on the other ranks in that rollout."""
 
     def start_training(self, model: BaseAlgorithm, parts: Sequence[Replicated], running: Sequence[RunningMeanStd]) -> None:
@@ -78,10 +78,11 @@ class DataParallel:
             for part, state in zip(parts, plain_data.decode(text, arrays), strict=True):
                 part.load_state_dict(state)
 
-    def seed_apart(self, model: BaseAlgorithm, seeds_envs: bool) -> None:
+    def seed_each_rank(self, model: BaseAlgorithm, seeds_envs: bool) -> None:
         """Give each rank a seed of its own. Whatever they were seeded with so far, it was probably the same."""
         assert model.env is not None
-        seed = self.ranks.broadcast(int(np.random.randint(2**31)) if model.seed is None else model.seed) + model.num_timesteps
+        base_seed = int(np.random.randint(2**31)) if model.seed is None else model.seed
+        seed = self.ranks.broadcast(base_seed) + model.num_timesteps
         own = int(np.random.SeedSequence([seed, self.ranks.rank]).generate_state(1)[0])
         set_random_seed(own)
         model.action_space.seed(own)
@@ -92,12 +93,12 @@ class DataParallel:
         """Note what this rank is about to add to."""
         self._first_timestep = timesteps
         self._first_moments = [*map(Moments.of, running)]
-        self._endings: list[dict[str, Any]] = []
+        self._episode_infos: list[dict[str, Any]] = []
 
-    def note_endings(self, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> None:
+    def record_episode_ends(self, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> None:
         """Keep the episodes that a step has ended, for the other ranks."""
         for env in dones.nonzero()[0].tolist():
-            self._endings.append({key: infos[env][key] for key in ("episode", "is_success") if key in infos[env]})
+            self._episode_infos.append({key: infos[env][key] for key in ("episode", "is_success") if key in infos[env]})
 
     def all_reduce_moments(self, running: Sequence[RunningMeanStd]) -> None:
         """Add to these statistics what the other ranks have added since ``start_steps``."""
@@ -110,33 +111,33 @@ class DataParallel:
     def finish_steps(
         self,
         model: BaseAlgorithm,
-        goes_on: bool,
+        continue_training: bool,
         parts: Sequence[Replicated],
         running: Sequence[RunningMeanStd],
         recent_returns: Mapping[str, Sequence[float]],
     ) -> bool:
         """Whether every rank goes on. Each then has the steps, the statistics and the episodes of all."""
-        report = _Report(
-            goes_on,
+        summary = _RolloutSummary(
+            continue_training,
             n_steps=(model.num_timesteps - self._first_timestep) // self.ranks.size,
             moments=[*map(Moments.of, running)],
-            endings=self._endings,
+            episode_infos=self._episode_infos,
             returns={name: list(returns) for name, returns in recent_returns.items()},
             weight_sums=th.stack([each.detach().sum() for each in model.policy.parameters()]).tolist(),
         )
-        reports = self.ranks.gather(report)
-        if not all(np.allclose(each.weight_sums, reports[0].weight_sums, rtol=1e-5, atol=1e-5) for each in reports):
+        summaries = self.ranks.gather(summary)
+        if not all(np.allclose(each.weight_sums, summaries[0].weight_sums, rtol=1e-5, atol=1e-5) for each in summaries):
             warnings.warn(
                 "The ranks' weights had drifted apart, so all have taken those of rank 0. A callback that changes the model "
                 "must run on every rank, which those under EvalCallback do not.",
                 stacklevel=1,
             )
             self._broadcast(parts, model.device)
-        model.num_timesteps = self._first_timestep + sum(each.n_steps for each in reports)
-        self._merge_moments(running, [each.moments for each in reports])
-        self.recent_returns = {name: [value for each in reports for value in each.returns[name]] for name in recent_returns}
-        others = [each for rank, each in enumerate(reports) if rank != self.ranks.rank]
-        self.other_endings = [ending for each in others for ending in each.endings]
+        model.num_timesteps = self._first_timestep + sum(each.n_steps for each in summaries)
+        self._merge_moments(running, [each.moments for each in summaries])
+        self.recent_returns = {name: [value for each in summaries for value in each.returns[name]] for name in recent_returns}
+        others = [each for rank, each in enumerate(summaries) if rank != self.ranks.rank]
+        self.other_episode_infos = [info for each in others for info in each.episode_infos]
         if self.ranks.is_leader and model.env is not None:
-            write_episodes(model.env, [ending["episode"] for ending in self.other_endings if "episode" in ending])
-        return all(each.goes_on for each in reports)
+            write_episodes(model.env, [info["episode"] for info in self.other_episode_infos if "episode" in info])
+        return all(each.continue_training for each in summaries)

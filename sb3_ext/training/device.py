@@ -8,7 +8,7 @@ from stable_baselines3.common.utils import get_device
 from sb3_ext.training.algorithm import Algorithm
 
 BackendName = Literal["auto", "tuned", "torch"]
-_MOST_WEIGHTS_ON_CPU = 1_000_000
+_MAX_WEIGHTS_ON_CPU = 1_000_000
 
 
 def first_device(device: th.device | str) -> th.device | str:
@@ -32,4 +32,4 @@ def choose_device(model: Algorithm, needs_gpu: bool = False) -> None:
 
 def _is_small_mlp(policy: th.nn.Module) -> bool:
     has_convolutions = any(isinstance(module, th.nn.modules.conv._ConvNd) for module in policy.modules())
-    return not has_convolutions and sum(weights.numel() for weights in policy.parameters()) <= _MOST_WEIGHTS_ON_CPU
+    return not has_convolutions and sum(weights.numel() for weights in policy.parameters()) <= _MAX_WEIGHTS_ON_CPU

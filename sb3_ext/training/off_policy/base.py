@@ -71,19 +71,19 @@ class OffPolicyBase(Collecting[Networks]):
                 self._gradient_step = gradient_step
                 batch = self._sample_batch(buffer, batch_size, is_tuned)
                 try:
-                    figures = self.update(batch)
+                    metrics = self.update(batch)
                 except NonFiniteError as error:
                     raise NonFiniteError(f"The update after step {self.num_timesteps} failed. {error}") from None
                 self._n_updates += 1
-                for name, figure in figures.items():
-                    history.setdefault(name, []).append(figure if isinstance(figure, (float, int)) else figure.item())
-        self._record_figures({name: sum(values) / len(values) for name, values in history.items()})
+                for name, value in metrics.items():
+                    history.setdefault(name, []).append(value if isinstance(value, (float, int)) else value.item())
+        self._record_metrics({name: sum(values) / len(values) for name, values in history.items()})
 
-    def _record_figures(self, figures: Mapping[str, float]) -> None:
+    def _record_metrics(self, metrics: Mapping[str, float]) -> None:
         logger = self.logger
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, figure in figures.items():
-            logger.record(f"train/{name}", figure)
+        for name, value in metrics.items():
+            logger.record(f"train/{name}", value)
 
     def _sample_batch(self, buffer: ReplayBuffer, batch_size: int, is_tuned: bool) -> Batch:
         normalizer = self._vec_normalize_env

@@ -87,8 +87,10 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
             self.observation_space, self.action_space, not self.optimize_memory_usage
         )
         too_large = f"A replay buffer of {self.buffer_size:,} transitions takes {size / 1e9:,.1f} GB when it is full"
-        if self.env is not None and size > (available := available_memory()):
-            warnings.warn(f"{too_large}, and {available / 1e9:.1f} GB are free. Lower buffer_size.", stacklevel=1)
+        if self.env is not None:
+            available = available_memory()
+            if size > available:
+                warnings.warn(f"{too_large}, and {available / 1e9:.1f} GB are free. Lower buffer_size.", stacklevel=1)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This system does not have apparently enough memory")
@@ -223,7 +225,8 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
             raise
 
     def _read_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool) -> None:
-        if not isinstance(path, (str, os.PathLike)) or (blocked := BlockedBuffer.read(Path(path))) is None:
+        blocked = BlockedBuffer.read(Path(path)) if isinstance(path, (str, os.PathLike)) else None
+        if blocked is None:
             return super().load_replay_buffer(vetted_pickle_file(path), truncate_last_traj)
         arrays = blocked.read_arrays()
         super().load_replay_buffer(io.BytesIO(vetted_pickle(blocked.shell(), str(path))), truncate_last_traj=False)
@@ -252,7 +255,8 @@ def fitted_to(own: Any, loaded: Any) -> ReplayBuffer:
     """A loaded buffer, prioritized or not as the model's ``own`` is, and with its settings."""
     if getattr(own, "_next_masks", None) is not None and getattr(loaded, "_next_masks", None) is None:
         raise InputError("The saved replay buffer holds no action masks, which this model needs. Go on without it.")
-    is_own_prioritized, is_loaded_prioritized = (isinstance(each, PrioritizedReplayBuffer) for each in (own, loaded))
+    is_own_prioritized = isinstance(own, PrioritizedReplayBuffer)
+    is_loaded_prioritized = isinstance(loaded, PrioritizedReplayBuffer)
     if is_own_prioritized and is_loaded_prioritized:
         loaded._follow_settings(own)
     elif is_own_prioritized != is_loaded_prioritized:

@@ -16,7 +16,7 @@ from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.core.finite import is_finite
 from sb3_ext.core.log_keys import record_return_spread
 from sb3_ext.envs.vec.checked_steps import Step, checked_results
-from sb3_ext.envs.vec.infos import VectorInfos, episode_ends, last_observations_at, timeouts_at
+from sb3_ext.envs.vec.infos import LAST_OBSERVATION_KEY, VectorInfos, episode_ends, last_observations_at, timeouts_at
 from sb3_ext.envs.vec.normalization import ObservationBatch
 from sb3_ext.envs.vec.reset_steps import expect_reset_steps
 from sb3_ext.nn.actors import GaussianActor
@@ -240,7 +240,7 @@ class Collecting(Networked[Networks]):
         if self._observations is not None or self._actions is not None:
             replay_buffer = _AdaptingBuffer(replay_buffer, self)  # type: ignore[assignment]
         for info in infos:
-            last = info.get("terminal_observation")
+            last = info.get(LAST_OBSERVATION_KEY)
             if last is not None:
                 self._check_finite("a last observation", map_entries(np.asarray, last))
         is_raw_array = self._vec_normalize_env is None and type(new_obs) is np.ndarray

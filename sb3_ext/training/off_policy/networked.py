@@ -61,7 +61,10 @@ class Networked(Buffered, Generic[Networks]):
         networks = tuple(on_backend(new, is_tuned, old, is_bf16) for new, old in pairs)
         self._networks = cast(Networks, networks)
         self._acting_network = networks[0] if is_tuned and self._acts_on_kernels(networks) else None
-        self._checked_for = "learn" if self._is_undisturbed else "rollout" if self._is_collecting else None
+        if self._is_undisturbed:
+            self._checked_for = "learn"
+        else:
+            self._checked_for = "rollout" if self._is_collecting else None
         return self._networks
 
     def _acts_on_kernels(self, networks: Sequence[Network[Any]]) -> bool:

@@ -16,7 +16,7 @@ from sb3_ext.nn.kernels.priorities import draw_leaves, empty_trees, fill_leaves,
 from sb3_ext.spaces.batches import map_entries
 from sb3_ext.training.off_policy.reading import read_rows, spans_of
 
-_LEAST_PRIORITY = 1e-6
+_MIN_PRIORITY = 1e-6
 _LARGEST_ERROR = float(np.finfo(np.float32).max)
 
 
@@ -153,7 +153,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """Set the priorities of the transitions at ``position * n_envs + env``. If any value is bad, none is set."""
         td_errors = td_errors.detach().cpu().numpy() if isinstance(td_errors, th.Tensor) else td_errors
         indices = np.asarray(indices).reshape(-1)
-        priorities = np.abs(td_errors, dtype=np.float64).reshape(-1) + _LEAST_PRIORITY
+        priorities = np.abs(td_errors, dtype=np.float64).reshape(-1) + _MIN_PRIORITY
         if len(indices) != len(priorities) or indices.dtype.kind not in "iu":
             raise ValueError(
                 f"Got {len(indices)} indices of {indices.dtype} for {len(priorities)} errors. Pass a sample's own."

@@ -11,6 +11,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.core.overrides import acting_type
+from sb3_ext.envs.vec.infos import LAST_OBSERVATION_KEY, TIMEOUT_KEY
 from sb3_ext.envs.vec.normalization import normalizes_as_stock
 from sb3_ext.nn.features import flat_features
 from sb3_ext.nn.kernels.replay import Standardising, gather_transitions, store_transitions
@@ -75,10 +76,10 @@ def add_plain_step(
     buffer.dones[position] = dones
     buffer.timeouts[position] = 0
     for env, info in enumerate(infos):
-        if info.get("TimeLimit.truncated") and buffer.handle_timeout_termination:
+        if info.get(TIMEOUT_KEY) and buffer.handle_timeout_termination:
             buffer.timeouts[position, env] = 1
-        if info.get("terminal_observation") is not None and dones[env]:
-            buffer.next_observations[position, env] = info["terminal_observation"]
+        if info.get(LAST_OBSERVATION_KEY) is not None and dones[env]:
+            buffer.next_observations[position, env] = info[LAST_OBSERVATION_KEY]
     buffer.pos = (position + 1) % buffer.buffer_size
     buffer.full = buffer.full or buffer.pos == 0
     if type(buffer) is not ReplayBuffer and isinstance(buffer, PrioritizedReplayBuffer):  # An ABC is slow to ask.
@@ -98,7 +99,7 @@ def try_to_add_usual_step(
     if True in dones.tolist():
         return False
     for info in infos:
-        if info.get("TimeLimit.truncated") or "terminal_observation" in info:
+        if info.get(TIMEOUT_KEY) or LAST_OBSERVATION_KEY in info:
             return False
     stored = (buffer.observations, buffer.actions, buffer.next_observations, buffer.rewards, buffer.dones, buffer.timeouts)
     if not store_transitions(buffer.pos, obs, actions.reshape(len(dones), -1), next_obs, rewards, *stored):

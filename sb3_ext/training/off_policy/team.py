@@ -348,15 +348,15 @@ class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
                 if optimizer not in with_own_rate:
                     update_learning_rate(optimizer, schedule(self._current_progress_remaining))
 
-    def _record_figures(self, figures: Mapping[str, float]) -> None:
+    def _record_metrics(self, metrics: Mapping[str, float]) -> None:
         """One that is named ``group/key`` is a group's own. SB3's key then holds the mean over the groups."""
         by_key: dict[str, list[float]] = {}
-        for name, figure in figures.items():
+        for name, value in metrics.items():
             group, _, key = name.rpartition("/")
             if group:
-                record_named(self.logger, "train", group, key, figure)
-            by_key.setdefault(key, []).append(figure)
-        super()._record_figures({key: fmean(values) for key, values in by_key.items()})
+                record_named(self.logger, "train", group, key, value)
+            by_key.setdefault(key, []).append(value)
+        super()._record_metrics({key: fmean(values) for key, values in by_key.items()})
 
     def dump_logs(self) -> None:
         self._record_team_returns(self._router.recent_returns())

@@ -94,9 +94,9 @@ class Backlog:
             self._cut_episodes(queues, envs[is_full])
             envs = envs[~is_full]
             columns = envs
-        places = (self._head + self._lengths[columns]) % capacity
+        slots = (self._head + self._lengths[columns]) % capacity
         for ring, batch in _paired_arrays(queues, step):
-            ring[places, columns] = batch[envs]
+            ring[slots, columns] = batch[envs]
         self._lengths[columns] += 1
         if self._lengths.all():
             oldest = Transitions._make(None if rings is None else rows_of(rings, self._head) for rings in queues)

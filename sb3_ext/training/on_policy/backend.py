@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext.multiagent.central import CentralTable
 from sb3_ext.multiagent.router import Observations
@@ -87,7 +88,7 @@ class LearnerState:
 class Backend(Protocol):
     """Runs one SB3 policy, which stays the only owner of its weights and its optimiser's state."""
 
-    def is_current(self, policy: Any) -> bool:
+    def is_current(self, policy: ActorCriticPolicy) -> bool:
         """Whether this back end still runs ``policy`` as it now is."""
 
     def start_rollout(self, n_steps: int, n_envs: int) -> None:
@@ -140,8 +141,8 @@ def shuffled_batches(rows: np.ndarray, batch_size: int | None, n_joint_steps: in
     if n_joint_steps is None:
         rows = np.random.permutation(rows)
     else:
-        places = np.random.permutation(n_joint_steps)
-        rows = rows[np.argsort(places[rows % n_joint_steps], kind="stable")]
+        step_order = np.random.permutation(n_joint_steps)
+        rows = rows[np.argsort(step_order[rows % n_joint_steps], kind="stable")]
     size = batch_size or len(rows)
     return (rows[start : start + size] for start in range(0, len(rows), size))
 

@@ -59,14 +59,12 @@ def _stock_buffer_class(space: spaces.Space) -> type[RolloutBuffer]:
     return DictRolloutBuffer if isinstance(space, spaces.Dict) else RolloutBuffer
 
 
-def _with_room_for_fractions(space: spaces.Space) -> spaces.Space:
+def _with_float_boxes(space: spaces.Space) -> spaces.Space:
     """A normaliser leaves a Box of integers as it is, and a buffer of that type would cut off what the policy acted on."""
     if isinstance(space, spaces.Dict):
-        return spaces.Dict(
-            [(key, each if key == CENTRAL_ROW else _with_room_for_fractions(each)) for key, each in space.items()]
-        )
-    is_whole = isinstance(space, spaces.Box) and space.dtype.kind != "f" and not is_image_space(space)
-    return spaces.Box(-np.inf, np.inf, space.shape) if is_whole else space
+        return spaces.Dict([(key, each if key == CENTRAL_ROW else _with_float_boxes(each)) for key, each in space.items()])
+    is_integer = isinstance(space, spaces.Box) and space.dtype.kind != "f" and not is_image_space(space)
+    return spaces.Box(-np.inf, np.inf, space.shape) if is_integer else space
 
 
 class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
@@ -194,7 +192,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
     def _buffer_for(self, policy: ActorCriticPolicy, n_agents: int = 1) -> RolloutBuffer:
         space = self._stored_space(policy)
         if self.env is None or self.get_vec_normalize_env() is not None:
-            space = _with_room_for_fractions(space)
+            space = _with_float_boxes(space)
         buffer_class = self.rollout_buffer_class or _stock_buffer_class(space)
         if self.action_masks and choice_counts(policy.action_space):
             space = MaskLayout(policy.action_space, "the policy").stored_space(space)
@@ -321,7 +319,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             parallel.ranks.check_alike({**describe_run(self, callback), "total_timesteps": last_step})
             parallel.start_training(self, self._shared_parts(), self._running_moments())
             if not self._has_own_seed:
-                parallel.seed_apart(self, seeds_envs=resets_env)
+                parallel.seed_each_rank(self, seeds_envs=resets_env)
                 self._has_own_seed = True
             parallel.start_steps(self.num_timesteps, self._running_moments())
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
@@ -407,16 +405,18 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         if parallel is None:
             return self._collector.take_steps(self, env, callback, self._end_step, n_ranks=1)
         parallel.start_steps(self.num_timesteps, self._running_moments())
-        goes_on = self._collector.take_steps(self, env, callback, self._end_step, parallel.ranks.size)
+        continue_training = self._collector.take_steps(self, env, callback, self._end_step, parallel.ranks.size)
         returns = self._collector.router.recent_returns()
-        goes_on = parallel.finish_steps(self, goes_on, self._shared_parts(), self._running_moments(), returns)
-        super()._update_info_buffer(parallel.other_endings, np.ones(len(parallel.other_endings), bool))
-        return goes_on
+        continue_training = parallel.finish_steps(
+            self, continue_training, self._shared_parts(), self._running_moments(), returns
+        )
+        super()._update_info_buffer(parallel.other_episode_infos, np.ones(len(parallel.other_episode_infos), bool))
+        return continue_training
 
     def _end_step(self, new_obs: Observations, dones: np.ndarray, infos: Infos) -> None:
         self._update_info_buffer(infos, dones)
         if self._parallel is not None:
-            self._parallel.note_endings(dones, infos)
+            self._parallel.record_episode_ends(dones, infos)
         self._last_obs = new_obs
         self._last_episode_starts = dones
 

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from sb3_ext.core.checks import check_count
 from sb3_ext.spaces.sizes import bytes_of, total_memory
 
-_FLOATS_OF_A_STEP = 6  # The reward, return, start, value, log-probability and advantage.
-_SHORTEST_ADVISED = 8
+_FLOATS_PER_STEP = 6  # The reward, return, start, value, log-probability and advantage.
+_MIN_SUGGESTED_SEQUENCE_LENGTH = 8
 
 
 class ImageTooSmallError(RuntimeError, ValueError):
@@ -39,16 +39,17 @@ def sequence_length_for(asked: int | None, n_steps: int, batch_size: int | None)
     if n_steps % length or (batch_size or length) % length:
         sizes = f"n_steps={n_steps}" + (f" and batch_size={batch_size}" if batch_size else "")
         divisor = math.gcd(n_steps, batch_size or length)
+        alternative = f", or pass sequence_length={divisor}" if divisor >= _MIN_SUGGESTED_SEQUENCE_LENGTH else ""
         raise ValueError(
             f"A recurrent policy learns from whole sequences of {length} steps, and {sizes} must each be a multiple of that. "
-            f"Change them{f', or pass sequence_length={divisor}' if divisor >= _SHORTEST_ADVISED else ''}."
+            f"Change them{alternative}."
         )
     return length
 
 
 def step_bytes(observation_space: spaces.Space, action_space: spaces.Space) -> int:
     """What a rollout buffer takes for one step of one env."""
-    return bytes_of(observation_space) + bytes_of(action_space) + 4 * _FLOATS_OF_A_STEP
+    return bytes_of(observation_space) + bytes_of(action_space) + 4 * _FLOATS_PER_STEP
 
 
 def check_fits_in_memory(n_bytes: int, n_steps: int, n_envs: int) -> None:

@@ -34,7 +34,7 @@ from sb3_ext.training.on_policy.tuned_backend import TunedBackend
 from sb3_ext.training.on_policy.turns import OpenMoves
 from sb3_ext.training.on_policy.value_normalization import ReturnMoments
 
-_MOST_SINGLE_VALUES = 32
+_MAX_UNBATCHED_BOOTSTRAPS = 32
 """Of a vector env's last observations in one step. More go through torch as a batch."""
 
 
@@ -79,7 +79,8 @@ class Collector:
         :param n_ranks: The processes whose steps ``num_timesteps`` counts.
         """
         callback.update_locals({"self": model, "env": env, "callback": callback, "n_rollout_steps": self._n_steps})
-        with_scores = self._with_scores = needs_scores(callback)
+        with_scores = needs_scores(callback)
+        self._with_scores = with_scores
         router = self.router
         starts = self._starts
         step_env = checked_step(env)
@@ -112,7 +113,7 @@ class Collector:
             if with_scores:
                 step_locals.update(self._scores(decisions, model.device), clipped_actions=clipped_actions)
             callback.update_locals(step_locals)
-            go_on = callback.on_step()
+            continue_training = callback.on_step()
 
             # Also when stopping: the env has moved, and a later learn() continues from here.
             self._obs = new_obs
@@ -127,7 +128,7 @@ class Collector:
                     own_rewards = own_rewards + self._bootstrap(model, learner, own_ends, dones, infos)
                 learner.record(observations[index], decisions[index], own_rewards, starts[index], acted)
                 starts[index] = ended
-            if not go_on:
+            if not continue_training:
                 return False
         return True
 
@@ -183,7 +184,7 @@ class Collector:
         self, model: OnPolicyAlgorithm, learner: Learner, ended: np.ndarray, dones: np.ndarray, infos: Infos
     ) -> np.ndarray:
         """The discounted value of the agent's last observation wherever a time limit ended its episode, and 0 elsewhere."""
-        bonus = np.zeros(len(ended), np.float32)
+        bootstraps = np.zeros(len(ended), np.float32)
         gamma = model.gamma if learner.own_gamma is None else learner.own_gamma
         shared_ends: dict[bytes, Shared] = {}  # A group's agents mostly end together.
         for member, agent in enumerate(learner.group.agents):
@@ -200,8 +201,8 @@ class Collector:
                 observation = learner.observe_end(shared_ends[envs.tobytes()], member, columns)
                 if not is_finite(observation):
                     raise _non_finite_error("a last observation", [learner], model.num_timesteps)
-                bonus[columns] = gamma * learner.backend.predict_values(observation, columns)
-        return bonus
+                bootstraps[columns] = gamma * learner.backend.predict_values(observation, columns)
+        return bootstraps
 
     def _last_batches(self, learner: Learner, envs: np.ndarray, dones: np.ndarray, infos: Infos) -> list[np.ndarray]:
         """Batches of those ``envs`` whose last observations are known. In each, all envs go on or all have finished."""
@@ -211,7 +212,7 @@ class Collector:
         if not is_vector:
             finished = finished[is_given(values_at(infos, LAST_OBSERVATION_KEY, finished))]
         # On kernels a row's value does not depend on its batch. In torch it does, and SB3 takes one at a time.
-        is_batched = isinstance(learner.backend, TunedBackend) or (is_vector and len(envs) > _MOST_SINGLE_VALUES)
+        is_batched = isinstance(learner.backend, TunedBackend) or (is_vector and len(envs) > _MAX_UNBATCHED_BOOTSTRAPS)
         return _batches(going_on, is_batched) + _batches(finished, is_batched)
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,9 +14,11 @@ from sb3_ext.training.on_policy.rules import Update
 
 def sequential_updates(learners: Sequence[Learner], rule: Any, timesteps: int) -> Iterator[tuple[Learner, Update]]:
     """Update in random order. Each learner's advantages are weighted by ``prod(new / old)`` over the policies before it."""
-    numbers = np.random.permutation(len(learners))
+    permutation = np.random.permutation(len(learners))
     ranks = learners[0].ranks if learners else None
-    order = [learners[index] for index in (numbers if ranks is None else ranks.broadcast(numbers))]
+    if ranks is not None:
+        permutation = ranks.broadcast(permutation)
+    order = [learners[index] for index in permutation]
     # Standardising comes before weighting, so it is done here, over the whole rollout.
     weighted_rule = replace(rule, loss=replace(rule.loss, normalize_advantage=False))
     log_factor = np.zeros(order[0].buffer.values.size if order else 0)
@@ -28,9 +30,9 @@ def sequential_updates(learners: Sequence[Learner], rule: Any, timesteps: int) -
         yield learner, weighted_rule.update(learner)
         if learner is not order[-1] and (rows is None or len(rows)):
             rows = np.arange(len(log_factor)) if rows is None else rows
-            log_factor[rows] += (
-                learner.backend.log_probs(rows) - flat_column(learner.buffer, learner.buffer.log_probs)[rows, 0]
-            )
+            new_log_probs = learner.backend.log_probs(rows)
+            old_log_probs = flat_column(learner.buffer, learner.buffer.log_probs)[rows, 0]
+            log_factor[rows] += new_log_probs - old_log_probs
 
 
 def _weigh_advantages(learner: Learner, factor: np.ndarray, rows: np.ndarray | slice, standardise: bool) -> None:

@@ -136,7 +136,8 @@ class Learner:
             if self.segment_length is not None:
                 _bootstrap_segments(self.buffer, self.segment_length)
         if self._acted is not None:
-            self.buffer.advantages[~self._acted] = self.buffer.returns[~self._acted] = 0.0
+            self.buffer.advantages[~self._acted] = 0.0
+            self.buffer.returns[~self._acted] = 0.0
 
     def _finish_turns(self, last_obs: Observations, last_dones: np.ndarray, waiting: np.ndarray) -> None:
         buffer = self.buffer
@@ -192,7 +193,9 @@ class Learner:
         checked_learning_rate(self.policy.optimizer.param_groups[0]["lr"], timesteps, self)
         rows = self.rows()
         has_rows = rows is None or len(rows) > 0
-        if not (has_rows if self.ranks is None or not self.may_be_absent else any(self.ranks.gather(has_rows))):
+        if self.ranks is not None and self.may_be_absent:
+            has_rows = any(self.ranks.gather(has_rows))
+        if not has_rows:
             return False
         self.backend.start_update(self.buffer, rows)
         return True

@@ -17,7 +17,7 @@ from sb3_ext.training.on_policy.backend import Loss, LossTerms, flat_column
 from sb3_ext.training.on_policy.learner import Learner
 
 
-class _Part(NamedTuple):
+class _LocalMinibatch(NamedTuple):
     """This rank's minibatch, its share of the rows of all, and the mean and the deviation of all their advantages."""
 
     batch: Any
@@ -41,46 +41,46 @@ class RankedBackend:
         self.inner.start_update(buffer, None if self._is_absent else rows)
         self._advantages = flat_column(buffer, buffer.advantages).reshape(-1)
 
-    def minibatches(self, batch_size: int | None) -> Iterator[_Part]:
-        return self._parts(self.inner.row_batches(batch_size))
+    def minibatches(self, batch_size: int | None) -> Iterator[_LocalMinibatch]:
+        return self._local_minibatches(self.inner.row_batches(batch_size))
 
-    def minibatch_of(self, rows: np.ndarray) -> _Part:
-        return next(self._parts(self.inner.row_batches(None) if self._is_absent else [rows]))
+    def minibatch_of(self, rows: np.ndarray) -> _LocalMinibatch:
+        return next(self._local_minibatches(self.inner.row_batches(None) if self._is_absent else [rows]))
 
-    def _parts(self, batches: list[np.ndarray]) -> Iterator[_Part]:
+    def _local_minibatches(self, batches: list[np.ndarray]) -> Iterator[_LocalMinibatch]:
         """One exchange serves an epoch. A rank whose agent was absent more often goes on with rows that have no weight."""
         counted = [] if self._is_absent else batches
         every_rank = self._ranks.gather([sums_of(self._advantages[rows]) for rows in counted])
         for index in range(max(map(len, every_rank))):
             sums = [own[index] for own in every_rank if index < len(own)]
             share = len(batches[index]) / sum(n for n, _, _ in sums) if index < len(counted) else 0.0
-            yield _Part(self.inner.minibatch_of(batches[index % len(batches)]), share, pooled_moments(sums))
+            yield _LocalMinibatch(self.inner.minibatch_of(batches[index % len(batches)]), share, pooled_moments(sums))
 
     @staticmethod
-    def _loss(part: _Part, loss: Loss) -> Loss:
-        return replace(loss, normalize_advantage=False, advantage_moments=part.moments) if loss.normalize_advantage else loss
+    def _loss(local: _LocalMinibatch, loss: Loss) -> Loss:
+        return replace(loss, normalize_advantage=False, advantage_moments=local.moments) if loss.normalize_advantage else loss
 
-    def gradient(self, part: _Part, loss: Loss) -> LossTerms:
-        terms = self.inner.gradient(part.batch, self._loss(part, loss))
-        return LossTerms(*average(self._ranks, gradients_of(self._policy.optimizer), terms, part.share))
+    def gradient(self, local: _LocalMinibatch, loss: Loss) -> LossTerms:
+        terms = self.inner.gradient(local.batch, self._loss(local, loss))
+        return LossTerms(*average(self._ranks, gradients_of(self._policy.optimizer), terms, local.share))
 
-    def joint_gradient(self, part: _Part, loss: Loss, optimizer: KFAC, vf_fisher_coef: float) -> LossTerms:
-        terms = self.inner.joint_gradient(part.batch, self._loss(part, loss), optimizer, vf_fisher_coef)
-        return LossTerms(*self._average_with_factors(optimizer, terms, part))
+    def joint_gradient(self, local: _LocalMinibatch, loss: Loss, optimizer: KFAC, vf_fisher_coef: float) -> LossTerms:
+        terms = self.inner.joint_gradient(local.batch, self._loss(local, loss), optimizer, vf_fisher_coef)
+        return LossTerms(*self._average_with_factors(optimizer, terms, local))
 
-    def critic_gradient(self, part: _Part, optimizer: KFAC, vf_fisher_coef: float) -> None:
-        self.inner.critic_gradient(part.batch, optimizer, vf_fisher_coef)
-        self._average_with_factors(optimizer, (), part)
+    def critic_gradient(self, local: _LocalMinibatch, optimizer: KFAC, vf_fisher_coef: float) -> None:
+        self.inner.critic_gradient(local.batch, optimizer, vf_fisher_coef)
+        self._average_with_factors(optimizer, (), local)
 
-    def _average_with_factors(self, optimizer: KFAC, numbers: Sequence[float], part: _Part) -> list[float]:
+    def _average_with_factors(self, optimizer: KFAC, numbers: Sequence[float], local: _LocalMinibatch) -> list[float]:
         # The running factors were equal before this batch, so their mean is what the whole batch would have left.
-        return average(self._ranks, [*gradients_of(optimizer), *optimizer._factors()], numbers, part.share)
+        return average(self._ranks, [*gradients_of(optimizer), *optimizer._factors()], numbers, local.share)
 
-    def values_and_targets(self, part: _Part) -> tuple[np.ndarray, np.ndarray]:
-        return self.inner.values_and_targets(part.batch)
+    def values_and_targets(self, local: _LocalMinibatch) -> tuple[np.ndarray, np.ndarray]:
+        return self.inner.values_and_targets(local.batch)
 
-    def distribution(self, part: _Part) -> Any:
-        return self.inner.distribution(part.batch)
+    def distribution(self, local: _LocalMinibatch) -> Any:
+        return self.inner.distribution(local.batch)
 
 
 @contextmanager

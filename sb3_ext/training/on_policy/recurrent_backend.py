@@ -84,7 +84,8 @@ class RecurrentBackend(TorchBackend):
 
     def start_update(self, buffer: RolloutBuffer, rows: np.ndarray | None) -> None:
         super().start_update(buffer, rows)
-        self._length = length = self._learner_state.sequence_length
+        length = self._learner_state.sequence_length
+        self._length = length
         # Sequences are counted env by env, as rows are. SB3 never flattens the starts.
         self._states = th.stack(self._learner_state.sequence_states, dim=3).flatten(2, 3)
         self._starts = buffer.episode_starts.T.reshape(-1, length) != 0
@@ -99,7 +100,8 @@ class RecurrentBackend(TorchBackend):
         return map(self._sequences, self._sequence_batches(batch_size))
 
     def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
-        return [self._rows[np.isin(self._rows // self._length, numbers)] for numbers in self._sequence_batches(batch_size)]
+        sequence_of_row = self._rows // self._length
+        return [self._rows[np.isin(sequence_of_row, batch)] for batch in self._sequence_batches(batch_size)]
 
     def _sequence_batches(self, batch_size: int | None) -> Iterator[np.ndarray]:
         return shuffled_batches(np.unique(self._rows // self._length), batch_size and max(batch_size // self._length, 1))
@@ -107,10 +109,11 @@ class RecurrentBackend(TorchBackend):
     def minibatch_of(self, rows: np.ndarray) -> _Sequences:
         return self._sequences(np.unique(rows // self._length))
 
-    def _sequences(self, numbers: np.ndarray) -> _Sequences:
-        rows = self._sequence_rows[numbers].reshape(-1)
+    def _sequences(self, sequence_indices: np.ndarray) -> _Sequences:
+        rows = self._sequence_rows[sequence_indices].reshape(-1)
         kept = None if len(self._rows) == self._starts.size else np.flatnonzero(np.isin(rows, self._rows))
-        return _Sequences(super().minibatch_of(rows), self._states[:, :, numbers], self._starts[numbers], kept)
+        samples = super().minibatch_of(rows)
+        return _Sequences(samples, self._states[:, :, sequence_indices], self._starts[sequence_indices], kept)
 
     def _evaluate(self, minibatch: _Sequences) -> Any:
         policy = self._policy

@@ -22,6 +22,11 @@ class UpdateRule(Protocol):
         """Learn from the rollout in ``learner``."""
 
 
+def a2c_metrics(terms: LossTerms) -> dict[str, float]:
+    """The losses that SB3's A2C logs."""
+    return {"policy_loss": terms.policy, "value_loss": terms.value, "entropy_loss": terms.entropy}
+
+
 @dataclass(frozen=True)
 class A2CRule:
     """One gradient step on the whole rollout."""
@@ -33,7 +38,7 @@ class A2CRule:
         for batch in learner.backend.minibatches(None):
             terms = learner.backend.gradient(batch, learner.own_loss(self.loss))
             learner.descend(terms, self.max_grad_norm)
-        return Update(1, {"policy_loss": terms.policy, "value_loss": terms.value, "entropy_loss": terms.entropy})
+        return Update(1, a2c_metrics(terms))
 
 
 def ppo_metrics(history: list[LossTerms], last_epoch_start: int) -> dict[str, float]:
@@ -75,7 +80,8 @@ class PPORule:
 
     def _run_epoch(self, learner: Learner, history: list[LossTerms]) -> bool:
         n_envs = self.n_sampled_envs
-        for minibatch in learner.backend.minibatches(self.batch_size) if n_envs is None else [learner.sample_envs(n_envs)]:
+        minibatches = learner.backend.minibatches(self.batch_size) if n_envs is None else iter([learner.sample_envs(n_envs)])
+        for minibatch in minibatches:
             terms = learner.backend.gradient(minibatch, learner.own_loss(self.loss))
             history.append(terms)
             if self.target_kl is not None and terms.approx_kl > 1.5 * self.target_kl:

@@ -12,7 +12,7 @@ from sb3_ext.training.on_policy.rules import PPORule, Update, ppo_metrics
 from sb3_ext.training.on_policy.tuned_backend import TunedBackend
 
 
-class _Course:
+class _LearnerUpdate:
     """One learner's way through an update."""
 
     def __init__(self, learner: Learner, rule: PPORule) -> None:
@@ -50,21 +50,21 @@ def updates(learners: Sequence[Learner], rule: PPORule, timesteps: int) -> Itera
     """Each learner's first minibatch, then each one's second, and so on. An agent that was absent at times has fewer."""
     jobs = _jobs_for(learners, rule)
     assert jobs is not None
-    courses = [_Course(learner, rule) for learner in learners if learner.start_update(timesteps)]
-    for step in range(max((len(course.minibatches) for course in courses), default=0)):
-        _take_step([course for course in courses if step < len(course.minibatches)], step, rule, jobs)
-    for course in courses:
-        yield course.learner, Update(rule.n_epochs, ppo_metrics(course.history, course.last_epoch_start))
+    pending = [_LearnerUpdate(learner, rule) for learner in learners if learner.start_update(timesteps)]
+    for step in range(max((len(update.minibatches) for update in pending), default=0)):
+        _take_step([update for update in pending if step < len(update.minibatches)], step, rule, jobs)
+    for update in pending:
+        yield update.learner, Update(rule.n_epochs, ppo_metrics(update.history, update.last_epoch_start))
 
 
-def _take_step(courses: list[_Course], step: int, rule: PPORule, jobs: Jobs) -> None:
-    passes = [course.backend.forward(course.minibatches[step], jobs) for course in courses]
+def _take_step(pending: list[_LearnerUpdate], step: int, rule: PPORule, jobs: Jobs) -> None:
+    passes = [update.backend.forward(update.minibatches[step], jobs) for update in pending]
     jobs.run()
-    for course, (outputs, values) in zip(courses, passes, strict=True):
-        course.history.append(course.backend.backward(course.minibatches[step], course.loss, outputs, values, jobs))
+    for update, (outputs, values) in zip(pending, passes, strict=True):
+        update.history.append(update.backend.backward(update.minibatches[step], update.loss, outputs, values, jobs))
     jobs.run()
-    for course in courses:
-        course.learner.check_finite(course.history[-1], course.backend.clip_gradient(rule.max_grad_norm))
-    for course in courses:
-        course.backend.apply_gradient(jobs)
+    for update in pending:
+        update.learner.check_finite(update.history[-1], update.backend.clip_gradient(rule.max_grad_norm))
+    for update in pending:
+        update.backend.apply_gradient(jobs)
     jobs.run()

@@ -58,7 +58,7 @@ class TorchBackend:
             return with_extra(obs, CENTRAL, table.entries[rows[:, 0]]), masks
         return with_extra(obs, CENTRAL, th.as_tensor(table.entries[rows[:, 0].cpu().numpy()], device=self._device)), masks
 
-    def is_current(self, policy: Any) -> bool:
+    def is_current(self, policy: ActorCriticPolicy) -> bool:
         return policy is self._policy and policy.device == self._device
 
     def start_rollout(self, n_steps: int, n_envs: int) -> None:
@@ -107,14 +107,14 @@ class TorchBackend:
         if not self._reads_in_place or buffer.generator_ready:
             flatten(buffer)
             return buffer._get_samples(rows)
-        places = np.divmod(rows, buffer.buffer_size)[::-1]
+        indices = np.divmod(rows, buffer.buffer_size)[::-1]
         columns = buffer.actions, buffer.values, buffer.log_probs, buffer.advantages, buffer.returns
-        rest = (th.as_tensor(column[places], dtype=th.float32, device=buffer.device) for column in columns)
+        rest = (th.as_tensor(column[indices], dtype=th.float32, device=buffer.device) for column in columns)
         stored = buffer.observations
         if isinstance(stored, dict):
-            obs = {key: th.as_tensor(each[places], device=buffer.device) for key, each in stored.items()}
+            obs = {key: th.as_tensor(each[indices], device=buffer.device) for key, each in stored.items()}
             return DictRolloutBufferSamples(obs, *rest)
-        return RolloutBufferSamples(th.as_tensor(stored[places], device=buffer.device), *rest)
+        return RolloutBufferSamples(th.as_tensor(stored[indices], device=buffer.device), *rest)
 
     def gradient(self, minibatch: Any, loss: Loss) -> LossTerms:
         return self._backward(minibatch, loss, *self._evaluate(minibatch))
@@ -163,14 +163,16 @@ class TorchBackend:
         return passes(rows)
 
     def clip_gradient(self, max_norm: float) -> float:
-        if (scaler := self._learner_state.loss_scaler) is not None:
+        scaler = self._learner_state.loss_scaler
+        if scaler is not None:
             scaler.unscale_(self._policy.optimizer)
         norm = th.nn.utils.clip_grad_norm_(self._policy.parameters(), max_norm).item()
         # An overflow is how a scaler finds its scale. It skips that step.
         return 0.0 if scaler is not None and not math.isfinite(norm) else norm
 
     def apply_gradient(self) -> None:
-        if (scaler := self._learner_state.loss_scaler) is None:
+        scaler = self._learner_state.loss_scaler
+        if scaler is None:
             self._policy.optimizer.step()
         else:
             scaler.step(self._policy.optimizer)

@@ -77,9 +77,9 @@ class GroupCritic(Critic):
         self._weights = []
         self._gradients = []
         for (weights, gradient), copy in zip(originals, copies, strict=True):
-            place = slice(flat.start_of(copy), flat.start_of(copy) + weights.size)
-            self._weights.append((weights, flat.weights[place].reshape(weights.shape)))
-            self._gradients.append((gradient, self._gradient[place].reshape(weights.shape)))
+            span = slice(flat.start_of(copy), flat.start_of(copy) + weights.size)
+            self._weights.append((weights, flat.weights[span].reshape(weights.shape)))
+            self._gradients.append((gradient, self._gradient[span].reshape(weights.shape)))
 
     def forward(self, inputs: CriticInputs, rows: np.ndarray, jobs: Jobs | None = None) -> np.ndarray:
         for original, copy in self._weights:

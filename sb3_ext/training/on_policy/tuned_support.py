@@ -27,7 +27,7 @@ _DISTRIBUTIONS = (
 )
 
 
-def _why_not_spread(policy: ActorCriticPolicy, n_actions: int) -> str | None:
+def _why_not_log_std(policy: ActorCriticPolicy, n_actions: int) -> str | None:
     distribution = policy.action_dist
     if not isinstance(distribution, distributions.StateDependentNoiseDistribution):
         if isinstance(policy.action_space, spaces.Box) and policy.log_std.shape != (n_actions,):
@@ -45,7 +45,8 @@ def _why_not_spread(policy: ActorCriticPolicy, n_actions: int) -> str | None:
 
 def why_not_tuned(policy: ActorCriticPolicy, buffer: RolloutBuffer) -> str | None:
     """The first reason why ``policy`` needs the torch back end, or ``None`` if it does not."""
-    if reason := support.why_not_modules(policy, _MODULES):
+    reason = support.why_not_modules(policy, _MODULES)
+    if reason:
         return reason
     if not all(support.only_flattens(extractor) for extractor in (policy.pi_features_extractor, policy.vf_features_extractor)):
         return "its features extractor does more than flatten"
@@ -58,7 +59,7 @@ def why_not_tuned(policy: ActorCriticPolicy, buffer: RolloutBuffer) -> str | Non
         or support.why_not_mlp(actor, n_inputs, n_outputs)
         or support.why_not_mlp(critic, n_inputs + getattr(policy, "n_central", 0), 1)
         or support.why_not_unaltered(policy.action_dist, _DISTRIBUTIONS)
-        or _why_not_spread(policy, n_outputs)
+        or _why_not_log_std(policy, n_outputs)
         or support.why_not_unaltered(buffer, (RolloutBuffer, DictRolloutBuffer))
         or (support.why_not_parameters if kfacs_of(policy.optimizer) else support.why_not_optimizer)(
             policy.optimizer, parameters

@@ -31,16 +31,16 @@ class OpenMoves(NamedTuple):
         cls, buffer: RolloutBuffer, table: CentralTable | None, steps: np.ndarray, columns: np.ndarray, rewards: np.ndarray
     ) -> "OpenMoves":
         """Copies of the rows at ``steps`` and ``columns``."""
-        places = steps, columns
+        indices = steps, columns
         return cls(
             columns,
-            map_entries(lambda stored: stored[places], buffer.observations),
-            None if table is None else table.entries[entries_of(buffer.observations)[CENTRAL_ROW][places][:, 0]],
-            buffer.actions[places],
+            map_entries(lambda stored: stored[indices], buffer.observations),
+            None if table is None else table.entries[entries_of(buffer.observations)[CENTRAL_ROW][indices][:, 0]],
+            buffer.actions[indices],
             rewards,
-            buffer.episode_starts[places],
-            buffer.values[places],
-            buffer.log_probs[places],
+            buffer.episode_starts[indices],
+            buffer.values[indices],
+            buffer.log_probs[indices],
         )
 
     def put_moves(self, buffer: RolloutBuffer, table: CentralTable | None) -> None:

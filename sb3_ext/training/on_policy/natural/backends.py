@@ -112,8 +112,8 @@ class NaturalTunedBackend(TunedBackend):
     def distribution(self, batch: np.ndarray) -> Distribution:
         outputs = th.from_numpy(self._actor_outputs(batch))
         policy = self._policy
-        spread = [policy.log_std.detach()] if hasattr(policy, "log_std") else []
-        return copy(policy.action_dist).proba_distribution(outputs, *spread)
+        log_std = [policy.log_std.detach()] if hasattr(policy, "log_std") else []
+        return copy(policy.action_dist).proba_distribution(outputs, *log_std)
 
 
 def _calls(network: Mlp, modules: list[th.nn.Module], scores: np.ndarray) -> dict[th.nn.Module, Any]:

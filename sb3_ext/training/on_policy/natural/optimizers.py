@@ -63,14 +63,14 @@ class ActorCriticKFAC:
         self.critic.load_state_dict(state["critic"])
 
 
-def kfacs_of(optimizer: Any) -> list[KFAC]:
+def kfacs_of(optimizer: object) -> list[KFAC]:
     """The K-FAC optimisers behind a policy's ``optimizer``, if any."""
     if isinstance(optimizer, ActorCriticKFAC):
         return [optimizer.actor, optimizer.critic]
     return [optimizer] if isinstance(optimizer, KFAC) else []
 
 
-def restore_settings(optimizer: Any, arguments: set[str]) -> None:
+def restore_settings(optimizer: object, arguments: set[str]) -> None:
     """Return those settings that come from ACKTR's ``arguments`` to what ``optimizer`` was built with."""
     settings = _SETTINGS - {"max_grad_norm"}
     own_keys: tuple[dict[str, Set[str]], ...] = (
@@ -99,7 +99,7 @@ def check_settings(name: str, settings: Mapping[str, Any], set_elsewhere: Mappin
             raise ValueError(f"{name} has no setting {key!r}. {nearest_hint(key, _SETTINGS)}")
 
 
-def check_has_rules(policy_classes: Iterable[Any], use_sde: bool) -> None:
+def check_has_rules(policy_classes: Iterable[object], use_sde: bool) -> None:
     """Refuse by name what K-FAC cannot train."""
     for cls in policy_classes:
         if isinstance(cls, type) and issubclass(cls, RecurrentPolicy):

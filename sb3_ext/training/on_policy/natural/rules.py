@@ -8,11 +8,11 @@ from stable_baselines3.common.distributions import kl_divergence
 
 from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.optim import KFAC
-from sb3_ext.training.on_policy.backend import Loss, LossTerms
+from sb3_ext.training.on_policy.backend import Loss
 from sb3_ext.training.on_policy.learner import Learner, explained_variance
 from sb3_ext.training.on_policy.natural.backends import NaturalBackend
 from sb3_ext.training.on_policy.natural.optimizers import ActorCriticKFAC
-from sb3_ext.training.on_policy.rules import Update
+from sb3_ext.training.on_policy.rules import Update, a2c_metrics
 
 _RATE_CHANGE = 1.5
 _LOWEST_RATE = 1e-8
@@ -29,10 +29,6 @@ def _step(optimizer: KFAC, learner: Learner) -> None:
         ) from None
 
 
-def _losses(terms: LossTerms) -> dict[str, float]:
-    return {"policy_loss": terms.policy, "value_loss": terms.value, "entropy_loss": terms.entropy}
-
-
 @dataclass(frozen=True)
 class JointRule:
     """One natural gradient step on A2C's loss, with the actor and the critic in one trust region."""
@@ -46,7 +42,7 @@ class JointRule:
         (batch,) = backend.minibatches(None)
         terms = backend.joint_gradient(batch, learner.own_loss(self.loss), optimizer, self.vf_fisher_coef)
         _step(optimizer, learner)
-        return Update(1, _losses(terms))
+        return Update(1, a2c_metrics(terms))
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ class AdaptiveRule:
         totals, counts = zip(*([own] if learner.ranks is None else learner.ranks.gather(own)), strict=True)
         kl = sum(totals) / sum(counts)
         rate = self._adapt(optimizers.actor.param_groups[0], kl)
-        return Update(1, {**_losses(terms), "kl": kl, "learning_rate": rate, "fitted_explained_variance": fit})
+        return Update(1, {**a2c_metrics(terms), "kl": kl, "learning_rate": rate, "fitted_explained_variance": fit})
 
     def _adapt(self, group: dict[str, Any], kl: float) -> float:
         if kl > 2 * self.desired_kl:
