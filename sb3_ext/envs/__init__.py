@@ -1,4 +1,4 @@
-"""Building environments, and adapters that make other kinds look like Gymnasium's."""
+"""``make_vec_env``, and the adapters that give other env APIs Gymnasium's interface."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,7 @@
-"""Changing an env's attribute in the layer that owns it. Env workers use this too, so it imports no torch.
+"""Setting an env's attribute on the wrapper or simulator that owns it. Env workers import this, so it imports no torch.
 
-``set_attr`` writes to the outermost wrapper, and ``set_wrapper_attr`` to the first one that passes reads on. Neither enters
-an adapter.
+SB3's ``set_attr`` writes to the outermost wrapper, and Gymnasium's ``set_wrapper_attr`` to the first one that forwards reads.
+Neither reaches the env inside an adapter.
 """
 
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from functools import reduce
 from sb3_ext.core.errors import nearest_hint
 from sb3_ext.envs.foreign.proxies import ForeignSimulator
 
-# Where the wrappers of Gymnasium and PettingZoo, and the adapters of Shimmy, MaMuJoCo and ours, keep what they wrap.
+# Attributes that hold the inner env in Gymnasium's and PettingZoo's wrappers, and in Shimmy's, MaMuJoCo's and our adapters.
 _INNER_NAMES = (
     *("env", "parallel_env", "aec_env", "single_agent_env", "gym_env", "_env"),
     *("assistive_env", "tower", "_simulator"),
@@ -27,11 +27,11 @@ def _layers(env: object) -> Iterator[object]:
 
 
 def _owner_of(env: object, name: str) -> object | None:
-    """The outermost layer that has the first part of a dotted name itself."""
+    """The outermost layer that defines the first part of the dotted ``name``, rather than forwarding it."""
     first_name = name.partition(".")[0]
     for layer in _layers(env):
         if isinstance(layer, ForeignSimulator):
-            return layer  # Its host looks further.
+            return layer  # The host process searches the layers below.
         if first_name in getattr(layer, "__dict__", ()) or hasattr(type(layer), first_name):
             return layer
     return None
@@ -42,7 +42,7 @@ def _hint(name: str, holders: Iterable[object]) -> str:
 
 
 def why_not_adjustable(env: object, name: str) -> str | None:
-    """A sentence, unless ``adjust`` can take ``name``. An exception would end the subprocess of an env."""
+    """Why ``adjust`` cannot set ``name``, or ``None`` if it can. Raising instead would end the env's subprocess."""
     member = _owner_of(env, name)
     parts = name.split(".")
     if member is None:

@@ -1,4 +1,4 @@
-"""What an env carries from one episode into the next: its random generators, its attributes, and what it declares."""
+"""The state that an env carries from one episode into the next: random generators, attributes and any ``state_dict``."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from sb3_ext.core.objects import GENERATORS, Kind, generator_state, set_generato
 from sb3_ext.core.watch import Watch
 
 _MOST_OBJECTS = 2000
-# The recorder's own attributes, and Gymnasium's for building an env again and for drawing it.
+# Not state: the attributes that the recorder installs, and those that Gymnasium uses to rebuild or render an env.
 _UNWATCHED = (
     *("step", "reset", "get_wrapper_attr", "episode_recorder", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"),
     *("metadata", "viewer", "screen", "surf", "window", "render_mode"),
@@ -36,7 +36,7 @@ def _members(thing: Any) -> dict[Any, Any]:
 
 
 def _find_generators(env: gym.Env) -> dict[str, tuple[Any, Any]]:
-    """Where generators are held, as ``path: (holder, key)``. Adapters and PettingZoo keep theirs several objects deep."""
+    """The env's random generators, as ``path: (holder, key)``. Adapters and PettingZoo keep theirs several objects deep."""
     found = {}
     seen = {id(env)}
     pending: deque[tuple[str, Any]] = deque([("", env)])
@@ -52,15 +52,15 @@ def _find_generators(env: gym.Env) -> dict[str, tuple[Any, Any]]:
 
 
 class CarriedState:
-    """Reads and writes that state. Build it just after the env's first reset."""
+    """Captures and restores the state that ``env`` carries between episodes. Build it just after the env's first reset."""
 
     def __init__(self, env: gym.Env) -> None:
         layers = list(layers_of(env))
-        # A Monitor has a clock and a file, which are restored apart.
+        # A Monitor has a clock and a file, which are restored separately.
         self._layers: list[Any] = [layer for layer in layers if not isinstance(layer, Monitor)]
         self._declaring = [layer for layer in self._layers if hasattr(layer, "load_state_dict")]
         unwatched = [layer for layer in layers if isinstance(layer, (Monitor, gym.wrappers.PassiveEnvChecker))]
-        # Counted from the inside, since SB3 may or may not have put a Monitor around them.
+        # Depth counts from the innermost layer, since SB3 may or may not have added a Monitor on the outside.
         roots = {depth: layer for depth, layer in enumerate(reversed(self._layers)) if layer not in unwatched}
         self.watch = Watch(roots, unwatched, _UNWATCHED, [Kind.GENERATOR])
         # An Atari emulator has a generator of its own for sticky actions, and plays on when only a life is lost.
@@ -68,11 +68,15 @@ class CarriedState:
         self.find_generators()
 
     def find_generators(self) -> None:
-        """Look again, since a seeded reset may have made new ones."""
+        """Search the env for generators again, since a seeded reset may have made new ones."""
         self._generators = _find_generators(self._layers[0])
 
     def capture(self, *, is_thorough: bool) -> dict[str, Any]:
-        """Unless it is thorough it is quick, since it runs before every reset. See ``Watch.changes``."""
+        """The current state.
+
+        :param is_thorough: Whether to compare large values too (see ``Watch.changes``). That is too slow to do before every
+            reset.
+        """
         return {
             "generators": {path: generator_state(generator) for path, generator in self._live_generators()},
             "declared": [layer.state_dict() for layer in self._declaring],
@@ -87,7 +91,7 @@ class CarriedState:
                 yield path, generator
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Put back what ``capture`` gave."""
+        """Restore a state that ``capture`` returned."""
         self.restore_attributes(state)
         if self._emulator is not None and state.get("emulator") is not None:
             self._emulator.restoreState(type(self._emulator.cloneState())(state["emulator"].tobytes()))
@@ -96,7 +100,7 @@ class CarriedState:
                 set_generator_state(generator, state["generators"][path])
 
     def restore_attributes(self, state: dict[str, Any]) -> None:
-        """The part of that which holds for new episodes too."""
+        """Restore only the attributes and any ``state_dict``, which still apply if a new episode has to start."""
         # Checkpoints of version 0.3.0 hold each layer's changed numbers.
         for layer, numbers in zip(self._layers, state.get("attributes", ()), strict=False):
             vars(layer).update(numbers)

@@ -21,7 +21,7 @@ from sb3_ext.envs.adapters.tuple_agents import TupleAgents
 
 _ATARI = r"ALE/.*|.*NoFrameskip-v\d+"
 _TUPLE_PACKAGES = ("lbforaging.", "rware.")
-# The ids that a package registers when imported, the modules that it needs, and the extra that installs them.
+# For each family of envs: the pattern of its ids, the modules to import for them, and the extra that installs those.
 _FAMILIES = (
     (r"(Fetch|Hand|Adroit|PointMaze|AntMaze|FrankaKitchen).*", ("gymnasium_robotics",), "robotics"),
     (r"Panda[A-Z].*-v3", ("panda_gym",), "panda"),
@@ -42,7 +42,7 @@ def is_atari(env_id: str) -> bool:
 
 
 def is_game(env_id: str) -> bool:
-    """Whether ``env_id`` names a game of PettingZoo's or OpenSpiel's. A user's own Gymnasium id comes first."""
+    """Whether ``env_id`` names a PettingZoo or OpenSpiel game. An id that is registered with Gymnasium takes precedence."""
     return env_id.startswith(("pettingzoo/", "open_spiel/")) and env_id not in gym.registry
 
 
@@ -59,18 +59,19 @@ def _require(module: str, extra: str, env_id: str) -> ModuleType:
 
 
 def modules_for(env_id: str) -> list[str]:
-    """Those that must be imported before an id of a well-known family is registered."""
+    """The modules that must be imported to register ``env_id``, if it belongs to a known family."""
     return [module for pattern, modules, _ in _FAMILIES if re.fullmatch(pattern, env_id) for module in modules]
 
 
 def import_packages(packages: list[str], env_python: str | None = None) -> None:
-    """Import those of ``--gym-packages``, so that they register their envs and algorithms.
+    """Import the packages of ``--gym-packages``, so that they register their envs and algorithms.
 
-    :param env_python: The Python that runs the envs, if it is another. It must import those that this one cannot.
+    :param env_python: The interpreter that runs the envs, if it is not this one. Import failures are then ignored, since a
+        package may be installed only there.
     """
     for package in packages:
         if env_python is not None:
-            with suppress(Exception):  # A package for old libraries fails in any way on ours.
+            with suppress(Exception):  # A package written for old libraries may raise anything with ours.
                 import_module(package)
             continue
         try:
@@ -80,7 +81,7 @@ def import_packages(packages: list[str], env_python: str | None = None) -> None:
 
 
 def env_constructor(env_id: str) -> Callable[..., Any]:
-    """Check ``env_id`` now, and return a function that builds its env, also in another process."""
+    """Check ``env_id`` now, and return a picklable function that builds its env."""
     family, _, name = env_id.partition("/")
     if family == "mpe2":
         modules = pkgutil.iter_modules(_require("mpe2", "multiagent", env_id).__path__)
@@ -107,7 +108,7 @@ def env_constructor(env_id: str) -> Callable[..., Any]:
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    """The entry for ``env_id`` in Gymnasium's registry. As there, ``module:id`` imports the module first."""
+    """The entry for ``env_id`` in Gymnasium's registry. As in ``gym.make``, ``module:id`` imports the module first."""
     module, _, name = env_id.rpartition(":")
     if module:
         import_module(module)
@@ -130,7 +131,7 @@ def find_spec(env_id: str) -> EnvSpec:
 
 
 def _make_registered(spec: EnvSpec, **kwargs: Any) -> gym.Env:
-    # As in SB3, an env can be filmed unless it knows no render mode.
+    # As in SB3, render_mode defaults to rgb_array, so that videos can be recorded. Some envs take no such argument.
     try:
         try:
             with warnings.catch_warnings():
@@ -158,7 +159,7 @@ def _make_tuple_agents(spec: EnvSpec, **kwargs: Any) -> TupleAgents:
 
 
 def _find_pettingzoo(name: str, env_id: str) -> tuple[str, str]:
-    """The kind of env, and its id in PettingZoo's registry. Agents that can move at once do so."""
+    """The API (``parallel`` if the env has it, else ``aec``) and the id in PettingZoo's registry."""
     pettingzoo = _require("pettingzoo", "multiagent", env_id)
     ids = {own_id.partition("/")[2].replace("-v", "_v"): own_id for own_id in pettingzoo.aec_registry}
     module = name.rpartition("/")[2].replace("-v", "_v")
@@ -182,7 +183,7 @@ def _make_mpe2(name: str, **kwargs: Any) -> Any:
 
 
 def _assistive_gym_class(name: str) -> Any:
-    """By its class, since the co-op ids are registered only with Ray."""
+    """The class of an Assistive Gym task. Its id is of no use, since the co-op ids are registered only with Ray."""
     try:
         classes = vars(import_module("assistive_gym.envs"))
     except ImportError as error:

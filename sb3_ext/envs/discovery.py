@@ -20,7 +20,7 @@ _CURE = "Correct the lengths, remove any wrapper that changes the spaces, or pas
 
 
 def has_attribute(env: VecEnv, name: str) -> bool:
-    """``env.has_attr``, which not every VecEnv has. SuperSuit's passes the question to an object that cannot answer."""
+    """``env.has_attr(name)``, or false where that fails: not every VecEnv has the method, and SuperSuit's raises."""
     try:
         return env.has_attr(name)
     except AttributeError:
@@ -33,7 +33,7 @@ def count_frames(env: VecEnv) -> int:
 
 
 def discover_agents(env: VecEnv) -> Agents | None:
-    """The split that ``env`` publishes as ``agent_specs`` or in its ``info``, if any. The latter costs one step."""
+    """The agents that ``env`` publishes as ``agent_specs`` or in its ``info``, if any. Reading ``info`` takes one env step."""
     observation_size = flat_size(env.observation_space)
     action_size = flat_size(env.action_space)
     if has_attribute(env, "agent_specs"):
@@ -61,15 +61,15 @@ def pettingzoo_spaces(env: VecEnv) -> dict[str, tuple[spaces.Space, spaces.Space
 
 
 def is_turn_based(env: VecEnv) -> bool:
-    """Whether its agents take turns."""
+    """Whether the env's agents take turns."""
     return has_attribute(env, "is_turn_based") and bool(env.get_attr("is_turn_based", 0)[0])
 
 
 def has_pettingzoo_masks(env: VecEnv, seed: int | None) -> bool:
     """Whether ``env`` holds a ``PettingZooEnv`` whose agents are given action masks.
 
-    Finding out may reset the first env, which can change its next episode: lbforaging puts no player where one last stood.
-    So that reset takes the model's ``seed``, or else the env's.
+    Finding out may reset the first env, which can change its next episode: lbforaging puts no player where one last stood. To
+    keep runs reproducible, that reset uses the model's ``seed``, or else the env's.
     """
     if not has_attribute(env, "has_action_masks"):
         return False
@@ -78,16 +78,16 @@ def has_pettingzoo_masks(env: VecEnv, seed: int | None) -> bool:
 
 
 def _probe(env: VecEnv) -> dict[str, Any]:
-    """The info of one step. Taken below the VecEnv wrappers, it leaves their statistics alone."""
+    """The info of one random step. Pass an unwrapped VecEnv, so that no wrapper's statistics change."""
     queued = list(env._seeds), list(env._options)
     space = copy.deepcopy(env.action_space)
     space.seed(0)
     env.reset()
-    expect_reset_steps(env)  # The first step is none.
+    expect_reset_steps(env)  # The first step after a reset is never a reset step.
     info = env.step(np.array([space.sample() for _ in range(env.num_envs)]))[3][0]
     if has_attribute(env, "allow_early_resets"):
         env.env_method("set_wrapper_attr", "needs_reset", True)  # A strict Monitor would refuse the next reset.
-    env._seeds, env._options = queued  # They are meant for the reset that starts training.
+    env._seeds, env._options = queued  # These belong to the reset that starts training.
     return info
 
 
@@ -135,7 +135,7 @@ def _two_robots(info: dict[str, Any], sizes: dict[str, int]) -> Agents:
 
 
 def time_limit_of(env: VecEnv) -> int | None:
-    """The steps after which ``env`` cuts an episode short, if it does."""
+    """The number of steps after which ``env`` truncates an episode, or ``None`` if no limit is known."""
     if least := describe_env(env).get("time limit"):
         return least
     for name in ("_max_episode_steps", "max_episode_steps"):

@@ -9,7 +9,7 @@ ENV_INDEX = ContextVar("env_index", default=0)
 
 @contextmanager
 def building_env(index: int) -> Iterator[None]:
-    """Set ``ENV_INDEX``. It reaches a constructor through any wrappers and factories."""
+    """Set ``ENV_INDEX`` inside the block. A context variable reaches the env's constructor through any factory function."""
     token = ENV_INDEX.set(index)
     try:
         yield

@@ -1,4 +1,4 @@
-"""``make_vec_env``."""
+"""``make_vec_env``, and what can later be asked about the VecEnvs that it built."""
 
 import secrets
 from collections.abc import Callable, Mapping
@@ -30,7 +30,7 @@ from sb3_ext.envs.vec.watched_vec_env import WatchedSubprocVecEnv
 from sb3_ext.envs.vector_factory import adapted, is_only_vectorized, vector_env_of
 from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
 
-# Beside the VecEnvs and not in them, where a closure would keep them from being pickled.
+# Not attributes of the VecEnvs, since a closure there would keep them from being pickled.
 _COPY_BUILDERS: WeakKeyDictionary[VecEnv, Callable[[], gym.Env]] = WeakKeyDictionary()
 _RECIPES: WeakKeyDictionary[VecEnv, dict[str, Any]] = WeakKeyDictionary()
 
@@ -52,15 +52,21 @@ def make_vec_env(
     n_workers: int = 1,
     python: Python | None = None,
 ) -> VecEnv:
-    """SB3's ``make_vec_env``, with more ids, PettingZoo envs, and less overhead per step.
+    """Build a monitored VecEnv. This is SB3's ``make_vec_env``, with more ids, multi-agent envs and less overhead per step.
+
+    Arguments that are not listed here are as in SB3.
 
     :param env_id: A Gymnasium id, ``pettingzoo/<module>``, ``mpe2/<module>``, ``open_spiel/<game>``,
-        ``mamujoco/<Scenario>-<split>``, or a function that returns a Gymnasium env, a vector env or a PettingZoo env.
-    :param vec_env_cls: With ``GymnasiumVecEnv``, an id's own vector entry point builds all the envs.
-    :param normalize: Whether to add a ``VecNormalize``, or its arguments. In a Dict observation it takes the Box
-        entries that are not images, unless ``norm_obs_keys`` says otherwise.
-    :param n_workers: The processes that step the envs, this one included. There are never more than ``n_envs``.
-    :param python: Another interpreter, under which the simulators of an id run. Wrappers still run under this one.
+        ``mamujoco/<Scenario>-<split>``, ``assistive_gym/<Task>``, or a function that returns a Gymnasium env, a Gymnasium
+        vector env or a PettingZoo env.
+    :param vec_env_cls: The class of the VecEnv. With ``GymnasiumVecEnv``, the id's vector entry point builds all the envs.
+        With ``RemoteVecEnv``, the envs run on the other ranks of a ``torchrun`` job.
+    :param normalize: ``True`` to add a ``VecNormalize``, or a dict of its arguments. In a Dict observation it normalises the
+        Box entries that are not images, unless ``norm_obs_keys`` says otherwise.
+    :param n_workers: How many processes step the envs, this one included. At most ``n_envs`` are used. More than one cannot be
+        combined with ``vec_env_cls``.
+    :param python: The path of another Python interpreter, which then runs the simulators. ``env_id`` must be an id. Wrappers
+        still run under this interpreter.
     """
     if n_envs < 1:
         raise ValueError(f"n_envs must be at least 1, not {n_envs}.")
@@ -73,8 +79,8 @@ def make_vec_env(
     constructor = partial(env_function, **(env_kwargs or {}))
     vec_env_class = _vec_env_class(vec_env_cls, n_envs, n_workers)
     if python is not None and _derives_from(vec_env_class, SubprocVecEnv):
-        constructor().close()  # Here, where a failure is not hidden in a subprocess.
-    # Envs in other processes cannot be given a recorder later, and there its cost does not show.
+        constructor().close()  # Fail here rather than in a subprocess, which would hide the error.
+    # Envs in other processes cannot be given a recorder later. Its cost is small beside their communication.
     is_remote = _derives_from(vec_env_class, SubprocVecEnv) or _derives_from(vec_env_class, RemoteVecEnv)
     if _derives_from(vec_env_class, RemoteVecEnv):  # Other machines may not have the folder.
         vec_env_kwargs = {"monitor_dir": monitor_dir, "monitor_kwargs": monitor_kwargs, **(vec_env_kwargs or {})}
@@ -102,7 +108,7 @@ def make_vec_env(
 
 
 def _from_function(build: EnvBuilder, n_envs: int, n_workers: int, start_index: int, kwargs: dict[str, Any]) -> VecEnv:
-    """Only its result tells whether a function builds one env or all of them."""
+    """Build the VecEnv from a function. Only its first result tells whether it builds a single env or a vector env."""
     first = build.constructor()
     if isinstance(first, VectorEnv):
         if n_workers > 1:
@@ -135,7 +141,11 @@ def copy_builder(env: VecEnv) -> Callable[[], gym.Env]:
 
 
 def spare_env(env: VecEnv) -> VecEnv | None:
-    """One more of the envs inside ``env``, if ``make_vec_env`` built them and nothing else stands before the policy."""
+    """A new VecEnv with one more of the envs inside ``env``.
+
+    Returns ``None`` unless ``make_vec_env`` built them as single envs, and every VecEnv wrapper is a ``VecMonitor`` or one of
+    ``preprocessors_of(env)``.
+    """
     has_other_wrappers = any(type(each) is not VecMonitor for each in set(wrappers_of(env)) - set(preprocessors_of(env)))
     if has_other_wrappers or env.unwrapped not in _COPY_BUILDERS or isinstance(env.unwrapped, GymnasiumVecEnv):
         return None
@@ -143,12 +153,12 @@ def spare_env(env: VecEnv) -> VecEnv | None:
 
 
 def recipe_of(env: VecEnv) -> dict[str, Any]:
-    """The ``id`` and the ``kwargs`` from which ``make_vec_env`` built ``env``, or nothing if they are not plain data."""
+    """The ``id`` and ``kwargs`` from which ``make_vec_env`` built ``env``. Empty if they are unknown or not plain data."""
     return _RECIPES.get(env.unwrapped, {})
 
 
 def normalized(env: VecEnv, **kwargs: Any) -> VecEnv:
-    """Add a ``VecNormalize`` that leaves alone the entries of a Dict observation that are discrete or images."""
+    """Wrap ``env`` in a ``VecNormalize`` that skips the discrete and image entries of a Dict observation."""
     if isinstance(env.observation_space, spaces.Dict):
         entries = env.observation_space.items()
         kwargs.setdefault("norm_obs_keys", [k for k, s in entries if isinstance(s, spaces.Box) and not is_image_space(s)])
@@ -156,7 +166,7 @@ def normalized(env: VecEnv, **kwargs: Any) -> VecEnv:
 
 
 def as_vec_env(env: Any, n_envs: int = 1) -> VecEnv:
-    """A VecEnv from whatever a user may call an env. Only an id, or a function for one env, gives ``n_envs`` copies."""
+    """A VecEnv from an id, a function or an env of any supported API. ``n_envs`` applies only to an id or a function."""
     if isinstance(env, VecEnv):
         return env
     if isinstance(env, VectorEnv):

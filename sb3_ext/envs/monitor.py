@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # Its package imports torch, which env workers do without.
 
 
 class PatientMonitor(Monitor):
-    """Overwrites an existing file at the first reset rather than at once, so that ``resume`` can still claim it."""
+    """A ``Monitor`` that overwrites an existing file only at the first reset, so that ``resume`` can still continue it."""
 
     def __init__(self, env: gym.Env, filename: str | None = None, override_existing: bool = True, **kwargs: Any) -> None:
         is_taken = filename is not None and os.path.isfile(filename)
@@ -26,7 +26,7 @@ class PatientMonitor(Monitor):
         log_file_of(self)
 
     def claim_file(self) -> None:
-        """Start the file anew, unless ``resume`` has claimed it."""
+        """Overwrite the existing file now, unless ``resume`` is continuing it."""
         if self.file_to_overwrite is not None and self.results_writer is not None:
             self.results_writer.close()
             header: dict[str, Any] = {"t_start": self.t_start, "env_id": str(self.env.spec and self.env.spec.id)}
@@ -40,7 +40,7 @@ class PatientMonitor(Monitor):
 
 
 def log_file_of(monitor: "Monitor | VecMonitor") -> LogFile | None:
-    """The monitor's file, if it has one that is open. From now on a full disk does not stop the monitor."""
+    """The monitor's open file, if any. The first call replaces it with a ``LogFile``, which survives a full disk."""
     writer = monitor.results_writer
     if writer is None or writer.file_handler.closed:
         return None
@@ -71,7 +71,7 @@ def monitor_state(monitor: "Monitor | VecMonitor") -> dict[str, Any]:
 
 
 def set_monitor_state(monitor: "Monitor | VecMonitor", state: dict[str, Any]) -> None:
-    """Turn the clock back to a ``monitor_state``, and drop the rows that were written after it."""
+    """Rewind the monitor's clock to a ``monitor_state``, and drop the rows that were written after it."""
     monitor.t_start = time.time() - state["seconds"]
     if isinstance(monitor, PatientMonitor):
         monitor.file_to_overwrite = None

@@ -1,4 +1,4 @@
-"""Bringing an env back to the middle of an episode, by playing the episode again.
+"""Restoring an env to the middle of an episode, by replaying the episode's actions.
 
 Pickling would not do: many envs, MuJoCo's among them, pickle only their constructor's arguments.
 """
@@ -26,13 +26,17 @@ from sb3_ext.envs.monitor import log_file_of, monitor_state, set_monitor_state, 
 RECORDER = "episode_recorder"
 LONGEST_EPISODE = 100_000
 """Longer episodes are not recorded, so that a checkpoint stays small even if an episode never ends."""
-_LEAST_TIME_PER_LOOK = 50  # Thorough looks between checkpoints take at most a fiftieth of the time.
-_SECONDS_TO_SPARE = 0.1
+_LEAST_TIME_PER_LOOK = 50  # Between checkpoints, thorough scans take at most 1/50 of the wall time.
+_SECONDS_TO_SPARE = 0.1  # How much unused scanning time may be saved up for a burst.
 _READ_ONLY_METHODS = (RECORDER, "action_masks", "compute_reward", "render")
 
 
 class Replay(NamedTuple):
-    """Why an episode could not be restored, if it could not, and the names of what else has not come back."""
+    """The outcome of restoring an episode.
+
+    :param failure: Why the episode could not be restored, or ``None`` if it was.
+    :param lost: The names of the attributes that could not be restored.
+    """
 
     failure: str | None
     lost: list[str]
@@ -76,7 +80,7 @@ def comparable(value: Any) -> Any:
 
 
 def describe_layers(env: gym.Env) -> dict[str, Any]:
-    """What tells one env from another, as plain data."""
+    """The env's id, package, arguments, time limit and wrappers as plain data, to tell it from another env."""
     *wrappers, base = layers_of(env)
     spec = env.unwrapped.spec
     arguments = {} if spec is None else {key: value for key, value in spec.kwargs.items() if key != "render_mode"}
@@ -92,7 +96,7 @@ def describe_layers(env: gym.Env) -> dict[str, Any]:
 
 
 def lost_recording(reason: str, seconds: float) -> dict[str, Any]:
-    """In place of the ``recording`` of an env that cannot be asked. Its Monitors go on with the rows that they have."""
+    """A stand-in for the ``recording`` of an env that cannot be asked. On resuming, its Monitors keep all their rows."""
     return {"every_monitor": {"seconds": seconds, "file_size": None}, "episode": reason}
 
 
@@ -105,13 +109,14 @@ def _stored(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class EpisodeRecorder:
-    """Notes how the episode under way began, its actions, and what was done to the env between them.
+    """Records the current episode: how it was reset, its actions, and the changes made to the env between steps.
 
-    It changes nothing that the env does. It takes over the env's ``step``, ``reset`` and ``get_wrapper_attr``, since a
-    wrapper would hide the env from ``set_attr``. A VecEnv reaches its methods as ``env_method(RECORDER, name, ...)``.
+    Recording does not change the env's behaviour. The recorder replaces the env's ``step``, ``reset`` and ``get_wrapper_attr``
+    on the instance, since a wrapper would hide the env from ``set_attr``. A VecEnv calls the recorder's methods as
+    ``env_method(RECORDER, name, ...)``.
 
-    :param first_seed: For an env that has just had its first reset, the seed of that reset, as far as it is known.
-        ``replay`` finds out if it was wrong.
+    :param first_seed: If the env has just had its first reset, the best guess at that reset's seed. ``replay`` detects a wrong
+        guess.
     """
 
     def __init__(self, env: gym.Env, first_seed: int | None = None) -> None:
@@ -126,11 +131,11 @@ class EpisodeRecorder:
         self._actions: list[Any] = []
         self._last_result: Any = None
         self._edits: dict[int, list[Change]] = {}
-        """By the number of actions before them, the changes that were made from outside."""
+        """The changes that were made from outside in this episode, keyed by the number of actions before them."""
         self._adjusted: dict[str, Any] = {}
         """The last value that ``adjust`` gave each name before this episode."""
         self._adjustments: dict[int, list[tuple[str, Any]]] = {}
-        """And its calls in this episode, by the number of actions before them."""
+        """The calls to ``adjust`` in this episode, keyed by the number of actions before them."""
         self._before_edit: list[Change] | None = None
         self._is_edit_thorough = False
         self._thorough_at = 0.0
@@ -149,7 +154,7 @@ class EpisodeRecorder:
         return attribute
 
     def adjust(self, name: str, value: Any) -> None:
-        """See ``attributes.adjust``. A replay repeats the call, and so also reaches state that no watch can see."""
+        """Call ``attributes.adjust``. A replay repeats the call, and so also restores state that a ``Watch`` cannot see."""
         adjust(self._env, name, deepcopy(value))
         self._adjustments.setdefault(len(self._actions), []).append((name, value))
 
@@ -158,7 +163,7 @@ class EpisodeRecorder:
         return why_not_adjustable(self._env, name)
 
     def expect_edit(self) -> None:
-        """The env may be about to be changed from outside, as by a curriculum."""
+        """Snapshot the env's attributes, because outside code such as a curriculum may be about to change them."""
         if self._carried is not None and self._before_edit is None and len(self._actions) <= LONGEST_EPISODE:
             self._is_edit_thorough = time.monotonic() >= self._thorough_at
             self._before_edit = self._changes_around_edit()
@@ -220,7 +225,7 @@ class EpisodeRecorder:
             set_monitor_state(monitor, state)
 
     def recording(self) -> dict[str, Any]:
-        """The Monitors and the episode so far, as plain data. In place of an episode, a string says why there is none."""
+        """The Monitors' state and the episode so far, as plain data. If there is no episode to replay, a string says why."""
         monitors = [monitor_state(monitor) for monitor in self._monitors()]
         if self._carried is None:
             return {"monitors": monitors, "episode": "it had not been reset"}
@@ -248,7 +253,7 @@ class EpisodeRecorder:
         return {"monitors": monitors, "episode": failure, "now": attributes}
 
     def replay(self, recording: dict[str, Any]) -> Replay:
-        """Return to the end of a ``recording``. If its episode does not come back, the env's attributes still do."""
+        """Restore the env to the end of a ``recording``. If the episode cannot be replayed, the attributes are still set."""
         self._rewind_monitors(recording)
         episode = recording["episode"]
         now = recording.get("now") if isinstance(episode, str) else episode["now"]
@@ -274,7 +279,7 @@ class EpisodeRecorder:
             self._carried.restore_attributes(self._restored)
 
     def _replay(self, episode: dict[str, Any]) -> str | None:
-        # Nobody saw when a large value changed. If that was not after the last step, it may have been before the episode.
+        # When a large value changed is not known. Assume after the last step, and failing that, before the episode.
         slow_changes = [change for change in map(Change._make, episode["now"].get("changes", ())) if change.is_slow]
         if not (self._play(episode, []) or (slow_changes and self._play(episode, slow_changes))):
             return "playing its episode again gave another observation or reward, so it depends on more than we can see"
@@ -285,9 +290,9 @@ class EpisodeRecorder:
         return None
 
     def _play(self, episode: dict[str, Any], early_changes: list[Change]) -> bool:
-        """Whether the episode comes out as it was."""
+        """Replay ``episode``, with ``early_changes`` applied first. Returns whether its last observation and reward match."""
         if episode["before_reset"] is not None:
-            self._reset(seed=episode["latest_seed"])  # Makes the generators.
+            self._reset(seed=episode["latest_seed"])  # Creates the generators whose state is restored next.
             assert self._carried is not None
             self._adjust_again(episode.get("adjusted", {}).items())
             self._carried.restore(episode["before_reset"])
@@ -322,15 +327,16 @@ class EpisodeRecorder:
         return describe_layers(self._env)
 
     def ignore_signals(self, numbers: list[int]) -> None:
-        """In a subprocess: outlive the signals that ask the whole job to stop, since saving needs this env."""
+        """Make the env's subprocess ignore the signals that stop the whole job, since saving a checkpoint needs the env."""
         for number in numbers:
             signal.signal(number, signal.SIG_IGN)
 
 
 def add_recorders(envs: Sequence[gym.Env], reset_seeds: Sequence[int | None], is_reset: bool) -> None:
-    """To those that have none.
+    """Give an ``EpisodeRecorder`` to each env that has none.
 
-    :param is_reset: Whether they have just been reset, with ``reset_seeds`` as far as those are known.
+    :param reset_seeds: The seed of each env's latest reset, or ``None`` where it is unknown.
+    :param is_reset: Whether the envs have just been reset.
     """
     for env, seed in zip(envs, reset_seeds, strict=True):
         if RECORDER not in vars(env):

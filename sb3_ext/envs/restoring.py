@@ -1,4 +1,4 @@
-"""The state of a whole VecEnv in mid-episode, as plain data, and what tells one VecEnv from another."""
+"""Saving and restoring a whole VecEnv in mid-episode, as plain data."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -34,7 +34,7 @@ from sb3_ext.envs.vec.vector_state import describe_vector_env, record_single_env
 from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
 
 _MONITOR_COUNTS = ("episode_count", "episode_returns", "episode_lengths")
-# Their state is listed below, or they have none that training depends on.
+# _wrapper_state saves the state of these, or they have none that training depends on.
 _UNWATCHED_WRAPPERS = (VecFrameStack, VecMonitor, VecTransposeImage, VecVideoRecorder, VecCheckNan)
 _UNWATCHED_NAMES = ("class_attributes", "reset_infos", "_seeds", "_options", "results_writer")
 _NORMALIZER_STATE = ("obs_rms", "ret_rms", "returns", "old_obs", "old_reward")
@@ -42,7 +42,7 @@ _WATCH = "_watch_on_wrappers"
 
 
 def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
-    """Have every env record its episodes. False if they are out of reach, in a VecEnv that we did not build."""
+    """Have every env record its episodes. Returns false if the envs cannot be reached, in a VecEnv that we did not build."""
     base = env.unwrapped
     if isinstance(base, DummyVecEnv):
         add_recorders(base.envs, getattr(base, "reset_seeds", [None] * base.num_envs), is_reset)
@@ -63,13 +63,13 @@ def start_recording(env: VecEnv, *, is_reset: bool) -> bool:
 
 
 def _set_attr_as_edit(base: VecEnv, set_attr: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """An env's recorder sees ``env_method`` coming, but not this."""
+    """``set_attr``, announced to the recorders. They notice an ``env_method`` call by themselves, but not ``set_attr``."""
     base.env_method(RECORDER, "expect_edit")
     set_attr(*args, **kwargs)
 
 
 def _watch_on_wrappers(env: VecEnv) -> Watch:
-    """On the VecEnv wrappers' own attributes, such as a normaliser's settings. It starts when it is first asked for."""
+    """The ``Watch`` on the VecEnv wrappers' attributes, such as a normaliser's settings. The first call starts it."""
     wrappers = list(wrappers_of(env))[::-1]
     watched, watch = vars(env.unwrapped).get(_WATCH, (None, None))
     if watched != wrappers:
@@ -82,7 +82,7 @@ def _watch_on_wrappers(env: VecEnv) -> Watch:
 
 
 def changed_settings(state: dict[str, Any]) -> set[str]:
-    """The attributes of the VecEnv wrappers that the run behind an ``env_state`` had changed."""
+    """The names of the VecEnv wrappers' attributes that had been changed when the ``env_state`` was saved."""
     return {path[1] for path, *_ in state.get("wrapper_changes", ())}
 
 
@@ -108,7 +108,7 @@ def first_env_of(base: VecEnv) -> gym.Env | None:
 
 
 def describe_env(env: VecEnv) -> dict[str, Any]:
-    """The env's id, package, arguments and wrappers, or nothing if it cannot be asked."""
+    """The env's id, package, arguments, time limit and wrappers. Empty if the env cannot be asked."""
     base = env.unwrapped
     first_env = first_env_of(base)
     if first_env is not None:
@@ -169,9 +169,10 @@ def vec_wrapper_names(env: VecEnv) -> list[str]:
 
 
 def env_state(env: VecEnv, crashed_after: float | None = None) -> dict[str, Any]:
-    """The state of every wrapper, and each env's episode if it was recorded.
+    """The state of every VecEnv wrapper, and each env's episode if it was recorded.
 
-    :param crashed_after: The seconds that the run had taken, if a simulator has just crashed. The envs are then not asked.
+    :param crashed_after: If a simulator has just crashed, the seconds that the run had taken. The envs are then not asked for
+        their episodes.
     """
     base = env.unwrapped
     episodes: list[Any] | None
@@ -191,7 +192,7 @@ def env_state(env: VecEnv, crashed_after: float | None = None) -> dict[str, Any]
 
 
 def set_env_state(env: VecEnv, state: dict[str, Any]) -> Replay:
-    """Return to an ``env_state``. If the episodes under way cannot be restored, the rest still is."""
+    """Restore an ``env_state``. If the running episodes cannot be restored, everything else still is."""
     _watch_on_wrappers(env).restore(state.get("wrapper_changes", ()))
     for wrapper, wrapper_state in zip(wrappers_of(env), state["wrappers"], strict=True):
         _set_wrapper_state(wrapper, wrapper_state)
@@ -217,7 +218,7 @@ def set_env_state(env: VecEnv, state: dict[str, Any]) -> Replay:
 
 
 def undo_edits(env: VecEnv, state: dict[str, Any]) -> None:
-    """After ``set_env_state``, undo what has been done to the attributes of the envs and their wrappers since."""
+    """Undo the changes made to the attributes of the envs and their wrappers since ``set_env_state``."""
     _watch_on_wrappers(env).restore(state.get("wrapper_changes", ()))
     if _is_recording(env.unwrapped):
         env.unwrapped.env_method(RECORDER, "restore_attributes")

@@ -25,9 +25,9 @@ VECTOR_RUNS_ALONE = (
 
 @dataclass(frozen=True)
 class EnvBuilder:
-    """The arguments of ``make_vec_env`` that concern each env.
+    """Builds the env of a given index, from the arguments of ``make_vec_env`` that concern each env.
 
-    :param is_recorded: Whether the env gets its ``EpisodeRecorder`` at once.
+    :param is_recorded: Whether the env gets its ``EpisodeRecorder`` as soon as it is built.
     """
 
     constructor: Callable[[], Any]
@@ -41,7 +41,7 @@ class EnvBuilder:
     def __call__(self, rank: int) -> gym.Env:
         with building_env(rank):
             env = self.constructor()
-        # A wrapper may be there to make one agent's spaces of the Tuples.
+        # With a wrapper, Tuple spaces may not mean several agents: it may merge them into one agent's spaces.
         env = as_gymnasium(TupleAgents(env) if self.wrapper_class is None and has_tuple_agents(env) else env)
         if self.seed is not None:
             env.action_space.seed(self.seed + rank)
@@ -75,7 +75,7 @@ def with_pettingzoo_wrappers(
 
 
 def check_no_text(space: Any, where: str = "The observation") -> None:
-    """Refuse text, which no VecEnv can hold and no policy read."""
+    """Raise if the observation space holds text, which no VecEnv can store and no policy can read."""
     members = space.spaces if isinstance(space, (spaces.Dict, spaces.Tuple)) else {}
     for key, member in members.items() if isinstance(members, Mapping) else enumerate(members):
         check_no_text(member, f"The observation's {key!r}")
@@ -87,7 +87,7 @@ def check_no_text(space: Any, where: str = "The observation") -> None:
 
 
 def as_gymnasium(env: Any) -> gym.Env:
-    """A Gymnasium env from a PettingZoo env, an env of the old ``gym``, or one that already is."""
+    """A Gymnasium env from a PettingZoo env, an env of the old ``gym``, or a Gymnasium env, which is returned as it is."""
     if isinstance(env, gym.Env):
         return env
     if isinstance(env, gym.vector.VectorEnv):

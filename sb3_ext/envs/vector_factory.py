@@ -21,7 +21,7 @@ _MONITOR_ARGUMENTS = {"info_keywords", "override_existing"}
 
 
 def is_only_vectorized(env_id: object) -> bool:
-    """Whether it is the class of a vector env, or an id of which Gymnasium cannot make a single env."""
+    """Whether ``env_id`` is the class of a vector env, or an id that has no entry point for a single env."""
     if isinstance(env_id, str):
         return not (env_id.startswith(_OUR_FAMILIES) or is_game(env_id)) and find_spec(env_id).entry_point is None
     return isinstance(env_id, type) and issubclass(env_id, VectorEnv)
@@ -35,7 +35,7 @@ def vector_env_of(
     index: int,
     kwargs: dict[str, Any],
 ) -> GymnasiumVecEnv:
-    """From an id, a class or a function. The other arguments are those of ``adapted``."""
+    """Build a vector env from an id, a class or a function, and adapt it. See ``adapted`` for the last four arguments."""
     if isinstance(env_id, str):
         env, own_kwargs = _registered(env_id, n_envs, env_kwargs)
         return adapted(env, n_envs, settings, index, own_kwargs | kwargs)
@@ -55,22 +55,23 @@ def _registered(env_id: str, n_envs: int, env_kwargs: dict[str, Any]) -> tuple[V
     kwargs = dict(env_kwargs)
     clips_rewards = False
     if getattr(creator, "__name__", "") == "AtariVectorEnv":
-        # ALE would clip before anything could count the game's score.
+        # ALE would clip the rewards before the monitor could count the game's score.
         clips_rewards = kwargs.get("reward_clipping", True)
         kwargs = {"autoreset_mode": AutoresetMode.SAME_STEP.value, **kwargs, "reward_clipping": False}
     modes = getattr(creator, "metadata", {}).get("render_modes", ())
     needs_window = kwargs.get("render_mode") == "human" and "human" not in modes and "rgb_array" in modes
-    if needs_window or ("rgb_array" in modes and "render_mode" not in kwargs):  # As in SB3, it can be filmed.
+    if needs_window or ("rgb_array" in modes and "render_mode" not in kwargs):  # SB3's default, for videos.
         kwargs["render_mode"] = "rgb_array"
     env = gym.make_vec(spec, n_envs, vectorization_mode="vector_entry_point", **kwargs)
     return HumanRendering(env) if needs_window else env, {"clip_rewards": clips_rewards}
 
 
 def adapted(env: VectorEnv, n_envs: int, settings: EnvBuilder, index: int, kwargs: dict[str, Any]) -> GymnasiumVecEnv:
-    """``env`` with the wrapper and the monitor of ``settings``, in the adapter, which gets ``kwargs``.
+    """Wrap ``env`` as ``settings`` say, and return it as a monitored ``GymnasiumVecEnv``.
 
-    :param n_envs: What was asked for. The default of 1 leaves the number to the env.
-    :param index: Names the Monitor file.
+    :param n_envs: The number of envs that was asked for. The default of 1 accepts any number.
+    :param index: Names the Monitor file, and offsets the action space's seed.
+    :param kwargs: Further arguments of ``GymnasiumVecEnv``.
     """
     if not isinstance(env, VectorEnv):
         raise TypeError(f"GymnasiumVecEnv needs a function that returns a vector env, not {env}. Leave out vec_env_cls.")

@@ -1,1 +1,1 @@
-"""Files, signals and processes, when disks fill and jobs are killed."""
+"""Files, signals and processes that cope with full disks and killed jobs."""

@@ -1,4 +1,4 @@
-"""Refusing a zip or an ``.npz`` that would unpack to far more than it is."""
+"""A guard against zip bombs: a zip or an ``.npz`` that would unpack to far more than its own size."""
 
 import io
 import zipfile
@@ -13,7 +13,12 @@ _NESTED_ARCHIVES = (".npz", ".pth")
 
 
 def check_unpacked_size(name: object, source: Path | bytes) -> None:
-    """Go by the sizes that the archive states, since ``zipfile`` never unpacks more than those."""
+    """Raise an ``InputError`` if the archive would unpack to more than the limit.
+
+    The sizes that the archive states can be trusted, since ``zipfile`` never unpacks more than those.
+
+    :param name: The archive's name in the error message.
+    """
     size = len(source) if isinstance(source, bytes) else source.stat().st_size
     limit = max(ALWAYS_UNPACKED, MOST_EXPANSION * size)
     with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:
@@ -29,7 +34,7 @@ def check_unpacked_size(name: object, source: Path | bytes) -> None:
 
 
 def _stated_size(archive: zipfile.ZipFile) -> int:
-    """What a member that is not compressed states beyond its stored size is damage, which reading it will find."""
+    """The members' total unpacked size. An uncompressed member whose two sizes differ is damaged, and left to the reader."""
     members = archive.infolist()
     return sum(
         each.file_size for each in members if each.compress_type != zipfile.ZIP_STORED or each.file_size == each.compress_size

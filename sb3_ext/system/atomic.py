@@ -13,7 +13,7 @@ from sb3_ext.system.disk import sync_file, sync_folder
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Lend a temporary file beside ``path``, then flush it to the disk and rename it."""
+    """Yield a temporary file beside ``path``. On success, sync it to the disk and rename it to ``path``."""
     path = path.resolve()  # Write through a symbolic link, as open() would.
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
@@ -37,6 +37,6 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def remove_partial_files(folder: Path, prefix: str = "") -> None:
-    """Remove what killed writers left of files whose names start with ``prefix``. No one may be writing them now."""
+    """Remove the temporary files that killed writers left, for names that start with ``prefix``. No writer may be active."""
     for path in folder.glob(f".{glob.escape(prefix)}*.partial"):
         path.unlink(missing_ok=True)

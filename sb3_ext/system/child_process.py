@@ -35,11 +35,12 @@ def _chosen_timeout() -> float | None:
 class ChildProcess:
     """Starts ``command`` with two more arguments: the descriptors on which it reads requests and writes answers.
 
-    Messages are those of ``framing``. The child should exit when its requests end. It leads a
-    session of its own, so a terminal's signals miss it, and whatever it starts is killed with it.
+    Messages are framed as in ``framing``. The child should exit when the request pipe closes. It leads its own POSIX session,
+    so a terminal's signals do not reach it, and the processes that it starts are killed with it.
 
-    :param name: What messages call it.
-    :param shared: Descriptors that it inherits.
+    :param name: The child's name in error messages.
+    :param environment: The child's environment variables. By default it inherits this process's.
+    :param shared: Further descriptors that the child inherits.
     """
 
     def __init__(
@@ -71,11 +72,11 @@ class ChildProcess:
 
     @property
     def is_open(self) -> bool:
-        """False once it has been closed, or has failed."""
+        """False once the child has been closed, or has failed."""
         return not self._requests.closed
 
     def send(self, request: bytes) -> None:
-        """Pass on a message, without waiting for its answer."""
+        """Send a request, without waiting for its answer."""
         if not self.is_open:
             raise WorkerError(f"{self.name} has ended. Build the env again.")
         try:
@@ -88,20 +89,20 @@ class ChildProcess:
         return bool(self._poller.poll(0))
 
     def receive(self, is_timed: bool = True) -> bytes:
-        """The next answer. If the child dies, or hangs while the answer ``is_timed``, this raises a ``WorkerError``."""
+        """Wait for the next answer. Raises a ``WorkerError`` if the child dies, or if ``is_timed`` and the child hangs."""
         return self._read(read_message, is_timed)
 
     def skip_past(self, ending: bytes) -> None:
-        """Drop every answer up to the last one, which must have this ``ending``. The first may be half read."""
+        """Discard incoming bytes until they end in ``ending``. Framing is ignored, since an answer may be half read."""
         tail = b""
         while not tail.endswith(ending):
             tail = tail[-len(ending) :] + self._read(read_some, is_timed=True)
 
     def _read(self, read: Callable[[int], bytes], is_timed: bool) -> bytes:
-        waited = 0.0  # Counted in looks, since the clock also runs while a job is suspended.
+        waited = 0.0  # Counted in polls, since the clock also runs while a job is suspended.
         while not self._poller.poll(1000 * _SECONDS_PER_LOOK):
             waited += _SECONDS_PER_LOOK
-            if self._process.poll() is not None:  # A process that it forked holds the pipe open.
+            if self._process.poll() is not None:  # The child is dead, but a process that it forked holds the pipe open.
                 self._raise_death()
             if is_timed and waited >= self._timeout():
                 self._raise_hang(waited)
@@ -133,20 +134,20 @@ class ChildProcess:
         )
 
     def hang_up(self) -> None:
-        """End its requests, so that it starts to close."""
+        """Close the request pipe, so that the child starts to exit."""
         self._requests.close()
 
     def close(self) -> None:
-        """Give it a few seconds to exit, and then kill all that is left of it."""
+        """Give the child a few seconds to exit, and then kill its process group."""
         self._end()
 
     def kill(self) -> None:
-        """Kill it at once, with all that it has started."""
+        """Kill the child at once, with the processes that it has started."""
         self._process.kill()
         self._end()
 
     def disown(self) -> None:
-        """In a fork of the parent, let go of the pipes, which would keep the child from noticing the parent's end."""
+        """In a fork of the parent, close the inherited pipes, which would keep the child from noticing the parent's exit."""
         self._end.detach()
         for connection in (self._requests, self._answers, self._lifeline):
             connection.close()

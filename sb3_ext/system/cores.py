@@ -2,7 +2,7 @@
 
 
 def usable_cores() -> int:
-    """Those that its affinity and its container's quota allow."""
-    from joblib import cpu_count  # Here, since most runs need not wait for it.
+    """The number of cores that the CPU affinity and the container's quota allow."""
+    from joblib import cpu_count  # Imported late, since it is slow and most runs do not need it.
 
     return int(cpu_count())

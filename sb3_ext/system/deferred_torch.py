@@ -8,14 +8,17 @@ _ANNOTATIONS = ("GymObs", "GymResetReturn", "GymStepReturn", "AtariResetReturn",
 
 
 def defer_torch() -> None:
-    """Call this before SB3 is imported. Its packages then import their algorithms only when one is asked for."""
+    """Make SB3 and sb3-contrib import their algorithms, and so torch, only on first use. Call it before importing SB3."""
     _defer("stable_baselines3")
     _defer("stable_baselines3.common.type_aliases", **dict.fromkeys(_ANNOTATIONS, tuple))
     _defer("sb3_contrib")
 
 
 def _defer(name: str, **known: type) -> None:
-    """Stand in for a module until a name is read that is not ``known``. ``LazyLoader`` would run it for any submodule."""
+    """Install a stub that runs the module ``name`` once an attribute outside ``known`` is read.
+
+    ``importlib.util.LazyLoader`` would run the module as soon as any of its submodules is imported.
+    """
     spec = find_spec(name)
     assert spec is not None
     module = module_from_spec(spec)

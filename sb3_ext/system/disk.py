@@ -1,4 +1,4 @@
-"""Living with disks and folders that misbehave: they fill up, refuse to sync, and are renamed."""
+"""Coping with disks that fill up or cannot sync, and with folders that are renamed during a run."""
 
 import errno
 import os
@@ -69,7 +69,7 @@ def _traced_path(descriptor: int) -> Path:
 
 
 class TrackedFolder:
-    """A folder that is found again after it has been renamed, as the files that are open in it are."""
+    """A folder whose path follows it when it is renamed, just as the files that are open in it do."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
@@ -82,14 +82,14 @@ class TrackedFolder:
         """Make the folder if it is missing, and follow it from now on."""
         self._path.mkdir(parents=True, exist_ok=True)
         self._descriptor = None
-        # Windows opens no folder. It also renames none while files are open in it.
+        # Windows cannot open a folder, but neither can it rename one while files are open in it.
         with suppress(OSError):
             self._descriptor = os.open(self._path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
 
     @property
     def path(self) -> Path:
-        """Where it is now. A change of place gives a warning."""
+        """The folder's current path. This warns if the folder was renamed, or was removed and has to be made again."""
         if self._descriptor is None:
             return self._path
         found = current_path(self._descriptor, self._path)

@@ -1,6 +1,6 @@
 """Messages on a pipe, framed as ``multiprocessing.connection.Connection`` frames them.
 
-After a simulator's step the caches are cold, and that class takes several times as long.
+``Connection`` itself takes several times as long, since the CPU's caches are cold after a simulator's step.
 """
 
 import os
@@ -10,7 +10,7 @@ _LARGEST_READ = 2**16
 
 
 def write_message(file: int, message: bytes) -> None:
-    """Its length, and then its bytes."""
+    """Write the message's length, and then its bytes."""
     framed = len(message).to_bytes(_HEADER_SIZE, signed=True) + message
     n_written = os.write(file, framed)
     while n_written < len(framed):
@@ -31,7 +31,7 @@ def _read_exactly(file: int, size: int) -> bytes:
 
 
 def read_some(file: int, most: int = _LARGEST_READ) -> bytes:
-    """Whatever bytes have come, without regard to messages."""
+    """Read up to ``most`` bytes, ignoring message boundaries. If the pipe has closed, this raises an ``EOFError``."""
     data = os.read(file, min(most, _LARGEST_READ))
     if not data:
         raise EOFError

@@ -1,4 +1,4 @@
-"""A log's file that outlasts a full disk."""
+"""A log file that survives a full disk."""
 
 import io
 import os
@@ -36,15 +36,15 @@ class LogFile:
 
     @property
     def closed(self) -> bool:
-        """As for a file."""
+        """Whether the file is closed."""
         return self._file.closed
 
     def fileno(self) -> int:
-        """As for a file."""
+        """The file's descriptor."""
         return self._file.fileno()
 
     def write(self, text: str) -> int:
-        """Add to what the next ``flush`` writes."""
+        """Buffer ``text`` until the next ``flush``."""
         if self.closed:
             raise ValueError(f"{self._path} is closed.")
         self._waiting += text.encode(self.encoding)
@@ -59,7 +59,7 @@ class LogFile:
             self._is_rewriting = True
 
     def readlines(self) -> list[str]:
-        """After ``seek(0)``: take out every line, so that they can be written again."""
+        """After ``seek(0)``, remove and return every line, so that the caller can write them again."""
         lines = io.StringIO(self._waiting.decode(self.encoding, "replace"), newline=None).readlines()
         self._waiting.clear()
         return lines
@@ -69,7 +69,7 @@ class LogFile:
         return os.read(self.fileno(), os.fstat(self.fileno()).st_size)
 
     def flush(self) -> None:
-        """Write what is waiting. Only the first of several failures in a row gives a warning."""
+        """Write the buffered text. Of several failures in a row, only the first gives a warning."""
         if self._has_failed:
             with suppress(OSError):
                 self._write_waiting()
@@ -82,7 +82,7 @@ class LogFile:
         size = self._file.seek(0, os.SEEK_END)
         try:
             if self._is_rewriting:
-                # The room is claimed first, so that a full disk leaves the old rows as they were.
+                # The file is extended first, so that a full disk leaves the old rows as they were.
                 self._write_all(self._waiting[size:])
                 self._file.seek(0)
             self._write_all(self._waiting)
@@ -104,13 +104,13 @@ class LogFile:
         self._file.truncate(size)
 
     def sync(self) -> None:
-        """Get the rows onto the disk, as far as it allows."""
+        """Flush, and sync the file to the disk if the disk allows it."""
         self.flush()
         with suppress(OSError):
             os.fsync(self.fileno())
 
     def close(self) -> None:
-        """Try once more to write what is waiting."""
+        """Try once more to write the buffered text, and close the file."""
         if not self.closed:
             self.flush()
             self._file.close()

@@ -4,7 +4,7 @@ import re
 
 
 def without_password(text: str) -> str:
-    """``text`` with the password hidden, if it is or ends in a database's URL."""
+    """``text`` with the password hidden, if ``text`` is a database URL or ends in one."""
     # A user's name and a password may each hold an @, and a URL may have lost a slash.
     text = re.sub(r"(?i)([?&]\w*password=)[^&]*", r"\1***", text)
     return re.sub(r"((?:://|(?i:postgres)[\w+]*:/?)(?!/)[^:/]*):.*@", r"\1:***@", text)

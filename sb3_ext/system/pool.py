@@ -18,7 +18,10 @@ _SECONDS_TO_CLOSE = 2
 
 
 class Message(NamedTuple):
-    """A ``question`` waits for ``Pool.answer``. Any other kind ends its job."""
+    """A message from the job ``key``. A ``question`` waits for ``Pool.answer``, and any other kind ends the job.
+
+    A ``mistake`` is an ``InputError``, a ``crash`` is any other exception, and a ``death`` is the end of the worker's process.
+    """
 
     key: Any
     kind: Literal["question", "result", "mistake", "crash", "death"]
@@ -26,7 +29,7 @@ class Message(NamedTuple):
 
 
 def start_importing(modules: list[str]) -> None:
-    """Have the process that workers are forked from import ``modules`` now, while this one does the same."""
+    """Have the fork server import ``modules`` in the background, so that workers start with them loaded."""
     if _METHOD == "forkserver":
         from multiprocessing import forkserver
 
@@ -58,7 +61,7 @@ def _serve(pipe: connection.Connection, function: Callable[..., Any]) -> None:
 class Pool:
     """Up to ``size`` workers that call ``function(job, ask)``. One that dies is replaced. Each warning is shown once.
 
-    :param reuses_workers: If false, each job has a new process, and so finds nothing that another has left.
+    :param reuses_workers: If false, each job gets a new process, so that no state leaks from one job to the next.
     """
 
     def __init__(self, size: int, function: Callable[..., Any], reuses_workers: bool = True) -> None:
@@ -67,7 +70,7 @@ class Pool:
         self._reuses_workers = reuses_workers
         self._supervisor = Supervisor(multiprocessing.get_context(_METHOD), seconds_to_close=0)
         self._keys: dict[Worker, Any] = {}
-        """Of the jobs under way."""
+        """The key of each busy worker's job."""
         self._warnings: set[str] = set()
 
     @property
@@ -96,12 +99,12 @@ class Pool:
         next(worker for worker, each in self._keys.items() if each is key).send(content)
 
     def ask_to_stop(self) -> None:
-        """Send SIGTERM to the jobs. One that is training saves and returns. Any other takes no notice."""
+        """Send SIGTERM to the busy workers. A job that is training saves and returns. Any other job ignores the signal."""
         for worker in self._keys:
             worker.process.terminate()
 
     def messages(self, timeout: float) -> Iterator[Message]:
-        """What the workers have said, or say within ``timeout`` seconds."""
+        """The messages that have arrived, or that arrive within ``timeout`` seconds."""
         for worker in self._supervisor.ready(timeout, among=self._keys):
             try:
                 kind, content = self._supervisor.receive(worker)

@@ -12,7 +12,7 @@ _START_TIME_DRIFT = 10.0
 
 
 class ProcessIdentity(TypedDict):
-    """A process's id is used again after its end, but not with the same start."""
+    """Identifies a process. The start time is included because the system reuses process ids."""
 
     machine: str
     pid: int
@@ -30,7 +30,7 @@ def this_process() -> ProcessIdentity:
 
 
 def is_alive(identity: ProcessIdentity) -> bool | None:
-    """``None`` for a process on another machine."""
+    """Whether the process still runs, or ``None`` if it is on another machine."""
     if identity["machine"] != _this_machine():
         return None
     try:

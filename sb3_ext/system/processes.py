@@ -14,7 +14,11 @@ from sb3_ext.system.signals import STOP_SIGNALS
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """A new process inherits the mask, which covers the seconds in which it imports and cannot yet ignore them."""
+    """Block the stop signals for the duration of the context.
+
+    A process that is started there inherits the mask, which protects it until it has imported its modules and set its
+    handlers.
+    """
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -27,8 +31,8 @@ def signals_held() -> Iterator[None]:
 
 
 def leave_signals_to_parent() -> None:
-    """Outlive the stop signals, and print the Python stack after a crash in native code."""
-    # A terminal or a scheduler sends these to a whole job. The parent answers them, and needs its workers until it has saved.
+    """Ignore the stop signals in this worker, and print the Python stack after a crash in native code."""
+    # A terminal or a scheduler sends these to a whole job. The parent handles them, and needs its workers until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # An env's own subprocesses would inherit SIG_IGN and the mask.
     if hasattr(signal, "pthread_sigmask"):

@@ -1,4 +1,4 @@
-"""Turning a request to stop into a flag that training looks at when it can save."""
+"""Turning a stop signal into a flag that training checks when it can save."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ class StopSignals:
         self._previous: dict[int, Any] = {each: signal.signal(each, self._handle) for each in STOP_SIGNALS if is_main_thread}
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        # SB3 tells no callback when learn() raises, so this handler may have outlived it.
+        # SB3 tells no callback when learn() raises, so this handler may still be installed after learn() has ended.
         frames = [each for each, _ in traceback.walk_stack(frame)]
         is_learning = any(each.f_code.co_name == "learn" and each.f_locals.get("self") is self._model for each in frames)
         if not is_learning or (self.received is not None and number == signal.SIGINT):
@@ -46,7 +46,7 @@ class StopSignals:
 
 @contextlib.contextmanager
 def collected_signals() -> Iterator[list[signal.Signals]]:
-    """Lend a list that the stop signals are added to, instead of stopping the process. A second Ctrl-C still does."""
+    """Yield a list that collects the stop signals, which then do not stop the process. A Ctrl-C after any of them does."""
     received: list[signal.Signals] = []
 
     def handle(number: int, _: FrameType | None) -> None:

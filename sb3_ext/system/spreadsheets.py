@@ -1,4 +1,4 @@
-"""CSV files whose text a spreadsheet does not run."""
+"""CSV files that are safe from formula injection when a spreadsheet opens them."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
-    """Text that starts like a formula gets an apostrophe in front. Numbers stay as they are."""
+    """``rows`` as CSV. A string that starts like a formula gets an apostrophe in front. Numbers stay as they are."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_as_text, row) for row in rows)
     return text.getvalue()

@@ -1,4 +1,4 @@
-"""Starting, hearing and ending workers of ``multiprocessing``. Each has a pipe, and none outlives its parent."""
+"""Starting, polling and ending ``multiprocessing`` workers. Each has a pipe, and none outlives its parent."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -23,7 +23,7 @@ class Worker(NamedTuple):
     pipe: connection.Connection
 
     def send(self, content: object) -> None:
-        """If the worker has died, ``Supervisor.receive`` will say so."""
+        """Send ``content``. A dead worker raises nothing here: ``Supervisor.receive`` reports it."""
         with suppress(OSError):
             self.pipe.send(content)
 
@@ -41,21 +41,21 @@ def _work(pipe: connection.Connection, seconds_to_close: float, target: Callable
 
 
 class Supervisor:
-    """Workers leave stop signals to their parent, and exit at most ``seconds_to_close`` after it.
+    """Owns worker processes. They ignore the stop signals, and exit at most ``seconds_to_close`` after their parent.
 
-    :param context: Of ``multiprocessing``. It says how a process starts.
+    :param context: The ``multiprocessing`` context, which sets the start method.
     """
 
     def __init__(self, context: DefaultContext | SpawnContext, seconds_to_close: float) -> None:
         self._context = context
         self._seconds_to_close = seconds_to_close
         self.workers: list[Worker] = []
-        """The one that was heard longest ago comes first."""
+        """Ordered by their latest message, the oldest first."""
 
     def start(self, target: Callable[..., None], *args: object, name: str | None = None, daemon: bool = False) -> Worker:
         """Call ``target(pipe, *args)`` in a new process.
 
-        Large things belong in the pipe, since this would wait for ever to pass them to a process that has died.
+        Send large data through the pipe rather than in ``args``: this would block for ever if the process died while starting.
         """
         pipe, far_end = self._context.Pipe()
         arguments = (far_end, self._seconds_to_close, target, *args)
@@ -73,7 +73,7 @@ class Supervisor:
         return [worker for worker in workers if worker.pipe in readable or not worker.process.is_alive()]
 
     def receive(self, worker: Worker) -> Any:
-        """The message of a worker that is ``ready``."""
+        """The next message of a worker that is ``ready``. Raises ``WorkerDiedError`` if the worker has died."""
         self.workers.remove(worker)
         self.workers.append(worker)
         with suppress(EOFError, OSError):
@@ -83,7 +83,7 @@ class Supervisor:
         raise WorkerDiedError(worker.process.exitcode)
 
     def end(self, workers: Iterable[Worker], seconds: float) -> None:
-        """Hang up, and after ``seconds`` kill whoever is left, with the processes of its envs."""
+        """Close the workers' pipes. After ``seconds``, kill the workers that still run, and their child processes."""
         workers = list(workers)
         deadline = time.monotonic() + seconds
         try:

@@ -1,1 +1,1 @@
-"""Envs of other APIs, as Gymnasium's."""
+"""Adapters that give the envs of other APIs Gymnasium's interface."""

@@ -15,13 +15,14 @@ _AGENTS = ("robot", "human")
 
 
 class AssistiveGymEnv(gym.Env):
-    """An env of Assistive Gym, in its flat form or in the co-op form that exchanges dicts, on the old ``gym`` API.
+    """An Assistive Gym env, which has the old ``gym`` API, as a Gymnasium env.
 
-    Observations and actions are flat, with the robot's first, and ``info`` has the lengths from which a Dual algorithm takes
-    its agents. The reward is the shared one. ``is_success`` is the env's ``task_success``.
+    Observations and actions are flat, with the robot's entries first. ``info`` holds the lengths from which a Dual algorithm
+    finds its agents. The reward is the one that the agents share, and ``info["is_success"]`` is the env's ``task_success``.
 
-    :param max_episode_steps: Its tasks end only by time, so every end is a truncation.
-    :param render_mode: ``"human"`` opens PyBullet's window.
+    :param env: The Assistive Gym env, in its flat form or in the co-op form that exchanges dicts.
+    :param max_episode_steps: The time limit. The tasks end only by time, so every end is reported as a truncation.
+    :param render_mode: ``"rgb_array"``, or ``"human"`` to open PyBullet's window.
     """
 
     metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 10}  # noqa: RUF012
@@ -34,10 +35,10 @@ class AssistiveGymEnv(gym.Env):
         self.assistive_env = env
         self.max_episode_steps = max_episode_steps
         self.render_mode = render_mode
-        self._task = env if isinstance(env, ForeignSimulator) else BulletTask(env)  # Its host has wrapped that one.
+        self._task = env if isinstance(env, ForeignSimulator) else BulletTask(env)  # A host wraps its env itself.
         if render_mode == "human":
             self._task.open_window()
-        # Its observations are float64, whatever its spaces say.
+        # Assistive Gym returns float64 observations, whatever its spaces say.
         self.observation_space = spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float64)
         self.action_space = spaces.Box(env.action_space.low, env.action_space.high, dtype=np.float32)
         self._lengths: dict[str, int] = {}
@@ -45,7 +46,7 @@ class AssistiveGymEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         env = self.assistive_env
-        self._task.seed(int(self.np_random.integers(2**31)))  # For each episode, so that a resumed run can play it again.
+        self._task.seed(int(self.np_random.integers(2**31)))  # For each episode, so that a resumed run can replay it.
         obs = env.reset()
         if isinstance(obs, Mapping):
             self._lengths = {f"obs_{agent}_len": len(obs[agent]) for agent in _AGENTS}
@@ -58,7 +59,7 @@ class AssistiveGymEnv(gym.Env):
         if self._lengths:
             actions = dict(zip(_AGENTS, np.split(np.array(action), [self._lengths["action_robot_len"]]), strict=True))
             obs, rewards, dones, infos = self.assistive_env.step(actions)
-            reward = rewards["robot"]  # Both agents get the same.
+            reward = rewards["robot"]  # Both agents get the same reward.
             done = dones["__all__"]
             info = infos["robot"]
         else:

@@ -15,9 +15,9 @@ Towers = Literal["training", "evaluation"] | Sequence[int]
 
 _N_TOWERS = 99_999
 _EVALUATION_TOWERS = range(1001, 1006)
-"""Those of Unity's challenge."""
+"""The seeds on which Unity's challenge evaluates."""
 _WORKER_STRIDE = 257
-"""Between the ids that one env tries. Envs that start together then never try the same one."""
+"""The gap between the worker ids that one env tries, so that envs that start together never try the same id."""
 _MOST_ATTEMPTS = 100
 _IMAGE_SIDE = 84
 _MOST_KEYS = 5
@@ -25,7 +25,7 @@ _LONGEST_TIME = 10_000
 
 
 def _tower_of_its_own(env: Any) -> int | None:
-    """The one that the user chose through the package's ``seed()`` or ``config``. There a negative one means any."""
+    """The tower seed that the user set through the package's ``seed()`` or ``config``, if any. A negative one means none."""
     seed = getattr(env, "_seed", None)
     if seed is None:
         seed = (getattr(env, "config", None) or {}).get("tower-seed")
@@ -33,7 +33,7 @@ def _tower_of_its_own(env: Any) -> int | None:
 
 
 def _listed(towers: Towers) -> Sequence[int] | None:
-    """``None`` stands for the training towers."""
+    """Check ``towers``, and return the seeds to play in turn, or ``None`` for the training towers."""
     if isinstance(towers, str) and towers in ("training", "evaluation"):
         return None if towers == "training" else _EVALUATION_TOWERS
     is_list = isinstance(towers, (list, tuple, range)) and len(towers) > 0
@@ -43,13 +43,15 @@ def _listed(towers: Towers) -> Sequence[int] | None:
 
 
 class ObstacleTowerEnv(gym.Env):
-    """An env of the package ``obstacle_tower_env``, version 2 or later, built with ``retro=False``.
+    """Unity's Obstacle Tower as a Gymnasium env.
 
-    The observation is ``visual``, 84 by 84 in bytes, and ``vector``: the keys and the time that is left. Running out of that
-    time ends an episode for good. ``info["floor"]`` is the highest floor that the episode has reached.
+    The observation is a Dict of ``visual``, an 84 by 84 RGB image in bytes, and ``vector``, the number of keys held and the
+    time left, both scaled. Running out of time is a termination, not a truncation. ``info["floor"]`` is the highest floor that
+    the episode has reached.
 
+    :param env: An env of the package ``obstacle_tower_env``, version 2 or later, built with ``retro=False``.
     :param towers: ``"evaluation"`` plays the towers 1001 to 1005 in turn, and ``"training"`` draws from all the others. A list
-        of seeds is played in turn. A ``tower-seed`` that the env was given comes before these.
+        of seeds is played in turn. A ``tower-seed`` that was set on ``env`` overrides this argument.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 12}  # noqa: RUF012
@@ -68,7 +70,7 @@ class ObstacleTowerEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._turn = self._turn + 1 if seed is None else seed  # Envs with seeds in a row begin in different towers.
+        self._turn = self._turn + 1 if seed is None else seed  # Envs with consecutive seeds begin in different towers.
         self.tower.seed(self._draw_tower() if self._towers is None else self._towers[self._turn % len(self._towers)])
         self._floor = 0
         return self._observe(self.tower.reset()), {}
@@ -82,7 +84,7 @@ class ObstacleTowerEnv(gym.Env):
         if "current_floor" not in info:
             raise ValueError("The tower's info has no 'current_floor'. Use version 2 or later of Obstacle Tower.")
         self._floor = max(self._floor, int(info["current_floor"]))
-        # Its own info holds Unity's whole message, which a VecEnv would copy at every step.
+        # The tower's info holds Unity's whole message, which a VecEnv would copy at every step.
         return self._observe(obs), float(reward), bool(done), False, {"floor": self._floor, STATS_KEY: {"floor": self._floor}}
 
     def _observe(self, obs: Any) -> dict[str, np.ndarray]:
@@ -112,16 +114,16 @@ def launch(render_mode: str | None = None, **kwargs: Any) -> ObstacleTowerEnv:
 
 
 def launch_with(start_tower: Callable[..., object], /, render_mode: str | None = None, **kwargs: Any) -> ObstacleTowerEnv:
-    """The same, given the package's class or a function that starts one under another Python."""
+    """``launch`` through ``start_tower``: the package's class, or a function that starts a tower under another Python."""
     kwargs = {"realtime_mode": render_mode == "human", **kwargs, "retro": False}
     towers = kwargs.pop("towers", "training")
-    _listed(towers)  # Before Unity starts.
+    _listed(towers)  # Refuse a bad value before Unity starts.
     # ML-Agents notices a port that is in use, but not one that another process is just taking.
     first = kwargs.pop("worker_id", 0) + ENV_INDEX.get()
     for attempt in range(_MOST_ATTEMPTS):
         try:
             return ObstacleTowerEnv(start_tower(worker_id=first + attempt * _WORKER_STRIDE, **kwargs), towers=towers)
-        except Exception as error:  # Its module has moved between releases of ML-Agents.
+        except Exception as error:  # Matched by name, since the class has moved between releases of ML-Agents.
             if getattr(error, "class_name", type(error).__name__) != "UnityWorkerInUseException":
                 raise
     raise OSError(f"The ports of {_MOST_ATTEMPTS} Obstacle Tower workers are taken. End the towers that still run.")

@@ -15,9 +15,12 @@ from sb3_ext.spaces.masks import MASK_KEY
 
 
 class OpenSpielEnv(AECEnv):
-    """A player sees its information state, or if the game has none, its observation. Those who move at once are asked in turn.
+    """An OpenSpiel game as a PettingZoo AEC env.
 
-    :param parameters: The game's own, such as ``players``.
+    A player observes its information state, or its observation if the game has none. Players who move simultaneously are asked
+    in turn.
+
+    :param parameters: The game's parameters, such as ``players``.
     """
 
     def __init__(self, name: str, render_mode: str | None = None, **parameters: Any) -> None:
@@ -75,7 +78,7 @@ class OpenSpielEnv(AECEnv):
         self._advance()
 
     def _advance(self) -> None:
-        """Go on to the next choice of a player, and pay what has been earned on the way."""
+        """Advance to the next player's decision, and pay the rewards that were earned on the way."""
         state = self.game_state
         seat = self._next_seat()
         returns = np.array(state.returns())

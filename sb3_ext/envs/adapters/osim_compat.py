@@ -1,4 +1,4 @@
-"""osim-rl's ``L2M2019Env`` on today's OpenSim, NumPy and SciPy. Nothing of these stays patched."""
+"""Running osim-rl's ``L2M2019Env`` on current OpenSim, NumPy and SciPy, without leaving any of them patched."""
 
 import io
 import sys
@@ -21,7 +21,7 @@ class _OldNumpy:
 
     @staticmethod
     def diff(pair: np.ndarray) -> float:
-        """A scalar, since it is assigned to single entries, where NumPy refuses an array."""
+        """``np.diff`` of a pair, as a scalar. The caller assigns it to single entries, where NumPy now refuses an array."""
         return pair[1] - pair[0]
 
     def __getattr__(self, name: str) -> Any:
@@ -80,7 +80,7 @@ def build_simulator(difficulty: int, integrator_accuracy: float, generator: Call
             try:
                 return super().get_reward_1()
             except UnboundLocalError:
-                # Its bonus for reaching the time limit reads a variable that only a footstep sets.
+                # osim-rl's bonus for reaching the time limit reads a variable that only a footstep sets.
                 terms = self.d_reward
                 return terms["alive"] + terms["weight"]["footstep"] * terms["footstep"]["del_t"] + 10
 
@@ -97,5 +97,5 @@ def build_simulator(difficulty: int, integrator_accuracy: float, generator: Call
     ):
         warnings.filterwarnings("ignore", ".*Box bound precision")
         simulator = Simulator(visualize=False, integrator_accuracy=integrator_accuracy, difficulty=difficulty)
-    simulator.footstep = dict(simulator.footstep)  # The class would share it among all envs.
+    simulator.footstep = dict(simulator.footstep)  # As a class attribute it would be shared by all envs.
     return simulator

@@ -24,7 +24,7 @@ def is_native(space: spaces.Space) -> bool:
 
 
 class _Seat:
-    """One agent's place in the joint observation and action."""
+    """One agent's part of the joint observation and the joint action."""
 
     def __init__(self, env: Any, agent: Any) -> None:
         self.agent = agent
@@ -70,7 +70,7 @@ class _Seat:
             joint[key] = np.array(spaces.flatten(source_space, value) if key in self._flattened else value, space.dtype)
 
     def mask_in(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> np.ndarray:
-        """This agent's action mask."""
+        """This agent's action mask, from its observation or its info. Without one, every action is allowed."""
         holder = (observations if self.observes_mask else infos).get(self.agent) or {}
         if holder.get(MASK_KEY) is None:
             return self.everything
@@ -83,7 +83,7 @@ class _Seat:
         return mask
 
     def action_from(self, joint_action: Any) -> Any:
-        """This agent's action, as its own space spells it."""
+        """This agent's part of ``joint_action``, converted to the agent's own action space."""
         action = joint_action[self.action_index]
         if self._action_start is None:
             return np.asarray(action, self.action_space.dtype)
@@ -91,7 +91,7 @@ class _Seat:
 
 
 def _time_limit_of(parallel_env: Any) -> int | None:
-    """PettingZoo has no place for it. These are MPE's and MaMuJoCo's."""
+    """The time limit of an MPE or MaMuJoCo env. PettingZoo has no standard attribute for one."""
     base = getattr(parallel_env, "unwrapped", parallel_env)
     spec = getattr(getattr(base, "single_agent_env", None), "spec", None)
     return getattr(base, "max_cycles", None) or getattr(spec, "max_episode_steps", None)
@@ -110,12 +110,12 @@ def _warn_of_unread_masks(agent_infos: Mapping[str, Mapping[str, Any]]) -> None:
 class PettingZooEnv(gym.Env):
     """A PettingZoo env as one Gymnasium env that publishes its agents to the Dual algorithms.
 
-    The observation is a Dict with each agent's own space under its name, or under ``name/key`` if that space is a Dict.
-    The action is the agents' actions end to end if all are flat Boxes or all are Discrete, and a Dict otherwise.
-    The reward is the mean over the agents that acted. ``info["reward_<name>"]`` holds each one's own, and
-    ``info["agent_infos"]`` their infos. An episode ends when no agent is left.
+    The observation is a Dict with each agent's own space under its name, or under ``name/key`` if that space is a Dict. The
+    action is the agents' actions concatenated if all are flat Boxes or all are Discrete, and a Dict otherwise. The reward is
+    the mean over the agents that were in the game at the start of the step. ``info["reward_<name>"]`` holds each agent's own
+    reward, and ``info["agent_infos"]`` the agents' infos. An episode ends when no agent is left.
 
-    :param parallel_env: A parallel env, or a turn-based (AEC) one. Each step of that is one agent's move.
+    :param parallel_env: A parallel env, or a turn-based (AEC) env. With an AEC env, each step is one agent's move.
     """
 
     def __init__(self, parallel_env: Any) -> None:
@@ -176,7 +176,7 @@ class PettingZooEnv(gym.Env):
         return self._joint_observation(observations), self._joint_info(observations, infos)
 
     def has_action_masks(self, seed: int | None = None) -> bool:
-        """Whether any agent is given masks. Those in ``info`` show only after a reset, which takes ``seed``."""
+        """Whether any agent gets action masks. To see the masks in ``info``, this may reset the env with ``seed``."""
         if any(seat.observes_mask for seat in self._seats.values()):
             return True
         if self._has_masks is None and any(len(seat.everything) for seat in self._seats.values()):
@@ -238,7 +238,7 @@ class PettingZooEnv(gym.Env):
         return info
 
     def _joint_mask(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> np.ndarray | dict[str, np.ndarray]:
-        """That of the joint action. An agent that will not act may do everything."""
+        """The mask of the joint action. For an agent that will not act, every action is allowed."""
         masks = {}
         for agent, seat in self._seats.items():
             will_act = agent == self._game.mover if self.is_turn_based else seat in self._present
@@ -261,7 +261,8 @@ class ObserveState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     """Add the env's ``state()`` to a Dict observation, under the key ``"state"``, for ``central_critic="state"``.
 
     :param env: A Gymnasium env, or a PettingZoo env.
-    :param as_image: Keep a state of bytes with three axes as an image, for a CNN. Models from version 0.3.0 need ``False``.
+    :param as_image: Whether a ``uint8`` state with three axes stays an image, for a CNN, instead of becoming ``float32``.
+        Models from version 0.3.0 need ``False``.
     """
 
     def __init__(self, env: gym.Env, as_image: bool = True) -> None:

@@ -10,7 +10,8 @@ from sb3_ext.spaces.split import Split
 class SplitAgents(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Publish ``agents`` as ``agent_specs``, so that a Dual algorithm needs no ``agents=``. The env behaves as before.
 
-    :param agents: Names with an ``AgentSpec``, or the same as a dict. They are checked against the env's spaces now.
+    :param agents: Maps each agent's name to its ``AgentSpec``, or to a dict of the same fields. The specs are checked against
+        the env's spaces at once.
     """
 
     def __init__(self, env: gym.Env, agents: Agents) -> None:

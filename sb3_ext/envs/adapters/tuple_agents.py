@@ -13,7 +13,7 @@ ByAgent = dict[str, Any]
 
 
 def has_tuple_agents(env: object) -> bool:
-    """Whether it is a Gymnasium env with as many observations as actions, each in a Tuple."""
+    """Whether ``env`` is a Gymnasium env whose observation and action spaces are Tuples of the same length."""
     if not isinstance(env, gym.Env):
         return False
     observations = getattr(env, "observation_space", None)
@@ -22,10 +22,13 @@ def has_tuple_agents(env: object) -> bool:
 
 
 class TupleAgents:
-    """Such an env with the methods of PettingZoo's parallel envs. Its agents are ``agent_0``, ``agent_1`` and so on.
+    """A multi-agent Gymnasium env with Tuple spaces, such as lbforaging's or rware's, as a PettingZoo parallel env.
 
-    A reward or a flag may be one for all, or a sequence with one for each. Beside a single reward, highway-env has each
-    agent's own in ``info["agents_rewards"]``. The episode ends when every agent's flag is set.
+    The agents are named ``agent_0``, ``agent_1`` and so on. The env's reward, ``terminated`` and ``truncated`` may each be one
+    value for all agents, or a sequence with one for each. If the reward is one value and ``info["agents_rewards"]`` exists, as
+    in highway-env, the agents get those rewards instead. The episode ends when every agent is terminated or truncated.
+
+    :param env: An env whose observation and action spaces are Tuples with one member for each agent.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -39,11 +42,11 @@ class TupleAgents:
         self._action_spaces = self._by_agent(env.action_space)
 
     def observation_space(self, agent: str) -> spaces.Space:
-        """The agent's own."""
+        """The agent's member of the env's observation space."""
         return self._observation_spaces[agent]
 
     def action_space(self, agent: str) -> spaces.Space:
-        """The agent's own."""
+        """The agent's member of the env's action space."""
         return self._action_spaces[agent]
 
     def _by_agent(self, values: Any) -> ByAgent:
@@ -52,13 +55,13 @@ class TupleAgents:
         return dict(zip(self.possible_agents, values, strict=True))
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[ByAgent, ByAgent]:
-        """Each agent's observation and info."""
+        """Reset the env, and return the observations and the infos, each keyed by agent."""
         observations, info = self.single_agent_env.reset(seed=seed, options=options)
         self.agents = list(self.possible_agents)
         return self._by_agent(observations), self._infos(info)
 
     def step(self, actions: Mapping[str, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        """Each agent's observation, reward, termination, truncation and info."""
+        """Step the env, and return the observations, rewards, terminations, truncations and infos, each keyed by agent."""
         agents = self.possible_agents
         rewards: Any
         observations, rewards, terminated, truncated, info = self.single_agent_env.step(tuple(actions[a] for a in agents))
@@ -77,13 +80,13 @@ class TupleAgents:
         )
 
     def _infos(self, info: dict[str, Any]) -> ByAgent:
-        """A Tuple's mask is a tuple with each one's own."""
+        """The env's info for each agent. An action mask in it is a tuple, of which each agent gets its own member."""
         if "action_mask" not in info:
             return dict.fromkeys(self.possible_agents, info)
         return {agent: {**info, "action_mask": mask} for agent, mask in self._by_agent(info["action_mask"]).items()}
 
     def render(self) -> Any:
-        """The env's picture."""
+        """Render the env."""
         return self.single_agent_env.render()
 
     def close(self) -> None:

@@ -7,17 +7,16 @@ ByAgent = dict[Hashable, Any]
 
 
 def aec_env_of(env: Any) -> Any | None:
-    """The turn-based env that ``env`` is, or that PettingZoo's ``turn_based_aec_to_parallel`` has made it from."""
+    """``env`` if it is an AEC env, the AEC env inside PettingZoo's ``turn_based_aec_to_parallel``, or else ``None``."""
     if type(env).__name__ == "turn_based_aec_to_parallel_wrapper":
         return env.aec_env
     return env if hasattr(env, "agent_iter") else None
 
 
 class OneMoveAtATime:
-    """Has the methods of a parallel env, but in each step only the ``mover`` acts.
+    """An AEC env with the methods of a parallel env. In each step only the agent ``mover`` acts.
 
-    An agent gets its observation, and the rewards that it has gathered, when its turn comes or its game ends. That is when
-    ``last()`` gives them.
+    An agent gets its observation and its accumulated rewards when its turn comes or its game ends, as from ``last()``.
     """
 
     def __init__(self, aec_env: Any) -> None:
@@ -39,7 +38,7 @@ class OneMoveAtATime:
         return self._go_to_next_move()
 
     def _go_to_next_move(self) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        """On the way, each agent that has finished is selected once more, and must get the action ``None``."""
+        """Advance to the next agent that can move. Each finished agent is selected once more, and must be given ``None``."""
         env = self.aec_env
         rewards = {agent: self._owed.pop(agent, 0.0) for agent in self.agents}
         observations: ByAgent = {}
@@ -52,7 +51,7 @@ class OneMoveAtATime:
             observations[agent], reward, terminations[agent], truncations[agent], infos[agent] = env.last()
             if agent in rewards:
                 rewards[agent] += reward
-            elif reward:  # It has only just joined, and a step pays those who were there before it.
+            elif reward:  # The agent has just joined, and a step pays only the agents that were there before it.
                 self._owed[agent] = reward
             if terminations[agent] or truncations[agent]:
                 env.step(None)

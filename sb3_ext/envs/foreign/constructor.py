@@ -22,7 +22,7 @@ _MAMUJOCO = "gymnasium_robotics.envs.multiagent_mujoco.mamujoco_v1"
 
 
 class ForeignConstructor:
-    """Builds the envs of one id. Those that one process builds share a host, and a pickled copy starts its own."""
+    """Builds the envs of one id. The envs that one process builds share a host, and a pickled copy starts its own host."""
 
     def __init__(self, env_id: str | Callable[..., Any], python: Python) -> None:
         if not isinstance(env_id, str):
@@ -33,10 +33,10 @@ class ForeignConstructor:
         interpreter = python if isinstance(python, Interpreter) else Interpreter(python)
         self._env_id = env_id
         self._python = interpreter.executable()
-        # A package that this Python has imported may be meant for it alone, as one that registers an algorithm is.
+        # A package that this Python has imported may be missing in the other, for example if it only registers an algorithm.
         self._optional_packages = [package for package in interpreter.packages if package in sys.modules]
         self._packages = [package for package in interpreter.packages if package not in sys.modules]
-        self._host: weakref.ref[Host] | None = None  # Weak, so that envs that are dropped unclosed take it with them.
+        self._host: weakref.ref[Host] | None = None  # Weak, so that the host ends when unclosed envs are collected.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_host": None}
@@ -88,11 +88,11 @@ class ForeignConstructor:
             return AssistiveGymEnv(simulator, max_episode_steps, render_mode=render_mode)
 
     def _start_tower(self, **kwargs: Any) -> ForeignSimulator:
-        # The rest of its info holds Unity's whole message.
+        # Only current_floor is sent, since the rest of the info holds Unity's whole message.
         return self._start("construct", "obstacle_tower_env", "ObstacleTowerEnv", [], kwargs, ["current_floor"])
 
     def _make_pettingzoo(self, module: str, args: list[str], time_limit: str, kwargs: dict[str, Any]) -> gym.Env:
-        """:param time_limit: The attribute that holds it."""
+        """Build ``module.parallel_env``. ``time_limit`` is the dotted name of the attribute that holds its time limit."""
         kwargs = {"render_mode": "rgb_array", **kwargs}
         with self._adapting("construct", module, "parallel_env", args, kwargs, None) as simulator:
             env = PettingZooEnv(simulator)

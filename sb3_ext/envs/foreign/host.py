@@ -14,10 +14,10 @@ def _main() -> None:
     try:
         import_module("numpy")
     except ImportError as error:
-        Connection(int(sys.argv[-1])).send_bytes(str(error).encode())  # In place of the empty greeting.
+        Connection(int(sys.argv[-1])).send_bytes(str(error).encode())  # The first message is empty if all is well.
         sys.exit(1)
     faulthandler.enable()
-    # The trainer needs its envs until it has saved. Unlike SIG_IGN, a handler is not passed on to what a simulator starts.
+    # The trainer needs its envs until it has saved. Unlike SIG_IGN, a handler is not inherited by a simulator's subprocesses.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     os.dup2(2, 1)  # Simulators print, also from C, and the trainer's output may be JSON.
@@ -27,7 +27,7 @@ def _main() -> None:
     server = import_module("sb3_ext_host.server")
     sys.path[:] = [*(folder for folder in sys.path if os.path.realpath(folder) != own_folder), os.getcwd()]
     reading, writing = map(int, sys.argv[-2:])
-    del sys.argv[1:]  # Some simulators parse it.
+    del sys.argv[1:]  # Some simulators parse the command line.
     for descriptor in (reading, writing):
         os.set_inheritable(descriptor, False)
     server.serve(Connection(reading, writable=False), Connection(writing, readable=False))

@@ -14,7 +14,7 @@ from sb3_ext.envs.foreign import host
 from sb3_ext.envs.foreign.sb3_ext_host.messages import NotPlainError, message_of, pack, unpack
 from sb3_ext.system.child_process import ChildProcess
 
-# These would lead it to the trainer's packages.
+# These would make the other Python import the trainer's packages.
 _HIDDEN_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "__PYVENV_LAUNCHER__")
 _PLAIN_DATA = "numbers, strings, arrays, lists and dicts"
 
@@ -31,7 +31,7 @@ class Interpreter:
     packages: Sequence[str] = ()
 
     def executable(self) -> str:
-        """Its absolute path. A link stays a link, since that is how a venv's Python finds its packages."""
+        """The executable's absolute path. Symbolic links are kept, since a venv's Python finds its packages through them."""
         if not isinstance(self.path, (str, os.PathLike)):
             raise TypeError(f"python must be the path of an interpreter, such as '.venv/bin/python', not {self.path!r}.")
         found = shutil.which(os.path.expanduser(self.path))
@@ -44,7 +44,7 @@ class Interpreter:
 
 
 class SimulatorError(WorkerError):
-    """A simulator raised an exception, whose class only the other Python has."""
+    """A simulator raised an exception. Only the other Python has its class, whose name is in ``class_name``."""
 
     class_name = ""
 
@@ -72,11 +72,11 @@ class Host:
 
     @property
     def is_usable(self) -> bool:
-        """Whether it runs, and for this process. A fork must start its own."""
+        """Whether the host is running and belongs to this process. A forked process must start its own."""
         return self._process.is_open and self._owner == os.getpid()
 
     def build(self, name: str, how: str, *args: object) -> int:
-        """Have a simulator built, and return its key. That may take any time, since some compile their code first."""
+        """Build a simulator in the host, and return its key. There is no timeout, since some compile their code first."""
         key = next(self._numbers)
         self._keys.add(key)
         try:
@@ -87,7 +87,7 @@ class Host:
         return key
 
     def ask(self, name: str, key: int, request: str, *args: object, is_timed: bool = True) -> Any:
-        """The answer of one simulator, which errors call ``name``."""
+        """Send a request to the simulator ``key``, and return its answer. Error messages call the simulator ``name``."""
         try:
             packed_args = pack(list(args))
         except NotPlainError as error:
@@ -125,5 +125,5 @@ class Host:
         if not self._keys:
             self._process.close()
             return
-        with suppress(WorkerError):  # It has died, which closes it too.
+        with suppress(WorkerError):  # The host has died, and the simulator with it.
             self._process.send(message_of(None, key, "close", None))

@@ -1,4 +1,4 @@
-"""What stands in, under our Python, for a simulator under another."""
+"""Proxies, in this process, for simulators that run under another Python."""
 
 import warnings
 from functools import partial
@@ -12,10 +12,10 @@ from sb3_ext.envs.foreign.interpreter import Host
 
 
 class ForeignSimulator:
-    """An object in a ``Host``. Its methods and its plain attributes read as if they were this object's.
+    """A proxy for an object in a ``Host``. It forwards method calls, and reads of attributes that are plain data.
 
-    :param name: What errors call it.
-    :param recipe: The request that builds it, with that request's arguments.
+    :param name: The simulator's name in error messages.
+    :param recipe: A key of the host's ``BUILDERS``, and then that builder's arguments.
     """
 
     def __init__(self, host: Host, name: str, *recipe: Any) -> None:
@@ -28,17 +28,17 @@ class ForeignSimulator:
         return self._host.ask(self._name, self._key, request, *args)
 
     def call(self, method: str, /, *args: object, **kwargs: object) -> Any:
-        """Run a method of the simulator's own."""
+        """Call a method of the simulator itself."""
         return self.ask("call", method, args, kwargs)
 
     def has(self, name: str) -> bool:
-        """Whether it has the attribute, plain or not."""
+        """Whether the simulator has the attribute, even if its value is not plain data."""
         return self.ask("get", name)[0] != "absent"
 
     def read(self, name: str, not_plain: type[Exception] = InputError) -> Any:
-        """An attribute, whose name may have dots.
+        """Read an attribute of the simulator. ``name`` may be dotted.
 
-        :param not_plain: What is raised for one that cannot be sent.
+        :param not_plain: The exception to raise if the value cannot be sent.
         """
         kind, content = self.ask("get", name)
         if kind == "absent":
@@ -56,7 +56,7 @@ class ForeignSimulator:
         return attribute
 
     def close(self) -> None:
-        """Close it. The last one ends its host."""
+        """Close the simulator. Closing a host's last simulator ends the host."""
         self._host.release(self._key)
 
     def __reduce__(self) -> NoReturn:
@@ -76,7 +76,7 @@ class _Resumable:
 
 
 class SimulatorState(_Resumable, gym.Wrapper):
-    """Around an adapter, so that its simulator's episodes can be played again."""
+    """Wraps the adapter of a foreign simulator, so that the recorder can replay the simulator's episodes."""
 
     def __init__(self, env: gym.Env, simulator: ForeignSimulator) -> None:
         super().__init__(env)
@@ -84,7 +84,10 @@ class SimulatorState(_Resumable, gym.Wrapper):
 
 
 class ForeignEnv(_Resumable, gym.Env):
-    """A registered env under another Python, without its time limit. All but a ``gym.Env``'s own attributes are its."""
+    """A proxy for a registered env under another Python, without its ``TimeLimit``.
+
+    Attributes that ``gym.Env`` does not define are read from the simulator and written to it.
+    """
 
     def __init__(self, simulator: ForeignSimulator, env_id: str, kwargs: dict[str, Any]) -> None:
         description = simulator.ask("describe")

@@ -55,7 +55,7 @@ class RotatedPickAndPlace(MujocoFetchPickAndPlaceEnv):
 
 
 class KnockedBlock(gym.Wrapper):
-    """Once in an episode, when the block has been lifted by 3 cm, moves it 10 cm sideways, out of the gripper.
+    """Knock the block 10 cm sideways, out of the gripper, the first time in an episode that it is lifted by 3 cm.
 
     ``info["was_knocked"]`` says whether that has happened.
     """

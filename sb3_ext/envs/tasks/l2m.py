@@ -12,8 +12,9 @@ from sb3_ext.envs.adapters.osim_compat import build_simulator
 _N_FIELD_VALUES = 2 * 11 * 11
 _N_MUSCLES = 22
 _ON_TARGET = 0.3
-# Each value's centre and spread, estimated from ten episodes of random excitations, with the legs and the muscles pooled.
-# Those all fall backwards on locked knees, so signed values are centred on 0, and their spread is at least 0.2.
+# Each value's mean and standard deviation, estimated from ten episodes of random excitations, with the legs and the muscles
+# pooled. In all ten the body falls backwards on locked knees, so signed values are instead centred on 0, with a deviation of
+# at least 0.2.
 _PELVIS = [(0.94, 0.12), *((0.0, spread) for spread in (0.8, 0.2, 1.1, 0.3, 0.9, 1.9, 0.6, 1.0))]
 _LEG = [
     *[(0.0, 0.2), (0.0, 0.2), (0.36, 0.23)],  # Ground forces: forward, sideways and up.
@@ -25,13 +26,13 @@ _MEANS, _DEVIATIONS = np.array([*_PELVIS, *_LEG, *_LEG]).T
 
 
 class L2M2019Env(gym.Env):
-    """osim-rl's task as a Gymnasium env, with the id ``L2M2019-v0``. It pays the native reward: see ``L2MShapedReward``.
+    """osim-rl's task as a Gymnasium env, with the id ``L2M2019-v0``. For a shaped reward, see ``L2MShapedReward``.
 
     An observation is the 97 values of the body, standardised, and the target velocity at the pelvis: forward and leftward.
 
-    :param difficulty: osim-rl's, from 0 to 3. An episode is cut after 1,000 simulator steps, or 2,500 at difficulty 3.
+    :param difficulty: osim-rl's level, from 0 to 3. Episodes are truncated after 1,000 simulator steps, or 2,500 at level 3.
     :param frame_skip: Simulator steps of 0.01 s for each action. Their rewards are summed.
-    :param integrator_accuracy: OpenSim's. A larger value runs faster, but at 0.01 the integrator fails now and then.
+    :param integrator_accuracy: The tolerance of OpenSim's integrator. A larger one runs faster, but 0.01 fails now and then.
     """
 
     def __init__(self, difficulty: int = 3, frame_skip: int = 4, integrator_accuracy: float = 5e-5) -> None:
@@ -63,7 +64,7 @@ class L2M2019Env(gym.Env):
         return self._observe(), native, bool(has_fallen), bool(is_late), {"shaped_reward": shaped}
 
     def _target_velocity(self, state: dict[str, Any]) -> np.ndarray:
-        """In the world's plane, whose axes are OpenSim's x and -z."""
+        """The target velocity at the pelvis, in the ground plane, whose axes are OpenSim's x and -z."""
         x, _, z = state["body_pos"]["pelvis"]
         return self.simulator.vtgt.get_vtgt([x, -z]).ravel()
 
@@ -85,9 +86,11 @@ class L2M2019Env(gym.Env):
 
 
 class L2MShapedReward(gym.Wrapper):
-    """Trains on ``10 - 3 e - sum(activation^2) + 10 [e < 0.3]`` for each simulator step, with ``e`` the velocity's error.
+    """Replace the reward of ``L2M2019-v0`` with a shaped one.
 
-    As ``make_vec_env``'s ``wrapper_class`` it lies outside the Monitor, so logs and scores keep the native reward.
+    Each simulator step pays ``10 - 3 e - sum(activation^2) + 10 [e < 0.3]``, where ``e`` is the distance between the pelvis's
+    velocity and the target velocity. As ``make_vec_env``'s ``wrapper_class`` this wrapper lies outside the Monitor, so logs
+    and scores keep the native reward.
     """
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:

@@ -15,7 +15,7 @@ _CELL_CODES = (11, 6, 3)  # How many objects, colours and states MiniGrid has.
 
 
 class CartPoleWithoutVelocities(CartPoleEnv):
-    """It shows only the cart's position and the pole's angle."""
+    """CartPole whose observation is only the cart's position and the pole's angle."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -32,10 +32,12 @@ class CartPoleWithoutVelocities(CartPoleEnv):
 
 
 class MiniGridView(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
-    """A MiniGrid env without its ``mission``, which is text. An episode ``is_success`` if it ends with a reward.
+    """Remove the text ``mission`` from a MiniGrid env's observation, and report ``info["is_success"]``.
 
-    :param one_hot: Give the view as a flat vector with a flag for each cell's object, colour and state. In the image they
-        are codes, and a key differs from a ball by 1 in 255.
+    An episode is a success if it terminates with a positive reward.
+
+    :param one_hot: Whether to encode ``image`` as a flat one-hot vector of each cell's object, colour and state. Otherwise
+        these are integer codes that a policy reads as pixels, and a key differs from a ball by 1 in 255.
     """
 
     def __init__(self, env: gym.Env, one_hot: bool = False) -> None:
@@ -64,9 +66,9 @@ class MiniGridView(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
 
 
 class VisitedRooms(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """Lists the rooms of Montezuma's Revenge that the game has been in, as ``info["visited_rooms"]``.
+    """List the rooms of Montezuma's Revenge that the episode has visited, as ``info["visited_rooms"]``.
 
-    Put it inside ``AtariWrapper``, where it sees every frame and no lost life looks like a new game.
+    Put this wrapper inside ``AtariWrapper``, where it sees every frame and a lost life does not look like a new game.
     """
 
     def __init__(self, env: gym.Env) -> None:

@@ -17,11 +17,11 @@ from sb3_ext.spaces.presence import STATS_KEY
 Form = Literal["cooperative", "static", "two_robots"]
 
 SPOT_RADIUS = 0.035
-"""Metres. Contact within it is on the spot."""
+"""Metres. A contact within this distance counts as on the spot."""
 GENTLE_FORCE = 10.0
-"""Newtons. Pressing harder is no rubbing, and is penalised."""
+"""Newtons. Pressing harder does not count as rubbing, and is penalised."""
 RUBBING_NEEDED = 0.1
-"""Metres that the tool must slide on the spot."""
+"""Metres that the tool must slide on the spot for a success."""
 JOINT_STEP = 0.1
 """An action of 1 sets a servo's target this many radians from where its joint is."""
 
@@ -40,7 +40,7 @@ _N_HUMAN_OBSERVATIONS = 2 * N_JOINTS + 14
 
 
 class _Itch:
-    """One robot's spot, and how its rubbing goes. Positions on the limb are in the limb's own frame."""
+    """The spot that one robot must rub, and its progress. Positions on the limb are in the limb's own frame."""
 
     def __init__(self, model: Any, data: Any, robot: int, limb: str, random: np.random.Generator) -> None:
         length, radius, middle, half_width = LIMBS[limb]
@@ -63,7 +63,7 @@ class _Itch:
         return [x * axes[axis] + y * axes[3 + axis] + z * axes[6 + axis] for axis in range(3)]
 
     def locate(self) -> None:
-        """Follow the limb and the tool."""
+        """Update the world positions of the tool and the spot from the simulation."""
         axes = self._data.xmat[self._limb].reshape(3, 3)
         self.tool = self._data.geom_xpos[self.tool_geom].copy()
         self.spot = self._data.xpos[self._limb] + axes @ self.spot_on_limb
@@ -72,11 +72,11 @@ class _Itch:
         self.gap_on_limb = self.gap @ axes
 
     def start_step(self) -> None:
-        """Forget the last step's forces, which are means over its substeps."""
+        """Clear the forces and the stroke, which accumulate over a step's substeps."""
         self.force = self._unwelcome_force = self._stroke = self._hardest_press = 0.0
 
     def feel(self, on_spot: float, elsewhere: float) -> None:
-        """Take in the forces of one substep."""
+        """Accumulate one substep's contact forces, and how far the tool slid on the spot."""
         self.force += (on_spot + elsewhere) / _SUBSTEPS
         self._unwelcome_force += (elsewhere + max(on_spot - GENTLE_FORCE, 0.0)) / _SUBSTEPS
         self._hardest_press = max(self._hardest_press, on_spot)
@@ -89,17 +89,20 @@ class _Itch:
         self._last_touch = touch
 
     def earn(self) -> float:
-        """The reward for the step, without the cost of the action."""
+        """Count the step's rubbing, and return its reward without the cost of the action."""
         stroke = min(self._stroke, _LONGEST_STROKE) if self._hardest_press <= GENTLE_FORCE else 0.0
         self.rubbed += stroke
         return _RUBBING_PAY * stroke - math.sqrt(self.gap @ self.gap) - _FORCE_COST * self._unwelcome_force
 
 
 class ScratchAssistEnv(gym.Env):
-    """Each action moves a joint's servo target, 20 times a second. The env publishes its agents.
+    """A robot arm must reach and rub a spot on a seated person's arm. The env publishes its agents as ``agent_specs``.
 
-    :param form: ``"cooperative"``: the agents ``robot`` and ``human`` share a reward. ``"static"``: the person only
-        tries to hold still. ``"two_robots"``: so does this one, and ``robot1`` and ``robot2`` each have a spot and a reward.
+    Each entry of an action moves one joint's servo target, 20 times a second.
+
+    :param form: With ``"cooperative"``, the agents ``robot`` and ``human`` share a reward. With ``"static"``, only the robot
+        acts, and the person tries to hold still. With ``"two_robots"``, the person tries to hold still, and ``robot1`` and
+        ``robot2`` each have their own spot and reward.
     """
 
     metadata = {"render_modes": ["rgb_array", "human"], "render_fps": round(1 / TIME_STEP / _SUBSTEPS)}  # noqa: RUF012
@@ -186,7 +189,10 @@ class ScratchAssistEnv(gym.Env):
         self.data.ctrl[self._driven] = self.data.qpos[self._driven] + JOINT_STEP * action
 
     def _simulate(self) -> float:
-        """Step, and return the mean force on the person. Every substep is felt, or policies learn to hit between them."""
+        """Run the substeps, and return the mean force on the person.
+
+        Forces are measured at every substep. Otherwise policies learn to hit the person between measurements.
+        """
         for itch in self._itches:
             itch.start_step()
         for _ in range(_SUBSTEPS):

@@ -24,7 +24,7 @@ _ALLOWED = {
 
 
 class Person(NamedTuple):
-    """What lies between the human's actions and its arm.
+    """The traits that distort the human agent's actions before they reach the arm.
 
     :param tremor: The radians by which the servo targets swing to either side, ``tremor_hertz`` times a second.
     :param reach: The radians that a servo target may lie from the episode's first pose.
@@ -39,7 +39,7 @@ class Person(NamedTuple):
 
     @classmethod
     def draw(cls, random: np.random.Generator) -> "Person":
-        """Half of all people have each of the three traits."""
+        """Draw a person. Each of the three traits is present with probability 0.5."""
         trembles, is_stiff, is_unwilling = random.random(3) < _TRAIT_CHANCE
         tremor, hertz, reach, unwillingness = (
             random.uniform(*bounds) for bounds in (_TREMORS, _TREMOR_HERTZ, _REACHES, _UNWILLINGNESS)
@@ -54,10 +54,12 @@ class Person(NamedTuple):
 
 
 class ScratchAssistPeopleEnv(ScratchAssistEnv):
-    """The cooperative form, with its spaces. Neither agent observes the traits.
+    """Cooperative ScratchAssist with a ``Person`` whose traits neither agent observes. The spaces are unchanged.
 
-    :param person: The number of the one person to play with. By default each episode has a new one.
-    :param tremor: It, ``reach`` and ``unwillingness`` give everyone that value of the trait.
+    :param person: The seed of the one person to use in every episode. By default each episode draws a new person.
+    :param tremor: If given, every person has this tremor.
+    :param reach: If given, every person has this reach.
+    :param unwillingness: If given, every person has this unwillingness.
     """
 
     def __init__(

@@ -2,7 +2,7 @@
 
 TIME_STEP = 0.01
 N_JOINTS = 5
-"""Of the person's arm, and of each robot."""
+"""The number of joints of the person's arm, and of each robot."""
 
 # For each limb: its length, its radius, and the arc around it where spots lie, as its middle and its half width in radians.
 # The upper arm's inner side faces the body. The forearm can turn.

@@ -10,9 +10,10 @@ from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 
 
 class EnvAttribute:
-    """An attribute or a method that the envs are known to have.
+    """An attribute or method that a curriculum sets on every env. The constructor checks that the envs have it.
 
-    Their recorders change it, which note the call for a resumed run. Envs without one are reached through the VecEnv.
+    A change goes through each env's recorder, so that a resumed run repeats it. Envs without a recorder are reached through
+    the VecEnv.
 
     :param is_reset: Whether the envs have been reset.
     """
@@ -25,7 +26,7 @@ class EnvAttribute:
         self._is_recorded = reasons is not None and not any(reasons)
         if self._is_recorded:
             return
-        is_vector_env = isinstance(base, GymnasiumVecEnv)  # It has attributes of its own, beside those of its single envs.
+        is_vector_env = isinstance(base, GymnasiumVecEnv)  # It has its own attributes, besides those of its single envs.
         if (reasons is None or is_vector_env) and base.has_attr(name):
             self._is_method = callable(base.get_attr(name, 0)[0])
             return
@@ -35,7 +36,7 @@ class EnvAttribute:
         raise InputError(f"The curriculum cannot set {name}. {reason}")
 
     def set(self, value: object) -> None:
-        """Give it to the attribute, or call the method with it."""
+        """Assign ``value`` to the attribute, or call the method with it."""
         if self._is_recorded:
             self._env.env_method(RECORDER, "adjust", self._name, value)
         elif self._is_method:

@@ -1,4 +1,4 @@
-"""How a Gymnasium vector env begins its next episodes, and whether it can be made to begin them at once."""
+"""How a Gymnasium vector env resets after an episode, and whether it can be made to do so without spending a step."""
 
 import warnings
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _STATELESS_WRAPPERS = frozenset(
         *("TransformReward", "ClipReward", "DictInfoToList"),
     )
 )
-"""Others may take a reset of some envs for one of all, as ``NormalizeReward`` and ``RecordEpisodeStatistics`` do."""
+"""Other wrappers may mistake a partial reset for a full one, as ``NormalizeReward`` and ``RecordEpisodeStatistics`` do."""
 _TOTALS_OF_WRAPPERS = {
     RecordEpisodeStatistics: ("episode_returns", "episode_lengths", "episode_start_times"),
     NormalizeReward: ("accumulated_reward",),
@@ -33,13 +33,13 @@ class Restart(Enum):
     """How an env whose episode has ended gets its next first observation."""
 
     SAME_STEP = auto()
-    """The env has reset it, and the last observation is in ``info``."""
+    """The vector env resets it within the step, and puts the terminal observation into ``info``."""
     RESET_MASK = auto()
     """We reset it with ``options["reset_mask"]``."""
     CARTPOLE = auto()
-    """With ``restart_cartpoles``."""
+    """We reset it with ``restart_cartpoles``."""
     RESET_STEP = auto()
-    """The env spends its next step on that."""
+    """The vector env resets it in the next step, which is then no real transition."""
 
 
 def vector_layers(env: VectorEnv) -> Iterator[VectorEnv]:
@@ -50,22 +50,22 @@ def vector_layers(env: VectorEnv) -> Iterator[VectorEnv]:
 
 
 def _class_name(thing: object) -> str:
-    """With its package, so that none has to be imported."""
+    """``package.Class``, by which a class can be recognised without importing its package."""
     return f"{type(thing).__module__.partition('.')[0]}.{type(thing).__name__}"
 
 
 def is_ale(env: VectorEnv) -> bool:
-    """Whether it is ALE's own vector env."""
+    """Whether ``env`` is ALE's own vector env, wrapped or not."""
     return _class_name(env.unwrapped) == "ale_py.AtariVectorEnv"
 
 
 def is_known_to_obey_masks(env: VectorEnv) -> bool:
-    """Whether its innermost env resets only those of ``reset_mask``. Most ignore the option, and reset all."""
+    """Whether the unwrapped env resets only the envs in ``reset_mask``. Most vector envs ignore the option, and reset all."""
     return type(env.unwrapped) in (SyncVectorEnv, AsyncVectorEnv) or is_ale(env)
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    """The mode that the env declares."""
+    """The autoreset mode that the env declares. If it declares none, this warns and assumes ``NEXT_STEP``."""
     # ALE writes its mode into the dict of VectorEnv itself, which every env without metadata of its own shares.
     declared = None if env.metadata is VectorEnv.metadata else env.metadata.get("autoreset_mode")
     if declared is None or env.metadata is env.unwrapped.metadata:
@@ -84,7 +84,7 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
 
 
 def restart_of(env: VectorEnv) -> Restart:
-    """The way that takes no reset step, if the env is known to allow one."""
+    """How to restart the env's episodes: without a reset step, if the env is known to allow that."""
     mode = autoreset_mode(env)
     if mode is AutoresetMode.SAME_STEP:
         return Restart.SAME_STEP
@@ -101,7 +101,7 @@ def restart_of(env: VectorEnv) -> Restart:
 
 
 def reset_with_mask(env: VectorEnv, mask: np.ndarray) -> tuple[Any, Any]:
-    """``env.reset`` of some envs. Gymnasium's wrappers would forget the totals of the others too, so those are put back."""
+    """Reset the envs in ``mask``. Gymnasium's wrappers would clear the other envs' running totals too, so those are kept."""
     kept = [
         (layer, name, getattr(layer, name)[~mask])
         for layer in vector_layers(env)
@@ -116,7 +116,7 @@ def reset_with_mask(env: VectorEnv, mask: np.ndarray) -> tuple[Any, Any]:
 
 
 def restart_cartpoles(env: CartPoleVectorEnv, ended: np.ndarray) -> np.ndarray:
-    """Do now what its next step would do to the envs at the indices ``ended``, and return their first observations."""
+    """Reset the envs at the indices ``ended`` now, as the next step would, and return their first observations."""
     states = env.np_random.uniform(env.low, env.high, (4, len(ended)))
     assert env.state is not None
     env.state[:, ended] = states

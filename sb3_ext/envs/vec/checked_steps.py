@@ -1,4 +1,4 @@
-"""Checking what a VecEnv of an unknown kind returns, since NumPy would broadcast it and kernels would read past it."""
+"""Checking the results of an unknown kind of VecEnv. NumPy would broadcast a wrong shape, and kernels would read past it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -42,7 +42,7 @@ _TRUSTED = frozenset(
 
 
 def checked_step(env: VecEnv) -> Callable[[np.ndarray], Step]:
-    """``env.step``, with results that are sure to have the right shapes and to stay as they are."""
+    """``env.step``, with results that are sure to have the right shapes and not to be overwritten by a later step."""
     return env.step if is_trusted(env) else partial(_step, env)
 
 
@@ -79,7 +79,7 @@ def _has_reset_steps(env: VecEnv) -> bool:
 
 
 def checked_observations(env: VecEnv, obs: Any) -> Any:
-    """The same for its observations. It may write the next ones into the same array."""
+    """A checked copy of the observations of ``env``, which may write its next ones into the same array."""
     spaces = entries_of(env.observation_space)
     batches = entries_of(obs)
     if not spaces.keys() <= batches.keys():

@@ -46,22 +46,24 @@ NO_RESET_STEPS = (
 
 
 def simulator_of(env: VecEnv) -> VecEnv | VectorEnv:
-    """What is innermost. Two adapters may stand on one vector env."""
+    """The innermost VecEnv or vector env. Two ``GymnasiumVecEnv`` objects may share one vector env."""
     base = env.unwrapped
     return base.vector_env.unwrapped if isinstance(base, GymnasiumVecEnv) else base
 
 
 class GymnasiumVecEnv(VecEnv):
-    """Steps a ``gymnasium.vector.VectorEnv`` of any autoreset mode, on NumPy or torch, and monitors its episodes.
+    """A ``gymnasium.vector.VectorEnv`` as an SB3 ``VecEnv`` that monitors its episodes.
 
-    Where the env allows it, this is a VecEnv like any other. Otherwise ``has_reset_steps`` is true: the step after an
-    episode's last only resets that env. It shows as an episode of one step, with ``info["reset_step"]``. Our loops leave such
-    steps out. Any other loop gets an error, unless it calls ``allow_reset_steps`` after each ``reset``.
+    The vector env may have any autoreset mode, and return NumPy arrays or torch tensors. If it can be reset as soon as an
+    episode ends, this is a VecEnv like any other. Otherwise ``has_reset_steps`` is true: the step after an episode's last only
+    resets that env, and shows as an episode of one step with ``info["reset_step"]`` set. The algorithms of sb3_ext skip such
+    steps. Any other loop gets an error, unless it calls ``allow_reset_steps`` after each ``reset``.
 
-    :param filename: Of a Monitor file for all the envs.
-    :param info_keywords: Keys of an episode's last ``info`` that go into that file and into ``info["episode"]``.
-    :param override_existing: As for SB3's ``Monitor``.
-    :param clip_rewards: To ``[-1, 1]``, after they have been counted.
+    :param env: The vector env.
+    :param filename: The path of one Monitor file for all the envs. By default no file is written.
+    :param info_keywords: Keys of an episode's last ``info`` to copy into that file and into ``info["episode"]``.
+    :param override_existing: Whether to overwrite an existing file. If false, episodes are appended to it.
+    :param clip_rewards: Whether to clip rewards to ``[-1, 1]``. The monitor still counts the unclipped ones.
     """
 
     def __init__(
@@ -91,12 +93,12 @@ class GymnasiumVecEnv(VecEnv):
         self._resets_in_a_row = np.zeros(env.num_envs, np.int64)
         self._allows_reset_steps = False
         self._device: str | None = None
-        """Where the env keeps its tensors, if it returns any."""
+        """The device of the env's tensors, or ``None`` if it returns NumPy arrays."""
         self._has_monitors = self._has_single_envs and self._are_single_envs_monitored()
-        """With a Monitor of its own, an env decides which ends count. A lost life in Atari does not."""
+        """If so, the envs' own monitors decide what an episode is. In Atari, a lost life does not end one."""
 
     def _are_single_envs_monitored(self) -> bool:
-        """Whether SB3's ``Monitor`` or Gymnasium's ``RecordEpisodeStatistics`` writes their ``info["episode"]``."""
+        """Whether SB3's ``Monitor`` or Gymnasium's ``RecordEpisodeStatistics`` writes each env's ``info["episode"]``."""
         if all(self._call_single_envs("has_wrapper_attr", "get_episode_rewards")):
             return True
         is_recorded = all(self._call_single_envs("has_wrapper_attr", "_stats_key"))
@@ -108,7 +110,7 @@ class GymnasiumVecEnv(VecEnv):
         return self._restart is Restart.RESET_STEP
 
     def allow_reset_steps(self) -> None:
-        """Promise to leave out the steps that have ``info["reset_step"]``, until the next ``reset``."""
+        """Declare that the caller skips the steps that have ``info["reset_step"]``. This holds until the next ``reset``."""
         self._allows_reset_steps = True
 
     # Stepping.
@@ -154,7 +156,7 @@ class GymnasiumVecEnv(VecEnv):
             )
         dones = terminated | truncated
         timeouts = truncated & ~terminated
-        if "episode" in info:  # Some report running totals in every step, and SB3 would take each for an episode.
+        if "episode" in info:  # Some envs report running totals at every step, which SB3 would count as episodes.
             info["_episode"] = Layer(info, dones).mask("episode").copy()
         if self.has_reset_steps:
             dones, infos = self._with_reset_steps(obs, rewards, dones, timeouts, info)
@@ -209,7 +211,7 @@ class GymnasiumVecEnv(VecEnv):
         return shown_dones, infos
 
     def _check_that_it_resets(self, still_done: np.ndarray) -> None:
-        """Otherwise every later step would be left out, and an evaluation would never end."""
+        """Raise if an env stays done. All its later steps would be skipped, and an evaluation would never end."""
         self._resets_in_a_row = (self._resets_in_a_row + 1) * still_done
         if self._resets_in_a_row.max() >= _MOST_RESETS_IN_A_ROW:
             raise InputError(
@@ -219,7 +221,7 @@ class GymnasiumVecEnv(VecEnv):
             )
 
     def _take_last_observations(self, info: Info, ended: np.ndarray) -> Observations:
-        """Gymnasium gives an array of objects, and ALE and most simulators a whole batch."""
+        """Pop the terminal observations from ``info``. Gymnasium gives an object array, ALE and most others a whole batch."""
         key = next((key for key in _LAST_OBSERVATION_KEYS if key in info), None)
         if key is None:
             raise InputError(
@@ -255,7 +257,10 @@ class GymnasiumVecEnv(VecEnv):
         self.reset_infos = cast(list[Info], VectorInfos([Layer(info, where)]))
 
     def _episodes(self, layers: list[Layer], ended: np.ndarray) -> Layer:
-        """Their ``info["episode"]``. The env's own count comes first, since it saw the rewards before any wrapper did."""
+        """Log the episodes that ``ended``, and return a layer with their ``info["episode"]``.
+
+        Totals that the env reports take precedence over the monitor's, since the env saw the rewards before any wrapper did.
+        """
         returns = self.monitor.returns.copy()
         lengths = self.monitor.lengths.copy()
         self.monitor.forget(ended)
@@ -286,7 +291,7 @@ class GymnasiumVecEnv(VecEnv):
         return [None] * self.num_envs if frames is None else list(map(as_array, frames))
 
     def _holder_of(self, name: str) -> VectorEnv | None:
-        """The layer that has an attribute, or ``None`` if the single envs of a Sync or AsyncVectorEnv have it."""
+        """The vector env or wrapper that has the attribute. ``None`` if the envs of a Sync or AsyncVectorEnv have it."""
         # Asking an AsyncVectorEnv for what its envs lack would end its workers.
         if self._has_single_envs and all(self._call_single_envs("has_wrapper_attr", name)):
             return None
@@ -306,7 +311,7 @@ class GymnasiumVecEnv(VecEnv):
         return True
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        """Each env's own value in a Sync or AsyncVectorEnv, and otherwise the vector env's one value for each."""
+        """Each env's own value in a Sync or AsyncVectorEnv. An attribute of the vector env is repeated for each index."""
         holder = self._holder_of(attr_name)
         if holder is None:
             values = self._call_single_envs("get_wrapper_attr", attr_name)
@@ -327,7 +332,11 @@ class GymnasiumVecEnv(VecEnv):
             setattr(holder, attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        """A method of the vector env itself runs once. Of its ``action_masks``, each env gets its row."""
+        """Call a method of each env.
+
+        A method of the vector env itself runs once, and its result is repeated for each index. The result of ``action_masks``
+        is split into rows instead.
+        """
         chosen = list(self._get_indices(indices))
         holder = self._holder_of(method_name)
         base = self.vector_env.unwrapped
@@ -348,14 +357,14 @@ class GymnasiumVecEnv(VecEnv):
             raise ValueError(f"{self.vector_env} cannot {what} for only some of its envs. Leave out indices.")
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        """It counts as having a ``Monitor``."""
+        """Whether the vector env has such a wrapper. Always true for ``Monitor``, whose work this class does."""
         is_wrapped = wrapper_class is Monitor or any(
             isinstance(each, wrapper_class) for each in vector_layers(self.vector_env)
         )
         return [is_wrapped for _ in self._get_indices(indices)]
 
     def state_dict(self) -> dict[str, Any]:
-        """What this object keeps from step to step, without the env's own state."""
+        """The adapter's state between steps. The vector env's own state is not included."""
         return {"monitor": self.monitor.state_dict(), "awaiting_reset": self._awaiting_reset.copy(), "device": self._device}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -16,13 +16,16 @@ RESET_STEP_KEY = "reset_step"
 
 
 class Layer(NamedTuple):
-    """An ``info`` in Gymnasium's form, with an array for each key and a mask under ``_key``. It holds ``where`` it is true."""
+    """An ``info`` in Gymnasium's vector form: an array for each key, and a mask under ``_key``.
+
+    :param where: The envs to which the entries apply, ``(n_envs,)``.
+    """
 
     entries: Mapping[str, Any]
     where: np.ndarray
 
     def names(self) -> list[str]:
-        """Its keys, without those of the masks."""
+        """The keys of the entries, without the ``_key`` masks."""
         return [key for key in self.entries if not (str(key).startswith("_") and key[1:] in self.entries)]
 
     def mask(self, key: str) -> np.ndarray:
@@ -31,7 +34,7 @@ class Layer(NamedTuple):
         return self.where if own is None else self.where & np.asarray(own, dtype=bool).ravel()
 
     def value(self, key: str, env: int) -> Any:
-        """One env's value of a key that it has. What has no row for each env belongs to all."""
+        """One env's value of ``key``. A value that has no row for each env is shared by all."""
         values = self.entries[key]
         if isinstance(values, Mapping):
             return Layer(values, self.where).row(env)
@@ -53,17 +56,17 @@ class Layer(NamedTuple):
 
 
 class VectorInfos(Sequence[Info]):
-    """SB3's list of dicts. An env's dict is made when it is first asked for, and keeps what is then written into it.
+    """SB3's list of infos, made lazily. An env's dict is built on first access, and keeps what is then written into it.
 
-    :param layers: Where several have a key, the last one counts.
-    :param ended: The envs that have a last observation, in order.
-    :param last_observations: A row for each of them.
+    :param layers: The sources of the entries. If several have a key, the last one wins.
+    :param ended: The indices of the envs that have a terminal observation, in ascending order.
+    :param last_observations: The terminal observations, with a row for each index in ``ended``.
     """
 
     reset_steps: np.ndarray | None = None
-    """Where the step only reset the env. It is ``None`` for an env that never takes such a step."""
+    """A mask of the envs that this step only reset. ``None`` if the vector env never takes reset steps."""
     awaiting_reset: np.ndarray | None = None
-    """Likewise, where the next step will. The observation there is a placeholder."""
+    """A mask of the envs that the next step will only reset, whose observations are placeholders. ``None`` likewise."""
 
     def __init__(
         self, layers: list[Layer], ended: np.ndarray | None = None, last_observations: Observations | None = None
@@ -76,7 +79,7 @@ class VectorInfos(Sequence[Info]):
 
     @property
     def is_untouched(self) -> bool:
-        """Whether no dict has been handed out, so that nobody can have replaced a last observation."""
+        """Whether no env's dict has been accessed, so that no terminal observation can have been replaced."""
         return not self._rows
 
     def __len__(self) -> int:
@@ -167,7 +170,7 @@ def timeouts_at(infos: Sequence[Info], envs: np.ndarray) -> np.ndarray:
 
 
 def last_observations_at(infos: Sequence[Info], envs: np.ndarray) -> Observations:
-    """The batch of the observations with which the episodes of ``envs`` ended. Each must have one."""
+    """The terminal observations of ``envs``, as a batch. Each of these envs must have one."""
     if type(infos) is VectorInfos and infos.is_untouched:
         return rows_of(infos.last_observations, infos.ended.searchsorted(envs))
     rows = [infos[env][LAST_OBSERVATION_KEY] for env in envs.tolist()]
@@ -177,7 +180,7 @@ def last_observations_at(infos: Sequence[Info], envs: np.ndarray) -> Observation
 
 
 def reset_steps_of(infos: Sequence[Info]) -> np.ndarray | None:
-    """Where the step only reset the env, if there is any such env. A VecEnv shows that as an episode of one step."""
+    """A mask of the envs that the step only reset, or ``None`` if there are none. Each shows as an episode of one step."""
     if type(infos) is VectorInfos and infos.reset_steps is not None and infos.reset_steps.any():
         return infos.reset_steps
     return None

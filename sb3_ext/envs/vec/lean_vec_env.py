@@ -8,7 +8,7 @@ from sb3_ext.envs.vec.stepping import note_resets, step_envs, stop_mujoco_profil
 
 
 class LeanDummyVecEnv(DummyVecEnv):
-    """Gives what ``DummyVecEnv`` gives: new arrays and infos on every step, which the envs cannot change later."""
+    """A faster ``DummyVecEnv`` with the same results: new arrays and infos at every step, which the envs cannot change."""
 
     _has_plain_actions = False
 

@@ -17,7 +17,7 @@ from sb3_ext.spaces.masks import MASK_KEY, MaskLayout, choice_counts, flat_mask,
 
 MaskSource = Literal["observation", "method", "info"]
 OfferedMasks = np.ndarray | dict[str, np.ndarray]
-"""A row for each env, not yet checked. For Dict actions, such a batch for some keys."""
+"""Unchecked masks, with a row for each env. For Dict actions, a dict of such batches, which may lack some keys."""
 
 _PLACES = {"observation": f"observation[{MASK_KEY!r}]", "method": "action_masks()", "info": f"info[{MASK_KEY!r}]"}
 NO_MASKS_OFFERED = (
@@ -27,7 +27,7 @@ NO_MASKS_OFFERED = (
 
 
 def mask_source(env: VecEnv) -> MaskSource | None:
-    """Where the envs offer masks. Those in ``info`` show only after a reset."""
+    """Where the envs offer action masks, if they do. Masks in ``info`` can be seen only after a reset."""
     if has_mask_entry(env.observation_space):
         return "observation"
     if has_attribute(env, "action_masks"):
@@ -37,7 +37,7 @@ def mask_source(env: VecEnv) -> MaskSource | None:
 
 
 def warn_of_unused_masks(env: VecEnv) -> None:
-    """For a model whose ``action_masks`` was left unset."""
+    """Warn if the env offers action masks. Call it for a model whose ``action_masks`` was left unset."""
     source = mask_source(env) if any(map(choice_counts, entries_of(env.action_space).values())) else None
     if source is not None:
         warnings.warn(
@@ -48,7 +48,7 @@ def warn_of_unused_masks(env: VecEnv) -> None:
 
 
 def warn_of_missing_masks(whose: str) -> None:
-    """For ``predict``."""
+    """Warn that ``predict`` got no masks for ``whose``, though the model was trained with them."""
     warnings.warn(
         f"The model was trained with action masks, but predict() got none for {whose}, so an action may be illegal. "
         "Pass action_masks=, or play with sb3_ext.evaluate.",
@@ -67,24 +67,24 @@ def _stacked(rows: Sequence[Any]) -> OfferedMasks:
 
 
 class MaskReader:
-    """Follows a VecEnv, and gives the masks that came with its newest observations."""
+    """Keeps the action masks that came with a VecEnv's newest observations."""
 
     def __init__(self) -> None:
         self.source: MaskSource | None = None
         self._n_frames = 1
         self.newest: OfferedMasks | None = None
         self.acting: np.ndarray | None = None
-        """The envs that will take their next action, if some will only reset."""
+        """A mask of the envs whose next step is a real one. ``None`` if the VecEnv takes no reset steps."""
 
     def restart(self, env: VecEnv) -> None:
-        """Call it after ``env.reset()``."""
+        """Find and read the masks after ``env.reset()``."""
         self.source = mask_source(env)
         self._n_frames = count_frames(env)
         self.newest = None
         self.advance(env, np.ones(env.num_envs, bool), [])
 
     def advance(self, env: VecEnv, dones: np.ndarray, infos: Sequence[Info]) -> None:
-        """Call it after each ``env.step()``."""
+        """Read the masks after an ``env.step()``."""
         awaiting_reset = infos.awaiting_reset if type(infos) is VectorInfos else None
         self.acting = None if awaiting_reset is None else ~awaiting_reset
         if self.source == "method":
@@ -98,21 +98,21 @@ class MaskReader:
             self.newest = _stacked([info[MASK_KEY] for info in newest_infos])
 
     def offered(self, obs: Observations) -> OfferedMasks | None:
-        """Those of the newest observations, ``obs``, wherever they came."""
+        """The unchecked masks for the newest observations, ``obs``, from whichever source the env uses."""
         return self.newest if self.source != "observation" else self._newest_frame(entries_of(obs)[MASK_KEY])
 
     def _newest_frame(self, entry: np.ndarray) -> np.ndarray:
         return newest_flags(entry, entry.shape[-1] // self._n_frames).reshape(len(entry), -1)
 
     def predict_arguments(self, obs: Observations) -> dict[str, OfferedMasks]:
-        """The same as an argument of ``predict``. An env that will only reset allows everything."""
+        """The offered masks as keyword arguments of ``predict``. An env that will only reset allows every action."""
         masks = self.offered(obs)
         if isinstance(masks, np.ndarray) and self.acting is not None:
             masks = np.where(self.acting[:, None], masks, True)
         return {} if masks is None else {"action_masks": masks}
 
     def state_dict(self) -> dict[str, Any]:
-        """What an env cannot be asked again."""
+        """The reader's state, including the masks that the env cannot be asked for again."""
         return {"source": self.source, "newest": self.newest, "acting": self.acting, "n_frames": self._n_frames}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -137,12 +137,12 @@ class PolicyMasks(MaskReader):
             raise InputError(NO_MASKS_OFFERED)
 
     def of_newest(self, obs: Observations) -> np.ndarray:
-        """Those of the env's newest observations."""
+        """The checked masks for the env's newest observations."""
         masks: Any = self.offered(obs)
         return self.layout.checked(masks, count_rows(obs), self.acting)
 
     def of_last(self, info: Info) -> np.ndarray | None:
-        """That of the observation with which an episode ended, if it is known and allows anything."""
+        """The mask for an episode's terminal observation, or ``None`` if it is unknown or allows no action."""
         if self.source == "observation":
             mask = self.layout.in_observation(info[LAST_OBSERVATION_KEY][MASK_KEY])
         else:

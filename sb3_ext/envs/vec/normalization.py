@@ -53,7 +53,7 @@ def set_statistics(normalizer: VecNormalize, statistics: dict[str, Any]) -> None
 
 
 def normalizer_state(normalizer: VecNormalize) -> dict[str, Any]:
-    """The statistics, whether they still learn, and what a ``VecNormalize`` remembers of the episodes under way."""
+    """A ``VecNormalize``'s statistics, ``training`` flag, discounted returns, and last raw observations and rewards."""
     episodes = {name: deepcopy(vars(normalizer).get(name)) for name in ("training", "returns", "old_obs", "old_reward")}
     return {"statistics": statistics_of(normalizer), **episodes}
 
@@ -100,7 +100,7 @@ def scale_some_rewards(
     moments: RunningMeanStd,
     settings: VecNormalize,
 ) -> np.ndarray:
-    """The same for the ``counted`` envs, or for all if that is ``None``. The others get 0."""
+    """``scale_rewards`` for the ``counted`` envs, or for all if that is ``None``. The other envs get a reward of 0."""
     if counted is None:
         return scale_rewards(rewards, ended, returns, moments, settings)
     scaled = np.zeros(len(returns), np.float32)
@@ -131,7 +131,7 @@ def _standardise(normalizer: VecNormalize, batch: np.ndarray, moments: RunningMe
 
 
 def normalizes_as_stock(normalizer: VecNormalize) -> bool:
-    """Whether it treats observations and rewards by SB3's own methods."""
+    """Whether ``normalize_obs`` and ``normalize_reward`` are SB3's own: not overridden, and not replaced on the instance."""
     is_known = type(normalizer) in (VecNormalize, LeanVecNormalize)
     return is_known and "normalize_obs" not in vars(normalizer) and "normalize_reward" not in vars(normalizer)
 
@@ -151,16 +151,16 @@ def normalized_batch(normalizer: VecNormalize | None, obs: ObservationBatch) -> 
 
 
 def _standardise_stored(normalizer: VecNormalize, batch: np.ndarray, moments: RunningMeanStd) -> np.ndarray:
-    if moments.mean.shape == () and batch.shape[1:] == (1,):  # A buffer holds such a number with an axis, as policies read it.
+    if moments.mean.shape == () and batch.shape[1:] == (1,):  # Buffers store a scalar observation with an axis of length 1.
         return _standardise(normalizer, batch[:, 0], moments, update=False)[:, None]
     return _standardise(normalizer, batch, moments, update=False)
 
 
 class LeanVecNormalize(VecNormalize):
-    """Gives what ``VecNormalize`` gives, up to rounding, and pickles as that class.
+    """A faster ``VecNormalize`` with the same results up to rounding. It pickles as SB3's class.
 
-    It differs in keeping some things out of its statistics: the placeholders of absent agents, the steps that only reset
-    an env, and batches that are not finite.
+    Unlike SB3's, it keeps these out of its statistics: the placeholder observations of absent agents, the steps that only
+    reset an env, and batches that are not finite.
     """
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -220,7 +220,7 @@ class LeanVecNormalize(VecNormalize):
         return self._standardise(batch, moments, present if is_real is None else present & is_real)
 
     def _standardise(self, batch: np.ndarray, moments: RunningMeanStd, counted: np.ndarray | None) -> np.ndarray:
-        """Only the ``counted`` rows enter the statistics. ``None`` is all."""
+        """Normalise ``batch``. Only the ``counted`` rows update the statistics, or all rows if that is ``None``."""
         if counted is None:
             return _standardise(self, batch, moments, self.training)
         if counted.any():
@@ -240,7 +240,7 @@ class LeanVecNormalize(VecNormalize):
 
 
 def has_finite_statistics(normalizer: VecNormalize | None) -> bool:
-    """Whether a normaliser, if there is one, has taken in no NaN or infinity."""
+    """Whether the normaliser's statistics are free of NaN and infinity. True if there is no normaliser."""
     if normalizer is None:
         return True
     observed = vars(normalizer).get("obs_rms", {})

@@ -1,4 +1,4 @@
-"""The VecEnv wrappers that stand between an env's observations and a policy, as plain data that travels with a model."""
+"""The VecEnv wrappers that preprocess a policy's observations, described as plain data that is saved with a model."""
 
 import warnings
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def wrappers_of(env: VecEnv) -> Iterator[VecEnvWrapper]:
 
 
 def preprocessors_of(env: VecEnv) -> list[VecNormalize | VecFrameStack | VecTransposeImage]:
-    """Its normalisers, frame stacks and transposers, innermost first."""
+    """The normalisers, frame stacks and image transposers of ``env``, innermost first."""
     return [each for each in wrappers_of(env) if isinstance(each, (VecNormalize, VecFrameStack, VecTransposeImage))][::-1]
 
 
@@ -58,13 +58,13 @@ def preprocessing_of(env: VecEnv) -> Preprocessing:
 
 
 def normalizer_step(normalizer: VecNormalize) -> dict[str, Any]:
-    """Its entry in a ``Preprocessing``."""
+    """The normaliser's entry in a ``Preprocessing``."""
     settings = {name: getattr(normalizer, name) for name in ("training", *SETTINGS)}
     return {**settings, "statistics": statistics_of(normalizer)}
 
 
 def settings_of(step: dict[str, Any]) -> dict[str, Any]:
-    """A wrapper's arguments."""
+    """The constructor arguments in an entry of a ``Preprocessing``."""
     return {name: value for name, value in step.items() if name != "statistics"}
 
 
@@ -141,7 +141,7 @@ def _is_new(moments: dict[str, Any], n_envs: int) -> bool:
 
 @contextmanager
 def for_evaluation(env: VecEnv, steps: Preprocessing) -> Iterator[VecEnv]:
-    """Lend ``env`` with the model's statistics, frozen, and with raw rewards. Its own statistics come back afterwards."""
+    """Yield ``env`` with the model's statistics, frozen, and with raw rewards. Its own statistics are restored on exit."""
     env = _add_missing_wrappers(env, steps)
     normalizer = unwrap_vec_normalize(env)
     if normalizer is None:

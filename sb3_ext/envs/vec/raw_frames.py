@@ -1,4 +1,4 @@
-"""What a VecEnv's normalisers, frame stacks and transposers make of raw observations, worked out without the VecEnv."""
+"""Applying a VecEnv's normalisers, frame stacks and transposers to raw observations, without the VecEnv."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from sb3_ext.spaces.batches import count_rows, entries_of, map_entries
 
 
 def frames_needed(steps: Preprocessing) -> int:
-    """How many raw observations in a row one of the model's depends on."""
+    """How many consecutive raw observations one preprocessed observation depends on."""
     return 1 + sum(step["n_stack"] - 1 for name, step in steps.items() if name.startswith("frame_stack"))
 
 
 def stack_axis(step: dict[str, Any], key: str | None) -> int:
-    """In one observation."""
+    """The axis along which a frame stack joins the frames of ``key``, in an observation without a batch axis."""
     order = step["channels_order"]
     return 0 if (order[key] if isinstance(order, dict) else order) == "first" else -1
 
@@ -44,7 +44,7 @@ def _before_step(space: Any, key: str | None, name: str, step: dict[str, Any]) -
 class RawFrames:
     """The latest raw observations of a batch of envs.
 
-    :param history: Batches, the newest first. Those from before an episode's start mean nothing.
+    :param history: Batches of observations, the newest first. Rows from before an episode's start are meaningless.
     :param times: How many steps each env's episode has taken, ``(n_envs,)``.
     """
 
@@ -53,7 +53,12 @@ class RawFrames:
 
     @classmethod
     def advance(cls, batch: Any, state: Any, starts: np.ndarray, n_frames: int) -> tuple["RawFrames", Any]:
-        """The frames once ``batch`` has come, and what follows theirs in ``state``, if anything."""
+        """Add ``batch`` to the frames that are kept in ``state``.
+
+        :param state: The state of ``predict``, which starts with the arrays of ``RawFrames.state``, or ``None`` at first.
+        :param starts: Whether each env's episode starts with this batch, ``(n_envs,)``.
+        :return: The new frames, and the rest of ``state``, or ``None`` if there is no rest.
+        """
         n_envs = count_rows(batch)
         newest = map_entries(np.array, batch)  # The env may write its next observation into the same array.
         if state is None:
@@ -71,15 +76,15 @@ class RawFrames:
         return cls(history, np.where(starts, 0, state[0])), tuple(state[n_arrays:]) or None
 
     def state(self) -> tuple[np.ndarray, ...]:
-        """What ``advance`` takes with the next batch."""
+        """The arrays to pass to ``advance`` with the next batch."""
         return self.times + 1, *(array for frame in self.history[:-1] for array in entries_of(frame).values())
 
     def mapped(self, function: Callable[[Any], Any]) -> "RawFrames":
-        """With ``function`` of each batch in its place."""
+        """The same frames with ``function`` applied to each batch."""
         return RawFrames([function(frame) for frame in self.history], self.times)
 
     def through(self, steps: Preprocessing, lag: int = 0) -> Any:
-        """What the outermost of ``steps`` gave ``lag`` steps ago."""
+        """The observations after the preprocessing ``steps``, as they were ``lag`` env steps ago."""
         if not steps:
             return self.history[lag]
         *inner_steps, (name, step) = steps.items()

@@ -1,4 +1,4 @@
-"""A ``VecEnv`` whose envs live on the other ranks of a ``torchrun`` job."""
+"""A ``VecEnv`` whose envs run on the other ranks of a ``torchrun`` job. Those ranks are called observers."""
 
 import atexit
 import os
@@ -41,7 +41,7 @@ class _Shard(EnvShard):
 
 
 def _answer(shards: dict[int, _Shard], request: bytes) -> bytes:
-    """A pickle of the result and the failure, of which one is ``None``."""
+    """Run one request, and return the pickled pair of its result and its traceback. At most one of them is set."""
     try:
         number, call = pickle.loads(request)
         if call is None:
@@ -58,7 +58,10 @@ def _answer(shards: dict[int, _Shard], request: bytes) -> bytes:
 
 
 def serve_envs() -> None:
-    """Call this first in a script. On rank 0 it returns. Every other rank runs envs for it, and exits when it does."""
+    """Make every rank but rank 0 a server of envs for ``RemoteVecEnv``. Call it first in a ``torchrun`` script.
+
+    On rank 0 it returns at once. On the other ranks it never returns: they step envs for rank 0, and exit when it does.
+    """
     ranks = _observers().ranks
     if ranks.is_leader:
         return
@@ -73,7 +76,7 @@ def serve_envs() -> None:
 
 
 class _Observers:
-    """Rank 0's line to the others. Each gets every request, if only an empty one, so that none times out while idle."""
+    """Rank 0's connection to the observers. Every request goes to all, empty where unneeded, so that none times out idle."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -96,7 +99,7 @@ class _Observers:
         return [*map(pickle.loads, replies)]
 
     def dismiss(self) -> None:
-        """If they are not listening, they will notice that this process has gone."""
+        """Tell the observers to exit. If a request is still unanswered, they notice instead that this process has gone."""
         for rank in range(1, self.ranks.size) if self.is_idle else ():
             with suppress(RankError, ValueError):  # The user may have ended the process group.
                 self.ranks.send(None, rank)
@@ -116,7 +119,14 @@ def _observers() -> _Observers:
 
 
 class RemoteVecEnv(ShardedVecEnv):
-    """Divides its envs evenly among the ranks that are in ``serve_envs``. Pass it to ``make_vec_env`` as ``vec_env_cls``."""
+    """A VecEnv whose envs are divided evenly among the ranks that called ``serve_envs``. Only rank 0 builds one.
+
+    Pass the class to ``make_vec_env`` as ``vec_env_cls``.
+
+    :param env_fns: A function that builds each env. They are pickled and sent to the other ranks.
+    :param monitor_dir: The folder in which rank 0 writes one Monitor file for all the envs.
+    :param monitor_kwargs: Arguments of the ``Monitor`` that writes this file.
+    """
 
     def __init__(
         self,
@@ -139,7 +149,7 @@ class RemoteVecEnv(ShardedVecEnv):
         super().__init__(len(env_fns), observation_space, action_space)
         self.metadata = metadata
         file = None if monitor_dir is None else os.path.join(monitor_dir, f"0.{Monitor.EXT}")
-        self._monitor = PatientMonitor(gym.Env(), file, **(monitor_kwargs or {}))  # For its file alone.
+        self._monitor = PatientMonitor(gym.Env(), file, **(monitor_kwargs or {}))  # Used only to write the file.
 
     def _ask(self, calls: Mapping[int, Call]) -> None:
         self._observers.ask(self._number, [calls.get(number) for number in range(self._observers.ranks.size - 1)])

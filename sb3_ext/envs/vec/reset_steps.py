@@ -1,4 +1,4 @@
-"""What a loop does before it steps an env that may spend a step on each reset."""
+"""Preparing a loop for a vector env that may spend a step on each reset."""
 
 from stable_baselines3.common.vec_env import (
     VecCheckNan,
@@ -20,7 +20,7 @@ _HARMLESS = (LeanVecNormalize, VecFrameStack, VecTransposeImage, VecCheckNan, Ve
 
 
 def expect_reset_steps(env: VecEnv) -> bool:
-    """Whether ``env`` has reset steps, which the caller must then leave out. Call it after ``env.reset()``."""
+    """Allow reset steps, and return whether ``env`` has any. The caller must then skip them. Call it after ``env.reset()``."""
     base = env.unwrapped
     if not (isinstance(base, GymnasiumVecEnv) and base.has_reset_steps):
         return False

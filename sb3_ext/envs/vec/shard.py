@@ -19,10 +19,10 @@ from sb3_ext.envs.vec.stepping import (
 
 
 class EnvShard:
-    """Its methods are those that the VecEnv calls by name. Indices count from its own first env."""
+    """The envs of one process. The VecEnv calls these methods by name, with indices that count from the shard's first env."""
 
     observations: Buffers
-    """Where it writes them. Set this before the first reset."""
+    """The buffers into which observations are written. Set this before the first reset."""
 
     def __init__(self, env_fns: Sequence[Callable[[], gym.Env]]) -> None:
         self.envs = [build() for build in env_fns]
@@ -62,22 +62,22 @@ class EnvShard:
         return [self.envs[index].render() for index in indices]
 
     def has_attr(self, indices: list[int], name: str) -> list[bool]:
-        """Whether each env has it, which needs no value to be sent."""
+        """Whether each env has the attribute. Unlike ``look_up``, this sends no value between processes."""
         return [self.envs[index].has_wrapper_attr(name) for index in indices]
 
     def look_up(self, indices: list[int], name: str) -> list[list[Any]]:
-        """For each env, a list of the attribute, or an empty one."""
+        """For each env, ``[value]`` if it has the attribute, and otherwise ``[]``."""
         envs = [self.envs[index] for index in indices]
         return [[env.get_wrapper_attr(name)] if env.has_wrapper_attr(name) else [] for env in envs]
 
     def set_attr(self, indices: list[int], name: str, value: Any) -> list[None]:
-        """On the outermost wrapper, as in SB3."""
+        """Set the attribute on each env's outermost wrapper, as SB3 does."""
         for index in indices:
             setattr(self.envs[index], name, value)
         return [None] * len(indices)
 
     def env_method(self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """What each env's method returns."""
+        """Call a method of each env, and return the results."""
         return [self.envs[index].get_wrapper_attr(name)(*args, **kwargs) for index in indices]
 
     def env_is_wrapped(self, indices: list[int], wrapper_class: type[gym.Wrapper]) -> list[bool]:

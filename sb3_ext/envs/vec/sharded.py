@@ -1,4 +1,4 @@
-"""What the VecEnvs have in common whose envs are divided among processes."""
+"""The base class of the VecEnvs whose envs are divided among processes."""
 
 import warnings
 from abc import abstractmethod
@@ -13,31 +13,31 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from sb3_ext.envs.vec.stepping import Steps, note_resets
 
 Call = tuple[str, tuple[Any, ...]]
-"""A method of an ``EnvShard``, with its arguments."""
+"""The name of an ``EnvShard`` method, and its arguments."""
 
 
 def divide_envs(n_envs: int, n_shards: int) -> list[slice]:
-    """Runs of envs whose lengths differ by at most one, the longest first. None is empty."""
+    """Split the envs into contiguous, non-empty slices whose lengths differ by at most one, the longest first."""
     runs = np.array_split(np.arange(n_envs), min(n_shards, n_envs))
     return [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
 
 
 class ShardedVecEnv(VecEnv):
-    """Each ``EnvShard`` holds a run of the envs. A subclass says how calls reach the shards."""
+    """A VecEnv in which each ``EnvShard`` holds a slice of the envs. A subclass says how calls reach the shards."""
 
     _shards: list[slice]
 
     @abstractmethod
     def _ask(self, calls: Mapping[int, Call]) -> None:
-        """Start a call in each of these shards."""
+        """Start the calls, which are keyed by their shard's index."""
 
     @abstractmethod
     def _results(self) -> list[Any]:
-        """Wait for those calls, and give their results in the shards' order."""
+        """Wait for the calls that ``_ask`` started, and return their results in the shards' order."""
 
     @abstractmethod
     def _newest_observations(self) -> VecEnvObs:
-        """Those of the last reset or step, in arrays that will not change."""
+        """The observations of the last reset or step, in arrays that will not be overwritten."""
 
     def _call(self, calls: Mapping[int, Call]) -> list[Any]:
         self._ask(calls)
@@ -48,7 +48,7 @@ class ShardedVecEnv(VecEnv):
         return self._call(dict.fromkeys(range(len(self._shards)), (name, args)))
 
     def _call_envs(self, name: str, indices: VecEnvIndices, *args: Any) -> list[Any]:
-        """Call a method that takes indices first, and gives a result for each."""
+        """Call a shard method whose first argument is env indices, and return one result for each of ``indices``."""
         wanted = [range(self.num_envs)[index] for index in self._get_indices(indices)]
         calls: dict[int, Call] = {}
         order: list[int] = []

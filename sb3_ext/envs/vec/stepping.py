@@ -23,7 +23,7 @@ _BLIND_TO_ACTIONS = frozenset({Monitor, PatientMonitor, TimeLimit, OrderEnforcin
 
 
 class Steps(NamedTuple):
-    """What some envs returned, but for their observations."""
+    """The results of one step of several envs, without the observations."""
 
     rewards: list[float]
     dones: list[bool]
@@ -68,14 +68,14 @@ def step_envs(envs: Sequence[gym.Env], actions: Any, observations: Buffers, has_
 
 
 def note_resets(steps: Steps, reset_infos: list[Info]) -> None:
-    """Bring a VecEnv's ``reset_infos`` up to date."""
+    """Copy the reset infos of ``steps`` into a VecEnv's ``reset_infos``, at the envs that are done."""
     ended = [index for index, done in enumerate(steps.dones) if done]
     for index, info in zip(ended, steps.reset_infos, strict=True):
         reset_infos[index] = info
 
 
 def write_observation(observations: Buffers, index: int, obs: Any) -> None:
-    """Into the row of one env."""
+    """Write ``obs`` into the row ``index`` of the buffers."""
     for key, batch in observations.items():
         batch[index] = obs if key is None else obs[key]
 
@@ -83,7 +83,7 @@ def write_observation(observations: Buffers, index: int, obs: Any) -> None:
 def _snapshot(value: Any, copies: dict[int, Any] | None = None) -> Any:
     """A deep copy, without ``deepcopy``'s bookkeeping for the dicts of numbers that most infos are.
 
-    :param copies: By the original's id, as in ``deepcopy``, since an info may refer to itself.
+    :param copies: The copies so far by their originals' ids, like ``deepcopy``'s memo, since an info may refer to itself.
     """
     kind = type(value)
     if kind is not dict:
@@ -101,7 +101,7 @@ def _snapshot(value: Any, copies: dict[int, Any] | None = None) -> Any:
 
 
 def unsendable_info_error(infos: Sequence[Info], send: Callable[[object], object]) -> InputError | None:
-    """The error that names the first entry on which ``send`` fails, if there is one."""
+    """An error that names the first entry of ``infos`` on which ``send`` raises, or ``None`` if there is none."""
     for info in infos:
         for key, value in info.items():
             try:
@@ -115,7 +115,7 @@ def unsendable_info_error(infos: Sequence[Info], send: Callable[[object], object
 
 
 def stop_mujoco_profiler() -> None:
-    """MuJoCo times every stage of every step unless told not to, which takes a tenth of a small model's step."""
+    """Turn off MuJoCo's timing of each stage of a step, which is on by default and takes a tenth of a small model's step."""
     mujoco = sys.modules.get("mujoco")
     # The built-in clock reads as None. A clock that the user installed is left running.
     if mujoco is not None and mujoco.get_mjcb_time() is None:
@@ -123,7 +123,10 @@ def stop_mujoco_profiler() -> None:
 
 
 def takes_plain_integers(env: gym.Env) -> bool:
-    """Whether only Gymnasium's own code sees its discrete actions. Checking a NumPy one takes a third of CartPole's step."""
+    """Whether ``env`` can be given Python ints, because only Gymnasium's own code sees its discrete actions.
+
+    Gymnasium's check of a NumPy integer takes a third of CartPole's step.
+    """
     *wrappers, base = layers_of(env)
     is_stock = type(base).__module__.startswith("gymnasium.envs.") and _BLIND_TO_ACTIONS.issuperset(map(type, wrappers))
     return is_stock and type(env.action_space) is gym.spaces.Discrete

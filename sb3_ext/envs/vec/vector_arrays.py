@@ -1,4 +1,4 @@
-"""From what a Gymnasium vector env returns, which may be tensors that it will overwrite, to NumPy arrays of our own."""
+"""Copying a Gymnasium vector env's results into NumPy arrays. The originals may be tensors that the env will overwrite."""
 
 import sys
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 
 def check_spaces(env: VectorEnv) -> None:
-    """Refuse what does not fit in the arrays of a VecEnv."""
+    """Raise if the env's spaces do not fit in the arrays of a VecEnv."""
     space = env.single_observation_space
     members = space.values() if isinstance(space, spaces.Dict) else [space]
     if not all(isinstance(member, _ARRAY_SPACES) for member in members):
@@ -32,19 +32,19 @@ def check_spaces(env: VectorEnv) -> None:
 
 
 def is_tensor(value: object) -> bool:
-    """Without importing torch."""
+    """Whether ``value`` is a torch tensor. This does not import torch."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def as_array(value: Any, dtype: DTypeLike | None = None) -> np.ndarray:
-    """A copy in NumPy, on the CPU."""
+    """A NumPy copy of an array or of a tensor on any device."""
     if is_tensor(value):
         value = (value.float() if "bfloat" in str(value.dtype) else value).numpy(force=True)
     return np.asarray(value).astype(dtype, order="C") if dtype is not None else np.array(value)
 
 
 def as_batch(value: Any, dtype: DTypeLike | None, shape: tuple[int, ...], what: str) -> np.ndarray:
-    """The same in ``shape``, from which only axes of length one may differ."""
+    """``as_array``, reshaped to ``shape``. Only axes of length one may differ, or else an error names ``what``."""
     array = as_array(value, dtype)
     if array.shape == shape:
         return array
@@ -57,7 +57,7 @@ def as_batch(value: Any, dtype: DTypeLike | None, shape: tuple[int, ...], what: 
 
 
 def as_observations(value: Any, space: spaces.Space, n_rows: int, what: str = "observations") -> Observations:
-    """The same for a batch of ``space``."""
+    """``as_batch`` for ``n_rows`` observations of ``space``, which may be a Dict."""
     if not isinstance(space, spaces.Dict):
         return as_batch(value, space.dtype, (n_rows, *(space.shape or ())), what)
     if not hasattr(value, "keys") or not space.keys() <= set(value.keys()):
@@ -69,7 +69,7 @@ def as_observations(value: Any, space: spaces.Space, n_rows: int, what: str = "o
 
 
 def stacked_observations(rows: np.ndarray, space: spaces.Space, what: str) -> Observations:
-    """The same from an array of objects, each the observation of one env."""
+    """``as_observations`` for an object array that holds one env's observation in each entry."""
     if isinstance(space, spaces.Dict):
         batch: object = {key: [as_array(row[key]) for row in rows] for key in space}
     else:
@@ -78,7 +78,7 @@ def stacked_observations(rows: np.ndarray, space: spaces.Space, what: str) -> Ob
 
 
 def as_info(env: VectorEnv, info: Any) -> Info:
-    """A copy in Gymnasium's form, from that or from a dict for each env."""
+    """A copy of ``info`` in Gymnasium's vector form. ``info`` has that form, or is a list with a dict for each env."""
     if isinstance(info, Mapping):
         return {key: _copied(value) for key, value in info.items()}
     joined: Info = {}

@@ -29,7 +29,7 @@ class VectorMonitor:
         self._timesteps = 0
         self._info_keywords = tuple(info_keywords)
         columns = (*info_keywords, STEPS_COLUMN)
-        self._file = PatientMonitor(gym.Env(), filename, override_existing, info_keywords=columns)  # Only its file and clock.
+        self._file = PatientMonitor(gym.Env(), filename, override_existing, info_keywords=columns)  # For its file and clock.
 
     def restart(self) -> None:
         """Begin new episodes in all envs."""
@@ -48,7 +48,7 @@ class VectorMonitor:
     ) -> np.ndarray:
         """Log the episodes of ``envs``, and return an array of their ``info["episode"]``.
 
-        :param read_info: From a key to its value in each of these envs.
+        :param read_info: Given a key of ``info``, returns its value in each of ``envs``.
         """
         seconds = round(time.time() - self._file.t_start, 6)
         columns = {"r": returns.round(6).tolist(), "l": lengths.tolist(), "t": [seconds] * len(envs)}
@@ -62,7 +62,7 @@ class VectorMonitor:
             csv.writer(text).writerows(zip(*columns.values(), repeat(self._timesteps)))
             file.write(text.getvalue())
             file.flush()
-        # No line of Python runs for an episode.
+        # Nested maps keep the loop over episodes in C, since thousands may end in one step.
         episodes = map(dict, map(zip, repeat(list(columns)), zip(*columns.values(), strict=True)))
         return np.fromiter(episodes, object, len(envs))
 

@@ -1,7 +1,7 @@
 """Saving a Gymnasium vector env in mid-episode.
 
-Its envs never all begin an episode together, so it cannot be replayed as a whole. Its attributes are saved instead, if they
-are all that it has: plain data, random generators, and objects that give a ``state_dict``. The single envs of a
+Its envs never all begin an episode together, so it cannot be replayed as a whole. Its attributes are saved instead, provided
+that they hold its whole state: plain data, random generators, and objects with a ``state_dict``. The single envs of a
 ``SyncVectorEnv`` are replayed one by one.
 """
 
@@ -22,7 +22,7 @@ from sb3_ext.envs.vec.vector_arrays import is_tensor
 
 Path = tuple[Hashable, ...]
 
-# Gymnasium's own, for building an env again and for drawing it.
+# The attributes that Gymnasium uses to rebuild or render an env.
 _NOT_STATE = frozenset(
     {"metadata", "_metadata", "render_mode", "env_fns", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
     | {"screen", "screens", "surf", "window", "clock"}
@@ -34,11 +34,11 @@ _MACHINE_ARGUMENTS = ("render_mode", "num_envs", "num_threads", "thread_affinity
 
 
 class _OpaqueError(Exception):
-    """Names something whose state cannot be seen."""
+    """Raised for an attribute whose state cannot be read. The message is its path and its class."""
 
 
 def describe_vector_env(env: VectorEnv) -> dict[str, Any]:
-    """As ``describe_layers``."""
+    """``describe_layers`` for a vector env."""
     *wrappers, base = vector_layers(env)
     arguments = {} if base.spec is None else {k: v for k, v in base.spec.kwargs.items() if k not in _MACHINE_ARGUMENTS}
     arguments.pop("vectorization_mode", None)
@@ -91,7 +91,7 @@ def _states(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]
 
 
 def _is_transparent(value: object, kind: Kind) -> bool:
-    """Whether its members are all that it has, unlike those of a class with native memory."""
+    """Whether the members of ``value`` hold its whole state, which is not so for a class with native memory."""
     cls = type(value)
     is_pure_python = kind is Kind.OBJECT and cls.__new__ is object.__new__ and not cls.__flags__ & _IMMUTABLE_TYPE
     return is_pure_python or kind is Kind.CONTAINER or isinstance(value, gym.Space)
@@ -108,7 +108,7 @@ def _is_stateless(value: object, kind: Kind) -> bool:
 
 
 def _put(holder: Any, key: Hashable, saved: Any) -> None:
-    """Write into what is there where it fits, since the env may have views of it."""
+    """Restore the member ``key`` of ``holder``, in place where possible, since the env may hold views of it."""
     present: Any = _members(holder).get(key)
     is_alike = type(present) is type(saved) and getattr(present, "dtype", None) == getattr(saved, "dtype", None)
     if is_alike and describe(present, {}) == describe(saved, {}):
@@ -133,12 +133,15 @@ def _put(holder: Any, key: Hashable, saved: Any) -> None:
 
 
 def _checksum(states: list[tuple[Path, Any]]) -> int:
-    """Attributes may have been added in another order."""
+    """A checksum that ignores order, since attributes may have been added in another order."""
     return sum(describe(each, {}) for each in states)
 
 
 def _replayed_envs(env: GymnasiumVecEnv) -> list[gym.Env]:
-    """None where an env may wait at the end of its episode, since a recorder replays only one that goes on."""
+    """The single envs that are restored by replay: those of a ``SyncVectorEnv`` without reset steps.
+
+    With reset steps, an env may be waiting at the end of its episode, and a recorder can replay only a running one.
+    """
     base = env.vector_env.unwrapped
     return base.envs if isinstance(base, SyncVectorEnv) and not env.has_reset_steps else []
 
@@ -148,13 +151,13 @@ def _own_states(env: GymnasiumVecEnv) -> list[tuple[Path, Any]]:
 
 
 def record_single_envs(env: GymnasiumVecEnv, is_reset: bool) -> None:
-    """Have those that can be replayed record their episodes."""
+    """Give a recorder to each single env that can be replayed."""
     singles = _replayed_envs(env)
     add_recorders(singles, [None] * len(singles), is_reset)
 
 
 def vector_env_state(env: GymnasiumVecEnv, has_crashed: bool) -> dict[str, Any]:
-    """As plain data. In place of the simulator's state, a string says why there is none."""
+    """The state of the adapter and its vector env, as plain data. If the latter cannot be saved, a string says why."""
     simulator: str | list[tuple[Path, Any]]
     try:
         simulator = "a simulator had crashed" if has_crashed else deepcopy(_own_states(env))
@@ -172,7 +175,7 @@ def vector_env_state(env: GymnasiumVecEnv, has_crashed: bool) -> dict[str, Any]:
 
 
 def set_vector_env_state(env: GymnasiumVecEnv, state: dict[str, Any]) -> Replay:
-    """Return to a ``vector_env_state``, as far as that is possible."""
+    """Restore a ``vector_env_state``, as far as that is possible."""
     env.load_state_dict(state["adapter"])  # Before any reset, which would empty the Monitor file.
     if isinstance(state["simulator"], str):
         return Replay(state["simulator"], [])
@@ -181,7 +184,7 @@ def set_vector_env_state(env: GymnasiumVecEnv, state: dict[str, Any]) -> Replay:
         return Replay(f"{env.vector_env} is not built as the run's env was", [])
     if not singles:
         env.seed(0)
-        env.reset()  # It makes the generators.
+        env.reset()  # Creates the generators whose state is restored below.
         env.load_state_dict(state["adapter"])
     env._reset_seeds()  # Loading a model queues its seed for the next reset.
     record_single_envs(env, is_reset=False)

@@ -22,7 +22,7 @@ def _raise_remote_error(text: str) -> NoReturn:
 
 
 class _Report:
-    """Travels in an ``info``, the only free place in SB3's protocol, and raises where it is unpickled."""
+    """Carries a traceback in an ``info``, the only free field of SB3's protocol. Unpickling it raises ``_RemoteError``."""
 
     def __init__(self) -> None:
         self._text = traceback.format_exc()
@@ -50,7 +50,7 @@ def _build_watched(build: Callable[[], gym.Env]) -> gym.Env:
 
 
 class WatchedSubprocVecEnv(SubprocVecEnv):
-    """SB3's class gives a bare ``EOFError`` when a worker fails, and its ``close`` may then wait for ever."""
+    """Raises a ``WorkerError`` that says why a worker failed. SB3's gives a bare ``EOFError``, and may hang in ``close``."""
 
     def __init__(self, env_fns: list[Callable[[], gym.Env]], start_method: str | None = None) -> None:
         super().__init__([partial(_build_watched, build) for build in env_fns], start_method)

@@ -1,7 +1,7 @@
-"""What passes between the trainer and its env workers.
+"""The messages between the trainer and its env workers.
 
-Most messages are pickles. Those of a step are marshalled where they can be, since pickling NumPy's numbers and arrays
-would take as long as a small simulator's step. The first byte tells the kinds apart.
+Most messages are pickles. A step's actions and results use ``marshal`` where they can, since pickling NumPy's numbers and
+arrays would take as long as a small simulator's step. The first byte tells the two kinds apart.
 """
 
 import io
@@ -21,7 +21,7 @@ from sb3_ext.envs.vec.stepping import Info, Steps
 Converter = Callable[[Any], Any]
 PlainArray = tuple[tuple[int, ...], str, bytes]
 PlainInfo = tuple[tuple[str, ...], bytes, list[Any]]
-"""Its keys, the place of each value's type in ``_FORMS``, and its values in their plain forms."""
+"""An info's keys, the index of each value's type in ``_FORMS``, and the values in forms that ``marshal`` takes."""
 
 ECHO = b"echo "
 """A worker sends back a message that starts with this, after all of its earlier answers."""
@@ -39,7 +39,10 @@ def _fill_once(fill: Callable[[type, object], object], cls: type, state: object)
 
 
 class _Pickler(cloudpickle.Pickler):
-    """A script's class travels by value. Where it arrives again, cloudpickle would overwrite its attributes and methods."""
+    """Keeps unpickling from changing a class that the receiving process already has.
+
+    A script's classes are pickled by value, and cloudpickle would overwrite their attributes and methods at each arrival.
+    """
 
     def reducer_override(self, value: object) -> object:
         recipe = super().reducer_override(value)
@@ -57,7 +60,7 @@ def dumps(value: object) -> bytes:
 
 
 def is_pickle(message: bytes) -> bool:
-    """If not, it holds the actions or the results of a step."""
+    """Whether ``message`` is a pickle, rather than the marshalled actions or results of a step."""
     return message.startswith(pickle.PROTO)
 
 
@@ -91,7 +94,7 @@ def _info(plain: PlainInfo | bytes) -> Info:
     return dict(zip(keys, map(call, _restorers(places), values), strict=True))
 
 
-# A type, the function that gives a form of it that marshal takes, and the way back. The first row serves all others.
+# Each row is a type, its encoder into a form that marshal takes, and its decoder. The first row is the fallback.
 _FORMS: list[tuple[type, Converter, Converter]] = [
     (object, dumps, pickle.loads),
     (dict, _plain_info, _info),
@@ -118,7 +121,7 @@ def _restorers(places: bytes) -> list[Converter]:
 
 
 def dump_actions(actions: np.ndarray) -> bytes:
-    """The request for a step."""
+    """Encode the request for a step."""
     return marshal.dumps(_plain_array(actions) if type(actions) is np.ndarray else dumps(actions))
 
 
@@ -128,7 +131,7 @@ def load_actions(message: bytes) -> np.ndarray:
 
 
 def dump_steps(steps: Steps) -> bytes:
-    """The answer to a step. An info that refers to itself raises a ``RecursionError``."""
+    """Encode the answer to a step. An info that refers to itself raises a ``RecursionError``."""
     infos = list(map(_plain_info, steps.infos))
     return marshal.dumps((steps.rewards, steps.dones, infos, list(map(_plain_info, steps.reset_infos))))
 

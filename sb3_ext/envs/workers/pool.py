@@ -37,20 +37,20 @@ from sb3_ext.envs.workers.worker import serve
 serve(*map(int, sys.argv[2:]))
 """
 _LONGEST_PAUSE_AWAKE = 1e-3
-"""If the trainer spends more seconds than this between two steps, the workers sleep through them."""
+"""Seconds. If the trainer takes longer than this between two steps, the workers sleep instead of spinning."""
 
 
 class WorkerPoolVecEnv(ShardedVecEnv):
-    """Gives what ``DummyVecEnv`` gives. Observations come through shared memory, and all else through pipes.
+    """A VecEnv with the same results as ``DummyVecEnv``. Observations come through shared memory, and all else through pipes.
 
-    :param n_workers: The processes in all. This one is the first, and steps the first envs.
+    :param n_workers: The total number of processes. This process is the first, and steps the first shard of envs.
     """
 
     def __init__(self, env_fns: Sequence[Callable[[], gym.Env]], n_workers: int) -> None:
         self._shards = divide_envs(len(env_fns), n_workers)
         self._workers: dict[int, ChildProcess] = {}
         self._calls: Mapping[int, Call] = {}
-        """Those under way, by their shards."""
+        """The calls that await their results, keyed by their shard's index."""
         self._is_stepping = False
         self._has_spare_cores = len(self._shards) <= usable_cores()
         self._spinner = Spinner()
@@ -86,7 +86,7 @@ class WorkerPoolVecEnv(ShardedVecEnv):
 
     @property
     def own_envs(self) -> list[gym.Env]:
-        """Those that this process steps."""
+        """The envs that this process steps."""
         return self._own_shard.envs
 
     def _ask(self, calls: Mapping[int, Call]) -> None:
@@ -105,7 +105,7 @@ class WorkerPoolVecEnv(ShardedVecEnv):
             raise
 
     def _drop_answers(self) -> None:
-        """An error or a Ctrl-C has cut a call short, at any point. So nobody knows which answers are still to come."""
+        """Discard all pending answers. An error or Ctrl-C has interrupted a call, so their number is not known."""
         echo = ECHO + uuid.uuid4().bytes
         for worker in self._workers.values():
             worker.send(echo)
@@ -173,7 +173,7 @@ class WorkerPoolVecEnv(ShardedVecEnv):
 
 
 def rest_workers(env: VecEnv | None) -> None:
-    """Call this as an update starts. Any workers of ``env`` then leave their cores to it at once."""
+    """Have any workers of ``env`` stop spinning. Call it as an update starts, so that the update gets their cores."""
     base = None if env is None else env.unwrapped
     if type(base) is WorkerPoolVecEnv:
         base.rest()
@@ -185,7 +185,7 @@ def _worker_name(envs: slice) -> str:
 
 
 def _is_replay(call: Call) -> bool:
-    """Playing a whole episode again may take any time."""
+    """Whether the call replays an episode, which may take any time and so has no timeout."""
     name, args = call
     return name == "env_method" and args[1] == RECORDER and args[2][0] == "replay"
 

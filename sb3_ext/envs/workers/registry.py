@@ -24,7 +24,7 @@ class _PickledEntryPoint:
 
 
 def pickled_registry() -> list[bytes]:
-    """Gymnasium's entries, but for those that cannot be pickled. A worker that needs one of those says that it is missing."""
+    """The entries of Gymnasium's registry, each pickled. One that cannot be pickled is left out, and is unknown to workers."""
     entries = []
     for spec in gym.registry.values():
         with suppress(Exception):  # An object's own __reduce__ may raise anything.
@@ -37,6 +37,6 @@ def adopt_registry(entries: list[bytes]) -> None:
     """Register what ``pickled_registry`` gave."""
     warnings.filterwarnings("ignore", ".*Overriding environment")  # A package registers its ids again when it is imported.
     for entry in entries:
-        with suppress(ImportError, AttributeError):  # It names what only the trainer has.
+        with suppress(ImportError, AttributeError):  # The entry refers to code that only the trainer has.
             spec = pickle.loads(entry)
             gym.registry[spec.id] = spec

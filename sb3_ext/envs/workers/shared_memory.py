@@ -9,13 +9,13 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 Layout = Mapping[Hashable, tuple[tuple[int, ...], np.dtype]]
-"""The shape and the type of the batch of each key of the observations."""
+"""The batch's shape and dtype for each key of the observations."""
 
 _CACHE_LINE = 64
 
 
 def open_nameless_file() -> int:
-    """The descriptor of an empty one. Linux keeps it in memory."""
+    """Create an empty file without a name, and return its descriptor. On Linux it lives in memory."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("sb3_ext")
     with tempfile.TemporaryFile() as file:
@@ -49,4 +49,5 @@ class SharedBatches:
 
     @is_step_near.setter
     def is_step_near(self, is_near: bool) -> None:
+        """A hint that the trainer will ask for the next step at once, so that workers should spin rather than sleep."""
         self._memory[0] = is_near

@@ -22,7 +22,7 @@ from sb3_ext.system.spinning import Spinner
 
 
 class _WorkerShard(EnvShard):
-    """It starts without envs, and warns if they draw from the global generators."""
+    """A worker's shard. It has no envs until ``build``, and warns if they draw from the global generators."""
 
     def __init__(self) -> None:
         super().__init__([])
@@ -56,7 +56,7 @@ class _WorkerShard(EnvShard):
     def step(self, actions: Any) -> Steps:
         steps = super().step(actions)
         self._n_steps += 1
-        if self._n_steps.bit_count() == 1:  # Ever more seldom, since a look costs as much as a step.
+        if self._n_steps.bit_count() == 1:  # Only at powers of two, since the check costs as much as a step.
             self._check_generators()
         return steps
 
@@ -96,7 +96,7 @@ def _answer(shard: _WorkerShard, request: bytes, caught: list[tuple[str, type[Wa
 
 
 def serve(requests: int, answers: int) -> None:
-    """Answer the trainer's calls until it hangs up."""
+    """Answer the trainer's calls until it closes the pipe. The arguments are the descriptors of the two pipes."""
     leave_signals_to_parent()
     for file in (requests, answers):
         os.set_inheritable(file, False)

@@ -1,5 +1,5 @@
-"""The code that hosts simulators under another Python, which imports it as a package of its own.
+"""The code that hosts simulators under another Python, which imports it as a top-level package.
 
-So it keeps to Python 3.7 and any NumPy, and imports its modules relatively and nothing else of ours. Its long name keeps it
-apart from the user's modules.
+It must run on Python 3.7 with any NumPy, use relative imports, and import nothing else from sb3_ext. The long package name
+avoids clashes with the user's modules.
 """

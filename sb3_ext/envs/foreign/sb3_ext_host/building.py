@@ -1,4 +1,4 @@
-"""Importing and building a simulator, with the cure for what goes wrong."""
+"""Importing and building a simulator, with error messages that say how to fix a failure."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from .simulators import GymnasiumSimulator, OldGymSimulator, ProcgenSimulator, S
 
 
 class UsersError(Exception):
-    """A mistake of the user's, whose message has the cure."""
+    """A mistake in the user's setup or arguments. The message says how to fix it."""
 
 
 def _import(name: str) -> ModuleType:
     try:
         return import_module(name)
-    except Exception as error:  # A package that does not fit its dependencies fails in any way.
+    except Exception as error:  # A package with mismatched dependencies may raise anything.
         raise UsersError(f"it cannot import {name} ({type(error).__name__}: {error}). Install or repair it there.") from None
 
 
@@ -29,7 +29,7 @@ def _nearest_hint(name: str, names: list[str]) -> str:
 
 
 def _library_with(env_id: str) -> ModuleType:
-    """``gymnasium`` or ``gym``. The env's package has imported the one that it registered with."""
+    """The library that has ``env_id``: ``gymnasium`` or ``gym``. One that the env's package has imported is tried first."""
     known: list[str] = []
     failures = []
     for name in sorted(("gymnasium", "gym"), key=lambda name: name not in sys.modules):
@@ -85,7 +85,7 @@ def _construct(module: str, name: str, args: list[Any], kwargs: dict[str, Any], 
 
 
 def _make_assistive_gym(env_id: str, kwargs: dict[str, Any]) -> Simulator:
-    """By its class, since 1.0 registers its co-op ids only with Ray."""
+    """Build a task from its class, since Assistive Gym 1.0 registers its co-op ids only with Ray."""
     task, _, asked = env_id.partition("-v")
     env_class = _member_of("assistive_gym.envs", f"{task}Env")
     registry = _import("gym.envs.registration").registry

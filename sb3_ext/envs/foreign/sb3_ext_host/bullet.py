@@ -1,4 +1,4 @@
-"""What Assistive Gym's envs lack: seeding that reaches all their parts, pictures, and a way to close."""
+"""What Assistive Gym's envs lack: seeding that reaches all their parts, offscreen rendering, and a complete ``close``."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _UP = (0.0, 0.0, 1.0)
 
 
 class BulletTask:
-    """An env of Assistive Gym 0.1 or 1.0. All other attributes are the env's."""
+    """Wraps an env of Assistive Gym 0.1 or 1.0, and forwards all other attributes to it."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -28,7 +28,7 @@ class BulletTask:
     def seed(self, seed: int) -> None:
         generator = getattr(self.env, "np_random", None)
         if isinstance(generator, np.random.RandomState):
-            # Its own seed() makes a new generator, while the builders of its world and its people keep the old one.
+            # The env's seed() would make a new generator, while its world and human builders keep the old one.
             generator.seed(seed)
         else:
             self.env.seed(seed)
@@ -37,7 +37,7 @@ class BulletTask:
         self.env.render()
 
     def render(self) -> np.ndarray:
-        """A picture by PyBullet's software renderer, which needs no screen."""
+        """An RGB frame from PyBullet's software renderer, which needs no display."""
         bullet = import_module("pybullet")
         view = bullet.computeViewMatrix(_EYE, _TARGET, _UP)
         projection = bullet.computeProjectionMatrixFOV(60, _WIDTH / _HEIGHT, 0.01, 100)

@@ -40,7 +40,7 @@ class NotPlainError(TypeError):
         self.place = ""
 
     def naming(self, whole: str) -> str:
-        """What is wrong, given the name of the value that was to be sent."""
+        """The error's message. ``whole`` names the value that was to be sent."""
         return f"{whole}{self.place} is of the class {self.class_name}, which cannot be sent to another Python"
 
 
@@ -85,7 +85,7 @@ def _pack_uncommon(value: Any) -> Any:
             return "space", parent.__name__, pack(_space_arguments(value, parent.__name__))
     if isinstance(value, Mapping):
         return _pack_mapping(value)
-    if type(value).__name__ == "AgentSpec":  # Wherever one is taken, so is a dict of its fields.
+    if type(value).__name__ == "AgentSpec":  # Whatever takes an AgentSpec also takes a dict of its fields.
         return _pack_mapping(vars(value))
     for tag, collection in _COLLECTIONS.items():
         if isinstance(value, collection):
@@ -137,5 +137,5 @@ def unpack(packed: Any) -> Any:
 
 
 def message_of(*packed: object) -> bytes:
-    """A request or an answer, of parts that are packed."""
+    """Pickle a request or an answer. Its parts must already be packed."""
     return pickle.dumps(packed, _PICKLE_PROTOCOL)

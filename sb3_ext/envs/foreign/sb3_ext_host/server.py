@@ -1,4 +1,4 @@
-"""Answering the trainer's requests until it hangs up."""
+"""The host's main loop, which answers the trainer's requests until the trainer closes the pipe."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _packed_result(result: Any, method: str) -> tuple[str, Any]:
 def _close(simulator: Simulator) -> None:
     try:
         simulator.close()
-    except Exception:  # Nobody waits for an answer, and the others must still close.
+    except Exception:  # Nobody waits for an answer, and the other simulators must still be closed.
         traceback.print_exc()
 
 

@@ -28,9 +28,9 @@ _READ_ONLY_METHODS = ("render", "action_masks", "compute_reward")
 
 
 class Simulator:
-    """Any object. Its public methods are the requests that it answers.
+    """Hosts an env of any API. The public methods are the requests that the trainer may send.
 
-    :param info_keys: If given, all that is sent of a step's ``info``.
+    :param info_keys: If given, only these keys of a step's ``info`` are sent.
     """
 
     def __init__(self, env: Any, info_keys: list[str] | None = None) -> None:
@@ -120,7 +120,7 @@ class Simulator:
 
 
 class GymnasiumSimulator(Simulator):
-    """A registered env of Gymnasium or of gym 0.26, without its ``TimeLimit``, which the other side adds."""
+    """A registered env of Gymnasium or of gym 0.26, without its ``TimeLimit``, which the trainer adds."""
 
     def __init__(self, library: Any, env_id: str, kwargs: dict[str, Any]) -> None:
         self._library = library
@@ -131,7 +131,7 @@ class GymnasiumSimulator(Simulator):
 
     def _make(self) -> Any:
         kwargs = {"disable_env_checker": True, **self._kwargs}
-        with suppress(TypeError), warnings.catch_warnings():  # As in SB3, an env can be filmed unless it takes no mode.
+        with suppress(TypeError), warnings.catch_warnings():  # As in SB3, default to rgb_array if the env takes a mode.
             warnings.filterwarnings("ignore", ".*not in the possible render_modes")
             return self._library.make(self._env_id, **{"render_mode": "rgb_array", **kwargs})
         return self._library.make(self._env_id, **kwargs)
@@ -221,7 +221,7 @@ class OldGymSimulator(GymnasiumSimulator):
 
 
 class ProcgenSimulator(OldGymSimulator):
-    """Procgen ignores ``seed()`` and early resets, so each episode gets a new game. That takes about a millisecond."""
+    """Procgen ignores ``seed()`` and early resets, so each episode builds a new game, which takes about a millisecond."""
 
     def _make(self, **more: int) -> Any:
         kwargs = {key: value for key, value in self._kwargs.items() if key != "max_episode_steps"}
@@ -242,5 +242,5 @@ class ProcgenSimulator(OldGymSimulator):
         return result
 
     def _render(self) -> Any:
-        """It draws a large picture at every step, or never."""
+        """Procgen renders a large frame at every step or never, so without a ``render_mode`` this is the observation."""
         return super()._render() if self._kwargs.get("render_mode") else self._observation

@@ -28,9 +28,9 @@ def layers_of(env: Any) -> Iterator[Any]:
 
 
 def owner_in(env: Any, name: str) -> Any:
-    """The outermost layer that has it itself. Some libraries' wrappers pass on a read, but none a write."""
+    """The outermost layer that defines ``name`` itself. Some libraries' wrappers forward reads, but none forwards writes."""
     first_name = name.partition(".")[0]
-    if hasattr(type(env), first_name):  # As for every step.
+    if hasattr(type(env), first_name):  # The fast path, which every step takes.
         return env
     layers = list(layers_of(env))
     owners = (layer for layer in layers if first_name in members_of(layer) or hasattr(type(layer), first_name))
@@ -88,7 +88,7 @@ def is_small_and_plain(value: Any, depth: int = 3) -> bool:
 
 
 class ChangedAttributes:
-    """The small attributes of an env and its wrappers that have changed. The others may be handles of this process."""
+    """Tracks the small attributes of an env and its wrappers. Unchanged ones are not saved: they may be process handles."""
 
     def __init__(self, env: Any) -> None:
         self._layers = list(layers_of(env))
@@ -125,9 +125,9 @@ class ChangedAttributes:
 
 
 class GlobalGenerators:
-    """One simulator's stream of ``random`` and ``np.random``, so that it does not depend on the others in this process.
+    """Gives one simulator its own streams of ``random`` and ``np.random``, independent of the others in this process.
 
-    Each call starts from seeds that were drawn at the end of the one before. Swapping whole states takes far longer.
+    Each call starts from seeds that were drawn at the end of the previous call. Swapping whole states would take far longer.
     """
 
     def __init__(self) -> None:
