@@ -79,7 +79,8 @@ def has_pettingzoo_masks(env: VecEnv, seed: int | None) -> bool:
 
 def _probe(env: VecEnv) -> dict[str, Any]:
     """The info of one random step. Pass an unwrapped VecEnv, so that no wrapper's statistics change."""
-    queued = list(env._seeds), list(env._options)
+    queued_seeds = list(env._seeds)
+    queued_options = list(env._options)
     space = copy.deepcopy(env.action_space)
     space.seed(0)
     env.reset()
@@ -87,7 +88,9 @@ def _probe(env: VecEnv) -> dict[str, Any]:
     info = env.step(np.array([space.sample() for _ in range(env.num_envs)]))[3][0]
     if has_attribute(env, "allow_early_resets"):
         env.env_method("set_wrapper_attr", "needs_reset", True)  # A strict Monitor would refuse the next reset.
-    env._seeds, env._options = queued  # These belong to the reset that starts training.
+    # These belong to the reset that starts training.
+    env._seeds = queued_seeds
+    env._options = queued_options
     return info
 
 
@@ -136,9 +139,11 @@ def _two_robots(info: dict[str, Any], sizes: dict[str, int]) -> Agents:
 
 def time_limit_of(env: VecEnv) -> int | None:
     """The number of steps after which ``env`` truncates an episode, or ``None`` if no limit is known."""
-    if least := describe_env(env).get("time limit"):
-        return least
+    time_limit = describe_env(env).get("time limit")
+    if time_limit:
+        return time_limit
     for name in ("_max_episode_steps", "max_episode_steps"):
-        if has_attribute(env, name) and is_count(limit := env.get_attr(name, 0)[0]):
+        limit: Any = env.get_attr(name, 0)[0] if has_attribute(env, name) else None
+        if is_count(limit):
             return int(limit)
     return None

@@ -39,6 +39,11 @@ class PatientMonitor(Monitor):
         return super().reset(**kwargs)
 
 
+def monitor_path(folder: str | None, index: int) -> str | None:
+    """The path of the Monitor file of env ``index``, or ``None`` if there is no folder."""
+    return None if folder is None else os.path.join(folder, f"{index}.{Monitor.EXT}")
+
+
 def log_file_of(monitor: "Monitor | VecMonitor") -> LogFile | None:
     """The monitor's open file, if any. The first call replaces it with a ``LogFile``, which survives a full disk."""
     writer = monitor.results_writer
@@ -56,7 +61,8 @@ def write_episode(env: gym.Env, episode: dict[str, Any]) -> None:
     """Add an episode that was played elsewhere to the file of the env's Monitor, on that Monitor's clock."""
     for monitor in (layer for layer in layers_of(env) if isinstance(layer, Monitor)):
         episode["t"] = round(time.time() - monitor.t_start, 6)
-        if (writer := monitor.results_writer) is not None:
+        writer = monitor.results_writer
+        if writer is not None:
             writer.write_row({key: episode.get(key, "") for key in writer.logger.fieldnames})
 
 

@@ -26,7 +26,7 @@ from sb3_ext.envs.monitor import log_file_of, monitor_state, set_monitor_state, 
 RECORDER = "episode_recorder"
 LONGEST_EPISODE = 100_000
 """Longer episodes are not recorded, so that a checkpoint stays small even if an episode never ends."""
-_LEAST_TIME_PER_LOOK = 50  # Between checkpoints, thorough scans take at most 1/50 of the wall time.
+_WALL_TIME_PER_SCAN_TIME = 50  # Between checkpoints, thorough scans take at most 1/50 of the wall time.
 _SECONDS_TO_SPARE = 0.1  # How much unused scanning time may be saved up for a burst.
 _READ_ONLY_METHODS = (RECORDER, "action_masks", "compute_reward", "render")
 
@@ -125,7 +125,8 @@ class EpisodeRecorder:
         self._env_reset = env.reset
         self._env_attribute = env.get_wrapper_attr
         self._carried = None if first_seed is None else CarriedState(env)
-        self._latest_seed = self._seed = first_seed
+        self._seed = first_seed
+        self._latest_seed = first_seed
         self._options: dict[str, Any] | None = None
         self._before_reset: dict[str, Any] | None = None
         self._actions: list[Any] = []
@@ -173,8 +174,8 @@ class EpisodeRecorder:
         started = time.monotonic()
         changes = self._carried.watch.changes(is_thorough=self._is_edit_thorough)
         if self._is_edit_thorough:
-            earliest = max(self._thorough_at, started - _LEAST_TIME_PER_LOOK * _SECONDS_TO_SPARE)
-            self._thorough_at = earliest + _LEAST_TIME_PER_LOOK * (time.monotonic() - started)
+            earliest = max(self._thorough_at, started - _WALL_TIME_PER_SCAN_TIME * _SECONDS_TO_SPARE)
+            self._thorough_at = earliest + _WALL_TIME_PER_SCAN_TIME * (time.monotonic() - started)
         return changes
 
     def _note_edit(self) -> None:
@@ -204,7 +205,8 @@ class EpisodeRecorder:
             self._carried = CarriedState(self._env)
         elif self._seed is not None:
             self._carried.find_generators()
-        self._latest_seed = self._latest_seed if self._seed is None else self._seed
+        if self._seed is not None:
+            self._latest_seed = self._seed
         self._last_result = result[:1]
         return result
 
@@ -213,7 +215,8 @@ class EpisodeRecorder:
             self._note_edit()
         if len(self._actions) <= LONGEST_EPISODE:
             self._actions.append(action.copy() if type(action) is np.ndarray else _copy_of(action))
-        self._last_result = result = self._env_step(action)
+        result = self._env_step(action)
+        self._last_result = result
         return result
 
     def _monitors(self) -> list[Monitor]:

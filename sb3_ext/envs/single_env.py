@@ -1,18 +1,16 @@
 """Building one env of a VecEnv. Env workers do this too, so it imports no torch."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import gymnasium as gym
 from gymnasium import spaces
-from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext.envs.adapters.pettingzoo_env import PettingZooEnv
 from sb3_ext.envs.adapters.tuple_agents import TupleAgents, has_tuple_agents
 from sb3_ext.envs.env_index import building_env
-from sb3_ext.envs.monitor import PatientMonitor
+from sb3_ext.envs.monitor import PatientMonitor, monitor_path
 from sb3_ext.envs.recorder import EpisodeRecorder
 
 Env = TypeVar("Env")
@@ -38,15 +36,14 @@ class EnvBuilder:
     wrapper_kwargs: dict[str, Any]
     is_recorded: bool
 
-    def __call__(self, rank: int) -> gym.Env:
-        with building_env(rank):
+    def __call__(self, index: int) -> gym.Env:
+        with building_env(index):
             env = self.constructor()
         # With a wrapper, Tuple spaces may not mean several agents: it may merge them into one agent's spaces.
         env = as_gymnasium(TupleAgents(env) if self.wrapper_class is None and has_tuple_agents(env) else env)
         if self.seed is not None:
-            env.action_space.seed(self.seed + rank)
-        file = None if self.monitor_dir is None else os.path.join(self.monitor_dir, f"{rank}.{Monitor.EXT}")
-        env = PatientMonitor(env, file, **self.monitor_kwargs)
+            env.action_space.seed(self.seed + index)
+        env = PatientMonitor(env, monitor_path(self.monitor_dir, index), **self.monitor_kwargs)
         if self.wrapper_class is not None:
             env = self.wrapper_class(env, **self.wrapper_kwargs)
             if has_tuple_agents(env):

@@ -1,7 +1,6 @@
 """The part of ``make_vec_env`` that builds a Gymnasium vector env."""
 
 import inspect
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,9 @@ import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers.vector import HumanRendering
-from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext.envs.catalog import find_spec, is_game
+from sb3_ext.envs.monitor import monitor_path
 from sb3_ext.envs.single_env import EnvBuilder
 from sb3_ext.envs.vec.autoreset import is_ale
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
@@ -83,8 +82,7 @@ def adapted(env: VectorEnv, n_envs: int, settings: EnvBuilder, index: int, kwarg
     wrapped = _wrapped(env, settings)
     if settings.seed is not None:
         wrapped.single_action_space.seed(settings.seed + index)
-    file = None if settings.monitor_dir is None else os.path.join(settings.monitor_dir, f"{index}.{Monitor.EXT}")
-    return GymnasiumVecEnv(wrapped, file, **settings.monitor_kwargs, **kwargs)
+    return GymnasiumVecEnv(wrapped, monitor_path(settings.monitor_dir, index), **settings.monitor_kwargs, **kwargs)
 
 
 def _wrapped(env: VectorEnv, settings: EnvBuilder) -> VectorEnv:

@@ -15,9 +15,13 @@ from sb3_ext.core.errors import InputError, WorkerError
 from sb3_ext.system.framing import read_message, read_some, write_message
 
 TIMEOUT_VARIABLE = "SB3_EXT_ENV_TIMEOUT"
+EXIT_CODE_HINT = (
+    "A negative code is a signal, such as -11 for a crash in native code, whose stack is printed above, or -9 when memory "
+    "ran out."
+)
 _DEFAULT_TIMEOUT = 60.0
 _SLOWEST_ANSWERS_IN_TIMEOUT = 10
-_SECONDS_PER_LOOK = 0.25
+_POLL_SECONDS = 0.25
 _SECONDS_TO_CLOSE = 5.0
 _SECONDS_TO_DIE = 1.0
 
@@ -100,8 +104,8 @@ class ChildProcess:
 
     def _read(self, read: Callable[[int], bytes], is_timed: bool) -> bytes:
         waited = 0.0  # Counted in polls, since the clock also runs while a job is suspended.
-        while not self._poller.poll(1000 * _SECONDS_PER_LOOK):
-            waited += _SECONDS_PER_LOOK
+        while not self._poller.poll(1000 * _POLL_SECONDS):
+            waited += _POLL_SECONDS
             if self._process.poll() is not None:  # The child is dead, but a process that it forked holds the pipe open.
                 self._raise_death()
             if is_timed and waited >= self._timeout():
@@ -119,10 +123,7 @@ class ChildProcess:
     def _raise_death(self) -> NoReturn:
         _wait(self._process, _SECONDS_TO_DIE)  # The pipe closes a moment before the exit code is known.
         self.kill()
-        raise WorkerError(
-            f"{self.name} has died with exit code {self._process.returncode}. A negative code is a signal, such as -11 for a "
-            "crash in native code, whose stack is printed above, or -9 when memory ran out."
-        ) from None
+        raise WorkerError(f"{self.name} has died with exit code {self._process.returncode}. {EXIT_CODE_HINT}") from None
 
     def _raise_hang(self, seconds: float) -> NoReturn:
         self._process.send_signal(signal.SIGABRT)  # Python's faulthandler then prints where it hangs.

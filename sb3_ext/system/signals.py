@@ -5,11 +5,23 @@ import os
 import signal
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+def _install_handler(handler: Callable[[int, FrameType | None], None]) -> dict[int, Any]:
+    """Handle the stop signals, and return their previous handlers. Outside the main thread this does nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    return {number: signal.signal(number, handler) for number in STOP_SIGNALS}
+
+
+def _restore_handlers(previous: dict[int, Any]) -> None:
+    for number, handler in previous.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 class StopSignals:
@@ -20,8 +32,7 @@ class StopSignals:
         self.has_interrupted = False
         """Whether an evaluation was abandoned, after which the run must stop and save nothing newer."""
         self._model = model
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        self._previous: dict[int, Any] = {each: signal.signal(each, self._handle) for each in STOP_SIGNALS if is_main_thread}
+        self._previous = _install_handler(self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # SB3 tells no callback when learn() raises, so this handler may still be installed after learn() has ended.
@@ -39,8 +50,7 @@ class StopSignals:
 
     def release(self) -> None:
         """Put back the handlers that were there before."""
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _restore_handlers(self._previous)
         self._previous = {}
 
 
@@ -54,10 +64,8 @@ def collected_signals() -> Iterator[list[signal.Signals]]:
             raise KeyboardInterrupt
         received.append(signal.Signals(number))
 
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {each: signal.signal(each, handle) for each in STOP_SIGNALS if is_main_thread}
+    previous = _install_handler(handle)
     try:
         yield received
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _restore_handlers(previous)

@@ -24,7 +24,7 @@ _MOST_KEYS = 5
 _LONGEST_TIME = 10_000
 
 
-def _tower_of_its_own(env: Any) -> int | None:
+def _configured_seed(env: Any) -> int | None:
     """The tower seed that the user set through the package's ``seed()`` or ``config``, if any. A negative one means none."""
     seed = getattr(env, "_seed", None)
     if seed is None:
@@ -32,7 +32,7 @@ def _tower_of_its_own(env: Any) -> int | None:
     return None if seed is None or seed < 0 else int(seed)
 
 
-def _listed(towers: Towers) -> Sequence[int] | None:
+def _tower_seeds(towers: Towers) -> Sequence[int] | None:
     """Check ``towers``, and return the seeds to play in turn, or ``None`` for the training towers."""
     if isinstance(towers, str) and towers in ("training", "evaluation"):
         return None if towers == "training" else _EVALUATION_TOWERS
@@ -61,8 +61,8 @@ class ObstacleTowerEnv(gym.Env):
         if not hasattr(env.observation_space, "spaces"):
             raise ValueError("ObstacleTowerEnv needs the image, the keys and the time apart. Build the env with retro=False.")
         self.tower = env
-        own = _tower_of_its_own(env)
-        self._towers = _listed(towers if own is None else [own])
+        own = _configured_seed(env)
+        self._towers = _tower_seeds(towers if own is None else [own])
         self._turn = -1
         visual = spaces.Box(0, 255, (_IMAGE_SIDE, _IMAGE_SIDE, 3), np.uint8)
         self.observation_space = spaces.Dict(visual=visual, vector=spaces.Box(0, np.inf, (2,)))
@@ -117,7 +117,7 @@ def launch_with(start_tower: Callable[..., object], /, render_mode: str | None =
     """``launch`` through ``start_tower``: the package's class, or a function that starts a tower under another Python."""
     kwargs = {"realtime_mode": render_mode == "human", **kwargs, "retro": False}
     towers = kwargs.pop("towers", "training")
-    _listed(towers)  # Refuse a bad value before Unity starts.
+    _tower_seeds(towers)  # Refuse a bad value before Unity starts.
     # ML-Agents notices a port that is in use, but not one that another process is just taking.
     first = kwargs.pop("worker_id", 0) + ENV_INDEX.get()
     for attempt in range(_MOST_ATTEMPTS):

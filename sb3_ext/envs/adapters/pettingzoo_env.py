@@ -125,7 +125,9 @@ class PettingZooEnv(gym.Env):
                 "Build it with the module's parallel_env() or env()."
             )
         aec_env = aec_env_of(parallel_env)
-        self.parallel_env = parallel_env = parallel_env if aec_env is None else aec_env
+        if aec_env is not None:
+            parallel_env = aec_env
+        self.parallel_env = parallel_env
         self.is_turn_based = aec_env is not None
         self._game = parallel_env if aec_env is None else OneMoveAtATime(aec_env)
         self._has_masks: bool | None = None
@@ -198,7 +200,8 @@ class PettingZooEnv(gym.Env):
         total = 0.0
         for seat in playing:
             agent = seat.agent
-            info[seat.reward_key] = reward = float(rewards[agent])
+            reward = float(rewards[agent])
+            info[seat.reward_key] = reward
             total += reward
             if seat not in self._present:
                 # A value can only be bootstrapped from a last observation.
@@ -224,7 +227,8 @@ class PettingZooEnv(gym.Env):
             info[ABSENT_KEY] = tuple(seat.name for seat in self._seats.values() if seat not in self._present)
         if self._has_masks:
             info[MASK_KEY] = self._joint_mask(observations, infos)
-        if agent_infos := {seat.name: infos[agent] for agent, seat in self._seats.items() if infos.get(agent)}:
+        agent_infos = {seat.name: infos[agent] for agent, seat in self._seats.items() if infos.get(agent)}
+        if agent_infos:
             if not self.is_turn_based and "active_agent" in next(iter(agent_infos.values())):
                 raise InputError(
                     "The agents take turns, but the env is wrapped as a parallel one, so those who wait would learn from "
@@ -233,7 +237,8 @@ class PettingZooEnv(gym.Env):
             if not self._has_masks:
                 _warn_of_unread_masks(agent_infos)
             info["agent_infos"] = agent_infos
-            if successes := [own["is_success"] for own in agent_infos.values() if "is_success" in own]:
+            successes = [own["is_success"] for own in agent_infos.values() if "is_success" in own]
+            if successes:
                 info["is_success"] = all(successes)
         return info
 

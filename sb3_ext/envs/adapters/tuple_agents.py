@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ext.core.errors import InputError
+from sb3_ext.spaces.masks import MASK_KEY
 
 ByAgent = dict[str, Any]
 
@@ -81,9 +82,9 @@ class TupleAgents:
 
     def _infos(self, info: dict[str, Any]) -> ByAgent:
         """The env's info for each agent. An action mask in it is a tuple, of which each agent gets its own member."""
-        if "action_mask" not in info:
+        if MASK_KEY not in info:
             return dict.fromkeys(self.possible_agents, info)
-        return {agent: {**info, "action_mask": mask} for agent, mask in self._by_agent(info["action_mask"]).items()}
+        return {agent: {**info, MASK_KEY: mask} for agent, mask in self._by_agent(info[MASK_KEY]).items()}
 
     def render(self) -> Any:
         """Render the env."""

@@ -45,7 +45,9 @@ class _Itch:
     def __init__(self, model: Any, data: Any, robot: int, limb: str, random: np.random.Generator) -> None:
         length, radius, middle, half_width = LIMBS[limb]
         angle = middle + random.uniform(-half_width, half_width)
-        self._normal_on_limb = x, y, _ = math.cos(angle), math.sin(angle), 0.0
+        x = math.cos(angle)
+        y = math.sin(angle)
+        self._normal_on_limb = x, y, 0.0
         self.spot_on_limb = radius * x, radius * y, -length * random.uniform(0.3, 0.9)
         self.tool_geom = model.geom(f"tool{robot}").id
         self.limb_geom = model.geom(limb).id
@@ -83,9 +85,9 @@ class _Itch:
         touch = self.on_limb(self._data.geom_xpos[self.tool_geom]) if on_spot > 0 else None
         if touch is not None and self._last_touch is not None:
             x, y, along = map(operator.sub, touch, self._last_touch)
-            self._stroke += math.hypot(
-                along, y * self._normal_on_limb[0] - x * self._normal_on_limb[1]
-            )  # Pressing in is none.
+            # Only tangential motion is a stroke. Pressing in is not.
+            around = y * self._normal_on_limb[0] - x * self._normal_on_limb[1]
+            self._stroke += math.hypot(along, around)
         self._last_touch = touch
 
     def earn(self) -> float:
@@ -172,8 +174,8 @@ class ScratchAssistEnv(gym.Env):
         action = np.minimum(np.maximum(action, -1.0), 1.0)
         self._set_targets(action)
         force = self._simulate()
-        self._n_steps = self._n_steps + 1
-        self._impulse = self._impulse + force
+        self._n_steps += 1
+        self._impulse += force
         efforts = np.square(action).reshape(self._n_robots, -1).sum(axis=1).tolist()
         rewards = [itch.earn() - _ACTION_COST * effort for itch, effort in zip(self._itches, efforts, strict=True)]
         info: dict[str, Any] = {
@@ -226,7 +228,7 @@ class ScratchAssistEnv(gym.Env):
     def _observe(self, force: float) -> np.ndarray:
         angles = self.data.qpos
         speeds = self.data.qvel
-        parts = list[Any]()
+        parts: list[Any] = []
         for robot, itch in enumerate(self._itches, start=1):
             joints = slice(robot * N_JOINTS, (robot + 1) * N_JOINTS)
             about_spot = itch.spot, itch.normal, itch.gap, itch.gap_on_limb

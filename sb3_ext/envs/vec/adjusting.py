@@ -20,7 +20,8 @@ class EnvAttribute:
 
     def __init__(self, env: VecEnv, name: str, *, is_reset: bool) -> None:
         start_recording(env, is_reset=is_reset)
-        self._env = base = env.unwrapped
+        base = env.unwrapped
+        self._env = base
         self._name = name
         reasons = base.env_method(RECORDER, "why_not_adjustable", name) if base.has_attr(RECORDER) else None
         self._is_recorded = reasons is not None and not any(reasons)

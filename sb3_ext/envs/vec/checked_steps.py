@@ -20,6 +20,7 @@ from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
 from sb3_ext.envs.vec.infos import VectorInfos
 from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.envs.vec.normalization import LeanVecNormalize
+from sb3_ext.envs.vec.vector_arrays import fits_shape
 from sb3_ext.envs.workers.pool import WorkerPoolVecEnv
 from sb3_ext.spaces.batches import entries_of
 
@@ -101,7 +102,7 @@ def _checked(env: VecEnv, what: str, batch: Any, row_shape: tuple[int, ...] | No
     expected = (env.num_envs, *row_shape)
     if array.shape == expected:
         return array
-    if array.squeeze().shape != tuple(size for size in expected if size != 1):
+    if not fits_shape(array, expected):
         raise _shape_error(env, what, array.shape, expected)
     return array.reshape(expected)
 

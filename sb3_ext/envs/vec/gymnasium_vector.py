@@ -325,7 +325,8 @@ class GymnasiumVecEnv(VecEnv):
                 base.envs[index].set_wrapper_attr(attr_name, value)
             return
         self._check_is_for_all(f"set {attr_name}", indices)
-        holder = self._holder_of(attr_name) if self.has_attr(attr_name) else None if self._has_single_envs else base
+        default_holder = None if self._has_single_envs else base
+        holder = self._holder_of(attr_name) if self.has_attr(attr_name) else default_holder
         if holder is None:
             self._call_single_envs("set_wrapper_attr", attr_name, value)
         else:

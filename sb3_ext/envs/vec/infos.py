@@ -118,9 +118,9 @@ class VectorInfos(Sequence[Info]):
         for layer in self._layers:
             if layer.where[env]:
                 row.update(layer.row(env))
-        place = self.ended.searchsorted(env)
-        if place < len(self.ended) and self.ended[place] == env:
-            row[LAST_OBSERVATION_KEY] = rows_of(self.last_observations, place)
+        index = self.ended.searchsorted(env)
+        if index < len(self.ended) and self.ended[index] == env:
+            row[LAST_OBSERVATION_KEY] = rows_of(self.last_observations, index)
         return row
 
     def may_have(self, key: str) -> bool:
@@ -133,15 +133,15 @@ class VectorInfos(Sequence[Info]):
         for layer in self._layers:
             if key not in layer.entries:
                 continue
-            places = layer.mask(key)[envs].nonzero()[0]
+            indices = layer.mask(key)[envs].nonzero()[0]
             values = layer.entries[key]
             if isinstance(values, np.ndarray) and values.shape == layer.where.shape:
-                found[places] = values[envs[places]]
+                found[indices] = values[envs[indices]]
             else:
-                found[places] = np.fromiter((layer.value(key, env) for env in envs[places].tolist()), object)
+                found[indices] = np.fromiter((layer.value(key, env) for env in envs[indices].tolist()), object)
         if self._rows:
-            places = np.isin(envs, list(self._rows)).nonzero()[0]
-            found[places] = np.fromiter((self._rows[env].get(key) for env in envs[places].tolist()), object)
+            indices = np.isin(envs, list(self._rows)).nonzero()[0]
+            found[indices] = np.fromiter((self._rows[env].get(key) for env in envs[indices].tolist()), object)
         return found
 
 

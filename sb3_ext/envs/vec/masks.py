@@ -19,7 +19,7 @@ MaskSource = Literal["observation", "method", "info"]
 OfferedMasks = np.ndarray | dict[str, np.ndarray]
 """Unchecked masks, with a row for each env. For Dict actions, a dict of such batches, which may lack some keys."""
 
-_PLACES = {"observation": f"observation[{MASK_KEY!r}]", "method": "action_masks()", "info": f"info[{MASK_KEY!r}]"}
+_SOURCE_NAMES = {"observation": f"observation[{MASK_KEY!r}]", "method": "action_masks()", "info": f"info[{MASK_KEY!r}]"}
 NO_MASKS_OFFERED = (
     "action_masks=True, but the env offers no masks. Give it a method action_masks(), or put each mask under "
     f"{MASK_KEY!r} in its Dict observations or in the info of both reset() and step()."
@@ -41,7 +41,7 @@ def warn_of_unused_masks(env: VecEnv) -> None:
     source = mask_source(env) if any(map(choice_counts, entries_of(env.action_space).values())) else None
     if source is not None:
         warnings.warn(
-            f"The env offers action masks in {_PLACES[source]}, and this model ignores them, so it will choose illegal "
+            f"The env offers action masks in {_SOURCE_NAMES[source]}, and this model ignores them, so it will choose illegal "
             "actions. Pass action_masks=True to obey them, or action_masks=False if you mean that.",
             stacklevel=1,
         )

@@ -9,7 +9,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_ext.envs.vec.infos import VectorInfos, may_have
+from sb3_ext.envs.vec.infos import LAST_OBSERVATION_KEY, VectorInfos, may_have
 from sb3_ext.nn.kernels.normalization import normalize_observations, normalize_rewards
 from sb3_ext.spaces.presence import ABSENT_KEY, absent_agents, is_observation_of
 
@@ -88,7 +88,8 @@ def scale_rewards(
         float(settings.clip_reward),
         scaled,
     )
-    moments.mean, moments.var = np.float64(mean), np.float64(var)  # type: ignore[assignment]
+    moments.mean = np.float64(mean)  # type: ignore[assignment]
+    moments.var = np.float64(var)  # type: ignore[assignment]
     return scaled if settings.norm_reward else rewards.astype(np.float32)
 
 
@@ -176,8 +177,8 @@ class LeanVecNormalize(VecNormalize):
 
     def _normalize_each_last(self, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> None:
         for env in dones.nonzero()[0].tolist():
-            if "terminal_observation" in infos[env]:
-                infos[env]["terminal_observation"] = self.normalize_obs(infos[env]["terminal_observation"])
+            if LAST_OBSERVATION_KEY in infos[env]:
+                infos[env][LAST_OBSERVATION_KEY] = self.normalize_obs(infos[env][LAST_OBSERVATION_KEY])
 
     def _vector_step(self, obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: VectorInfos) -> Any:
         is_real = None if infos.awaiting_reset is None else ~infos.awaiting_reset
@@ -201,7 +202,7 @@ class LeanVecNormalize(VecNormalize):
         if not isinstance(self.obs_rms, dict):
             if is_real is None:
                 return _standardise(self, obs, self.obs_rms, self.training)
-            return self._standardise(obs, self.obs_rms, is_real)
+            return self._standardise_counted(obs, self.obs_rms, is_real)
         reset_infos = self.unwrapped.reset_infos
         absent = []
         if type(infos) is not VectorInfos or may_have(infos, ABSENT_KEY) or may_have(reset_infos, ABSENT_KEY):
@@ -215,11 +216,11 @@ class LeanVecNormalize(VecNormalize):
         if moments is None:
             return batch.copy()
         if not any(absent):
-            return self._standardise(batch, moments, is_real)
+            return self._standardise_counted(batch, moments, is_real)
         present = np.array([not any(is_observation_of(key, agent) for agent in agents) for agents in absent])
-        return self._standardise(batch, moments, present if is_real is None else present & is_real)
+        return self._standardise_counted(batch, moments, present if is_real is None else present & is_real)
 
-    def _standardise(self, batch: np.ndarray, moments: RunningMeanStd, counted: np.ndarray | None) -> np.ndarray:
+    def _standardise_counted(self, batch: np.ndarray, moments: RunningMeanStd, counted: np.ndarray | None) -> np.ndarray:
         """Normalise ``batch``. Only the ``counted`` rows update the statistics, or all rows if that is ``None``."""
         if counted is None:
             return _standardise(self, batch, moments, self.training)

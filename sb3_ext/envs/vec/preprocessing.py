@@ -103,11 +103,13 @@ def normalize_with(step: dict[str, Any], obs: Any) -> Any:
     return normalized(obs, moments["obs"]) if moments else obs
 
 
+def _observation_shapes(statistics: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {key: moments["mean"].shape for key, moments in observation_moments(statistics).items()}
+
+
 def _check_fit(normalizer: VecNormalize, step: dict[str, Any]) -> None:
-    saved, found = (
-        {key: moments["mean"].shape for key, moments in observation_moments(statistics).items()}
-        for statistics in (step["statistics"], statistics_of(normalizer))
-    )
+    saved = _observation_shapes(step["statistics"])
+    found = _observation_shapes(statistics_of(normalizer))
     if saved != found:
         raise ValueError(
             f"Observation spaces do not match: the model's statistics have the shapes {saved}, but this env needs {found}. "
@@ -118,9 +120,11 @@ def _check_fit(normalizer: VecNormalize, step: dict[str, Any]) -> None:
 def for_training(env: VecEnv, steps: Preprocessing) -> VecEnv:
     """Wrap ``env`` as the model's env was wrapped. A ``VecNormalize`` that has statistics of its own keeps them."""
     normalizer = unwrap_vec_normalize(env)
-    if normalizer is not None and (step := steps.get("normalize")) and normalizer.norm_obs == step["norm_obs"]:
+    step = steps.get("normalize")
+    if normalizer is not None and step and normalizer.norm_obs == step["norm_obs"]:
         _check_fit(normalizer, step)
-        saved, own = (observation_moments(each) for each in (step["statistics"], statistics_of(normalizer)))
+        saved = observation_moments(step["statistics"])
+        own = observation_moments(statistics_of(normalizer))
         # A reset alone adds one observation from each env.
         if normalizer.ret_rms.count < 1 and all(_is_new(moments, normalizer.num_envs) for moments in own.values()):
             set_statistics(normalizer, step["statistics"])
@@ -153,7 +157,8 @@ def for_evaluation(env: VecEnv, steps: Preprocessing) -> Iterator[VecEnv]:
             _check_fit(normalizer, step)
             vars(normalizer).update({name: step[name] for name in SETTINGS})
             set_statistics(normalizer, step["statistics"])
-        normalizer.training = normalizer.norm_reward = False
+        normalizer.training = False
+        normalizer.norm_reward = False
         yield env
     finally:
         normalizer.__dict__ = before

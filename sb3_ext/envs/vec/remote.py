@@ -1,7 +1,6 @@
 """A ``VecEnv`` whose envs run on the other ranks of a ``torchrun`` job. Those ranks are called observers."""
 
 import atexit
-import os
 import pickle
 import signal
 import sys
@@ -9,19 +8,19 @@ import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 from stable_baselines3.common.vec_env.util import dict_to_obs, obs_space_info
 
 from sb3_ext.core.errors import InputError, RankError, WorkerError
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
-from sb3_ext.envs.monitor import PatientMonitor, write_episode
+from sb3_ext.envs.monitor import PatientMonitor, monitor_path, write_episode
 from sb3_ext.envs.vec.shard import EnvShard
 from sb3_ext.envs.vec.sharded import Call, ShardedVecEnv, divide_envs
 from sb3_ext.envs.vec.stepping import Buffers
@@ -100,22 +99,22 @@ class _Observers:
 
     def dismiss(self) -> None:
         """Tell the observers to exit. If a request is still unanswered, they notice instead that this process has gone."""
-        for rank in range(1, self.ranks.size) if self.is_idle else ():
+        if not self.is_idle:
+            return
+        for rank in range(1, self.ranks.size):
             with suppress(RankError, ValueError):  # The user may have ended the process group.
                 self.ranks.send(None, rank)
         self.is_idle = False
 
 
-_line: list[_Observers] = []
-
-
+@cache
 def _observers() -> _Observers:
-    if not _line:
-        if (ranks := joined_ranks()) is None:
-            raise InputError("Remote envs need other ranks to live on. Start this with torchrun, and two or more processes.")
-        _line.append(_Observers(ranks))
-        Ranks.are_observers = True
-    return _line[0]
+    """The one connection that all the remote envs of this process share."""
+    ranks = joined_ranks()
+    if ranks is None:
+        raise InputError("Remote envs need other ranks to live on. Start this with torchrun, and two or more processes.")
+    Ranks.are_observers = True
+    return _Observers(ranks)
 
 
 class RemoteVecEnv(ShardedVecEnv):
@@ -148,7 +147,7 @@ class RemoteVecEnv(ShardedVecEnv):
         observation_space, action_space, metadata = self._call(builds)[0]
         super().__init__(len(env_fns), observation_space, action_space)
         self.metadata = metadata
-        file = None if monitor_dir is None else os.path.join(monitor_dir, f"0.{Monitor.EXT}")
+        file = monitor_path(monitor_dir, 0)
         self._monitor = PatientMonitor(gym.Env(), file, **(monitor_kwargs or {}))  # Used only to write the file.
 
     def _ask(self, calls: Mapping[int, Call]) -> None:
@@ -174,8 +173,9 @@ class RemoteVecEnv(ShardedVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos = super().step_wait()
-        for info in (info for info in infos if "episode" in info):
-            write_episode(self._monitor, info["episode"])
+        for info in infos:
+            if "episode" in info:
+                write_episode(self._monitor, info["episode"])
         return obs, rewards, dones, infos
 
     def close(self) -> None:

@@ -7,15 +7,8 @@ import gymnasium as gym
 
 from sb3_ext.envs.carried_state import layers_of
 from sb3_ext.envs.recorder import add_recorders
-from sb3_ext.envs.vec.stepping import (
-    Buffers,
-    Info,
-    Steps,
-    step_envs,
-    stop_mujoco_profiler,
-    takes_plain_integers,
-    write_observation,
-)
+from sb3_ext.envs.vec.infos import Info
+from sb3_ext.envs.vec.stepping import Buffers, Steps, step_envs, stop_mujoco_profiler, takes_plain_integers, write_observation
 
 
 class EnvShard:

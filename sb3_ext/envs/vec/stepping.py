@@ -13,8 +13,8 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_ext.core.errors import InputError
 from sb3_ext.envs.carried_state import layers_of
 from sb3_ext.envs.monitor import PatientMonitor
+from sb3_ext.envs.vec.infos import LAST_OBSERVATION_KEY, TIMEOUT_KEY, Info
 
-Info = dict[str, Any]
 Buffers = Mapping[Any, np.ndarray]
 """A batch for each key of a Dict or a Tuple observation, or one under ``None``."""
 
@@ -51,10 +51,10 @@ def step_envs(envs: Sequence[gym.Env], actions: Any, observations: Buffers, has_
             info = _snapshot(own_info)
         except TypeError as error:
             raise unsendable_info_error([own_info], deepcopy) or error from None
-        info["TimeLimit.truncated"] = truncated and not terminated
+        info[TIMEOUT_KEY] = truncated and not terminated
         done = bool(terminated or truncated)
         if done:
-            info["terminal_observation"] = deepcopy(obs)
+            info[LAST_OBSERVATION_KEY] = deepcopy(obs)
             obs, reset_info = env.reset()
             reset_infos.append(reset_info)
         if flat_observations is None:

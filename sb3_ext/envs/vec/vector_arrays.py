@@ -43,12 +43,17 @@ def as_array(value: Any, dtype: DTypeLike | None = None) -> np.ndarray:
     return np.asarray(value).astype(dtype, order="C") if dtype is not None else np.array(value)
 
 
+def fits_shape(array: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """Whether ``array`` has ``shape``, apart from axes of length one."""
+    return array.squeeze().shape == tuple(size for size in shape if size != 1)
+
+
 def as_batch(value: Any, dtype: DTypeLike | None, shape: tuple[int, ...], what: str) -> np.ndarray:
     """``as_array``, reshaped to ``shape``. Only axes of length one may differ, or else an error names ``what``."""
     array = as_array(value, dtype)
     if array.shape == shape:
         return array
-    if array.squeeze().shape != tuple(size for size in shape if size != 1):
+    if not fits_shape(array, shape):
         raise InputError(
             f"The vector env returned {what} of shape {array.shape}, but its num_envs and spaces need {shape}. It must "
             "return a row for every env, also from a reset of some."

@@ -12,7 +12,7 @@ import numpy as np
 
 from sb3_ext.core.errors import InputError
 from sb3_ext.core.log_keys import STEPS_COLUMN
-from sb3_ext.envs.monitor import PatientMonitor, log_file_of, monitor_state, set_monitor_state
+from sb3_ext.envs.monitor import PatientMonitor, log_file_of, monitor_state, set_monitor_state, write_episode
 
 
 class VectorMonitor:
@@ -73,12 +73,8 @@ class VectorMonitor:
 
     def write_episodes(self, episodes: list[dict[str, Any]]) -> None:
         """Add episodes that were played elsewhere to the file."""
-        writer = self._file.results_writer
-        if writer is None:
-            return
         for episode in episodes:
-            row = {**episode, "t": round(time.time() - self._file.t_start, 6), STEPS_COLUMN: self._timesteps}
-            writer.write_row({key: row.get(key, "") for key in writer.logger.fieldnames})
+            write_episode(self._file, {**episode, STEPS_COLUMN: self._timesteps})
 
     def close(self) -> None:
         """Close the file."""

@@ -11,6 +11,7 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ext.core.errors import WorkerError
+from sb3_ext.system.child_process import EXIT_CODE_HINT
 
 
 class _RemoteError(Exception):
@@ -84,10 +85,7 @@ class WatchedSubprocVecEnv(SubprocVecEnv):
                 process.join(0.2)  # The pipe closes a moment before the exit code is known.
             deaths = [f"env {i} exited with code {each.exitcode}" for i, each in enumerate(self.processes) if each.exitcode]
             self._end_workers()
-            raise WorkerError(
-                f"A worker process has died: {', '.join(deaths) or error}. A negative code is a signal, such as -11 for a "
-                "crash in native code, whose stack is printed above, or -9 when memory ran out."
-            ) from None
+            raise WorkerError(f"A worker process has died: {', '.join(deaths) or error}. {EXIT_CODE_HINT}") from None
 
     def _end_workers(self) -> None:
         for process in self.processes:

@@ -16,7 +16,8 @@ from weakref import WeakSet
 import cloudpickle
 import numpy as np
 
-from sb3_ext.envs.vec.stepping import Info, Steps
+from sb3_ext.envs.vec.infos import Info
+from sb3_ext.envs.vec.stepping import Steps
 
 Converter = Callable[[Any], Any]
 PlainArray = tuple[tuple[int, ...], str, bytes]
@@ -83,15 +84,15 @@ def _plain_info(info: Info) -> PlainInfo | bytes:
     plan = _plan(tuple(info), tuple(map(type, info.values())))
     if plan is None:
         return dumps(info)
-    keys, places, converters = plan
-    return keys, places, list(map(call, converters, info.values()))
+    keys, form_indices, encoders = plan
+    return keys, form_indices, list(map(call, encoders, info.values()))
 
 
 def _info(plain: PlainInfo | bytes) -> Info:
     if isinstance(plain, bytes):
         return pickle.loads(plain)
-    keys, places, values = plain
-    return dict(zip(keys, map(call, _restorers(places), values), strict=True))
+    keys, form_indices, values = plain
+    return dict(zip(keys, map(call, _decoders(form_indices), values), strict=True))
 
 
 # Each row is a type, its encoder into a form that marshal takes, and its decoder. The first row is the fallback.
@@ -104,20 +105,20 @@ _FORMS: list[tuple[type, Converter, Converter]] = [
     *((kind, bool, kind) for kind in (bool, np.bool_)),
     (str, str, str),
 ]
-_PLACES = {kind: place for place, (kind, _, _) in enumerate(_FORMS)}
+_FORM_INDICES = {kind: index for index, (kind, _, _) in enumerate(_FORMS)}
 
 
 @lru_cache
 def _plan(keys: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[tuple[str, ...], bytes, list[Converter]] | None:
     if any(type(key) is not str for key in keys):
         return None
-    places = bytes(_PLACES.get(kind, 0) for kind in kinds)
-    return keys, places, [_FORMS[place][1] for place in places]
+    form_indices = bytes(_FORM_INDICES.get(kind, 0) for kind in kinds)
+    return keys, form_indices, [_FORMS[index][1] for index in form_indices]
 
 
 @lru_cache
-def _restorers(places: bytes) -> list[Converter]:
-    return [_FORMS[place][2] for place in places]
+def _decoders(form_indices: bytes) -> list[Converter]:
+    return [_FORMS[index][2] for index in form_indices]
 
 
 def dump_actions(actions: np.ndarray) -> bytes:

@@ -11,8 +11,9 @@ from typing import Any
 
 from sb3_ext.core.errors import InputError, WorkerError
 from sb3_ext.envs.global_generators import global_generators_state, seed_global_generators
+from sb3_ext.envs.vec.infos import Info
 from sb3_ext.envs.vec.shard import EnvShard
-from sb3_ext.envs.vec.stepping import Info, Steps, unsendable_info_error
+from sb3_ext.envs.vec.stepping import Steps, unsendable_info_error
 from sb3_ext.envs.workers.messages import ECHO, dump_steps, dumps, is_pickle, load_actions
 from sb3_ext.envs.workers.registry import adopt_registry
 from sb3_ext.envs.workers.shared_memory import Layout, SharedBatches
@@ -77,7 +78,11 @@ def _pickled_answer(name: str, result: Any, caught: list[tuple[str, type[Warning
                 return dump_steps(result)
         return dumps((result, None, caught))
     except Exception as error:  # An object's own __reduce__ may raise anything.
-        infos = result.infos + result.reset_infos if name == "step" else result if name == "reset" else []
+        infos: list[Info] = []
+        if name == "step":
+            infos = result.infos + result.reset_infos
+        elif name == "reset":
+            infos = result
         raise unsendable_info_error(infos, dumps) or InputError(
             f"An env worker cannot send what an env returned ({error}). Ask the env for plain data."
         ) from None

@@ -32,16 +32,16 @@ _ATTRIBUTES_OF_ARGUMENTS = {"charset": "characters", "space": "feature_space"}
 
 
 class NotPlainError(TypeError):
-    """A value cannot be sent. ``place`` holds the keys that lead down to it."""
+    """A value cannot be sent. ``path`` holds the keys that lead down to it, such as ``[3]['x']``."""
 
     def __init__(self, value: object) -> None:
         super().__init__()
         self.class_name = type(value).__name__
-        self.place = ""
+        self.path = ""
 
-    def naming(self, whole: str) -> str:
+    def describe(self, whole: str) -> str:
         """The error's message. ``whole`` names the value that was to be sent."""
-        return f"{whole}{self.place} is of the class {self.class_name}, which cannot be sent to another Python"
+        return f"{whole}{self.path} is of the class {self.class_name}, which cannot be sent to another Python"
 
 
 def pack(value: Any) -> Any:
@@ -67,7 +67,7 @@ def _pack_member(key: object, member: object) -> Any:
     try:
         return pack(member)
     except NotPlainError as error:
-        error.place = f"[{key!r}]{error.place}"
+        error.path = f"[{key!r}]{error.path}"
         raise
 
 

@@ -31,11 +31,11 @@ def _packed_result(result: Any, method: str) -> tuple[str, Any]:
     try:
         return "result", pack(result)
     except NotPlainError as error:
-        info_place = f"[{len(result) - 1}]" if method in ("step", "reset") and type(result) is tuple else None
-        if info_place is not None and error.place.startswith(info_place):
-            error.place = error.place[len(info_place) :]
-            return "not plain", error.naming("info")
-        return "not plain", error.naming(f"{method}()")
+        info_path = f"[{len(result) - 1}]" if method in ("step", "reset") and type(result) is tuple else None
+        if info_path is not None and error.path.startswith(info_path):
+            error.path = error.path[len(info_path) :]
+            return "not plain", error.describe("info")
+        return "not plain", error.describe(f"{method}()")
     except RecursionError:
         return "not plain", f"the result of {method}() refers to itself, so it cannot be sent to another Python"
 

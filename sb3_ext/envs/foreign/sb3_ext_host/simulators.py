@@ -52,7 +52,7 @@ class Simulator:
         try:
             pack(value)
         except NotPlainError as error:
-            return "not plain", error.naming(name)
+            return "not plain", error.describe(name)
         return "value", value
 
     def set(self, name: str, value: object) -> None:
@@ -79,7 +79,11 @@ class Simulator:
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name in _READ_ONLY_METHODS:
             return self._method(name)(*args, **kwargs)
-        seed = args[0] if name == "seed" and args else kwargs.get("seed") if name == "reset" else None
+        seed = None
+        if name == "seed" and args:
+            seed = args[0]
+        elif name == "reset":
+            seed = kwargs.get("seed")
         if isinstance(seed, (int, np.integer)):
             self._globals.seed(int(seed))
         with self._globals.in_use():

@@ -93,7 +93,7 @@ class ChangedAttributes:
     def __init__(self, env: Any) -> None:
         self._layers = list(layers_of(env))
         self._first_values = dict(self._attributes())
-        self._unchanged = {place: pack(value) for place, value in self._first_values.items()}
+        self._unchanged = {path: pack(value) for path, value in self._first_values.items()}
 
     def _attributes(self) -> Iterator[tuple[tuple[int, str], Any]]:
         for depth, layer in enumerate(self._layers):
@@ -103,22 +103,22 @@ class ChangedAttributes:
 
     def capture(self) -> list[tuple[Any, ...]]:
         changes = []
-        for place, value in self._attributes():
-            if place not in self._unchanged or self._unchanged[place] != pack(value):
-                self._unchanged.pop(place, None)  # Going back to the first value is a change too.
-                is_written_into = type(value) is np.ndarray and value is self._first_values.get(place)
-                changes.append((place, value, is_written_into))
+        for path, value in self._attributes():
+            if path not in self._unchanged or self._unchanged[path] != pack(value):
+                self._unchanged.pop(path, None)  # Going back to the first value is a change too.
+                is_written_into = type(value) is np.ndarray and value is self._first_values.get(path)
+                changes.append((path, value, is_written_into))
         return changes
 
     def restore(self, changes: list[tuple[Any, ...]]) -> None:
-        for place, value, is_written_into in changes:
-            self._unchanged.pop(place, None)
-            depth, name = place
+        for path, value, is_written_into in changes:
+            self._unchanged.pop(path, None)
+            depth, name = path
             members = members_of(self._layers[depth])
             if name in members and is_small_and_plain(members[name]) and pack(members[name]) == pack(value):
                 continue  # It may be a view, or shared with another object.
-            if is_written_into and getattr(self._first_values.get(place), "shape", None) == value.shape:
-                members[name] = self._first_values[place]
+            if is_written_into and getattr(self._first_values.get(path), "shape", None) == value.shape:
+                members[name] = self._first_values[path]
                 members[name][...] = value
             else:
                 members[name] = value
