@@ -14,9 +14,11 @@ Sums = tuple[int, float, float]
 
 
 def average(ranks: Ranks, tensors: Sequence[th.Tensor], numbers: Sequence[float], share: float) -> list[float]:
-    """In one message: replace ``tensors`` by their weighted mean over the ranks, and return that of ``numbers``.
+    """Replace ``tensors`` by their weighted mean over the ranks, in one all-reduce.
 
-    :param share: This rank's weight. Those of all ranks add up to 1.
+    :param numbers: Scalars to average in the same all-reduce.
+    :param share: This rank's weight. The weights of all ranks add up to 1.
+    :return: The weighted means of ``numbers``.
     """
     message = th.cat([*(each.reshape(-1) for each in tensors), tensors[0].new_tensor(numbers)]).mul_(share)
     ranks.all_reduce(message)
@@ -27,7 +29,7 @@ def average(ranks: Ranks, tensors: Sequence[th.Tensor], numbers: Sequence[float]
 
 
 def gradients_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
-    """Those that its next step will read."""
+    """The gradients that the optimiser's next step will read."""
     return [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
 
 

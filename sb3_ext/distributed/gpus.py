@@ -9,13 +9,13 @@ from sb3_ext.distributed.ranks import Ranks
 
 
 def _count_gpus() -> int:
-    import torch as th  # Here, since the command line imports this module even for --help.
+    import torch as th  # Imported late, since the command line imports this module even for --help.
 
     return th.cuda.device_count()
 
 
 def select_gpu(index: int | None) -> None:
-    """Make ``"cuda"`` mean the GPU with this ``index``, or else this rank's own."""
+    """Make ``"cuda"`` mean GPU ``index``. With ``None``, choose the GPU from ``LOCAL_RANK``, if that is set."""
     import torch as th
 
     if index is None and "LOCAL_RANK" in os.environ:
@@ -25,7 +25,7 @@ def select_gpu(index: int | None) -> None:
 
 
 def _choices_on_this_host(ranks: Ranks, choice: object) -> tuple[list[object], list[list[object]]]:
-    """What the ranks on this host have chosen, and the same for every host that has several GPUs."""
+    """All-gather ``choice``. Return this host's choices, and a list of the choices on each host with several GPUs."""
     host = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), _count_gpus()
     by_host: dict[tuple[str, str | None, int], list[object]] = {}
     for their_host, their_choice in ranks.gather((host, choice)):
@@ -38,7 +38,10 @@ def _share_one_gpu(choices: list[object]) -> bool:
 
 
 def spread_device(ranks: Ranks, device: str) -> str:
-    """This rank's device. One command line starts them all, so if all of a host name one GPU, that is the first one's."""
+    """This rank's device, given the ``device`` from the command line that all ranks share.
+
+    If all ranks of a host with several GPUs name the same one, they take consecutive GPUs from that index on.
+    """
     choices, _ = _choices_on_this_host(ranks, device)
     kind, _, index = device.partition(":")
     if kind != "cuda" or not index.isdigit() or not _share_one_gpu(choices) or _count_gpus() < 2:

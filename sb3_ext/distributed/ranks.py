@@ -21,7 +21,7 @@ _DEFAULT_TIMEOUT = 600.0
 
 
 def is_launched() -> bool:
-    """Whether ``torchrun``, or something that speaks like it, started this process."""
+    """Whether ``torchrun``, or a launcher that sets the same environment variables, started this process."""
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
 
 
@@ -48,10 +48,13 @@ def _as_rank_errors() -> Iterator[None]:
 
 
 class Ranks:
-    """Every rank must make the same collective calls, in the same order. Rank 0 leads."""
+    """The default process group of ``torch.distributed``. Rank 0 is the leader.
+
+    Every rank must make the same collective calls, in the same order.
+    """
 
     are_observers = False
-    """Whether the others only run envs for the leader, and so join no training."""
+    """Whether the other ranks only run envs for the leader, and so take no part in training."""
 
     def __init__(self) -> None:
         self.rank = _torch_distributed().get_rank()
@@ -64,28 +67,31 @@ class Ranks:
             _torch_distributed().all_reduce(tensor)
 
     def gather(self, own: Any) -> list[Any]:
-        """Every rank's value, in their order."""
+        """All-gather: every rank's ``own``, in rank order."""
         values: list[Any] = [None] * self.size
         with _as_rank_errors():
             _torch_distributed().all_gather_object(values, own)
         return values
 
     def gather_at_leader(self, own: Any) -> list[Any] | None:
-        """The same for large values, which only the leader gets."""
+        """Like ``gather``, but only the leader receives the list, and the other ranks get ``None``. For large values."""
         values: list[Any] | None = [None] * self.size if self.is_leader else None
         with _as_rank_errors():
             _torch_distributed().gather_object(own, values)
         return values
 
     def broadcast(self, own: Any) -> Any:
-        """The leader's value."""
+        """The leader's ``own``, on every rank."""
         holder = [own]
         with _as_rank_errors():
             _torch_distributed().broadcast_object_list(holder)
         return holder[0]
 
     def broadcast_bytes(self, own: bytes, device: "th.device") -> bytes:
-        """The same for megabytes, which torch is slow to send as a pickle. The group must carry tensors on ``device``."""
+        """Like ``broadcast``, for megabytes of data, which torch is slow to send as a pickle.
+
+        :param device: A device whose tensors the process group can send.
+        """
         import torch as th
 
         size = self.broadcast(len(own))
@@ -94,7 +100,7 @@ class Ranks:
         return data.cpu().numpy().tobytes()
 
     def broadcast_tensors(self, tensors: Sequence["th.Tensor"]) -> None:
-        """In place."""
+        """Overwrite ``tensors`` in place with the leader's."""
         with _as_rank_errors():
             for tensor in tensors:
                 dense = tensor.detach().contiguous()
@@ -102,12 +108,12 @@ class Ranks:
                 tensor.detach().copy_(dense)
 
     def send(self, value: Any, rank: int) -> None:
-        """To one rank, which must ``receive``."""
+        """Send ``value`` to ``rank``, which must call ``receive``."""
         with _as_rank_errors():
             _torch_distributed().send_object_list([value], rank)
 
     def receive(self, rank: int) -> Any:
-        """What ``rank`` sends next."""
+        """Wait for the next value that ``rank`` sends."""
         holder = [None]
         with _as_rank_errors():
             _torch_distributed().recv_object_list(holder, rank)
@@ -115,7 +121,7 @@ class Ranks:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If the block finds a user's mistake on any rank, every rank raises it, and none is left waiting."""
+        """If the block raises ``InputError`` or ``FileNotFoundError`` on any rank, raise on all, so that none hangs."""
         mistake = None
         try:
             yield
@@ -129,7 +135,7 @@ class Ranks:
                 raise InputError(f"On rank {rank}: {message}")
 
     def check_alike(self, description: Mapping[str, Any]) -> None:
-        """Refuse, on every rank, a job in which one has another ``description`` than the leader."""
+        """Raise ``InputError`` on every rank if any rank's ``description`` differs from the leader's."""
         first, *others = self.gather(dict(description))
         for rank, own in enumerate(others, 1):
             keys = [key for key in first | own if first.get(key) != own.get(key)]
@@ -139,7 +145,7 @@ class Ranks:
 
 
 def ranks_of(model: object) -> Ranks | None:
-    """Those with which any SB3 model trains, or ``None`` if it trains alone."""
+    """The ranks that train ``model``, or ``None`` if it trains alone. Stock SB3 models are accepted too."""
     return getattr(model, "_ranks", None)
 
 
@@ -151,7 +157,7 @@ def is_leader(model: object) -> bool:
 
 @cache
 def _torch_distributed() -> Any:
-    import torch.distributed  # Here, since the command line imports this module even for --help.
+    import torch.distributed  # Imported late, since the command line imports this module even for --help.
 
     return torch.distributed
 
@@ -181,7 +187,7 @@ def _start_group(distributed: Any) -> None:
     store, rank, size = next(distributed.rendezvous("env://", timeout=_timeout()))
     store.set_timeout(_timeout())
     store = distributed.PrefixStore(f"sb3_ext/{_agree_on_attempt(store, rank, size)}", store)
-    # NCCL wants a GPU for each rank. Where they share, gloo carries their tensors too.
+    # NCCL needs a GPU for each rank. If ranks share a GPU, gloo carries the CUDA tensors too.
     store.set(f"gpu/{rank}", str(distributed.is_nccl_available() and n_gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     has_own_gpus = all(store.get(f"gpu/{each}") == b"True" for each in range(size))
     backend = "cpu:gloo,cuda:nccl" if has_own_gpus else "gloo"
@@ -190,7 +196,7 @@ def _start_group(distributed: Any) -> None:
 
 
 def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
-    """A name that no earlier attempt had.
+    """Agree with the other ranks on a key prefix that no earlier start of the job has used.
 
     torchrun's store outlives a restart, with the dead ranks' addresses in it, and its hosts need not count restarts alike.
     """

@@ -1,4 +1,4 @@
-"""Running moments that each rank advances alone, and that then become those of all their data."""
+"""Merging the running statistics, such as ``VecNormalize``'s, that each rank updates from its own data."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 
 class Moments(NamedTuple):
-    """A ``RunningMeanStd`` at one time."""
+    """A snapshot of a ``RunningMeanStd``."""
 
     mean: np.ndarray
     var: np.ndarray
@@ -16,16 +16,16 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, running: RunningMeanStd) -> "Moments":
-        """A copy."""
+        """Copy the statistics of ``running``, in float64."""
         return cls(np.array(running.mean, np.float64), np.array(running.var, np.float64), float(running.count))
 
     def put(self, running: RunningMeanStd) -> None:
-        """Make ``running`` hold these."""
+        """Overwrite the statistics of ``running`` with this snapshot."""
         running.mean, running.var, running.count = self
 
 
 def merged(start: Moments, every_rank: Sequence[Moments]) -> Moments:
-    """The moments of what ``start`` had seen, and of all that each rank has added to it."""
+    """The moments of all ranks' data, in which the data behind their common ``start`` counts once."""
     grown = [own for own in every_rank if own.size != start.size]
     if not grown:
         return start

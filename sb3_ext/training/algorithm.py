@@ -43,14 +43,16 @@ def _check_n_threads(count: object) -> None:
 
 
 class Algorithm(BaseAlgorithm):
-    """A subclass lists its new arguments in ``_option_names``, and gives its new state in ``_own_state``.
+    """The base class of our algorithms.
+
+    A subclass lists its new arguments in ``_option_names``, and returns its new state from ``_own_state``.
 
     Both go into the zip's manifest, so that SB3's members hold nothing that SB3 cannot load.
     """
 
     _option_names: ClassVar[tuple[str, ...]] = ()
     _released_defaults: ClassVar[dict[str, object]] = {}
-    """What the files and studies of version 0.3.0 stand for, in options that it lacked and that are now on by default."""
+    """For options that are newer than version 0.3.0 and on by default, the values that its files and studies imply."""
     _shared_state_names: ClassVar[tuple[str, ...]] = ()
     """Entries of ``_own_state`` that are the same on every rank, and large."""
     _added_policy_kwargs: ClassVar[tuple[str, ...]] = ()
@@ -59,18 +61,18 @@ class Algorithm(BaseAlgorithm):
         *("num_timesteps", "_total_timesteps", "_current_progress_remaining", "_episode_num", "_n_updates"),
         *("ep_info_buffer", "ep_success_buffer", "_last_obs", "_last_original_obs", "_last_episode_starts"),
     )
-    """What changes in training, and SB3 saves."""
+    """The attributes that change in training and that SB3 saves."""
     backend: str = "torch"
-    """The back end that was asked for. An algorithm that has kernels takes it as an option, and gives ``_why_not_tuned``."""
+    """The requested back end. An algorithm with kernels takes it as an argument, and overrides ``_why_not_tuned``."""
     _is_device_auto = False
     _announced: str | None = None
     _n_cores: int | None = None
-    """Counted once for each call of ``learn``."""
+    """The number of usable cores, counted once for each call of ``learn``."""
     _ranks: Ranks | None = None
     """Set by a data-parallel ``learn``."""
     _observations: ObservationAdapter | None = None
     _actions: ActionAdapter | None = None
-    """These two are set where the policy cannot take the env's own space, and is built for another."""
+    """Each adapter is set only if the policy cannot take the env's own space, and is built for another."""
     _scheduled: ScheduledSettings | None = None
     """Set if an adjustable setting follows a schedule."""
 
@@ -88,7 +90,7 @@ class Algorithm(BaseAlgorithm):
 
     @property
     def n_threads(self) -> ThreadCount:
-        """The most threads that kernels may use. It is a setting of the machine, so files do not hold it."""
+        """The most threads that kernels may use. It depends on the machine, so it is not saved with the model."""
         return vars(self).get("n_threads", 1)  # Under its own name, where SB3's load puts its arguments.
 
     @n_threads.setter
@@ -111,8 +113,9 @@ class Algorithm(BaseAlgorithm):
         return "backend='torch' was asked for" if self.backend == "torch" else self._why_not_tuned(buffer)
 
     def _choose_backend(self, buffer: object = None) -> bool:
-        """Whether the tuned back end runs, on this model's threads. Asked before each rollout and update, since users add
-        hooks at any time.
+        """Choose the back end and set the kernels' thread count. Return whether the choice is the tuned back end.
+
+        Called before each rollout and update, since users may add hooks at any time.
         """
         reason = self._why_torch(buffer)
         if reason and self.backend == "tuned":
@@ -125,7 +128,7 @@ class Algorithm(BaseAlgorithm):
         return reason is None
 
     def _count_threads(self) -> int:
-        """Those that kernels may use now. More than there are cores would only wait for each other."""
+        """The number of threads that kernels may use. It is capped at the cores, since more would wait for each other."""
         asked = self.n_threads
         if asked == 1:
             return 1
@@ -141,14 +144,14 @@ class Algorithm(BaseAlgorithm):
         super()._setup_lr_schedule()
 
     def _take_schedules(self) -> dict[str, ScheduleFunction]:
-        """Put a number in place of each schedule of an adjustable setting, and return all those that the model follows."""
+        """Replace each adjustable setting's schedule by its current value, and return all the schedules in use."""
         scheduled = self._scheduled or ScheduledSettings()
         schedules = scheduled.take_from(self)
         self._scheduled = scheduled if schedules else None
         return schedules
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        # SB3's line, without the call that each off-policy step would pay for.
+        # SB3's formula, inlined to save a super() call in each off-policy step.
         self._current_progress_remaining = 1.0 - float(num_timesteps) / float(total_timesteps)
         if self._scheduled is not None:
             for name, value in self._scheduled.advance(self).items():
@@ -156,7 +159,7 @@ class Algorithm(BaseAlgorithm):
                 self.logger.record(f"train/{name}", value)
 
     def _start_schedules(self) -> None:
-        """SB3 leaves the progress of the last ``learn`` until the first rollout has ended."""
+        """Set the schedules' first values. SB3 keeps the previous ``learn``'s progress until the first rollout ends."""
         if self._scheduled is not None and self._total_timesteps > 0:
             self._current_progress_remaining = 1.0 - self.num_timesteps / self._total_timesteps
             for name, value in self._scheduled.advance(self).items():
@@ -191,14 +194,14 @@ class Algorithm(BaseAlgorithm):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As in SB3, it takes observations as the training env gave them. For an env's raw ones, use ``raw_policy``."""
-        is_usual_mistake = isinstance(observation, tuple) and isinstance(observation[-1], dict)  # SB3 explains it.
+        """Predict actions as in SB3, from observations as the training env gave them. For raw ones, use ``raw_policy``."""
+        is_usual_mistake = isinstance(observation, tuple) and isinstance(observation[-1], dict)  # SB3 has an error for it.
         obs = observation if is_usual_mistake else self._policy_obs(observation)
         actions, state = self.policy.predict(obs, state, episode_start, deterministic)
         return self._env_actions(actions), state
 
     def _masks_to_predict_with(self, observation: Any, given: ArrayLike | None) -> np.ndarray | None:
-        """For a class with the option ``action_masks``."""
+        """The masks that ``predict`` applies, if any. For classes with the option ``action_masks``."""
         if (given is None and not vars(self).get("action_masks")) or isinstance(observation, tuple):
             return None
         obs, _ = self.policy.obs_to_tensor(self._policy_obs(observation))
@@ -244,7 +247,11 @@ class Algorithm(BaseAlgorithm):
 
     @classmethod
     def _structure_in_parents_file(cls, name: str, asked: Any) -> Any:
-        """The value of one of the ``_structural_options`` that a file without it stands for."""
+        """The value to assume for a structural option that a file lacks, such as a parent class's file.
+
+        :param name: One of the class's ``_structural_options``.
+        :param asked: The value that was passed to ``load``.
+        """
         return None
 
     def _own_state(self) -> dict[str, Any]:
@@ -255,7 +262,7 @@ class Algorithm(BaseAlgorithm):
         """The inverse of ``_own_state``."""
 
     def _honour_overrides(self, names: set[str]) -> None:
-        """After a ``load`` that replaced these arguments: undo whatever the saved state has put in their place."""
+        """After ``load`` has overridden the arguments in ``names``, undo whatever the saved state put in their place."""
 
     def _excluded_save_params(self) -> list[str]:
         own = ["_ranks", "_observations", "_actions", "_announced", "_is_device_auto", "n_threads", "_n_cores", "_scheduled"]
@@ -288,7 +295,7 @@ class Algorithm(BaseAlgorithm):
             self._take_action_bounds()
 
     def _take_action_bounds(self) -> None:
-        """Give the policy those of the model's ``action_space``, which has just changed."""
+        """Give the policy the bounds of the model's ``action_space``, which has just changed."""
         space = self.action_space if self._actions is None else ActionAdapter(self.action_space).space
         for module in self.policy.modules():
             if hasattr(module, "action_space"):

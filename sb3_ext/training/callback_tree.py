@@ -1,4 +1,4 @@
-"""Looking through the callbacks of a run, which nest in lists and under events."""
+"""Walking the tree of a run's callbacks, which nest in ``CallbackList`` and ``EventCallback``."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -54,7 +54,11 @@ def report_env_crash(root: stock.BaseCallback) -> None:
 
 
 def run_before_rollouts(root: stock.BaseCallback, function: Callable[[], None], *, first: bool = False) -> Callable[[], None]:
-    """Call ``function`` at each rollout's start, before any callback hears of it. The result undoes this."""
+    """Call ``function`` at the start of each rollout, before any callback's ``on_rollout_start``.
+
+    :param first: Run it before the functions that are already registered.
+    :return: A function that unregisters it.
+    """
     if "_before_rollouts" not in vars(root):
         vars(root).update(_before_rollouts=[], on_rollout_start=trusted(partial(_start_rollout, root)))
     functions = vars(root)["_before_rollouts"]

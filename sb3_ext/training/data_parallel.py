@@ -1,4 +1,4 @@
-"""What a training loop holds when it is one of several ranks that train one model."""
+"""Data-parallel training: several ranks collect rollouts and train one model."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ Replicated = th.nn.Module | th.optim.Optimizer
 
 
 class _RolloutSummary(NamedTuple):
-    """What a rank tells the others when it has taken its steps."""
+    """What each rank sends to the others at the end of a rollout."""
 
     continue_training: bool
     n_steps: int
@@ -35,7 +35,7 @@ class _RolloutSummary(NamedTuple):
 
 @trusted
 class JobProgressBar(ProgressBarCallback):
-    """SB3's counts one rank's steps."""
+    """A progress bar over the steps of all ranks. SB3's own would count only this rank's."""
 
     _is_stateless = True
 
@@ -49,7 +49,7 @@ class JobProgressBar(ProgressBarCallback):
 
 
 class DataParallel:
-    """Keeps one model alike on all ranks for one ``learn``. They meet at its start, and at the end of each rollout.
+    """Keeps a model in sync on all ranks during one ``learn``: at its start, and at the end of each rollout.
 
     Methods take a model's parts and its running statistics anew each time, since resuming and callbacks may replace them.
     """
@@ -57,7 +57,7 @@ class DataParallel:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.recent_returns: dict[str, list[float]] = {}
-        """Each agent's on all ranks, as the last rollout ended."""
+        """Each agent's recent returns on all ranks, at the end of the last rollout."""
         self.other_episode_infos: list[dict[str, Any]] = []
         """The infos of the episodes that ended on the other ranks in that rollout."""
 
@@ -79,18 +79,21 @@ class DataParallel:
                 part.load_state_dict(state)
 
     def seed_each_rank(self, model: BaseAlgorithm, seeds_envs: bool) -> None:
-        """Give each rank a seed of its own. Whatever they were seeded with so far, it was probably the same."""
+        """Give each rank its own seed, since all have probably been seeded alike so far.
+
+        :param seeds_envs: Whether to seed the envs too.
+        """
         assert model.env is not None
         base_seed = int(np.random.randint(2**31)) if model.seed is None else model.seed
         seed = self.ranks.broadcast(base_seed) + model.num_timesteps
         own = int(np.random.SeedSequence([seed, self.ranks.rank]).generate_state(1)[0])
         set_random_seed(own)
         model.action_space.seed(own)
-        if seeds_envs:  # As the envs of one process would be.
+        if seeds_envs:  # Consecutive seeds, as if one process held all the envs.
             model.env.seed(seed + self.ranks.rank * model.n_envs)
 
     def start_steps(self, timesteps: int, running: Sequence[RunningMeanStd]) -> None:
-        """Note what this rank is about to add to."""
+        """Record the step count and the statistics before this rank adds to them."""
         self._first_timestep = timesteps
         self._first_moments = [*map(Moments.of, running)]
         self._episode_infos: list[dict[str, Any]] = []
@@ -116,7 +119,10 @@ class DataParallel:
         running: Sequence[RunningMeanStd],
         recent_returns: Mapping[str, Sequence[float]],
     ) -> bool:
-        """Whether every rank goes on. Each then has the steps, the statistics and the episodes of all."""
+        """Exchange step counts, statistics and finished episodes. Return whether every rank wants to continue.
+
+        If the ranks' weights have drifted apart, warn and broadcast the leader's ``parts``.
+        """
         summary = _RolloutSummary(
             continue_training,
             n_steps=(model.num_timesteps - self._first_timestep) // self.ranks.size,

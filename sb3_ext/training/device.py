@@ -12,12 +12,12 @@ _MAX_WEIGHTS_ON_CPU = 1_000_000
 
 
 def first_device(device: th.device | str) -> th.device | str:
-    """Where a model is built. With ``"auto"`` that is the CPU, so that one which stays there never touches CUDA."""
+    """The device to build a model on. ``"auto"`` gives the CPU, so that a model which stays there never touches CUDA."""
     return "cpu" if device == "auto" else device
 
 
 def choose_device(model: Algorithm, needs_gpu: bool = False) -> None:
-    """Set the device of a model whose policy is new, if that was left to us. A small MLP stays on the CPU."""
+    """Resolve ``device="auto"`` once the policy is built. A small MLP stays on the CPU, unless ``needs_gpu``."""
     if not model._is_device_auto or model.backend == "tuned" or (_is_small_mlp(model.policy) and not needs_gpu):
         return
     model.device = get_device("auto")

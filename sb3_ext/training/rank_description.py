@@ -32,7 +32,7 @@ def _comparable(name: Any, value: Any) -> Any:
 
 
 def describe_run(model: Algorithm, callback: BaseCallback) -> dict[str, Any]:
-    """The model's arguments, its env, and the callbacks that talk to other ranks."""
+    """The settings that all ranks must share: model arguments, env, collective callbacks and library versions."""
     assert model.env is not None
     constructors = (
         vars(cls)["__init__"]

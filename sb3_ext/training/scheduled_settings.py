@@ -15,7 +15,7 @@ from sb3_ext.core.signatures import arguments_of
 class ScheduledSettings:
     """Holds a model's schedules, and keeps each one's present value in the model's attribute.
 
-    Updates, callbacks and SB3's ``load`` therefore only ever meet numbers. Whoever sets an attribute ends its schedule.
+    Updates, callbacks and SB3's ``load`` therefore only ever see numbers. Changing an attribute ends its schedule.
     """
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class ScheduledSettings:
         self._values: dict[str, float] = {}
 
     def take_from(self, model: BaseAlgorithm) -> dict[str, ScheduleFunction]:
-        """Take over the schedules that the model's attributes have been given, and return all that it now follows."""
+        """Move any schedules out of the model's attributes, and return all the schedules that the model now follows."""
         refuse_schedules_of_constants(type(model), vars(model))
         self._drop_replaced(model)
         for name in adjustable_of(type(model)):

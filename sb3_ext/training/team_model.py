@@ -40,7 +40,10 @@ from sb3_ext.training.algorithm import Algorithm
 
 
 class TeamModel(Algorithm):
-    """Goes before a loop's base class. The constructor sets the attributes below from the arguments of their names."""
+    """The base class of multi-agent models. It goes before a loop's base class among a class's bases.
+
+    A subclass's constructor sets the attributes below from the arguments of the same names.
+    """
 
     policy: SplitPolicy
     agents: Agents | None
@@ -51,14 +54,14 @@ class TeamModel(Algorithm):
     agent_ids: bool
     n_rollouts: int | None = None
     _n_frames: int | None = None
-    """Set once the env has been looked at."""
+    """The depth of the env's frame stack, or ``None`` until the env has been inspected."""
     _is_turn_based = False
     _partner_functions: Mapping[str, Actor] = {}  # In SB3's part of the file, which is pickled.
     _agent_spaces: Mapping[str, tuple[spaces.Space, spaces.Space]] = {}
     """Each agent's observation and action space as PettingZoo has them, for ``raw_policy``."""
 
     def _settle_agents(self) -> None:
-        """Before the policy is built: ask the env for what was not given, and bring the arguments into their plain forms."""
+        """Before the policy is built, fill in missing arguments from the env and convert all to their plain forms."""
         check_flag("sequential_updates", self.sequential_updates)
         check_flag("agent_ids", self.agent_ids)
         if self._n_frames is None:
@@ -76,7 +79,7 @@ class TeamModel(Algorithm):
         self._kwargs_by_agent = arguments.kwargs_by_agent(self.agent_kwargs, groups_of(self.shared_weights, list(self.agents)))
 
     def _check_team(self) -> None:
-        """After the policy is built."""
+        """Check the agents' groups, once the policy is built."""
         groups = [names for names in self.policy.groups.values() if len(names) > 1]
         if self.sequential_updates and groups:
             raise ValueError(
@@ -89,7 +92,7 @@ class TeamModel(Algorithm):
         self.policy.take_action_bounds(self.action_space)
 
     def _record_team_returns(self, returns: Mapping[str, Sequence[float]]) -> None:
-        """Log the mean of each agent's recent ones, and of each group's."""
+        """Log the mean recent return of each agent and of each group."""
         means = {name: fmean(own) for name, own in returns.items() if own}
         for name, mean in means.items():
             record_named(self.logger, "rollout", name, "ep_rew_mean", mean)
@@ -108,11 +111,11 @@ class TeamModel(Algorithm):
         return self._partners.frozen_agents()
 
     def freeze(self, *names: str) -> None:
-        """Stop these agents' learning. They go on sampling actions, and keep the observation statistics of this moment."""
+        """Stop training these agents. They still sample actions, and their observation statistics are fixed as of now."""
         self._partners.freeze(*names)
 
     def unfreeze(self, *names: str) -> None:
-        """Let these agents learn again. They still keep their own statistics, so that their inputs do not jump."""
+        """Train these agents again. They keep their own observation statistics, so that their inputs do not jump."""
         self._partners.unfreeze(*names)
 
     def replace_agent(self, name: str, source: Source, source_agent: str | None = None) -> None:
@@ -120,7 +123,7 @@ class TeamModel(Algorithm):
 
         :param source: An SB3 model or the path of its zip, a function from one raw observation to one action, ``"random"``,
             or a list or a ``PartnerPool`` of those.
-        :param source_agent: In a Dual model, the agent to take. By default, the one of the same name.
+        :param source_agent: If ``source`` is a Dual model, which of its agents to take. By default, the one called ``name``.
         """
         self._partners.replace(name, source, source_agent)
         self._partner_functions = self._partners.functions()
@@ -145,7 +148,7 @@ class TeamModel(Algorithm):
             self._configure_partners(vars(self).pop("partners", None), vars(self).pop("frozen", None))
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
-        """As in SB3, which takes weights alone: no agent's own statistics, and no partners."""
+        """Load weights as in SB3. Partners and the agents' own observation statistics are not loaded."""
         if isinstance(load_path_or_dict, (str, os.PathLike)):
             saved = ModelFile.read(load_path_or_dict).manifest.get("state", {}).get("roster", {})
             names = sorted({*saved.get("scalings", ()), *saved.get("partners", ())})
@@ -161,10 +164,10 @@ class TeamModel(Algorithm):
         deterministic: bool = False,
         action_masks: JointMasks | None = None,
     ) -> tuple[np.ndarray, Any]:
-        """As in SB3. With memory or a time feature, pass ``state`` and ``episode_start``.
+        """Predict the joint action, as in SB3. With memory or a time feature, pass ``state`` and ``episode_start``.
 
-        :param action_masks: Those of the joint action, or a dict of some agents' own. A model that was trained with masks
-            finds those that are in the observations.
+        :param action_masks: The masks of the joint action, or a dict of masks by agent, which may leave agents out. A model
+            that was trained with masks also reads any that the observation contains.
         """
         policy = self.policy
         if self._is_turn_based and policy.has_state:

@@ -15,7 +15,7 @@ _Setting = TypeVar("_Setting")
 
 
 class ActorCritic(OffPolicyBase[Networks]):
-    """Its critics may have a learning rate of their own."""
+    """An off-policy actor-critic, whose critics may have their own learning rate."""
 
     # It may be a function, so it is saved where SB3 saves its own schedules.
     critic_learning_rate: float | Schedule | None = None

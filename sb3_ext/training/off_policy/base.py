@@ -37,20 +37,23 @@ _HOOKS = ("make_networks", "update", "_setup_model")
 
 
 class OffPolicyBase(Collecting[Networks]):
-    """An algorithm on this loop is its ``make_networks``, its settings and its ``update``."""
+    """The base class of our off-policy algorithms. A subclass adds its settings, ``make_networks`` and ``update``."""
 
     noise_std: float | ScheduleFunction | None = None
-    """Takes a schedule for the deviation of ``action_noise``."""
+    """A schedule for the standard deviation of ``action_noise``."""
     _callback: BaseCallback | None = None
     _gradient_step = 0
-    """The number of the present update within its call of ``train``."""
+    """The index of the current update within its call of ``train``."""
 
     def update(self, batch: Batch) -> Mapping[str, float | ops.Value]:
-        """Learn from one minibatch through ``networks``. The means of what it returns are logged under ``train/``."""
+        """Train ``networks`` on one minibatch.
+
+        :return: Metrics by name. Their means over a call of ``train`` are logged under ``train/``.
+        """
         raise NotImplementedError
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Run ``update`` on so many minibatches."""
+        """Run ``update`` on ``gradient_steps`` minibatches."""
         buffer = self.replay_buffer
         assert buffer is not None
         may_be_special = buffer is not self._plain_buffer
@@ -128,7 +131,7 @@ class OffPolicyBase(Collecting[Networks]):
             return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         except Exception as error:
             has_env_failed = self._stepping_from == self.num_timesteps or isinstance(error, WorkerError)
-            # SB3's own normaliser takes in a NaN, and would spoil the newest checkpoint.
+            # SB3's VecNormalize lets a NaN into its statistics, which would spoil the newest checkpoint.
             # After a rank has died, the last checkpoint is the one that resumes exactly.
             if (
                 has_env_failed

@@ -46,13 +46,13 @@ class OtherEnvCountError(InputError):
 
 
 class Buffered(Algorithm, OffPolicyAlgorithm):
-    """SB3's off-policy class, which knows a buffer's size before it is made and reads one in blocks."""
+    """SB3's off-policy class, plus a memory check of the replay buffer, prioritized replay, and loading in blocks."""
 
     _option_names: ClassVar[tuple[str, ...]] = ("backend", "precision")
     precision: OffPolicyPrecision = "float32"
     _saves_buffer_in_blocks = True
     _updates_priorities = False
-    """A class that does has ``PRIORITY_OPTIONS`` among its arguments."""
+    """Whether updates set priorities. Such a class has ``PRIORITY_OPTIONS`` among its arguments."""
     prioritized_replay = False
     prioritized_replay_alpha = 0.6
     prioritized_replay_beta0 = 0.4
@@ -81,7 +81,7 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         for name in ("tau", "gamma"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)!r}.")
-        asks_for_bf16(self.precision)  # It refuses other names.
+        asks_for_bf16(self.precision)  # Raises for an unknown precision.
         check_normalizer(self._vec_normalize_env, self.observation_space)
         size = self.buffer_size * bytes_per_transition(
             self.observation_space, self.action_space, not self.optimize_memory_usage
@@ -118,7 +118,7 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         stand_ins["observation_space"], stand_ins["action_space"] = self._adapt_spaces()
         given = {name: getattr(self, name) for name in stand_ins}
         vars(self).update(stand_ins)
-        if self.env is None and is_hindsight:  # SB3 could not even load it to play.
+        if self.env is None and is_hindsight:  # SB3 would refuse to load a HER model without an env.
             both = self.observation_space, self.action_space
             self.replay_buffer = buffer_class(self.buffer_size, *both, None, n_envs=self.n_envs, **self.replay_buffer_kwargs)
         super()._setup_model()
@@ -137,7 +137,7 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         is_chosen = given is not None and issubclass(given, PrioritizedReplayBuffer)
         # SB3 has no n-step returns for a Dict. Our buffer has, and at alpha 0 it is uniform.
         lacks_stock = given is None and self.n_steps > 1 and isinstance(self.observation_space, spaces.Dict)
-        keeps_masks = bool(vars(self).get("action_masks"))  # Only our buffer says where a sample lies.
+        keeps_masks = bool(vars(self).get("action_masks"))  # Only our buffer returns the indices of a sample.
         if not (self.prioritized_replay or is_chosen or lacks_stock or keeps_masks):
             return {}
         option = "action_masks" if keeps_masks else "prioritized_replay"
@@ -153,7 +153,7 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
         for key, argument in {"alpha": "prioritized_replay_alpha", "beta": "prioritized_replay_beta0"}.items():
             if key in self.replay_buffer_kwargs:
                 raise ValueError(f"The model sets the buffer's {key}. Pass {argument}, and not replay_buffer_kwargs.")
-        # SB3 saves the model's n_steps and gamma among them, where a later change would not reach.
+        # SB3 copies n_steps and gamma into replay_buffer_kwargs, where they go stale if the model's change.
         given_kwargs = {
             k: v
             for k, v in self.replay_buffer_kwargs.items()
@@ -185,7 +185,7 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
             self.replay_buffer.env = self.env
 
     def _waits_for_an_episode(self) -> bool:
-        """HER's buffer cannot be sampled until an episode has ended."""
+        """Whether updates must wait, because HER's buffer cannot be sampled until an episode has ended."""
         buffer = self.replay_buffer
         if not isinstance(buffer, HerReplayBuffer):
             return False
@@ -203,7 +203,7 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
     def load_replay_buffer(
         self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True, *, safe: bool = False
     ) -> None:
-        """As in SB3. It also reads the file beside a checkpoint, whose arrays lie in a folder of blocks.
+        """Load a replay buffer as in SB3, or from a checkpoint's buffer file, whose arrays are in a folder of blocks.
 
         :param safe: Run no code from the file, as for ``load``.
         """
@@ -236,7 +236,7 @@ class Buffered(Algorithm, OffPolicyAlgorithm):
 
 
 def adapt_to_policy(buffer: Any) -> None:
-    """Convert a buffer that holds the env's own values, as SB3's do and ours did up to version 0.3.0."""
+    """Convert a buffer from the env's spaces to the policy's. SB3's buffers need this, and ours up to version 0.3.0."""
     observations = ObservationAdapter(buffer.observation_space)
     if observations.is_needed:
         for name in vars(buffer).keys() & {"observations", "next_observations"}:
@@ -252,7 +252,7 @@ def adapt_to_policy(buffer: Any) -> None:
 
 
 def fitted_to(own: Any, loaded: Any) -> ReplayBuffer:
-    """A loaded buffer, prioritized or not as the model's ``own`` is, and with its settings."""
+    """A buffer with the transitions of ``loaded``, and the prioritization and settings of the model's ``own`` buffer."""
     if getattr(own, "_next_masks", None) is not None and getattr(loaded, "_next_masks", None) is None:
         raise InputError("The saved replay buffer holds no action masks, which this model needs. Go on without it.")
     is_own_prioritized = isinstance(own, PrioritizedReplayBuffer)
@@ -276,7 +276,7 @@ def fitted_to(own: Any, loaded: Any) -> ReplayBuffer:
 
 
 def describe_shape(buffer: Any) -> str:
-    """What must be the same for a buffer to serve another model. Its size need not."""
+    """The shapes that must match for a buffer to serve another model. Its capacity may differ."""
     obs_shape = dict(sorted(buffer.obs_shape.items())) if isinstance(buffer.obs_shape, dict) else buffer.obs_shape
     actions = buffer.action_space if isinstance(buffer.action_space, spaces.Discrete) else buffer.action_space.shape
     agents = f" for the agents {buffer.agent_names}" if hasattr(buffer, "agent_names") else ""
@@ -284,7 +284,7 @@ def describe_shape(buffer: Any) -> str:
 
 
 def check_normalizer(normalizer: VecNormalize | None, observation_space: spaces.Space) -> None:
-    """A replay buffer stores what the normaliser was given, so nothing may reshape observations after it."""
+    """Refuse wrappers that reshape observations after ``VecNormalize``, since a replay buffer stores its raw input."""
     if normalizer is not None and get_obs_shape(normalizer.observation_space) != get_obs_shape(observation_space):
         raise ValueError(
             "A replay buffer cannot store observations that are stacked or transposed outside VecNormalize. "
@@ -294,5 +294,5 @@ def check_normalizer(normalizer: VecNormalize | None, observation_space: spaces.
 
 
 def bytes_per_transition(observation_space: spaces.Space, action_space: spaces.Space, stores_next_obs: bool) -> int:
-    """What SB3's buffers take for the observations, the action, the reward and the two flags."""
+    """The bytes that SB3's buffers store for the observations, the action, the reward and the two flags."""
     return (1 + stores_next_obs) * bytes_of(observation_space) + 4 * math.prod(action_space.shape or ()) + 12

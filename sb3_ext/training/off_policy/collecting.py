@@ -37,7 +37,7 @@ Infos = list[dict[str, Any]]
 
 
 class _AdaptingBuffer:
-    """Stands in for a replay buffer as a step is stored, and hands it on in the policy's spaces."""
+    """Wraps a replay buffer's ``add``, and converts each step to the policy's spaces."""
 
     def __init__(self, buffer: ReplayBuffer, model: Buffered) -> None:
         self._buffer = buffer
@@ -62,14 +62,14 @@ class Collecting(Networked[Networks]):
 
     random_steps = 0
     _plain_buffer: ReplayBuffer | None = None
-    """The replay buffer, if until ``learn`` ends it ``is_plain`` and nothing converts its steps. Asking is slow."""
+    """The replay buffer, if it ``is_plain`` and no step needs converting. Cached for one ``learn``, as the check is slow."""
     _is_env_trusted = False
     _backlog: Backlog | None = None
     """Set if the env spends a step on each reset."""
     _batched_noise: Callable[[], np.ndarray] | None = None
-    """What stands in for ``action_noise`` until ``learn`` ends."""
+    """A vectorised replacement for ``action_noise``, until ``learn`` ends."""
     _stepping_from: int | None = None
-    """The step count while the env has control, or has returned what cannot be stored."""
+    """``num_timesteps`` before the latest env step, or at a non-finite result. If it is still current, the env failed."""
 
     def _prepare_to_collect(self, has_reset_env: bool) -> None:
         if self.env is None or self.replay_buffer is None or not expect_reset_steps(self.env):
@@ -80,7 +80,7 @@ class Collecting(Networked[Networks]):
             self._backlog = Backlog()
 
     def _stepper(self, env: VecEnv) -> Callable[[np.ndarray], Step] | None:
-        """What stands in for ``env.step`` in the rollout that begins, if anything."""
+        """A replacement for ``env.step`` in the coming rollout, or ``None``."""
         return None
 
     def collect_rollouts(
@@ -93,10 +93,10 @@ class Collecting(Networked[Networks]):
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
-        """As in SB3, whose names the callbacks find in ``locals``. Tests hold both loops to the same transitions."""
+        """Collect the same transitions as SB3's loop. The locals keep SB3's names, since callbacks read them."""
         assert train_freq.frequency > 0, "train_freq must be at least 1."
         assert env.num_envs == 1 or train_freq.unit is TrainFrequencyUnit.STEP, "Training by episodes takes only one env."
-        # Visiting every module takes as long as an update on kernels, which have no mode.
+        # Setting every module's mode takes as long as an update on kernels, which ignore the mode.
         if self._checked_for != "learn" or self._acting_network is None:
             self.policy.set_training_mode(False)
         num_collected_steps = 0
@@ -105,7 +105,7 @@ class Collecting(Networked[Networks]):
         callback.on_rollout_start()
         self._is_collecting = True
         try:
-            # SB3 draws before the callbacks hear of the rollout. A run resumes there, and would not repeat the draw.
+            # SB3 draws before on_rollout_start. A run resumes from that call, so it would miss an earlier draw.
             if self.use_sde:
                 self._redraw_noise(env.num_envs)
             stepper = self._stepper(env)
@@ -161,7 +161,7 @@ class Collecting(Networked[Networks]):
     def _end_episodes(
         self, dones: np.ndarray, infos: VectorInfos, action_noise: ActionNoise | None, log_interval: int | None
     ) -> int:
-        """The same for all that a vector env has ended, with at most one log. It returns their number."""
+        """``_end_episode`` for all episodes that a vector env has ended, with at most one log dump. Return their number."""
         before = self._episode_num
         n_ended = int(dones.sum())
         self._episode_num += n_ended
@@ -184,7 +184,7 @@ class Collecting(Networked[Networks]):
         return actions, buffer_actions
 
     def _update_info_buffer(self, infos: Sequence[dict[str, Any]], dones: np.ndarray | None = None) -> None:
-        if dones is None or len(dones) == len(infos):  # Otherwise storing the step says what is wrong.
+        if dones is None or len(dones) == len(infos):  # On a mismatch, storing the step raises a clearer error.
             super()._update_info_buffer(infos, dones)
 
     def _choose_action(

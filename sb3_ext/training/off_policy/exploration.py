@@ -20,7 +20,7 @@ def random_actions(space: spaces.Space, n_envs: int) -> np.ndarray:
 
 
 def set_deviation(noise: ActionNoise | None, deviation: float) -> None:
-    """Give every action of every env the same."""
+    """Set the noise's standard deviation for every action of every env."""
     for each in noise.noises if isinstance(noise, VectorizedActionNoise) else [noise]:
         if not isinstance(each, (NormalActionNoise, OrnsteinUhlenbeckActionNoise)):
             raise ValueError(f"A schedule of noise_std needs normal or Ornstein-Uhlenbeck action_noise, not {each!r}.")
@@ -28,7 +28,7 @@ def set_deviation(noise: ActionNoise | None, deviation: float) -> None:
 
 
 def batched_noise(noise: ActionNoise | None) -> Callable[[], np.ndarray] | None:
-    """What stands in for Gaussian noise of several envs, as long as nobody changes it. Other noise has none."""
+    """A function that draws all envs' Gaussian noise at once, or ``None`` for other noise. It copies the current settings."""
     if type(noise) is not VectorizedActionNoise or any(type(each) is not NormalActionNoise for each in noise.noises):
         return None
     settings = [vars(each) for each in noise.noises]

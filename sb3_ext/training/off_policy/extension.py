@@ -1,4 +1,4 @@
-"""The base class for other people's off-policy algorithms."""
+"""The public base class for users' off-policy algorithms."""
 
 import operator
 from typing import Any, ClassVar, cast
@@ -23,10 +23,10 @@ from sb3_ext.training.off_policy.networked import Networks
 
 @trusted
 class OffPolicyAlgorithm(OffPolicyBase[Networks]):
-    """A subclass gives ``policy_aliases``, ``make_networks`` and ``update``. It gets both back ends and exact resume.
+    """The base class for your own off-policy algorithm, which then gets both back ends and exact resume.
 
-    Its constructor stores its own settings as attributes, and then calls this one. They are saved with the model.
-    The arguments mean what they mean for ``SAC``.
+    A subclass defines ``policy_aliases``, ``make_networks`` and ``update``. Its constructor stores its own settings as
+    attributes, which are saved with the model, and then calls this constructor. The arguments are as for ``SAC``.
     """
 
     _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, "random_steps")
@@ -120,7 +120,7 @@ class OffPolicyAlgorithm(OffPolicyBase[Networks]):
         return th.cat([numbers[key].reshape(len(numbers[key]), -1) for key in entries_of(space)], dim=1)
 
     def _optimizers(self) -> dict[str, th.optim.Optimizer]:
-        """Those of the policy's modules, by their path from the model."""
+        """The optimisers of the policy's modules, by attribute path from the model."""
         modules = self.policy.named_modules(prefix="policy")
         return {f"{path}.optimizer": module.optimizer for path, module in modules if "optimizer" in vars(module)}
 

@@ -42,7 +42,7 @@ def read_with_hindsight(buffer: HerReplayBuffer, batch_size: int, normalizer: Ve
 
 
 def _draw_finished(buffer: HerReplayBuffer, batch_size: int) -> np.ndarray:
-    """Transitions of whole episodes, as ``position * n_envs + env``.
+    """Draw transitions of finished episodes, as indices ``position * n_envs + env``.
 
     SB3 lists all of them for each batch. This lists the few others: each env's present episode, and what is left of the
     one that it overwrites.

@@ -27,14 +27,14 @@ def unit_noise(latents: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Noise of unit variance, ``(n_envs, n_actions)``. Two actions correlate by the cosine of their rows of ``weights``.
 
     :param latents: Standard normal, ``(n_envs, n_hidden)``.
-    :param weights: Of the actor's output layer, ``(n_actions, n_hidden)``.
+    :param weights: The weights of the actor's output layer, ``(n_actions, n_hidden)``.
     """
     lengths = np.linalg.norm(weights, axis=1)
     return latents @ weights.T / np.maximum(lengths, np.finfo(np.float32).tiny)
 
 
 class LatticeExploration(OffPolicyBase[Networks]):
-    """Adds that noise to the actions that it collects. Updates know nothing of it, as with ``action_noise``."""
+    """Adds lattice noise to the actions that it collects. As with ``action_noise``, updates are unchanged."""
 
     lattice_noise = 0.0
     lattice_noise_steps = 8.0

@@ -13,24 +13,27 @@ Networks = TypeVar("Networks", bound=Sequence[Network[Any]])
 
 
 class Networked(Buffered, Generic[Networks]):
-    """It wraps the policy's modules as networks, and wraps them anew when they may have changed."""
+    """Wraps the policy's modules as ``Network`` objects, and rebuilds those whenever the modules may have changed."""
 
     _networks: Networks | None = None
     _acting_network: Network[Any] | None = None
-    """The one whose kernels stand in for ``predict``, if any."""
+    """The network whose kernels replace ``predict`` while collecting, if any."""
     _is_undisturbed = False
-    """Whether no code of the user's can reach the policy until ``learn`` ends."""
+    """Whether the policy is safe from user code, such as callbacks and overrides, until ``learn`` ends."""
     _checked_for: Literal["learn", "rollout"] | None = None
     """How long the last choice of a back end holds. Choosing costs as much as a small update."""
     _is_collecting = False
 
     def make_networks(self) -> Networks:
-        """Wrap the policy's modules, with the one that acts first. It is called again whenever they may have changed."""
+        """Wrap the policy's modules as networks, with the one that acts first in the sequence.
+
+        This is called again whenever the modules may have changed, so it must not create modules or optimisers.
+        """
         raise NotImplementedError
 
     @property
     def networks(self) -> Networks:
-        """What ``make_networks`` gave, on the back end that runs the model."""
+        """The networks from ``make_networks``, on the back end that runs the model."""
         return self._current_networks() if self._networks is None else self._networks
 
     def _part(self, name: str) -> Any:
@@ -71,7 +74,10 @@ class Networked(Buffered, Generic[Networks]):
         return networks[0].acts_for(self.policy)
 
     def _kernel_actor(self) -> Network[Any] | None:
-        """The network that may stand in for ``predict``. An update in torch would unbind its views each time."""
+        """The network whose kernels may replace ``predict``, or ``None``.
+
+        There is none if ``predict`` or ``train`` is overridden. An update in torch would unbind the kernels' views each time.
+        """
         if self._checked_for != "learn":
             if overrides(self, "predict", "train"):
                 return None

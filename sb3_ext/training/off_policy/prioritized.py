@@ -34,25 +34,28 @@ class PrioritizedSamples(NamedTuple):
 
 
 def check_exponent(name: str, value: object) -> None:
-    """Refuse an alpha or a beta that is out of range."""
+    """Refuse an ``alpha``, ``beta`` or ``gamma`` outside ``[0, 1]``."""
     if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be between 0 and 1, not {value!r}.")
 
 
 @trusted
 class PrioritizedReplayBuffer(ReplayBuffer):
-    """Draws a transition in proportion to ``(|TD error| + 1e-6) ** alpha`` (Schaul et al., 2016).
+    """A replay buffer that samples in proportion to ``(|TD error| + 1e-6) ** alpha`` (Schaul et al., 2016).
 
-    A new one gets the largest priority so far. Observations may be a Dict. The first arguments are SB3's.
+    A new transition gets the largest priority so far. Observations may be a Dict. The positional arguments are those of SB3's
+    ``ReplayBuffer``, but ``optimize_memory_usage`` is not supported.
 
-    :param alpha: 0 draws uniformly. A change holds for the priorities that are set after it.
-    :param beta: A sample's weight is ``(P / least P in the buffer) ** -beta``. At 1 that undoes the bias.
-    :param n_steps: Give returns over so many steps, discounted by ``gamma``.
+    :param alpha: The priority exponent. 0 samples uniformly. A later change affects only the priorities set after it.
+    :param beta: The importance-sampling exponent. A sample of probability ``P`` has the weight ``(P / min P) ** -beta``, with
+        the minimum over the whole buffer. 1 fully corrects the bias.
+    :param n_steps: The number of steps in each sampled return.
+    :param gamma: The discount factor of those n-step returns.
     """
 
-    __module__ = "sb3_ext"  # Pickles name this place, which will never move.
+    __module__ = "sb3_ext"  # Pickles store this module path, which will never change.
     _next_masks: np.ndarray | None = None
-    """For DQN with action masks, those of the next observations, ``(positions, n_envs, n_actions)``."""
+    """For DQN with action masks, the masks of the next observations, ``(positions, n_envs, n_actions)``."""
 
     def __init__(
         self,
@@ -127,7 +130,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return indices, weights
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> PrioritizedSamples:  # type: ignore[override]
-        """One transition from each of ``batch_size`` equal slices of the total priority."""
+        """Draw one transition from each of ``batch_size`` equal slices of the total priority.
+
+        :param env: If given, it normalises the observations and rewards.
+        """
         indices, weights = self._draw(batch_size)
         rows = read_rows(self, indices, env, self.n_steps, self.gamma)
         return PrioritizedSamples(
@@ -142,7 +148,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         )
 
     def _next_masks_at(self, indices: np.ndarray) -> np.ndarray:
-        """Those that go with the next observations of a sample."""
+        """The action masks of the next observations of the transitions at ``indices``."""
         assert self._next_masks is not None
         if self.n_steps > 1:
             spans, n_further = spans_of(self, indices, self.n_steps)
@@ -150,7 +156,11 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return self._next_masks.reshape(self.dones.size, -1)[indices]
 
     def update_priorities(self, indices: np.ndarray, td_errors: np.ndarray | th.Tensor) -> None:
-        """Set the priorities of the transitions at ``position * n_envs + env``. If any value is bad, none is set."""
+        """Set the priorities of sampled transitions from their TD errors. If any value is invalid, none is set.
+
+        :param indices: A sample's ``indices``, each ``position * n_envs + env``.
+        :param td_errors: One for each index. The sign is ignored.
+        """
         td_errors = td_errors.detach().cpu().numpy() if isinstance(td_errors, th.Tensor) else td_errors
         indices = np.asarray(indices).reshape(-1)
         priorities = np.abs(td_errors, dtype=np.float64).reshape(-1) + _MIN_PRIORITY

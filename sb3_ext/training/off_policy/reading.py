@@ -13,7 +13,7 @@ _ONE = np.ones((), np.float32)  # NumPy would convert a Python number at every c
 
 
 class Rows(NamedTuple):
-    """Normalised as SB3 does. The last three are ``(batch,)``, and a discount of one step is just a number."""
+    """Transitions, normalised as SB3 does. The last three fields are ``(batch,)``, but one-step ``discounts`` is a float."""
 
     obs: ObservationBatch
     actions: np.ndarray
@@ -37,9 +37,11 @@ def _take_rows(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
 def spans_of(
     buffer: ReplayBuffer, indices: np.ndarray, n_steps: int, ends: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of ``n_steps`` from each of ``indices`` on, and how many after the first still belong to its episode.
+    """The indices of ``n_steps`` consecutive transitions from each of ``indices``, ``(batch, n_steps)``.
 
-    :param ends: In place of the buffer's ``dones``.
+    The second result, ``(batch,)``, counts those after the first that are stored and still belong to its episode.
+
+    :param ends: The episode ends to use in place of the buffer's ``dones``.
     """
     ends = buffer.dones if ends is None else ends
     spans = (indices[:, None] + np.arange(n_steps) * buffer.n_envs) % buffer.dones.size

@@ -31,9 +31,9 @@ class Batch(NamedTuple):
     """Transitions from the replay buffer, normalised as the env's are now. Continuous actions lie in ``[-1, 1]``.
 
     :param rewards: ``(batch, 1)``. With n-step returns, their discounted sum.
-    :param discounts: Of the next values, ``(batch, 1)``. They are 0 where an episode terminated.
+    :param discounts: The factors for the next values in a TD target, ``(batch, 1)``. They are 0 where an episode terminated.
     :param weights: A prioritized buffer's importance weights, ``(batch, 1)``.
-    :param indices: And where it holds the transitions.
+    :param indices: The indices of the transitions in a prioritized buffer, ``(batch,)``.
     """
 
     observations: Observations
@@ -52,7 +52,7 @@ def takes_plain_steps(buffer: ReplayBuffer) -> bool:
 
 
 def is_plain(buffer: ReplayBuffer) -> bool:
-    """Whether it is SB3's simplest buffer, which ``try_to_add_usual_step`` can fill and ``sample_plain`` can read."""
+    """Whether ``buffer`` is a stock ``ReplayBuffer`` of vectors, as ``try_to_add_usual_step`` and ``sample_plain`` need."""
     is_stock = why_not_unaltered(buffer, [ReplayBuffer]) is None
     return is_stock and not buffer.optimize_memory_usage and _holds_vectors(buffer)
 
@@ -82,7 +82,7 @@ def add_plain_step(
             buffer.next_observations[position, env] = info[LAST_OBSERVATION_KEY]
     buffer.pos = (position + 1) % buffer.buffer_size
     buffer.full = buffer.full or buffer.pos == 0
-    if type(buffer) is not ReplayBuffer and isinstance(buffer, PrioritizedReplayBuffer):  # An ABC is slow to ask.
+    if type(buffer) is not ReplayBuffer and isinstance(buffer, PrioritizedReplayBuffer):  # isinstance is slow on an ABC.
         buffer._set_to_largest(position * buffer.n_envs, (position + 1) * buffer.n_envs)
 
 
@@ -95,7 +95,10 @@ def try_to_add_usual_step(
     dones: np.ndarray,
     infos: Sequence[Mapping[str, object]],
 ) -> bool:
-    """The same in one call, for a buffer that ``is_plain``. A step that ends an episode or is not finite gives False."""
+    """``add_plain_step`` as one kernel call, for a buffer that ``is_plain``.
+
+    :return: False if the step ends an episode or is not finite. The caller must then store it another way.
+    """
     if True in dones.tolist():
         return False
     for info in infos:
@@ -161,7 +164,7 @@ def sample_arrays(
 
 
 def _holds_vectors(buffer: ReplayBuffer) -> bool:
-    """Whether ``_gather`` can read it. Kernels check no bounds, so the arrays must be those that it was built with."""
+    """Whether ``_gather`` can read ``buffer``. Kernels check no bounds, so its arrays must have their original shapes."""
     if type(buffer.observation_space) is not spaces.Box or len(buffer.obs_shape) != 1:
         return False
     layout = (buffer.buffer_size, buffer.n_envs)
@@ -194,7 +197,7 @@ def _standardising(normalizer: VecNormalize | None) -> Standardising | None:
 def _gather(
     buffer: ReplayBuffer, indices: np.ndarray, gamma: float, n_steps: int = 1, standardising: Standardising | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The first five fields of a batch in one call. NumPy's twenty would take longer than a narrow network's forward pass."""
+    """A ``Batch``'s first five fields in one call. NumPy's twenty calls would outlast a narrow network's forward pass."""
     n_rows = len(indices)
     observations = np.empty((n_rows, buffer.observations.shape[2]), np.float32)
     actions = np.empty((n_rows, buffer.actions.shape[2]), np.float32)
@@ -207,7 +210,7 @@ def _gather(
 
 
 def draw_uniformly(buffer: ReplayBuffer, batch_size: int) -> np.ndarray:
-    """Transitions as ``position * n_envs + env``, from the random numbers that SB3 would use."""
+    """Draw indices ``position * n_envs + env`` uniformly, from the random numbers that SB3 would use."""
     positions = np.random.randint(0, buffer.size(), batch_size)
     # A choice among one env takes no random number.
     return positions if buffer.n_envs == 1 else positions * buffer.n_envs + np.random.randint(0, buffer.n_envs, batch_size)

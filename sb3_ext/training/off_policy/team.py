@@ -49,7 +49,7 @@ from sb3_ext.training.team_model import TeamModel
 
 
 class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
-    """Its ``networks`` begin with the actor of each group, and its ``update`` gets a ``TeamBatch``."""
+    """The base class of off-policy teams. ``networks`` begins with each group's actor, and ``update`` gets a ``TeamBatch``."""
 
     policy_aliases: ClassVar = dict(zip(("MlpPolicy", "CnnPolicy", "MultiInputPolicy"), SOFT_POLICIES, strict=True))
     _option_names: ClassVar[tuple[str, ...]] = (
@@ -141,7 +141,7 @@ class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
         return policy_class
 
     def _initial_ent_coef(self) -> float | None:
-        """Where the learned entropy coefficients start, if there are any."""
+        """The initial value of the learned entropy coefficients, or ``None`` if none is learned."""
         raise NotImplementedError
 
     def _make_buffer_and_policy(self) -> None:
@@ -211,7 +211,7 @@ class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
         )
 
     def _own_numbers(self, key: str) -> dict[str, float]:
-        """For each agent that has one in ``agent_kwargs``."""
+        """The value of the setting ``key`` for each agent that overrides it in ``agent_kwargs``."""
         numbers: dict[str, float] = {}
         for group, names in self.policy.groups.items():
             number = arguments.own_number(key, group, names, self._kwargs_by_agent)
@@ -239,7 +239,7 @@ class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
 
     def _prepare_to_collect(self, has_reset_env: bool) -> None:
         assert self.env is not None and self.replay_buffer is not None
-        expect_reset_steps(self.env)  # They are stored as steps in which nobody acted.
+        expect_reset_steps(self.env)  # Reset steps are stored as steps in which nobody acted.
         if has_reset_env:
             self._router.restart(self.env)
             self.replay_buffer.cut_episodes()
@@ -349,7 +349,7 @@ class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
                     update_learning_rate(optimizer, schedule(self._current_progress_remaining))
 
     def _record_metrics(self, metrics: Mapping[str, float]) -> None:
-        """One that is named ``group/key`` is a group's own. SB3's key then holds the mean over the groups."""
+        """Log the metrics. A name ``group/key`` is logged for that group, and SB3's ``key`` holds the mean over groups."""
         by_key: dict[str, list[float]] = {}
         for name, value in metrics.items():
             group, _, key = name.rpartition("/")

@@ -22,7 +22,7 @@ from sb3_ext.training.off_policy.team_replay import TeamRows
 class TeamBatch(NamedTuple):
     """The same transitions for every agent that learns.
 
-    :param agents: Each one's own share. Its ``weights`` are 0 where it did not act, and ``None`` if its group always did.
+    :param agents: Each agent's batch. Its ``weights`` are 0 where it did not act, and ``None`` if its group always acted.
     :param central: What central critics read, if there are any.
     """
 
@@ -32,9 +32,9 @@ class TeamBatch(NamedTuple):
 
 
 class TeamBatchReader:
-    """Normalises as the env's normaliser does now.
+    """Turns ``TeamRows`` into a ``TeamBatch``, normalised with the env's current statistics.
 
-    :param scalers: Of the agents that have rewards of their own.
+    :param scalers: The reward scalers of the agents that have rewards of their own.
     """
 
     def __init__(self, policy: SplitPolicy, central: CentralTable | None, scalers: Mapping[str, RewardScaler]) -> None:
@@ -50,7 +50,11 @@ class TeamBatchReader:
     def read(
         self, rows: TeamRows, normalizer: VecNormalize | None, gammas: Mapping[str, float], network: Network[Any]
     ) -> TeamBatch:
-        """:param network: Any one on the back end that the batch is for."""
+        """Split ``rows`` among the agents that learn.
+
+        :param gammas: Each agent's discount factor.
+        :param network: Any network on the back end that the batch is for.
+        """
         joints = [self._joint(raw, len(rows.lengths), normalizer) for raw in (rows.obs, rows.next_obs)]
         steps = np.arange(rows.rewards.shape[1])
         is_included = steps < rows.lengths[:, None]
@@ -81,7 +85,7 @@ class TeamBatchReader:
         return JointObservation(normalized_batch(normalizer, raw), raw, np.zeros(n_rows))
 
     def _weights(self, acted: np.ndarray) -> dict[str, np.ndarray | None]:
-        """For each learning agent. A weighted mean over a group's rows is then the mean over those in which it acted."""
+        """Each learning agent's row weights, which turn a mean over a group's rows into one over the rows where it acted."""
         frozen = self._policy.frozen
         if acted.all():
             return {name: None for name in self._index_of if name not in frozen}

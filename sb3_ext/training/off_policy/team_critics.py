@@ -1,4 +1,4 @@
-"""What each agent's actions are worth in one batch: to critics that see the whole team, or to those of its own group."""
+"""A team's Q-values for one batch, from central critics or from each group's own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -11,17 +11,17 @@ from sb3_ext.nn.ops import Observations, Value
 from sb3_ext.training.off_policy.team_batches import TeamBatch
 
 Actions = Mapping[str, Value]
-"""Those of every agent that learns."""
+"""The actions of every agent that learns, by name."""
 
 
 class TeamCritics(Protocol):
-    """Values are ``(batch, n_critics)``, and targets ``(batch, 1)``."""
+    """A team's critics, bound to one batch. Values are ``(batch, n_critics)``, and targets ``(batch, 1)``."""
 
     def values_for(self, name: str, actions: Actions) -> Value:
-        """One agent's, in the batch's observations."""
+        """Agent ``name``'s Q-values of ``actions``, at the batch's observations."""
 
     def next_values(self, actions: Actions) -> dict[str, Value]:
-        """Each agent's by the target critics, in the batch's next observations."""
+        """Each agent's Q-values of ``actions`` from the target critics, at the batch's next observations."""
 
     def step(self, targets: Mapping[str, Value]) -> dict[str, float]:
         """Move the values of the batch's own actions towards ``targets``, and return the losses under their log keys."""
@@ -43,7 +43,7 @@ class CentralCritics:
     An agent that does not learn counts as a part of the env, since a partner cannot say how it would act in a replayed
     state. The critics read zeros in place of its actions.
 
-    :param action_columns: Of every agent, in the critics' order.
+    :param action_columns: Each agent's columns in the joint action, in the order in which the critics read them.
     """
 
     def __init__(self, critics: Critics, action_columns: Mapping[str, slice], batch: TeamBatch) -> None:
@@ -85,7 +85,7 @@ class CentralCritics:
 class OwnCritics:
     """Each group has critics that read one agent's observation and action.
 
-    :param critics: By group.
+    :param critics: The critics of each group, by its name.
     """
 
     def __init__(self, critics: Mapping[str, Critics], groups: Mapping[str, Sequence[str]], batch: TeamBatch) -> None:

@@ -12,11 +12,11 @@ from sb3_ext.training.off_policy.reading import spans_of, take_transitions
 
 
 class AgentSteps(NamedTuple):
-    """One step of every env. The first three are ``(n_envs, n_agents)``.
+    """One step of every env. The first three fields are ``(n_envs, n_agents)``.
 
-    :param rewards: Raw.
+    :param rewards: Not normalised.
     :param acted: Where the env took the agent's own action.
-    :param terminated: Where nothing follows for the agent, and no time limit was the cause.
+    :param terminated: Where the agent's episode ended, other than by a time limit.
     :param is_cut: Where the episode of any agent has ended, ``(n_envs,)``. No n-step return goes on from there.
     """
 
@@ -29,7 +29,7 @@ class AgentSteps(NamedTuple):
 class TeamRows(NamedTuple):
     """Raw transitions of up to ``n_steps`` steps each.
 
-    :param actions: Every agent's side by side, in ``[-1, 1]``.
+    :param actions: All agents' actions concatenated, in ``[-1, 1]``.
     :param rewards: ``(batch, n_steps, n_agents)``. Only the first ``lengths`` of a row's steps belong to it.
     :param acted: In the first step, ``(batch, n_agents)``.
     :param terminated: In the last step, ``(batch, n_agents)``.
@@ -45,7 +45,7 @@ class TeamRows(NamedTuple):
 
 
 class TeamReplayBuffer(ReplayBuffer):
-    """SB3's buffer, whose actions are the agents' side by side. Follow each ``add`` with ``add_agent_steps``."""
+    """SB3's buffer, with the agents' actions concatenated. Follow each ``add`` with ``add_agent_steps``."""
 
     def __init__(self, *args: Any, agent_names: Sequence[str], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,7 +57,7 @@ class TeamReplayBuffer(ReplayBuffer):
         self.is_cut = np.zeros(shape[:2], bool)
 
     def add_agent_steps(self, steps: AgentSteps) -> None:
-        """Complete the newest row."""
+        """Add the agents' rewards and flags to the row that ``add`` has just written."""
         newest = self.pos - 1
         self.agent_rewards[newest] = steps.rewards
         self.acted[newest] = steps.acted
@@ -85,9 +85,9 @@ class TeamReplayBuffer(ReplayBuffer):
 
 
 class DictTeamReplayBuffer(TeamReplayBuffer, DictReplayBuffer):
-    """The same for Dict observations."""
+    """A ``TeamReplayBuffer`` for Dict observations."""
 
 
 def team_buffer_class(observation_space: spaces.Space) -> type[TeamReplayBuffer]:
-    """The one that can store such observations."""
+    """The team buffer class for ``observation_space``."""
     return DictTeamReplayBuffer if isinstance(observation_space, spaces.Dict) else TeamReplayBuffer

@@ -16,11 +16,11 @@ from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.training.off_policy.replay import KNOWN_BUFFERS
 
 LONGEST_LEAD = 64
-"""The transitions by which an env may be ahead of the one that has reset most often, where their order matters."""
+"""How many transitions an env may be ahead of the env that has reset most often, in a buffer where order matters."""
 
 
 class Transitions(NamedTuple):
-    """One for each env. ``infos`` is an array of dicts, for a buffer that may read them."""
+    """One transition for each env. ``infos`` is an array of dicts for a buffer that may read them, and otherwise ``None``."""
 
     obs: Observations
     next_obs: Observations
@@ -43,14 +43,14 @@ def infos_for(buffer: ReplayBuffer, infos: Sequence[Info]) -> np.ndarray | None:
 
 
 def add_transitions(buffer: ReplayBuffer, step: Transitions) -> None:
-    """Store a row."""
+    """Add one transition for each env to ``buffer``."""
     # SB3 makes an array of the time limits in its list of infos, and one array in one info gives the same.
     infos = [{TIMEOUT_KEY: step.timeouts}] if step.infos is None else step.infos.tolist()
     buffer.add(step.obs, step.next_obs, step.actions, step.rewards, step.dones, infos)  # type: ignore[arg-type]
 
 
 def _reads_single_steps(buffer: ReplayBuffer) -> bool:
-    """Whether it makes no difference which transition follows which."""
+    """Whether the buffer samples transitions one by one, so that their order does not matter."""
     is_simple = acting_type(buffer) in (ReplayBuffer, DictReplayBuffer, PrioritizedReplayBuffer) and _is_known(buffer)
     return is_simple and getattr(buffer, "n_steps", 1) == 1 and not buffer.optimize_memory_usage
 
@@ -65,7 +65,7 @@ def check_takes_reset_steps(buffer: ReplayBuffer) -> None:
 
 
 class Backlog:
-    """A replay buffer takes a transition of every env at once, but one that only resets has none. So the others wait.
+    """Queues transitions until they fill a buffer row, since an env that spends a step on a reset has none for that step.
 
     There is a queue for each of the buffer's columns. If the buffer reads single steps, a transition joins the shortest,
     and none is lost. Otherwise it joins its env's own. If that is full it is dropped, and the episode is cut as a time
@@ -74,12 +74,12 @@ class Backlog:
 
     def __init__(self) -> None:
         self._queues: Transitions | None = None
-        """Rings of shape ``(capacity, n_envs, ...)``."""
+        """Ring buffers of shape ``(capacity, n_envs, ...)``."""
         self._head = 0
         self._lengths = np.zeros(0, np.int64)
 
     def add(self, buffer: ReplayBuffer, step: Transitions, is_real: np.ndarray) -> None:
-        """Take the transitions that are real, and give ``buffer`` the row that they complete, if they do."""
+        """Queue the transitions where ``is_real``, and add a row to ``buffer`` if every queue now has one."""
         is_pooled = _reads_single_steps(buffer)
         if self._queues is None:
             self._allocate(step, 2 if is_pooled else LONGEST_LEAD)
@@ -125,7 +125,7 @@ class Backlog:
                 }
 
     def state_dict(self) -> dict[str, Any]:
-        """The transitions that wait."""
+        """A copy of the queued transitions."""
         queues = None
         if self._queues is not None:
             *arrays, infos = deepcopy(self._queues)

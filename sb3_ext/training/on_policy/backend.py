@@ -1,4 +1,4 @@
-"""What the collector and the update rules ask of a back end. Each agent has its own."""
+"""The interface of a back end, as the collector and the update rules use it. Each learner has its own back end."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ ROWS_PER_PASS = 256
 
 
 class Decision(NamedTuple):
-    """Unclipped actions for a batch of envs, with the scores that ``policy.forward`` would give, where they are known."""
+    """Unclipped actions for a batch of envs, with the values and log-probabilities of ``policy.forward`` if computed."""
 
     actions: np.ndarray
     values: th.Tensor | None
@@ -29,7 +29,7 @@ class Loss:
     """``policy loss + ent_coef * entropy loss + vf_coef * value loss``, as in ``nn.losses``.
 
     :param clip_range: PPO's, or ``None`` for the plain policy gradient.
-    :param advantage_moments: A mean and a deviation to standardise the advantages by, which several ranks have agreed on.
+    :param advantage_moments: On several ranks, the mean and standard deviation of all their advantages, to standardise by.
     """
 
     ent_coef: float
@@ -54,23 +54,23 @@ class LossTerms(NamedTuple):
 
 @dataclass
 class LearnerState:
-    """A learner's settings for its back end, and what must outlive one: back ends are rebuilt whenever a policy changes."""
+    """A back end's settings, and the state that must outlive it: back ends are rebuilt whenever a policy changes."""
 
     dtype: th.dtype = th.float32
     sequence_length: int = 1
     memory: th.Tensor | None = None
     """A recurrent policy's state after its latest step."""
     sequence_states: list[th.Tensor] = field(default_factory=list)
-    """Its state at the start of each sequence of the rollout."""
+    """The recurrent state at the start of each sequence of the rollout."""
     memory_before_move: th.Tensor | None = None
-    """In a turn-based game, its state before the agent's latest move."""
+    """In a turn-based game, the recurrent state before the agent's latest move."""
     waited: np.ndarray | None = None
     """Where in the rollout the agent waited for its turn, ``(n_steps, n_envs)``, if it did at all."""
     loss_scaler: Any = None
     central: CentralTable | None = None
     """What a central critic reads."""
     n_sharing: int = 1
-    """How many agents' rows in the buffer share each of those."""
+    """The number of agents in the buffer that share each entry of ``central``."""
 
     def state_dict(self) -> dict[str, Any]:
         """What carries over from one rollout to the next."""
@@ -95,7 +95,10 @@ class Backend(Protocol):
         """Get ready to act."""
 
     def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
-        """Sample the actions of step ``step`` of the rollout. Asking for scores must not change them."""
+        """Sample the actions of step ``step`` of the rollout.
+
+        :param with_scores: Whether values and log-probabilities are needed too. It must not change the actions.
+        """
 
     def predict_values(self, obs: Observations, columns: np.ndarray | None = None) -> np.ndarray:
         """The values, ``(batch,)``, of the next observation of every env, or of those in some ``columns`` of the buffer."""
@@ -115,10 +118,10 @@ class Backend(Protocol):
         """One pass in random order, in the form that ``gradient`` takes. ``None`` gives one batch of everything."""
 
     def row_batches(self, batch_size: int | None) -> list[np.ndarray]:
-        """The rows of each minibatch of such a pass."""
+        """The row indices of each minibatch of one pass in random order."""
 
     def minibatch_of(self, rows: np.ndarray) -> Any:
-        """These rows in the same form."""
+        """The minibatch of these rows, in the form that ``gradient`` takes."""
 
     def gradient(self, minibatch: Any, loss: Loss) -> LossTerms:
         """Leave the gradient of ``loss`` in each parameter's ``grad``."""
@@ -136,7 +139,7 @@ class Backend(Protocol):
 def shuffled_batches(rows: np.ndarray, batch_size: int | None, n_joint_steps: int | None = None) -> Iterator[np.ndarray]:
     """``rows`` in random order, drawn and cut as SB3's buffers do.
 
-    :param n_joint_steps: If given, the buffer has so many rows for each agent, and those of one step stay together.
+    :param n_joint_steps: If given, the number of rows that each agent has. All agents' rows of one step then stay together.
     """
     if n_joint_steps is None:
         rows = np.random.permutation(rows)
@@ -148,17 +151,20 @@ def shuffled_batches(rows: np.ndarray, batch_size: int | None, n_joint_steps: in
 
 
 def joint_steps_of(buffer: RolloutBuffer, state: LearnerState) -> int | None:
-    """That argument, for a group with a central critic. A minibatch then has few central observations."""
+    """``n_joint_steps`` for ``shuffled_batches``, or ``None`` unless the buffer is a group's with a central critic.
+
+    Keeping a step's rows together leaves few distinct central observations in a minibatch.
+    """
     return None if state.n_sharing == 1 else buffer.values.size // state.n_sharing
 
 
 def passes(rows: np.ndarray) -> list[np.ndarray]:
-    """``rows`` in order, cut to ``ROWS_PER_PASS``."""
+    """``rows`` in order, in chunks of at most ``ROWS_PER_PASS``."""
     return [rows[start : start + ROWS_PER_PASS] for start in range(0, len(rows), ROWS_PER_PASS)]
 
 
 def flatten(buffer: RolloutBuffer) -> None:
-    """Give a full buffer a row for each transition. Only sampling does that, and its draw must not count."""
+    """Flatten a full buffer to one row per transition. SB3 only does so when sampling, so NumPy's RNG state is restored."""
     if not buffer.generator_ready:
         generator_state = np.random.get_state()
         next(buffer.get(1))

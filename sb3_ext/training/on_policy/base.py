@@ -60,7 +60,10 @@ def _stock_buffer_class(space: spaces.Space) -> type[RolloutBuffer]:
 
 
 def _with_float_boxes(space: spaces.Space) -> spaces.Space:
-    """A normaliser leaves a Box of integers as it is, and a buffer of that type would cut off what the policy acted on."""
+    """``space`` with its integer Boxes as floats, except for images and the central critic's row index.
+
+    ``VecNormalize`` keeps such a Box's dtype, and an integer buffer would truncate the normalised observations.
+    """
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, each if key == CENTRAL_ROW else _with_float_boxes(each)) for key, each in space.items()])
     is_integer = isinstance(space, spaces.Box) and space.dtype.kind != "f" and not is_image_space(space)
@@ -68,7 +71,7 @@ def _with_float_boxes(space: spaces.Space) -> spaces.Space:
 
 
 class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
-    """Goes after SB3's class among an algorithm's bases, so that SB3's ``super()`` calls arrive here.
+    """The base class of our on-policy algorithms. List it after SB3's class, so that SB3's ``super()`` calls arrive here.
 
     It holds a ``Collector``, with the learners and the router, and on several ranks a ``DataParallel``.
     """
@@ -78,7 +81,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         *("action_masks", "normalize_values"),
     )
     _more_action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = ()
-    """Those that the class takes, and SB3's does not."""
+    """The action spaces that this class supports and its SB3 parent does not."""
     distributed: bool
     sequence_length: int | None
     huber_value_loss: bool
@@ -133,7 +136,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         check_precision(self.precision, self.device, has_kfac)
         self._check_value_normalization()
         if self.rollout_buffer_class not in (None, RolloutBuffer, DictRolloutBuffer):
-            return  # It may keep its data elsewhere.
+            return  # A custom buffer may keep its data elsewhere.
         check_fits_in_memory(self._step_bytes() * self._rollout_length() * self.n_envs, self._rollout_length(), self.n_envs)
 
     def _check_value_normalization(self) -> None:
@@ -151,11 +154,11 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             )
 
     def _step_bytes(self) -> int:
-        """What a rollout keeps of one step of one env."""
+        """The bytes that a rollout stores for one step of one env."""
         return sum(step_bytes(self._stored_space(policy), policy.action_space) for policy in self._acting_policies())
 
     def _configure_learners(self) -> None:
-        """Before each rollout too, since users change settings at any time."""
+        """Pass the precision and sequence length to the learners. Each rollout calls this, since users may change them."""
         dtype = dtype_of(self.precision)
         sequence_length = self._sequence_length()
         for learner in self._collector.learners:
@@ -165,7 +168,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             state.loss_scaler = (state.loss_scaler or th.amp.GradScaler(self.device.type)) if dtype is th.float16 else None
 
     def _minibatch_size(self) -> int | None:
-        """The rows of a minibatch, unless it always holds whole rollouts."""
+        """The rows in a minibatch, or ``None`` if a minibatch always holds whole rollouts."""
         return None
 
     def _sequence_length(self) -> int:
@@ -284,7 +287,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         return [self.policy, self.policy.optimizer]
 
     def _running_moments(self) -> list[RunningMeanStd]:
-        """The statistics that rollouts advance."""
+        """The running statistics that rollouts update: the normaliser's and the router's."""
         normalizer = self.get_vec_normalize_env()
         own = [] if normalizer is None else [normalizer.ret_rms, *entries_of(vars(normalizer).get("obs_rms", {})).values()]
         return own + self._collector.router.running_moments()
@@ -324,7 +327,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             parallel.start_steps(self.num_timesteps, self._running_moments())
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if parallel is not None:
-            parallel.all_reduce_moments(self._running_moments())  # A reset has added to them.
+            parallel.all_reduce_moments(self._running_moments())  # Resetting the env has updated them.
         assert self.env is not None
         if resets_env:
             self._collector.restart(self.env)
@@ -340,9 +343,9 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         deterministic: bool = False,
         action_masks: ArrayLike | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As in SB3, it takes observations as the training env gave them. For an env's raw ones, use ``raw_policy``.
+        """Predict actions as in SB3, from observations as the training env gave them. For raw ones, use ``raw_policy``.
 
-        :param action_masks: The legal actions. A model that was trained with masks finds them in an observation that has any.
+        :param action_masks: The legal actions. A model trained with masks reads them from the observation, if it has any.
         """
         with masked(self.policy, self._masks_to_predict_with(observation, action_masks)):
             return super().predict(observation, state, episode_start, deterministic)
@@ -357,7 +360,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         # SB3's loop, but it counts iterations in the model, where a checkpoint can reach them.
-        self._iteration = iteration = 0  # Callbacks find SB3's locals.
+        self._iteration = iteration = 0  # Callbacks may read SB3's local ``iteration``.
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -400,7 +403,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         return True
 
     def _take_steps(self, env: VecEnv, callback: BaseCallback) -> bool:
-        """Whether training goes on, on every rank."""
+        """Take the rollout's steps. Return False if a callback on any rank asked to stop."""
         parallel = self._parallel
         if parallel is None:
             return self._collector.take_steps(self, env, callback, self._end_step, n_ranks=1)
@@ -421,7 +424,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         self._last_episode_starts = dones
 
     def _complete_rewards(self, rollout_buffer: RolloutBuffer) -> None:
-        """The last chance to change the rewards in the full buffer, before advantages are computed."""
+        """A hook to change the rewards in the full buffer, before advantages are computed."""
 
     def dump_logs(self, iteration: int = 0) -> None:
         pooled = None if self._parallel is None else self._parallel.recent_returns
@@ -430,7 +433,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
         super().dump_logs(iteration)
 
     def _record_returns(self, returns: Mapping[str, Sequence[float]]) -> None:
-        """Log each agent's recent ones. A single policy has none."""
+        """Log each agent's recent returns. A single policy has no agents, and logs nothing here."""
 
     def _train_with(self, rule: UpdateRule, follows_schedule: bool = True) -> None:
         """Update every agent that acted in the last rollout. SB3's log keys hold the mean over them.
@@ -458,7 +461,7 @@ class OnPolicyBase(Algorithm, OnPolicyAlgorithm):
             self._record_agent(learner, metrics)
             for key, value in metrics.items():
                 values.setdefault(key, []).append(value)
-        # SB3's update leaves its buffer flat, and a subclass's train() may go on from there. It takes a copy of the buffer.
+        # SB3's update leaves the buffer flattened, and a subclass's train() may rely on that. Flattening copies the buffer.
         is_extended = overrides(self, "train")
         for learner in self._collector.learners:
             if is_extended or not (

@@ -1,4 +1,4 @@
-"""Settings that would otherwise fail late, or in words that do not say what to do."""
+"""Checks of settings that would otherwise fail late, or with an error that does not say what to do."""
 
 import math
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ _MIN_SUGGESTED_SEQUENCE_LENGTH = 8
 
 
 class ImageTooSmallError(RuntimeError, ValueError):
-    """SB3 passes on torch's ``RuntimeError``."""
+    """An image is too small for the CNN. It is also a ``RuntimeError``, since stock SB3 raises that here."""
 
 
 @contextmanager
 def naming_small_images() -> Iterator[None]:
-    """Add the cure to torch's complaint that a convolution does not fit."""
+    """Turn torch's error for a kernel that is larger than its input into one that says what to change."""
     try:
         yield
     except RuntimeError as error:
@@ -32,7 +32,7 @@ def naming_small_images() -> Iterator[None]:
 
 
 def sequence_length_for(asked: int | None, n_steps: int, batch_size: int | None) -> int:
-    """The steps through which a gradient flows back: by default, as many as a rollout and a minibatch allow."""
+    """The length of backpropagation through time: by default, the longest that a rollout and a minibatch allow."""
     if asked is not None:
         check_count("sequence_length", asked)
     length = asked or min(n_steps, batch_size or n_steps)
@@ -48,12 +48,12 @@ def sequence_length_for(asked: int | None, n_steps: int, batch_size: int | None)
 
 
 def step_bytes(observation_space: spaces.Space, action_space: spaces.Space) -> int:
-    """What a rollout buffer takes for one step of one env."""
+    """The bytes that a rollout buffer stores for one step of one env."""
     return bytes_of(observation_space) + bytes_of(action_space) + 4 * _FLOATS_PER_STEP
 
 
 def check_fits_in_memory(n_bytes: int, n_steps: int, n_envs: int) -> None:
-    """The system hands out pages only as they are filled, so it would kill the run in the middle of its first rollout."""
+    """Refuse a buffer that is larger than the memory. Pages are allocated lazily, so the run would be killed mid-rollout."""
     limit = total_memory()
     if n_bytes > limit:
         raise ValueError(

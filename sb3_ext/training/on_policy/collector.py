@@ -35,11 +35,11 @@ from sb3_ext.training.on_policy.turns import OpenMoves
 from sb3_ext.training.on_policy.value_normalization import ReturnMoments
 
 _MAX_UNBATCHED_BOOTSTRAPS = 32
-"""Of a vector env's last observations in one step. More go through torch as a batch."""
+"""When a vector env truncates more episodes than this in one step, torch computes their values in one batch."""
 
 
 class Collector:
-    """Steps an env with every learner's policy, and fills their buffers. Of a model it uses only SB3's public attributes.
+    """Steps an env with every learner's policy, and fills their buffers. It uses only SB3's public model attributes.
 
     :param learners: One for each of the router's groups.
     """
@@ -76,7 +76,7 @@ class Collector:
         """Take the rollout's steps, calling ``callback`` as SB3 does. False if it asked to stop.
 
         :param end_step: Gets each step's observations, dones and infos, after the callback.
-        :param n_ranks: The processes whose steps ``num_timesteps`` counts.
+        :param n_ranks: The number of processes whose steps ``num_timesteps`` counts.
         """
         callback.update_locals({"self": model, "env": env, "callback": callback, "n_rollout_steps": self._n_steps})
         with_scores = needs_scores(callback)
@@ -115,7 +115,7 @@ class Collector:
             callback.update_locals(step_locals)
             continue_training = callback.on_step()
 
-            # Also when stopping: the env has moved, and a later learn() continues from here.
+            # The step is stored even when stopping: the env has moved, and a later learn() continues from here.
             self._obs = new_obs
             end_step(new_obs, dones, infos)
             for index, learner in enumerate(self.learners):
@@ -167,7 +167,7 @@ class Collector:
                 raise _non_finite_error("a reward", affected, timesteps)
 
     def _scores(self, decisions: list[Decision], device: th.device) -> dict[str, object]:
-        """The locals that only a user's callbacks pay for. With several agents, ``values`` has a column for each."""
+        """The callback locals that are computed only for users' callbacks. In a team, ``values`` has a column per agent."""
         actions, values, log_probs = zip(*decisions, strict=True)
         agent_values = self.router.per_agent(values)
         agent_log_probs = self.router.per_agent(log_probs)
@@ -194,7 +194,7 @@ class Collector:
                 continue
             for envs in self._last_batches(learner, cut, dones, infos):
                 if envs.tobytes() not in shared_ends:
-                    # An agent that left alone still has its last observation in its place.
+                    # If the env goes on without the agent, the current observation holds the agent's last one.
                     last_obs = last_observations_at(infos, envs) if dones[envs[0]] else rows_of(self._obs, envs)
                     shared_ends = {envs.tobytes(): self.router.share_last(last_obs, envs)}
                 columns = first_column + envs
@@ -205,7 +205,7 @@ class Collector:
         return bootstraps
 
     def _last_batches(self, learner: Learner, envs: np.ndarray, dones: np.ndarray, infos: Infos) -> list[np.ndarray]:
-        """Batches of those ``envs`` whose last observations are known. In each, all envs go on or all have finished."""
+        """Batch the ``envs`` whose last observations are known. No batch mixes running envs with finished ones."""
         is_vector = type(infos) is VectorInfos
         going_on = envs[~dones[envs]]
         finished = envs[dones[envs]]
@@ -238,7 +238,7 @@ class Collector:
 
 
 def _without_reset_steps(outcomes: list[Outcome], infos: Infos) -> list[Outcome]:
-    """No agent has acted in a step that only reset its env."""
+    """Mark the steps that only reset an env as steps in which no agent acted."""
     reset_steps = reset_steps_of(infos)
     if reset_steps is None:
         return outcomes
@@ -254,7 +254,7 @@ def _batches(envs: np.ndarray, as_one: bool) -> list[np.ndarray]:
 
 
 def _is_noise_due(step: int, n_steps: int, frequency: int) -> bool:
-    """Whether gSDE draws anew. With ``n_rollouts``, a new rollout begins every ``n_steps``."""
+    """Whether gSDE resamples its noise at ``step``. With ``n_rollouts``, a new rollout begins every ``n_steps``."""
     return step % n_steps % frequency == 0 if frequency > 0 else step > 0 and step % n_steps == 0
 
 

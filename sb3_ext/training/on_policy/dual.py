@@ -52,7 +52,7 @@ class SplitBuffer:
 
 
 class Dual(TeamModel, OnPolicyBase):
-    """Goes first among a Dual algorithm's bases. It gives the loop a ``SplitPolicy`` and a ``TeamRouter``."""
+    """The base class of the on-policy Dual algorithms, listed first. It adds a ``SplitPolicy`` and a ``TeamRouter``."""
 
     _option_names: ClassVar[tuple[str, ...]] = (
         *OnPolicyBase._option_names,
@@ -81,20 +81,22 @@ class Dual(TeamModel, OnPolicyBase):
         self_play: SelfPlayOption = None,
         **kwargs: Any,
     ) -> None:
-        """The other arguments are those of the single-policy class.
+        """Arguments that are not listed here are those of the single-policy class.
 
-        :param agents: Names with an ``AgentSpec``, or the same as a dict. By default the env's own split is used.
+        :param agents: Maps each agent's name to an ``AgentSpec`` or a dict of its fields. By default, the env's own agents.
         :param agent_kwargs: For some agents or groups, their own ``learning_rate``, ``gamma``, ``ent_coef``, ``policy``,
             ``policy_kwargs`` or ``time_feature``.
         :param central_critic: Let every critic also read the joint observation, or this selection of it (MAPPO).
-        :param sequential_updates: Update the agents in random order, each allowing for those before it (HAPPO).
-        :param shared_weights: Named groups of like agents, each of which has one policy. A group lists names or patterns.
-            ``True`` is the one group ``"all"``.
-        :param agent_ids: Tell each agent of a group which one it is.
-        :param time_feature: Tell each agent what share is left of the env's time limit, or of so many steps.
+        :param sequential_updates: Update the agents one at a time in random order, weighting each one's advantages by the
+            probability ratios of the agents before it (HAPPO).
+        :param shared_weights: Maps a group's name to the names or patterns of like agents that share one policy. ``True``
+            puts every agent into one group, ``"all"``.
+        :param agent_ids: Add each agent's identity within its group to its observation.
+        :param time_feature: Add the remaining fraction of the episode to each agent's observation. ``True`` uses the env's
+            time limit, and a number gives the limit in steps.
         :param n_rollouts: Update after this many rollouts of ``n_steps``, however many envs there are.
-        :param partners: For some agents, a source for ``replace_agent``.
-        :param frozen: Agents to ``freeze``.
+        :param partners: Maps agents to the fixed partners that play them. Each is a ``source`` as for ``replace_agent``.
+        :param frozen: The agents that act but do not learn, as after ``freeze``.
         :param self_play: Also train against past selves. ``True``, or a dict with ``every`` (steps), ``share`` (of the
             episodes), ``max_size`` and ``hardness``.
         """
@@ -109,7 +111,7 @@ class Dual(TeamModel, OnPolicyBase):
         self.self_play = self_play
         self._time_limit: int | None = None
         with warnings.catch_warnings():
-            # SB3 checks batch_size against n_steps of each env, but an update cuts up more.
+            # SB3 checks batch_size against n_steps of each env, but these options change the size of the buffer.
             if n_rollouts is not None or shared_weights:
                 warnings.filterwarnings("ignore", "You have specified a mini-batch size")
             # A class, since SB3 refuses the name "MlpPolicy" for Dict observations.
@@ -140,7 +142,7 @@ class Dual(TeamModel, OnPolicyBase):
         return policy
 
     def _setup_model(self) -> None:
-        # A loaded model asks too, so that a resumed run's env has had the same resets.
+        # A loaded model probes the env too, so that a resumed run's env has had the same resets.
         has_masks = self.env is not None and has_pettingzoo_masks(self.env, self.seed)
         if self._n_frames is None and self.action_masks is None and has_masks:
             self.action_masks = True
@@ -268,7 +270,7 @@ class Dual(TeamModel, OnPolicyBase):
 
     @property
     def _partners(self) -> Partners:
-        # K-FAC's factors fade by themselves.
+        # K-FAC's factors are moving averages, so they need no clearing.
         return Partners(self, clears_optimizers=not any(kfacs_of(each.optimizer) for each in self._acting_policies()))
 
     def _excluded_save_params(self) -> list[str]:

@@ -27,7 +27,7 @@ from sb3_ext.training.on_policy.value_normalization import ReturnMoments, standa
 
 
 def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
-    """SB3's, in float64, where the squares of huge returns still fit."""
+    """SB3's ``explained_variance`` in float64, where the squares of huge returns do not overflow."""
     return utils.explained_variance(values.astype(np.float64), returns.astype(np.float64))
 
 
@@ -43,7 +43,7 @@ def _bootstrap_segments(buffer: RolloutBuffer, length: int) -> None:
 class Learner:
     """A policy, its buffer and its back end. What must outlive an update is in its ``state``, or a subclass's own.
 
-    :param group: The agents that it acts for.
+    :param group: The agents that the policy acts for.
     """
 
     backend_classes: ClassVar[tuple[type[TorchBackend], type[TunedBackend]]] = (TorchBackend, TunedBackend)
@@ -59,16 +59,16 @@ class Learner:
         self.segment_length: int | None = None
         """If the buffer holds several rollouts one after the other, the steps of each."""
         self.may_be_absent = group.name is not None
-        """Whether a rollout may have no step to learn from. The ranks must then ask each other."""
+        """Whether a rollout may have no step to learn from. The ranks must then agree on whether to update."""
         self.ranks: Ranks | None = None
-        """During a data-parallel update."""
+        """Set only during a data-parallel update."""
         self.own_gamma: float | None = None
         self.own_ent_coef: float | None = None
-        """Like ``own_gamma``, it takes the place of the model's."""
+        """If set, ``own_gamma`` and ``own_ent_coef`` override the model's settings."""
         self.open_moves: OpenMoves | None = None
         """Between two rollouts of a turn-based game, the moves that the next one will close."""
         self.return_moments = ReturnMoments()
-        """Of all the critic's targets so far, if they are normalised."""
+        """The statistics of all the critic's targets so far, with ``normalize_values``."""
 
     def __str__(self) -> str:
         return str(self.group)
@@ -94,11 +94,11 @@ class Learner:
         self.backend.start_rollout(n_steps, self.buffer.n_envs)
 
     def observe(self, shared: Shared, starts: np.ndarray) -> Observations:
-        """What the policy reads. ``starts`` says where that begins an episode."""
+        """The policy's observations. ``starts`` says which of them begin an episode."""
         return self.group.observe(shared)
 
     def observe_end(self, shared: Shared, member: int, columns: np.ndarray) -> Observations:
-        """The same for the ends of the episodes of one of its agents, in these ``columns`` of the buffer."""
+        """The last observations of the group's agent number ``member``, whose episodes ended in these buffer ``columns``."""
         return self.group.views[member](shared)
 
     def record(
@@ -112,7 +112,7 @@ class Learner:
         self.backend.store(self.buffer, obs, decision, rewards, starts)
 
     def note_waiting(self, waiting: np.ndarray) -> None:
-        """Before a step is recorded: where the agent only waited in it. Its reward then belongs to an earlier move."""
+        """Before ``record``, mark where the agent only waited for its turn. Such a reward belongs to an earlier move."""
         self._waited()[self.buffer.pos] = waiting
         if isinstance(self.backend, RecurrentBackend):
             if self.buffer.pos == 0 and self._carried_moves is not None:
@@ -162,7 +162,7 @@ class Learner:
             self._acted[steps, columns] = False
 
     def estimate_over_turns(self, gae_lambda: float) -> TurnEstimates:
-        """For a finished rollout in which the agent waited."""
+        """GAE over the agent's own moves, for a finished rollout in which it waited for turns."""
         return estimate_over_turns(self.buffer, self._waited(), self._end, gae_lambda, self.segment_length)
 
     @property
@@ -175,13 +175,13 @@ class Learner:
         return None if self._acted is None else np.flatnonzero(self._acted.T)
 
     def normalized_values(self) -> AbstractContextManager[None]:
-        """Take the rollout's returns into ``return_moments``. Inside, the critic and the buffer are in those units."""
+        """Add the rollout's returns to ``return_moments``, and return a context that standardises the critic and buffer."""
         rows = self.rows()
         returns = flat_column(self.buffer, self.buffer.returns).reshape(-1)
-        with np.errstate(invalid="ignore"):  # The update explains returns that are not finite.
+        with np.errstate(invalid="ignore"):  # The update raises a clearer error for non-finite returns.
             own = self.return_moments, ReturnMoments(*sums_of(returns if rows is None else returns[rows]))
         every_rank = [own] if self.ranks is None else self.ranks.gather(own)
-        self.return_moments, _ = every_rank[0]  # The weights are rank 0's too.
+        self.return_moments, _ = every_rank[0]  # Start from rank 0's statistics, as the weights do.
         for _, new in every_rank:
             self.return_moments = self.return_moments.joined(new)
         return standardised_values(self.policy.value_net, self.buffer, self.return_moments)
@@ -217,7 +217,7 @@ class Learner:
         self.backend.apply_gradient()
 
     def check_finite(self, terms: LossTerms, norm: float) -> None:
-        """Refuse a step whose loss, or the ``norm`` of whose gradient, is not."""
+        """Raise ``NonFiniteError`` if the loss or the gradient ``norm`` is NaN or infinite."""
         if not math.isfinite(terms.total + norm):
             raise NonFiniteError(
                 f"The loss of {self} is not finite (NaN or infinity) in the update after step {self.timesteps}: "

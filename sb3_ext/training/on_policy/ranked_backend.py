@@ -1,4 +1,4 @@
-"""A back end whose minibatch is those of all ranks together."""
+"""Data-parallel updates, in which a minibatch is the union of one minibatch from each rank."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from sb3_ext.training.on_policy.learner import Learner
 
 
 class _LocalMinibatch(NamedTuple):
-    """This rank's minibatch, its share of the rows of all, and the mean and the deviation of all their advantages."""
+    """This rank's minibatch, its fraction of all ranks' rows, and the mean and standard deviation of all their advantages."""
 
     batch: Any
     share: float
@@ -26,7 +26,7 @@ class _LocalMinibatch(NamedTuple):
 
 
 class RankedBackend:
-    """Stands around a learner's back end during an update. See ``Backend`` and ``NaturalBackend``."""
+    """Wraps a learner's back end during an update, and all-reduces its gradients. See ``Backend`` and ``NaturalBackend``."""
 
     def __init__(self, inner: Any, ranks: Ranks, policy: ActorCriticPolicy) -> None:
         self.inner = inner
@@ -48,7 +48,10 @@ class RankedBackend:
         return next(self._local_minibatches(self.inner.row_batches(None) if self._is_absent else [rows]))
 
     def _local_minibatches(self, batches: list[np.ndarray]) -> Iterator[_LocalMinibatch]:
-        """One exchange serves an epoch. A rank whose agent was absent more often goes on with rows that have no weight."""
+        """An epoch's minibatches, from one all-gather of their advantage statistics.
+
+        A rank that runs out of minibatches, because its agent was absent more often, repeats some with a weight of 0.
+        """
         counted = [] if self._is_absent else batches
         every_rank = self._ranks.gather([sums_of(self._advantages[rows]) for rows in counted])
         for index in range(max(map(len, every_rank))):
@@ -85,7 +88,7 @@ class RankedBackend:
 
 @contextmanager
 def averaged_gradients(learners: Sequence[Learner], ranks: Ranks, policy: th.nn.Module) -> Iterator[None]:
-    """Inside, every gradient of ``learners`` is the mean over the ranks. ``policy`` holds all their networks."""
+    """Within this context, the gradients of ``learners`` are averaged over the ranks. ``policy`` holds all their networks."""
     own_backends = [learner.backend for learner in learners]
     for learner in learners:
         learner.backend = RankedBackend(learner.backend, ranks, learner.policy)
@@ -96,4 +99,4 @@ def averaged_gradients(learners: Sequence[Learner], ranks: Ranks, policy: th.nn.
         for learner, backend in zip(learners, own_backends, strict=True):
             learner.backend = backend
             learner.ranks = None
-    ranks.broadcast_tensors(list(policy.buffers()))  # Such as a batch norm's, which no gradient moves.
+    ranks.broadcast_tensors(list(policy.buffers()))  # Gradients do not keep buffers, such as a batch norm's, in sync.

@@ -16,7 +16,7 @@ from sb3_ext.training.on_policy.torch_backend import TorchBackend
 
 
 class _Sequences(NamedTuple):
-    """Every step of some sequences, with ``kept`` the places of those to learn from, or ``None`` for all."""
+    """A minibatch of whole sequences. ``kept`` has the indices of the steps to learn from, or is ``None`` for all."""
 
     samples: Any
     state: th.Tensor
@@ -56,7 +56,7 @@ class RecurrentBackend(TorchBackend):
         return Decision(actions.cpu().numpy().reshape(-1, *(policy.action_space.shape or ())), *scores)
 
     def undo_step(self, waiting: np.ndarray) -> None:
-        """Memory runs over an agent's own turns, so take back what ``act`` just did to it where the agent is ``waiting``."""
+        """Undo the last ``act``'s change of the memory where the agent is ``waiting``. Memory covers only its own turns."""
         own: Any = self._learner_state
         before = self._state_before_step
         waits = th.as_tensor(waiting, device=self._device)[:, None]
@@ -65,7 +65,7 @@ class RecurrentBackend(TorchBackend):
         own.memory_before_move = th.where(waits, own.memory_before_move.to(before), before) if is_known else before
 
     def rewind_first_sequences(self, columns: np.ndarray) -> None:
-        """These columns begin the rollout with their latest move, and so from the state in which that was made."""
+        """Start these ``columns`` from the memory before their latest move, which was carried over into the first row."""
         own: Any = self._learner_state
         own.sequence_states[0] = own.sequence_states[0].clone()
         own.sequence_states[0][:, :, columns] = own.memory_before_move[:, :, columns].to(own.memory)

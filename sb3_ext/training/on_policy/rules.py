@@ -16,7 +16,7 @@ class Update(NamedTuple):
 
 
 class UpdateRule(Protocol):
-    """An algorithm's settings for one update, with its schedules read."""
+    """An algorithm's update, holding the current values of its scheduled settings."""
 
     def update(self, learner: Learner) -> Update:
         """Learn from the rollout in ``learner``."""
@@ -65,7 +65,7 @@ class PPORule:
     target_kl: float | None
     verbose: int
     n_sampled_envs: int | None = None
-    """If given, an epoch is one step on the whole rollouts of so many envs."""
+    """If given, an epoch is one gradient step on the whole rollouts of this many randomly drawn envs."""
 
     def update(self, learner: Learner) -> Update:
         history: list[LossTerms] = []

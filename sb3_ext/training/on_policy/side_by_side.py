@@ -13,7 +13,7 @@ from sb3_ext.training.on_policy.tuned_backend import TunedBackend
 
 
 class _LearnerUpdate:
-    """One learner's way through an update."""
+    """One learner's minibatches for an update, drawn in advance, and its losses so far."""
 
     def __init__(self, learner: Learner, rule: PPORule) -> None:
         self.learner = learner
@@ -36,7 +36,7 @@ def _jobs_for(learners: Sequence[Learner], rule: PPORule) -> Jobs | None:
 
 
 def is_possible(learners: Sequence[Learner], rule: PPORule) -> bool:
-    """Whether ``updates`` has threads to use, and gives what updating one learner after another gives."""
+    """Whether ``updates`` can use threads, and would give the same result as updating one learner after another."""
     if len(learners) < 2 or _jobs_for(learners, rule) is None:
         return False
     # Minibatches are drawn in advance. After an early stop, the next learner would have drawn other ones.
@@ -47,7 +47,7 @@ def is_possible(learners: Sequence[Learner], rule: PPORule) -> bool:
 
 
 def updates(learners: Sequence[Learner], rule: PPORule, timesteps: int) -> Iterator[tuple[Learner, Update]]:
-    """Each learner's first minibatch, then each one's second, and so on. An agent that was absent at times has fewer."""
+    """Update the learners in lockstep, one minibatch each at a time. An agent that was sometimes absent finishes early."""
     jobs = _jobs_for(learners, rule)
     assert jobs is not None
     pending = [_LearnerUpdate(learner, rule) for learner in learners if learner.start_update(timesteps)]

@@ -48,7 +48,7 @@ class TorchBackend:
         return nullcontext() if dtype is th.float32 else hidden_layers_in(dtype, self._policy)
 
     def _inputs(self, stored: Any) -> tuple[Any, Any]:
-        """What the policy reads and its masks, from arrays or tensors in the form that the buffer keeps."""
+        """Split stored observations, as arrays or tensors, into the policy's input and its action masks."""
         obs, masks = split_extra(stored, STORED_MASKS)
         table = self._learner_state.central
         if table is None:
@@ -167,7 +167,7 @@ class TorchBackend:
         if scaler is not None:
             scaler.unscale_(self._policy.optimizer)
         norm = th.nn.utils.clip_grad_norm_(self._policy.parameters(), max_norm).item()
-        # An overflow is how a scaler finds its scale. It skips that step.
+        # With fp16 an overflow is expected: the scaler skips that step and lowers its scale.
         return 0.0 if scaler is not None and not math.isfinite(norm) else norm
 
     def apply_gradient(self) -> None:

@@ -63,7 +63,7 @@ def _gsde_settings(policy: ActorCriticPolicy) -> GsdeSettings | None:
 
 
 def _exploration_matrices(distribution: StateDependentNoiseDistribution, n_rows: int) -> np.ndarray:
-    """Those that SB3 would use for so many rows. The policy keeps them, so that its callers and checkpoints see them."""
+    """The gSDE matrices that SB3 would use for ``n_rows``. They stay in the policy, where callers and checkpoints see them."""
     matrices = distribution.exploration_matrices
     if n_rows > 1 and n_rows == matrices.shape[0]:
         return matrices.numpy(force=True)
@@ -88,7 +88,7 @@ class TunedBackend:
     """See ``Backend``. ``tuned_support.why_not_tuned`` says which policies it can run."""
 
     _needs_whole_layers = False
-    """K-FAC reads each layer's inputs from ``critic``."""
+    """Whether the critic must run as one MLP, because K-FAC reads each layer's inputs from ``critic``."""
 
     def __init__(self, policy: ActorCriticPolicy, learner_state: LearnerState) -> None:
         self._policy = policy
@@ -135,7 +135,7 @@ class TunedBackend:
         )
 
     def _inputs(self, obs: Observations, n_rows: int) -> CriticInputs:
-        """The actor reads their ``features``."""
+        """The critic's inputs for ``obs``. Their ``features`` are also the actor's input."""
         own, central_rows = split_extra(split_extra(obs, STORED_MASKS)[0], CENTRAL_ROW)
         return CriticInputs(flat_features(own, self._observation_space, n_rows), np.ravel(central_rows))
 
@@ -153,7 +153,7 @@ class TunedBackend:
         distribution.exploration_matrices = std.new_empty((len(self._envs), *std.shape)).normal_().mul_(std)
 
     def act(self, obs: Observations, step: int, starts: np.ndarray, with_scores: bool) -> Decision:
-        if with_scores:  # The callback that reads them may also have changed the weights.
+        if with_scores:  # A callback that needs scores may also have changed the weights.
             self._parameters.reclaim_weights()
         rows = self._envs
         own = obs
@@ -271,9 +271,9 @@ class TunedBackend:
     def backward(
         self, rows: np.ndarray, loss: Loss, outputs: np.ndarray, values: np.ndarray | None, jobs: Jobs | None
     ) -> LossTerms:
-        """The second half. The gradient is there once any ``jobs`` have run.
+        """The second half of ``gradient``: the loss and the backward passes, complete once any ``jobs`` have run.
 
-        :param values: If there are none yet, the critic runs after the actor has gone back, which suits one core's cache.
+        :param values: With ``None``, the critic runs after the actor's backward pass, which suits one core's cache.
         """
         rollout = self._rollout
         gradient = self._parameters.gradient
@@ -303,7 +303,7 @@ class TunedBackend:
     def _value_loss(
         self, values: np.ndarray, rows: np.ndarray, coefficient: float, clip_range: float | None, huber: bool
     ) -> tuple[float, np.ndarray]:
-        """With the gradient of ``coefficient`` times it at the ``values``."""
+        """The value loss, and the gradient of ``coefficient * loss`` with respect to ``values``."""
         rollout = self._rollout
         d_values = np.empty(values.shape, np.float32)
         clip_range = math.inf if clip_range is None else clip_range

@@ -1,4 +1,4 @@
-"""Three ways in which kernels run a critic: on its agent's features alone, or with a central observation after them."""
+"""Critics on kernels: one on its agent's features alone, and two that also read a central observation."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class CriticInputs(NamedTuple):
 
 
 class Critic:
-    """One that reads only its agent's features."""
+    """A critic that reads only its agent's features."""
 
     def __init__(self, mlp: Mlp) -> None:
         self._mlp = mlp
@@ -31,12 +31,12 @@ class Critic:
         return self._mlp.forward(inputs.features, rows, jobs=jobs)
 
     def backward(self, d_values: np.ndarray, gradient: np.ndarray, jobs: Jobs | None = None) -> None:
-        """As an ``Mlp``'s."""
+        """Backpropagate ``d_values`` into ``gradient``, as ``Mlp.backward`` does."""
         self._mlp.backward(d_values, gradient, jobs)
 
 
 class CentralCritic(Critic):
-    """It joins the two inputs one minibatch at a time, so that a rollout holds no copy of the table."""
+    """A critic that also reads the central observation, joined on per minibatch so that no rollout copies the table."""
 
     def __init__(self, mlp: Mlp, table: CentralTable) -> None:
         super().__init__(mlp)

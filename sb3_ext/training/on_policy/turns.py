@@ -44,7 +44,7 @@ class OpenMoves(NamedTuple):
         )
 
     def put_moves(self, buffer: RolloutBuffer, table: CentralTable | None) -> None:
-        """Write them into the first row of the next rollout."""
+        """Write the moves into the first row of the next rollout."""
         for key, stored in entries_of(buffer.observations).items():
             stored[0, self.columns] = entries_of(self.observations)[key]
         if table is not None and self.central is not None:
@@ -54,7 +54,7 @@ class OpenMoves(NamedTuple):
         buffer.episode_starts[0, self.columns] = self.episode_starts
 
     def put_scores(self, buffer: RolloutBuffer) -> None:
-        """The same for what the policy made of them when it moved, which was one update ago."""
+        """Write the moves' values and log-probabilities into that row. They date from before the last update."""
         buffer.values[0, self.columns] = self.values
         buffer.log_probs[0, self.columns] = self.log_probs
 
@@ -68,7 +68,7 @@ class RolloutEnd(NamedTuple):
 
 
 class TurnEstimates(NamedTuple):
-    """All are ``(n_steps, n_columns)``, and mean nothing where the agent waited.
+    """The results of ``estimate_over_turns``. Each is ``(n_steps, n_columns)``, and meaningless where the agent waited.
 
     :param gathered: The rewards from a move up to the agent's next one.
     :param is_open: Where a move's transition has not closed. Its advantage is 0.
@@ -84,8 +84,8 @@ def estimate_over_turns(
 ) -> TurnEstimates:
     """GAE over each column's own moves.
 
-    :param waited: ``(n_steps, n_columns)``.
-    :param segment_length: If given, no advantage is carried back over a multiple of so many steps.
+    :param waited: Where the agent waited for its turn, ``(n_steps, n_columns)``.
+    :param segment_length: If given, the buffer holds consecutive rollouts of this length, and GAE restarts for each.
     """
     estimates = TurnEstimates(np.zeros_like(buffer.rewards), np.zeros_like(buffer.rewards), np.zeros_like(waited))
     goes_on = np.concatenate([buffer.episode_starts[1:], end.starts[None]]) == 0

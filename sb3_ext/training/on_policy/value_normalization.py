@@ -1,4 +1,4 @@
-"""PopArt (van Hasselt et al., 2016): the critic learns standardised returns, and its predictions outlast new statistics.
+"""PopArt (van Hasselt et al., 2016): the critic learns standardised returns, and new statistics preserve its outputs.
 
 Between updates the critic's last layer gives raw values, so acting, files and SB3 know nothing of this. For an update,
 that layer is converted to standardised units, and its step is converted back. Optimisers only see the standardised form.
@@ -35,7 +35,7 @@ class ReturnMoments:
 
     @property
     def scale(self) -> float:
-        """Their standard deviation."""
+        """The standard deviation of the returns, at least ``_SMALLEST_SCALE``. It is 1 until there are two returns."""
         return max(math.sqrt(self.squares / self.count), _SMALLEST_SCALE) if self.count > 1 else 1.0
 
     def joined(self, other: "ReturnMoments") -> "ReturnMoments":
@@ -60,7 +60,7 @@ def why_not_normalizable(policy: ActorCriticPolicy) -> str | None:
 
 @contextmanager
 def standardised_values(head: nn.Linear, buffer: RolloutBuffer, moments: ReturnMoments) -> Iterator[None]:
-    """Inside, the outputs of ``head`` and the buffer's values, returns and advantages are in units of ``moments``."""
+    """Within this context, the outputs of ``head`` and the buffer's values, returns and advantages are standardised."""
     scale = moments.scale
     parameters = (head.weight, head.bias)
     with th.no_grad():

@@ -25,16 +25,16 @@ class NaturalBackend(Backend, Protocol):
     """What ACKTR's rules ask of a back end."""
 
     def joint_gradient(self, batch: Any, loss: Loss, optimizer: KFAC, vf_fisher_coef: float) -> LossTerms:
-        """As ``gradient``, and take the batch into the factors of ``optimizer``."""
+        """Like ``gradient``, but also update the K-FAC factors of ``optimizer`` from the batch."""
 
     def critic_gradient(self, batch: Any, optimizer: KFAC, vf_fisher_coef: float) -> None:
-        """The same for the critic alone, and its mean squared error."""
+        """Like ``joint_gradient``, for the critic alone and its mean squared error."""
 
     def values_and_targets(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
-        """What the critic predicts now, and what it should, each ``(batch,)``."""
+        """The critic's current predictions and its targets, each ``(batch,)``."""
 
     def distribution(self, batch: Any) -> Distribution:
-        """The distribution of actions now. A later step does not change it."""
+        """A snapshot of the action distribution, which later optimiser steps do not change."""
 
 
 def _value_noise(n_rows: int) -> np.ndarray:
@@ -117,7 +117,7 @@ class NaturalTunedBackend(TunedBackend):
 
 
 def _calls(network: Mlp, modules: list[th.nn.Module], scores: np.ndarray) -> dict[th.nn.Module, Any]:
-    """Each layer's input in the network's last pass, and the gradient at its output when that at the end is ``scores``."""
+    """For each linear layer, its input in the last forward pass and its output gradient from backpropagating ``scores``."""
     network.propagate(scores)
     return {
         layer: [(th.from_numpy(network.layer_inputs(depth)), th.from_numpy(network.layer_output_gradients(depth)))]

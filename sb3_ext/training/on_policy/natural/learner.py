@@ -1,4 +1,4 @@
-"""An agent that ACKTR trains."""
+"""ACKTR's learner, and the Monte Carlo targets of its critic."""
 
 from typing import Any
 
@@ -25,10 +25,10 @@ def monte_carlo_returns(buffer: RolloutBuffer, segment_length: int | None = None
 
 
 class NaturalLearner(Learner):
-    """Its back ends feed K-FAC.
+    """A learner whose back ends also collect K-FAC's statistics.
 
     :param monte_carlo_targets: Whether the critic learns ``monte_carlo_returns``.
-    :param is_timed: Whether the policy is told how far each episode has got.
+    :param is_timed: Whether the observations include the number of steps that each episode has taken.
     """
 
     backend_classes = (NaturalTorchBackend, NaturalTunedBackend)

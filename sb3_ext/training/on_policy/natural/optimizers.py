@@ -71,7 +71,7 @@ def kfacs_of(optimizer: object) -> list[KFAC]:
 
 
 def restore_settings(optimizer: object, arguments: set[str]) -> None:
-    """Return those settings that come from ACKTR's ``arguments`` to what ``optimizer`` was built with."""
+    """Reset the settings that come from these ACKTR ``arguments`` to the values that ``optimizer`` was built with."""
     settings = _SETTINGS - {"max_grad_norm"}
     own_keys: tuple[dict[str, Set[str]], ...] = (
         {"kfac_kwargs": settings - {"lr"}, "learning_rate": {"lr"}, "agent_kwargs": {"lr"}, "desired_kl": {"kl_clip"}},
@@ -83,7 +83,7 @@ def restore_settings(optimizer: object, arguments: set[str]) -> None:
 
 
 def follow_desired_kl(optimizer: object, desired_kl: float, actor_settings: Mapping[str, Any]) -> None:
-    """Move the actor's ``kl_clip`` along, unless the user has set it."""
+    """Set the actor's ``kl_clip`` in proportion to a new ``desired_kl``, unless the user has set ``kl_clip``."""
     if not isinstance(optimizer, ActorCriticKFAC):
         raise ValueError("This model was built without desired_kl. To schedule it, pass the schedule to the constructor.")
     if "kl_clip" not in actor_settings:
@@ -100,7 +100,7 @@ def check_settings(name: str, settings: Mapping[str, Any], set_elsewhere: Mappin
 
 
 def check_has_rules(policy_classes: Iterable[object], use_sde: bool) -> None:
-    """Refuse by name what K-FAC cannot train."""
+    """Refuse recurrent policies and gSDE, which K-FAC cannot train."""
     for cls in policy_classes:
         if isinstance(cls, type) and issubclass(cls, RecurrentPolicy):
             raise ValueError(f"K-FAC has no rule for memory, so ACKTR cannot train {cls.__name__}. Use PPO or A2C.")
@@ -109,14 +109,14 @@ def check_has_rules(policy_classes: Iterable[object], use_sde: bool) -> None:
 
 
 def check_has_default_optimizer(policy: ActorCriticPolicy) -> None:
-    """K-FAC is about to replace it, so one that the user chose would be ignored."""
+    """Refuse an optimiser that the user chose, since K-FAC would silently replace it."""
     if policy.optimizer_class is not th.optim.Adam or policy.optimizer_kwargs.keys() - {"eps"}:
         raise ValueError("ACKTR's optimiser is K-FAC. Pass kfac_kwargs in place of optimizer_class and its kwargs.")
 
 
 @contextmanager
 def naming_kfac_kwargs() -> Iterator[None]:
-    """Add to K-FAC's complaint about a layer where its cure goes."""
+    """Extend K-FAC's error about an unsupported layer with the ACKTR argument that takes the fix."""
     try:
         yield
     except NoRuleError as error:
@@ -125,7 +125,7 @@ def naming_kfac_kwargs() -> Iterator[None]:
 
 @contextmanager
 def logged_update(model: Any, kfacs: list[KFAC]) -> Iterator[None]:
-    """Give ``kfacs`` the model's clip for an update, and afterwards log their counters and their time."""
+    """Give ``kfacs`` the model's ``max_grad_norm`` for an update, then log their counters and decomposition time."""
     for kfac in kfacs:
         kfac.param_groups[0]["max_grad_norm"] = float(model.max_grad_norm)
     seconds_before = sum(kfac.decomposition_seconds for kfac in kfacs)
