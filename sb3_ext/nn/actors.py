@@ -34,7 +34,7 @@ def acts_like(policy: BasePolicy, *stock_classes: type[BasePolicy]) -> bool:
 
 
 class DeterministicActor(Network[td3.Actor]):
-    """``actor(observations)`` gives actions in ``[-1, 1]``."""
+    """The actor of SB3's TD3 policy as a ``Network``. ``actor(observations)`` gives actions in ``[-1, 1]``."""
 
     _module_types = frozenset({td3.Actor})
 
@@ -60,18 +60,21 @@ class DeterministicActor(Network[td3.Actor]):
 
 
 class GaussianActor(Network[sac.Actor | tqc.Actor]):
-    """SAC's or TQC's. Its noise is Gaussian for each action, or with gSDE a linear function of the last hidden layer."""
+    """The actor of SAC's or TQC's policy as a ``Network``: a Gaussian squashed by tanh.
+
+    The noise is independent for each action, or with gSDE a linear function of the last hidden layer.
+    """
 
     _module_types = frozenset({sac.Actor, tqc.Actor, nn.Hardtanh})
     _noise: tuple[Value, Value] | None = None
-    """With gSDE on kernels: the matrix of noise that an update uses, and its deviations."""
+    """With gSDE on kernels: the exploration matrix that an update uses, and its standard deviations."""
 
     @cached_property
     def _normal(self) -> NormalNoise:
         return NormalNoise()
 
     def sample(self, observations: Observations) -> tuple[Value, Value]:
-        """Draw actions in ``[-1, 1]``, and give their log-probabilities, ``(batch, 1)``. Gradients flow through both."""
+        """Sample actions in ``[-1, 1]`` and their log-probabilities, ``(batch, 1)``. Gradients flow through both."""
         if self._kernels is None:
             actions, log_probs = self.module.action_log_prob(cast(th.Tensor, observations))
             return actions, log_probs.reshape(-1, 1)
@@ -79,7 +82,10 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
         return self._sample_with_sde(outputs) if self.module.use_sde else ops.squashed_gaussian(outputs, self._normal)
 
     def redraw_noise(self, n_envs: int = 1) -> None:
-        """With gSDE, draw one matrix of noise that all rows share, and one for each env. Each update must do so."""
+        """Resample gSDE's exploration matrices. Call it at the start of each update. Without gSDE it does nothing.
+
+        :param n_envs: How many envs get a matrix of their own, besides the one that all rows of a batch share.
+        """
         if not self.module.use_sde:
             return
         if self._kernels is None:
@@ -89,13 +95,13 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
         std = self._sde_std(self._kernels.parameter(self._other_tensors()[0]))
         shape = (len(std), distribution.action_dim)
         shared = std * th.randn(shape).numpy()
-        # The policy keeps them, so that its own predict() explores alike.
+        # Stored on the distribution, so that the policy's own predict() explores with the same noise.
         distribution.exploration_mat = th.from_numpy(ops.dense(shared))
         distribution.exploration_matrices = th.from_numpy(ops.dense(std) * th.randn(n_envs, *shape).numpy())
         self._noise = (shared, std if distribution.full_std else std * np.ones(shape, np.float32))
 
     def minimize(self, loss: Value, max_grad_norm: float | None = None) -> float:
-        self._noise = None  # It was drawn with deviations that now change.
+        self._noise = None  # This step changes the standard deviations that it was drawn with.
         return super().minimize(loss, max_grad_norm)
 
     def _sde_std(self, log_std: Value) -> Value:
@@ -119,7 +125,7 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
         mean = self._sde_mean(latent)
         variance = ops.matrix_product(latent * latent, std * std) + self.module.action_dist.epsilon
         actions = ops.tanh(mean + ops.matrix_product(latent, matrix))
-        # SB3 takes the density where the inverse of tanh leads, which is not the sample once an action saturates.
+        # As in SB3, the density is taken at atanh(action). That differs from the sample once an action saturates.
         inner = ops.clip(actions, -_LARGEST_ACTION, _LARGEST_ACTION)
         offset = ops.arctanh(inner) - mean
         gaussian = -0.5 * (offset * offset / variance + ops.log(variance)) - LOG_ROOT_TWO_PI
@@ -172,8 +178,8 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
             return reason
         squashing = distribution.bijector if self.module.use_sde else distribution
         is_stock = getattr(squashing, "epsilon", None) == SQUASH_EPSILON and getattr(distribution, "learn_features", True)
-        home = tqc if isinstance(self.module, tqc.Actor) else sac
-        is_stock = is_stock and (home.LOG_STD_MIN, home.LOG_STD_MAX) == (LOWEST_LOG_STD, HIGHEST_LOG_STD)
+        policies = tqc if isinstance(self.module, tqc.Actor) else sac
+        is_stock = is_stock and (policies.LOG_STD_MIN, policies.LOG_STD_MAX) == (LOWEST_LOG_STD, HIGHEST_LOG_STD)
         return None if is_stock else "the settings of its action distribution were changed"
 
     def __getstate__(self) -> dict[str, object]:
@@ -181,7 +187,7 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
 
 
 class EntropyCoefficient(Network[nn.Module]):
-    """A weight that rises while the policy's entropy is below a target, and falls otherwise (Haarnoja et al., 2018)."""
+    """SAC's learned temperature. It rises while the entropy is below a target, and else falls (Haarnoja et al., 2018)."""
 
     _NO_LAYERS = nn.Sequential()
 
@@ -196,7 +202,7 @@ class EntropyCoefficient(Network[nn.Module]):
         return math.exp(log_coefficient.item())
 
     def update(self, log_probs: Value, target_entropy: float) -> float:
-        """One step on ``-log(coefficient) * mean(log_probs + target_entropy)``, which it returns."""
+        """Take one step on the loss ``-log(coefficient) * mean(log_probs + target_entropy)``, and return that loss."""
         assert self.optimizer is not None
         slope = -(ops.detach(log_probs).sum().item() / len(log_probs) + target_entropy)
         if self._kernels is None:

@@ -13,7 +13,11 @@ from sb3_ext.nn.ops import Observations, Value
 
 
 class Critics(Network[ContinuousCritic | QuantileCritic]):
-    """``critics(observations, actions)`` gives every critic's outputs side by side, ``(batch, n_critics * n_outputs)``."""
+    """The critics of SAC's, TD3's or TQC's policy as one ``Network``.
+
+    ``critics(observations, actions)`` concatenates the outputs of all of them, ``(batch, n_critics * n_outputs)``. A critic
+    has one output, or in TQC one for each quantile.
+    """
 
     _module_types = frozenset({ContinuousCritic, QuantileCritic})
 

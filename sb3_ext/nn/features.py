@@ -10,7 +10,7 @@ _ALREADY_NUMBERS = (spaces.Box, spaces.MultiBinary)
 
 
 def flat_features(obs: Any, space: spaces.Space, n_rows: int) -> np.ndarray:
-    """``n_rows`` observations as ``(n_rows, n_features)`` in float32: discrete entries one-hot, keys end to end."""
+    """``n_rows`` observations as float32 ``(n_rows, n_features)``. Discrete ones are one-hot, and a Dict is concatenated."""
     if isinstance(space, _ALREADY_NUMBERS):
         features = np.ascontiguousarray(obs, np.float32)
         return features if features.ndim == 2 and len(features) == n_rows else features.reshape(n_rows, math.prod(space.shape))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch as th
 from stable_baselines3.common.torch_layers import NatureCNN
@@ -10,13 +9,13 @@ from torch import nn
 
 from sb3_ext.nn.support import has_global_hooks, why_not_modules
 
-# oneDNN has a kernel of its own for images of up to three channels. More are padded to a whole block, unless they come last.
+# oneDNN has a special kernel for images of up to three channels. It pads more to a whole block, unless channels are last.
 _MOST_UNPADDED_CHANNELS = 3
 _PLAIN_MODULES = frozenset({nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten})
 
 
-def _hides_layout(cnn: Any) -> bool:
-    """Whether no code of the user's sees what is inside. It might call ``view``, which needs the usual layout."""
+def _hides_layout(cnn: nn.Module | None) -> bool:
+    """Whether no user code sees the activations inside ``cnn``. It might call ``view``, which needs the usual layout."""
     if has_global_hooks() or why_not_modules(cnn, _PLAIN_MODULES):
         return False
     return type(cnn) is nn.Sequential and type(cnn[-1]) is nn.Flatten

@@ -1,4 +1,7 @@
-"""A network's MLPs, weights and optimiser on kernels, with their results on the tape."""
+"""The tuned form of a ``Network``: its MLPs run on kernels, and their results are recorded on the tape.
+
+A "stack" is the list of modules of one MLP.
+"""
 
 from collections.abc import Container, Hashable, Sequence
 from functools import partial
@@ -10,14 +13,14 @@ from sb3_ext.nn.kernels.mlp import Mlp
 from sb3_ext.nn.kernels.penalty import PenalisedMlp
 from sb3_ext.nn.kernels.simd import aligned_zeros
 from sb3_ext.nn.kernels.threads import jobs_for
-from sb3_ext.nn.layers import Modules, layout_of, parameters_of
+from sb3_ext.nn.layers import Modules, layout_of
 from sb3_ext.nn.ops import Value, dense
 from sb3_ext.nn.parameters import FlatParameters, FlatWeights
 from sb3_ext.nn.tape import Node, Pullback, back_propagate
 
 
 class _Pass:
-    """The ``Mlp`` of each stack that ran, which keeps its values for as long as a node can go back through them."""
+    """Holds the ``Mlp`` of each stack that ran, and so its activations, until no node can back-propagate through them."""
 
     __slots__ = ("_idle", "mlps", "n_steps", "work")
 
@@ -28,8 +31,9 @@ class _Pass:
         self.mlps: dict[int, Mlp] = {}
         first = idle[indices[0]][-1]
         for index in indices:
-            mlp = self.mlps[index] = idle[index].pop()
-            if mlp is not first:  # On one thread they go back one after another.
+            mlp = idle[index].pop()
+            self.mlps[index] = mlp
+            if mlp is not first:  # On one thread the backward passes run in turn, so they can share their scratch.
                 mlp.share_deltas(first)
 
     def __del__(self) -> None:
@@ -38,7 +42,7 @@ class _Pass:
 
 
 class KernelForm:
-    """Runs ``stacks`` on views of ``weights``. If those are ``FlatParameters``, it can train them.
+    """Runs ``stacks`` on views of ``weights``, and can train them if ``weights`` is a ``FlatParameters``.
 
     :param rounded: The linear layers that multiply in bf16.
     """
@@ -58,7 +62,7 @@ class KernelForm:
         self.n_steps = 0
 
     def runs(self, stacks: Sequence[Modules], optimizer: th.optim.Optimizer | None) -> bool:
-        """Whether the layers are those that this was built from, and their tensors still views of its arrays."""
+        """Whether this form is still valid: it was built from these layers, and their tensors still view its arrays."""
         if self._parameters is None:
             is_bound = optimizer is None and self.weights.is_bound()
         else:
@@ -66,14 +70,14 @@ class KernelForm:
         return is_bound and self._layouts == [layout_of(stack) for stack in stacks]
 
     def mlp(self, index: int) -> Mlp:
-        """One that runs stack ``index``, and whose last pass nothing needs."""
+        """An idle ``Mlp`` for stack ``index``, whose activations no backward pass needs."""
         idle = self._idle[index]
         if not idle:
             idle.append(self.weights.mlp(self._stacks[index], self._rounded))
         return idle[-1]
 
     def run(self, indices: Sequence[int], *inputs: Value) -> Value:
-        """Give each of these stacks the ``inputs`` side by side, and put their outputs, as many of each, side by side."""
+        """Run the stacks at ``indices`` on the concatenated ``inputs``, and concatenate their equally wide outputs."""
         is_tracked = th.is_grad_enabled() and (self._parameters is not None or Node in map(type, inputs))
         rows = dense(inputs[0]) if len(inputs) == 1 else np.concatenate([*map(dense, inputs)], axis=1)
         if rows.ndim != 2:
@@ -82,9 +86,9 @@ class KernelForm:
         work = len(rows) * first.n_weights * len(indices)
         jobs = jobs_for(work)
         joined = np.empty((len(rows), first.n_outputs * len(indices)), np.float32)
-        for place, index in enumerate(indices):
-            mlp = self.mlp(index) if place else first
-            mlp.forward(rows, None, None, is_tracked, jobs, joined, place * first.n_outputs)
+        for position, index in enumerate(indices):
+            mlp = self.mlp(index) if position else first
+            mlp.forward(rows, None, None, is_tracked, jobs, joined, position * first.n_outputs)
         if jobs is not None:
             jobs.run()
         if not is_tracked:
@@ -112,12 +116,12 @@ class KernelForm:
         total = self.trained.gradient
         jobs = jobs_for(kept.work)
         addends = []
-        for place, (index, mlp) in enumerate(kept.mlps.items()):
-            if index in self._reached:  # An Mlp overwrites its entries.
+        for position, (index, mlp) in enumerate(kept.mlps.items()):
+            if index in self._reached:  # Mlp.backward overwrites the gradient, so a second contribution needs its own array.
                 addends.append(aligned_zeros(len(total)))
-                mlp.backward(d_outputs, addends[-1], jobs, place * mlp.n_outputs)
+                mlp.backward(d_outputs, addends[-1], jobs, position * mlp.n_outputs)
             else:
-                mlp.backward(d_outputs, total, jobs, place * mlp.n_outputs)
+                mlp.backward(d_outputs, total, jobs, position * mlp.n_outputs)
                 self._reached.add(index)
         if jobs is not None:
             jobs.run()
@@ -125,13 +129,13 @@ class KernelForm:
             total += addend
 
     def _to_input(self, kept: _Pass, n_last: int, width: int, gradient: np.ndarray) -> np.ndarray:
-        """For the input that takes the first ``width`` of the last ``n_last`` columns."""
+        """The gradient at the input that takes the first ``width`` of the last ``n_last`` columns."""
         self._check_is_current(kept)
         d_outputs = dense(gradient)
         jobs = jobs_for(kept.work)
         addends = []
-        for place, mlp in enumerate(kept.mlps.values()):
-            addends.append(mlp.propagate(d_outputs, n_last, jobs, place * mlp.n_outputs))
+        for position, mlp in enumerate(kept.mlps.values()):
+            addends.append(mlp.propagate(d_outputs, n_last, jobs, position * mlp.n_outputs))
         if jobs is not None:
             jobs.run()
         total = addends.pop(0)
@@ -140,7 +144,7 @@ class KernelForm:
         return total if width == n_last else total[:, :width]
 
     def parameter(self, tensor: th.Tensor) -> Value:
-        """A tensor that belongs to no stack."""
+        """A parameter that belongs to no stack, such as gSDE's ``log_std``, as a value on the tape."""
         value = tensor.detach().numpy()
         if self._parameters is None or not th.is_grad_enabled():
             return value
@@ -176,13 +180,8 @@ class KernelForm:
         return self._parameters
 
     def back_propagate(self, loss: Value, n_parts: int) -> bool:
-        """Leave the gradient of ``loss`` in each ``grad``, and say whether it reached so many stacks and other tensors."""
+        """Leave the gradient of ``loss`` in each ``grad``. Return whether it reached ``n_parts`` stacks and lone tensors."""
         self._reached.clear()
         if type(loss) is Node:
             back_propagate(loss, id(self))
         return len(self._reached) == n_parts
-
-
-def tensors_of(stacks: Sequence[Modules], others: Sequence[th.Tensor]) -> list[th.Tensor]:
-    """Those of some stacks, and then ``others``."""
-    return [*parameters_of(stacks), *others]

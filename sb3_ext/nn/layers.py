@@ -1,4 +1,4 @@
-"""The table of torch layers that kernels have, and the reading of a list of modules by it."""
+"""The table of torch layers that kernels support, and the translation of a list of modules into kernel layers."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ _GELUS = {"none": Activation(activations.GELU), "tanh": Activation(activations.G
 
 
 def _leaky_relu(module: nn.LeakyReLU) -> Activation | None:
-    # Kernels tell the side of the input from the sign of the output.
+    # The backward kernel infers the input's sign from the output's, which a negative slope would flip.
     return Activation(activations.LEAKY_RELU, float(module.negative_slope)) if module.negative_slope >= 0 else None
 
 
@@ -36,7 +36,7 @@ ACTIVATIONS: dict[type, Callable[..., Activation | None]] = {
     nn.SiLU: lambda _: Activation(activations.SILU),
     nn.Mish: lambda _: Activation(activations.MISH),
 }
-"""For each type of activation, a function from the module to the kernels' form, or to ``None`` if its settings have none."""
+"""For each type of activation, a function from the module to its kernel form, or to ``None`` for unsupported settings."""
 
 LAYER_TYPES: frozenset[type] = frozenset({nn.Linear, nn.LayerNorm, *ACTIVATIONS})
 
@@ -92,7 +92,11 @@ def _start_of(tensor: th.Tensor | None, starts: Mapping[th.Tensor, int]) -> int:
 
 
 def layers_of(modules: Modules, starts: Mapping[th.Tensor, int], rounded: Container[nn.Module] = ()) -> list[Layer]:
-    """The kernels' form of ``modules``, whose tensors lie at ``starts`` in a flat array. The ``rounded`` multiply in bf16."""
+    """``modules`` as kernel layers.
+
+    :param starts: Each parameter's offset in the flat array.
+    :param rounded: The linear layers that multiply in bf16.
+    """
     layers = []
     for linear, module, activation, is_sibling in stages_of(modules):
         norm = None
@@ -115,12 +119,12 @@ def _layout_of_one(module: nn.Module | tuple[nn.Module, ...]) -> object:
 
 
 def layout_of(modules: Modules) -> list[object]:
-    """What an ``Mlp`` was built from. It must be rebuilt if this changes."""
+    """A comparable summary of ``modules``. An ``Mlp`` that was built from them must be rebuilt if it changes."""
     return [_layout_of_one(module) for module in modules]
 
 
 def linear_layers_of(modules: Modules) -> list[nn.Linear]:
-    """Those among ``modules`` and inside them, in order. The modules may be of any kind."""
+    """Every ``nn.Linear`` among ``modules`` or nested inside them, in order. The modules may be of any kind."""
     layers: list[nn.Linear] = []
     for module in modules:
         if isinstance(module, tuple):
@@ -131,7 +135,7 @@ def linear_layers_of(modules: Modules) -> list[nn.Linear]:
 
 
 def parameters_of(networks: Sequence[Modules]) -> list[nn.Parameter]:
-    """Those that the modules of some networks hold themselves, in order."""
+    """The parameters that the modules of ``networks`` hold directly, in order. Those of submodules are left out."""
     parameters: list[nn.Parameter] = []
     for modules in networks:
         for module in modules:

@@ -20,7 +20,7 @@ def clipped_surrogate_loss(
 ) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
     """``-mean(min(r * A, clip(r, 1 - eps, 1 + eps) * A))``, with ``r = pi / pi_old`` (Schulman et al., 2017).
 
-    :return: The loss, the estimate ``mean(r - 1 - log r)`` of the KL divergence, and the share of clipped ratios.
+    :return: The loss, the estimate ``mean(r - 1 - log r)`` of the KL divergence, and the fraction of clipped ratios.
     """
     log_ratios = log_probs - old_log_probs
     ratios = log_ratios.exp()
@@ -32,7 +32,7 @@ def clipped_surrogate_loss(
 def value_loss(
     values: th.Tensor, old_values: th.Tensor, returns: th.Tensor, clip_range: float | None, huber: bool = False
 ) -> th.Tensor:
-    """``mean((V - R)^2)`` or the Huber loss with threshold 1, with ``V`` held within any ``clip_range`` of its old value."""
+    """``mean((V - R)^2)`` or the Huber loss with threshold 1, with ``V`` clipped to within ``clip_range`` of its old value."""
     if clip_range is not None:
         values = old_values + (values - old_values).clamp(-clip_range, clip_range)
     return (th.nn.functional.huber_loss if huber else th.nn.functional.mse_loss)(values, returns)

@@ -28,7 +28,7 @@ def _cannot_mask(policy: BasePolicy) -> InputError:
 
 @contextmanager
 def masked(policy: BasePolicy, masks: np.ndarray | th.Tensor | None) -> Iterator[None]:
-    """Inside, ``policy`` chooses and scores only legal actions. It must run on a batch with a row for each of ``masks``."""
+    """Within the block, ``policy`` samples and scores only legal actions. Its batches need one row for each of ``masks``."""
     if masks is None:
         yield
         return

@@ -17,10 +17,10 @@ from sb3_ext.distributed.averaging import average, gradients_of
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.nn import ops, support
 from sb3_ext.nn.features import flat_features
-from sb3_ext.nn.kernel_form import KernelForm, tensors_of
-from sb3_ext.nn.layers import Modules, linear_layers_of
+from sb3_ext.nn.kernel_form import KernelForm
+from sb3_ext.nn.layers import Modules, linear_layers_of, parameters_of
 from sb3_ext.nn.ops import Observations, Value
-from sb3_ext.nn.parameters import FlatParameters, FlatWeights
+from sb3_ext.nn.parameters import FlatParameters, FlatWeights, optimised_by
 from sb3_ext.nn.precision import under_autocast
 from sb3_ext.spaces.batches import count_rows
 
@@ -32,17 +32,18 @@ _BF16_WIDTH_ON_TORCH = 256
 
 
 class Network(Generic[Module]):
-    """Runs an ``nn.Sequential`` on its inputs side by side. Subclasses run SB3's actors and critics.
+    """A torch module with its optimiser and optional target network, which runs on either back end.
 
-    The module alone owns the weights. Kernels work on views of the same memory.
+    This class wraps an ``nn.Sequential``, and its subclasses wrap SB3's actors and critics. The module owns the weights.
+    Kernels work on views of the same memory.
 
     :param optimizer: Leave it out for a network that is never trained.
-    :param target: A copy of the module, which ``update_target`` moves towards it.
-    :param name: What messages call it.
+    :param target: The target network: a copy of the module, which ``update_target`` moves towards it.
+    :param name: The network's name in error messages.
     """
 
     _module_types: ClassVar[frozenset[type]] = frozenset()
-    """Those whose ``forward`` the kernel form reproduces, besides the layers."""
+    """The module types whose ``forward`` this class's kernel form reproduces, besides the plain layers."""
 
     def __init__(
         self,
@@ -61,25 +62,31 @@ class Network(Generic[Module]):
         self._is_bf16 = False
 
     def __call__(self, *inputs: Observations) -> Value:
-        """The outputs, ``(batch, n_outputs)``."""
+        """Run the module on ``inputs``, concatenated along the last axis. The result is ``(batch, n_outputs)``."""
         if self._kernels is None:
             return self._on_torch(*inputs)  # type: ignore[arg-type]
         return self._on_kernels(self._kernels, *inputs)  # type: ignore[arg-type]
 
     @property
     def target(self) -> Self:
-        """The slow copy."""
+        """The target network, as a ``Network`` of the same class."""
         if self._target is None:
             raise ValueError(f"No target was given for {self.name}. Pass one as its third argument.")
         return self._target  # type: ignore[return-value]
 
     @property
     def parts(self) -> tuple[object, ...]:
-        """The module, the optimiser and the target's module. One that it lacks is ``None``."""
+        """The module, the optimiser and the target's module. A missing one is ``None``."""
         return self.module, self.optimizer, self._target and self._target.module
 
     def minimize(self, loss: Value, max_grad_norm: float | None = None) -> float:
-        """Take one step of the optimiser down the gradient of ``loss``, and return the loss. No other weights change."""
+        """Take one optimiser step on ``loss``, and return its value. The weights of other networks do not change.
+
+        If the loss or its gradient is not finite, this raises ``NonFiniteError`` and takes no step.
+
+        :param loss: A scalar that was computed from this network's outputs.
+        :param max_grad_norm: If given, the gradient's norm is clipped to this.
+        """
         if self.optimizer is None:
             raise ValueError(f"No optimiser was given for {self.name}. Pass one as its second argument.")
         if math.prod(loss.shape) != 1:
@@ -90,14 +97,14 @@ class Network(Generic[Module]):
             )
         return self._step(self.optimizer, float(loss.item()), math.inf if max_grad_norm is None else max_grad_norm)
 
-    def _step(self, optimizer: th.optim.Optimizer, number: float, max_grad_norm: float) -> float:
-        """Apply the gradient of a loss of that ``number``."""
+    def _step(self, optimizer: th.optim.Optimizer, loss: float, max_grad_norm: float) -> float:
+        """All-reduce, clip and apply the gradient that is in place. Return ``loss``, averaged over the ranks."""
         if self.ranks is not None:
-            (number,) = average(self.ranks, gradients_of(optimizer), [number], 1 / self.ranks.size)
+            (loss,) = average(self.ranks, gradients_of(optimizer), [loss], 1 / self.ranks.size)
         norm = self._clip_gradient(optimizer, max_grad_norm)
-        if not (abs(number) <= _LARGEST_LOSS and math.isfinite(norm)):
+        if not (abs(loss) <= _LARGEST_LOSS and math.isfinite(norm)):
             raise NonFiniteError(
-                f"The loss of {self.name} or its gradient is not finite (NaN or infinity): the loss is {number:g}. Its "
+                f"The loss of {self.name} or its gradient is not finite (NaN or infinity): the loss is {loss:g}. Its "
                 "weights did not take this step. Lower the learning rate, or normalise observations and rewards."
             )
         if self._kernels is None:
@@ -105,15 +112,15 @@ class Network(Generic[Module]):
         else:
             self._kernels.trained.apply_gradient()
             self._kernels.n_steps += 1
-        return number
+        return loss
 
     def _back_propagate(self, loss: Value, optimizer: th.optim.Optimizer) -> bool:
         """Leave the gradient in each ``grad``, and say whether the step can be taken."""
         if self._kernels is not None:
             return self._kernels.back_propagate(loss, self._n_parts)
         optimizer.zero_grad()
-        trained = [tensor for tensor in _tensors_in(optimizer) if tensor.requires_grad]
-        if not trained:  # The user has frozen it.
+        trained = [tensor for tensor in optimised_by(optimizer) if tensor.requires_grad]
+        if not trained:  # The user has frozen every parameter.
             return True
         # Naming the inputs spares autograd the gradients of other networks' weights.
         cast(th.Tensor, loss).backward(inputs=trained)
@@ -122,10 +129,10 @@ class Network(Generic[Module]):
     def _clip_gradient(self, optimizer: th.optim.Optimizer, max_norm: float) -> float:
         if self._kernels is not None:
             return self._kernels.trained.clip_gradient(max_norm)
-        return nn.utils.clip_grad_norm_(_tensors_in(optimizer), max_norm).item()
+        return nn.utils.clip_grad_norm_(optimised_by(optimizer), max_norm).item()
 
     def update_target(self, tau: float) -> None:
-        """Move the target by the share ``tau`` of the way to this network. As in SB3, running statistics are copied."""
+        """Polyak update: ``target = (1 - tau) * target + tau * weights``. As in SB3, running statistics are copied."""
         target = self.target
         if self._kernels is not None and target._kernels is not None:
             target._kernels.weights.follow(self._kernels.weights, float(tau))
@@ -143,7 +150,7 @@ class Network(Generic[Module]):
         return flat_features(obs, space, count_rows(obs))
 
     def constant(self, array: np.ndarray) -> Value:
-        """The same for any other numbers, as float32."""
+        """``array`` as a float32 value of this back end."""
         numbers = np.ascontiguousarray(array, np.float32)
         return th.as_tensor(numbers, device=next(self.module.parameters()).device) if self._kernels is None else numbers
 
@@ -155,7 +162,7 @@ class Network(Generic[Module]):
         """On kernels, an action for each row."""
         raise NotImplementedError
 
-    # What a subclass says about its kind of module.
+    # Hooks by which a subclass describes its kind of module.
 
     def _on_torch(self, *inputs: th.Tensor) -> Value:
         return self.module(ops.concatenate(*inputs))
@@ -176,7 +183,7 @@ class Network(Generic[Module]):
         return [layer for stack in self._stacks() for layer in linear_layers_of(stack)[1:-1]]
 
     def _why_not_structure(self) -> str | None:
-        """What else keeps the kernels from a module whose parts are all of known types."""
+        """Any further reason why kernels cannot run a module whose submodules are all of known types."""
         return None
 
     # The choice of a back end.
@@ -198,12 +205,14 @@ class Network(Generic[Module]):
     def _why_not_layers(self) -> str | None:
         reason = support.why_not_modules(self.module, support.MLP_MODULES | self._module_types)
         reason = reason or _why_not_features(self.module) or self._why_not_structure()
-        for stack in [] if reason else self._stacks():
+        if reason:
+            return reason
+        for stack in self._stacks():
             reason = reason or support.why_not_mlp(stack)
         return reason
 
     def _tensors(self) -> list[th.Tensor]:
-        return tensors_of(self._stacks(), self._other_tensors())
+        return [*parameters_of(self._stacks()), *self._other_tensors()]
 
     def use_kernels(self) -> None:
         """Run on kernels from now on. ``why_not_tuned`` must have found no reason."""
@@ -238,7 +247,7 @@ class Network(Generic[Module]):
         return modules if self._target is None else modules + self._target._autocast_modules()
 
     def stands_for(self, other: "Network[Module]") -> bool:
-        """Whether this runs the module, the optimiser and the target of ``other``, as they are now."""
+        """Whether this network can be reused for ``other``: same module, optimiser and target, and no stale kernel form."""
         if type(other) is not type(self) or other.module is not self.module or other.optimizer is not self.optimizer:
             return False
         if self._kernels is not None and not self._kernels.runs(other._stacks(), other.optimizer):
@@ -248,17 +257,18 @@ class Network(Generic[Module]):
         return self._target.stands_for(other._target)
 
     def __getstate__(self) -> Mapping[str, object]:
-        return {**vars(self), "_kernels": None}  # A copy's tensors are no views of a copy's arrays.
+        return {**vars(self), "_kernels": None}  # Copying would detach the tensors from the arrays that they view.
 
 
 Kind = TypeVar("Kind", bound=Network[Any])
 
 
 def on_backend(network: Kind, is_tuned: bool, running: Kind | None, is_bf16: bool = False) -> Kind:
-    """``network`` on the chosen back end. If the one that is ``running`` still does the same, that one.
+    """Put ``network`` on the chosen back end and return it, or return ``running`` if that can be reused.
 
-    :param is_bf16: Whether its wide hidden layers multiply in bf16, which the device must be able to do. On torch they only
-        do so inside ``in_their_precision``.
+    :param running: The network that was in use so far, if any.
+    :param is_bf16: Whether wide hidden layers multiply in bf16, which the device must support. On torch they only do so
+        inside ``in_their_precision``.
     """
     if running is not None and (running.is_tuned, running._is_bf16) == (is_tuned, is_bf16) and running.stands_for(network):
         return running
@@ -269,31 +279,28 @@ def on_backend(network: Kind, is_tuned: bool, running: Kind | None, is_bf16: boo
 
 
 def in_their_precision(networks: Sequence[Network[Any]], device: th.device) -> AbstractContextManager[None]:
-    """What updates run in. Torch's bf16 is a matter of hooks, which must not reach ``predict`` or a saved policy."""
+    """The context for an update. Torch's bf16 needs autocast hooks, which must not reach ``predict`` or a saved policy."""
     if networks[0].is_tuned or not networks[0]._is_bf16:
         return nullcontext()
     return under_autocast({module for network in networks for module in network._autocast_modules()}, th.bfloat16, device)
 
 
 def why_not_together(networks: Sequence[Network[Any]]) -> str | None:
-    """The first reason why one of ``networks`` needs the torch back end, and so all of them do."""
+    """The first reason why any of ``networks`` needs the torch back end. They all use the same back end."""
     tensors: list[th.Tensor] = []
     for network in networks:
         reason = network.why_not_tuned()
         if reason is not None:
             return reason
         tensors += network._tensors()
-        tensors += [] if network._target is None else network._target._tensors()
+        if network._target is not None:
+            tensors += network._target._tensors()
     return None if len(set(map(id, tensors))) == len(tensors) else "its networks share parameters"
 
 
 def modules_of(module: nn.Module) -> list[nn.Module]:
-    """Those of an ``nn.Sequential``. Any other module is one layer."""
+    """The children of an ``nn.Sequential``, or else ``[module]``."""
     return list(module) if type(module) is nn.Sequential else [module]
-
-
-def _tensors_in(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def _why_not_features(module: nn.Module) -> str | None:

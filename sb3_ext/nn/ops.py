@@ -51,24 +51,24 @@ _NO_WEIGHTS = np.zeros((0, 1), np.float32)
 
 
 def dense(value: Value) -> np.ndarray:
-    """The numbers of a value of the tuned back end, as kernels take them."""
+    """A value of the tuned back end as a contiguous float32 array, which is what kernels take."""
     return np.ascontiguousarray(value.value if type(value) is Node else value, np.float32)
 
 
 def to_numpy(value: Value) -> np.ndarray:
-    """The numbers alone, on the CPU."""
+    """``value`` as a NumPy array, detached and on the CPU."""
     return value.detach().cpu().numpy() if isinstance(value, th.Tensor) else value_of(value)
 
 
 def constant(array: np.ndarray, like: Value) -> Value:
-    """``array`` on the back end and the device of ``like``. Fractions become float32."""
+    """``array`` as a value on the back end and the device of ``like``. Floats become float32."""
     if array.dtype.kind == "f":
         array = array.astype(np.float32, copy=False)
     return th.as_tensor(array, device=like.device) if isinstance(like, th.Tensor) else array
 
 
 def detach(value: Value) -> Value:
-    """The same numbers, through which no gradient flows."""
+    """``value`` with its gradient stopped."""
     return value.detach() if isinstance(value, th.Tensor) else value_of(value)
 
 
@@ -78,29 +78,29 @@ def normal_like(value: Value) -> Value:
 
 
 def _elementwise(value: Value, function: Callable[[np.ndarray], np.ndarray], slope: Callable[..., np.ndarray]) -> Value:
-    """``slope`` takes the function's input and its output."""
+    """Apply ``function`` on the tape. ``slope(inputs, outputs)`` is its derivative."""
     inputs = value_of(value)
     outputs = function(inputs)
     return derived(outputs, (value, lambda gradient: gradient * slope(inputs, outputs)))
 
 
 def exp(value: Value) -> Value:
-    """Of each entry."""
+    """The elementwise exponential."""
     return value.exp() if isinstance(value, th.Tensor) else _elementwise(value, np.exp, lambda _, y: y)
 
 
 def log(value: Value) -> Value:
-    """Of each entry."""
+    """The elementwise natural logarithm."""
     return value.log() if isinstance(value, th.Tensor) else _elementwise(value, np.log, lambda x, _: 1 / x)
 
 
 def tanh(value: Value) -> Value:
-    """Of each entry."""
+    """The elementwise hyperbolic tangent."""
     return value.tanh() if isinstance(value, th.Tensor) else _elementwise(value, np.tanh, lambda _, y: 1 - y * y)
 
 
 def arctanh(value: Value) -> Value:
-    """Of each entry."""
+    """The elementwise inverse of ``tanh``."""
     return value.atanh() if isinstance(value, th.Tensor) else _elementwise(value, np.arctanh, lambda x, _: 1 / (1 - x * x))
 
 
@@ -112,14 +112,14 @@ def softplus(value: Value) -> Value:
 
 
 def clip(value: Value, low: float, high: float) -> Value:
-    """No gradient flows through an entry that was outside the bounds."""
+    """Clamp each entry to ``[low, high]``. No gradient flows through an entry that was outside the bounds."""
     if isinstance(value, th.Tensor):
         return value.clamp(low, high)
     return _elementwise(value, lambda x: np.minimum(np.maximum(x, low), high), np.equal)
 
 
 def concatenate(*values: Value) -> Value:
-    """Side by side, along the last axis."""
+    """Concatenate ``values`` along the last axis."""
     if isinstance(values[0], th.Tensor):
         return th.cat(cast(tuple[th.Tensor], values), dim=-1)
     links = []
@@ -137,7 +137,7 @@ def mean_of(values: Sequence[Value]) -> Value:
 
 
 def repeat_rows(value: Observations, count: int) -> Observations:
-    """Each row ``count`` times running. It also takes a batch's Dict observations."""
+    """Repeat each row ``count`` times in succession, as ``th.repeat_interleave`` does. Dict observations work too."""
     if count == 1:
         return value
     if isinstance(value, dict):
@@ -162,17 +162,17 @@ def row_mean(values: Value) -> Value:
 
 
 def argmax(values: Value) -> Value:
-    """The column of each row's largest entry, ``(batch, 1)``."""
+    """The index of each row's maximum, ``(batch, 1)``."""
     return values.argmax(dim=1, keepdim=True) if isinstance(values, th.Tensor) else value_of(values).argmax(axis=1)[:, None]
 
 
 def minimum(values: Value) -> Value:
-    """Each row's least entry, ``(batch, 1)``."""
+    """Each row's minimum, ``(batch, 1)``. ``minimum(critics(...))`` is thus the minimum over the critics."""
     return values.min(dim=1, keepdim=True).values if isinstance(values, th.Tensor) else _extreme(values, 1.0)
 
 
 def maximum(values: Value) -> Value:
-    """Each row's largest entry, ``(batch, 1)``."""
+    """Each row's maximum, ``(batch, 1)``."""
     return values.max(dim=1, keepdim=True).values if isinstance(values, th.Tensor) else _extreme(values, -1.0)
 
 
@@ -185,7 +185,7 @@ def _extreme(values: Value, sign: float) -> Value:
 
 
 def take(values: Value, columns: Value) -> Value:
-    """One entry of each row. ``columns`` and the result are ``(batch, 1)``."""
+    """Gather ``values[i, columns[i]]`` from each row i. ``columns`` and the result are ``(batch, 1)``."""
     if isinstance(values, th.Tensor):
         return values.gather(1, cast(th.Tensor, columns).long())
     numbers = _matrix(values)
@@ -196,7 +196,7 @@ def take(values: Value, columns: Value) -> Value:
 
 
 def sort(values: Value) -> Value:
-    """Each row in rising order."""
+    """Sort each row in ascending order."""
     if isinstance(values, th.Tensor):
         return values.sort(dim=1).values
     if isinstance(values, Node):
@@ -209,7 +209,7 @@ def squared_error(values: Value, targets: Value, weights: Value | None = None) -
 
     :param values: ``(batch, n)``.
     :param targets: ``(batch, 1)``. No gradient flows into them.
-    :param weights: ``(batch, 1)``, as a prioritized buffer gives them.
+    :param weights: Importance-sampling weights, ``(batch, 1)``, as a prioritized buffer gives them.
     """
     if isinstance(values, th.Tensor):
         return _weighted_mean((values - _target_column(targets, len(values))).square(), weights)
@@ -229,16 +229,16 @@ def quantile_loss(quantiles: Value, targets: Value, weights: Value | None = None
 
     :param quantiles: ``(batch, n_critics, n_quantiles)``, for the levels ``(i + 0.5) / n_quantiles``.
     :param targets: ``(batch, n_targets)``. No gradient flows into them.
-    :param weights: ``(batch, 1)``.
+    :param weights: Importance-sampling weights, ``(batch, 1)``.
     """
     n_rows, n_critics, n_quantiles = quantiles.shape
     if len(targets.shape) != 2 or len(targets) != n_rows:
         raise ValueError(f"The targets must have the shape ({n_rows}, n_targets), not {tuple(targets.shape)}.")
     levels = np.arange(0.5, n_quantiles, dtype=np.float32)[None].repeat(n_critics, axis=0).reshape(-1) / n_quantiles
     if isinstance(quantiles, th.Tensor):
-        own, wanted = th.broadcast_tensors(quantiles.reshape(n_rows, -1, 1), cast(th.Tensor, targets).detach()[:, None])
-        asymmetry = (constant(levels[:, None], quantiles) - (wanted < own).float()).abs()
-        return _weighted_mean((asymmetry * F.huber_loss(own, wanted, reduction="none")).flatten(1), weights)
+        current, target = th.broadcast_tensors(quantiles.reshape(n_rows, -1, 1), cast(th.Tensor, targets).detach()[:, None])
+        asymmetry = (constant(levels[:, None], quantiles) - (target < current).float()).abs()
+        return _weighted_mean((asymmetry * F.huber_loss(current, target, reduction="none")).flatten(1), weights)
     numbers = dense(quantiles).reshape(n_rows, -1)
     slopes = np.empty_like(numbers)
     loss = operations.quantile_loss(numbers, levels, dense(targets), _weight_column(weights, n_rows), slopes)
@@ -261,18 +261,18 @@ def soft_policy_loss(values: Value, log_probs: Value, ent_coef: float) -> Value:
 
 
 def scalar(number: float, operand: Value, slopes: np.ndarray) -> Value:
-    """A number that a kernel has computed from ``operand``, together with its gradient."""
+    """Put on the tape a scalar that a kernel has computed from ``operand``. ``slopes`` is its gradient at ``operand``."""
     return derived(np.array(number), (operand, partial(_scaled, slopes)))
 
 
 def _scaled(slopes: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """The pullback of one number."""
+    """The pullback of a scalar result."""
     factor = float(gradient)
     return slopes if factor == 1 else slopes * factor
 
 
 def _chained(slopes: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """The pullback of an operation on each row. NumPy's broadcasting would take twice as long."""
+    """The pullback of a row-wise operation. NumPy's broadcasting would take twice as long."""
     products = np.empty(slopes.shape, np.float32)
     operations.chain_rule(slopes, dense(gradient), products)
     return products
@@ -300,8 +300,8 @@ def matrix_product(left: Value, right: Value) -> Value:
 def squashed_gaussian(heads: Value, source: NormalNoise | None = None) -> tuple[Value, Value]:
     """On the tuned back end, draw ``tanh(mean + std * noise)``, and give its log-density, ``(batch, 1)``.
 
-    :param heads: The means, and then the logarithms of the deviations, which are clipped as SB3's SAC clips them.
-    :param source: Of the noise. A caller that draws often keeps one.
+    :param heads: The means, and then the log standard deviations, which are clipped as in SB3's SAC.
+    :param source: Draws the noise. A caller that samples often passes the same one, to reuse its arrays.
     """
     numbers = _matrix(heads)
     noise = (source or NormalNoise()).draw(len(numbers), numbers.shape[1] // 2)

@@ -10,9 +10,9 @@ from sb3_ext.nn.kernels.mlp import Layer, Mlp
 from sb3_ext.nn.kernels.optimizers import adam_step, clip_norm, polyak_step, rmsprop_step
 from sb3_ext.nn.kernels.simd import LANES, aligned_zeros
 from sb3_ext.nn.kernels.threads import Arguments, Divisible, Jobs, jobs_for, run_divided
-from sb3_ext.nn.layers import Modules, layers_of, layout_of, parameters_of
+from sb3_ext.nn.layers import Modules, layers_of, layout_of
 
-__all__ = ["MOMENTS", "FlatParameters", "FlatWeights", "layout_of", "parameters_of"]
+__all__ = ["MOMENTS", "FlatParameters", "FlatWeights", "layout_of", "optimised_by"]
 
 MOMENTS: dict[type, dict[str, float]] = {
     th.optim.Adam: {"exp_avg": 0.0, "exp_avg_sq": 0.0},
@@ -20,14 +20,15 @@ MOMENTS: dict[type, dict[str, float]] = {
     th.optim.RMSprop: {"square_avg": 0.0},
     RMSpropTFLike: {"square_avg": 1.0},
 }
-"""The optimisers that kernels can stand in for, the tensors that each keeps for a parameter, and their first values."""
+"""The optimisers that kernels implement, each with the names and initial values of its per-parameter state."""
 
-# What each weight costs, in the multiply-adds of a matrix product that take as long.
+# The time to update one weight, in multiply-adds of a matrix product.
 _STEP_WORK = 32
 _POLYAK_WORK = 14
 
 
-def _optimised_by(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
+def optimised_by(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
+    """The parameters of all of the optimiser's groups, in order."""
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
@@ -47,7 +48,7 @@ class FlatWeights:
         self._weight_addresses = [tensor.data_ptr() for tensor in self._tensors]
 
     def start_of(self, tensor: th.Tensor) -> int:
-        """Where it lies in ``weights``."""
+        """The offset of ``tensor`` in ``weights``."""
         return self._starts[tensor]
 
     def _view(self, flat: np.ndarray, tensor: th.Tensor) -> np.ndarray:
@@ -64,38 +65,38 @@ class FlatWeights:
         )
 
     def reclaim_weights(self) -> None:
-        """Take in any weights that were rebound, as ``load_from_vector`` does."""
+        """Make tensors views again after something, such as ``load_from_vector``, has rebound their ``data``."""
         for tensor, address in zip(self._tensors, self._weight_addresses, strict=True):
             if tensor.data_ptr() != address:
                 tensor.data = self._adopt(self.weights, tensor, tensor.data)
 
     def mlp_arguments(self, modules: Modules, rounded: Container[th.nn.Module] = ()) -> tuple[np.ndarray, list[Layer]]:
-        """The kernels' form of modules that ``why_not_mlp`` admits."""
+        """The arguments of ``Mlp`` for ``modules``, which must pass ``why_not_mlp``."""
         return self.weights, layers_of(modules, self._starts, rounded)
 
     def mlp(self, modules: Modules, rounded: Container[th.nn.Module] = ()) -> Mlp:
-        """Those layers, ready to run, with scratch of their own. The ``rounded`` ones multiply in bf16."""
+        """A new ``Mlp`` over ``modules``, with its own scratch. The ``rounded`` layers multiply in bf16."""
         return Mlp(*self.mlp_arguments(modules, rounded))
 
     def mirror(self, sources: Sequence[th.Tensor], targets: Sequence[th.Tensor]) -> "FlatWeights":
-        """Lay out a target network's tensors as their ``sources`` lie here, so that they can ``follow``."""
+        """Flatten a target network's tensors in the layout of their ``sources`` here, so that it can ``follow`` them."""
         target_of = dict(zip(sources, targets, strict=True))
         return FlatWeights([target_of[tensor] for tensor in self._tensors])
 
     def follow(self, source: "FlatWeights", tau: float) -> None:
-        """Polyak averaging: move by the share ``tau`` of the way to the weights that this is a ``mirror`` of."""
+        """Polyak update towards ``source``, of which these weights must be a ``mirror``."""
         run_divided(polyak_step, (self.weights, source.weights, tau), _POLYAK_WORK * len(self.weights))
 
 
 class FlatParameters(FlatWeights):
     """Flat weights with their gradient and their optimiser's state, stepped as the optimiser would step them.
 
-    Whatever rebinds a tensor, such as loading an optimiser's state, ends this: ask ``is_bound_to``.
-    An optimiser that is not in ``MOMENTS`` keeps its state to itself, and takes its own steps.
+    Rebinding a tensor, as loading an optimiser's state does, breaks the views: check with ``is_bound_to``.
+    An optimiser that is not in ``MOMENTS`` keeps its own state, and must take its own steps.
     """
 
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
-        super().__init__(_optimised_by(optimizer))
+        super().__init__(optimised_by(optimizer))
         self._optimizer = optimizer
         self.gradient = aligned_zeros(len(self.weights))
         first_values = MOMENTS.get(type(optimizer), {})
@@ -120,7 +121,7 @@ class FlatParameters(FlatWeights):
     def _current_addresses(self) -> list[int]:
         # The first entry changes when this object is deep-copied, which separates the arrays from their views.
         addresses = [self.weights.ctypes.data]
-        for tensor in _optimised_by(self._optimizer):
+        for tensor in optimised_by(self._optimizer):
             gradient = tensor.grad
             addresses += (tensor.data_ptr(), 0 if gradient is None else gradient.data_ptr())
             if self._moments:
@@ -141,7 +142,7 @@ class FlatParameters(FlatWeights):
         return clip_norm(self.gradient, float(max_norm))
 
     def apply_gradient(self, jobs: Jobs | None = None) -> None:
-        """One step, with the settings that the optimiser's parameter group holds now. Any ``jobs`` get it, to run later."""
+        """One optimiser step, with the current settings of its parameter group. With ``jobs``, the step is only queued."""
         group = self._optimizer.param_groups[0]
         lr = float(group["lr"])
         eps = float(group["eps"])

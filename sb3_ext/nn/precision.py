@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Literal
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -18,7 +18,7 @@ _DTYPES = {"float32": th.float32, "bf16": th.bfloat16, "fp16": th.float16}
 
 
 def dtype_of(precision: str) -> th.dtype:
-    """What a precision's name stands for."""
+    """The torch dtype that ``precision`` names."""
     if precision not in _DTYPES:
         raise ValueError(f"There is no precision {precision!r}. {nearest_hint(precision, _DTYPES)}")
     return _DTYPES[precision]
@@ -35,12 +35,12 @@ def check_precision(precision: str, device: th.device, has_kfac: bool = False) -
 
 
 def _has_bf16(device: th.device) -> bool:
-    with th.cuda.device(-1 if device.index is None else device.index):  # The question is about the current one.
+    with th.cuda.device(-1 if device.index is None else device.index):  # Torch answers for the current device.
         return th.cuda.is_bf16_supported(including_emulation=False)
 
 
 def asks_for_bf16(precision: str) -> bool:
-    """Whether an off-policy algorithm's ``precision`` does. Those have no loss scaling, and so no fp16."""
+    """Whether an off-policy algorithm's ``precision`` is bf16. fp16 is refused, since these algorithms scale no loss."""
     if precision not in ("float32", "bf16"):
         raise ValueError(f"An off-policy algorithm's precision must be 'float32' or 'bf16', not {precision!r}.")
     return precision == "bf16"
@@ -48,7 +48,7 @@ def asks_for_bf16(precision: str) -> bool:
 
 @functools.cache
 def gains_from_bf16(device: th.device) -> bool:
-    """Whether ``device`` multiplies faster in bf16. If not, the first call warns that float32 takes its place."""
+    """Whether ``device`` multiplies faster in bf16. If not, the first call warns that training runs in float32."""
     if (device.type == "cpu" and has_amx()) or (device.type == "cuda" and _has_bf16(device)):
         return True
     warnings.warn(
@@ -71,13 +71,13 @@ def hidden_layers_in(dtype: th.dtype, policy: ActorCriticPolicy) -> AbstractCont
 @contextmanager
 def under_autocast(bodies: Iterable[th.nn.Module], dtype: th.dtype, device: th.device) -> Iterator[None]:
     """Run each of these modules under autocast, and hand its outputs on in float32."""
-    entered: list[Any] = []
+    entered: list[th.autocast] = []
 
-    def enter(*_: Any) -> None:
+    def enter(*_: object) -> None:
         entered.append(th.autocast(device.type, dtype))
         entered[-1].__enter__()
 
-    def leave(_: Any, __: Any, output: Any) -> Any:
+    def leave(_module: th.nn.Module, _inputs: object, output: object) -> object:
         entered.pop().__exit__(None, None, None)
         return output.float() if isinstance(output, th.Tensor) else output
 

@@ -1,4 +1,4 @@
-"""What an exported policy carries from step to step, as one tensor whose zeros begin an episode."""
+"""The state of an exported policy, such as its memory and frame stacks, as one tensor. An episode starts from zeros."""
 
 import math
 
@@ -6,10 +6,10 @@ import torch as th
 
 
 class StateSlots:
-    """Each part of a graph reads its share of the state, and writes the next one. They write in the order in which they read.
+    """Lets each part of a graph read its slice of the state, and write the next one. Parts must write in the order they read.
 
     :param state: ``(batch, size)``. With ``None`` every part reads zeros, so that a first pass can find the size.
-    :param like: Any tensor with a row for each of the batch.
+    :param like: Any tensor whose first axis is the batch.
     """
 
     def __init__(self, state: th.Tensor | None, like: th.Tensor) -> None:
@@ -19,7 +19,7 @@ class StateSlots:
         self._written: list[th.Tensor] = []
 
     def read(self, *shape: int) -> th.Tensor:
-        """``(batch, *shape)``, in float32."""
+        """The next unread slice of the state, as float32 ``(batch, *shape)``."""
         if self._state is None:
             return th.zeros(self.n_rows, *shape)
         start = self._n_read
@@ -30,5 +30,5 @@ class StateSlots:
         self._written += [value.float().reshape(self.n_rows, -1) for value in values]
 
     def next_state(self) -> th.Tensor | None:
-        """All that was written, if anything was."""
+        """Everything that was written, ``(batch, size)``, or ``None`` for a stateless policy."""
         return th.cat(self._written, dim=1) if self._written else None

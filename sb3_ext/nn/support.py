@@ -16,7 +16,7 @@ from sb3_ext.core.overrides import acting_type
 from sb3_ext.nn.kernels.jit import is_compiling
 from sb3_ext.nn.kernels.penalty import can_penalise
 from sb3_ext.nn.layers import LAYER_TYPES, Modules, Stage, UnknownLayerError, layers_of, parameters_of, stages_of
-from sb3_ext.nn.parameters import MOMENTS
+from sb3_ext.nn.parameters import MOMENTS, optimised_by
 
 MLP_MODULES: frozenset[type] = LAYER_TYPES | {FlattenExtractor, CombinedExtractor, nn.Flatten, nn.ModuleDict, nn.Sequential}
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -83,7 +83,7 @@ def _sizes_fit(stages: Sequence[Stage], n_inputs: int, n_outputs: int | None) ->
 
 
 def why_not_mlp(modules: Modules, n_inputs: int | None = None, n_outputs: int | None = None) -> str | None:
-    """Check that ``modules`` are known layers in an order that kernels have, and that all sizes fit together."""
+    """Check that ``modules`` are known layers in an order that kernels support, and that all sizes fit together."""
     if not is_compiling():
         return "Numba's compiler is turned off"
     try:
@@ -121,14 +121,15 @@ def why_not_optimizer(optimizer: th.optim.Optimizer, parameters: Sequence[th.Ten
         return f"its optimiser is {type(optimizer).__name__}, not Adam, AdamW, RMSprop or RMSpropTFLike"
     if len(optimizer.param_groups) > 1:
         return "its optimiser does not hold exactly its networks' parameters, in one group"
-    if flag := next(filter(optimizer.param_groups[0].get, _OPTIMIZER_FLAGS), None):
-        return f"its optimiser uses {flag}"
+    for flag in _OPTIMIZER_FLAGS:
+        if optimizer.param_groups[0].get(flag):
+            return f"its optimiser uses {flag}"
     return why_not_parameters(optimizer, parameters) or _why_altered(optimizer, _OPTIMIZER_HOOKS)
 
 
 def why_not_parameters(optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor]) -> str | None:
     """Check that kernels can compute the gradient for ``optimizer``, whoever then applies it."""
-    if sorted(id(each) for group in optimizer.param_groups for each in group["params"]) != sorted(map(id, parameters)):
+    if sorted(map(id, optimised_by(optimizer))) != sorted(map(id, parameters)):
         return "its optimiser does not hold exactly its networks' parameters"
     if len(set(map(id, parameters))) < len(parameters):
         return "its networks share parameters"
@@ -152,5 +153,5 @@ def why_not_target(targets: Sequence[th.Tensor], sources: Sequence[th.Tensor]) -
 
 
 def why_not_unaltered(thing: object, known_types: Collection[type]) -> str | None:
-    """Check that ``thing``, which is no module, is an unaltered instance of ``known_types``."""
+    """Check that ``thing``, which is not a module, is an unaltered instance of ``known_types``."""
     return _why_altered(thing, ()) if acting_type(thing) in known_types else f"{type(thing).__name__} has no tuned form"

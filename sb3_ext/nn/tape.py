@@ -12,7 +12,7 @@ import numpy as np
 import torch as th
 
 Pullback: TypeAlias = Callable[[np.ndarray], np.ndarray | None]
-"""Turns the gradient at a result into that at an operand. One that leads to weights stores it, and returns nothing."""
+"""Maps the gradient at a result to the gradient at an operand. A pullback to weights stores it, and returns ``None``."""
 Operand: TypeAlias = "Node | np.ndarray | th.Tensor | float"
 Index: TypeAlias = int | slice | np.ndarray | tuple[int | slice | np.ndarray | None, ...] | None
 
@@ -22,9 +22,10 @@ _countdown = itertools.count(0, -1)
 
 
 class Node:
-    """A value, with the way back to each operand that depends on trained weights.
+    """An array on the tape.
 
-    :param sources: The owners of those weights.
+    :param links: Each operand that depends on trained weights, with its pullback.
+    :param sources: Identify the networks that own those weights.
     """
 
     __slots__ = ("age", "links", "sources", "value")
@@ -109,7 +110,7 @@ class Node:
 
 
 def value_of(operand: Operand) -> np.ndarray:
-    """The numbers alone."""
+    """The array of a ``Node``. Any other operand is returned as it is."""
     return operand.value if type(operand) is Node else operand  # type: ignore[return-value]
 
 
@@ -148,17 +149,17 @@ def _summed_to(shape: tuple[int, ...], wider_shape: tuple[int, ...], pullback: P
 def back_propagate(loss: Node, source: Hashable) -> None:
     """Carry the gradient of ``loss`` to the weights of ``source``. Paths that lead only to other weights are skipped."""
     gradients = {loss: _ONE if loss.value.ndim == 0 else _ONE.reshape(loss.value.shape)}
-    # The newest node comes first, so each has heard from all that used it.
+    # Newest first is a reverse topological order, so a node's gradient is complete when it is popped.
     waiting = [(loss.age, loss)]
     while waiting:
         node = heappop(waiting)[1]
         gradient = gradients.pop(node)
         for operand, pullback in node.links:
-            share = pullback(gradient) if source in operand.sources else None
-            if share is None:
+            d_operand = pullback(gradient) if source in operand.sources else None
+            if d_operand is None:
                 continue
             if operand in gradients:
-                gradients[operand] = gradients[operand] + share
+                gradients[operand] = gradients[operand] + d_operand
             else:
-                gradients[operand] = share
+                gradients[operand] = d_operand
                 heappush(waiting, (operand.age, operand))

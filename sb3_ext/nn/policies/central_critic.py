@@ -17,7 +17,10 @@ CENTRAL = "_central"
 
 
 def widen_critic(policy: ActorCriticPolicy, n_own: int, n_central: int, central_image: spaces.Box | None) -> None:
-    """Build the critic's hidden layers again, for more inputs. A CNN makes the ``n_central`` ones from any image."""
+    """Rebuild the critic's hidden layers for ``n_own + n_central`` inputs.
+
+    :param central_image: If given, a CNN is added that encodes such an image as the ``n_central`` inputs.
+    """
     wider = MlpExtractor(n_own + n_central, policy.net_arch, policy.activation_fn, policy.device)
     policy.mlp_extractor.value_net = wider.value_net
     policy.mlp_extractor.latent_dim_vf = wider.latent_dim_vf
@@ -36,11 +39,12 @@ def central_values(policy: ActorCriticPolicy, features: th.Tensor, central: th.T
 
 
 class CentralCriticPolicy(NormedActorCriticPolicy):
-    """Its critic reads the agent's own features, and after them the ``n_central`` numbers under the extra key ``CENTRAL``.
+    """An actor-critic policy with a centralised critic. Acting needs only the agent's own observation.
 
-    Acting needs only the agent's own observation.
+    The critic reads the agent's own features, followed by the observation's extra entry ``CENTRAL``.
 
-    :param central_image: If that key holds an image, its space. A CNN then makes the numbers.
+    :param n_central: The number of features in that entry.
+    :param central_image: The entry's space, if it is an image. A CNN then encodes it as ``n_central`` features.
     """
 
     _has_stock_actor = True
@@ -74,9 +78,8 @@ class CentralCriticPolicy(NormedActorCriticPolicy):
         own, central = split_extra(obs, CENTRAL)
         features: Any = self.extract_features(own)
         for_actor, for_critic = (features, features) if self.share_features_extractor else features
-        return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(for_actor)), central_values(
-            self, for_critic, central
-        )
+        distribution = self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(for_actor))
+        return distribution, central_values(self, for_critic, central)
 
     def predict_values(self, obs: Any) -> th.Tensor:
         own, central = split_extra(obs, CENTRAL)

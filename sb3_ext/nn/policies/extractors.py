@@ -36,7 +36,11 @@ class NarrowCNN(NatureCNN):
 
 
 class SmallCNN(BaseFeaturesExtractor):
-    """Two convolutions of 3 by 3 and a linear layer, for images too small for ``NatureCNN``, such as MiniGrid's."""
+    """Two 3x3 convolutions and a linear layer, for images too small for ``NatureCNN``, such as MiniGrid's.
+
+    :param features_dim: The number of output features.
+    :param normalized_image: Whether the image is scaled already, so that its dtype and bounds are not checked.
+    """
 
     def __init__(self, observation_space: spaces.Box, features_dim: int = 64, normalized_image: bool = False) -> None:
         if not is_image_space(observation_space, normalized_image=normalized_image):
@@ -60,13 +64,13 @@ class SmallCNN(BaseFeaturesExtractor):
 
 
 class BoardCNN(BaseFeaturesExtractor):
-    """A wide convolution and one of 1 by 1, for a board of shape (rows, columns, planes).
+    """A features extractor for a game board of shape ``(rows, columns, planes)``: one wide convolution, then a 1x1.
 
     The board may be the entry ``"observation"`` of a Dict, as in PettingZoo's games. Other entries are not read.
 
-    :param radius: The first kernel reaches this many cells in each direction. A line of four needs 3.
+    :param radius: How many cells the first convolution sees in each direction. Connect Four's lines need 3.
     :param n_filters: The output channels of the first convolution.
-    :param features_per_cell: The output channels of the second.
+    :param features_per_cell: The output channels of the second convolution.
     """
 
     def __init__(
@@ -98,7 +102,7 @@ class BoardCNN(BaseFeaturesExtractor):
 
 
 def cnn_for(space: spaces.Space) -> type[NatureCNN] | type[SmallCNN]:
-    """``NatureCNN`` for an image with its channels first, if that is large enough."""
+    """``NatureCNN`` for a channels-first image that is large enough for it, and otherwise ``SmallCNN``."""
     shape = space.shape or ()
     return NatureCNN if len(shape) == 3 and min(shape[1:]) >= _SMALLEST_CNN_IMAGE else SmallCNN
 
@@ -112,7 +116,9 @@ class ImageAndVectorExtractor(CombinedExtractor):
             for key, space in observation_space.items()
             if is_image_space(space, normalized_image=normalized_image) and cnn_for(space) is SmallCNN
         }
-        stand_ins = dict.fromkeys(small, spaces.Box(0, 1, (cnn_output_dim,)))
-        super().__init__(spaces.Dict([*{**observation_space.spaces, **stand_ins}.items()]), cnn_output_dim, normalized_image)
-        self.extractors.update({key: SmallCNN(space, cnn_output_dim, normalized_image) for key, space in small.items()})  # type: ignore[arg-type]
+        # SB3 would build a NatureCNN for a small image and fail, so it is shown a vector of the CNN's output size instead.
+        members = {**observation_space.spaces, **dict.fromkeys(small, spaces.Box(0, 1, (cnn_output_dim,)))}
+        super().__init__(spaces.Dict(list(members.items())), cnn_output_dim, normalized_image)
+        for key, space in small.items():
+            self.extractors[key] = SmallCNN(space, cnn_output_dim, normalized_image)  # type: ignore[arg-type]
         self._observation_space = observation_space

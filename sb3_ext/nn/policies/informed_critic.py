@@ -24,14 +24,15 @@ def timed_space(space: spaces.Space) -> spaces.Dict:
 
 
 def with_time(obs: Any, steps: np.ndarray) -> dict[str, np.ndarray]:
-    """A batch of observations, with the number of steps that each one's episode has taken, ``(batch,)``."""
+    """A batch of observations with ``steps``, ``(batch,)``, as an extra entry: how far each is into its episode."""
     return with_extra(obs, _TIME, steps.astype(np.float32)[:, None])
 
 
 class InformedCriticPolicy(NormedActorCriticPolicy):
-    """Its critic reads the features, the actions' means and deviations or their probabilities, and a tenth of the time.
+    """An actor-critic policy whose critic also reads the action distribution and the episode's step count, divided by 10.
 
-    Every method takes plain observations, which count as the start of an episode, or those of ``with_time``.
+    The distribution enters as its means and standard deviations, or as its probabilities. Every method takes the observations
+    of ``with_time``, or plain ones, which count as step 0.
     """
 
     _has_stock_actor = True
@@ -42,7 +43,8 @@ class InformedCriticPolicy(NormedActorCriticPolicy):
 
     def _build_mlp_extractor(self) -> None:
         super()._build_mlp_extractor()
-        n_inputs = self.features_dim + spaces.flatdim(self.action_space) * (1 + isinstance(self.action_space, spaces.Box)) + 1
+        n_per_action = 2 if isinstance(self.action_space, spaces.Box) else 1
+        n_inputs = self.features_dim + n_per_action * spaces.flatdim(self.action_space) + 1
         # ELU, since the time grows far beyond the range in which tanh responds.
         wider = MlpExtractor(n_inputs, self.net_arch, th.nn.ELU, self.device)
         self.mlp_extractor.value_net = wider.value_net

@@ -42,7 +42,9 @@ class _TakesLayerNorm(common.BasePolicy):
         return super()._get_constructor_parameters() | own
 
     def _add_norms(self, *networks: nn.Module, has_output_layer: bool) -> None:
-        for network in networks if self.layer_norm else ():
+        if not self.layer_norm:
+            return
+        for network in networks:
             insert_norms(network, has_output_layer=has_output_layer, has_gains=self.layer_norm_gains)
 
 
@@ -50,7 +52,7 @@ class NormedActorCriticPolicy(_TakesLayerNorm, common.ActorCriticPolicy):
     """SB3's ``ActorCriticPolicy``, which also takes ``layer_norm``."""
 
     def _build(self, lr_schedule: Schedule) -> None:
-        # Afterwards, since subclasses replace the hidden layers.
+        # The norms are added last, since subclasses replace the hidden layers while they are built.
         super()._build(lr_schedule)
         if self.layer_norm:
             self._add_norms(self.mlp_extractor.policy_net, self.mlp_extractor.value_net, has_output_layer=False)
@@ -118,17 +120,17 @@ NORMED_POLICIES: dict[type, type[common.BasePolicy]] = {
     **dict.fromkeys((sac.SACPolicy, sac.CnnPolicy, sac.MultiInputPolicy), NormedSACPolicy),
     **dict.fromkeys((tqc.TQCPolicy, tqc.CnnPolicy, tqc.MultiInputPolicy), NormedTQCPolicy),
 }
-"""Ours for each stock policy. The three of one family differ only in their default features extractor."""
+"""Our subclass for each stock policy. A family's three policies differ only in their default features extractor."""
 
 
 def without_gains(policy_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """For K-FAC, which has no rule for gains: any norms have none, unless they are asked for."""
+    """``policy_kwargs`` with ``layer_norm_gains`` off by default, since K-FAC cannot precondition a norm's gains."""
     defaults = {"layer_norm_gains": False} if policy_kwargs.get("layer_norm") else {}
     return {**defaults, **policy_kwargs}
 
 
 def with_layer_norm(policy_class: type, policy_kwargs: Mapping[str, Any]) -> tuple[type, dict[str, Any]]:
-    """The class to build, and its arguments. Any class but a stock one gets ``layer_norm`` as it gets every argument."""
+    """The policy class to build, and its arguments. A custom class is kept, and gets ``layer_norm`` like any argument."""
     if policy_class not in NORMED_POLICIES:
         return policy_class, dict(policy_kwargs)
     if policy_kwargs.get("layer_norm", False) is False:

@@ -21,14 +21,14 @@ from sb3_ext.spaces.extra_inputs import split_extra
 
 
 class RecurrentPolicy(NormedActorCriticPolicy):
-    """The actor and the critic share the extractor and the memory. Other arguments are those of SB3's policies.
+    """A recurrent actor-critic policy. The actor and the critic share the features extractor and the recurrent layers.
 
     Training calls ``extract_features``, ``distribution_after`` and ``values_after``, and never SB3's ``forward`` or
-    ``evaluate_actions``.
+    ``evaluate_actions``. Other arguments are those of SB3's policies.
 
-    :param memory_size: The units of each recurrent layer.
-    :param n_memory_layers: How many there are.
-    :param n_central: As for ``CentralCriticPolicy``. A Dual model sets it, and ``central_image``.
+    :param memory_size: The hidden size of each recurrent layer.
+    :param n_memory_layers: The number of recurrent layers.
+    :param n_central: As for ``CentralCriticPolicy``. A Dual model sets this and ``central_image`` itself.
     """
 
     network_class: ClassVar[type[nn.GRU] | type[nn.LSTM]]
@@ -68,8 +68,12 @@ class RecurrentPolicy(NormedActorCriticPolicy):
 
     def _build_mlp_extractor(self) -> None:
         self.memory = self.network_class(int(self.features_dim), self.memory_size, self.n_memory_layers)
-        for name, parameter in self.memory.named_parameters() if self.ortho_init else ():
-            (nn.init.zeros_ if name.startswith("bias") else nn.init.orthogonal_)(parameter)
+        if self.ortho_init:
+            for name, parameter in self.memory.named_parameters():
+                if name.startswith("bias"):
+                    nn.init.zeros_(parameter)
+                else:
+                    nn.init.orthogonal_(parameter)
         self.mlp_extractor = MlpExtractor(self.memory_size, self.net_arch, self.activation_fn, self.device)
         if self.n_central:
             widen_critic(self, self.memory_size, self.n_central, self.central_image)
@@ -86,12 +90,12 @@ class RecurrentPolicy(NormedActorCriticPolicy):
         return self.extract_features(split_extra(obs, CENTRAL)[0])  # type: ignore[return-value]
 
     def step(self, obs: Any, state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """What the memory puts out after one observation of each env, and its new state."""
+        """The recurrent layers' output after one observation of each env, and their new state."""
         outputs, state = advance(self.memory, self._features(obs)[None], state)
         return outputs[0], state
 
     def unroll(self, obs: Any, state: th.Tensor, starts: np.ndarray) -> th.Tensor:
-        """What it puts out along whole sequences. See ``sequences.unroll``."""
+        """The recurrent layers' outputs along whole sequences. See ``sequences.unroll``."""
         return unroll(self.memory, self._features(obs), state, starts)
 
     def distribution_after(self, remembered: th.Tensor) -> Distribution:
@@ -111,9 +115,9 @@ class RecurrentPolicy(NormedActorCriticPolicy):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-        """As in SB3. ``state`` has an array of ``(n_memory_layers, n_envs, memory_size)``, or for an LSTM two."""
+        """As in SB3. ``state`` holds one ``(n_memory_layers, n_envs, memory_size)`` array for a GRU, and two for an LSTM."""
         if isinstance(observation, tuple):
-            super().predict(observation)  # SB3 explains the usual mistake.
+            super().predict(observation)  # Raises SB3's error for passing reset()'s (obs, info).
         self.set_training_mode(False)
         obs, is_batch = self.obs_to_tensor(observation)
         n_envs = count_rows(obs)
@@ -189,6 +193,6 @@ RECURRENT_POLICIES: dict[str, type[RecurrentPolicy]] = {
 
 
 def recurrent_class_for(named: type[RecurrentPolicy], space: spaces.Space) -> type[RecurrentPolicy]:
-    """Of the three policies with the network of ``named``, the one that suits ``space``."""
+    """The Mlp, Cnn or MultiInput policy that suits ``space``, with the same recurrent network as ``named``."""
     prefix = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if is_image_space(space) else "Mlp"
     return RECURRENT_POLICIES[f"{prefix}{named.network_class.__name__.title()}Policy"]

@@ -26,9 +26,11 @@ def advance(network: nn.RNNBase, inputs: th.Tensor, state: th.Tensor) -> tuple[t
 
 
 def unroll(network: nn.RNNBase, inputs: th.Tensor, state: th.Tensor, starts: np.ndarray) -> th.Tensor:
-    """What stepping gives if the state is zeroed at ``starts``, ``(n_sequences, length)``. ``state`` gets no gradient.
+    """The outputs of ``network`` along sequences, with its state zeroed wherever an episode starts.
 
     :param inputs: A row for each step, one sequence after the other. The result has the same rows.
+    :param state: The state before each sequence. It gets no gradient.
+    :param starts: Where episodes start, ``(n_sequences, length)``.
     """
     if not _has_kernel(network, inputs):
         return _unroll_padded(network, inputs, state.detach(), starts)
@@ -47,21 +49,24 @@ def _unroll_padded(network: nn.RNNBase, inputs: th.Tensor, state: th.Tensor, sta
     step_of = np.arange(starts.size) - firsts[piece_of]
     is_fresh = th.as_tensor(starts.reshape(-1)[firsts], device=state.device)[:, None]
     initial = state[:, :, firsts // starts.shape[1]].masked_fill(is_fresh, 0.0)
-    # One long piece would pad many short ones, so then they run in classes of like length.
+    # If padding every piece to the longest would waste too much, pieces run in buckets of similar length.
     is_wasteful = lengths.max() * len(lengths) > _MOST_PADDING * starts.size
-    classes = (np.log(lengths) / np.log(_MOST_PADDING)).astype(int) * is_wasteful
+    buckets = (np.log(lengths) / np.log(_MOST_PADDING)).astype(int) * is_wasteful
     outputs = inputs.new_empty(starts.size, network.hidden_size)
-    for is_chosen in classes == np.unique(classes)[:, None]:
+    for bucket in np.unique(buckets):
+        is_chosen = buckets == bucket
         rows = np.flatnonzero(is_chosen[piece_of])
-        places = step_of[rows], (np.cumsum(is_chosen) - 1)[piece_of[rows]]
+        steps = step_of[rows]
+        columns = (np.cumsum(is_chosen) - 1)[piece_of[rows]]
         padded = inputs.new_zeros(lengths[is_chosen].max(), is_chosen.sum(), inputs.shape[1])
-        padded[places] = inputs[rows]
-        outputs[rows] = advance(network, padded, initial[:, :, np.flatnonzero(is_chosen)].contiguous())[0][places]
+        padded[steps, columns] = inputs[rows]
+        padded_outputs, _ = advance(network, padded, initial[:, :, np.flatnonzero(is_chosen)].contiguous())
+        outputs[rows] = padded_outputs[steps, columns]
     return outputs
 
 
 def _has_kernel(network: nn.RNNBase, inputs: th.Tensor) -> bool:
-    """On a CPU, torch has a fused LSTM, but runs a GRU as a dozen operations a step."""
+    """Whether our GRU kernel can run ``network``. On a CPU, torch fuses an LSTM, but takes a dozen operations a GRU step."""
     is_plain = type(network) is nn.GRU and network.bias and not (network.dropout or network.bidirectional)
     is_hooked = network._forward_hooks or network._forward_pre_hooks or network._backward_hooks or "forward" in vars(network)
     is_small = network.hidden_size <= _LARGEST_KERNEL_GRU and inputs.is_cpu and inputs.dtype is th.float32
