@@ -5,10 +5,10 @@ from dataclasses import replace
 from sb3_ext.core.entry import Entry
 from sb3_ext.core.ranges import Range
 
-_SHARE = Range(0, 1)
-_SIZE = Range(0)
-_FINITE_SIZE = Range(0, is_finite=True)
-_OPTIONAL_SIZE = Range(0, is_optional=True)
+_FRACTION = Range(0, 1)
+_NON_NEGATIVE = Range(0)
+_FINITE_NON_NEGATIVE = Range(0, is_finite=True)
+_OPTIONAL_NON_NEGATIVE = Range(0, is_optional=True)
 _POSITIVE = Range(0, excludes_low=True)
 _COUNT = Range(1, is_whole=True)
 _COUNT_FROM_ZERO = Range(0, is_whole=True)
@@ -20,7 +20,7 @@ _ARRAYS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 _TEAM_ACTIONS = (*_ARRAYS, "Dict")
 
 
-def _homes(module: str, *names: str) -> dict[str, str]:
+def _aliases(module: str, *names: str) -> dict[str, str]:
     return {name: f"sb3_ext.{module}:{name}" for name in names}
 
 
@@ -29,11 +29,11 @@ def _log_range(low: float, high: float) -> dict[str, object]:
 
 
 SHARED_ALIASES = {
-    **_homes("nn.policies.extractors", "BoardCNN", "NarrowCNN", "SmallCNN", "ImageAndVectorExtractor"),
-    **_homes("nn.policies.recurrent", "MlpGruPolicy", "CnnGruPolicy", "MultiInputGruPolicy"),
-    **_homes("nn.policies.recurrent", "MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy"),
+    **_aliases("nn.policies.extractors", "BoardCNN", "NarrowCNN", "SmallCNN", "ImageAndVectorExtractor"),
+    **_aliases("nn.policies.recurrent", "MlpGruPolicy", "CnnGruPolicy", "MultiInputGruPolicy"),
+    **_aliases("nn.policies.recurrent", "MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy"),
 }
-"""Classes that any algorithm may hold."""
+"""The aliases of the policies and extractors that any algorithm may use."""
 
 _GAMMAS = [0.9, 0.95, 0.98, 0.99, 0.995]
 _LAMBDAS = [0.8, 0.9, 0.95, 0.98]
@@ -53,12 +53,12 @@ _ACTOR_CRITIC_SEARCH = {
 }
 _NOISE_SEARCH = {"noise_type": ["normal", "ornstein-uhlenbeck"], "noise_std": _log_range(0.02, 0.5)}
 _PRIORITY_RANGES = {
-    "prioritized_replay_alpha": _SHARE,
-    "prioritized_replay_beta0": _SHARE,
+    "prioritized_replay_alpha": _FRACTION,
+    "prioritized_replay_beta0": _FRACTION,
     "prioritized_replay_beta_iters": _OPTIONAL_COUNT,
 }
 
-_LATTICE_NOISE_RANGES = {"lattice_noise": _FINITE_SIZE, "lattice_noise_steps": replace(_POSITIVE, is_finite=True)}
+_LATTICE_NOISE_RANGES = {"lattice_noise": _FINITE_NON_NEGATIVE, "lattice_noise_steps": replace(_POSITIVE, is_finite=True)}
 
 _ON_POLICY_ADJUSTABLE = ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm")
 _ACTOR_CRITIC_ADJUSTABLE = ("gamma", "tau", "noise_std")
@@ -104,7 +104,7 @@ _ACKTR = Entry(
     },
     adjustable=(*_ON_POLICY_ADJUSTABLE, "desired_kl", "vf_fisher_coef"),
     action_spaces=_ARRAYS,
-    aliases=_homes("nn.policies.informed_critic", "InformedCriticPolicy"),
+    aliases=_aliases("nn.policies.informed_critic", "InformedCriticPolicy"),
     search_space={
         **_ON_POLICY_SEARCH,
         "n_steps": [8, 16, 32, 64, 128, 256],
@@ -124,8 +124,8 @@ _GAIL = Entry(
         "warmup_epochs": _COUNT_FROM_ZERO,
         "warmup_rollouts": _COUNT_FROM_ZERO,
         "cloning_updates": _COUNT_FROM_ZERO,
-        "gradient_penalty": _FINITE_SIZE,
-        "discriminator_learning_rate": _FINITE_SIZE,
+        "gradient_penalty": _FINITE_NON_NEGATIVE,
+        "discriminator_learning_rate": _FINITE_NON_NEGATIVE,
     },
     adjustable=(*_PPO.adjustable, "discriminator_learning_rate", "gradient_penalty"),
     action_spaces=_ARRAYS,
@@ -143,14 +143,14 @@ _OPTION_A3C = Entry(
         "n_steps": _COUNT,
         "n_workers": _COUNT,
         "cloning_steps": _COUNT,
-        "gamma": _SHARE,
-        "gae_lambda": _SHARE,
-        "vf_coef": _SIZE,
-        "max_grad_norm": _SIZE,
+        "gamma": _FRACTION,
+        "gae_lambda": _FRACTION,
+        "vf_coef": _NON_NEGATIVE,
+        "max_grad_norm": _NON_NEGATIVE,
     },
     adjustable=_ON_POLICY_ADJUSTABLE,
     action_spaces=_ARRAYS,
-    aliases=_homes("algorithms.options.policy", "OptionPolicy"),
+    aliases=_aliases("algorithms.options.policy", "OptionPolicy"),
     search_space={
         **_ON_POLICY_SEARCH,
         "learning_rate": _log_range(1e-4, 1e-2),
@@ -173,7 +173,7 @@ _GAC = Entry(
     },
     adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "alpha", "reward_scale", "lattice_noise"),
     action_spaces=_BOX,
-    aliases=_homes("algorithms.gac.policies", "GACPolicy", "GACCnnPolicy", "GACMultiInputPolicy"),
+    aliases=_aliases("algorithms.gac.policies", "GACPolicy", "GACCnnPolicy", "GACMultiInputPolicy"),
     search_space={**_ACTOR_CRITIC_SEARCH, "reward_scale": _log_range(0.1, 10)},
 )
 _DDPG = Entry(
@@ -181,13 +181,13 @@ _DDPG = Entry(
     own="sb3_ext:DDPG",
     stock="stable_baselines3:DDPG",
     ranges={
-        "noise_schedule": _SIZE,
-        "noise_decay": _SHARE,
-        "noise_floor": _SIZE,
-        "critic_learning_rate": _OPTIONAL_SIZE,
-        "critic_max_grad_norm": _OPTIONAL_SIZE,
-        "actor_weight_decay": _OPTIONAL_SIZE,
-        "critic_weight_decay": _OPTIONAL_SIZE,
+        "noise_schedule": _NON_NEGATIVE,
+        "noise_decay": _FRACTION,
+        "noise_floor": _NON_NEGATIVE,
+        "critic_learning_rate": _OPTIONAL_NON_NEGATIVE,
+        "critic_max_grad_norm": _OPTIONAL_NON_NEGATIVE,
+        "actor_weight_decay": _OPTIONAL_NON_NEGATIVE,
+        "critic_weight_decay": _OPTIONAL_NON_NEGATIVE,
     },
     schedules=("noise_schedule", "critic_learning_rate"),
     adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "actor_weight_decay", "critic_weight_decay"),
@@ -216,7 +216,7 @@ _TD3 = Entry(
     "td3",
     own="sb3_ext:TD3",
     stock="stable_baselines3:TD3",
-    ranges={**_PRIORITY_RANGES, "critic_learning_rate": _OPTIONAL_SIZE, "random_steps": _COUNT_FROM_ZERO},
+    ranges={**_PRIORITY_RANGES, "critic_learning_rate": _OPTIONAL_NON_NEGATIVE, "random_steps": _COUNT_FROM_ZERO},
     schedules=("critic_learning_rate",),
     adjustable=(*_ACTOR_CRITIC_ADJUSTABLE, "target_policy_noise", "target_noise_clip"),
     action_spaces=_BOX,

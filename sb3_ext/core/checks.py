@@ -9,7 +9,7 @@ MOST_ENVS = 100_000
 
 
 def is_count(value: object, least: int = 1) -> bool:
-    """Whether an argument is a whole number from ``least`` up."""
+    """Whether ``value`` is an integer of at least ``least``. A bool does not count."""
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
@@ -20,7 +20,7 @@ def check_count(name: str, value: object, least: int = 1, why: str = "") -> None
 
 
 def check_flag(name: str, value: object) -> None:
-    """Refuse such as ``"false"``, which would pass for true."""
+    """Refuse a value that is neither True nor False, such as the string ``"false"``, which is truthy."""
     if value not in (True, False):
         raise ValueError(f"{name} must be True or False, not {value!r}.")
 
@@ -32,7 +32,7 @@ def check_format(source: object, version: int, newest: int) -> None:
 
 
 def checked_learning_rate(rate: float, timesteps: int, whose: object = None) -> float:
-    """What a schedule gave, if it is finite."""
+    """Return the ``rate`` that a schedule gave, or raise if it is not finite. ``whose`` names its owner in the error."""
     if not math.isfinite(rate):
         raise NonFiniteError(
             f"The learning rate{'' if whose is None else f' of {whose}'} is {rate} after step {timesteps}, and has not "

@@ -9,7 +9,7 @@ from sb3_ext.core.ranges import Range
 from sb3_ext.released_paths import todays_path
 
 ClassSource = str | type
-"""A class, or its place as ``module:Name``, which is imported when it is needed."""
+"""A class, or its import path as ``module:Name``, which is imported when it is needed."""
 
 COMMON_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
 """SB3's arguments that take a schedule."""
@@ -17,14 +17,14 @@ COMMON_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
 
 @dataclass(frozen=True)
 class Entry:
-    """Constructors, configs, ``tune``, model files and the contract test all read it.
+    """One algorithm in the registry. Constructors, configs, ``tune``, model files and the contract test all read it.
 
-    :param name: For ``--algo``. Model files store it, so it may never change.
+    :param name: The name for ``--algo``. Model files store it, so it may never change.
     :param own: The class that builds on sb3_ext's base classes, if there is one.
     :param stock: The class that builds on SB3's alone, if there is one.
-    :param ranges: What the constructor of ``own`` accepts, by argument.
-    :param schedules: The arguments that the class itself reads as a schedule, beside SB3's.
-    :param adjustable: The numbers that ``own`` reads anew whenever it uses them, so that the loop can set them by a schedule.
+    :param ranges: The values that the constructor of ``own`` accepts, by argument.
+    :param schedules: The arguments that the class itself calls as a schedule, besides ``COMMON_SCHEDULES``.
+    :param adjustable: The numbers that ``own`` reads anew at each use, so that the loop can set them from a schedule.
     :param action_spaces: The names of the Gymnasium spaces that it can act in. Empty if its constructor alone decides.
     :param aliases: Classes that model files store under these keys, where pickle would store the path of their module.
     :param search_space: What ``tune`` searches, as a config would write it.
@@ -51,7 +51,7 @@ class Entry:
 
     @property
     def class_name(self) -> str:
-        """That class's name."""
+        """The name of the ``source`` class."""
         return self.source.partition(":")[2] if isinstance(self.source, str) else self.source.__name__
 
     @property
@@ -61,7 +61,7 @@ class Entry:
 
 
 def class_from(source: ClassSource) -> type:
-    """Import it if need be."""
+    """The class that ``source`` stands for, imported if need be."""
     return pkgutil.resolve_name(source) if isinstance(source, str) else source
 
 

@@ -26,7 +26,7 @@ def registration_of(env_id: str) -> dict[str, Any] | None:
 
 
 def register_envs(prefix: str = "sb3_ext/") -> None:
-    """Add those that start with ``prefix`` to Gymnasium's registry. Ids outside our namespace wait until asked for."""
+    """Register our envs whose ids start with ``prefix``. By default, ids outside our namespace wait until asked for."""
     import gymnasium as gym
 
     for env_id, arguments in _ENVS.items():

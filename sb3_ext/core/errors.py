@@ -6,25 +6,25 @@ from contextlib import contextmanager
 
 
 class InputError(ValueError):
-    """A mistake of the user's whose message says it all, so that the command line prints no traceback."""
+    """A user's mistake that the message fully explains, so the command line prints no traceback."""
 
 
 class DamagedFileError(InputError):
-    """A file is not as it was written."""
+    """A file is truncated or corrupted."""
 
     def __init__(self, name: str, cause: object, is_model: bool = True) -> None:
         self.summary = f"{name} is truncated or damaged ({cause})"
         super().__init__(name, str(cause), is_model)
 
     def __str__(self) -> str:
-        # SB3's wording comes first.
+        # For a model's zip, the message starts with SB3's own, so that code which matches that still works.
         name, _, is_model = self.args
         wording = f"Error: the file {name} wasn't a zip-file: " if is_model and not name.endswith(".pkl") else ""
         return f"{wording}{self.summary}. Use another copy."
 
 
 class NonFiniteError(FloatingPointError, ValueError):
-    """Training met a NaN or an infinity, and stopped before it reached the weights."""
+    """Training met a NaN or an infinity, and stopped before the value reached the weights."""
 
 
 class RankError(RuntimeError):
@@ -37,8 +37,8 @@ class WorkerError(RuntimeError, EOFError):
 
 @contextmanager
 def as_input_errors() -> Iterator[None]:
-    """Take the usual complaints about arguments for the user's mistakes. SB3 makes many of its own by ``assert``."""
-    import gymnasium  # Here, since the command line imports this module even for --help.
+    """Re-raise the errors that bad arguments usually cause as ``InputError``. SB3 checks many arguments with ``assert``."""
+    import gymnasium  # Imported late, since the command line imports this module even for --help.
 
     try:
         yield

@@ -15,6 +15,6 @@ def is_finite(batch: Any) -> bool:
     size = batch.size
     if size == 1:  # The reward of one env.
         return math.isfinite(batch.item())
-    # One sum is the quickest test, and for a few numbers Python's beats NumPy's. It can overflow, so a failure is checked.
+    # A sum is the quickest test, and for a few numbers Python's beats NumPy's. It can overflow, so a failure is rechecked.
     total = sum(batch.ravel().tolist()) if size <= 32 else np.vdot(batch, batch)
     return math.isfinite(total) or bool(np.isfinite(batch).all())

@@ -1,4 +1,4 @@
-"""Log keys that hold a name of the user's: an agent's, or a key of ``info``."""
+"""Log keys that contain a user-chosen name, such as an agent's or a key of ``info``."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -6,17 +6,17 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-if TYPE_CHECKING:  # Its package imports torch, which reading logs does without.
+if TYPE_CHECKING:  # Importing SB3 loads torch, which reading logs does not need.
     from stable_baselines3.common.logger import Logger
 
 STEPS_COLUMN = "timesteps"
-"""In a vector env's Monitor file: the steps that all its envs had taken. Summed lengths would miss the episodes under way."""
+"""A Monitor file's column for the total steps of all envs. Summing episode lengths would miss the unfinished episodes."""
 
 _LONGEST_CONSOLE_NAME = 20  # SB3's console cuts keys at 36 characters, and fails if two of them then collide.
 
 
 def _label(name: str) -> str:
-    """SB3 writes keys into CSV headers as they are, and reads slashes as structure."""
+    """``name`` with special characters percent-encoded: SB3 does not escape CSV headers, and splits keys at slashes."""
     return re.sub(r"[^\w .-]", lambda match: quote(match[0], safe=""), name)
 
 
@@ -26,7 +26,7 @@ def named_key(section: str, name: str, key: str) -> str:
 
 
 def record_named(logger: "Logger", section: str, name: str, key: str, value: Any, exclude: tuple[str, ...] = ()) -> None:
-    """Record ``section/name/key``."""
+    """Record ``section/name/key``. A name that is too long for SB3's console table goes only to the other outputs."""
     if len(_label(name)) > _LONGEST_CONSOLE_NAME:
         exclude = (*exclude, "stdout", "log")
     logger.record(named_key(section, name, key), value, exclude or None)

@@ -1,4 +1,4 @@
-"""Looking into the objects that envs, callbacks and models hold: their members, their size, and a checksum of their state."""
+"""Introspection of the objects that envs, callbacks and models hold: their members, size, and a checksum of their state."""
 
 import pickle
 import random
@@ -16,7 +16,7 @@ from sb3_ext.core.plain_data import DEEPEST
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
-# Costs are in bytes of an array that take as long to copy and to store.
+# The unit of cost is the time to copy and store one byte of an array.
 _COST_OF_ITEM = 64
 _COST_OF_ARRAY = 512
 _PLAIN_COLLECTIONS = (list, tuple, deque, set, frozenset, dict, OrderedDict)
@@ -24,7 +24,7 @@ _MOST_DESCRIBED = 100_000
 
 
 class Kind(Enum):
-    """How a value is looked into."""
+    """How a value is inspected, compared and restored."""
 
     SCALAR = auto()
     ARRAY = auto()
@@ -37,12 +37,12 @@ class Kind(Enum):
     OBJECT = auto()
     MUJOCO_MODEL = auto()
     SEALED = auto()
-    """Its changes are noticed, but cannot be put back."""
+    """A value whose changes are detected but cannot be restored, such as a function or a torch module."""
     IGNORED = auto()
-    """It belongs to the process, not to the run, or it is restored by other means."""
+    """A value that belongs to the process rather than the run, such as a file, or that is restored by other means."""
 
 
-# By package and name, so that none has to be imported.
+# Keyed by top-level package and class name, so that no class has to be imported.
 _KINDS_OF_CLASSES = {
     "torch.Tensor": Kind.TENSOR,
     **dict.fromkeys(("mujoco.MjModel", "mujoco.MjOption"), Kind.MUJOCO_MODEL),
@@ -61,7 +61,7 @@ _KINDS_OF_CLASSES = {
 
 
 def kind_of(value: object) -> Kind:
-    """It depends on the value's class alone."""
+    """The ``Kind`` of ``value``, which depends only on its class."""
     cls: type = type(value)
     return _kind_of_class(cls)
 
@@ -101,7 +101,7 @@ def members_of(value: Any) -> Mapping[Hashable, Any]:
 
 
 def _mujoco_fields(struct: object) -> dict[Hashable, Any]:
-    """Those that domain randomisation may change. They live in native memory, behind properties."""
+    """The fields that domain randomisation may change. They live in native memory, behind properties."""
     is_model = type(struct).__name__ == "MjModel"
     fields = {name: getattr(struct, name) for name in dir(type(struct)) if not name.startswith("_")}
     wanted = (np.ndarray,) if is_model else (np.ndarray, int, float)
@@ -150,12 +150,12 @@ def plain_cost(value: Any, limit: float, depth: int = DEEPEST // 2) -> float | N
 
 def fingerprint(value: Any) -> int:
     """A checksum that is quick for large plain data. It may differ between equal values, so use it within one process."""
-    if type(value) is np.ndarray and value.dtype.kind in "biuf":  # Before each reset, so without naming its type.
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":  # Runs before each reset, and str(dtype) is slow.
         return hash((value.dtype, value.shape, zlib.crc32(np.ascontiguousarray(value).data)))
     if kind_of(value) in (Kind.CONTAINER, Kind.COLLECTION) and _starts_plain(value):
         try:
             return zlib.crc32(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
-        except Exception:  # Further on it holds an object, and each refuses in a way of its own.
+        except Exception:  # A later member is not plain data, and pickling it may raise anything.
             pass
     return describe(value, {})
 
@@ -166,9 +166,9 @@ def _starts_plain(collection: Any) -> bool:
 
 
 def describe(value: Any, known: Mapping[int, object]) -> int:
-    """A checksum of all that can be seen of ``value``. Equal values give the same one in any process.
+    """A checksum of the visible state of ``value``. Equal values give the same checksum in any process.
 
-    :param known: By their ids, objects that are looked after elsewhere, each with a name that stands in for it.
+    :param known: Objects that are tracked elsewhere, by ``id``. Each is hashed as the name that it maps to.
     """
     checksum = 0
     seen: set[int] = set()

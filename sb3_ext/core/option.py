@@ -11,14 +11,16 @@ SKILLS_KEY = "skills"
 
 @dataclass(frozen=True)
 class Option:
-    """Each function takes one raw observation.
+    """A temporally extended action: a policy that runs for some steps once the controller has picked it.
+
+    Each of its functions takes one raw observation.
 
     :param policy: A function that returns an action, an SB3 model, or the path of a model's zip.
-    :param is_done: Whether the option has reached its aim, and so ends. Without it, it runs for ``max_steps``.
-    :param max_steps: It ends after this many steps in any case.
-    :param min_steps: It runs for at least this many, whatever ``is_done`` says.
-    :param can_start: Whether the controller may pick it here. By default it always may.
-    :param clone: Take ``policy`` for a teacher. A network learns to imitate it when training starts, and acts in its place.
+    :param is_done: The termination condition: whether the option has reached its goal. Without it, it runs for ``max_steps``.
+    :param max_steps: The option ends after this many steps in any case.
+    :param min_steps: The option runs for at least this many steps, whatever ``is_done`` says.
+    :param can_start: The initiation condition: whether the controller may pick the option. By default it always may.
+    :param clone: Treat ``policy`` as a teacher. A network learns to imitate it when training starts, and acts instead of it.
     """
 
     policy: Any
@@ -45,7 +47,7 @@ class Option:
             )
 
     def has_succeeded(self, obs: Any) -> bool:
-        """Whether it has an end test, and ``obs`` passes it."""
+        """Whether the option has an ``is_done``, and ``obs`` satisfies it."""
         return self.is_done is not None and bool(self.is_done(obs))
 
     def has_ended(self, obs: Any, n_steps: int) -> bool:
@@ -54,12 +56,12 @@ class Option:
 
 
 def names_skills(options: object) -> TypeGuard[Mapping[str, Any]]:
-    """Whether ``options`` is ready-made skills as data, such as ``{"skills": "push", "gripper": 0, "block": 3}``."""
+    """Whether ``options`` names a built-in set of skills, as in ``{"skills": "push", "gripper": 0, "block": 3}``."""
     return isinstance(options, Mapping) and isinstance(options.get(SKILLS_KEY), str)
 
 
 def parse_options(options: Any) -> dict[str, Option]:
-    """Names with an ``Option``, or the same as a dict."""
+    """Check a mapping from names to options, and build an ``Option`` from each value that is a dict of its arguments."""
     if not isinstance(options, Mapping) or not options or not all(isinstance(name, str) and name for name in options):
         raise TypeError(f"options must be a dict from names to Option objects, or 'fetch', not {options!r}.")
     for name, option in options.items():

@@ -1,7 +1,7 @@
-"""The one rule for when a user's code may look at a loop or change the policy.
+"""The one rule for when user code may inspect a training loop or change the policy.
 
 A class is declared ``trusted`` if its own methods do neither. A subclass, from any module, keeps that trust for each method
-that it leaves alone. Loops take their short cuts unless ``overrides`` finds other code.
+that it does not override. Loops take their fast paths unless ``overrides`` finds user code.
 """
 
 import inspect
@@ -17,14 +17,14 @@ _BARE_ATTRIBUTES = frozenset(vars(type("Bare", (), {}))) | {
     "__firstlineno__",
     "__static_attributes__",
 }
-"""Those that Python gives a class whose body is empty."""
+"""The attributes that Python gives a class whose body is empty."""
 
 _methods_of: WeakKeyDictionary[type, dict[str, object]] = WeakKeyDictionary()
 _trusted_functions: WeakSet[Callable[..., object]] = WeakSet()
 
 
 def trusted(code: _Code) -> _Code:
-    """Declare that a class's present methods, or a function that replaces a method on an instance, allow short cuts."""
+    """Declare a class's present methods, or a function that replaces a method on an instance, safe for the fast paths."""
     if isinstance(code, type):
         methods = inspect.getmembers(code, lambda member: inspect.isfunction(member) or isinstance(member, property))
         _methods_of[code] = {name: method for name, method in methods if not name.startswith("__")}
@@ -34,12 +34,12 @@ def trusted(code: _Code) -> _Code:
 
 
 def overrides(instance: object, *names: str, besides: Collection[str] = ()) -> bool:
-    """Whether any of these methods is not that of the nearest ``trusted`` class. It is true if there is no such class.
+    """Whether any of the named methods differs from that of the nearest ``trusted`` class. True if there is no such class.
 
-    That finds a subclass's or a mixin's method, and one that was replaced on the class or on the instance.
+    This detects a subclass's or a mixin's method, and one that was replaced on the class or on the instance.
 
-    :param names: By default, every method and property of the trusted class. Constructors do not count.
-    :param besides: Methods that are meant to be overridden, by code that keeps the same promise.
+    :param names: The methods to check, by default all methods and properties of the trusted class but dunders.
+    :param besides: Methods to skip, which are meant to be overridden by code that keeps the same promise.
     """
     cls = type(instance)
     declared = next((parent for parent in cls.__mro__ if parent in _methods_of), None)
@@ -51,7 +51,7 @@ def overrides(instance: object, *names: str, besides: Collection[str] = ()) -> b
     if any(methods.keys() & vars(parent) for parent in cls.__mro__ if parent not in declared.__mro__):
         return True
     attributes = vars(instance)
-    # An entry of the instance's cannot hide a property, which may keep its value there.
+    # An instance attribute cannot shadow a property, and the property may store its value under the same name.
     replaced = [name for name in methods.keys() & attributes if not isinstance(methods[name], property)]
     if any(attributes[name] not in _trusted_functions for name in replaced):
         return True

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 DEEPEST = 200
-"""Plain data nests no deeper, which also rules out what refers to itself."""
+"""The maximum nesting depth of plain data. It also rules out cycles."""
 _TAG = "$"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
@@ -34,7 +34,7 @@ def is_plain(value: Any, depth: int = DEEPEST) -> bool:
 
 
 def plain_state_of(part: Any) -> Any:
-    """``part.state_dict()``. If that is not plain data, a warning and ``None``, since the rest must still be saved."""
+    """``part.state_dict()``. If that is not plain data, warn and return ``None``, so that the rest is still saved."""
     state = part.state_dict()
     if is_plain(state):
         return state

@@ -9,13 +9,13 @@ from sb3_ext.core.checks import MOST_ENVS
 
 @dataclass(frozen=True)
 class Range:
-    """From ``low`` to ``high``, both included.
+    """The numbers from ``low`` to ``high``, both included. Test a value with ``in``.
 
-    :param is_whole: Only integers are in it.
-    :param excludes_low: ``low`` itself is not in it.
-    :param is_finite: Infinity is not in it, even without an upper bound.
-    :param is_optional: ``None`` is in it too.
-    :param why: A sentence for the error, where the bound would surprise.
+    :param is_whole: Allow only integers.
+    :param excludes_low: Exclude ``low`` itself.
+    :param is_finite: Exclude infinity, even without an upper bound.
+    :param is_optional: Allow ``None`` too.
+    :param why: A sentence for the error message, where the bound would surprise.
     """
 
     low: float
@@ -53,25 +53,25 @@ class Range:
         return f"{kind}{lower} to {self.high}" if lower else f"{kind} up to {self.high}"
 
     def complaint(self, value: object) -> str:
-        """The rest of a sentence that starts with the setting's name."""
+        """The error message for ``value``. The caller puts the setting's name before it."""
         return f"must be {self}, not {value!r}. {self.why}".strip()
 
 
-_SHARES = """gamma gae_lambda tau exploration_fraction exploration_initial_eps exploration_final_eps noise_decay
+_FRACTIONS = """gamma gae_lambda tau exploration_fraction exploration_initial_eps exploration_final_eps noise_decay
     prioritized_replay_alpha prioritized_replay_beta0"""
 _COUNTS = """n_timesteps n_steps n_epochs batch_size buffer_size train_freq target_update_interval policy_delay n_delta n_top
     n_rollouts n_sampled_envs sequence_length stats_window_size"""
-_SIZES = """learning_rate clip_range clip_range_vf max_grad_norm vf_coef noise_std learning_starts target_kl delta_std
+_NON_NEGATIVE = """learning_rate clip_range clip_range_vf max_grad_norm vf_coef noise_std learning_starts target_kl delta_std
     target_policy_noise target_noise_clip clip_obs clip_reward critic_learning_rate desired_kl"""
 
 CONFIG_RANGES = {
-    **dict.fromkeys(_SHARES.split(), Range(0, 1)),
+    **dict.fromkeys(_FRACTIONS.split(), Range(0, 1)),
     **dict.fromkeys(_COUNTS.split(), Range(1)),
-    **dict.fromkeys(_SIZES.split(), Range(0)),
+    **dict.fromkeys(_NON_NEGATIVE.split(), Range(0)),
     "gradient_steps": Range(-1),
     # Beyond these, building the run would use up the memory before anything could say why.
     "n_envs": Range(1, MOST_ENVS),
     "frame_stack": Range(1, 10_000),
     "n_workers": Range(1, 10_000),
 }
-"""What a config may give any algorithm. Constructors leave these alone, since a drop-in takes whatever SB3's class takes."""
+"""The ranges for any algorithm's config. Constructors do not enforce them, since a drop-in takes whatever SB3 takes."""

@@ -40,18 +40,22 @@ def register_algorithm(
 ) -> None:
     """Make an algorithm known to the command line, to ``load`` and to ``resume``.
 
-    Call it in the class's module. ``--gym-packages MODULE`` imports that for one command, and an entry point in the group
-    ``sb3_ext.algorithms`` (``name = "module"``) for all. A subclass of a registered class starts from that class's entry.
+    Call it in the module that defines the class. ``--gym-packages MODULE`` imports that module for one command. An entry point
+    in the group ``sb3_ext.algorithms`` (``name = "module"``) imports it whenever the name is used. A subclass of a registered
+    class inherits that class's entry.
 
-    :param name: For ``--algo``, in lower case. Model files store it.
-    :param ranges: ``(lowest, highest)`` by argument, with ``None`` for no bound. They hold for configs, and for the
-        constructor's attributes of these names if ``cls`` builds on a class of ours.
-    :param schedules: Further arguments that take a number or a schedule, as ``learning_rate`` does. The class calls it.
-    :param adjustable: Further arguments that the class keeps in attributes of their names, and reads as numbers at each use.
-        They take a schedule too, by which the loop sets the attribute. ``cls`` must build on a class of ours.
-    :param action_spaces: The kinds of space that it can act in, such as ``[spaces.Box]``.
-    :param aliases: Policies and features extractors that its files store by name, so that they may move to other modules.
-    :param search_space: What ``tune`` searches, written as a config's ``search_space`` is. It replaces the parent's.
+    :param name: The name for ``--algo``, in lower case. Model files store it.
+    :param cls: A subclass of SB3's ``BaseAlgorithm``.
+    :param ranges: ``(lowest, highest)`` by argument, with ``None`` for no bound. Configs are checked against them. If ``cls``
+        derives from an sb3_ext algorithm, its constructor also checks the attributes of these names.
+    :param schedules: Further arguments that take a number or a schedule, as ``learning_rate`` does. The class must call the
+        schedule itself.
+    :param adjustable: Further arguments that the class stores in attributes of the same names, and reads as numbers at each
+        use. They take a schedule too, from which the training loop sets the attribute. ``cls`` must derive from an sb3_ext
+        algorithm.
+    :param action_spaces: The types of action space that the algorithm supports, such as ``[spaces.Box]``.
+    :param aliases: Policies and features extractors that model files store by name, so that they may move to other modules.
+    :param search_space: What ``tune`` searches, written like a config's ``search_space``. It replaces the parent's.
     :param config: What ``train`` uses without ``-conf``: the settings for every env, or the path of a YAML config.
     """
     _check_is_free(name, cls)
@@ -84,7 +88,7 @@ def register_algorithm(
 
 
 def _check_is_free(name: str, cls: type) -> None:
-    from stable_baselines3.common.base_class import BaseAlgorithm  # Here, so that `sb3-ext --help` need not wait for torch.
+    from stable_baselines3.common.base_class import BaseAlgorithm  # Late, so that `sb3-ext --help` need not wait for torch.
 
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
         raise ValueError(f"An algorithm's name takes lower-case letters, digits and _, as in 'my_sac', not {name!r}.")
@@ -93,8 +97,8 @@ def _check_is_free(name: str, cls: type) -> None:
     holder = _entries.get(name)
     # A module that is reloaded, or a notebook's cell that is run again, replaces its own class.
     if holder is not None and (holder.outside_module, holder.class_name) != (cls.__module__, cls.__name__):
-        place = holder.outside_module or "sb3_ext"
-        raise ValueError(f"The name {name!r} is taken by {holder.class_name} in {place}. Choose another, as in 'my_{name}'.")
+        module = holder.outside_module or "sb3_ext"
+        raise ValueError(f"The name {name!r} is taken by {holder.class_name} in {module}. Choose another, as in 'my_{name}'.")
     other = _nearest_entry([cls])
     if other is not None and other.name != name:
         raise ValueError(f"{cls.__name__} is registered as {other.name!r} already. Register a subclass of it as {name!r}.")
@@ -118,12 +122,12 @@ def _searchable(space: Mapping[str, object], arguments: Mapping[str, object]) ->
 
 
 def registered_entries() -> list[Entry]:
-    """Those that are built in or have been imported."""
+    """The entries that are built in, or whose modules have been imported."""
     return list(_entries.values())
 
 
 def algorithm_names() -> list[str]:
-    """Every name, with those of installed packages. None of them is imported."""
+    """Every algorithm's name, including those that installed packages declare. No such package is imported."""
     installed = metadata.entry_points(group=ENTRY_POINT_GROUP).names
     return [*_entries, *sorted(installed - _entries.keys())]
 
@@ -178,7 +182,7 @@ def algorithm_class(name: str, *, stock: bool = False) -> type["BaseAlgorithm"]:
 
 
 def algorithm_name(cls: type) -> tuple[str | None, bool]:
-    """The name of ``cls`` or of its nearest registered parent, if any, and whether that builds on SB3 alone."""
+    """The registered name of ``cls`` or of its nearest registered parent, if any, and whether ``cls`` is a stock class."""
     entry = entry_of(cls)
     if entry is None:
         return None, not hasattr(cls, "_load_own_state")
@@ -192,20 +196,20 @@ def schedules_of(cls: type) -> tuple[str, ...]:
 
 
 def adjustable_of(cls: type) -> tuple[str, ...]:
-    """The numbers of ``cls`` that its loop can set by a schedule. SB3's own loops set none."""
+    """The arguments of ``cls`` that its loop can set from a schedule. A stock class has none."""
     entry = entry_of(cls)
     return () if entry is None or algorithm_name(cls)[1] else entry.adjustable
 
 
 def why_constant(cls: type, name: str) -> str | None:
-    """Unless the setting takes a schedule, the rest of a sentence that starts with its name."""
+    """``None`` if the setting ``name`` takes a schedule. Otherwise an error message, before which the caller puts ``name``."""
     own = [key for key, kind in arguments_of(cls).items() if key in schedules_of(cls) or _is_number_or_function(kind)]
     choices = sorted({*own, *adjustable_of(cls)})
     if name in choices:
         return None
     entry = entry_of(cls)
-    is_so_in_ours = entry is not None and entry.own is not None and name in entry.adjustable
-    cure = " With sb3_ext's class it can, so leave out --stock." if is_so_in_ours else ""
+    is_adjustable_in_ours = entry is not None and entry.own is not None and name in entry.adjustable
+    cure = " With sb3_ext's class it can, so leave out --stock." if is_adjustable_in_ours else ""
     return f"cannot follow a schedule in {cls.__name__}. These can: {', '.join(choices)}.{cure}"
 
 
@@ -228,7 +232,7 @@ def check_against_entry(model: "BaseAlgorithm") -> None:
         if value not in allowed:
             raise ValueError(f"{name} {allowed.complaint(value)}")
     kinds = {kind.__name__ for kind in type(model.action_space).__mro__}
-    # A subclass may have learned to act in more spaces than its parent.
+    # An unregistered subclass is exempt, since it may support more spaces than its parent.
     if is_source_of(entry.source, cls) and entry.action_spaces and kinds.isdisjoint(entry.action_spaces):
         raise ValueError(
             f"{cls.__name__} needs {' or '.join(entry.action_spaces)} actions, but the env has {model.action_space}. "

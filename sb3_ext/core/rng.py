@@ -17,7 +17,7 @@ def _space_generators(space: spaces.Space | None) -> list[np.random.Generator]:
 
 
 def _accelerators() -> dict[str, list[int]]:
-    """The devices whose generators are in use, by kind. Asking for the state of another would start it."""
+    """The indices of the devices in use, by device type. Asking for another device's generator would initialise it."""
     counts = {
         "cuda": th.cuda.device_count() if th.cuda.is_initialized() else 0,
         "xpu": th.xpu.device_count() if th.xpu.is_initialized() else 0,
@@ -55,7 +55,7 @@ def set_rng_state(state: dict[str, Any], action_space: spaces.Space | None = Non
 
 
 def _seed_generators(seed: int) -> None:
-    """Only those that ``rng_state`` covers. ``th.manual_seed`` would also seed the devices that start later."""
+    """Seed the generators that ``rng_state`` covers. ``th.manual_seed`` would also seed devices that are initialised later."""
     random.seed(seed)
     np.random.seed(seed)
     th.default_generator.manual_seed(seed)
@@ -66,7 +66,7 @@ def _seed_generators(seed: int) -> None:
 
 @contextmanager
 def borrowed_rng(seed: int, action_space: spaces.Space | None) -> Iterator[None]:
-    """Seed the generators for a block, and leave them as they were."""
+    """Seed the generators for the block, and restore their state afterwards."""
     before = rng_state(action_space)
     try:
         _seed_generators(seed)

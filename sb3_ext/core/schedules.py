@@ -15,15 +15,16 @@ ScheduleFunction = Callable[[float], float]
 
 
 class Schedule:
-    """A number that changes over a run. Give it one shape. A config writes the same arguments as a mapping.
+    """A setting that changes over a run. Pass exactly one shape. A config gives the same arguments as a mapping.
 
-    Places in a run are shares of its steps, from 0 to 1. Like SB3's schedules, it is called with the progress remaining.
+    A position in the run is a fraction of its steps, from 0 to 1. Like SB3's schedules, a ``Schedule`` is called with the
+    progress remaining.
 
     :param linear: ``[start, end]``, joined by a straight line.
     :param cosine: ``[start, end]``, joined by half a cosine wave.
-    :param piecewise: ``{place: value}``, joined by straight lines.
-    :param stairs: ``{place: value}``. Each value holds until the next place.
-    :param until: The place at which ``linear`` or ``cosine`` reaches its end value, by default 1.
+    :param piecewise: ``{position: value}``, joined by straight lines.
+    :param stairs: ``{position: value}``. Each value holds until the next position.
+    :param until: The position at which ``linear`` or ``cosine`` reaches its end value, by default 1.
     """
 
     def __init__(
@@ -43,26 +44,26 @@ class Schedule:
         if self._shape in ("linear", "cosine"):
             points = _end_points(self._shape, written, 1.0 if until is None else until)
         elif until is not None:
-            raise ValueError(f"until is for linear and cosine. A {self._shape} schedule ends at its last place.")
+            raise ValueError(f"until is for linear and cosine. A {self._shape} schedule ends at its last position.")
         else:
             points = _listed_points(self._shape, written)
         self._places = sorted(points)
-        self._values = [points[place] for place in self._places]
+        self._values = [points[position] for position in self._places]
 
     def __call__(self, progress_remaining: float) -> float:
-        places = self._places
+        positions = self._places
         values = self._values
         done = 1 - progress_remaining
         # 1 - (1 - 0.1) is below 0.1, which would make a stair late.
-        index = bisect_right(places, done + 1e-12) - 1
+        index = bisect_right(positions, done + 1e-12) - 1
         if index < 0:
             return values[0]
-        if index == len(places) - 1 or self._shape == "stairs":
+        if index == len(positions) - 1 or self._shape == "stairs":
             return values[index]
-        share = max(done - places[index], 0.0) / (places[index + 1] - places[index])
+        fraction = max(done - positions[index], 0.0) / (positions[index + 1] - positions[index])
         if self._shape == "cosine":
-            share = (1 - math.cos(math.pi * share)) / 2
-        return values[index] + share * (values[index + 1] - values[index])
+            fraction = (1 - math.cos(math.pi * fraction)) / 2
+        return values[index] + fraction * (values[index + 1] - values[index])
 
     def _as_data(self) -> dict[str, Any]:
         """The constructor's arguments."""
@@ -83,39 +84,39 @@ class Schedule:
 
 
 def _finite(value: object) -> float:
-    """Whole numbers stay whole, for an env that counts something."""
+    """``value`` as a finite Python number. Integers stay integers, since an env may use one as a count."""
     if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e300:  # type: ignore[operator]
         raise ValueError(f"A schedule takes finite numbers, not {value!r}.")
     return int(value) if isinstance(value, Integral) else float(value)
 
 
-def _place(written: object) -> float:
-    place = _finite(written)
-    if not 0 <= place <= 1:
-        raise ValueError(f"A place in a schedule is a share of the run's steps, from 0 to 1, not {written!r}.")
-    return float(place)
+def _position(written: object) -> float:
+    position = _finite(written)
+    if not 0 <= position <= 1:
+        raise ValueError(f"A position in a schedule is a share of the run's steps, from 0 to 1, not {written!r}.")
+    return float(position)
 
 
 def _end_points(shape: str, ends: object, until: object) -> dict[float, float]:
     if not isinstance(ends, (list, tuple)) or len(ends) != 2:
         raise ValueError(f"{shape} takes [start, end], not {ends!r}.")
-    if _place(until) == 0:
+    if _position(until) == 0:
         raise ValueError("until must be above 0. For a constant, write the number itself.")
-    return {0.0: _finite(ends[0]), _place(until): _finite(ends[1])}
+    return {0.0: _finite(ends[0]), _position(until): _finite(ends[1])}
 
 
 def _listed_points(shape: str, points: object) -> dict[float, float]:
     if not isinstance(points, Mapping) or not points:
-        raise ValueError(f"{shape} takes places with their values, as in {{0: 0.1, 0.5: 0.2}}, not {points!r}.")
-    return {_place(_from_json_key(place)): _finite(value) for place, value in points.items()}
+        raise ValueError(f"{shape} takes positions with their values, as in {{0: 0.1, 0.5: 0.2}}, not {points!r}.")
+    return {_position(_from_json_key(position)): _finite(value) for position, value in points.items()}
 
 
-def _from_json_key(place: object) -> object:
-    """JSON, in which a study keeps its configs, turns keys into text."""
+def _from_json_key(position: object) -> object:
+    """Undo JSON's conversion of keys to strings. A study stores its configs as JSON."""
     try:
-        return float(place) if isinstance(place, str) else place
+        return float(position) if isinstance(position, str) else position
     except ValueError:
-        return place
+        return position
 
 
 def has_shape(value: object) -> bool:
@@ -132,13 +133,13 @@ def schedule_from(data: Mapping[str, Any]) -> Schedule:
 
 
 def extremes_of(schedule: ScheduleFunction) -> tuple[float, float]:
-    """Its lowest and its highest value over a run. A function is only asked at the start, the middle and the end."""
+    """The lowest and the highest value over a run. A plain function is sampled only at the start, the middle and the end."""
     values = schedule._values if isinstance(schedule, Schedule) else [schedule(remaining) for remaining in (1.0, 0.5, 0.0)]
     return min(values), max(values)
 
 
 def with_peak(schedule: Schedule, peak: float) -> dict[str, Any] | float:
-    """As data, the same schedule scaled so that its value farthest from 0 is ``peak``."""
+    """``schedule`` as config data, scaled so that its value farthest from 0 is ``peak``."""
     old_peak = max(schedule._values, key=abs)
     if old_peak == 0:
         return peak
@@ -149,5 +150,5 @@ def with_peak(schedule: Schedule, peak: float) -> dict[str, Any] | float:
 
 
 def first_value(setting: float | ScheduleFunction) -> float:
-    """What a number or a schedule is at the start of a run."""
+    """The value of a number or a schedule at the start of a run."""
     return float(setting(1.0)) if callable(setting) else setting

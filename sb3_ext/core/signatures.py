@@ -31,7 +31,7 @@ def _parameters_of(constructor: Callable[..., None]) -> list[inspect.Parameter]:
 
 
 def _type_of(parameters: list[inspect.Parameter]) -> object:
-    """The nearest annotation in a class and its parents. Without one, the default tells, or else any plain value goes."""
+    """The nearest annotation in a class and its parents. Without one, the default's type, or else any plain type."""
     for each in parameters:
         if each.annotation is not each.empty and not isinstance(each.annotation, str):
             return each.annotation

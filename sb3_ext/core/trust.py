@@ -13,7 +13,7 @@ _MOST_LISTED = 8
 class UntrustedFileError(InputError):
     """A file needs more than safe mode allows.
 
-    :param needs: What it asks for.
+    :param needs: What the file asks for, such as the modules that it would import.
     """
 
     def __init__(self, name: str, needs: Iterable[str]) -> None:
@@ -29,15 +29,15 @@ class UntrustedFileError(InputError):
 
 
 def printable(text: str) -> str:
-    """A file's own words, which must not steer a terminal."""
+    """Text from a file, with control characters escaped so that it cannot manipulate a terminal."""
     return text if text.isprintable() else repr(text)
 
 
 @contextmanager
 def safe_mode(is_on: bool, vouched_for: Iterable[str] = ()) -> Iterator[None]:
-    """It reaches every file that is read inside, such as a partner's zip within a team's. Inner blocks cannot turn it off.
+    """Turn safe mode on for every file that the block reads, even a partner's zip in a team's. Nested blocks cannot undo it.
 
-    :param vouched_for: The modules, env ids and interpreters that the user has named.
+    :param vouched_for: The modules, env ids and interpreters that the user has named, and that files may therefore use.
     """
     if not isinstance(is_on, bool):
         raise TypeError(f"safe must be True or False, not {is_on!r}.")
@@ -52,11 +52,11 @@ def safe_mode(is_on: bool, vouched_for: Iterable[str] = ()) -> Iterator[None]:
 
 
 def is_safe_mode() -> bool:
-    """Whether it is on."""
+    """Whether the caller is inside a ``safe_mode`` block that is on."""
     return _VOUCHED_FOR.get() is not None
 
 
 def may_use(name: str) -> bool:
-    """Whether a module, a dotted path below one, an env id or an interpreter may be used although a file names it."""
+    """Whether a file may use ``name``: a module, a dotted path below one, an env id or an interpreter."""
     vouched_for = _VOUCHED_FOR.get()
     return vouched_for is None or any(name == each or name.startswith(f"{each}.") for each in vouched_for)

@@ -48,7 +48,8 @@ def differences(saved: Mapping[str, object], now: Mapping[str, object]) -> list[
 
 
 def warn_of_new_versions(file_name: str, saved: Mapping[str, str], consequence: str) -> None:
-    """Warn if an installed package is not the one that wrote a file."""
+    """Warn if a package's installed version differs from the ``saved`` one that wrote a file."""
     now = versions_of(saved)
-    if changes := differences({package: saved[package] for package in now}, now):
+    changes = differences({package: saved[package] for package in now}, now)
+    if changes:
         warnings.warn(f"Since {file_name} was written, {'; '.join(changes)}. {consequence}", stacklevel=1)

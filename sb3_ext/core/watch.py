@@ -1,6 +1,6 @@
-"""Finding out what has changed in some objects, however deep, and making the same changes to their twins in a new process.
+"""Detects changes in some objects, at any depth, and applies the same changes to their counterparts in a new process.
 
-Only changes are kept. A value that never changes may be huge, or a handle that means nothing to another process.
+Only changes are stored. A value that never changes may be huge, or a handle that means nothing to another process.
 """
 
 from collections import deque
@@ -22,7 +22,7 @@ from sb3_ext.core.objects import (
     set_generator_state,
 )
 
-# In the units of plain_cost. A quick look covers what is small, and up to the second limit what is known to change.
+# In the units of plain_cost. A quick scan compares values up to _SMALL, and up to the _QUICK limits once they have changed.
 _SMALL = 8_000
 _LARGEST_QUICK_COLLECTION = 64_000
 _LARGEST_QUICK_ARRAY = 1_000_000
@@ -37,11 +37,12 @@ Path = tuple[Hashable, ...]
 
 
 class Change(NamedTuple):
-    """One difference from the start. It is plain data once it is a tuple.
+    """One difference from the watch's start. As a plain tuple, it is plain data.
 
-    :param how: ``set`` binds a new value, and ``fill`` writes into the one that is there. ``link`` binds the object that
-        was at the path ``value``. ``lost`` is what cannot be kept, and its ``value`` is its name and its checksum.
-    :param is_slow: Whether only a thorough look finds it.
+    :param how: ``set`` binds a new value, ``fill`` writes into the existing one, and ``delete`` removes it. ``link`` binds the
+        object that was at the path ``value``. ``lost`` marks a change that cannot be stored, and ``value`` is then the
+        attribute's name and its checksum.
+    :param is_slow: Whether only a thorough scan finds it.
     """
 
     path: Path
@@ -64,16 +65,16 @@ class _Node:
     is_inert: bool = True
     """Whether it is unchanged as long as it is bound to the same object."""
     has_changed: bool = False
-    """From then on it is always reported, since going back to the first value is a change too."""
+    """Once set, the value is always reported, since going back to the first value is a change too."""
     last_found: list[Change] = field(default_factory=list)
 
 
 class Watch:
-    """Notes how ``roots`` are now, and tells later what has changed.
+    """Records the state of ``roots``, and later reports what has changed.
 
-    :param skipped: Objects to leave alone.
-    :param skipped_names: The same for attributes: a name in any object, or a whole path.
-    :param skipped_kinds: The same for kinds of value.
+    :param skipped: Objects to ignore.
+    :param skipped_names: Attributes to ignore, each by its name in any object, or by its whole path.
+    :param skipped_kinds: Kinds of value to ignore.
     """
 
     def __init__(
@@ -111,7 +112,7 @@ class Watch:
         return _Node(value, path, f"{parent.name}.{key}", is_skipped=is_skipped)
 
     def _classify(self, node: _Node) -> bool:
-        """Decide how a value is watched. True if that is member by member."""
+        """Decide how a node's value is watched. Return True if that is member by member."""
         value = node.value
         kind = kind_of(value)
         is_constant = kind is Kind.SCALAR or (kind is Kind.ARRAY and not value.flags.writeable)
@@ -137,7 +138,7 @@ class Watch:
         return False
 
     def changes(self, *, is_thorough: bool) -> list[Change]:
-        """Copies of what has changed. Unless the look is thorough, large values count as they were in the last that was."""
+        """Copies of what has changed. Unless ``is_thorough``, large values are reported as of the last thorough scan."""
         found: list[Change] = []
         for root in self._roots:
             self._compare_members(root, is_thorough, found)
@@ -158,7 +159,8 @@ class Watch:
             found.append(Change(node.path, "link", node.path))
             self._note_content(node, is_thorough, found)
         if not node.is_quick:
-            found[first:] = node.last_found = [change._replace(is_slow=True) for change in found[first:]]
+            node.last_found = [change._replace(is_slow=True) for change in found[first:]]
+            found[first:] = node.last_found
 
     def _compare_members(self, node: _Node, is_thorough: bool, found: list[Change]) -> None:
         children = node.members
@@ -182,7 +184,7 @@ class Watch:
                 self._compare(child, member, is_thorough, found)
 
     def _note_binding(self, node: _Node, value: Any, is_thorough: bool, found: list[Change]) -> None:
-        """``value`` stands where another did."""
+        """Record that the node's path is now bound to ``value``."""
         kind = kind_of(value)
         is_same_number = kind is Kind.SCALAR and type(value) is type(node.value) and value == node.value
         if kind in self._skipped_kinds or (is_same_number and not node.has_changed):
@@ -195,7 +197,7 @@ class Watch:
             self._keep(node, "set", value, is_thorough, found)
 
     def _note_content(self, node: _Node, is_thorough: bool, found: list[Change]) -> bool:
-        """The same object holds something else. True if that could be kept."""
+        """Record that the node's object was changed in place. Return True if its content could be stored."""
         node.has_changed = True
         return self._keep(node, "fill", _content_of(node.value), is_thorough, found)
 
@@ -214,7 +216,7 @@ class Watch:
         return False
 
     def restore(self, changes: Iterable[tuple[Any, ...]]) -> None:
-        """Make those of another watch's ``changes`` that can be made."""
+        """Apply another watch's ``changes``, and skip those that cannot be applied."""
         for change in map(Change._make, changes):
             holder = self._find(change.path[:-1])
             if change.how == "lost" or holder is _ABSENT:
@@ -227,21 +229,21 @@ class Watch:
             elif change.how == "delete":
                 _bind(holder, key, present, _ABSENT)
             elif is_equal(_content_of(present) if change.how == "fill" else present, change.value):
-                continue  # It may be a view, or shared with another object.
+                continue  # Leave an equal value alone: it may be a view, or shared with another object.
             elif change.how == "set" or not _fill(present, deepcopy(change.value)):
                 _bind(holder, key, present, deepcopy(change.value))
 
     def unrestored(self, changes: Iterable[tuple[Any, ...]]) -> list[str]:
-        """The names of what was ``lost``, and is not as it was then."""
+        """The names of the ``lost`` values whose present checksum differs from the recorded one."""
         lost = [change for change in map(Change._make, changes) if change.how == "lost"]
         return [change.value[0] for change in lost if self._describe(self._find(change.path), change.path) != change.value[1]]
 
     def _describe(self, value: object, path: Path) -> int:
-        """Without what it refers to elsewhere in the watched objects, since that is compared in its own place."""
+        """The checksum of ``value``, without the watched objects outside ``path``, which are compared on their own."""
         return describe(value, {key: other for key, other in self._paths.items() if other[: len(path)] != path})
 
     def _mark(self, path: Path) -> None:
-        """Go on reporting a number that had changed, also if it is as it was at the start of this watch."""
+        """Keep reporting a restored scalar as changed, even if it equals its value at the start of this watch."""
         nodes = {root.path[0]: root for root in self._roots}
         for key in path[:-1]:
             nodes = (nodes[key].members if key in nodes else None) or {}
@@ -257,7 +259,7 @@ class Watch:
 
 
 def _is_mixed(container: Any) -> bool:
-    """Whether a large container holds a few large things beside small ones, as a dict of settings and maps does."""
+    """Whether a large container is a dict with string keys, which tends to mix a few large values with small settings."""
     return isinstance(container, dict) and all(isinstance(key, str) for key in container)
 
 
@@ -275,7 +277,7 @@ def is_equal(first: object, second: object) -> bool:
 
 
 def _content_of(value: Any) -> Any:
-    """What ``_fill`` takes. A subclass, such as ``defaultdict``, gives its entries."""
+    """The content of ``value``, as ``_fill`` takes it. A subclass such as ``defaultdict`` becomes its base class."""
     kind = kind_of(value)
     if kind is Kind.GENERATOR:
         return generator_state(value)
@@ -290,7 +292,7 @@ def _content_of(value: Any) -> Any:
 
 
 def _fill(target: Any, content: Any) -> bool:
-    """Write into ``target``, which others may refer to. False if it does not fit."""
+    """Write ``content`` into ``target`` in place, since others may refer to it. Return False if it does not fit."""
     kind = kind_of(target)
     if kind is Kind.GENERATOR:
         set_generator_state(target, content)
@@ -319,9 +321,13 @@ def _bind(holder: Any, key: Any, present: object, value: object) -> None:
     if isinstance(holder, (dict, list)):
         entries = holder
     elif hasattr(holder, "__dict__"):
-        entries = vars(holder)  # Past any property, and into a frozen dataclass.
+        entries = vars(holder)  # Bypasses properties and frozen dataclasses.
     else:
-        return delattr(holder, key) if value is _ABSENT else setattr(holder, key, value)
+        if value is _ABSENT:
+            delattr(holder, key)
+        else:
+            setattr(holder, key, value)
+        return
     if value is _ABSENT:
         del entries[key]
     else:

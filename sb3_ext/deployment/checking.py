@@ -13,14 +13,14 @@ from sb3_ext.deployment.conversion import STATE, Inputs, input_name
 from sb3_ext.envs.vec.preprocessing import observation_moments
 from sb3_ext.evaluation.raw_policy import RawPolicy
 from sb3_ext.evaluation.scoring import evaluate
-from sb3_ext.spaces.batches import entries_of, map_entries, rows_of
+from sb3_ext.spaces.batches import entries_of, from_entries, map_entries, rows_of
 from sb3_ext.spaces.masks import MASK_KEY, MaskLayout
 
 _N_EPISODES = 3
 _LONGEST_EPISODE = 60
 _N_DRAWS = 50
 _TOLERANCE = 1e-4
-"""For an action of size 1 or less. The two runtimes add in different orders, and memory carries that on."""
+"""Absolute for actions up to 1, and relative above. The runtimes sum in different orders, and recurrence compounds that."""
 
 
 class _Recorder(VecEnvWrapper):
@@ -51,7 +51,7 @@ def _stacked(rows: list[Any]) -> Any:
 
 
 def played_observations(raw: RawPolicy, env: VecEnv) -> Any:
-    """The policy's own, in order, from the starts of some episodes that its model plays in a raw ``env``."""
+    """The policy's raw observations, in order, from the first steps of a few episodes that its model plays in ``env``."""
     recorder = _Recorder(env)
     evaluate(raw.model, raw.with_preprocessing(recorder), _N_EPISODES, seed=0, max_episode_steps=_LONGEST_EPISODE)
     joint = _stacked(recorder.observations)
@@ -59,15 +59,15 @@ def played_observations(raw: RawPolicy, env: VecEnv) -> Any:
 
 
 def drawn_observations(raw: RawPolicy) -> Any:
-    """For want of an env. Normalised entries follow the statistics of training, and the others are drawn from their space."""
+    """Random observations, for when there is no env. Normalised entries follow the training statistics, others their space."""
     generator = np.random.default_rng(0)
     step = raw.preprocessing().get("normalize", {})
     moments = observation_moments(step["statistics"]) if step.get("norm_obs") else {}
     entries = {}
     for key, space in entries_of(raw.joint_space).items():
-        own = moments.get("obs" if key is None else key)
-        if own is not None and own["mean"].shape == space.shape:
-            draws = generator.normal(own["mean"], np.sqrt(own["var"]), (_N_DRAWS, *space.shape))
+        statistics = moments.get("obs" if key is None else key)
+        if statistics is not None and statistics["mean"].shape == space.shape:
+            draws = generator.normal(statistics["mean"], np.sqrt(statistics["var"]), (_N_DRAWS, *space.shape))
         elif isinstance(space, spaces.Box) and space.dtype.kind == "f":
             draws = generator.normal(size=(_N_DRAWS, *space.shape)).clip(space.low, space.high)
         else:
@@ -75,12 +75,12 @@ def drawn_observations(raw: RawPolicy) -> Any:
             copy.seed(0)
             draws = np.stack([copy.sample() for _ in range(_N_DRAWS)])
         entries[key] = draws.astype(space.dtype)
-    joint = entries.get(None, entries)
+    joint = from_entries(entries)
     return joint if raw.agent is None else raw.part.take(joint)
 
 
 def trial_inputs(raw: RawPolicy, observations: Any, obeys_masks: bool) -> Inputs:
-    """``observations`` in the dtypes of their space. Where their masks allow nothing or are missing, random ones stand in."""
+    """``observations`` as inputs of the graph. A mask that is missing or allows nothing is replaced by a random one."""
     given = entries_of(observations)
     inputs = {key: np.array(given[key], space.dtype) for key, space in entries_of(raw.array_space).items()}
     if obeys_masks:
@@ -95,16 +95,19 @@ def trial_inputs(raw: RawPolicy, observations: Any, obeys_masks: bool) -> Inputs
 
 
 class Agreement(NamedTuple):
-    """Of an exported policy with ``raw_policy``."""
+    """How closely an exported policy's actions matched those of ``raw_policy``."""
 
     n_steps: int
     largest_difference: float
 
 
 def compare(content: bytes, raw: RawPolicy, inputs: Inputs, obeys_masks: bool, share_of_ties: float) -> Agreement:
-    """Play the ``inputs`` as one episode in both, forwards in one row of the batch and backwards in the other.
+    """Run ``inputs`` as one episode through the ONNX model and through ``raw``, and raise if their actions differ.
 
-    :param share_of_ties: Of the steps, that may differ because rounding broke a tie.
+    The batch has two rows: one plays the episode forwards, and the other backwards.
+
+    :param content: The serialised ONNX model.
+    :param share_of_ties: The fraction of steps that may differ because rounding broke a tie.
     """
     import onnxruntime
 
@@ -113,7 +116,7 @@ def compare(content: bytes, raw: RawPolicy, inputs: Inputs, obeys_masks: bool, s
     options.log_severity_level = 4
     try:
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    except Exception as error:  # Its errors share no base class.
+    except Exception as error:  # ONNX Runtime's errors share no base class.
         raise InputError(f"ONNX Runtime cannot run the exported policy: {str(error).splitlines()[0]}") from error
     state = {each.name: np.zeros((2, each.shape[1]), np.float32) for each in session.get_inputs()[len(inputs) :]}
     own_state = None
@@ -124,7 +127,7 @@ def compare(content: bytes, raw: RawPolicy, inputs: Inputs, obeys_masks: bool, s
         state = dict(zip([STATE], next_state, strict=False))
         obs = {key: batch[key] for key in entries_of(raw.array_space)}
         masks = batch[MASK_KEY] if obeys_masks else None
-        expected, own_state = raw.predict_arrays(obs.get(None, obs), own_state, masks)
+        expected, own_state = raw.predict_arrays(from_entries(obs), own_state, masks)
         errors = np.abs(np.subtract(actions, expected, dtype=float))
         differences.append((errors / np.maximum(np.abs(expected), 1)).max())
     is_wrong = ~(np.array(differences) <= _TOLERANCE)

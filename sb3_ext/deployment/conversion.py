@@ -21,14 +21,14 @@ OBS = "obs"
 STATE = "state"
 OUTPUTS = ("action", "next_state")
 _OPSET = 18
-"""The lowest that the exporter writes itself. ONNX Runtime has it from version 1.14."""
+"""The lowest opset that torch's exporter writes without converting. ONNX Runtime supports it from version 1.14."""
 
 Inputs = Mapping[str | None, np.ndarray]
 """A batch for ``PolicyGraph.forward``."""
 
 
 def input_name(key: str | None, has_state: bool) -> str:
-    """What the file calls an entry of ``Inputs``. A key cannot keep a name that the file needs itself."""
+    """The ONNX name of an entry of ``Inputs``. A key that clashes with an output or the state gets the prefix ``obs.``."""
     if key is None:
         return OBS
     return f"{OBS}.{key}" if key in OUTPUTS or (key == STATE and has_state) else key
@@ -47,9 +47,9 @@ class _WithPositionalInputs(nn.Module):
 
 
 def to_onnx(graph: PolicyGraph, example: Inputs) -> "onnx.ModelProto":
-    """Its batch axis is free.
+    """Export ``graph`` with a dynamic batch axis.
 
-    :param example: At least two rows, since torch would take a batch of one for a constant.
+    :param example: Inputs with at least two rows, since torch would treat a batch size of 1 as a constant.
     """
     module = _WithPositionalInputs(graph, list(example)).eval()
     tensors = [th.from_numpy(batch.copy()) for batch in example.values()]
@@ -73,30 +73,30 @@ def to_onnx(graph: PolicyGraph, example: Inputs) -> "onnx.ModelProto":
                 )
         except Exception as error:  # The exporter and the user's modules fail in many ways.
             raise InputError(
-                f"torch cannot export {_suspects(graph)}: {_first_cause(error)} Use only tensor operations there, with no "
-                "branch on a tensor's value and no len() of the batch."
+                f"torch cannot export {_custom_modules(graph)}: {_root_cause(error)} Use only tensor operations there, with "
+                "no branch on a tensor's value and no len() of the batch."
             ) from error
     assert converted is not None
-    return _tidied(converted.model_proto)
+    return _without_debug_info(converted.model_proto)
 
 
-def _suspects(graph: PolicyGraph) -> str:
-    """The policy's modules that come from elsewhere than torch, SB3 and this package, or else the policy."""
+def _custom_modules(graph: PolicyGraph) -> str:
+    """The names of the policy's modules that are not from torch, SB3 or sb3_ext. If there are none, the policy's name."""
     classes = {type(module) for module in graph.policy.modules()}
     libraries = ("torch", "stable_baselines3", "sb3_contrib", "sb3_ext")
     foreign = sorted(cls.__name__ for cls in classes if cls.__module__.partition(".")[0] not in libraries)
     return " or ".join(foreign) or type(graph.policy).__name__
 
 
-def _first_cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200].rstrip('.')}."
 
 
-def _tidied(model: "onnx.ModelProto") -> "onnx.ModelProto":
-    """Without the exporter's stack traces, which hold this machine's paths and can outweigh a small network."""
+def _without_debug_info(model: "onnx.ModelProto") -> "onnx.ModelProto":
+    """Drop the exporter's stack traces, which hold local paths and can outweigh a small network, and name the batch axis."""
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]
@@ -108,7 +108,7 @@ def _tidied(model: "onnx.ModelProto") -> "onnx.ModelProto":
 
 @contextmanager
 def _without_validation() -> Iterator[None]:
-    """Torch's distributions check their arguments by branching on their values."""
+    """Turn off the argument checks of torch's distributions, which branch on values and so cannot be traced."""
     was_on = th.distributions.Distribution._validate_args
     th.distributions.Distribution.set_default_validate_args(False)
     try:
@@ -119,7 +119,7 @@ def _without_validation() -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter prints, logs and warns about its own workings, and whole graphs when it fails."""
+    """Silence the exporter, which prints, logs and warns about its internals, and dumps whole graphs when it fails."""
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(redirect_stdout(io.StringIO()))

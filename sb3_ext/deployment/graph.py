@@ -21,16 +21,18 @@ from sb3_ext.nn.masking import masked
 from sb3_ext.nn.policies.recurrent import RecurrentPolicy
 from sb3_ext.nn.policies.sequences import advance
 from sb3_ext.nn.state_slots import StateSlots
-from sb3_ext.spaces.batches import entries_of
+from sb3_ext.spaces.batches import entries_of, from_entries
 from sb3_ext.spaces.masks import MASK_KEY, choice_counts
 
 
 class PolicyGraph(nn.Module):
-    """A policy that needs more than SB3's ``_predict`` has ``exported_step(obs, slots)``, or a ``for_export()`` that has.
+    """One deterministic step, from the env's raw observation and the state to the env's action and the next state.
 
-    That gives the policy's own action. If it ``reads_raw_observations``, it goes from the env's observation to its action.
+    A policy that needs more than SB3's ``_predict`` defines ``exported_step(obs, slots)``, or ``for_export()``, which returns
+    a module that defines it. ``exported_step`` maps the policy's observation to the policy's action. If the policy sets
+    ``reads_raw_observations``, it maps the env's observation to the env's action instead.
 
-    :param raw: Of a single policy, or of one agent.
+    :param raw: The raw policy of a single-agent model, or of one agent of a team.
     """
 
     def __init__(self, raw: RawPolicy) -> None:
@@ -45,7 +47,7 @@ class PolicyGraph(nn.Module):
             policy, self._view = _policy_of_agent(policy, raw.agent)
         self.policy: Any = policy.for_export() if hasattr(policy, "for_export") else policy  # type: ignore[operator]
         self.n_mask_flags = sum(choice_counts(raw.action_space)) if obeys_masks else 0
-        """The size of the masks that it obeys, if any."""
+        """The size of the action mask, or 0 if the policy takes none."""
 
     def forward(self, inputs: dict[str | None, th.Tensor], state: th.Tensor | None) -> tuple[th.Tensor, th.Tensor | None]:
         """The env's action and the next state.
@@ -55,25 +57,24 @@ class PolicyGraph(nn.Module):
         slots = StateSlots(state, next(iter(inputs.values())))
         entries: dict[Any, th.Tensor] = {key: inputs[key] for key in entries_of(self._raw.array_space)}
         masks = inputs[MASK_KEY].float().reshape(slots.n_rows, -1) > 0 if self.n_mask_flags else None
-        return self.step(entries.get(None, entries), slots, masks), slots.next_state()
+        return self.step(from_entries(entries), slots, masks), slots.next_state()
 
     def step(self, raw_obs: Tensors, slots: StateSlots, masks: th.Tensor | None = None) -> th.Tensor:
-        """The same as a part of a larger graph."""
+        """The env's action, for use inside a larger graph that owns ``slots``."""
         space = self._raw.action_space
         if getattr(self.policy, "reads_raw_observations", False):
             actions = self.policy.exported_step(raw_obs, slots)
         else:
             obs = self._policy_obs(raw_obs, slots)
             with masked(self.policy, masks):
-                actions = _in_env_space(_choose(self.policy, obs, slots), self.policy, space, slots)
+                actions = _in_env_space(_deterministic_action(self.policy, obs, slots), self.policy, space, slots)
         return actions.to(th.from_numpy(np.empty(0, space.dtype)).dtype)
 
     def _policy_obs(self, raw_obs: Tensors, slots: StateSlots) -> Tensors:
         view = self._view
         if view is None:
-            return observations.adapted(
-                observations.preprocessed(raw_obs, self._steps, slots), self._raw.model.observation_space
-            )
+            obs = observations.preprocessed(raw_obs, self._steps, slots)
+            return observations.adapted(obs, self._raw.model.observation_space)
         joint = observations.in_joint_observation(raw_obs, self._raw.part, self._raw.joint_space)
         if view.scaling is None:
             own = view.part.take(observations.preprocessed(joint, self._steps, slots))
@@ -92,7 +93,7 @@ def _policy_of_agent(team: SplitPolicy, name: str) -> tuple[BasePolicy, View]:
     return partner.actor, partner.view
 
 
-def _remember(network: nn.RNNBase, features: th.Tensor, slots: StateSlots) -> th.Tensor:
+def _step_rnn(network: nn.RNNBase, features: th.Tensor, slots: StateSlots) -> th.Tensor:
     """The outputs of a GRU or an LSTM after one more step."""
     n_arrays = 2 if isinstance(network, nn.LSTM) else 1
     memory = slots.read(n_arrays, network.num_layers, network.hidden_size).permute(1, 2, 0, 3)
@@ -101,16 +102,16 @@ def _remember(network: nn.RNNBase, features: th.Tensor, slots: StateSlots) -> th
     return outputs[0]
 
 
-def _choose(policy: BasePolicy, obs: Tensors, slots: StateSlots) -> th.Tensor:
+def _deterministic_action(policy: BasePolicy, obs: Tensors, slots: StateSlots) -> th.Tensor:
     """The deterministic action, in the policy's own units."""
     if hasattr(policy, "exported_step"):
         return policy.exported_step(obs, slots)  # type: ignore[operator]
     if isinstance(policy, RecurrentPolicy):
         features = BaseModel.extract_features(policy, obs, policy.features_extractor)
-        return policy.distribution_after(_remember(policy.memory, features, slots)).mode()
+        return policy.distribution_after(_step_rnn(policy.memory, features, slots)).mode()
     if isinstance(policy, RecurrentActorCriticPolicy):
         features = BaseModel.extract_features(policy, obs, policy.pi_features_extractor)
-        latent = policy.mlp_extractor.forward_actor(_remember(policy.lstm_actor, features, slots))
+        latent = policy.mlp_extractor.forward_actor(_step_rnn(policy.lstm_actor, features, slots))
         return policy._get_action_dist_from_latent(latent).mode()
     return policy._predict(obs, deterministic=True)
 

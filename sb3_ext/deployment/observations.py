@@ -1,4 +1,4 @@
-"""In torch, what lies between an env's raw observation and a policy. ``raw_policy`` does the same in NumPy."""
+"""The preprocessing from an env's raw observation to a policy's input, in torch. ``raw_policy`` does the same in NumPy."""
 
 from typing import Any
 
@@ -11,19 +11,15 @@ from sb3_ext.envs.vec.raw_frames import stack_axis
 from sb3_ext.multiagent.scaling import Scaling
 from sb3_ext.multiagent.views import IDENTITY_KEY, TIME_KEY, View
 from sb3_ext.nn.state_slots import StateSlots
-from sb3_ext.spaces.batches import entries_of
+from sb3_ext.spaces.batches import entries_of, from_entries
 from sb3_ext.spaces.extra_inputs import with_extra
 from sb3_ext.spaces.parts import IndexPart, Part
 
 Tensors = th.Tensor | dict[str, th.Tensor]
 
 
-def _from_entries(entries: dict[Any, th.Tensor]) -> Tensors:
-    return entries.get(None, entries)
-
-
 def in_joint_observation(own: Tensors, part: Part, joint_space: spaces.Space) -> Tensors:
-    """An agent's observation in its place. The others' keys are left out, and their entries of a flat one are zeros."""
+    """Embed an agent's observation in a joint one. Other agents' keys are left out, and their flat entries are zeros."""
     if isinstance(joint_space, spaces.Dict):
         joint: dict[str, th.Tensor] = {}
         part.put(joint, own)
@@ -37,7 +33,7 @@ def in_joint_observation(own: Tensors, part: Part, joint_space: spaces.Space) ->
 
 
 def preprocessed(raw: Tensors, steps: Preprocessing, slots: StateSlots) -> Tensors:
-    """Through the normalisers, frame stacks and transposers."""
+    """Apply the model's normalisation, frame stacking and image transposition to ``raw``."""
     entries = entries_of(raw)
     for name, step in steps.items():
         for key, batch in entries.items():
@@ -47,7 +43,7 @@ def preprocessed(raw: Tensors, steps: Preprocessing, slots: StateSlots) -> Tenso
                 entries[key] = _stacked(batch, key, step, slots)
             elif not step["skip"] and batch.ndim == 4 and batch.dtype == th.uint8:
                 entries[key] = batch.permute(0, 3, 1, 2)
-    return _from_entries(entries)
+    return from_entries(entries)
 
 
 def _standardised(batch: th.Tensor, mean: np.ndarray, std: np.ndarray, clip: float) -> th.Tensor:
@@ -76,7 +72,7 @@ def _stacked(batch: th.Tensor, key: str | None, step: dict[str, Any], slots: Sta
 
 
 def scaled(raw: Tensors, scaling: Scaling) -> Tensors:
-    """Through an agent's own statistics, which come after any frame stack."""
+    """Normalise ``raw`` with an agent's own statistics, which apply after any frame stacking."""
     entries = entries_of(raw)
     for key, moments in entries_of(scaling.moments).items():
         if moments is None or key not in entries:
@@ -89,22 +85,22 @@ def scaled(raw: Tensors, scaling: Scaling) -> Tensors:
             is_real = (batch.reshape(frames).float().abs().amax(dim=(1, 3), keepdim=True) > 0) | is_newest
             scores = (scores.reshape(frames) * is_real).reshape(batch.shape)
         entries[key] = scores
-    return _from_entries(entries)
+    return from_entries(entries)
 
 
 def adapted(obs: Tensors, env_space: spaces.Space) -> Tensors:
-    """Choices counted from 0, and single numbers with an axis."""
+    """``ObservationAdapter.to_policy`` in torch: discrete entries count from 0, and scalars get an axis."""
     entries = entries_of(obs)
     for key, space in entries_of(env_space).items():
         if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) and np.any(space.start):
             entries[key] = entries[key].long() - th.as_tensor(space.start)
         elif isinstance(space, spaces.Box) and space.shape == ():
             entries[key] = entries[key][:, None]
-    return _from_entries(entries)
+    return from_entries(entries)
 
 
 def with_identity_and_time(obs: Tensors, view: View, slots: StateSlots) -> Tensors:
-    """What ``view`` adds to an agent's observation."""
+    """Add the agent's identity and the remaining time to ``obs``, where ``view`` has them."""
     extras = {}
     if view.identity is not None:
         extras[IDENTITY_KEY] = th.as_tensor(view.identity).expand(slots.n_rows, -1)

@@ -30,7 +30,7 @@ _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
 def check_can_export(path: Path) -> None:
-    """Refuse a wrong name or a missing extra, before any work is done."""
+    """Refuse a path without ``.onnx``, or a missing package, before any work is done."""
     if path.suffix.lower() != ".onnx":
         raise InputError(f"Cannot export to {path.name!r}. End the name with .onnx.")
     for package in _PACKAGES:
@@ -39,7 +39,7 @@ def check_can_export(path: Path) -> None:
 
 
 def agent_to_export(model: BaseAlgorithm, agent: str | None) -> str | None:
-    """``agent``, which a team of several needs."""
+    """``agent``, or by default a team's only agent. A team of several is refused unless ``agent`` is given."""
     team = model.policy
     if agent is not None or not isinstance(team, SplitPolicy):
         return agent
@@ -49,9 +49,10 @@ def agent_to_export(model: BaseAlgorithm, agent: str | None) -> str | None:
 
 
 def write_onnx(raw: RawPolicy, path: Path, env: VecEnv | None = None) -> checking.Agreement:
-    """The model, its env and the global generators stay as they are.
+    """Export ``raw``, check it in ONNX Runtime, and write it. The model, its env and the global generators do not change.
 
-    :param env: A raw one to play in. By default that is a copy of the model's own, if ``make_vec_env`` built that.
+    :param env: A raw env that supplies observations for the check. The default is a copy of the model's env, if
+        ``make_vec_env`` built that. Without one, the observations are random.
     """
     check_can_export(path)
     with borrowed_rng(0, raw.model.action_space):
@@ -70,8 +71,8 @@ def write_onnx(raw: RawPolicy, path: Path, env: VecEnv | None = None) -> checkin
 
 
 def _on_the_cpu(graph: PolicyGraph) -> PolicyGraph:
-    """With a copy of the policy, since tracing leaves fake tensors in SB3's distributions."""
-    # deepcopy refuses the tensors that the last update has left there.
+    """Give ``graph`` a CPU copy of its policy, since tracing leaves fake tensors in SB3's distributions."""
+    # deepcopy would refuse the non-leaf tensors that the last update has left in the distributions.
     graph.policy = cloudpickle.loads(cloudpickle.dumps(graph.policy)).cpu()
     return graph
 

@@ -27,7 +27,7 @@ def _clip(low: np.ndarray, high: np.ndarray, actions: np.ndarray) -> np.ndarray:
 
 
 def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """A centre and a scale that map the bounds to -1 and 1. Huge ones stand in for no bounds, and give 0 and 1."""
+    """The centre and the scale that map each action's bounds to -1 and 1. Infinite, huge or equal bounds give 0 and 1."""
     low = space.low.astype(np.float64)
     high = space.high.astype(np.float64)
     is_bounded = (low < high) & (high - low <= _WIDEST_BOUNDS)

@@ -16,12 +16,12 @@ EVERYTHING = ":"
 
 @dataclass(frozen=True)
 class AgentSpec:
-    """One agent's share of an environment.
+    """Which observations one agent of a team sees, which actions it controls, and which reward it earns.
 
-    :param obs: What it sees. In a flat space: a slice, a ``"start:stop"`` string or a list of indices. In a Dict
+    :param obs: The agent's observation. In a flat space: a slice, a ``"start:stop"`` string or a list of indices. In a Dict
         space: one key (it sees that entry), a list of keys (it sees a Dict), or ``{own_key: key}`` to rename them.
         ``":"`` is the whole of any space. Agents' observations may overlap.
-    :param action: What it controls, in the same forms. Every action belongs to exactly one agent.
+    :param action: The agent's actions, in the same forms. Every action belongs to exactly one agent.
     :param reward: The ``info`` key that holds its reward, or ``None`` for the env's shared reward.
     """
 
@@ -44,7 +44,7 @@ def _is_index(value: object) -> bool:
 
 
 def plain_selection(selection: Any, field: str) -> Selection:
-    """The same selection in types that JSON and YAML keep."""
+    """``selection`` in types that survive JSON and YAML. ``field`` names it in errors."""
     if isinstance(selection, str):
         return selection
     if isinstance(selection, slice):
@@ -65,7 +65,7 @@ def plain_selection(selection: Any, field: str) -> Selection:
 
 
 def parse_slice(text: str) -> slice | None:
-    """The slice that ``text`` spells, or ``None`` if it spells none."""
+    """The slice that ``text`` spells, such as ``"0:4"``, or ``None`` if it is not one."""
     match = re.fullmatch(r"(-?\d+)?:(-?\d+)?(?::(-?0*[1-9]\d*)?)?", text.replace(" ", ""))
     return None if match is None else slice(*(None if bound is None else int(bound) for bound in match.groups()))
 

@@ -1,6 +1,6 @@
 """Observations and actions that are either one array or a dict of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -15,8 +15,13 @@ def rows_of(batch: Any, rows: Any) -> Any:
 
 
 def entries_of(batch: Any) -> dict[str | None, Any]:
-    """The entries of a dict or of a Dict space. Anything else is the one entry ``None``."""
+    """The entries of a dict or of a Dict space, as a new dict. Anything else becomes ``{None: batch}``."""
     return dict(batch.items()) if hasattr(batch, "items") else {None: batch}
+
+
+def from_entries(entries: Mapping[Any, Any]) -> Any:
+    """The inverse of ``entries_of``."""
+    return entries.get(None, entries)
 
 
 def count_rows(batch: Any) -> int:

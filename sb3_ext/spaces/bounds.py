@@ -1,4 +1,4 @@
-"""Letting a model go on in an env whose spaces differ from its own in their bounds alone."""
+"""Lets a model continue in an env whose spaces differ from its own only in their bounds."""
 
 import warnings
 
@@ -27,7 +27,7 @@ def _have_one_layout(first: spaces.Space, second: spaces.Space) -> bool:
 
 
 def adopted_spaces(own: dict[str, spaces.Space], env: object) -> dict[str, spaces.Space]:
-    """The env's ``observation_space`` and ``action_space``, where only their bounds differ from ``own``. Each is warned of."""
+    """By attribute name, the spaces of ``env`` that differ from ``own`` only in their bounds. Each causes a warning."""
     adopted = {}
     for name, space in own.items():
         offered = getattr(env, name)
@@ -42,7 +42,7 @@ def adopted_spaces(own: dict[str, spaces.Space], env: object) -> dict[str, space
 
 
 def _in_order_of(own: spaces.Space, offered: spaces.Space) -> spaces.Space:
-    """The order of a Dict's keys is that of the network's inputs."""
+    """``offered`` with a Dict's keys in the order of ``own``, which is the order of the network's inputs."""
     if isinstance(own, spaces.Dict) and isinstance(offered, spaces.Dict):
         return spaces.Dict([(key, offered[key]) for key in own])
     return offered

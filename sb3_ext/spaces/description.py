@@ -5,13 +5,13 @@ from gymnasium import spaces
 
 
 def _bounds(values: np.ndarray) -> object:
-    """One number if all are the same. JSON has no infinity, so a missing bound is ``None``."""
+    """``values`` as a list, or as one number if all are equal. JSON has no infinity, so an infinite bound is ``None``."""
     numbers = np.where(np.isfinite(values), values.astype(object), None)  # type: ignore[call-overload]
     return numbers.flat[0] if values.size and (values == values.flat[0]).all() else numbers.tolist()
 
 
 def describe_space(space: spaces.Space) -> dict[str, object]:
-    """Its ``type``, and the arguments that would build it again."""
+    """``space`` as JSON data: its ``type``, shape, dtype, and bounds or numbers of choices."""
     description: dict[str, object] = {"type": type(space).__name__}
     if isinstance(space, spaces.Dict):
         return description | {"spaces": {key: describe_space(member) for key, member in space.items()}}

@@ -1,4 +1,4 @@
-"""Observations with one more entry beside them, for a critic or a buffer. One that is no Dict becomes one."""
+"""Observations with an extra entry, for a critic or a buffer. An observation that is not a dict is wrapped in one."""
 
 from typing import Any
 

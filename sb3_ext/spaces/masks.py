@@ -18,7 +18,7 @@ MASK_KEY = "action_mask"
 STORED_MASKS = "_action_masks"
 """The extra key under which a learner's observations carry their masks."""
 ILLEGAL_LOGIT = -1e8
-"""Its probability is exactly 0. Unlike minus infinity, it leaves the entropy finite."""
+"""The logit of an illegal action. Its probability is exactly 0, and unlike minus infinity it keeps the entropy finite."""
 
 
 def choice_counts(space: spaces.Space) -> list[int]:
@@ -31,7 +31,7 @@ def choice_counts(space: spaces.Space) -> list[int]:
 
 
 def flat_mask(mask: ArrayLike) -> np.ndarray:
-    """One env's mask as a row. Gymnasium spells that of a MultiDiscrete space as a tuple."""
+    """One env's mask as a 1-D array. Gymnasium gives the mask of a MultiDiscrete space as a tuple of arrays."""
     return np.hstack(mask) if isinstance(mask, tuple) else np.ravel(mask)
 
 
@@ -41,7 +41,7 @@ def has_mask_entry(space: spaces.Space) -> bool:
 
 
 def newest_flags(entry: np.ndarray, size: int) -> np.ndarray:
-    """The masks in an entry of observations, which may be normalised, and stacked along the last axis."""
+    """The newest boolean masks in an observation's mask entry, which may be normalised and frame-stacked on its last axis."""
     # A running mean of zeros and ones stays below 1, so only a 1 is above 0 after normalising.
     return entry[..., -size:] > 0
 
@@ -55,9 +55,9 @@ def masked_logits(logits: np.ndarray, masks: np.ndarray) -> np.ndarray:
 
 
 class MaskLayout:
-    """The masks of one action space. Its actions are counted from 0.
+    """Checks and reshapes the masks of one action space. Actions are counted from 0.
 
-    :param whose: Names the one who acts, in errors.
+    :param whose: The name of the agent or policy, for error messages.
     """
 
     def __init__(self, action_space: spaces.Space, whose: str) -> None:
@@ -73,7 +73,7 @@ class MaskLayout:
         self._whose = whose
 
     def stored_space(self, observation_space: spaces.Space) -> spaces.Dict:
-        """That of observations which carry their masks under ``STORED_MASKS``."""
+        """The space of observations that carry their masks under ``STORED_MASKS``."""
         return space_with(observation_space, STORED_MASKS, spaces.MultiBinary(self.size))
 
     def check_entry(self, observation_space: spaces.Space, n_frames: int) -> None:
@@ -88,16 +88,16 @@ class MaskLayout:
         return newest_flags(np.asarray(entry), self.size)
 
     def shaped(self, masks: ArrayLike, n_rows: int) -> np.ndarray:
-        """Masks as new flags, ``(n_rows, size)``."""
+        """``masks`` as a new boolean array, ``(n_rows, size)``."""
         flags = np.asarray(masks)
         if flags.size != n_rows * self.size:
             raise self._shape_error(flags.shape[1:] if flags.shape[:1] == (n_rows,) else flags.shape)
         return flags.reshape(n_rows, self.size) != 0
 
     def checked(self, masks: ArrayLike, n_rows: int, acting: np.ndarray | None = None) -> np.ndarray:
-        """The same, if each row allows an action.
+        """Like ``shaped``, but raise unless every row allows an action.
 
-        :param acting: The rows whose actions count, if not all do. The others allow everything.
+        :param acting: Which rows really act, by default all. The other rows come back allowing everything.
         """
         flags = self.shaped(masks, n_rows)
         if acting is not None:

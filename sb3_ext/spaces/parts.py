@@ -11,7 +11,7 @@ from sb3_ext.spaces.agents import EVERYTHING, Selection, parse_slice
 
 
 class Part:
-    """The whole of a space. Subclasses pick less.
+    """An agent's part of a joint space. This base class is the whole space, and subclasses select less.
 
     ``space`` is the part's own space, and ``entries`` lists the indices or keys that it covers.
     """
@@ -39,8 +39,8 @@ class IndexPart(Part):
     """Some entries of a flat space."""
 
     def __init__(self, joint: spaces.Space, indices: list[int], *, is_action: bool) -> None:
-        is_run = indices == list(range(indices[0], indices[0] + len(indices)))
-        self._index: Any = slice(indices[0], indices[-1] + 1) if is_run else indices
+        is_contiguous = indices == list(range(indices[0], indices[0] + len(indices)))
+        self._index: int | slice | list[int] = slice(indices[0], indices[-1] + 1) if is_contiguous else indices
         space: spaces.Space
         if isinstance(joint, spaces.Box):
             space = spaces.Box(joint.low[indices], joint.high[indices], dtype=joint.dtype)
@@ -145,7 +145,7 @@ def all_entries(space: spaces.Space) -> list[Any]:
 
 
 def select(joint: spaces.Space, selection: Selection, *, is_action: bool, n_frames: int = 1) -> Part:
-    """Bind ``selection`` to a space. Error messages continue a sentence that names the selection.
+    """The part of ``joint`` that ``selection`` picks. The caller prefixes any error's message with the selection.
 
     :param n_frames: How many frames a flat space stacks. Indices address one frame, and are taken from each.
     """
@@ -160,18 +160,19 @@ def select(joint: spaces.Space, selection: Selection, *, is_action: bool, n_fram
         raise ValueError(f"cannot divide {joint}. Use ':' for all of it, or give the env a flat or a Dict space.")
     frame_size = size // n_frames
     indices = _resolve_indices(selection, frame_size, "one frame of the stack" if n_frames > 1 else "the space")
-    return IndexPart(
-        joint, [frame * frame_size + index for frame in range(n_frames) for index in indices], is_action=is_action
-    )
+    stacked_indices = [frame * frame_size + index for frame in range(n_frames) for index in indices]
+    return IndexPart(joint, stacked_indices, is_action=is_action)
 
 
 def _resolve_indices(selection: Any, size: int, whole: str) -> list[int]:
     out_of_range = f"is out of range: {whole} has {size} entries. Stay within '0:{size}'."
-    if isinstance(selection, str) and (bounds := parse_slice(selection)) is not None:
+    bounds = parse_slice(selection) if isinstance(selection, str) else None
+    if bounds is not None:
         # Python would trim such a slice silently.
         if any(bound is not None and abs(bound) > size for bound in (bounds.start, bounds.stop)):
             raise ValueError(out_of_range)
-        if not (indices := list(range(size)[bounds])):
+        indices = list(range(size)[bounds])
+        if not indices:
             raise ValueError("is an empty slice. Its stop is excluded, so it must be greater than its start.")
         return indices
     if not isinstance(selection, list) or not isinstance(selection[0], int):
@@ -185,9 +186,12 @@ def _resolve_indices(selection: Any, size: int, whole: str) -> list[int]:
 
 
 def _select_keys(joint: spaces.Dict, selection: Any, is_action: bool) -> Part:
-    keys = (
-        [selection] if isinstance(selection, str) else list(selection.values() if isinstance(selection, dict) else selection)
-    )
+    if isinstance(selection, str):
+        keys = [selection]
+    elif isinstance(selection, dict):
+        keys = list(selection.values())
+    else:
+        keys = list(selection)
     for key in keys:
         if key not in joint.spaces:
             raise ValueError(f"must name keys of the Dict space, which has no {key!r}. {nearest_hint(key, joint.spaces)}")

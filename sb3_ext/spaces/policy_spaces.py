@@ -1,4 +1,4 @@
-"""Between an env's spaces and those that SB3's policies can read and choose from.
+"""Adapters between an env's spaces and the spaces that SB3's policies support.
 
 A policy counts its choices from 0, reads arrays of one axis or more, and chooses continuous actions as floats. An env's
 space may have a ``start``, the shape ``()``, or integers in a Box.
@@ -20,12 +20,12 @@ def _start_of(space: spaces.Space) -> Any:
 
 
 def has_start(space: spaces.Space) -> bool:
-    """Whether ``space``, or an entry of it, counts from another number than 0."""
+    """Whether ``space``, or an entry of it, has a ``start`` other than 0."""
     return any(_start_of(member) is not None for member in entries_of(space).values())
 
 
 def is_integer_box(space: spaces.Space) -> bool:
-    """Whether it is a Box that holds no fractions."""
+    """Whether ``space`` is a Box of integers or booleans."""
     return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iub"
 
 
@@ -45,7 +45,7 @@ def _with_an_axis(values: Any) -> np.ndarray:
 
 
 class ObservationAdapter:
-    """``space`` is what the policy reads. It is ``env_space`` itself unless that needs adapting."""
+    """Converts an env's observations for a policy. ``space`` is the policy's space, and is ``env_space`` if that will do."""
 
     def __init__(self, env_space: spaces.Space) -> None:
         self._conversions: dict[str | None, Callable[[Any], np.ndarray]] = {}
@@ -72,7 +72,7 @@ class ObservationAdapter:
 
 
 class ActionAdapter:
-    """``space`` is what the policy chooses from. It is ``env_space`` itself unless that needs adapting."""
+    """Converts actions between a policy and an env. ``space`` is the policy's space, and is ``env_space`` if that will do."""
 
     def __init__(self, env_space: spaces.Space) -> None:
         self._dtype = env_space.dtype
@@ -86,7 +86,7 @@ class ActionAdapter:
             self.space = spaces.Box(env_space.low.astype(np.float32), env_space.high.astype(np.float32))
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
-        """One of the policy's actions or a batch, within its bounds, as the env takes it."""
+        """One action or a batch, as the env takes it. The actions must lie within ``space``."""
         if not self.is_needed:
             return actions
         whole = np.rint(actions) if self._start is None else _shifted(self._start, actions)

@@ -1,4 +1,4 @@
-"""The ``info`` keys that we give a meaning. Three say which agents act, since a VecEnv has only one ``done``."""
+"""The ``info`` keys that sb3_ext reads. Three of them say which agents act, since a VecEnv has only one ``done``."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ ABSENT_KEY = "absent_agents"
 """In the info of ``reset`` and ``step``: the agents that will not act on the observation that came with it."""
 
 WAITING_KEY = "waiting_agents"
-"""Beside it: those of them that are still in the game, and wait for their turn. They go on earning rewards."""
+"""In the same infos: the absent agents that are still in the game, and wait for their turn. They still earn rewards."""
 
 ENDED_KEY = "ended_agents"
 """In the info of ``step``: the agents whose last step this was, each with whether a time limit cut it short."""
@@ -26,5 +26,5 @@ def absent_agents(
 
 
 def is_observation_of(key: str, agent: str) -> bool:
-    """Whether a key of a Dict observation is ``agent``'s own: its name, or its name, a slash and more."""
+    """Whether a key of a Dict observation belongs to ``agent``: it is ``agent``, or starts with ``agent + "/"``."""
     return key == agent or key.startswith(f"{agent}/")

@@ -1,4 +1,4 @@
-"""What buffers take, and how much memory there is."""
+"""The memory that a space's elements take, and the memory that the machine has."""
 
 import math
 from contextlib import suppress
@@ -12,14 +12,14 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def bytes_of(space: spaces.Space) -> int:
-    """Those of one member."""
+    """The size in bytes of one element of ``space``."""
     if isinstance(space, spaces.Dict):
         return sum(map(bytes_of, space.values()))
     return math.prod(space.shape or ()) * np.dtype(space.dtype).itemsize
 
 
 def total_memory() -> int:
-    """The machine's bytes, or fewer if a container is held to that."""
+    """The machine's memory in bytes, or the container's limit if that is lower."""
     limit = psutil.virtual_memory().total
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # No such control group, or no limit.

@@ -45,7 +45,8 @@ class Split:
                         f"Action {entry!r} belongs to both {owners[entry]!r} and {name!r}. "
                         "Every action needs exactly one agent: remove it from one of them."
                     )
-        if unowned := [entry for entry in all_entries(self._action_space) if entry not in owners]:
+        unowned = [entry for entry in all_entries(self._action_space) if entry not in owners]
+        if unowned:
             raise ValueError(
                 f"Actions {unowned} belong to no agent. "
                 f"Every action needs exactly one agent: add them to the `action` of one of {list(self.specs)}."
