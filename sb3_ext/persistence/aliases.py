@@ -1,4 +1,4 @@
-"""Classes in a model file: stored by a name that never changes, where pickle would store the path of their module."""
+"""Storing classes in a model file under stable aliases, where pickle would store module paths that may change."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from sb3_ext.core.entry import ClassSource, Entry, class_from, is_source_of
 from sb3_ext.core.registry import entry_of, registered_entries
 
 _PREFIX = "sb3_ext:"
-_HOLDERS = ("policy_class", "policy_kwargs", "agent_kwargs")
+_ATTRIBUTES_WITH_CLASSES = ("policy_class", "policy_kwargs", "agent_kwargs")
 
 
 def _aliases_of(entries: Iterable[Entry]) -> dict[str, ClassSource]:
@@ -41,11 +41,11 @@ def _resolved(value: object, aliases: Mapping[str, ClassSource]) -> object:
 
 
 def aliased_attributes(model: BaseAlgorithm) -> dict[str, object]:
-    """Those of the model's attributes that hold a class with an alias, with the alias in its place."""
+    """The model's attributes that contain a class with an alias, with each such class replaced by its alias."""
     entry = entry_of(type(model))
-    # Another outside entry need not be registered where the file is loaded, so its aliases are not used.
+    # The aliases of other third-party algorithms are not used: those may not be registered where the file is loaded.
     aliases = _aliases_of(BUILT_IN.values() if entry is None else [*BUILT_IN.values(), entry])
-    attributes = {name: _named(getattr(model, name, None), aliases) for name in _HOLDERS}
+    attributes = {name: _named(getattr(model, name, None), aliases) for name in _ATTRIBUTES_WITH_CLASSES}
     return {name: value for name, value in attributes.items() if value is not getattr(model, name, None)}
 
 

@@ -19,7 +19,7 @@ CALLED = frozenset(
     | _in(f"{_SB3}.common.type_aliases", "TrainFrequencyUnit")
     | _in(f"{_SB3}.her.goal_selection_strategy", "GoalSelectionStrategy")
 )
-"""A pickle may call these."""
+"""Classes that a pickle may call."""
 
 FILLED = frozenset(
     _in("gymnasium.spaces.box", "Box")
@@ -41,7 +41,7 @@ FILLED = frozenset(
     | _in("sb3_ext.spaces.agents", "AgentSpec")
     | _in("sb3_ext.training.off_policy.team_replay", "TeamReplayBuffer DictTeamReplayBuffer")
 )
-"""It may make empty instances of these, and give them attributes."""
+"""Classes of which a pickle may make empty instances, and then set their attributes."""
 
 _ALIASED = {*SHARED_ALIASES.values(), *(source for entry in BUILT_IN.values() for source in entry.aliases.values())}
 _OPTIMIZERS = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop", "SGD")
@@ -73,7 +73,7 @@ NAMED = frozenset(
     | {f"torch.optim.{name.lower()}:{name}" for name in _OPTIMIZERS}
     | _in("numpy", "float32 float64")
 )
-"""It may only name these classes, as the values of settings."""
+"""Classes that a pickle may only refer to, as the values of settings."""
 
 GENERATOR_PARTS = frozenset(
     _in("numpy.random._pickle", "__generator_ctor __bit_generator_ctor __randomstate_ctor")
@@ -82,10 +82,10 @@ GENERATOR_PARTS = frozenset(
     | _in("numpy.random._mt19937", "MT19937")
     | _in("gym.utils.seeding", "RandomNumberGenerator RandomNumberGenerator._generator_ctor")
 )
-"""These are never imported. A space does without its saved generator."""
+"""Parts of random generators, which are never imported. A space is loaded without its saved generator."""
 
 OF_OLD_LIBRARIES = frozenset(
     {name.replace("gymnasium", "gym") for name in FILLED if name.startswith("gymnasium")}
     | _in("rl_zoo3.utils", "SimpleLinearSchedule")
 )
-"""Nor are these. An empty class takes their attributes, from which today's equal is built."""
+"""Classes of ``gym`` and RL Zoo, never imported. An empty class takes their attributes, to build a modern equivalent."""

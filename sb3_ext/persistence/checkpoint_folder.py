@@ -1,4 +1,4 @@
-"""The files of one run's checkpoints: writing them, and leaving none behind that nothing can use."""
+"""Writing the checkpoint files of one run, and deleting those that can no longer be used."""
 
 import glob
 import os
@@ -24,7 +24,11 @@ _STANDBY = ".standby"
 
 
 class CheckpointFolder:
-    """A checkpoint is a zip, with a pickle beside it for each companion. One on standby has a further suffix on each name."""
+    """The checkpoints with one prefix in a folder.
+
+    A checkpoint is a model's zip and its companions: the pickles of the replay buffer and of ``VecNormalize``. The files of a
+    standby checkpoint (see ``callbacks.standby``) have the extra suffix ``.standby``.
+    """
 
     def __init__(self, path: str | os.PathLike[str], prefix: str) -> None:
         self._folder = TrackedFolder(path)
@@ -34,7 +38,7 @@ class CheckpointFolder:
 
     @property
     def path(self) -> Path:
-        """Where the folder is now."""
+        """The folder's current path, which follows a rename."""
         return self._folder.path
 
     @property
@@ -42,7 +46,7 @@ class CheckpointFolder:
         return self.path / f"{self._prefix}_replay_blocks"
 
     def _files(self, steps: int, suffix: str = "") -> dict[str, Path]:
-        """The companions, and last the zip, whose presence says that they are whole."""
+        """A checkpoint's paths, in the order of writing. The zip is last, so its presence means that all are complete."""
         zip_path = checkpoint_path(self.path, self._prefix, steps)
         paths = {kind: companion_path(zip_path, kind) for kind in _COMPANIONS} | {"model": zip_path}
         return {kind: Path(f"{path}{suffix}") for kind, path in paths.items()}
@@ -52,17 +56,17 @@ class CheckpointFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Be the folder's only writer, and clear away what a killed one left."""
+        """Lock the folder as its only writer, and delete what a killed writer left behind."""
         self._folder.create()
         with run_lock(self.path, self._prefix):
             remove_partial_files(self.path, f"{self._prefix}_")
             self._remove_leftovers()
             yield
-            # Not when a failed run is garbage-collected, which may be long after. The next claim clears up then.
+            # Not in a finally block: a failed run may be garbage-collected much later. The next claim cleans up after it.
             self.drop_standby()
 
     def _remove_leftovers(self) -> None:
-        """Companions that are newer than every zip belong to a save that was cut short."""
+        """Delete standby files, and companions newer than every zip, which belong to an interrupted save."""
         newest = max(map(steps_of, list_checkpoints(self.path, self._prefix)), default=-1)
         own_name = re.compile(rf"{re.escape(self._prefix)}_(?:(?:{'|'.join(_COMPANIONS)})_)?(\d+)_steps\..*")
         for path in (*self._named("*_steps.pkl"), *self._named(f"*{_STANDBY}")):
@@ -72,15 +76,17 @@ class CheckpointFolder:
         self.remove_unused_blocks()
 
     def has_checkpoints(self) -> bool:
-        """Whether it holds any with this prefix."""
+        """Whether the folder holds any checkpoint with this prefix."""
         return bool(list_checkpoints(self.path, self._prefix))
 
     def write(
         self, model: BaseAlgorithm, companions: dict[str, Any], training: dict[str, Any] | None, *, is_standby: bool = False
     ) -> Path:
-        """Write the checkpoint of the model's present step. It replaces the one on standby.
+        """Write the checkpoint of the model's current step, and delete any earlier standby checkpoint.
 
         :param companions: What to pickle beside the zip, by kind.
+        :param training: The state of the run, or ``None`` to save only the model.
+        :return: The path of the zip.
         """
         files = self._files(model.num_timesteps, _STANDBY if is_standby else "")
         try:
@@ -91,7 +97,7 @@ class CheckpointFolder:
                 training["replay_buffer_checksum"] = checksum(files["replay_buffer"]) if has_buffer else None
             save_model(model, files["model"], training=training)
         except OSError:
-            if not files["model"].exists():  # They would only keep a full disk full.
+            if not files["model"].exists():  # Companions without their zip would only keep a full disk full.
                 self._remove(files)
                 self.remove_unused_blocks()
             raise
@@ -108,7 +114,7 @@ class CheckpointFolder:
             pickle.dump(companion, file, pickle.HIGHEST_PROTOCOL)
 
     def promote_standby(self) -> None:
-        """Make the checkpoint on standby, if there is one, a real one."""
+        """Turn the standby checkpoint, if there is one, into a regular checkpoint."""
         if self._standby_steps is None:
             return
         real = self._files(self._standby_steps)
@@ -119,7 +125,7 @@ class CheckpointFolder:
         self._standby_steps = None
 
     def drop_standby(self) -> None:
-        """Delete the checkpoint on standby, if there is one."""
+        """Delete the standby checkpoint, if there is one."""
         if self._standby_steps is not None:
             self._remove(self._files(self._standby_steps, _STANDBY))
             self._standby_steps = None

@@ -1,4 +1,4 @@
-"""Checkpoint files under SB3's names."""
+"""The file names of checkpoints, which are the same as SB3's."""
 
 import re
 from pathlib import Path
@@ -25,14 +25,15 @@ def prefix_of(checkpoint: Path) -> str:
 
 
 def steps_of(checkpoint: Path) -> int:
-    """The steps in the name of one of ``list_checkpoints``."""
+    """The step count in the name of a path that ``list_checkpoints`` returned."""
     return int(checkpoint.name.split("_")[-2])
 
 
 def list_checkpoints(folder: Path, prefix: str | None = None) -> list[Path]:
     """The checkpoints in ``folder``, newest first."""
     matches = [match for path in folder.glob("*.zip") if (match := _NAME.fullmatch(path.name))]
-    if prefix is None and len(prefixes := sorted({match["prefix"] for match in matches})) > 1:
+    prefixes = sorted({match["prefix"] for match in matches})
+    if prefix is None and len(prefixes) > 1:
         raise InputError(
             f"{folder} holds the checkpoints of several runs: {', '.join(prefixes)}. Pass the file to resume from."
         )

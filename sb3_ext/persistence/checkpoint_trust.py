@@ -1,4 +1,4 @@
-"""What resuming would do for a checkpoint beyond setting numbers, and so needs trust."""
+"""Finding what in a checkpoint needs trust: whatever resuming would do beyond setting numbers."""
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -31,7 +31,7 @@ def _dicts_in(value: object) -> Iterator[dict[Any, Any]]:
 
 
 def _adjusted_names(training: Mapping[str, Any]) -> Iterator[str]:
-    """A curriculum's changes to an env are made again, by following a dotted name and calling what it leads to."""
+    """The env attributes that a curriculum changed. Resuming follows each dotted name, and may call what it finds."""
     for recording in _dicts_in(training):
         if "before_reset" in recording:
             yield from recording.get("adjusted", ())
@@ -40,9 +40,11 @@ def _adjusted_names(training: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _texts_of_callbacks(training: Mapping[str, Any]) -> Iterator[str]:
-    """Text may be the path to which a callback writes."""
+    """The callbacks' attributes that hold text, which could be a path that a callback writes to."""
     for holder in _dicts_in(training):
-        for name, state in holder["callbacks"].items() if isinstance(holder.get("callbacks"), dict) else ():
+        if not isinstance(holder.get("callbacks"), dict):
+            continue
+        for name, state in holder["callbacks"].items():
             values = dict(state.get("attributes", {}))
             changes = [change for change in map(Change._make, state.get("changes", ())) if change.how != "lost"]
             values |= {str(change.path[1:]): change.value for change in changes}
@@ -50,16 +52,16 @@ def _texts_of_callbacks(training: Mapping[str, Any]) -> Iterator[str]:
 
 
 def checkpoint_needs(training: Mapping[str, Any], own_curriculum: Collection[str] = ()) -> list[str]:
-    """Of a manifest's ``training``, on every rank.
+    """Describe everything in a manifest's ``training`` entry that needs trust, for all ranks.
 
-    :param own_curriculum: The names in the user's own ``CurriculumCallback``.
+    :param own_curriculum: The names in the user's own ``CurriculumCallback``, which are trusted.
     """
     calls = [f"a call of the env's {name}" for name in _adjusted_names(training) if name not in own_curriculum]
-    return [*calls, *(f"text in {place}" for place in _texts_of_callbacks(training))]
+    return [*calls, *(f"text in {attribute}" for attribute in _texts_of_callbacks(training))]
 
 
 def check_has_no_links(folder: Path) -> None:
-    """In safe mode, refuse a run's folder through which a write could land elsewhere."""
+    """In safe mode, refuse a run's folder that contains symbolic links, through which a write could land elsewhere."""
     links = [f"the link {path}" for path in folder.rglob("*") if path.is_symlink()] if is_safe_mode() else []
     if links:
         raise UntrustedFileError(str(folder), links)

@@ -1,4 +1,4 @@
-"""Reading checkpoints, and finding the newest one that is whole."""
+"""Reading checkpoints, and finding the newest undamaged one."""
 
 import warnings
 import zlib
@@ -20,20 +20,21 @@ def checksum(path: Path) -> int:
 
 
 def read_checkpoint(path: Path, with_buffer: bool = True) -> ModelFile:
-    """Read a checkpoint, and check the replay buffer beside it too if that will be needed."""
+    """Read a checkpoint. With ``with_buffer``, also verify the checksums of the replay buffer beside it."""
     file = ModelFile.read(path)
     expected = (file.manifest.get("training") or {}).get("replay_buffer_checksum")
     buffer = companion_path(Path(file.name), "replay_buffer")
     if with_buffer and expected is not None and buffer.exists():
         if checksum(buffer) != expected:
             raise DamagedFileError(str(buffer), "it fails its checksum")
-        if (blocked := BlockedBuffer.read(buffer)) is not None:
+        blocked = BlockedBuffer.read(buffer)
+        if blocked is not None:
             blocked.verify()
     return file
 
 
 def newest_checkpoint(folder: Path, prefix: str | None = None, with_buffer: bool = True) -> ModelFile:
-    """The newest checkpoint that is whole. Each damaged one that is passed over gives a warning."""
+    """The newest undamaged checkpoint. Each damaged one that is skipped gives a warning."""
     paths = list_checkpoints(folder, prefix)
     for path in paths:
         try:

@@ -12,16 +12,15 @@ from sb3_ext.core.errors import InputError
 from sb3_ext.core.trust import UntrustedFileError
 from sb3_ext.persistence.checkpoint_trust import checkpoint_needs
 from sb3_ext.persistence.loading import algorithm_by_attributes, algorithm_in
-from sb3_ext.persistence.model_file import ModelFile, ZipPath
+from sb3_ext.persistence.model_file import SPACE_ATTRIBUTES, ModelFile, ZipPath
 from sb3_ext.persistence.vetting import attribute_of, zips_within
 
-_DEEPEST = 8
-_SPACES = ("observation_space", "action_space")
+_MAX_DEPTH = 8
 
 
 def _attribute(file: ModelFile, key: str) -> Any:
-    """``None`` if it is missing, or needs trust."""
-    with suppress(Exception):  # A crafted pickle fails in any way.
+    """A saved attribute of the model, or ``None`` if it is missing or needs trust."""
+    with suppress(Exception):  # A crafted pickle can raise any type of error.
         return attribute_of(file.name, key, file.stock_data().get(key))
     return None
 
@@ -34,8 +33,8 @@ def _needs_of(file: ModelFile, depth: int) -> Iterator[str]:
     yield from (f"{need} (to resume)" for need in checkpoint_needs(file.manifest.get("training") or {}))
     carriers = [file.manifest.get("state"), file.manifest.get("options"), _attribute(file, "options")]
     for content in dict.fromkeys(zips_within(carriers)):
-        if depth == _DEEPEST:
-            raise InputError(f"{file.name} holds models within models, more than {_DEEPEST} deep.")
+        if depth == _MAX_DEPTH:
+            raise InputError(f"{file.name} holds models within models, more than {_MAX_DEPTH} deep.")
         yield from (f"{need} of a model inside" for need in _needs_of(ModelFile.read(io.BytesIO(content)), depth + 1))
 
 
@@ -45,18 +44,18 @@ def _algorithm_of(file: ModelFile) -> str | None:
     data = file.stock_data()
     try:
         return algorithm_in(file.vetted())
-    except UntrustedFileError:  # Its policy's class may be what needs trust, so only the names of its entries tell.
+    except UntrustedFileError:  # The policy's class may be what needs trust, so go by the attributes' names alone.
         return algorithm_by_attributes(data)
 
 
 def inspect_file(path: ZipPath) -> dict[str, Any]:
-    """The spaces are Gymnasium's, and the rest is plain data. ``needs_trust`` lists what safe mode would refuse."""
+    """Summarise a model's zip as plain data and Gymnasium spaces. ``needs_trust`` lists what safe mode would refuse."""
     file = ModelFile.read(path)
     manifest = file.manifest
     with zipfile.ZipFile(io.BytesIO(file.content)) as archive:
         has_version = "_stable_baselines3_version" in archive.namelist()
         versions = {"stable-baselines3": archive.read("_stable_baselines3_version").decode()} if has_version else {}
-    found_spaces = {key: _attribute(file, key) for key in _SPACES}
+    found_spaces = {key: _attribute(file, key) for key in SPACE_ATTRIBUTES}
     return {
         "algorithm": _algorithm_of(file),
         "env": (manifest.get("env_recipe") or {}).get("id") or (manifest.get("env") or {}).get("id"),

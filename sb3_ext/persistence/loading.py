@@ -4,7 +4,7 @@ import io
 import json
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NoReturn, TypeVar
@@ -24,7 +24,7 @@ from sb3_ext.envs.discovery import pettingzoo_spaces
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.vec.preprocessing import for_training
 from sb3_ext.persistence.aliases import resolved_attributes
-from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, ModelFile, ZipPath
+from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, SPACE_ATTRIBUTES, ModelFile, ZipPath
 from sb3_ext.persistence.old_files import modern_attributes
 from sb3_ext.persistence.stored_schedules import (
     FUNCTION_PREFIX,
@@ -39,9 +39,9 @@ from sb3_ext.spaces.policy_spaces import has_start, is_integer_box
 Model = TypeVar("Model", bound=BaseAlgorithm)
 
 NO_BUFFER: dict[str, Any] = {"replay_buffer_class": None, "replay_buffer_kwargs": {}, "buffer_size": 1}
-"""``custom_objects`` for playing, which needs no replay buffer. One would take memory and, with HER, an env."""
+"""``custom_objects`` for a model that only acts. A replay buffer would take memory, and HER's would need an env."""
 
-# SB3's own files do not name their algorithm. The first entry whose attribute they hold decides.
+# SB3's own files do not name their algorithm. The first entry whose attributes are all in the file decides.
 _TELLTALE_ATTRIBUTES = {
     "n_delta": "ars",
     "cg_max_steps": "trpo",
@@ -54,19 +54,19 @@ _TELLTALE_ATTRIBUTES = {
     "exploration_rate": "dqn",
     "policy_delay": "td3",
 }
-_SPACES = ("observation_space", "action_space")
 
 
 def load(
     path: ZipPath, env: Any = None, device: th.device | str = "auto", *, safe: bool = False, **kwargs: Any
 ) -> BaseAlgorithm:
-    """Load a model with the class that its zip names. Files that SB3 or sb3-contrib wrote load too.
+    """Load a model as the class that its zip names. Files that SB3 or sb3-contrib wrote load too.
 
-    Its ``predict`` takes observations as its training env gave them, normalised and stacked. To act on an env's raw
-    observations, use ``raw_policy``. A zip holds pickled parts, so load a stranger's with ``safe=True``.
+    The model's ``predict`` takes observations as its training env gave them, normalised and stacked. To act on an env's raw
+    observations, use ``raw_policy``. A zip contains pickles, so load an untrusted one with ``safe=True``.
 
-    :param env: Needed only to train further. It gets the model's ``VecNormalize`` and ``VecFrameStack`` if it lacks them.
-    :param safe: Run no code from the file. One that needs more than stock classes is refused, unless ``custom_objects``
+    :param env: Needed only to train further. The model's ``VecNormalize`` and ``VecFrameStack`` are added if the env lacks
+        them.
+    :param safe: Run no code from the file. A file that needs more than stock classes is refused, unless ``custom_objects``
         replaces those entries.
     :param kwargs: As in SB3's ``load``.
     """
@@ -105,13 +105,13 @@ def check_is_registered(file: ModelFile) -> None:
 
 
 def _has_contribs_policy(file: ModelFile, kind: str) -> bool:
-    """Only the bases of its policy tell a ``"recurrent"`` or a ``"maskable"`` PPO from a plain one."""
+    """Whether a PPO's policy is sb3-contrib's ``"recurrent"`` or ``"maskable"`` kind, which only its base classes show."""
     data = file.stock_data()
     if "clip_range" not in data or "'__module__': 'stable_baselines3" in str(data.get("policy_class")):
         return False
     try:
         policy_class = saved_attributes(file, ["policy_class"]).get("policy_class")
-    except Exception:  # Loading will say why, unless the user replaces the class.
+    except Exception:  # Loading reports this error later, unless the user replaces the class.
         return kind == "recurrent" and "RecurrentActorCritic" in str(data.get("policy_class"))
     return any(each.__module__.startswith(f"sb3_contrib.common.{kind}") for each in getattr(policy_class, "__mro__", ()))
 
@@ -123,17 +123,17 @@ def algorithm_in(file: ModelFile) -> str | None:
     data = file.stock_data()
     if _has_contribs_policy(file, "recurrent"):
         return "ppo_lstm"
-    is_old_her = "model_class" in data  # SB3 had such a class before version 1.1.
+    is_old_her = "model_class" in data  # Before SB3 1.1, HER was an algorithm class.
     if is_old_her or _has_contribs_policy(file, "maskable"):
         return None
     return algorithm_by_attributes(data)
 
 
 def algorithm_by_attributes(data: Mapping[str, Any]) -> str | None:
-    """The same from SB3's ``data`` alone, with nothing unpickled."""
+    """Infer the algorithm's name from SB3's ``data`` member alone, without unpickling anything."""
     for attributes, name in _TELLTALE_ATTRIBUTES.items():
         if all(attribute in data for attribute in attributes.split()):
-            # DDPG is TD3 with one setting of its options.
+            # SB3's DDPG is a TD3 without delayed updates or target noise.
             return "ddpg" if name == "td3" and data["policy_delay"] == 1 and data["target_noise_clip"] == 0 else name
     return None
 
@@ -143,7 +143,7 @@ def restore_model(
 ) -> Model:
     """Build a ``cls`` through SB3's ``load``, then add what the manifest holds.
 
-    :param before_parameters: Gets the model when it is built, before its weights and optimisers are loaded.
+    :param before_parameters: Called with the newly built model, before its weights and optimiser states are loaded.
     """
     manifest = file.manifest
     if not hasattr(cls, "n_threads"):  # A stock model has no kernels, and would write the number into its files.
@@ -170,7 +170,7 @@ def restore_model(
     if env is not None and isinstance(model.action_noise, VectorizedActionNoise) and model.action_noise.n_envs != env.num_envs:
         model.action_noise = model.action_noise.base_noise  # learn() makes a copy for each env.
     is_ours = hasattr(model, "_load_own_state")
-    if is_ours and "state" in manifest and not manifest["stock"]:  # SB3's class has no use for it.
+    if is_ours and "state" in manifest and not manifest["stock"]:  # A stock model's file has no state of ours.
         model._load_own_state(manifest["state"])  # type: ignore[attr-defined]
     if is_ours:
         model._honour_overrides(overridden)  # type: ignore[attr-defined]
@@ -180,7 +180,7 @@ def restore_model(
 
 
 def _has_other_agents(file: ModelFile, env: VecEnv) -> bool:
-    """Whether shared policies are to serve another number of PettingZoo's agents."""
+    """Whether the file has shared policies, and ``env`` is a PettingZoo env with other agents than in training."""
     if not file.manifest.get("options", {}).get("shared_weights"):
         return False
     present = pettingzoo_spaces(env)
@@ -203,7 +203,9 @@ def _check_structure(cls: type, file: ModelFile, kwargs: dict[str, Any]) -> None
             f"{file.name} was built with ent_coef={saved_ent_coef!r}, and cannot change between a learned and a fixed one. "
             "Build a new model, and copy the weights with model.policy.load_state_dict(..., strict=False)."
         )
-    for name in (name for name in getattr(cls, "_structural_options", ()) if name in kwargs):
+    for name in getattr(cls, "_structural_options", ()):
+        if name not in kwargs:
+            continue
         saved = options.get(name, cls._structure_in_parents_file(name, kwargs[name]))  # type: ignore[attr-defined]
         given, saved = (list(each) if isinstance(each, tuple) else each for each in (kwargs[name], saved))
         if (given or None) != (saved or None):
@@ -220,7 +222,7 @@ def _further_schedules(cls: type, file: ModelFile, overridden: set[str]) -> dict
 
 
 def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[str, Any]) -> dict[str, Any]:
-    """The user's arguments, and what SB3's ``load`` needs beside them to open this file for this env."""
+    """The arguments for SB3's ``load``: the user's, and whatever else it needs to open this file for this env."""
     data = file.stock_data()
     users_objects = given.get("custom_objects") or {}
     aliased = [name for name in file.manifest.get("aliased", ()) if name not in users_objects]
@@ -229,7 +231,7 @@ def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[
         **schedules_of_rl_zoo(data),
         **schedules_from_data(file.manifest.get("schedules", {})),
         **resolved_attributes(data, aliased),
-        **{name: None for name in data if name.startswith(FUNCTION_PREFIX)},  # They are read apart, if they are needed.
+        **{name: None for name in data if name.startswith(FUNCTION_PREFIX)},  # _further_schedules reads these.
         **users_objects,
     }
     if file.manifest.get("agent_schedules") and "agent_kwargs" in data.keys() - users_objects.keys():
@@ -239,24 +241,24 @@ def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[
     if given.get("action_masks") and not file.manifest.get("options", {}).get("action_masks"):
         arguments["force_reset"] = True  # The file does not hold the masks of its last observations.
     if env is not None:
-        objects |= adopted_spaces(saved_attributes(file, _SPACES, objects), env)
+        objects |= adopted_spaces(saved_attributes(file, SPACE_ATTRIBUTES, objects), env)
         if data.get("n_envs") != env.num_envs:
             arguments["force_reset"] = True
     if hasattr(cls, "_load_own_state") and "replay_buffer_kwargs" not in {*given, *users_objects}:
-        objects |= _n_step_buffer_following(file, given)
+        objects |= _updated_n_step_kwargs(file, given)
     if "policy_kwargs" in given:
         saved = saved_attributes(file, ["policy_kwargs"], objects).get("policy_kwargs", {})
         added = {key: saved[key] for key in getattr(cls, "_added_policy_kwargs", ()) if key in saved}
         if added | (given["policy_kwargs"] or {}) == saved:
             del arguments["policy_kwargs"]
     if hasattr(cls, "_load_own_state") and given.get("device", "auto") == "auto":
-        arguments["device"] = "cpu"  # Ours choose their device once they know their policy, or always take the CPU.
+        arguments["device"] = "cpu"  # Our models choose a device once their policy is known, or always use the CPU.
         arguments["_is_device_auto"] = True
     return {**arguments, "custom_objects": objects}
 
 
-def _n_step_buffer_following(file: ModelFile, given: Mapping[str, object]) -> dict[str, object]:
-    """SB3 saves copies of ``gamma`` and ``n_steps`` among an n-step buffer's arguments, where new ones would not reach."""
+def _updated_n_step_kwargs(file: ModelFile, given: Mapping[str, object]) -> dict[str, object]:
+    """Pass a new ``gamma`` or ``n_steps`` on to an n-step buffer, in whose saved arguments SB3 keeps copies of them."""
     changed = {name: given[name] for name in given.keys() & {"gamma", "n_steps"}}
     changed = {name: value for name, value in changed.items() if not callable(value)}  # The loop passes a schedule on.
     if not changed or "replay_buffer_kwargs" not in file.stock_data():
@@ -267,8 +269,8 @@ def _n_step_buffer_following(file: ModelFile, given: Mapping[str, object]) -> di
     return {"replay_buffer_kwargs": settings | changed} if is_copy else {}
 
 
-def saved_attributes(file: ModelFile, names: Any, replacements: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Those of the model's attributes ``names`` that the file holds, unpickled."""
+def saved_attributes(file: ModelFile, names: Container[str], replacements: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Unpickle the model's attributes ``names``, leaving out any that the file lacks."""
     entries = {name: entry for name, entry in file.stock_data().items() if name in names}
     return json_to_data(json.dumps(entries), replacements)
 
@@ -281,7 +283,7 @@ def _load(
     before_parameters: Callable[[Model], None] | None,
 ) -> Model:
     if before_parameters is not None:
-        # SB3 sets its further arguments as attributes, so this one stands in for the method, and only takes note.
+        # SB3's load() sets extra arguments as attributes. This one shadows set_parameters, and only collects the parameters.
         parameters: dict[str, Any] = {}
         model = _load(cls, file, env, {**arguments, "set_parameters": lambda given, **_: parameters.update(given)}, None)
         del model.set_parameters
@@ -290,7 +292,7 @@ def _load(
         return model
     try:
         return _stock_load(cls, file, env, arguments)
-    except Exception as error:  # Each buffer that lacks its env, its module or its memory refuses in a way of its own.
+    except Exception as error:  # A replay buffer that lacks its env, its module or memory can raise any type of error.
         if env is not None or not issubclass(cls, OffPolicyAlgorithm):
             raise
         return _load_without_buffer(cls, file, arguments, error)
@@ -298,7 +300,7 @@ def _load(
 
 def _stock_load(cls: type[Model], file: ModelFile, env: VecEnv | None, arguments: dict[str, Any]) -> Model:
     objects = dict(arguments["custom_objects"])
-    if objects.get("replay_buffer_kwargs") is not None:  # SB3 writes into them, and NO_BUFFER's serve every load.
+    if objects.get("replay_buffer_kwargs") is not None:  # SB3 mutates this dict, and NO_BUFFER's is shared by all loads.
         objects["replay_buffer_kwargs"] = dict(objects["replay_buffer_kwargs"])
     arguments = arguments | {"custom_objects": objects}
     return BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **arguments)  # type: ignore[attr-defined]
@@ -320,7 +322,7 @@ def _load_without_buffer(cls: type[Model], file: ModelFile, arguments: dict[str,
 
 
 class _MissingBuffer:
-    """In a model that was loaded only to act."""
+    """The placeholder for a replay buffer that could not be built. Using it raises an error that says why."""
 
     def __init__(self, file_name: str, cause: Exception) -> None:
         self._reason = f"{file_name} was loaded without its replay buffer, which could not be built ({cause})"
@@ -332,7 +334,7 @@ class _MissingBuffer:
 
 @contextmanager
 def _naming_failures(file: ModelFile) -> Iterator[None]:
-    """Say which file, and which part of it, is the cause."""
+    """Re-raise an error from loading with the name of the file, and of the entry or member that caused it."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""SB3's logger across a checkpoint: its files go on from where they were, with no row lost or repeated."""
+"""Saving and reopening SB3's logger, so that its files continue from a checkpoint with no row lost or repeated."""
 
 import os
 import sys
@@ -47,7 +47,7 @@ def _call_or_warn(what: str, method: Callable[..., None], *args: object, **kwarg
         method(*args, **kwargs)
 
 
-def _place(path: str, folder: Path) -> dict[str, str]:
+def _location(path: str, folder: Path) -> dict[str, str]:
     original = os.path.abspath(path)
     try:
         return {"path": os.path.relpath(path, folder), "original": original}
@@ -59,49 +59,52 @@ def _describe(output: Any, folder: Path) -> dict[str, Any]:
     if type(output) is HumanOutputFormat and not output.own_file:
         return {"kind": "stdout"}
     if type(output) is TensorBoardOutputFormat:
-        return {"kind": "tensorboard", **_place(output.writer.log_dir, folder)}
+        return {"kind": "tensorboard", **_location(output.writer.log_dir, folder)}
     for kind, cls in _FILE_FORMATS.items():
         if type(output) is cls and os.path.isfile(output.file.name):
             if isinstance(output.file, LogFile):
                 output.file.sync()
             # Lines, not bytes: a CSV file is rewritten when it gains a column.
             n_lines = Path(output.file.name).read_bytes().count(b"\n")
-            return {"kind": kind, "lines": n_lines, **_place(output.file.name, folder)}
+            return {"kind": kind, "lines": n_lines, **_location(output.file.name, folder)}
     return {"kind": "other", "name": type(output).__name__}
 
 
 def logger_state(logger: Logger, folder: Path) -> dict[str, Any]:
-    """Where ``logger`` writes, seen from ``folder``, and the values that it has not written yet."""
+    """The outputs of ``logger``, with paths relative to ``folder``, and the values that it has not dumped yet."""
     pending = {
         key: (value, logger.name_to_count.get(key, 0), logger.name_to_excluded[key])
         for key, value in logger.name_to_value.items()
         if is_plain(value)
     }
     outputs = [_describe(output, folder) for output in logger.output_formats if not hasattr(output, "_reopens_itself")]
-    # Without files, SB3's logger has a temporary folder that is not worth a place in a checkpoint.
+    # Without files, SB3's logger has a temporary folder that is not worth storing in a checkpoint.
     has_files = any("path" in output for output in outputs)
-    places = {"folder": os.path.abspath(folder), "dir": _place(str(logger.dir or folder), folder)} if has_files else {}
-    return {"outputs": outputs, "pending": pending, **places}
+    locations = {"folder": os.path.abspath(folder), "dir": _location(str(logger.dir or folder), folder)} if has_files else {}
+    return {"outputs": outputs, "pending": pending, **locations}
 
 
 def set_pending_values(logger: Logger, state: dict[str, Any]) -> None:
-    """Give ``logger`` back the values of a ``logger_state`` that it had not written."""
+    """Restore the values of a ``logger_state`` that had not been dumped yet."""
     for key, (value, count, excluded) in state["pending"].items():
         logger.name_to_value[key] = value
         logger.name_to_count[key] = count
         logger.name_to_excluded[key] = excluded
 
 
-def _source_and_target(place: dict[str, Any], state: dict[str, Any], folder: Path) -> tuple[Path, Path]:
-    """Where a log is now, and where it goes on. Logs move with their checkpoints; one that stayed behind is copied."""
-    path = Path(os.path.normpath(folder.absolute() / place["path"]))
+def _source_and_target(location: dict[str, Any], state: dict[str, Any], folder: Path) -> tuple[Path, Path]:
+    """A log's current path, and the path at which it continues.
+
+    A log that moved with its checkpoints continues where it is. One that stayed behind is copied into ``folder``.
+    """
+    path = Path(os.path.normpath(folder.absolute() / location["path"]))
     has_moved = os.path.abspath(folder) != state["folder"]
-    if has_moved and (str(path) == place["original"] or not path.exists()):
-        source = Path(place["original"])
+    if has_moved and (str(path) == location["original"] or not path.exists()):
+        source = Path(location["original"])
         target = folder / path.name
     else:
         source = target = path
-    # A stranger's checkpoint must not have any other file of this machine copied or cut.
+    # An untrusted checkpoint must not make us copy or truncate a file outside its folder.
     if is_safe_mode() and not source.resolve().is_relative_to(folder.resolve()):
         return folder / path.name, folder / path.name
     return source, target
@@ -134,12 +137,14 @@ def _reopen_tensorboard(path: str, timesteps: int) -> KVWriter:
 
 
 def reopen_logger(state: dict[str, Any], folder: Path, timesteps: int, to_console: bool | None) -> Logger:
-    """A logger that goes on from a ``logger_state``, taken after ``timesteps``.
+    """A logger that continues from a ``logger_state``, taken after ``timesteps``.
 
-    :param to_console: Whether to print as well, or ``None`` to do as before.
+    :param to_console: Whether to print as well, or ``None`` to do as the saved logger did.
     """
     outputs: list[KVWriter] = []
-    if any(output["kind"] == "stdout" for output in state["outputs"]) if to_console is None else to_console:
+    if to_console is None:
+        to_console = any(output["kind"] == "stdout" for output in state["outputs"])
+    if to_console:
         outputs.append(HumanOutputFormat(sys.stdout))
     for output in state["outputs"]:
         if output["kind"] in _FILE_FORMATS:

@@ -1,4 +1,4 @@
-"""What SB3's training loops keep between two rollouts and its ``save`` leaves out or its ``load`` undoes."""
+"""The state that SB3's training loops keep between rollouts, but that its ``save`` omits or its ``load`` resets."""
 
 import time
 from typing import Any
@@ -21,17 +21,17 @@ def _sde_distributions(model: BaseAlgorithm) -> list[StateDependentNoiseDistribu
     return [each for each in distributions if isinstance(each, StateDependentNoiseDistribution)]
 
 
-def _drifting_noises(model: BaseAlgorithm) -> list[OrnsteinUhlenbeckActionNoise]:
+def _ou_noises(model: BaseAlgorithm) -> list[OrnsteinUhlenbeckActionNoise]:
     noises = getattr(model.action_noise, "noises", [model.action_noise])
     return [noise for noise in noises if isinstance(noise, OrnsteinUhlenbeckActionNoise)]
 
 
-def _array(tensor: th.Tensor) -> Any:
+def _array(tensor: th.Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
 
 
 def _with_strides(array: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
-    """Pickle forgets how a transposed image lies in memory, by which torch chooses a convolution, and so its rounding."""
+    """Restore an array's memory layout, which pickle loses. It decides which convolution torch uses, and so the rounding."""
     if array.strides == strides or min(strides) <= 0 or not array.size:
         return array
     n_bytes = array.itemsize + sum(stride * (size - 1) for stride, size in zip(strides, array.shape, strict=True))
@@ -41,7 +41,7 @@ def _with_strides(array: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
 
 
 def loop_state(model: BaseAlgorithm) -> dict[str, Any]:
-    """As plain data, for any SB3 or sb3-contrib model. Take it in ``on_rollout_start``."""
+    """The loop's state as plain data, for any SB3 or sb3-contrib model. Call it in ``on_rollout_start``."""
     backlog = getattr(model, "_backlog", None)
     return {
         "rng": rng_state(model.action_space),
@@ -50,14 +50,14 @@ def loop_state(model: BaseAlgorithm) -> dict[str, Any]:
         "iteration": getattr(model, "_iteration", None),
         "strides": None if model._last_obs is None else map_entries(lambda obs: obs.strides, model._last_obs),
         "sde_noise": [[_array(getattr(each, name)) for name in _SDE_NOISE] for each in _sde_distributions(model)],
-        "action_noise": [noise.noise_prev.copy() for noise in _drifting_noises(model)],
+        "action_noise": [noise.noise_prev.copy() for noise in _ou_noises(model)],
         "memory": [[_array(tensor) for tensor in pair] for pair in getattr(model, "_last_lstm_states", ())],
         **({} if backlog is None else {"backlog": plain_state_of(backlog)}),
     }
 
 
 def set_loop_state(model: Any, state: dict[str, Any]) -> None:
-    """Return to a ``loop_state``, at the same point of the loop."""
+    """Restore a ``loop_state``. Call it at the same point of the loop."""
     model.start_time = time.time_ns() - int(state["seconds"] * 1e9)
     model._num_timesteps_at_start = state["timesteps_at_start"]
     if state["iteration"] is not None:
@@ -70,7 +70,7 @@ def set_loop_state(model: Any, state: dict[str, Any]) -> None:
     for distribution, arrays in zip(_sde_distributions(model), state["sde_noise"], strict=True):
         for name, array in zip(_SDE_NOISE, arrays, strict=True):
             setattr(distribution, name, th.tensor(array, device=model.device))
-    for noise, previous in zip(_drifting_noises(model), state["action_noise"], strict=True):
+    for noise, previous in zip(_ou_noises(model), state["action_noise"], strict=True):
         noise.noise_prev = previous
     if state["memory"]:
         pairs = (tuple(th.tensor(array, device=model.device) for array in pair) for pair in state["memory"])

@@ -40,19 +40,25 @@ FORMAT_VERSION = 1
 MANIFEST = "sb3_ext/manifest.json"
 ARRAYS = "sb3_ext/arrays.npz"
 SAVED_ENV = "_saved_env"
-"""The attribute in which a model keeps what its file says of its env, while it has none."""
+"""The attribute in which a model that was loaded without an env keeps its file's ``ENV_ENTRIES``."""
 ENV_ENTRIES = ("preprocessing", "env", "env_recipe", "simulators")
+SPACE_ATTRIBUTES = ("observation_space", "action_space")
 
 ZipPath = str | os.PathLike[str] | io.BufferedIOBase
 
 
+def with_zip_suffix(path: Path) -> Path:
+    """``path``, with ``.zip`` added if it has no suffix, as in SB3's ``save``."""
+    return path if path.suffix else Path(f"{path}.zip")
+
+
 def model_preprocessing(model: BaseAlgorithm) -> Preprocessing:
-    """What the model's observations go through: its env's wrappers now, or else those in its file."""
+    """The preprocessing of the model's observations: by its env's wrappers, or without an env, as saved in its file."""
     return getattr(model, SAVED_ENV, {}).get("preprocessing", {}) if model.env is None else preprocessing_of(model.env)
 
 
 def env_entries(model: BaseAlgorithm) -> dict[str, Any]:
-    """What a file says of the model's env, under ``ENV_ENTRIES``."""
+    """The manifest's ``ENV_ENTRIES``, which describe the model's env."""
     if model.env is None:
         return getattr(model, SAVED_ENV, {entry: {} for entry in ENV_ENTRIES})
     description = describe_env(model.env)
@@ -105,14 +111,15 @@ def save_model(
     entry = entry_of(type(model))
     if entry is not None and entry.outside_module is not None:
         manifest["module"] = entry.outside_module  # Only to tell the user. Nothing is imported because a file names it.
-    # SB3's load() wraps the schedules again.
+    # Save a copy with unwrapped schedules and aliased classes. SB3's load() wraps the schedules again.
     stand_in = copy.copy(model)
     vars(stand_in).update(schedules.attributes, **aliased)
     if manifest["agent_schedules"]:
         of_agents = schedules_from_data(manifest["agent_schedules"])
         rates = {agent: schedule(model._current_progress_remaining) for agent, schedule in of_agents.items()}
         vars(stand_in)["agent_kwargs"] = with_agent_rates(vars(stand_in)["agent_kwargs"], rates)
-    if training is not None and (replacement := replaced_lr_schedule(model)) is not None:
+    replacement = None if training is None else replaced_lr_schedule(model)
+    if replacement is not None:
         vars(stand_in)[REPLACED_LR_SCHEDULE] = replacement
     content = io.BytesIO()
     BaseAlgorithm.save(stand_in, content, [*exclude, SAVED_ENV, "lr_schedule"], include)
@@ -121,7 +128,7 @@ def save_model(
         for member, encoded in zip((MANIFEST, ARRAYS), plain_data.encode(manifest), strict=True):
             archive.writestr(member, encoded)
     if isinstance(path, (str, os.PathLike)):
-        write_atomically(Path(path) if Path(path).suffix else Path(f"{Path(path)}.zip"), content.getvalue())
+        write_atomically(with_zip_suffix(Path(path)), content.getvalue())
     else:
         open_path(path, "w").write(content.getvalue())
 
@@ -149,7 +156,8 @@ class ModelFile:
         try:
             check_unpacked_size(name, content)
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
-                if (member := archive.testzip()) is not None:
+                member = archive.testzip()
+                if member is not None:
                     raise zipfile.BadZipFile(f"{member} fails its checksum")
                 model_file = cls(name, content, _read_manifest(name, archive, content))
         except InputError:
@@ -159,15 +167,15 @@ class ModelFile:
         return model_file.vetted(replaced) if is_safe_mode() else model_file
 
     def vetted(self, replaced: Collection[str] = ()) -> "ModelFile":
-        """The same model in a zip that SB3 can load without running code from this one.
+        """A copy of the file that SB3 can load without running any code from the original.
 
-        :param replaced: Entries of SB3's ``data`` that are left unread, since the user gives others.
+        :param replaced: Entries of SB3's ``data`` that are left unread, since the user replaces them.
         """
         try:
             return ModelFile(self.name, vetted_zip(self.name, self.content, (MANIFEST, ARRAYS), replaced), self.manifest)
         except InputError:
             raise
-        except Exception as error:  # And so does what pickle raises.
+        except Exception as error:  # What pickle raises depends on which bytes are wrong.
             raise DamagedFileError(self.name, error) from error
 
     def stock_data(self) -> dict[str, Any]:
@@ -189,6 +197,7 @@ def _read_manifest(name: str, archive: zipfile.ZipFile, content: bytes) -> dict[
     text = archive.read(MANIFEST)
     check_format(name, json.loads(text)["format"], FORMAT_VERSION)
     manifest = plain_data.decode(text, archive.read(ARRAYS))
-    if missing := set(manifest["members"]) - set(archive.namelist()):  # Checksums do not cover the list of members.
+    missing = set(manifest["members"]) - set(archive.namelist())  # Checksums do not cover the list of members.
+    if missing:
         raise zipfile.BadZipFile(f"{min(missing)} is missing")
     return manifest

@@ -1,6 +1,6 @@
-"""What a run may change in a model, and ``load`` builds anew from the model's arguments.
+"""Saving and restoring what a run may change in a model, but ``load`` rebuilds from the model's arguments.
 
-That is the settings of its buffers, modules and distributions, which parameters are frozen, and its schedules.
+This covers the settings of its buffers, modules and distributions, which parameters are frozen, and its schedules.
 """
 
 from collections.abc import Collection, Iterator
@@ -15,26 +15,30 @@ from stable_baselines3.common.distributions import Distribution
 from sb3_ext.core.objects import Kind, describe, kind_of, plain_cost
 
 Settings = dict[str, dict[str, Any]]
-"""Under ``values`` what is plain data, and under ``checksums`` the rest, each by a name such as ``rollout_buffer.gamma``.
-Under ``optimizers`` is each optimiser's class, and the names of the parameters in each of its groups."""
+"""A snapshot of a model's settings, in three dicts that are keyed by names such as ``rollout_buffer.gamma``.
 
-_LARGEST_VALUE = 1_000_000
-_OF_THE_PROCESS = ("verbose", "start_time", "tensorboard_log", "distributed", "device", "training", "n_threads")
-_OF_THE_LAST_BATCH = ("distribution", "gaussian_actions", "weights_dist", "exploration_mat", "exploration_matrices")
-_OF_THE_CONTENTS = ("pos", "full", "generator_ready", "pad", "pad_and_flatten")  # The last two are RecurrentPPO's.
+``values`` has the settings that are plain data, and ``checksums`` a fingerprint of each of the others. ``optimizers`` has each
+optimiser's class name, and the names of the parameters in each of its groups.
+"""
+
+_MAX_VALUE_COST = 1_000_000
+_PROCESS_ATTRIBUTES = ("verbose", "start_time", "tensorboard_log", "distributed", "device", "training", "n_threads")
+_LAST_BATCH_ATTRIBUTES = ("distribution", "gaussian_actions", "weights_dist", "exploration_mat", "exploration_matrices")
+_BUFFER_ATTRIBUTES = ("pos", "full", "generator_ready", "pad", "pad_and_flatten")  # The last two are RecurrentPPO's.
 _HOOKS = (
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
     *("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "_post_accumulate_grad_hooks"),
 )
-_FROZEN = "requires_grad"
 
 
 def _parts(model: BaseAlgorithm) -> Iterator[tuple[str, Any]]:
-    """The model's networks with all that is in them, and its buffers."""
+    """The model's modules, distributions, optimisers, parameters and buffers, each with its dotted name."""
     seen: set[th.nn.Module] = set()
     networks = {"policy": model.policy, **vars(model)}
     for name, network in networks.items():
-        for path, module in network.named_modules(seen, name) if isinstance(network, th.nn.Module) else ():
+        if not isinstance(network, th.nn.Module):
+            continue
+        for path, module in network.named_modules(seen, name):
             yield path, module
             for key, member in vars(module).items():
                 if isinstance(member, (Distribution, th.optim.Optimizer)):
@@ -51,10 +55,10 @@ def _parts(model: BaseAlgorithm) -> Iterator[tuple[str, Any]]:
 
 def _attributes(part: Any) -> dict[str, Any]:
     if isinstance(part, th.nn.Parameter):
-        return {_FROZEN: part.requires_grad}
+        return {"requires_grad": part.requires_grad}
     if isinstance(part, th.optim.Optimizer):
         return {}  # Its state_dict has its settings.
-    skipped = (*_OF_THE_PROCESS, *_OF_THE_LAST_BATCH, *_OF_THE_CONTENTS)
+    skipped = (*_PROCESS_ATTRIBUTES, *_LAST_BATCH_ATTRIBUTES, *_BUFFER_ATTRIBUTES)
     attributes = {key: value for key, value in vars(part).items() if not key.startswith("_") and key not in skipped}
     if isinstance(part, th.nn.Module):
         unsaved = {key: part._buffers[key] for key in part._non_persistent_buffers_set}
@@ -69,7 +73,7 @@ def _is_ours(value: object) -> bool:
 
 
 def settings_of_model(model: BaseAlgorithm) -> Settings:
-    """As they are now."""
+    """A snapshot of the model's current settings."""
     values = {f"model.{key}": value for key, value in _attributes(model).items() if _is_storable(value)}
     checksums: dict[str, Any] = {}
     parts = dict(_parts(model))
@@ -102,7 +106,7 @@ def _optimizer_layouts(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def rebuild_optimizers(saved: Settings, model: BaseAlgorithm) -> None:
-    """Where the run had put one of torch's optimisers in place of the model's, do so again, so that its state fits."""
+    """Rebuild each torch optimiser that the run had swapped in for the model's own, so that its saved state fits."""
     parts = dict(_parts(model))
     layouts = _optimizer_layouts(parts)
     for path, (class_name, groups) in saved["optimizers"].items():
@@ -114,12 +118,12 @@ def rebuild_optimizers(saved: Settings, model: BaseAlgorithm) -> None:
 
 
 def _is_storable(value: object) -> bool:
-    cost = plain_cost(value, _LARGEST_VALUE)
-    return cost is not None and cost <= _LARGEST_VALUE
+    cost = plain_cost(value, _MAX_VALUE_COST)
+    return cost is not None and cost <= _MAX_VALUE_COST
 
 
 def differing_values(saved: Settings, now: Settings) -> dict[str, Any]:
-    """The entries of ``saved["values"]`` that are not so ``now``."""
+    """The entries of ``saved["values"]`` that are different or missing in ``now``."""
     return {
         name: value
         for name, value in saved["values"].items()
@@ -138,7 +142,7 @@ def set_values(model: BaseAlgorithm, values: dict[str, Any], skipped_keys: Colle
 
 
 def unrestored_settings(saved: Settings, now: Settings) -> list[str]:
-    """The names of what is not plain data, and differs. A part that differs stands for all that is in it."""
+    """The names of the settings that differ and are not plain data. A part that differs is named without its members."""
     names: list[str] = []
     for name in {**saved["checksums"], **now["checksums"]}:
         is_inside = any(name.startswith(f"{outer}.") for outer in names)

@@ -4,14 +4,15 @@ import base64
 import io
 import pickle
 import pickletools
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 
-_SERIALIZED = ":serialized:"
-_FUNCTION = "<class 'function'>"
+SERIALIZED = ":serialized:"
+"""The key under which an entry of SB3's ``data`` holds its pickle, in base64."""
+FUNCTION_TYPE = "<class 'function'>"
 _OLD_SCHEDULES = {
     *("constant_fn.<locals>.func", "get_linear_fn.<locals>.func", "linear_schedule.<locals>.func"),
     "get_schedule_fn.<locals>.<lambda>",
@@ -19,8 +20,13 @@ _OLD_SCHEDULES = {
 _BUILT_ON_LOAD = ("lr_schedule", "exploration_schedule")
 
 
+def is_pickled(entry: object) -> TypeGuard[dict[str, Any]]:
+    """Whether an entry of SB3's ``data`` is a pickle, and not plain JSON."""
+    return isinstance(entry, dict) and SERIALIZED in entry
+
+
 class OldObject:
-    """Takes the attributes of an object of the old ``gym``. Each class has a subclass of its own name."""
+    """Takes the attributes of an unpickled object of the old ``gym``. Each old class gets a subclass with the same name."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -41,12 +47,12 @@ class _OldGymUnpickler(pickle.Unpickler):
 
 
 def unpickle(content: bytes) -> Any:
-    """``pickle.loads``, but the old ``gym`` is not needed. Pass its spaces to ``as_gymnasium_space``."""
+    """Like ``pickle.loads``, without needing the old ``gym``. Pass any space that it returns to ``as_gymnasium_space``."""
     return _OldGymUnpickler(io.BytesIO(content)).load()
 
 
 def as_gymnasium_space(space: Any) -> spaces.Space:
-    """Gymnasium's equal of a space that ``unpickle`` gave."""
+    """The Gymnasium equivalent of an old ``gym`` space from ``unpickle``. Any other value is returned unchanged."""
     if not isinstance(space, OldObject):
         return space
     fields = vars(space)
@@ -74,30 +80,31 @@ def modern_attributes(stock_data: dict[str, Any]) -> dict[str, Any]:
     """``custom_objects`` for those entries of a zip's ``data`` that today's libraries cannot unpickle."""
     attributes: dict[str, Any] = {}
     for name, entry in stock_data.items():
-        if not isinstance(entry, dict) or _SERIALIZED not in entry:
+        if not is_pickled(entry):
             continue
         kind = entry.get(":type:", "")
         if kind.startswith("<class 'gym.spaces."):
-            attributes[name] = as_gymnasium_space(unpickle(base64.b64decode(entry[_SERIALIZED])))
-        elif name in _BUILT_ON_LOAD and kind == _FUNCTION:
+            attributes[name] = as_gymnasium_space(unpickle(base64.b64decode(entry[SERIALIZED])))
+        elif name in _BUILT_ON_LOAD and kind == FUNCTION_TYPE:
             attributes[name] = None
-        elif kind == _FUNCTION:
-            schedule = _old_schedule(base64.b64decode(entry[_SERIALIZED]))
+        elif kind == FUNCTION_TYPE:
+            schedule = _old_schedule(base64.b64decode(entry[SERIALIZED]))
             if schedule is not None:
                 attributes[name] = FloatSchedule(schedule) if name.endswith("_schedule") else schedule
     return attributes
 
 
 def _old_schedule(content: bytes) -> float | LinearSchedule | None:
-    """SB3's constant and RL Zoo's linear schedule were closures over one number, which is read without running them."""
+    """Rebuild SB3's old constant or RL Zoo's old linear schedule from the one number in its closure, without running it."""
     arguments = [argument for _, argument, _ in pickletools.genops(content)]
     numbers = [argument for argument in arguments if isinstance(argument, float)]
     functions = {argument for argument in arguments if isinstance(argument, str) and ".<locals>." in argument}
     if len(numbers) != 1:
         return None
-    if functions - {"get_schedule_fn.<locals>.<lambda>"} == {"constant_fn.<locals>.func"}:
+    functions.discard("get_schedule_fn.<locals>.<lambda>")
+    if functions == {"constant_fn.<locals>.func"}:
         return numbers[0]
     is_rl_zoos = "utils.utils" in arguments or "rl_zoo3.utils" in arguments
-    if is_rl_zoos and functions - {"get_schedule_fn.<locals>.<lambda>"} == {"linear_schedule.<locals>.func"}:
+    if is_rl_zoos and functions == {"linear_schedule.<locals>.func"}:
         return LinearSchedule(numbers[0], 0.0, 1.0)
     return None

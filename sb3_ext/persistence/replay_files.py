@@ -1,7 +1,7 @@
 """A replay buffer in a checkpoint, stored so that each save writes only what has changed.
 
-The buffer's large arrays are cut into blocks of bytes. A block's file is named after its place and its checksum, so
-successive checkpoints share the blocks that they agree on. The checkpoint's own file holds a line that marks it, a line of
+The buffer's large arrays are cut into blocks of bytes. A block's file is named after its position and its checksum, so
+successive checkpoints share their unchanged blocks. The checkpoint's own file holds a line that marks it, a line of
 JSON that lists its blocks, and a pickle of the buffer without those arrays. A small buffer is an ordinary pickle.
 """
 
@@ -20,7 +20,7 @@ from sb3_ext.core.checks import check_format
 from sb3_ext.core.errors import DamagedFileError
 from sb3_ext.system.atomic import atomic_file, remove_partial_files, write_atomically
 
-# To pickle, the first letter asks for a module of this name, and so whoever unpickles the file is told what it is.
+# "c" is pickle's GLOBAL opcode, so a plain pickle.load fails with an import error that quotes this line.
 _MARK = b"cThis replay buffer lies in blocks: pass its path to load_replay_buffer of an sb3_ext model\n"
 _FILLED_IN_ORDER = (
     *("observations", "next_observations", "actions", "rewards", "dones", "timeouts"),
@@ -29,21 +29,21 @@ _FILLED_IN_ORDER = (
 FORMAT_VERSION = 1
 BLOCK_BYTES = 2**21
 
-Place = tuple[str, ...]
+AttributePath = tuple[str, ...]
 """An attribute's name, and a key if the attribute is a dict."""
 
 
-def _large_arrays(buffer: Any) -> Iterator[tuple[Place, np.ndarray]]:
+def _large_arrays(buffer: Any) -> Iterator[tuple[AttributePath, np.ndarray]]:
     for name, value in vars(buffer).items():
         members = {(name, key): each for key, each in value.items()} if isinstance(value, dict) else {(name,): value}
-        for place, array in members.items():
+        for attribute, array in members.items():
             is_numbers = type(array) is np.ndarray and array.dtype.kind in "biuf" and array.flags.c_contiguous
-            if is_numbers and array.nbytes > BLOCK_BYTES and all(type(part) is str for part in place):
-                yield place, array
+            if is_numbers and array.nbytes > BLOCK_BYTES and all(type(part) is str for part in attribute):
+                yield attribute, array
 
 
-def _put(buffer: Any, place: Place, value: Any) -> None:
-    name, *key = place
+def _put(buffer: Any, attribute: AttributePath, value: Any) -> None:
+    name, *key = attribute
     vars(buffer)[name] = {**vars(buffer)[name], key[0]: value} if key else value
 
 
@@ -55,22 +55,22 @@ def _blocks(array: np.ndarray, size: int) -> Iterator[np.ndarray]:
 def write_buffer(buffer: Any, path: Path, folder: Path, known_blocks: set[str]) -> None:
     """Write ``buffer`` to ``path``, and its new blocks into ``folder`` beside it.
 
-    :param known_blocks: Those that this process has written or verified. It is kept up to date.
+    :param known_blocks: The names of the blocks that this process has written or verified. Updated in place.
     """
     shell = copy.copy(buffer)
     entries = []
-    for number, (place, array) in enumerate(_large_arrays(buffer)):
+    for array_index, (attribute, array) in enumerate(_large_arrays(buffer)):
         # Rows of SB3's arrays that were never written are zeros, and reading them would only cost time.
-        used = array[: buffer.pos + 1] if place[0] in _FILLED_IN_ORDER and not buffer.full else array
+        used = array[: buffer.pos + 1] if attribute[0] in _FILLED_IN_ORDER and not buffer.full else array
         names = []
         for index, block in enumerate(_blocks(used, BLOCK_BYTES)):
-            name = f"{number}-{index}-{len(block)}-{zlib.crc32(block.data):08x}.block"
+            name = f"{array_index}-{index}-{len(block)}-{zlib.crc32(block.data):08x}.block"
             names.append(name)
             if not (folder / name).exists() or (name not in known_blocks and (folder / name).read_bytes() != block.tobytes()):
                 write_atomically(folder / name, block.tobytes())
             known_blocks.add(name)
-        entries.append({"place": place, "dtype": array.dtype.str, "shape": array.shape, "blocks": names})
-        _put(shell, place, None)
+        entries.append({"place": attribute, "dtype": array.dtype.str, "shape": array.shape, "blocks": names})
+        _put(shell, attribute, None)
     with atomic_file(path) as file:
         if entries:
             listing = {"format": FORMAT_VERSION, "folder": folder.name, "arrays": entries}
@@ -88,7 +88,7 @@ class BlockedBuffer:
 
     @classmethod
     def read(cls, path: Path) -> "BlockedBuffer | None":
-        """Read ``path``, or ``path`` with ``.pkl`` added. ``None`` if it is no such file."""
+        """Read ``path``, or ``path`` with ``.pkl`` added. ``None`` if the file is missing, or is not stored in blocks."""
         path = path if path.exists() else Path(f"{path}.pkl")
         if not path.is_file():
             return None
@@ -104,7 +104,7 @@ class BlockedBuffer:
 
     @property
     def block_names(self) -> set[str]:
-        """The files in ``folder`` that it needs."""
+        """The names of this buffer's block files in ``folder``."""
         return {name for entry in self.entries for name in entry["blocks"]}
 
     def _read_block(self, name: str) -> bytes:
@@ -117,7 +117,7 @@ class BlockedBuffer:
         return content
 
     def verify(self) -> None:
-        """Raise ``DamagedFileError`` unless every block is whole."""
+        """Raise ``DamagedFileError`` if a block is missing or fails its checksum."""
         for name in self.block_names:
             self._read_block(name)
 
@@ -143,14 +143,14 @@ class BlockedBuffer:
 
 
 def remove_unused_blocks(folder: Path, buffer_files: Iterable[Path]) -> None:
-    """Delete the blocks in ``folder`` that none of ``buffer_files`` lists. No one may be writing there now."""
+    """Delete the blocks in ``folder`` that none of ``buffer_files`` lists. No process may be writing there."""
     used: set[str] = set()
     for path in buffer_files:
         try:
             blocked = BlockedBuffer.read(path)
             used |= blocked.block_names if blocked else set()
         except DamagedFileError:
-            pass  # It cannot be loaded, whatever blocks there are.
+            pass  # A damaged file cannot be loaded, so its blocks need not be kept.
     remove_partial_files(folder)
     for block in folder.glob("*.block"):
         if block.name not in used:

@@ -1,4 +1,4 @@
-"""The lock that a process holds while it trains in a folder. The system frees it when its holder dies."""
+"""The lock that a process holds while it trains in a folder. The operating system releases it if that process dies."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,7 +22,7 @@ def _lock_path(folder: Path, prefix: str) -> Path:
 
 @contextmanager
 def run_lock(folder: Path, prefix: str = "rl_model", seconds_to_wait: float = _SECONDS_TO_WAIT) -> Iterator[None]:
-    """Be the only process that trains on these checkpoints."""
+    """Hold the lock on the checkpoints with ``prefix``. Raises ``FolderInUseError`` if another process has it."""
     lock: AbstractContextManager[object]
     try:
         lock = filelock.FileLock(_lock_path(folder.resolve(), prefix), is_singleton=True).acquire(seconds_to_wait)

@@ -1,4 +1,7 @@
-"""Stand-ins for NumPy's and torch's ways to unpickle an array. Theirs would take bytes for pointers, or unpickle more."""
+"""Safe replacements for the functions that unpickle NumPy arrays and torch tensors.
+
+The originals can be made to read bytes as pointers, or to unpickle further data.
+"""
 
 import io
 import math
@@ -19,7 +22,7 @@ def _dtype(code: str, *_flags: object) -> np.dtype:
 
 
 def set_dtype_state(dtype: np.dtype, state: tuple[Any, ...]) -> None:
-    """Only the byte order may differ from the dtype's own. The rest could hide that it holds objects."""
+    """Apply only the byte order of a pickled dtype's state. The other fields could hide that the dtype holds objects."""
     own = dtype.__reduce__()[2]
     if state[2:5] != (None, None, None) or state[1] not in ("<", ">", "|", "="):
         raise ValueError("an array has fields")
@@ -62,7 +65,7 @@ def _storage(content: bytes) -> object:
 
 def _tensor(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_rest: object) -> th.Tensor:
     whole = th.empty(0, dtype=storage.dtype).set_(storage)
-    return whole.as_strided(shape, strides, offset).clone()  # It checks the bounds.
+    return whole.as_strided(shape, strides, offset).clone()  # as_strided checks the bounds.
 
 
 def _as_bytes(text: str, _encoding: str) -> bytes:

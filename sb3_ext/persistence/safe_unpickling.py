@@ -1,4 +1,4 @@
-"""Unpickling without trust. A name that is not allowed is never imported: something inert stands in, and the name is noted."""
+"""Unpickling untrusted data. A name that is not allowed is never imported: it is noted, and replaced by an inert object."""
 
 import io
 import pickle
@@ -13,15 +13,15 @@ from sb3_ext.persistence.allowed_names import CALLED, FILLED, GENERATOR_PARTS, N
 from sb3_ext.persistence.old_files import OldObject
 from sb3_ext.released_paths import todays_path
 
-_OF_A_CLASS_BY_VALUE = (
+_CLASS_BY_VALUE_PRELUDE = (
     *("cloudpickle.cloudpickle:_make_skeleton_class", "builtins:type", "abc:ABCMeta"),
     *("stable_baselines3.common.policies:BasePolicy", "stable_baselines3.common.torch_layers:BaseFeaturesExtractor"),
 )
-"""What such a class names before it says which one it is."""
+"""The names that a class pickled by value refers to before its own name is known."""
 
 
 class _Inert:
-    """Whatever is done to it has no effect, and calling it gives itself."""
+    """Replaces an object that is not allowed. Changes to it have no effect, and the unpickler's calls of it return itself."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -44,7 +44,7 @@ class _Generator(_Inert):
 
 
 class _Unpickler(pickle._Unpickler):
-    """Python's own, since only its opcodes can be overridden. Every one that calls something passes through here."""
+    """Derived from the pure-Python unpickler, so that every opcode that calls something can be overridden."""
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
@@ -53,12 +53,12 @@ class _Unpickler(pickle._Unpickler):
         super().__init__(io.BytesIO(content))
         self.needs: list[str] = []
         self._names: dict[int, str] = {}
-        self._found: list[object] = []  # So that no id in _names is used again.
+        self._found: list[object] = []  # Keeps the objects alive, so that no id in _names is reused.
         self._fillable: set[type] = set()
         self._n_open_classes = 0
 
     def _note(self, need: str) -> _Inert:
-        # An exported agent holds our classes by value. Today's stand in for them, so their bodies need nothing.
+        # An exported agent holds our classes by value. The installed classes replace them, so their bodies need no trust.
         if not self._n_open_classes:
             self.needs.append(need)
         return _Inert(need)
@@ -74,7 +74,7 @@ class _Unpickler(pickle._Unpickler):
             found = _Generator(full_name)
         elif full_name in OF_OLD_LIBRARIES:
             found = type(name, (OldObject,), {})
-        elif full_name in _OF_A_CLASS_BY_VALUE:
+        elif full_name in _CLASS_BY_VALUE_PRELUDE:
             found = _Inert(f"{module}.{name}")
         else:
             found = self._note(f"{module}.{name}")
@@ -96,7 +96,7 @@ class _Unpickler(pickle._Unpickler):
         if name.endswith(":_class_setstate") and self._n_open_classes:
             self._n_open_classes -= 1
             return arguments[0]
-        if isinstance(function, _Inert) and name not in _OF_A_CLASS_BY_VALUE:
+        if isinstance(function, _Inert) and name not in _CLASS_BY_VALUE_PRELUDE:
             return function
         if isinstance(function, type) and issubclass(function, OldObject):
             return function()
@@ -159,15 +159,15 @@ class _Unpickler(pickle._Unpickler):
 
 
 def unpickle_safely(content: bytes, name: str) -> Any:
-    """What ``content`` holds. It may still have inert parts, which ``repickle`` refuses.
+    """Unpickle ``content`` without running code from it. The result may contain inert objects, which ``repickle`` refuses.
 
-    :param name: Of its file, for errors.
+    :param name: The file's name, for error messages.
     """
     unpickler = _Unpickler(content)
     try:
         value = unpickler.load()
     except Exception:
-        if unpickler.needs:  # What stands in for them may be the cause.
+        if unpickler.needs:  # An inert replacement may have caused the error.
             raise UntrustedFileError(name, unpickler.needs) from None
         raise
     if unpickler.needs or unpickler._n_open_classes:
@@ -176,7 +176,7 @@ def unpickle_safely(content: bytes, name: str) -> Any:
 
 
 def repickle(value: object, name: str) -> bytes:
-    """A pickle of our own making, for SB3's loaders. They then never see the file's own bytes."""
+    """Pickle ``value`` again for SB3's loaders, so that they never see the file's own bytes."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except UntrustedFileError as error:

@@ -1,4 +1,4 @@
-"""Schedules in a model file: plain values, so that it holds a pickled one only where the user wrote a function."""
+"""Storing schedules in a model file as plain data. Only a function that the user wrote is pickled."""
 
 import re
 import warnings
@@ -12,14 +12,14 @@ from sb3_ext.core.registry import adjustable_of, schedules_of
 from sb3_ext.core.schedules import Schedule, ScheduleFunction, schedule_from
 
 REPLACED_LR_SCHEDULE = "_replaced_lr_schedule"
-"""Where a checkpoint keeps an ``lr_schedule`` that a callback put in place, since ``load`` builds a new one."""
+"""The attribute in which a checkpoint keeps an ``lr_schedule`` that a callback set, since ``load`` builds a new one."""
 
 FUNCTION_PREFIX = "_schedule_of_"
-"""Before the name of an adjustable setting, the attribute in which a file keeps the user's function for it."""
+"""A file keeps the user's schedule function for an adjustable setting under this prefix plus the setting's name."""
 
 
 class StoredSchedules(NamedTuple):
-    """What stands in for a model's ``attributes`` in SB3's part of a file, and the entries of the ``manifest``."""
+    """A model's schedules as saved: replacement ``attributes`` for SB3's part of the file, and ``manifest`` entries."""
 
     attributes: dict[str, Any]
     manifest: dict[str, Any]
@@ -37,7 +37,7 @@ def unwrapped_schedules(model: BaseAlgorithm) -> dict[str, Any]:
 
 
 def adjusted_schedules(model: BaseAlgorithm) -> dict[str, ScheduleFunction]:
-    """Those by which one of our loops sets the model's numbers."""
+    """The schedules of the model's adjustable settings: numbers that our training loops set as the run progresses."""
     return model._take_schedules() if hasattr(model, "_take_schedules") else {}
 
 
@@ -47,7 +47,7 @@ def replaced_lr_schedule(model: BaseAlgorithm) -> Any:
 
 
 def _kept_names(cls: type) -> list[str]:
-    """Where a constructor may keep a schedule a second time, which ``load`` does not build anew. ARS's does."""
+    """The attributes in which a constructor, such as ARS's, may keep a copy of a schedule that ``load`` does not rebuild."""
     return [f"{name}_schedule" for name in schedules_of(cls)]
 
 
@@ -58,7 +58,7 @@ def rebuilt_schedule_names(cls: type, stock_data: dict[str, Any]) -> list[str]:
 
 
 def _as_data(schedules: Mapping[str, object]) -> dict[str, dict[str, Any]]:
-    """Those that are ours, or SB3's straight lines."""
+    """Each of our ``Schedule`` and SB3's ``LinearSchedule`` objects as plain data. Other schedules are left out."""
     lines = {name: dict(vars(each)) for name, each in schedules.items() if type(each) is LinearSchedule}
     return lines | {name: each._as_data() for name, each in schedules.items() if type(each) is Schedule}
 
@@ -70,7 +70,10 @@ def _from_data(data: Any) -> Any:
 
 
 def stored_schedules(model: BaseAlgorithm, excluded: Collection[str]) -> StoredSchedules:
-    """SB3 must load a file without this package, so its part holds the present value of each of our schedules."""
+    """Prepare the model's schedules for saving.
+
+    SB3 must load the file without this package, so its part holds only the current value of each of our schedules.
+    """
     remaining = model._current_progress_remaining
     adjusted = {name: schedule for name, schedule in adjusted_schedules(model).items() if name not in excluded}
     own = {name: schedule for name, schedule in unwrapped_schedules(model).items() if name not in excluded}
@@ -105,7 +108,7 @@ def schedules_from_data(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def followed_by(cls: type, schedules: Mapping[str, Any], file_name: str) -> dict[str, Any]:
-    """Those of a file's schedules that ``cls`` can follow."""
+    """The ``schedules`` of a file that ``cls`` supports. The others give a warning."""
     names = (*schedules_of(cls), *_kept_names(cls), *adjustable_of(cls))
     lost = [name for name in schedules if name not in names]
     if lost:
@@ -117,7 +120,7 @@ def followed_by(cls: type, schedules: Mapping[str, Any], file_name: str) -> dict
 
 
 def schedules_of_rl_zoo(stock_data: dict[str, Any]) -> dict[str, LinearSchedule]:
-    """SB3's equals of those in a zip that RL Zoo wrote. Unpickling them would need ``rl_zoo3``, which patches Gymnasium."""
+    """SB3's equivalents of RL Zoo's linear schedules in a zip. Unpickling imports ``rl_zoo3``, which patches Gymnasium."""
     schedules = {}
     for name, entry in stock_data.items():
         if not isinstance(entry, dict):

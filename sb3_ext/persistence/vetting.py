@@ -1,4 +1,4 @@
-"""In safe mode, a file is taken apart without trust, and SB3 gets a copy that we wrote from its parts."""
+"""Safe mode's check of a file: its pickles are read without running code, and SB3 gets a copy that is written from them."""
 
 import base64
 import io
@@ -16,20 +16,25 @@ import torch as th
 
 from sb3_ext.core.errors import DamagedFileError, InputError
 from sb3_ext.core.trust import UntrustedFileError, is_safe_mode
-from sb3_ext.persistence.old_files import as_gymnasium_space, is_old_schedule, modern_attributes
+from sb3_ext.persistence.old_files import (
+    FUNCTION_TYPE,
+    SERIALIZED,
+    as_gymnasium_space,
+    is_old_schedule,
+    is_pickled,
+    modern_attributes,
+)
 from sb3_ext.persistence.safe_unpickling import repickle, unpickle_safely
 from sb3_ext.persistence.stored_schedules import schedules_of_rl_zoo
 
-_SERIALIZED = ":serialized:"
-_FUNCTION = "<class 'function'>"
 _TEXT_MEMBERS = ("_stable_baselines3_version", "system_info.txt")
 _VARIABLES = ("pytorch_variables.pth", "tensors.pth")
-# SB3 follows a member's name through the model's attributes.
+# SB3 resolves a member's name as a dotted path of the model's attributes, so only simple names are allowed.
 _WEIGHTS = re.compile(r"[a-z][a-z0-9_]*(\.optimizer)?\.pth")
 
 
 class _Needs(list[str]):
-    """All that a file asks for, so that one refusal can list it."""
+    """Everything in a file that needs trust, collected so that one error can list it all."""
 
     @contextmanager
     def noting(self, where: str) -> Iterator[None]:
@@ -40,11 +45,11 @@ class _Needs(list[str]):
 
 
 def attribute_of(name: str, key: str, entry: object) -> Any:
-    """The value of one entry of SB3's ``data``."""
-    if not (isinstance(entry, dict) and _SERIALIZED in entry):
+    """The value of the entry ``key`` of SB3's ``data``, read without running code. ``name`` is the file's, for errors."""
+    if not is_pickled(entry):
         return entry
-    content = base64.b64decode(entry[_SERIALIZED])
-    if entry.get(":type:") == _FUNCTION and is_old_schedule(content):
+    content = base64.b64decode(entry[SERIALIZED])
+    if entry.get(":type:") == FUNCTION_TYPE and is_old_schedule(content):
         rebuilt = modern_attributes({key: entry})  # It reads the numbers, and unpickles nothing.
         if key in rebuilt:
             return rebuilt[key]
@@ -60,12 +65,12 @@ def _vetted_entry(name: str, key: str, entry: object) -> object:
     # SB3 would hand an env's id to Gymnasium, which imports the module that it names.
     if key.startswith("__") or (key == "env" and entry is not None):
         raise UntrustedFileError(name, [f"the attribute {key}"])
-    if not (isinstance(entry, dict) and _SERIALIZED in entry):
+    if not is_pickled(entry):
         return entry
     value = attribute_of(name, key, entry)
     # With the file's own label, the readers of old files would take the new pickle for an old one.
     label = {":type:": str(type(value)), "__module__": getattr(value, "__module__", None)}
-    return label | {_SERIALIZED: base64.b64encode(repickle(value, name)).decode()}
+    return label | {SERIALIZED: base64.b64encode(repickle(value, name)).decode()}
 
 
 def _check_weights(name: str, member: str, content: bytes) -> None:
@@ -82,16 +87,16 @@ def _check_weights(name: str, member: str, content: bytes) -> None:
 
 
 def vetted_zip(name: str, content: bytes, plain_members: Collection[str], replaced: Collection[str] = ()) -> bytes:
-    """A model's zip with every pickle written anew.
+    """A copy of a model's zip whose ``data`` is pickled anew, and whose weights are checked.
 
-    :param plain_members: Those that the caller has read as plain data.
-    :param replaced: The entries of ``data`` that the user gives instead.
+    :param plain_members: The members that the caller has read as plain data, which are copied unchanged.
+    :param replaced: The entries of ``data`` that the user replaces, which are left unread.
     """
     needs = _Needs()
     copy = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(content)) as archive, zipfile.ZipFile(copy, "w") as vetted:
         data = {}
-        # It may be a Path, and a file should not choose where a later learn() writes.
+        # tensorboard_log may be a pickled Path, and a file must not choose where a later learn() writes.
         replaced = {*replaced, "tensorboard_log"}
         for key, entry in json.loads(archive.read("data")).items():
             with needs.noting(key):
@@ -109,7 +114,7 @@ def vetted_zip(name: str, content: bytes, plain_members: Collection[str], replac
 
 
 def zips_within(value: object) -> Iterator[bytes]:
-    """The models that plain data carries, as a team carries its partners."""
+    """The model zips that are embedded in plain data, such as a team's partners."""
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1:
         value = value.tobytes()
     if isinstance(value, bytes) and value.startswith(b"PK\x03\x04"):
@@ -132,12 +137,12 @@ def vetted_pickle(content: bytes, name: str) -> bytes:
 
 
 def buffer_source(model: object, path: Path) -> str | Path | io.BufferedIOBase:
-    """What to give the model's ``load_replay_buffer``. Ours obey safe mode themselves, and need the path for their blocks."""
+    """What to pass to the model's ``load_replay_buffer``. Our models vet the file, and need its path to find the blocks."""
     return path if hasattr(model, "_read_replay_buffer") else vetted_pickle_file(path)
 
 
 def vetted_pickle_file(source: str | Path | io.BufferedIOBase) -> str | Path | io.BufferedIOBase:
-    """The same for what SB3's ``load_replay_buffer`` takes."""
+    """Like ``vetted_pickle``, for a path or a file object as SB3's ``load_replay_buffer`` takes it."""
     if not is_safe_mode():
         return source
     if isinstance(source, io.IOBase):
