@@ -1,1 +1,1 @@
-"""Several agents in one env: what each sees and earns, and who acts for whom. Nothing here knows a training loop."""
+"""Multi-agent training: each agent's observations and rewards, shared policies and partners. No training loop is here."""

@@ -1,4 +1,4 @@
-"""What the arguments of a Dual class come to."""
+"""Checking and resolving the constructor arguments of the Dual classes."""
 
 import math
 import warnings
@@ -26,32 +26,32 @@ AgentKwargs = Mapping[str, Mapping[str, Any]]
 _OVERRIDES = ("learning_rate", "policy", "policy_kwargs", "time_feature", "gamma", "ent_coef")
 _NO_REPLAY_OPTION = "A team has a replay buffer of its own, which draws uniformly."
 _NO_FURTHER_NOISE = "Its actors explore by their entropy: raise ent_coef."
-_OPTIONS_OF_OTHERS = {
+_UNSUPPORTED_OPTIONS = {
     **dict.fromkeys(("action_noise", "lattice_noise", "use_sde", "use_sde_at_warmup"), _NO_FURTHER_NOISE),
     **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"), _NO_REPLAY_OPTION),
     "prioritized_replay": _NO_REPLAY_OPTION,
     **dict.fromkeys(("self_play", "time_feature", "action_masks", "n_rollouts"), "DualPPO has it."),
 }
-_SETTINGS_OF_THOSE = (
+_IGNORED_SETTINGS = (
     "sde_sample_freq",
     "lattice_noise_steps",
     "prioritized_replay_alpha",
     "prioritized_replay_beta0",
     "prioritized_replay_beta_iters",
 )
-"""As in SAC, they have no effect while their option is off."""
+"""Settings of the unsupported options. As in SAC, they have no effect while their option is off."""
 
 
 def refuse_options_of_others(arguments: Mapping[str, Any], algorithm: str) -> dict[str, Any]:
-    """Refuse what SAC or DualPPO has and an off-policy team lacks, unless it is off. The other arguments are returned."""
-    for name, cure in _OPTIONS_OF_OTHERS.items():
+    """Raise if an option of SAC or DualPPO that an off-policy team lacks is on. Return the remaining arguments."""
+    for name, cure in _UNSUPPORTED_OPTIONS.items():
         if arguments.get(name):
             raise ValueError(f"{algorithm} does not support {name}. Leave it out. {cure}")
-    return {name: value for name, value in arguments.items() if name not in (*_OPTIONS_OF_OTHERS, *_SETTINGS_OF_THOSE)}
+    return {name: value for name, value in arguments.items() if name not in (*_UNSUPPORTED_OPTIONS, *_IGNORED_SETTINGS)}
 
 
 def agents_of_env(env: VecEnv, algorithm: str) -> Agents:
-    """The env's own split, or else one agent for all of it."""
+    """The agents that the env declares. If it declares none, a single agent sees and controls everything."""
     agents = discover_agents(env) or {"agent": AgentSpec(EVERYTHING, EVERYTHING)}
     if len(agents) == 1:
         warnings.warn(
@@ -63,7 +63,7 @@ def agents_of_env(env: VecEnv, algorithm: str) -> Agents:
 
 
 def kwargs_by_agent(agent_kwargs: AgentKwargs | None, groups: Groups) -> dict[str, dict[str, Any]]:
-    """``agent_kwargs``, checked, with each group's entry under the names of its agents."""
+    """Check ``agent_kwargs``, and copy each group's entry to the agents of that group."""
     by_agent: dict[str, dict[str, Any]] = {}
     for name, overrides in (agent_kwargs or {}).items():
         if name not in names_in(groups):
@@ -96,15 +96,15 @@ def own_number(key: str, group: str, names: Sequence[str], by_agent: AgentKwargs
 def policy_arguments(
     name: str, overrides: Mapping[str, Any], algorithm: str, class_of: Callable[[Any], type]
 ) -> dict[str, Any]:
-    """From an agent's entry in ``agent_kwargs`` to its entry in those of a ``SplitPolicy``.
+    """Convert an agent's entry in a model's ``agent_kwargs`` to its entry in a ``SplitPolicy``'s ``agent_kwargs``.
 
-    :param class_of: From a policy's alias or class to its class.
+    :param class_of: Resolves a policy's alias or class to its class.
     """
     arguments = dict(overrides.get("policy_kwargs") or {})
     if "use_sde" in arguments:
         raise ValueError(f"agent_kwargs[{name!r}] cannot set use_sde. Pass it to {algorithm}, for all agents.")
     if "optimizer_class" in arguments:
-        arguments.setdefault("optimizer_kwargs", None)  # The shared ones were meant for another class.
+        arguments.setdefault("optimizer_kwargs", None)  # The shared optimizer_kwargs were meant for another class.
     if "policy" in overrides:
         arguments["policy_class"] = class_of(overrides["policy"])
     if "learning_rate" in overrides:
@@ -113,7 +113,7 @@ def policy_arguments(
 
 
 def with_central_critic(policy_class: type) -> type:
-    """The class that does what ``policy_class`` does, with a critic that reads more."""
+    """The variant of ``policy_class`` whose critic also reads the central observation."""
     if policy_class in STOCK_POLICIES:
         return CentralCriticPolicy
     if not issubclass(policy_class, RecurrentPolicy):
@@ -122,7 +122,7 @@ def with_central_critic(policy_class: type) -> type:
 
 
 def central_part(selection: bool | Selection, space: spaces.Space, n_frames: int) -> Part | None:
-    """What ``central_critic`` picks of the joint observation. ``True`` leaves out the images of a Dict."""
+    """The part of the joint observation that ``central_critic`` selects. ``True`` leaves out the images of a Dict."""
     if selection is False:
         return None
     if selection is True and isinstance(space, spaces.Dict):

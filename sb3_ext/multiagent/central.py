@@ -1,24 +1,24 @@
-"""What central critics read. It is stored once for each step of an env, however many agents read it."""
+"""The observations of central critics, stored once for each env step however many agents read them."""
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ext.multiagent.router import Observations
+from sb3_ext.envs.vec.infos import Observations
 from sb3_ext.nn.features import flat_features
 from sb3_ext.spaces.batches import count_rows
 from sb3_ext.spaces.parts import Part
 from sb3_ext.spaces.policy_spaces import ObservationAdapter
 
 CENTRAL_ROW = "_central_row"
-"""The extra key under which a learner's observation says where in the ``CentralTable`` its step lies."""
+"""The extra key of a learner's observation that holds the step's row index in the ``CentralTable``."""
 ROW_SPACE = spaces.Box(0, np.iinfo(np.int32).max, (1,), np.int32)
 
 
 class CentralTable:
-    """The central observations of one rollout: a ``part`` of the joint observation, as one image or as numbers.
+    """The central observations of one rollout: a ``part`` of the joint observation, as an image or a flat vector.
 
-    :param keeps_axes: Whether any Box of several axes counts as an image, for a features extractor to read.
+    :param keeps_axes: Treat any Box with several axes as an image, for a features extractor to read.
     """
 
     def __init__(self, part: Part, keeps_axes: bool = False) -> None:
@@ -31,7 +31,7 @@ class CentralTable:
         self._n_rows = 0
 
     def clear(self, n_expected: int) -> None:
-        """Begin a rollout, with room for so many rows."""
+        """Begin a rollout, with room for ``n_expected`` rows."""
         self._n_rows = 0
         self._reserve(n_expected)
 
@@ -42,9 +42,9 @@ class CentralTable:
             self.entries = larger
 
     def add(self, obs: Observations, is_kept: bool = True) -> np.ndarray:
-        """Store a batch of joint observations, and return their rows, ``(batch, 1)``.
+        """Store a batch of joint observations, and return their row indices, ``(batch, 1)``.
 
-        :param is_kept: If not, the next batch takes the same rows.
+        :param is_kept: If false, the next batch overwrites these rows.
         """
         return self.add_entries(self.entries_of(obs), is_kept)
 
@@ -54,7 +54,7 @@ class CentralTable:
         return own if self.is_image else flat_features(self._adapter.to_policy(own), self._adapter.space, count_rows(obs))
 
     def add_entries(self, entries: np.ndarray, is_kept: bool = True) -> np.ndarray:
-        """The same for entries that were taken from an earlier rollout."""
+        """Like ``add``, for a result of ``entries_of`` or for entries of an earlier rollout."""
         start = self._n_rows
         stop = start + len(entries)
         self._reserve(stop)

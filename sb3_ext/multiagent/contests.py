@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 Returns = Mapping[str, float]
-_FEWEST_FOR_CORRELATION = 10
+_MIN_EPISODES_FOR_CORRELATION = 10
 _OPPOSED_CORRELATION = -0.9
 
 
@@ -24,7 +24,7 @@ def tally(outcomes: Iterable[int]) -> dict[str, int]:
 
 
 def are_opposed(episodes: Sequence[Returns]) -> bool:
-    """Whether the agents' returns cancel out, or one agent's falls as another's rises."""
+    """Whether the agents compete: their returns sum to zero, or those of two agents are strongly anticorrelated."""
     names = [name for name in (episodes[0] if episodes else ()) if all(name in returns for returns in episodes)]
     if len(names) < 2:
         return False
@@ -32,6 +32,6 @@ def are_opposed(episodes: Sequence[Returns]) -> bool:
     if table.any() and np.allclose(table.sum(axis=1), 0, atol=1e-6 * np.abs(table).max()):
         return True
     varying = table[:, table.std(axis=0) > 0]
-    if len(table) < _FEWEST_FOR_CORRELATION or varying.shape[1] < 2:
+    if len(table) < _MIN_EPISODES_FOR_CORRELATION or varying.shape[1] < 2:
         return False
     return bool(np.corrcoef(varying, rowvar=False).min() < _OPPOSED_CORRELATION)

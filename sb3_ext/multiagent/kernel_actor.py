@@ -1,4 +1,4 @@
-"""A stock MLP policy that never learns, acting on kernels. A pool has many, each with a few rows."""
+"""Running a frozen MLP policy on kernels. A pool has many such policies, each with a small batch, where torch is slow."""
 
 from typing import Protocol
 
@@ -21,11 +21,11 @@ _POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy, NormedActorCriticPo
 
 class KernelActor(Protocol):
     def act(self, obs: object, n_rows: int, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
-        """What the policy's ``predict`` gives for a batch, from other random numbers."""
+        """The actions that the policy's ``predict`` would give for a batch, but sampled with other random numbers."""
 
 
 def kernel_actor_of(policy: object) -> KernelActor | None:
-    """One for ``policy``, if kernels can run it."""
+    """A ``KernelActor`` for ``policy``, or ``None`` if kernels cannot run it."""
     if isinstance(policy, SACPolicy):
         actor = GaussianActor(policy.actor)
         is_plain = actor.acts_for(policy) and not (policy.actor.use_sde or support.why_altered_module(policy))
@@ -42,7 +42,7 @@ def kernel_actor_of(policy: object) -> KernelActor | None:
 
 
 class _OnPolicyActor:
-    """For Discrete or Box actions."""
+    """The actor of an ``ActorCriticPolicy`` with Discrete or Box actions."""
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         modules = [*policy.mlp_extractor.policy_net, policy.action_net]
@@ -62,7 +62,7 @@ class _OnPolicyActor:
 
 
 class _SoftActor:
-    """For SAC's policies."""
+    """The actor of a ``SACPolicy``."""
 
     def __init__(self, policy: SACPolicy, actor: GaussianActor) -> None:
         actor.use_kernels()

@@ -14,11 +14,11 @@ from sb3_ext.spaces.masks import MASK_KEY, MaskLayout, choice_counts, has_mask_e
 from sb3_ext.spaces.split import Split
 
 JointMasks = ArrayLike | Mapping[str, ArrayLike]
-"""Those of the joint action, or some by the name of an agent or of an entry of a Dict action."""
+"""The masks of the joint action, or a dict of masks keyed by agent or by entry of a Dict action."""
 
 
 class TeamMasks:
-    """``layouts`` has the agents whose actions are discrete."""
+    """Finds and checks each agent's action masks. ``layouts`` has an entry for each agent with discrete actions."""
 
     def __init__(self, split: Split, action_space: spaces.Space) -> None:
         self._split = split
@@ -37,7 +37,7 @@ class TeamMasks:
         return MaskLayout(self._action_space, "the team")
 
     def check_observations(self, n_frames: int) -> None:
-        """Refuse masks in them that do not fit their agents' actions, and a team that has nothing to mask."""
+        """Raise if a mask in an agent's observation does not fit its actions, or if no agent has discrete actions."""
         for name, part in self._split.observations.items():
             if has_mask_entry(part.space) or not self.layouts:
                 MaskLayout(self._split.actions[name].space, f"agent {name!r}").check_entry(part.space, n_frames)
@@ -54,15 +54,15 @@ class TeamMasks:
         return self.layouts[name].in_observation(self._split.observations[name].take(obs)[MASK_KEY])
 
     def of_team(self, obs: Observations, given: JointMasks | None, acting: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """``of_agent`` for each one with discrete actions."""
+        """The checked masks of every agent with discrete actions."""
         return {name: self.of_agent(name, obs, given, acting.get(name)) for name in self.layouts}
 
     def acting_by_observation(self, obs: Observations) -> dict[str, np.ndarray]:
-        """A guess at who acts, for want of the env's ``info``: an agent that does not is shown a mask of zeros."""
+        """Infer where each agent acts without the env's ``info``: an agent that does not act observes a mask of zeros."""
         return {name: np.any(self.in_observation(name, obs), axis=1) for name in self._observing}
 
     def of_agent(self, name: str, obs: Observations, given: JointMasks | None, acting: np.ndarray | None) -> np.ndarray:
-        """Its checked masks. Without any, it may do everything."""
+        """An agent's checked masks: from ``given``, or else from its observation. With neither, every action is legal."""
         layout = self.layouts[name]
         n_rows = count_rows(obs)
         masks = None if given is None else self._share_of(name, given, n_rows)

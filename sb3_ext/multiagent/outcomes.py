@@ -18,12 +18,12 @@ from sb3_ext.spaces.presence import ENDED_KEY
 
 
 def cut_short(agent: str | None, envs: np.ndarray, infos: Infos) -> np.ndarray:
-    """Those of ``envs`` in which it was a time limit that ended the agent's episode."""
+    """The indices among ``envs`` where a time limit truncated the agent's episode."""
     is_cut = timeouts_at(infos, envs)
     if agent is not None and may_have(infos, ENDED_KEY):
         own_ends = values_at(infos, ENDED_KEY, envs)
-        for place in is_given(own_ends).nonzero()[0].tolist():
-            is_cut[place] = own_ends[place].get(agent, is_cut[place])
+        for index in is_given(own_ends).nonzero()[0].tolist():
+            is_cut[index] = own_ends[index].get(agent, is_cut[index])
     return envs[is_cut]
 
 
@@ -41,7 +41,7 @@ class RewardScaler:
         return scale_some_rewards(step.rewards, step.ended, step.acted, self.returns, self.moments, normalizer)
 
     def scale_stored(self, rewards: np.ndarray, normalizer: VecNormalize) -> np.ndarray:
-        """Replayed rewards by the present statistics, which stay as they are."""
+        """Scale replayed rewards by the current statistics, without updating them."""
         scaled = rewards / np.sqrt(self.moments.var + normalizer.epsilon)
         return scaled.clip(-normalizer.clip_reward, normalizer.clip_reward)
 
@@ -56,7 +56,7 @@ class RewardScaler:
 
 
 class TeamOutcomes:
-    """Agents may have their own rewards, and join or leave within an episode.
+    """Turns each env step into an ``Outcome`` for each agent. Agents may have their own rewards, and join or leave.
 
     :param window: How many of each agent's latest raw returns ``recent_returns`` keeps.
     """
@@ -86,9 +86,9 @@ class TeamOutcomes:
         infos: Infos,
         frozen: Collection[str],
     ) -> list[Outcome]:
-        """Each agent's share of what ``env.step`` returned. A ``frozen`` one has not acted, and its own reward stays raw."""
+        """Each agent's outcome of ``env.step``. A ``frozen`` agent counts as not acting, and its own reward stays raw."""
         raw_rewards = rewards if normalizer is None else normalizer.old_reward
-        if not self.scalers and not frozen and self.team.goes_on_whole(dones, infos):
+        if not self.scalers and not frozen and self.team.all_keep_acting(dones, infos):
             self.team.step_together(raw_rewards)
             self.finished = {}
             self.latest = TeamStep(raw_rewards, None, None, self.team.starts, self.finished)
@@ -111,7 +111,8 @@ class TeamOutcomes:
             present = None if step.present is None else step.present[agent]
             acted = present if step.waited is None else present & ~step.waited[agent]
             if name in frozen:
-                present = acted = np.zeros_like(ended)
+                present = np.zeros_like(ended)
+                acted = present
             own = rewards
             if name in self.scalers:
                 raw = Outcome(step.rewards[agent], ended, present)

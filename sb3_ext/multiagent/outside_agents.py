@@ -1,4 +1,4 @@
-"""Something from outside that acts for an agent: another model's policy, a function, or random play."""
+"""Partners, which act in an agent's place: another model's policy, a function, or random play."""
 
 import inspect
 from collections.abc import Callable
@@ -18,30 +18,30 @@ from sb3_ext.spaces.masks import MaskLayout, choice_counts
 from sb3_ext.spaces.policy_spaces import ActionAdapter
 
 RANDOM: Literal["random"] = "random"
-"""In place of a partner: legal actions, drawn uniformly."""
+"""The partner that draws uniformly from the legal actions."""
 Actor = BasePolicy | Callable[[Any], Any] | Literal["random"]
 Memory = tuple[np.ndarray, ...] | None
 
 
-class Situation(NamedTuple):
-    """What one agent has to act on, with a row for each env: its raw observations, the time, and its action masks."""
+class AgentObservation(NamedTuple):
+    """One agent's inputs, with a row for each env: raw observations, the episode's step count, and action masks."""
 
     raw: Any
     steps: np.ndarray
     masks: np.ndarray | None
 
     @classmethod
-    def of(cls, name: str, view: View, joint: JointObservation) -> "Situation":
+    def of(cls, name: str, view: View, joint: JointObservation) -> "AgentObservation":
         """The agent's own share of ``joint``."""
         return cls(view.part.take(joint.raw), joint.steps, joint.masks.get(name))
 
-    def rows(self, rows: np.ndarray) -> "Situation":
-        """That of some envs."""
-        return Situation(rows_of(self.raw, rows), self.steps[rows], None if self.masks is None else self.masks[rows])
+    def rows(self, rows: np.ndarray) -> "AgentObservation":
+        """The inputs in the envs with these indices."""
+        return AgentObservation(rows_of(self.raw, rows), self.steps[rows], None if self.masks is None else self.masks[rows])
 
 
 def held_memory(before: Memory, after: Memory, acting: np.ndarray | None) -> Memory:
-    """A recurrent policy's state after a step, which has only advanced where its agent was ``acting``."""
+    """A recurrent policy's state after a step: ``after`` where its agent was ``acting``, and ``before`` elsewhere."""
     if acting is None or after is None:
         return after
     earlier = before or tuple(map(np.zeros_like, after))
@@ -49,16 +49,16 @@ def held_memory(before: Memory, after: Memory, acting: np.ndarray | None) -> Mem
 
 
 def idle_actions(space: spaces.Space, n_envs: int) -> np.ndarray:
-    """Placeholders, for the envs that will not take an agent's action."""
+    """Placeholder actions, for the envs in which an agent does not act."""
     return np.zeros((n_envs, *(space.shape or ())), space.dtype)
 
 
 class Partner:
-    """It never learns.
+    """Acts in an agent's place, and never learns.
 
-    :param actor: A policy, ``RANDOM``, or a function from one observation to one action. If that has a parameter
-        ``action_masks``, it also gets the mask.
-    :param file: The zip of the policy's model, which the team's own file carries.
+    :param actor: A policy, ``RANDOM``, or a function from one observation to one action. A function with a parameter
+        ``action_masks`` also gets the mask.
+    :param file: The zip of the policy's model, which is embedded in the team's own file.
     """
 
     def __init__(self, name: str, view: View, action_space: spaces.Space, actor: Actor, file: bytes | None) -> None:
@@ -70,7 +70,7 @@ class Partner:
         self._actions = ActionAdapter(action_space)
         self._mask_layout = MaskLayout(action_space, f"agent {name!r}") if choice_counts(action_space) else None
         self.kernels: KernelActor | None = None
-        """A quicker form of the policy, if it is given one."""
+        """The policy on kernels. If set, it acts instead of ``actor``."""
         self.memory: Any = None
         """A recurrent policy's state in the training envs."""
         self.n_state_arrays = 0
@@ -80,45 +80,45 @@ class Partner:
 
     def act(self, joint: JointObservation, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
         """A batch of actions that the env may take, and the memory for the next step."""
-        situation = Situation.of(self.name, self.view, joint)
+        own = AgentObservation.of(self.name, self.view, joint)
         acting = joint.acting.get(self.name)
         if acting is None:
-            return self._choose(situation, memory, starts, deterministic)
+            return self._choose(own, memory, starts, deterministic)
         actions = idle_actions(self.action_space, len(starts))
-        return actions, self.act_in(acting, actions, situation, memory, starts, deterministic)
+        return actions, self.act_in(acting, actions, own, memory, starts, deterministic)
 
     def act_in(
         self,
         acting: np.ndarray,
         actions: np.ndarray,
-        situation: Situation,
+        own: AgentObservation,
         memory: Any,
         starts: np.ndarray,
         deterministic: bool,
     ) -> Any:
-        """Write into ``actions`` those of the envs where it is ``acting``, and return its memory."""
+        """Fill the rows of ``actions`` where ``acting`` is true, and return the memory for the next step."""
         if self.n_state_arrays:
-            chosen, advanced = self._choose(situation, memory, starts, deterministic)
+            chosen, advanced = self._choose(own, memory, starts, deterministic)
             actions[acting] = chosen[acting]
             return held_memory(memory, advanced, acting)
         rows = acting.nonzero()[0]
         if len(rows):
-            actions[rows], _ = self._choose(situation.rows(rows), None, starts[rows], deterministic)
+            actions[rows], _ = self._choose(own.rows(rows), None, starts[rows], deterministic)
         return None
 
-    def _choose(self, situation: Situation, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
+    def _choose(self, own: AgentObservation, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
         if isinstance(self.actor, str):
-            return self._random_actions(situation.masks, len(starts)), None
-        obs = situation.raw if self.view.scaling is None else self.view.scaling.apply(situation.raw)
+            return self._random_actions(own.masks, len(starts)), None
+        obs = own.raw if self.view.scaling is None else self.view.scaling.apply(own.raw)
         if self.kernels is not None:
-            actions = self.kernels.act(self.view.for_policy(obs, situation.steps), len(starts), situation.masks, deterministic)
+            actions = self.kernels.act(self.view.for_policy(obs, own.steps), len(starts), own.masks, deterministic)
             return self._actions.to_env(actions), None
         if isinstance(self.actor, BasePolicy):
-            with masked(self.actor, situation.masks):
-                actions, memory = self.actor.predict(self.view.for_policy(obs, situation.steps), memory, starts, deterministic)
+            with masked(self.actor, own.masks):
+                actions, memory = self.actor.predict(self.view.for_policy(obs, own.steps), memory, starts, deterministic)
             return self._actions.to_env(actions), memory
-        masks = [None] * len(starts) if situation.masks is None else situation.masks
-        return np.array([self._ask(self.actor, rows_of(obs, row), mask) for row, mask in enumerate(masks)]), None
+        masks = [None] * len(starts) if own.masks is None else own.masks
+        return np.array([self._call_function(self.actor, rows_of(obs, row), mask) for row, mask in enumerate(masks)]), None
 
     def _random_actions(self, masks: np.ndarray | None, n_rows: int) -> np.ndarray:
         if self._mask_layout is not None:
@@ -127,9 +127,11 @@ class Partner:
         box: Any = self.action_space
         return self._actions.to_env(np.random.uniform(box.low, box.high, (n_rows, *box.shape))).astype(box.dtype)
 
-    def _ask(self, function: Callable[..., Any], obs: Any, mask: np.ndarray | None) -> np.ndarray:
+    def _call_function(self, function: Callable[..., Any], obs: Any, mask: np.ndarray | None) -> np.ndarray:
         own_obs = map_entries(lambda entry: entry.copy(), obs)  # The function may change what it is given.
-        action = self._checked(function(own_obs, action_masks=deepcopy(mask)) if self._passes_masks else function(own_obs))
+        action = self._checked_action(
+            function(own_obs, action_masks=deepcopy(mask)) if self._passes_masks else function(own_obs)
+        )
         layout = self._mask_layout
         if mask is not None and layout is not None and not layout.allows(mask[None], self._actions.to_policy(action)):
             raise InputError(
@@ -138,7 +140,7 @@ class Partner:
             )
         return action
 
-    def _checked(self, given: Any) -> np.ndarray:
+    def _checked_action(self, given: Any) -> np.ndarray:
         is_from_predict = isinstance(given, tuple) and len(given) == 2 and not np.isscalar(given[1])
         space = self.action_space
         action = np.asarray(None if is_from_predict else given)

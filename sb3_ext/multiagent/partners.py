@@ -1,4 +1,4 @@
-"""Who of a team learns, and who acts for whom: freezing, replacing and exporting agents."""
+"""Freezing, replacing and exporting the agents of a team."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,16 +10,16 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ext.envs.vec.infos import Observations
 from sb3_ext.multiagent import export
 from sb3_ext.multiagent.outside_agents import Actor, Partner
 from sb3_ext.multiagent.pools import Pool
-from sb3_ext.multiagent.router import Observations
 from sb3_ext.multiagent.scaling import Scaling, newest_raw
 from sb3_ext.multiagent.self_play import SelfPlay, sides_of
 from sb3_ext.multiagent.sources import (
     PartnerBuilder,
-    Reading,
     Source,
+    ViewSettings,
     is_team,
     joint_scaling,
     member_key,
@@ -34,11 +34,11 @@ from sb3_ext.spaces.policy_spaces import ObservationAdapter
 
 
 class Partners:
-    """Changes who acts for a model's agents. The outcome is kept in the model's ``SplitPolicy``.
+    """Changes who acts for a model's agents. The changes are stored in the model's ``SplitPolicy``.
 
-    An agent that is frozen or comes from elsewhere reads raw observations, through statistics of its own.
+    A frozen or replaced agent normalises raw observations with its own fixed statistics.
 
-    :param clears_optimizers: Whether an agent that takes other weights forgets its optimiser's state.
+    :param clears_optimizers: Whether to clear an agent's optimiser state when other weights are copied into its policy.
     """
 
     def __init__(self, model: BaseAlgorithm, clears_optimizers: bool = True) -> None:
@@ -48,7 +48,7 @@ class Partners:
         self._builder = PartnerBuilder(model)
 
     def frozen_agents(self) -> list[str]:
-        """In the agents' order."""
+        """The names of the frozen agents, in the agents' order."""
         return [name for name in self.policy.agents if name in self.policy.frozen]
 
     def functions(self) -> dict[str, Actor]:
@@ -56,19 +56,19 @@ class Partners:
         partners: dict[str, Partner] = {}
         for name, each in self.policy.partners.items():
             if isinstance(each, Pool):
-                partners |= {member_key(name, number): member for number, member in enumerate(each.members)}
+                partners |= {member_key(name, index): member for index, member in enumerate(each.members)}
             else:
                 partners[name] = each
         return {key: partner.actor for key, partner in partners.items() if partner.file is None}
 
     def freeze(self, *names: str) -> None:
-        """As a Dual model's ``freeze``."""
+        """Implements a Dual model's ``freeze``."""
         agents = self.policy.named(*names)
         self._check_frozen(self.policy.frozen | set(agents))
         self._freeze(agents)
 
     def unfreeze(self, *names: str) -> None:
-        """As a Dual model's ``unfreeze``."""
+        """Implements a Dual model's ``unfreeze``."""
         agents = self.policy.named(*names)
         replaced = [name for name in agents if name in self.policy.partners]
         if replaced:
@@ -80,13 +80,13 @@ class Partners:
         self.policy.frozen -= set(agents)
 
     def replace(self, name: str, source: Source, source_agent: str | None = None) -> None:
-        """As a Dual model's ``replace_agent``."""
+        """Implements a Dual model's ``replace_agent``."""
         agents = self.policy.named(name)
         self._check_frozen(self.policy.frozen | set(agents), replaced=agents)
         self.replace_unchecked(name, source, source_agent)
 
     def export(self, name: str, path: str | os.PathLike[str]) -> None:
-        """As a Dual model's ``export_agent``."""
+        """Implements a Dual model's ``export_agent``."""
         name = self.policy.named(name)[0]
         if name in self.policy.partners:
             raise ValueError(f"Agent {name!r} was replaced by a function or by another kind of model. Use that one itself.")
@@ -124,49 +124,50 @@ class Partners:
             self.policy.frozen.add(name)
 
     def replace_unchecked(self, name: str, source: Source, source_agent: str | None = None) -> None:
-        """As ``replace``, but it may leave no agent to learn."""
+        """Like ``replace``, without checking that an agent is left to learn."""
         policy = self.policy
         source = self._builder.loaded(source)
         partners = {agent: self._builder.build(agent, source, source_agent) for agent in policy.named(name)}
         for agent, partner in partners.items():
-            if isinstance(partner, Partner) and self._takes_weights(partner, source, source_agent):
+            if isinstance(partner, Partner) and self._try_copy_weights(partner, source, source_agent):
                 policy.partners.pop(agent, None)
             else:
                 policy.partners[agent] = partner
             policy.frozen.add(agent)
 
-    def _takes_weights(self, partner: Partner, source: Any, source_agent: str | None) -> bool:
-        """Copy the partner into its agent's own policy, if that is in no group and has the same architecture."""
+    def _try_copy_weights(self, partner: Partner, source: Any, source_agent: str | None) -> bool:
+        """Copy the partner's weights into the agent's own policy if that is unshared and alike. Return whether it did."""
         own_view = self.policy.views[partner.name]
         own_policy = self.policy.agents[partner.name]
         donor: Any = partner.actor
         if is_team(source):
             their_name = self._builder.their_agent(partner.name, source.policy, source_agent)
             if their_name not in source.policy.partners:
-                donor = source.policy.agents[their_name]  # Its copy in the partner may lack the critic.
+                donor = source.policy.agents[their_name]  # The partner's copy of this policy may lack the critic.
         is_alone = [partner.name] in self.policy.groups.values()
         reads_alike = partner.view.horizon == own_view.horizon and partner.view.identity is None
         if not (is_alone and reads_alike and export.have_like_actors(donor, own_policy)):
             return False
         export.copy_weights(donor, own_policy)
-        for optimizer in self.policy.own_optimizers(partner.name) if self._clears_optimizers else ():
-            optimizer.state.clear()
+        if self._clears_optimizers:
+            for optimizer in self.policy.own_optimizers(partner.name):
+                optimizer.state.clear()
         own_view.scaling = partner.view.scaling
         return True
 
     def add_past_selves(self, settings: SelfPlay) -> None:
-        """Give every pool a copy of the policy that it stands against, or beside."""
+        """Add a snapshot of a learning policy to every pool that self-play fills. ``donors`` says which policy."""
         policy = self.policy
         for name, donor in self.donors().items():
             pool = policy.partners.get(name)
             if not isinstance(pool, Pool):
                 pool = policy.past_selves.setdefault(name, self._builder.pool(name, [], settings.max_size, settings.hardness))
-                pool.hardness = settings.hardness  # They may have been changed by load().
+                pool.hardness = settings.hardness  # load() may have changed the settings.
                 pool.resize(settings.max_size)
             pool.add(self._builder.past_self(name, donor))
 
     def donors(self) -> dict[str, str]:
-        """For each agent that self-play gives past selves to, the learning agent of which they are copies."""
+        """Map each agent whose pool self-play fills to the learning agent whose snapshots go into that pool."""
         policy = self.policy
         learning = [name for name in policy.agents if name not in policy.frozen]
         donors = {name: name for name in learning} if len(sides_of(policy.groups, policy.frozen)) > 1 else {}
@@ -190,7 +191,11 @@ class Partners:
         return layout_of(self.policy.views[name].part.space), self.policy.action_adapters[name].space
 
     def configure(self, partners: Mapping[str, Source] | None, frozen: Sequence[str] | None) -> None:
-        """Act on the arguments of these names. A saved agent that is in neither learns again, if it can."""
+        """Apply a model's ``partners`` and ``frozen`` arguments.
+
+        If ``frozen`` is given, an agent that was saved frozen and is named in neither argument learns again, unless a partner
+        plays it.
+        """
         if not isinstance(partners or {}, Mapping):
             raise TypeError(f"partners must map agents' names to models, paths or functions, not {partners!r}.")
         partners = partners or {}
@@ -204,7 +209,10 @@ class Partners:
         self._check_frozen(self.policy.frozen)
 
     def predictor_for(self, env: VecEnv, team: Team) -> Callable[..., tuple[np.ndarray, Any]]:
-        """``predict`` for the newest observations of ``env``, which it still has raw, and for agents who join late or wait."""
+        """A ``predict`` for the newest observations of ``env``.
+
+        It takes their raw form from the env's normaliser, and asks ``team`` which agents join late or wait for their turn.
+        """
         normalizer = unwrap_vec_normalize(env)
         scaling = joint_scaling(self._model) if self.policy.reads_raw else None
 
@@ -222,7 +230,7 @@ class Partners:
         partners = {
             name: {
                 "file": each.file and np.frombuffer(each.file, np.uint8),
-                **Reading.of(each.view).state_dict(),
+                **ViewSettings.of(each.view).state_dict(),
                 "memory": each.memory,
             }
             for name, each in policy.partners.items()
@@ -241,7 +249,7 @@ class Partners:
         return state
 
     def load_state_dict(self, state: dict[str, Any], functions: Mapping[str, Actor]) -> None:
-        """Continue from a ``state_dict`` and the ``functions`` of the same time."""
+        """Restore a ``state_dict``, with the ``functions()`` that were saved beside it."""
         policy = self.policy
         policy.frozen = set(state["frozen"])
         for name, view in policy.views.items():
@@ -249,12 +257,12 @@ class Partners:
         partners: dict[str, Partner | Pool] = {}
         for name, saved in state["partners"].items():
             actor = functions[name] if saved["file"] is None else saved["file"].tobytes()
-            partners[name] = self._builder.partner(name, actor, Reading.from_state(saved))
+            partners[name] = self._builder.partner(name, actor, ViewSettings.from_state(saved))
             partners[name].memory = saved["memory"]
         files = [file.tobytes() for file in state.get("files", ())]
         for name, saved in state.get("pools", {}).items():
             partners[name] = self._builder.pool_from_state(name, saved, files, functions)
-        # They draw random numbers in this order.
+        # Partners draw random numbers in this order, so an exact resume must keep it.
         policy.partners = {name: partners[name] for name in state.get("order", partners)}
         policy.past_selves = {
             name: self._builder.pool_from_state(name, saved, files, functions)

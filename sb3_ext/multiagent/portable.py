@@ -1,4 +1,4 @@
-"""The one class that an exported agent carries. It is pickled by value, so it may use nothing else of this package."""
+"""The extractor that is embedded in an exported agent. It is pickled by value, so it must import nothing of this package."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 
 class NormalisingExtractor(BaseFeaturesExtractor):
-    """Normalises as ``Scaling`` does, whose arguments it takes, and then runs the agent's own extractor."""
+    """Normalises observations like a ``Scaling`` with the same arguments, then runs the agent's own extractor."""
 
     def __init__(
         self, space: spaces.Space, inner_class: type, inner_kwargs: dict[str, Any], moments: Any, clip: float, n_frames: int

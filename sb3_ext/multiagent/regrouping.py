@@ -1,4 +1,4 @@
-"""Shared policies in a PettingZoo env that has other agents than they were trained with."""
+"""Applying shared policies to a PettingZoo env whose agents differ from those in training."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ AgentSpaces = Mapping[str, tuple[spaces.Space, spaces.Space]]
 
 
 def role_models(trained: AgentSpaces, present: AgentSpaces, groups: Groups, shared_weights: SharedWeights) -> dict[str, str]:
-    """For each agent that is ``present``, the trained one whose policy and statistics it takes."""
+    """Map each ``present`` agent to the ``trained`` agent whose policy and normaliser statistics it uses."""
 
     def fits(model: str, agent: str) -> bool:
         return (layout_of(trained[model][0]), trained[model][1]) == (layout_of(present[agent][0]), present[agent][1])
@@ -43,7 +43,7 @@ def _keys_of(spec: AgentSpec) -> list[str]:
 def regrouped_preprocessing(
     steps: Preprocessing, trained: Mapping[str, AgentSpec], present: Mapping[str, AgentSpec], models: Mapping[str, str]
 ) -> Preprocessing:
-    """The same steps for the observations of the agents that are ``present``."""
+    """The preprocessing ``steps``, re-keyed for the ``present`` agents. ``models`` is the result of ``role_models``."""
     source_of: dict[str, str] = {}
     for agent, model in models.items():
         source_of |= zip(_keys_of(present[agent]), _keys_of(trained[model]), strict=True)

@@ -9,24 +9,24 @@ import torch as th
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_ext.envs.vec.infos import Observations
 from sb3_ext.envs.vec.masks import PolicyMasks
 from sb3_ext.multiagent.views import JointObservation
 from sb3_ext.spaces.extra_inputs import split_extra, with_extra
 from sb3_ext.spaces.masks import STORED_MASKS
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
 
-Observations = np.ndarray | dict[str, np.ndarray]
 Shared = Observations | JointObservation
-"""What a router works out once for each step, and every group reads its own observations from."""
+"""What a router computes once for each step. Every group reads its own observations from it."""
 Infos = list[dict[str, Any]]
 Batch = TypeVar("Batch", np.ndarray, th.Tensor)
 
 
 class Outcome(NamedTuple):
-    """A step of an agent or a group, with an entry for each env.
+    """The result of one step for an agent or a group, with an entry for each env.
 
-    :param ended: Where the next step does not continue this one. That holds for every step of an absent agent.
-    :param acted: Where the env took the agent's own action, so that it may learn from it. ``None`` is everywhere.
+    :param ended: Where the episode ended, so that the next step does not continue this one. Always true for an absent agent.
+    :param acted: Where the env took the agent's own action, so that it may learn from the step. ``None`` means everywhere.
     """
 
     rewards: np.ndarray
@@ -35,10 +35,10 @@ class Outcome(NamedTuple):
 
 
 class AgentGroup:
-    """The agents that one policy acts for. Its batches hold their envs side by side.
+    """The agents that one policy acts for. A group's batch concatenates its agents' batches.
 
-    :param name: That of the group or its only agent, or ``None`` for the policy of a model without agents.
-    :param views: For each agent, a function from the step's ``Shared`` to its observations.
+    :param name: The name of the group or of its only agent. ``None`` for a single-agent model.
+    :param views: For each agent, a function from the step's ``Shared`` to the agent's observations.
     """
 
     def __init__(self, name: str | None, views: Mapping[str | None, Callable[[Any], Observations]]) -> None:
@@ -52,7 +52,7 @@ class AgentGroup:
         return f"{'agent' if len(self.agents) == 1 else 'group'} {self.name!r}"
 
     def observe(self, shared: Shared) -> Observations:
-        """What its agents see."""
+        """The observations of the group's agents, concatenated."""
         if len(self.views) == 1:
             return self.views[0](shared)
         batches: list[Any] = [view(shared) for view in self.views]
@@ -101,7 +101,7 @@ class AgentRouter:
     def start_rollout(
         self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None, n_steps: int = 0
     ) -> list[np.ndarray]:
-        """Get ready for ``n_steps``, and say for each group where its next step begins an episode."""
+        """Prepare for a rollout of ``n_steps``, and return each group's episode-start flags."""
         return [env_starts]
 
     def waiting(self) -> list[np.ndarray] | None:
@@ -109,23 +109,23 @@ class AgentRouter:
         return None
 
     def share(self, obs: Observations) -> Shared:
-        """What the groups observe, from the env's newest observations."""
+        """Compute what the groups observe from the env's newest observations."""
         return obs if self._masks is None else with_extra(obs, STORED_MASKS, self._masks.of_newest(obs))
 
     def share_last(self, obs: Observations, envs: np.ndarray) -> Shared:
-        """The same for the observations with which the last step ended the episodes of ``envs``."""
+        """Like ``share``, for the terminal observations of the episodes that just ended in ``envs``."""
         return obs
 
     def env_actions(self, actions: Sequence[np.ndarray], shared: Shared) -> np.ndarray:
-        """What the env takes, from each group's actions. Call it once for each step."""
+        """The env's joint action, from each group's actions. Call it once for each step, since partners act here."""
         return actions[0] if self._actions is None else self._actions.to_env(actions[0])
 
     def join(self, actions: Sequence[np.ndarray]) -> np.ndarray:
-        """The step's joint action again, from another form of the groups' actions."""
+        """Rebuild this step's joint action from another form of the groups' actions, without running any partner again."""
         return actions[0]
 
     def per_agent(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        """A batch for each agent, from one for each group."""
+        """Split the groups' batches into one batch for each agent."""
         return batches
 
     def read(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> list[Outcome]:
@@ -147,7 +147,7 @@ class AgentRouter:
         return {}
 
     def running_moments(self) -> list[RunningMeanStd]:
-        """The statistics that ``read`` advances."""
+        """The reward statistics that ``read`` updates."""
         return []
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A normaliser's statistics of one moment, kept by an agent that must go on seeing what it saw then."""
+"""A snapshot of a normaliser's statistics, for an agent whose inputs must not drift as training goes on."""
 
 import math
 from collections.abc import Callable
@@ -15,10 +15,11 @@ from sb3_ext.spaces.parts import Part
 
 @dataclass(frozen=True)
 class Scaling:
-    """``clip((raw - mean) / std)``, for batches. By default it changes nothing.
+    """``clip((raw - mean) / std)``, for batches. The default is the identity.
 
-    :param moments: The mean and the deviation as a batch of two observations. ``None`` stands for what stays raw.
-    :param n_frames: How many frames were stacked after normalising. An older frame of zeros is padding, and stays so.
+    :param moments: The mean and the standard deviation, as a batch of two observations. ``None``, for the whole or for an
+        entry of a Dict, leaves it raw.
+    :param n_frames: How many frames were stacked after normalising. An older frame of zeros is padding, and stays zero.
     """
 
     moments: Any = None
@@ -27,11 +28,12 @@ class Scaling:
 
     @classmethod
     def of(cls, steps: Preprocessing, space: spaces.Space) -> "Scaling":
-        """What a model's ``steps`` do to its observations, which lie in ``space``."""
+        """The normalisation that a model's preprocessing ``steps`` apply. ``space`` is the model's observation space."""
         if "normalize+" in steps:
             raise ValueError("An agent cannot keep the statistics of two VecNormalize wrappers. Use one.")
-        if "normalize" not in steps or not (step := steps["normalize"])["norm_obs"]:
+        if "normalize" not in steps or not steps["normalize"]["norm_obs"]:
             return cls()
+        step = steps["normalize"]
         later = list(steps)[list(steps).index("normalize") :]
         n_frames = math.prod(steps[name]["n_stack"] for name in later if name.startswith("frame_stack"))
         moments = {
@@ -42,15 +44,15 @@ class Scaling:
         return cls(by_key, float(step["clip_obs"]), n_frames)
 
     def of_part(self, part: Part) -> "Scaling":
-        """The same for a part of the observation."""
+        """The scaling of one part of the observation."""
         return self if self.moments is None else replace(self, moments=part.take(self.moments))
 
     def apply(self, raw: Any) -> Any:
-        """Normalise."""
+        """Normalise a batch of raw observations."""
         return self._map(self._normalised, raw, self.moments)
 
     def invert(self, obs: Any) -> Any:
-        """The raw observations, up to rounding. What was clipped stays at the limit."""
+        """Recover the raw observations, up to rounding. Clipped values stay at the limit."""
         return self._map(lambda batch, mean, std: batch * std + mean, obs, self.moments)
 
     def _normalised(self, batch: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
@@ -71,7 +73,7 @@ class Scaling:
 
 
 def newest_raw(obs: Any, normalizer: VecNormalize | None) -> Any:
-    """The raw form of an env's newest ``obs``, exactly, or ``None`` if frames were stacked after ``normalizer``."""
+    """The exact raw form of an env's newest ``obs``, or ``None`` if frames were stacked after ``normalizer``."""
     if normalizer is None or not normalizer.norm_obs:
         return obs
     kept: Any = normalizer.old_obs

@@ -10,14 +10,14 @@ from sb3_ext.core.errors import InputError, nearest_hint
 from sb3_ext.multiagent.views import View, layout_of
 
 SharedWeights = bool | Mapping[str, str | Sequence[str]] | None
-"""``True`` for one group of all agents, or groups' names with their agents' names or patterns."""
+"""``True`` for one group of all agents, or a dict from each group's name to its agents' names or glob patterns."""
 Groups = Mapping[str, Sequence[str]]
 EVERYONE = "all"
 """The name of the group of ``shared_weights=True``."""
 
 
 def plain_groups(shared_weights: SharedWeights) -> SharedWeights:
-    """The same in types that JSON keeps."""
+    """``shared_weights`` in types that survive a round trip through JSON."""
     if not isinstance(shared_weights, Mapping):
         return shared_weights or None
     return {group: names if isinstance(names, str) else list(names) for group, names in shared_weights.items()} or None
@@ -35,12 +35,12 @@ def _patterns_of(shared_weights: SharedWeights) -> Groups:
 
 
 def _matching(pattern: str, agents: Sequence[str]) -> list[str]:
-    """An agent's own name is never read as a pattern."""
+    """The agents that match a glob pattern. An agent's exact name is never read as a pattern."""
     return [pattern] if pattern in agents else [name for name in agents if fnmatchcase(name, str(pattern))]
 
 
 def groups_matching(shared_weights: SharedWeights, agent: str) -> list[str]:
-    """The groups that would take an agent of this name."""
+    """The groups with a name or a pattern that matches ``agent``."""
     return [group for group, names in _patterns_of(shared_weights).items() if any(_matching(name, [agent]) for name in names)]
 
 
@@ -67,7 +67,7 @@ def groups_of(shared_weights: SharedWeights, agents: list[str]) -> dict[str, lis
 
 
 def names_in(groups: Groups) -> list[str]:
-    """Those of the agents, and then those of the groups."""
+    """The names of all agents, followed by the names of the groups."""
     return list(dict.fromkeys([*(name for names in groups.values() for name in names), *groups]))
 
 
@@ -85,7 +85,7 @@ def _comparable(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def unlike_settings_error(group: str, first: str, other: str) -> ValueError:
-    """For two agents of a group."""
+    """The error for two agents of a group whose ``agent_kwargs`` differ."""
     return ValueError(f"The group {group!r} has one policy, so {first!r} and {other!r} need the same agent_kwargs.")
 
 

@@ -29,11 +29,11 @@ class LogCoefficient(nn.Module):
 
 
 class SoftSplitPolicy(SplitPolicy):
-    """``agents[name]`` is a ``SACPolicy``. The other arguments are those of ``SplitPolicy``.
+    """A ``SplitPolicy`` in which ``agents[name]`` is a ``SACPolicy``.
 
-    :param central_space: If given, all agents have the same ``critic`` and ``critic_target``. Those read an observation of
-        this space and every agent's action, and each critic has an output for each agent.
-    :param initial_ent_coef: If given, each group learns an entropy coefficient from there.
+    :param central_space: If given, all agents share one ``critic`` and ``critic_target``. These read an observation of this
+        space and every agent's action, and each Q-network has an output for each agent.
+    :param initial_ent_coef: If given, each group learns an entropy coefficient that starts at this value.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class SoftSplitPolicy(SplitPolicy):
 
     @property
     def critic_owners(self) -> list[SACPolicy]:
-        """The policies that hold each different ``critic`` once."""
+        """One policy for each distinct ``critic``."""
         return self.group_policies if self.central_space is None else self.group_policies[:1]
 
     def _check_agent(self, name: str, action_space: spaces.Space, kwargs: Mapping[str, Any]) -> None:
@@ -84,7 +84,7 @@ class SoftSplitPolicy(SplitPolicy):
         super()._check_agent(name, action_space, kwargs)
 
     def _central_policy(self, space: spaces.Space, lr_schedule: Schedule) -> SACPolicy:
-        """One for the whole team, built with the arguments that the agents share. Only its critics are of use."""
+        """A policy for the whole team, built with the agents' shared arguments. Only its critics are used."""
         n_actions = sum(math.prod(adapter.space.shape or ()) for adapter in self.action_adapters.values())
         policy_class, kwargs = with_layer_norm(
             self._arguments["policy_class"], self._policy_kwargs | self._extractor_for(space)
@@ -92,7 +92,7 @@ class SoftSplitPolicy(SplitPolicy):
         return policy_class(space, spaces.Box(-1, 1, (n_actions,)), lr_schedule=lr_schedule, **kwargs)
 
     def _extractor_for(self, space: spaces.Space) -> dict[str, Any]:
-        """The user's own if an agent reads the same through it, and otherwise a CNN for an image."""
+        """The central critic's extractor: the user's if an agent observes the same shape, else a CNN or a flattening."""
         is_an_agents = any(view.space.shape == space.shape for view in self.views.values())
         if is_an_agents and "features_extractor_class" in self._policy_kwargs:
             return {}

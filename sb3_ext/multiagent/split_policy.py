@@ -37,7 +37,7 @@ _EXTRACTORS = (FlattenExtractor, NatureCNN, CombinedExtractor)
 
 
 def stock_class_for(space: spaces.Space, like: type = ActorCriticPolicy) -> type:
-    """The one of SB3's three policies that suits ``space``: of SAC's if ``like`` is one, and otherwise of PPO's."""
+    """SB3's MLP, CNN or multi-input policy, whichever suits ``space``: SAC's if ``like`` is a SAC policy, else PPO's."""
     family = SOFT_POLICIES if issubclass(like, sac.SACPolicy) else STOCK_POLICIES
     return family[_EXTRACTORS.index(default_extractor(space))]
 
@@ -55,7 +55,7 @@ def _check_action_space(name: str, space: Any, use_sde: bool) -> None:
 
 
 def _identities(groups: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
-    """One-hot within each group."""
+    """Each agent's one-hot id within its group, for the groups with several agents."""
     shared = [names for names in groups.values() if len(names) > 1]
     if not shared:
         raise ValueError("agent_ids tells the agents of a group apart, and there is none. Pass shared_weights too.")
@@ -63,14 +63,14 @@ def _identities(groups: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
 
 
 class HasOptimizer(Protocol):
-    """A policy, or a part of one that learns by itself."""
+    """A policy, or a part of a policy, with an optimiser of its own."""
 
     @property
     def optimizer(self) -> th.optim.Optimizer: ...
 
 
 class AgentOptimizers:
-    """The agents' optimisers, where SB3 expects one to save, load and inspect."""
+    """The agents' optimisers as one object, since SB3 saves, loads and inspects a single ``policy.optimizer``."""
 
     def __init__(self, policies: Sequence[HasOptimizer]) -> None:
         self._policies = policies
@@ -91,17 +91,20 @@ class AgentOptimizers:
 
 
 class SplitPolicy(BasePolicy):
-    """Divides an observation among agents, and joins their actions. ``agents[name]`` is a stock SB3 policy.
+    """The policy of a Dual model. It splits an observation among the agents, and joins their actions.
 
-    :param agents: Names with an ``AgentSpec``, or the same as a dict.
-    :param agent_kwargs: For some agents, values that replace ``lr_schedule``, ``policy_class`` or ``policy_kwargs``.
-    :param n_frames: How many frames a flat observation stacks. The agents' indices address one frame.
-    :param horizons: For the agents with a time feature, the steps of a whole episode.
-    :param shared_weights: Named groups of like agents, each of which has one policy.
-    :param agent_ids: Whether each agent of a group sees which one it is.
+    ``agents[name]`` is an agent's own policy, by default one of SB3's.
+
+    :param agents: Maps each agent's name to an ``AgentSpec``, or to a dict of its fields.
+    :param agent_kwargs: Per-agent overrides of ``lr_schedule``, ``policy_class`` or any of ``policy_kwargs``.
+    :param n_frames: How many frames are stacked in a flat observation. The agents' indices refer to a single frame.
+    :param horizons: For each agent with a time feature, the length of a whole episode in steps.
+    :param shared_weights: Named groups of agents with like spaces. The agents of a group share one policy.
+    :param agent_ids: Whether each agent of a group also observes its one-hot id.
     :param obeys_masks: Whether the agents obey action masks.
-    :param policy_class: The agents' class. Any of SB3's three stands for the one that an agent's own space needs.
-    :param policy_kwargs: For every agent's constructor.
+    :param policy_class: The class of the agents' policies. SB3's MLP, CNN and multi-input policies are interchangeable: each
+        agent gets the one that suits its own observation space.
+    :param policy_kwargs: Passed to the constructor of every agent's policy.
     """
 
     def __init__(
@@ -122,9 +125,16 @@ class SplitPolicy(BasePolicy):
     ) -> None:
         super().__init__(observation_space, action_space)
         self.split = Split(agents, observation_space, action_space, n_frames)
-        self._arguments = {"agent_kwargs": agent_kwargs, "n_frames": n_frames, "policy_class": policy_class, **policy_kwargs}
-        self._arguments |= {"horizons": horizons, "shared_weights": shared_weights, "obeys_masks": obeys_masks}
-        self._arguments["agent_ids"] = agent_ids
+        self._arguments: dict[str, Any] = {
+            "agent_kwargs": agent_kwargs,
+            "n_frames": n_frames,
+            "policy_class": policy_class,
+            **policy_kwargs,
+            "horizons": horizons,
+            "shared_weights": shared_weights,
+            "obeys_masks": obeys_masks,
+            "agent_ids": agent_ids,
+        }
         self._policy_kwargs = policy_kwargs
         self.obeys_masks = obeys_masks
         self.masks = TeamMasks(self.split, action_space)
@@ -140,7 +150,7 @@ class SplitPolicy(BasePolicy):
         self.frozen: set[str] = set()
         self.partners: dict[str, Partner | Pool] = {}
         self.past_selves: dict[str, Pool] = {}
-        """Under self-play, those of the agents that learn. They play only in training."""
+        """Under self-play, the pool of snapshots of each learning agent. They play only in training."""
         self.agent_arguments: dict[str, dict[str, Any]] = {}
         shared = {"lr_schedule": lr_schedule, "policy_class": policy_class, **policy_kwargs}
         policies = dict[str, Any]()
@@ -148,7 +158,7 @@ class SplitPolicy(BasePolicy):
             arguments = {name: {**shared, **(agent_kwargs or {}).get(name, {})} for name in names}
             check_alike(group, {name: (self.views[name], self.split.actions[name].space, arguments[name]) for name in names})
             policies |= dict.fromkeys(names, self._build_agents(names, arguments[names[0]]))
-        # A list, since torch would not take every agent's name for a module's.
+        # Not a ModuleDict, since an agent's name need not be a valid module name.
         self.members = th.nn.ModuleList(policies[name] for name in self.views)
         self.optimizer = AgentOptimizers(self.members)  # type: ignore[assignment, arg-type]
 
@@ -173,13 +183,13 @@ class SplitPolicy(BasePolicy):
         _check_action_space(name, action_space, kwargs.get("use_sde", False))
 
     def own_optimizers(self, name: str) -> list[th.optim.Optimizer]:
-        """Those that train nothing of another group's."""
+        """The optimisers that train only this agent's group."""
         return [self.agents[name].optimizer]
 
     @property
     def reads_raw(self) -> bool:
         """Whether any agent needs the observations as they were before the normaliser."""
-        for view in self.views.values():  # Each step asks, and any() would take three times as long.
+        for view in self.views.values():  # This runs at every step, and any() would take three times as long.
             if view.scaling is not None:
                 return True
         return bool(self.partners)
@@ -190,7 +200,7 @@ class SplitPolicy(BasePolicy):
         return MappingProxyType(dict(zip(self.split.specs, self.members, strict=True)))  # type: ignore[arg-type]
 
     def named(self, *names: str) -> list[str]:
-        """The agents that these names of agents or of groups stand for."""
+        """Expand names of agents or groups to a list of agents' names."""
         return [agent for name in names for agent in agents_named(name, self.groups)]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
@@ -251,9 +261,9 @@ class SplitPolicy(BasePolicy):
         return self.predict_with(lambda _: None, observation, state, episode_start, deterministic)
 
     def as_batch(self, observation: Any) -> tuple[Any, bool]:
-        """One observation or many as a batch of arrays, and whether it was one already."""
+        """Convert one observation or a batch to a batch of arrays, and say whether it was a batch already."""
         if isinstance(observation, tuple):
-            super().predict(observation)  # type: ignore[arg-type]  # SB3 explains the usual mistake.
+            super().predict(observation)  # type: ignore[arg-type]  # SB3 raises its error for (obs, info).
         tensors, is_batch = self.obs_to_tensor(observation)
         if isinstance(tensors, dict):
             return {key: tensor.cpu().numpy() for key, tensor in tensors.items()}, is_batch
@@ -269,9 +279,10 @@ class SplitPolicy(BasePolicy):
         action_masks: JointMasks | None = None,
         team: Team | None = None,
     ) -> tuple[np.ndarray, Any]:
-        """``predict``, with a function from the batch to its raw form.
+        """Like ``predict``, also for agents that read raw observations.
 
-        :param team: It knows who joins late and who waits, if it follows the env.
+        :param raw_of: Maps the batch of observations to its form before normalisation.
+        :param team: If given, it tracks the env, and says which agents join late or wait for their turn.
         """
         self.set_training_mode(False)
         obs, is_batch = self.as_batch(observation)
@@ -320,11 +331,11 @@ class SplitPolicy(BasePolicy):
         return self.action_adapters[name].to_env(actions), None
 
     def own_actions(self, name: str, joint_actions: Any) -> np.ndarray:
-        """An agent's part of a batch of the env's actions, as its policy would have chosen them."""
+        """An agent's part of a batch of the env's actions, converted to its policy's action space."""
         return self.action_adapters[name].to_policy(self.split.actions[name].take(joint_actions))
 
     def take_action_bounds(self, action_space: spaces.Space) -> None:
-        """Act in a space that differs from the present one in its bounds alone."""
+        """Switch to an action space that differs from the current one only in its bounds."""
         self.action_space = action_space
         self.split = Split(self.split.specs, self.observation_space, action_space, self._arguments["n_frames"])
         for name, part in self.split.actions.items():
@@ -339,7 +350,7 @@ class SplitPolicy(BasePolicy):
 
     @property
     def has_state(self) -> bool:
-        """Whether ``predict`` has a state: the episodes' steps so far, and then each agent's memory."""
+        """Whether ``predict`` returns a state: each episode's step count, followed by each agent's memory."""
         views = *self.views.values(), *(partner.view for partner in self.partners.values())
         return any(view.horizon for view in views) or any(self._state_counts().values())
 

@@ -1,4 +1,4 @@
-"""The router of several agents, who may share a policy, read more than their part, or leave the acting to a partner."""
+"""The router of a team, whose agents may share policies, have central critics, or be played by partners."""
 
 from collections.abc import Mapping, MutableSequence, Sequence
 from functools import partial
@@ -31,7 +31,7 @@ _ONE_STEP = np.ones((), np.int64)  # NumPy would convert a Python number at ever
 
 
 class TeamLayout(Protocol):
-    """Who the agents are, as a ``SplitPolicy`` says it. ``frozen`` and ``partners`` may change between steps."""
+    """What the router needs of a ``SplitPolicy``. ``frozen`` and ``partners`` may change between steps."""
 
     observation_space: spaces.Space
     split: Split
@@ -50,7 +50,7 @@ class TeamLayout(Protocol):
 
 
 class _PastActions(NamedTuple):
-    """Those of an agent's past selves, and the envs in which they play."""
+    """The actions of an agent's past selves, and the envs in which they play."""
 
     actions: np.ndarray
     playing: np.ndarray
@@ -64,14 +64,14 @@ def _with_extras(name: str, view: View, joint: JointObservation) -> Observations
 
 
 class TeamRouter(AgentRouter):
-    """A frozen agent never counts as having acted, so nothing learns from its steps.
+    """Routes observations, actions and rewards between an env and the groups of a team.
 
-    When a partner plays an agent, that agent's own actions are still given to the router, which discards them. The groups
-    therefore never change in a run.
+    A frozen agent never counts as having acted, so nothing learns from its steps. When a partner plays an agent, that agent's
+    own actions are still given to the router, which discards them. The groups therefore never change in a run.
 
     :param window: How many of each agent's returns ``recent_returns`` keeps.
-    :param central: It gets what central critics read, if there are any.
-    :param self_play: If given, past selves take some agents' places in some episodes.
+    :param central: The table that stores the observations of central critics, if there are any.
+    :param self_play: If given, past selves play some agents in some episodes.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class TeamRouter(AgentRouter):
         self._steps = np.zeros(n_envs, np.int64)
         self._steps_at_end = self._steps
         self.partner_actions: dict[str, np.ndarray] = {}
-        """Those of the latest step, as the env took them."""
+        """The partners' actions in the latest step, as the env took them."""
         self._self_play = self_play
         self._past_selves: dict[str, Pool] = {}
         self._past_actions: dict[str, _PastActions] = {}
@@ -115,7 +115,8 @@ class TeamRouter(AgentRouter):
         self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None, n_steps: int = 0
     ) -> list[np.ndarray]:
         if self._central is not None:
-            self._central.clear((n_steps + 2) * len(env_starts))  # With the last observations, and any open moves.
+            # Two more steps: the rollout's last observations, and moves carried over from the previous rollout.
+            self._central.clear((n_steps + 2) * len(env_starts))
         self._env = env
         self._normalizer = normalizer
         if self._self_play is not None:
@@ -168,7 +169,7 @@ class TeamRouter(AgentRouter):
 
     def _act_as_past_selves(self, self_play: SelfPlay, joint: JointObservation) -> dict[str, _PastActions]:
         past_actions = {}
-        for name, choices in self_play.cast(self._past_selves, self._sides, joint.steps == 0).items():
+        for name, choices in self_play.draw_members(self._past_selves, self._sides, joint.steps == 0).items():
             pool = self._past_selves[name]
             starts = self.outcomes.team.starts[self._names.index(name)]
             actions, pool.memory = pool.act_as(choices, joint, pool.memory, starts, deterministic=False)
@@ -201,8 +202,8 @@ class TeamRouter(AgentRouter):
         n_envs = len(self._steps)
         by_agent = {}
         for indices, batch in zip(self._indices, batches, strict=True):
-            for place, agent in enumerate(indices):
-                by_agent[agent] = batch[place * n_envs : (place + 1) * n_envs]
+            for position, agent in enumerate(indices):
+                by_agent[agent] = batch[position * n_envs : (position + 1) * n_envs]
         return [by_agent[agent] for agent in range(len(self._names))]
 
     def read(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> list[Outcome]:
@@ -219,7 +220,7 @@ class TeamRouter(AgentRouter):
             self._record_results()
         if not self._shares_policies:
             return self._latest
-        return [_side_by_side([self._latest[agent] for agent in indices]) for indices in self._indices]
+        return [_concatenated([self._latest[agent] for agent in indices]) for indices in self._indices]
 
     def _record_results(self) -> None:
         for name, pool in (*self._layout.partners.items(), *self._past_selves.items()):
@@ -250,7 +251,7 @@ class TeamRouter(AgentRouter):
             self._mask_reader.load_state_dict(state["masks"])
 
 
-def _side_by_side(outcomes: list[Outcome]) -> Outcome:
+def _concatenated(outcomes: list[Outcome]) -> Outcome:
     rewards, ended, acted = zip(*outcomes, strict=True)
     joined = None
     if any(each is not None for each in acted):

@@ -1,4 +1,4 @@
-"""Following several agents through the steps of a VecEnv: who acts, what each earns, and whose episode ends."""
+"""Tracking several agents through the steps of a VecEnv: who acts, what each earns, and whose episode ends."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,11 +16,11 @@ class TeamStep(NamedTuple):
     """One step for every agent. The arrays are ``(n_agents, n_envs)``."""
 
     rewards: np.ndarray
-    """Raw, and 0 for an absent agent."""
+    """The raw rewards, with 0 for an absent agent."""
     present: np.ndarray | None
-    """Who was in the game, or ``None`` if everyone was, and acted."""
+    """Which agents were in the game, or ``None`` if every agent was present and acted."""
     waited: np.ndarray | None
-    """Who of them waited for its turn, or ``None`` if nobody did."""
+    """Which present agents waited for their turn, or ``None`` if none did."""
     ended: np.ndarray
     """Where the agent's next step, if there is one, does not continue this one."""
     finished: dict[int, dict[str, float]]
@@ -28,12 +28,12 @@ class TeamStep(NamedTuple):
 
 
 class Team:
-    """Keeps one account for each agent and env. Call ``restart`` whenever the VecEnv is reset."""
+    """Tracks each agent's presence and return in each env. Call ``restart`` whenever the VecEnv is reset."""
 
     starts: np.ndarray
     """Where an agent's next step begins an episode, ``(n_agents, n_envs)`` like the arrays below."""
     waiting: np.ndarray | None
-    """Who is in the game, but not on turn in the next step. It is ``None`` if that is nobody."""
+    """Which agents are in the game, but wait for their turn in the next step. ``None`` if none does."""
     _present: np.ndarray
     _took_part: np.ndarray
     _missed_steps: np.ndarray
@@ -63,7 +63,7 @@ class Team:
     def _presence(
         self, infos: Sequence[dict[str, Any]], dones: np.ndarray, env: VecEnv
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Who is in the game in the next step, and who of them waits."""
+        """Which agents are in the game in the next step, and which of them wait for their turn."""
         reset_infos = env.unwrapped.reset_infos
         waiting = None
         if may_have(infos, ABSENT_KEY) or may_have(reset_infos, ABSENT_KEY):
@@ -79,19 +79,20 @@ class Team:
         return present, waiting
 
     def _not_absent(self, absent: list[Collection[str]]) -> np.ndarray:
-        if strangers := {agent for agents in absent for agent in agents} - self._reward_keys.keys():
+        unknown = {agent for agents in absent for agent in agents} - self._reward_keys.keys()
+        if unknown:
             raise InputError(
-                f"The env says that {sorted(strangers)} are absent, but the model's agents are {list(self._reward_keys)}. "
+                f"The env says that {sorted(unknown)} are absent, but the model's agents are {list(self._reward_keys)}. "
                 "Give the agents the env's own names, or leave out agents=."
             )
         return np.array([[name not in agents for agents in absent] for name in self._reward_keys])
 
-    def goes_on_whole(self, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> bool:
-        """Whether every agent acted in the step that returned these, and acts in the next one of the same episode."""
+    def all_keep_acting(self, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> bool:
+        """Whether every agent acted in the step that returned ``dones`` and ``infos``, and acts again in the same episode."""
         return self._all_present and True not in dones.tolist() and not may_have(infos, ABSENT_KEY, ENDED_KEY)
 
     def step_together(self, shared_rewards: np.ndarray) -> None:
-        """A quicker ``step`` for a team that ``goes_on_whole``, and in which no agent has a reward of its own."""
+        """A faster ``step``, valid only if ``all_keep_acting`` and no agent has a reward of its own."""
         self._returns += shared_rewards.ravel()
         self.starts = self._nowhere
 
@@ -104,7 +105,7 @@ class Team:
         if present is not None:
             rewards[~present] = 0.0
         self._returns += rewards
-        if self.goes_on_whole(dones, infos):
+        if self.all_keep_acting(dones, infos):
             self.starts = self._nowhere
             return TeamStep(rewards, None, None, self.starts, {})
 
@@ -133,7 +134,7 @@ class Team:
     def returns_so_far(self, env: int, shared_return: float | None) -> dict[str, float]:
         """The return of each agent that has taken part in an env's episode.
 
-        :param shared_return: The Monitor's, which saw the shared reward before any wrapper changed it.
+        :param shared_return: The return that the Monitor recorded, before any wrapper changed the shared reward.
         """
         returns = {}
         for agent, (name, key) in enumerate(self._reward_keys.items()):
@@ -147,7 +148,7 @@ class Team:
     def _own_rewards(name: str, key: str, infos: Sequence[dict[str, Any]], present: np.ndarray) -> list[float] | np.ndarray:
         if type(infos) is VectorInfos:
             values = np.where(present, infos.values_at(key, np.arange(len(infos))), 0.0)
-            if {bool, int, float}.issuperset(map(type, values)):  # Otherwise the loop says what is wrong.
+            if {bool, int, float}.issuperset(map(type, values)):  # Otherwise the loop below converts, or names the error.
                 return values.astype(float)
         rewards = []
         for info, is_present in zip(infos, present.tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""What an agent's policy reads: its part of the observation, through the env's statistics or its own, and perhaps the time."""
+"""The input of an agent's policy: its part of the observation, normalised, and optionally its id and the time left."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -17,13 +17,13 @@ IDENTITY_KEY = "_agent_id"
 
 
 class JointObservation(NamedTuple):
-    """A batch of joint observations, with what else a view may need.
+    """A batch of joint observations, with everything else that a view may need.
 
-    :param raw: The same before the normaliser, if any view reads that.
-    :param steps: How many steps each one's episode has taken, ``(batch,)``.
-    :param central: For central critics, where the ``CentralTable`` holds each one, ``(batch, 1)``.
-    :param masks: By agent, its action masks, if it has any.
-    :param acting: By agent, the rows in which its action counts, unless that is all.
+    :param raw: The observations before normalisation, if any view reads them.
+    :param steps: The number of steps so far in each row's episode, ``(batch,)``.
+    :param central: For central critics, each row's index in the ``CentralTable``, ``(batch, 1)``.
+    :param masks: The action masks of each agent that has any.
+    :param acting: For each agent, the rows in which its action counts. An agent without an entry acts in every row.
     """
 
     obs: Any
@@ -35,11 +35,11 @@ class JointObservation(NamedTuple):
 
 
 class View:
-    """``space`` is the space of what ``take`` gives.
+    """Builds one agent's policy input from a joint observation. ``space`` is the space of that input.
 
-    :param horizon: Add the share of this many steps that the episode has left.
-    :param scaling: Read raw observations through this, instead of normalised ones.
-    :param identity: Add these numbers, which tell the agent from the others of its group.
+    :param horizon: If given, append the time left, ``max(1 - steps / horizon, 0)``.
+    :param scaling: If given, normalise the raw observations with it, instead of reading the env's normalised ones.
+    :param identity: If given, append this vector, which tells the agent apart from the others of its group.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class View:
         return self.for_policy(self.own_obs(joint), joint.steps)
 
     def for_policy(self, obs: Any, steps: np.ndarray) -> Any:
-        """The same from what ``own_obs`` gave, and the steps that each row's episode has taken."""
+        """The policy's batch, from a result of ``own_obs`` and the step count of each row's episode."""
         if self._adapter.is_needed:
             obs = self._adapter.to_policy(obs)
         if self.identity is not None:
@@ -90,7 +90,7 @@ class View:
 
 
 def layout_of(space: spaces.Space) -> Any:
-    """What a network needs to be the same in two observation spaces. The bounds of a Box are not part of it."""
+    """What two observation spaces must have in common for one network to read both. A Box's bounds are left out."""
     if isinstance(space, spaces.Dict):
         return [(key, layout_of(member)) for key, member in space.spaces.items()]
     return space.shape if isinstance(space, spaces.Box) else space
