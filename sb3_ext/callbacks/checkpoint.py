@@ -26,12 +26,12 @@ from sb3_ext.system.disk import warning_if_unwritten
 from sb3_ext.system.signals import STOP_SIGNALS, StopSignals
 from sb3_ext.training.callback_tree import run_before_rollouts, walk
 
-_LEAST_TRAINING_PER_SAVE = 50  # Timed saves are spread out so that they take at most a fiftieth of the time.
-_QUICK_SAVE_SECONDS = 0.5  # Slower standby saves are spread out in the same way.
+_MIN_TRAIN_TO_SAVE_RATIO = 50  # Timed saves are spread out, so that training takes this many times as long as saving.
+_QUICK_SAVE_SECONDS = 0.5  # Standby saves that take longer than this are spread out in the same way.
 
 
 def use_deterministic_torch() -> None:
-    """Make CUDA repeat its results, at some cost in speed."""
+    """Make CUDA's results reproducible, at some cost in speed."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     th.use_deterministic_algorithms(True)
     th.backends.cudnn.benchmark = False
@@ -46,15 +46,17 @@ def arithmetic_of(model: Any) -> dict[str, Any]:
 
 @trusted
 class CheckpointCallback(stock.CheckpointCallback):
-    """Saves all that ``sb3_ext.resume`` needs, between an update and the next rollout, and when the run reaches its total.
+    """Saves checkpoints from which ``sb3_ext.resume`` continues a run exactly.
 
-    On SIGTERM, SIGINT or SIGUSR1 it saves at the next such moment and stops the run; ``stop_signal`` then says which
-    came. A signal interrupts our ``EvalCallback``, and the checkpoint is then that of the start of the rollout. A periodic
-    save or a log that cannot be written gives a warning, and training goes on. The first arguments are SB3's.
+    It saves between an update and the next rollout, and at the end of the run. On SIGTERM, SIGINT or SIGUSR1 it saves before
+    the next rollout and stops the run, and ``stop_signal`` holds the signal. A signal also interrupts our ``EvalCallback``;
+    the checkpoint is then from the start of the current rollout. If a periodic checkpoint or a log cannot be written, training
+    goes on with a warning. The positional arguments are those of SB3's ``CheckpointCallback``.
 
-    :param save_freq: Save once this many calls have passed. A call is one step of every env.
-    :param save_seconds: Save once this many seconds have passed, or less often if saving is slow.
-    :param keep_last: Delete this run's older checkpoints. Keep two or more, so that a damaged one has a stand-in.
+    :param save_freq: The number of callback calls between saves. A call is one step of every env.
+    :param save_seconds: The number of seconds between saves. The interval grows if saving is slow.
+    :param keep_last: Keep only this many of the run's newest checkpoints. With two or more, ``resume`` can fall back on an
+        older one if the newest is damaged.
     :param deterministic_torch: Turn on torch's deterministic algorithms, without which CUDA does not resume exactly.
     :param config: Plain data that describes the run. ``resume`` refuses a callback whose ``config`` differs.
     """
@@ -146,7 +148,7 @@ class CheckpointCallback(stock.CheckpointCallback):
             )
 
     def _listen_for_signals(self, root: stock.BaseCallback) -> None:
-        # A run's callbacks share their locals, and so every CheckpointCallback hears of a signal.
+        # A run's callbacks share their locals, so one handler serves every CheckpointCallback.
         if "stop_signals" not in self.locals:
             self.locals["stop_signals"] = StopSignals(self.model)
         self._signals = self.locals["stop_signals"]
@@ -162,7 +164,7 @@ class CheckpointCallback(stock.CheckpointCallback):
         received = self._signals.received
         has_interrupted = self._signals.has_interrupted
         ranks = ranks_of(self.model)
-        if ranks is not None:  # A signal to any rank stops them all. The leader keeps the time, and evaluates.
+        if ranks is not None:  # A signal to any rank stops them all. The leader decides when to save, and alone evaluates.
             reports = ranks.gather((received, is_due, needs_standby, has_interrupted))
             received = next((report[0] for report in reports if report[0]), None)
             _, is_due, needs_standby, has_interrupted = reports[0]
@@ -180,7 +182,7 @@ class CheckpointCallback(stock.CheckpointCallback):
         if self.parent is None:
             return self.stop_signal is None and not self._signals.has_interrupted
         if self.save_freq and self.n_calls % self.save_freq == 0 and is_leader(self.model):
-            # Under an event no rollout is announced, so save the model alone and at once, as SB3 does.
+            # The child of an EventCallback gets no on_rollout_start, so save only the model, at once, as SB3 does.
             self._write(None)
         return True
 
@@ -196,7 +198,7 @@ class CheckpointCallback(stock.CheckpointCallback):
                 self._save_or_warn()
 
     def _on_env_crash(self) -> None:
-        """See ``report_env_crash``. An exact resume would only meet the same crash."""
+        """Called by ``report_env_crash``. The episodes are not saved, since replaying them would repeat the crash."""
         with self._cleanup:
             if self.parent is None:
                 self._save_or_warn(has_crashed=True)
@@ -227,7 +229,8 @@ class CheckpointCallback(stock.CheckpointCallback):
 
     def _with_other_ranks(self, training: dict[str, Any]) -> dict[str, Any] | None:
         """``training`` with every rank's own state, or ``None`` on a rank that does not write."""
-        if (ranks := ranks_of(self.model)) is None:
+        ranks = ranks_of(self.model)
+        if ranks is None:
             return training
         states = ranks.gather_at_leader(None if ranks.is_leader else plain_data.encode(rank_state(self.model, training)))
         return None if states is None else {**training, "ranks": [plain_data.decode(*each) for each in states[1:]]}
@@ -238,7 +241,8 @@ class CheckpointCallback(stock.CheckpointCallback):
         kept_before = self._kept
         self._kept = self._kept_with_this_step()
         try:
-            if (training := self._with_other_ranks(self._training_state(has_crashed))) is None:
+            training = self._with_other_ranks(self._training_state(has_crashed))
+            if training is None:
                 return
             self._write(training)
         except OSError:
@@ -246,14 +250,14 @@ class CheckpointCallback(stock.CheckpointCallback):
             raise
         finally:
             now = time.monotonic()
-            self._due_at = now + max(self.save_seconds or float("inf"), _LEAST_TRAINING_PER_SAVE * (now - started))
+            self._due_at = now + max(self.save_seconds or float("inf"), _MIN_TRAIN_TO_SAVE_RATIO * (now - started))
         if self.keep_last is not None:
             while len(self._kept) > self.keep_last:
                 self._folder.remove(self._kept.pop(0))
             self._folder.remove_unused_blocks()
 
     def _save_standby(self) -> None:
-        """See ``standby``."""
+        """Save the checkpoint that is kept only if a signal interrupts this rollout's evaluation. See ``standby.py``."""
         started = time.monotonic()
         kept_before = self._kept
         self._kept = self._kept_with_this_step()
@@ -263,7 +267,7 @@ class CheckpointCallback(stock.CheckpointCallback):
                 self._folder.write(self.model, self._companions(), training, is_standby=True)
         self._kept = kept_before
         now = time.monotonic()
-        self._standby_allowed_at = now + _LEAST_TRAINING_PER_SAVE * (now - started - _QUICK_SAVE_SECONDS)
+        self._standby_allowed_at = now + _MIN_TRAIN_TO_SAVE_RATIO * (now - started - _QUICK_SAVE_SECONDS)
 
     def _kept_with_this_step(self) -> list[int]:
         steps = self.model.num_timesteps
@@ -282,7 +286,7 @@ class CheckpointCallback(stock.CheckpointCallback):
             print(f"Saving model checkpoint to {path}")
 
     def state_dict(self) -> dict[str, Any]:
-        """When the last checkpoint was taken, and which ones are this run's to delete."""
+        """The call count at the last save, and the steps of the checkpoints that ``keep_last`` may delete."""
         return {"calls_at_save": self._calls_at_save, "kept": list(self._kept)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -24,14 +24,14 @@ from sb3_ext.envs.vec.adjusting import EnvAttribute
 from sb3_ext.envs.vec.infos import is_given, values_at
 
 _N_TICKS = 1000
-"""A schedule moves so many times in a run at most. An off-policy rollout is one step, and each change asks every env."""
+"""A schedule's value changes at most this often in a run. Each change calls every env, and a rollout may be one step."""
 _NAME = re.compile(r"(?!__)[^\W\d]\w*(\.(?!__)[^\W\d]\w*)*")
 _RATES = Range(0, 1, excludes_low=True)
 
 
 @dataclass(frozen=True)
 class Levels:
-    """Values that follow each other: when ``success_rate`` is reached, or without one in equal shares of the run."""
+    """A sequence of values. The next one comes when ``success_rate`` is reached, or without that, at equal intervals."""
 
     levels: Sequence[Any]
     success_rate: float | None = None
@@ -46,7 +46,7 @@ class Levels:
 
 
 def parse_course(name: object, written: object) -> ScheduleFunction | Levels:
-    """What one entry of a curriculum stands for."""
+    """Parse one entry of a curriculum into its course: a schedule, or ``Levels``."""
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ValueError(f"{name!r} is not the name of an attribute or a method. Write it as in gravity or world.damping.")
     if callable(written) or isinstance(written, Levels):
@@ -71,11 +71,11 @@ def _levels_from(written: Mapping[str, Any]) -> Levels:
 
 @dataclass
 class _Standing:
-    """How far a course by success rate has come.
+    """The progress through ``Levels`` that advance by success rate.
 
     :param is_counted: For each env, whether its episode began at this level.
-    :param recent: The outcomes of the latest such episodes, on all ranks.
-    :param new: This rank's, since the rollout started.
+    :param recent: Whether each of the latest such episodes succeeded, over all ranks.
+    :param new: The outcomes on this rank since the rollout started, not yet in ``recent``.
     """
 
     is_counted: np.ndarray
@@ -88,9 +88,10 @@ class _Standing:
 class CurriculumCallback(BaseCallback):
     """Sets attributes of the training envs, or calls their methods, between rollouts. Evaluation envs are left as they are.
 
-    :param curriculum: For each name, a schedule or ``{"levels": [...]}``. Levels share the run equally. With
-        ``"success_rate"``, the next one comes when that share of the last ``"window"`` episodes (100) at this level
-        ended with ``info["is_success"]``. A name may have dots.
+    :param curriculum: Maps the name of an attribute or a method, which may be dotted, to a schedule or to ``{"levels":
+        [...]}``. By default each level lasts for an equal share of the run. With ``"success_rate"``, the next level starts
+        once that fraction of the last ``"window"`` episodes (default 100) at the current level ended with a true
+        ``info["is_success"]``.
     """
 
     _is_collective = True
@@ -105,13 +106,13 @@ class CurriculumCallback(BaseCallback):
         self._standings: dict[str, _Standing] = {}
         self._values: dict[str, Any] = {}
         self._n_unmarked_episodes: int | None = 0
-        """Counted until an episode has an ``is_success``."""
+        """How many episodes ended without ``is_success``. ``None`` once one had the key, or the warning was given."""
         self._learn_started_at: float | None = None
         self._is_resuming = False
         self._are_envs_restored = True
 
     def _expect_resume(self, are_envs_restored: bool) -> None:
-        """The next ``learn`` goes on from a checkpoint."""
+        """Note that the next ``learn`` continues from a checkpoint."""
         self._is_resuming = True
         self._are_envs_restored = are_envs_restored
 
@@ -141,7 +142,7 @@ class CurriculumCallback(BaseCallback):
         self._is_resuming = False
 
     def _reset_envs(self) -> None:
-        """SB3 resets them before any callback is heard, and many envs read their settings only then."""
+        """Reset the envs again: SB3's reset precedes every callback, and many envs read their settings only on reset."""
         self.model._last_obs = self.training_env.reset()  # type: ignore[assignment]
         normalizer = self.model.get_vec_normalize_env()
         if normalizer is not None:
@@ -149,7 +150,7 @@ class CurriculumCallback(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         if self._standings:
-            self._pool_outcomes()
+            self._gather_outcomes()
         for name, standing in self._standings.items():
             self._promote(name, standing)
         self._set_values(tick=self.model.num_timesteps * _N_TICKS // self.model._total_timesteps)
@@ -157,7 +158,7 @@ class CurriculumCallback(BaseCallback):
             if isinstance(value, Real):
                 record_named(self.logger, "curriculum", name, "value", value)
 
-    def _pool_outcomes(self) -> None:
+    def _gather_outcomes(self) -> None:
         ranks = ranks_of(self.model)
         own = {name: (each.level, each.recent, each.new) for name, each in self._standings.items()}
         every_rank = [own] if ranks is None else ranks.gather(own)
@@ -197,19 +198,19 @@ class CurriculumCallback(BaseCallback):
             raise InputError(f"{type(self.model).__name__} shows its callbacks no infos. Give the curriculum no success_rate.")
         ended = self.locals["dones"].nonzero()[0]
         if len(ended):
-            marks = values_at(self.locals["infos"], "is_success", ended)
-            self._check_marks(marks)
+            successes = values_at(self.locals["infos"], "is_success", ended)
+            self._warn_if_no_success_key(successes)
             for standing in self._standings.values():
-                standing.new += marks[standing.is_counted[ended]].astype(bool).tolist()
+                standing.new += successes[standing.is_counted[ended]].astype(bool).tolist()
                 standing.is_counted[ended] = True
         return True
 
-    def _check_marks(self, marks: np.ndarray) -> None:
-        """Only a warning, since some envs give the key only when they succeed."""
+    def _warn_if_no_success_key(self, successes: np.ndarray) -> None:
+        """A missing ``is_success`` is not an error, since some envs set the key only when they succeed."""
         if self._n_unmarked_episodes is None:
             return
-        self._n_unmarked_episodes += len(marks)
-        if is_given(marks).any():
+        self._n_unmarked_episodes += len(successes)
+        if is_given(successes).any():
             self._n_unmarked_episodes = None
         elif self._n_unmarked_episodes >= min(course.window for course in self._by_success.values()):
             warnings.warn(
@@ -220,7 +221,7 @@ class CurriculumCallback(BaseCallback):
             self._n_unmarked_episodes = None
 
     def state_dict(self) -> dict[str, Any]:
-        """What the envs were last given, and how far each course by success rate has come."""
+        """The values that the envs were last given, and the progress of the levels that advance by success rate."""
         return deepcopy({"values": self._values, "standings": {name: vars(each) for name, each in self._standings.items()}})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -228,5 +229,5 @@ class CurriculumCallback(BaseCallback):
         state = deepcopy(state)
         for name in self._by_success.keys() & state["standings"].keys():
             self._standings[name] = _Standing(**state["standings"][name])
-        if self._are_envs_restored:  # Otherwise they are told again.
+        if self._are_envs_restored:  # Otherwise the next rollout must set every value again.
             self._values = {name: value for name, value in state["values"].items() if name in self._courses}

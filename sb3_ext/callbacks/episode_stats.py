@@ -25,16 +25,16 @@ def episode_value(info: dict[str, Any], key: str) -> Any:
 
 
 def episode_values(infos: Sequence[Info], key: str, envs: np.ndarray) -> list[Any]:
-    """The same for each of ``envs``."""
+    """``episode_value`` for each of the indices ``envs``."""
     values = values_at(infos, key, envs)
     episodes = values_at(infos, "episode", envs)
-    places = is_given(episodes).nonzero()[0]
-    values[places] = np.fromiter(map(dict.get, episodes[places], repeat(key), values[places]), object, len(places))
+    monitored = is_given(episodes).nonzero()[0]
+    values[monitored] = np.fromiter(map(dict.get, episodes[monitored], repeat(key), values[monitored]), object, len(monitored))
     return values.tolist()
 
 
 class EpisodeSummary:
-    """The values that episodes gave for one key: numbers, or else collections and labels, which are united."""
+    """Statistics of one ``info`` key over episodes: recent values and the maximum of numbers, or the union of labels."""
 
     def __init__(self, key: str, window: int) -> None:
         self.key = key
@@ -67,7 +67,7 @@ class EpisodeSummary:
             self.add(value)
 
     def pooled_with(self, every_rank: list["EpisodeSummary"]) -> "EpisodeSummary":
-        """Take in their maximum and their union for good, and return a copy that has their recent values too."""
+        """Merge all ranks' maxima and unions into this summary, and return a copy that also has all their recent values."""
         self.maximum = max(each.maximum for each in every_rank)
         self.union = self.union.union(*(each.union for each in every_rank))
         pooled = copy(self)
@@ -94,19 +94,20 @@ def _hashable(member: Any) -> Any:
 class EpisodeStatsCallback(BaseCallback):
     """Logs statistics of ``info`` keys under ``rollout/<key>/``.
 
-    Numbers give a ``mean`` and a ``std`` over the latest episodes, and the ``max`` of the whole run. Sets, lists and
-    strings give their ``union`` over the whole run, and its ``count``.
+    Numbers give a ``mean`` and a ``std`` over the latest episodes, and the ``max`` of the whole run. Sets, lists and strings
+    give their ``union`` over the whole run, and its ``count``.
 
-    :param keys: Read at an episode's last step, from ``info["episode"]`` or else from ``info``. ``"r"`` is the return.
-    :param step_keys: Numbers that are read at every step, and averaged over the episode.
-    :param window: How many episodes the mean and the spread cover.
+    :param keys: Keys to read at an episode's last step, from ``info["episode"]`` or else from ``info``. ``"r"`` is the return.
+    :param step_keys: Keys of numbers to read at every step, and average over the episode.
+    :param window: How many episodes the mean and the standard deviation cover.
     """
 
     _is_collective = True
 
     def __init__(self, keys: Sequence[str] = (), *, step_keys: Sequence[str] = (), window: int = 100) -> None:
         super().__init__()
-        self._keys, self._step_keys = ([given] if isinstance(given, str) else list(given) for given in (keys, step_keys))
+        self._keys = [keys] if isinstance(keys, str) else list(keys)
+        self._step_keys = [step_keys] if isinstance(step_keys, str) else list(step_keys)
         names = [*self._keys, *self._step_keys]
         if not names or len(set(names)) < len(names):
             raise ValueError(f"Name at least one key of info, and each only once, not {names}.")
@@ -114,7 +115,7 @@ class EpisodeStatsCallback(BaseCallback):
             raise ValueError(f"window must be at least 1, not {window}.")
         self._summaries = {key: EpisodeSummary(key, window) for key in names}
         self._totals = np.zeros((len(self._step_keys), 0))
-        """Of the episodes under way, ``(step keys, envs)`` like the ``_counts`` of their steps that had the key."""
+        """The sums over the current episodes, ``(n_step_keys, n_envs)``. ``_counts`` has the numbers of their terms."""
         self._counts = np.zeros(self._totals.shape, np.int64)
 
     def _on_training_start(self) -> None:
@@ -130,7 +131,7 @@ class EpisodeStatsCallback(BaseCallback):
         infos = self.locals["infos"]
         ended = self.locals["dones"].nonzero()[0]
         if self._step_keys:
-            self._follow_steps(infos, ended, self.locals.get("worker", 0))  # A3C's workers take turns as the only env.
+            self._add_step_values(infos, ended, self.locals.get("worker", 0))  # A3C reports one worker's env at a time.
         if not len(ended):
             return True
         for key in self._keys:
@@ -146,7 +147,7 @@ class EpisodeStatsCallback(BaseCallback):
             self._totals = np.pad(self._totals, ((0, 0), (0, missing)))
             self._counts = np.pad(self._counts, ((0, 0), (0, missing)))
 
-    def _follow_steps(self, infos: Sequence[Info], ended: np.ndarray, first_env: int) -> None:
+    def _add_step_values(self, infos: Sequence[Info], ended: np.ndarray, first_env: int) -> None:
         self._make_room(first_env + len(infos))
         for row, key in enumerate(self._step_keys):
             totals = self._totals[row, first_env:]
@@ -163,7 +164,8 @@ class EpisodeStatsCallback(BaseCallback):
                 counts[ended] = 0
 
     def _on_rollout_end(self) -> None:
-        if (ranks := ranks_of(self.model)) is not None:
+        ranks = ranks_of(self.model)
+        if ranks is not None:
             for own, *every_rank in zip(self._summaries.values(), *ranks.gather(list(self._summaries.values())), strict=True):
                 own.pooled_with(every_rank).record(self.logger, "rollout")
         elif not hasattr(self.model, "replay_buffer"):

@@ -28,14 +28,13 @@ from sb3_ext.persistence.model_file import save_model
 from sb3_ext.system.atomic import atomic_file
 from sb3_ext.system.disk import TrackedFolder, warning_if_unwritten
 
+_GRACE_SECONDS = 2.0
+"""How long an evaluation that starts after a stop signal may run. If it ends in time, the current rollout is kept."""
 
-def _simulators(env: VecEnv) -> set[int]:
+
+def _simulator_ids(env: VecEnv) -> set[int]:
     base = simulator_of(env)
     return {id(base), *(id(each.unwrapped) for each in getattr(base, "envs", ()))}
-
-
-_SECONDS_OF_GRACE = 2.0
-"""For an evaluation that starts after a stop signal. If it ends in time, the rollout under way is kept."""
 
 
 class _InterruptedError(Exception):
@@ -44,14 +43,17 @@ class _InterruptedError(Exception):
 
 @trusted
 class EvalCallback(stock.EvalCallback):
-    """SB3's ``EvalCallback`` through ``sb3_ext.evaluate``: it never changes training, and its best model is complete.
+    """SB3's ``EvalCallback``, built on ``sb3_ext.evaluate``.
 
-    The first arguments are SB3's, but ``eval_env`` may also be an id or a function, and needs no ``VecNormalize``.
-    ``last_evaluation`` holds the latest result.
+    Evaluating does not affect training, and the best model is saved with its normaliser's statistics. The positional arguments
+    are SB3's, but ``eval_env`` may also be an id or a function, and needs no ``VecNormalize``. ``warn`` is accepted and has no
+    effect. ``last_evaluation`` holds the latest result.
 
-    :param seed: Every evaluation plays the same episodes, so that scores can be compared.
+    :param seed: The seed of every evaluation, so that all play the same episodes and their scores can be compared.
     :param episode_keys: Keys of an episode's last ``info`` to log, as ``EpisodeStatsCallback`` does.
-    :param max_episode_steps: As for ``evaluate``, like ``score`` and ``opponent``.
+    :param max_episode_steps: Cut off an episode after this many steps, as in ``evaluate``.
+    :param score: The agent or group whose return counts, as in ``evaluate``.
+    :param opponent: Who plays the agents outside ``score``, as in ``evaluate``.
     """
 
     _not_state = ("last_evaluation", "_folders", "_interruptible_at", "opponent")
@@ -96,7 +98,7 @@ class EvalCallback(stock.EvalCallback):
         self._folders: dict[Path, TrackedFolder] = {}
 
     def _init_callback(self) -> None:
-        if _simulators(self.eval_env) & _simulators(self.training_env):
+        if _simulator_ids(self.eval_env) & _simulator_ids(self.training_env):
             raise ValueError("eval_env is the training env, whose episodes evaluating would cut short. Build a second one.")
         check_sides(self.model, self.score, self.opponent)
         if self.callback_on_new_best is not None:
@@ -106,14 +108,14 @@ class EvalCallback(stock.EvalCallback):
         for folder in self._folders.values():
             folder.create()
 
-    def _current_place(self, path: Path) -> Path:
-        """Where a file goes, if its folder has been renamed since training started."""
+    def _current_path(self, path: Path) -> Path:
+        """``path``, following any rename of its folder since training started."""
         return self._folders[path.parent].path / path.name if path.parent in self._folders else path
 
     def _on_step(self) -> bool:
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq or not is_leader(self.model):
             return True
-        self._interruptible_at = time.monotonic() + _SECONDS_OF_GRACE * self._is_asked_to_stop()
+        self._interruptible_at = time.monotonic() + _GRACE_SECONDS * self._is_asked_to_stop()
         try:
             result = evaluate(
                 self.model,
@@ -140,7 +142,7 @@ class EvalCallback(stock.EvalCallback):
                 print("New best mean reward!")
             if self.best_model_save_path is not None and result.mean_reward >= self._best_on_disk:
                 with warning_if_unwritten("best_model.zip"):
-                    save_model(self.model, self._current_place(Path(self.best_model_save_path, "best_model.zip")))
+                    save_model(self.model, self._current_path(Path(self.best_model_save_path, "best_model.zip")))
             self.best_mean_reward = result.mean_reward
             go_on = self.callback_on_new_best is None or self.callback_on_new_best.on_step()
         return go_on and self._on_event()
@@ -184,9 +186,8 @@ class EvalCallback(stock.EvalCallback):
         returns = result.agent_rewards
         for group, names in getattr(self.model.policy, "groups", {}).items():
             if group not in returns and returns.keys() & names:
-                record_named(
-                    self.logger, "eval", group, "mean_reward", fmean(returns[name] for name in names if name in returns)
-                )
+                mean_return = fmean(returns[name] for name in names if name in returns)
+                record_named(self.logger, "eval", group, "mean_reward", mean_return)
         for key, count in (result.outcomes or {}).items():
             self.logger.record(f"eval/{key}", count)
         for name, counts in result.agent_outcomes.items():
@@ -203,18 +204,14 @@ class EvalCallback(stock.EvalCallback):
         }
 
     def _write_history(self, result: Evaluation) -> None:
-        successes = [info.get("is_success") or False for info in result.episode_infos]
-        row = (
-            self.num_timesteps,
-            result.episode_rewards,
-            result.episode_lengths,
-            result.success_rate is not None and successes,
-        )
-        for column, entry in zip(self._history().values(), row, strict=True):
-            if entry is not False:
-                column.append(entry)
-        with warning_if_unwritten("evaluations.npz"), atomic_file(self._current_place(Path(f"{self.log_path}.npz"))) as file:
-            np.savez(file, **{name: column for name, column in self._history().items() if column})  # type: ignore[arg-type]
+        history = self._history()
+        history["timesteps"].append(self.num_timesteps)
+        history["results"].append(result.episode_rewards)
+        history["ep_lengths"].append(result.episode_lengths)
+        if result.success_rate is not None:
+            history["successes"].append([info.get("is_success") or False for info in result.episode_infos])
+        with warning_if_unwritten("evaluations.npz"), atomic_file(self._current_path(Path(f"{self.log_path}.npz"))) as file:
+            np.savez(file, **{name: column for name, column in history.items() if column})  # type: ignore[arg-type]
 
     def state_dict(self) -> dict[str, Any]:
         """The best score so far. The history stays in its file, so only its length is here."""
@@ -227,7 +224,7 @@ class EvalCallback(stock.EvalCallback):
         self.best_mean_reward = state["best_mean_reward"]
         self.last_mean_reward = state["last_mean_reward"]
         self._best_on_disk = state["best_on_disk"]
-        writes_files = is_leader(getattr(self, "model", None))  # It has no model before its first learn().
+        writes_files = is_leader(getattr(self, "model", None))  # A callback has no model before its first learn().
         if self.log_path is None or not writes_files or not os.path.exists(f"{self.log_path}.npz"):
             return
         try:

@@ -1,4 +1,4 @@
-"""What a checkpoint holds for each rank but the first, and how a rank finds its own in it."""
+"""The per-rank state in a checkpoint of a data-parallel run. Rank 0's is the checkpoint's main state."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,24 +10,25 @@ _LAST_STEP = ("_last_obs", "_last_original_obs", "_last_episode_starts")
 
 
 def rank_state(model: Any, training: dict[str, Any]) -> dict[str, Any]:
-    """What may differ from the leader's, of a model and its checkpoint's ``training``."""
+    """The parts of a model's state and of its checkpoint's ``training`` entry that may differ from rank 0's."""
+    progress = {name: getattr(model, name) for name in _LAST_STEP}
     return {
-        "training": {name: training[name] for name in _OWN_ENTRIES} | {"progress": {n: getattr(model, n) for n in _LAST_STEP}},
+        "training": {name: training[name] for name in _OWN_ENTRIES} | {"progress": progress},
         "state": {name: value for name, value in model._own_state().items() if name not in model._shared_state_names},
     }
 
 
 def n_ranks_in(file: ModelFile) -> int:
-    """How many wrote a checkpoint."""
+    """The number of ranks that wrote a checkpoint."""
     return 1 + len(file.manifest["training"].get("ranks", ()))
 
 
 def as_seen_by(rank: int, file: ModelFile) -> ModelFile:
-    """The checkpoint, as if ``rank`` had written it. One that did not exist then has no envs or callbacks to restore."""
+    """The checkpoint as if ``rank`` had written it. A rank that is new to the run has no envs or callbacks to restore."""
     if rank == 0:
         return file
     manifest = file.manifest
-    training = file.manifest["training"]
+    training = manifest["training"]
     new: dict[str, Any] = {"training": {"loop": None, "env": None, "callbacks": {}}, "state": {}}
     own = training["ranks"][rank - 1] if rank < n_ranks_in(file) else new
     silent: dict[str, Any] = {"logger": {"outputs": [], "pending": {}}}

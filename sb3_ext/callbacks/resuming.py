@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
@@ -46,9 +47,9 @@ _MACHINE_ARGUMENTS = {"device", "verbose", "distributed", "n_threads"}
 
 @trusted
 class _Restorer(BaseCallback):
-    """Undoes what starting ``learn`` did, at the very point of the loop where the checkpoint was taken.
+    """Undoes the side effects of starting ``learn``, at the point of the loop where the checkpoint was taken.
 
-    :param lost: The names of what has not come back so far.
+    :param lost: The names of the state that could not be restored so far.
     """
 
     _is_stateless = True
@@ -70,7 +71,7 @@ class _Restorer(BaseCallback):
         self._stop_listening()
         training = self._training
         callbacks = CallbackStates.of_run(self.locals)
-        # What the run's callbacks do as training starts was done long ago. A new callback is meant to have its way.
+        # The original callbacks' on_training_start already ran before the checkpoint. A new callback's changes must stay.
         if callbacks.are_among(training["callbacks"]):
             self._undo_training_start()
         self._weights = {}
@@ -120,15 +121,19 @@ def resume(
     safe: bool = False,
     **kwargs: Any,
 ) -> BaseAlgorithm:
-    """Train a run on from a checkpoint to its original total, and return the model. Anything inexact gives a warning.
+    """Continue a run from a checkpoint to its original ``total_timesteps``, and return the model.
 
-    :param path: A checkpoint, or the folder of a ``CheckpointCallback``, whose newest whole checkpoint is used.
-    :param env: A new env, built as the run's was. Its normaliser and frame stack are added if it lacks them.
-    :param callback: New callbacks, built as the run's were. They get their state back.
+    Anything that keeps the run from continuing exactly gives a warning.
+
+    :param path: A checkpoint, or the folder of a ``CheckpointCallback``, whose newest undamaged checkpoint is used.
+    :param env: A new env, built like the original one. The run's ``VecNormalize`` and ``VecFrameStack`` are added if it lacks
+        them.
+    :param callback: New callbacks, built like the original ones. Their state is restored.
     :param algorithm: The model's class, if it is your own.
-    :param safe: Run no code from the checkpoint or its replay buffer, as for ``load``. Its logs must lie beside it.
-    :param kwargs: For SB3's ``load``, such as ``device``, ``n_threads`` and ``verbose``. A data-parallel run is resumed
-        on every rank, and with ``distributed=True`` only rank 0 reads ``path``.
+    :param safe: Run no code from the checkpoint or its replay buffer, as in ``load``. Only logs inside the checkpoint's folder
+        are continued.
+    :param kwargs: Passed to SB3's ``load``, such as ``device``, ``n_threads`` and ``verbose``. Resume a data-parallel run on
+        every rank. With ``distributed=True``, only rank 0 reads ``path``.
     """
     with safe_mode(safe):
         return _resume(Path(path), env, callback, progress_bar, algorithm, kwargs)
@@ -157,13 +162,17 @@ def _resume(
     is_leader = ranks is None or ranks.is_leader
     with run_lock(Path(file.name).parent, prefix_of(Path(file.name))) if is_leader else nullcontext():
         model = _restore_model(file, env, algorithm, kwargs)
-        vars(model).update(training.get("progress", {}), **({} if ranks is None else {"_ranks": ranks}))
+        vars(model).update(training.get("progress", {}))
+        if ranks is not None:
+            vars(model)["_ranks"] = ranks
         remaining = training["total_timesteps"] - model.num_timesteps
         if remaining <= 0:
             return model
-        if is_leader and (saved := n_ranks_in(file)) != (size := 1 if ranks is None else ranks.size):
+        saved = n_ranks_in(file)
+        size = 1 if ranks is None else ranks.size
+        if is_leader and saved != size:
             warnings.warn(f"{file.name} was written by {saved} rank(s), and now there are {size}. {_INEXACT}", stacklevel=1)
-        lost = _restore_surroundings(model, file, kwargs.get("verbose") if is_leader else 0)
+        lost = _restore_buffer_envs_and_logs(model, file, kwargs.get("verbose") if is_leader else 0)
         for each in walk(CallbackList(callbacks)):
             if isinstance(each, CurriculumCallback):
                 each._expect_resume(are_envs_restored=model._last_obs is not None)
@@ -184,7 +193,8 @@ def _own_checkpoint(path: Path, savers: list[CheckpointCallback], distributed: b
     file = None if distributed else _find_checkpoint(path, savers)
     if file is not None and distributed is None:
         distributed = file.manifest["options"].get("distributed")
-    if (ranks := joined_ranks() if distributed else None) is None:
+    ranks = joined_ranks() if distributed else None
+    if ranks is None:
         return file or _find_checkpoint(path, savers), None
     with ranks.failing_together():
         file = (file or _find_checkpoint(path, savers)) if ranks.is_leader else None
@@ -206,7 +216,8 @@ def _find_checkpoint(path: Path, savers: list[CheckpointCallback]) -> ModelFile:
 
 
 def _refuse_changes(file: ModelFile, what: str, saved: dict[str, Any], now: dict[str, Any]) -> None:
-    if changes := differences(saved, now):
+    changes = differences(saved, now)
+    if changes:
         raise InputError(
             f"The {what} has changed since {file.name} was written: {'; '.join(changes)}. "
             "Undo that to resume, or start a new run."
@@ -215,7 +226,7 @@ def _refuse_changes(file: ModelFile, what: str, saved: dict[str, Any], now: dict
 
 def _restore_model(file: ModelFile, env: Any, algorithm: type[BaseAlgorithm] | None, kwargs: dict[str, Any]) -> BaseAlgorithm:
     manifest = file.manifest
-    training = file.manifest["training"]
+    training = manifest["training"]
     if algorithm is None:
         algorithm = class_in(file)
         if algorithm is None or algorithm.__name__ != manifest["class"]:
@@ -225,28 +236,30 @@ def _restore_model(file: ModelFile, env: Any, algorithm: type[BaseAlgorithm] | N
         _refuse_changes(file, "env", {**manifest["env"], "package": None}, {**description, "package": None})
     normalizer = unwrap_vec_normalize(vec_env)
     if normalizer is not None and "normalize" in manifest["preprocessing"]:
-        set_statistics(normalizer, manifest["preprocessing"]["normalize"]["statistics"])  # Whatever it has seen.
+        set_statistics(normalizer, manifest["preprocessing"]["normalize"]["statistics"])  # Overwrite any that it has.
     vec_env = for_training(vec_env, manifest["preprocessing"])
-    # A run may freeze its statistics on the way, and change any other setting of its normaliser.
+    # A run may freeze its normaliser or change its other settings, so those do not count as a different env.
     changed = {"training", *changed_settings(training["env"] or {})}
     stack = {"n_envs": vec_env.num_envs, "VecEnv wrappers": vec_wrapper_names(vec_env)}
     saved_stack = training["stack"] | _wrapper_settings(manifest["preprocessing"], changed)
     _refuse_changes(file, "env", saved_stack, stack | _wrapper_settings(preprocessing_of(vec_env), changed))
     if training["deterministic_torch"]:
         use_deterministic_torch()
-    rebuild = partial(model_settings.rebuild_optimizers, training["settings"]) if "settings" in training else None
-    model = restore_model(algorithm, file, vec_env, rebuild, force_reset=False, **kwargs)
+    model = restore_model(algorithm, file, vec_env, _optimizer_rebuilder(training), force_reset=False, **kwargs)
     _restore_settings(model, file, {*kwargs, *(kwargs.get("custom_objects") or {})} - _MACHINE_ARGUMENTS)
     return model
 
 
+def _optimizer_rebuilder(training: dict[str, Any]) -> Callable[[BaseAlgorithm], None] | None:
+    return partial(model_settings.rebuild_optimizers, training["settings"]) if "settings" in training else None
+
+
 def _restore_settings(model: BaseAlgorithm, file: ModelFile, overridden: set[str]) -> None:
-    """Put back what the run had changed and ``load`` has built anew, but not what follows from an ``overridden`` argument."""
+    """Restore the settings that the run had changed and ``load`` rebuilt, unless they follow from ``overridden`` arguments."""
     training = file.manifest["training"]
     as_loaded = model
     if overridden:
-        rebuild = partial(model_settings.rebuild_optimizers, training["settings"]) if "settings" in training else None
-        as_loaded = restore_model(type(model), file, None, rebuild, device="cpu", verbose=0)
+        as_loaded = restore_model(type(model), file, None, _optimizer_rebuilder(training), device="cpu", verbose=0)
     model.lr_schedule = vars(model).pop(REPLACED_LR_SCHEDULE, model.lr_schedule)
     rebuilt = set(rebuilt_schedule_names(type(model), file.stock_data()))
     for name, schedule in saved_attributes(file, rebuilt - overridden).items():
@@ -270,15 +283,16 @@ def _cut_episodes(buffer: Any) -> None:
     """End a replay buffer's open episodes as a time limit would, so that no goal or n-step return reaches into the next."""
     if hasattr(buffer, "truncate_last_trajectory"):
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Its advice is for those who call load_replay_buffer.
+            warnings.simplefilter("ignore")  # SB3's warning is meant for callers of load_replay_buffer.
             buffer.truncate_last_trajectory()
     elif buffer is not None and buffer.size() and buffer.handle_timeout_termination:
         is_open = buffer.dones[buffer.pos - 1] == 0
-        buffer.dones[buffer.pos - 1, is_open] = buffer.timeouts[buffer.pos - 1, is_open] = 1
+        buffer.dones[buffer.pos - 1, is_open] = 1
+        buffer.timeouts[buffer.pos - 1, is_open] = 1
 
 
-def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> list[str]:
-    """The replay buffer, the envs and the logs. The result names what the envs had changed, and has not come back."""
+def _restore_buffer_envs_and_logs(model: Any, file: ModelFile, verbose: int | None) -> list[str]:
+    """Return the names of the env state that the run had changed, and that could not be restored."""
     training = file.manifest["training"]
     path = Path(file.name)
     warn_of_new_versions(file.name, file.manifest["versions"], _INEXACT)
@@ -302,6 +316,6 @@ def _restore_surroundings(model: Any, file: ModelFile, verbose: int | None) -> l
         warnings.warn(f"Starting new episodes, because {failure}. {_INEXACT}", stacklevel=1)
         model._last_obs = None
         _cut_episodes(getattr(model, "replay_buffer", None))
-        (training["loop"] or {}).pop("backlog", None)  # Its episodes would run on into the new ones.
+        (training["loop"] or {}).pop("backlog", None)  # Its old episodes would run on into the new ones.
         model.env.seed(((model.seed or 0) + model.num_timesteps) % 2**31)
     return lost

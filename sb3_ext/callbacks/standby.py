@@ -1,7 +1,7 @@
-"""Knowing when to keep a checkpoint on standby, so that a stop signal can interrupt an evaluation.
+"""Deciding when to save a standby checkpoint, which lets a stop signal interrupt an evaluation.
 
-An evaluation runs in the middle of a rollout, and its result may steer the run. So a run that abandons one goes back to
-the start of that rollout. The standby checkpoint holds that moment, and becomes a real one only if it is needed.
+An evaluation runs in the middle of a rollout, and its result may steer the run. A run that abandons an evaluation must
+therefore resume from the start of that rollout. The standby checkpoint is saved there, and is kept only if it is needed.
 """
 
 from stable_baselines3.common import callbacks as stock
@@ -24,7 +24,7 @@ class EvaluationForecast:
         self._longest_rollout: int | None = None
 
     def is_near(self) -> bool:
-        """Call it at the start of every rollout."""
+        """Whether the coming rollout may contain an evaluation. Call it at the start of every rollout."""
         if not self._evaluations:
             return False
         if self._calls_before is not None:
@@ -36,7 +36,7 @@ class EvaluationForecast:
 
 
 def _stated_rollout_length(model: BaseAlgorithm) -> int | None:
-    """In calls of a callback. A rollout of whole episodes has none."""
+    """The length of a rollout in callback calls, or ``None`` if it is not fixed, as for a rollout of whole episodes."""
     if isinstance(model, OnPolicyAlgorithm):
         return model._rollout_length() if hasattr(model, "_rollout_length") else model.n_steps
     frequency = getattr(model, "train_freq", None)

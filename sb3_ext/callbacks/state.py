@@ -13,22 +13,22 @@ from sb3_ext.core.plain_data import is_plain, plain_state_of
 from sb3_ext.core.watch import Watch, is_equal
 from sb3_ext.training.callback_tree import walk
 
+_STATELESS_CLASSES = (CallbackList, ConvertCallback, ProgressBarCallback)
 _NEVER_STATE = ("locals", "globals", "parent", "_before_rollouts")
-# Set by SB3, and by the callbacks of ours that stand in for another's methods.
+# Attributes that SB3 sets, and the methods that run_before_rollouts and PhaseTimerCallback replace on an instance.
 _UNWATCHED = (*_NEVER_STATE, "model", "on_rollout_start", "_on_step", "_save", "_save_standby")
 
 
 def _by_name(root: BaseCallback) -> dict[str, Any]:
-    """Each callback that may have state, under its class's name and its place among those of that class."""
+    """Each callback that may have state, keyed by its class's name and its ordinal in that class, as in ``EvalCallback 1``."""
     counts = Counter[str]()
     named = {}
     for callback in walk(root):
-        if type(callback) not in (CallbackList, ConvertCallback, ProgressBarCallback) and not hasattr(
-            callback, "_is_stateless"
-        ):
-            name = type(callback).__name__
-            counts[name] += 1
-            named[f"{name} {counts[name]}"] = callback
+        if type(callback) in _STATELESS_CLASSES or hasattr(callback, "_is_stateless"):
+            continue
+        name = type(callback).__name__
+        counts[name] += 1
+        named[f"{name} {counts[name]}"] = callback
     return named
 
 
@@ -57,17 +57,17 @@ class CallbackStates:
 
     @classmethod
     def of_run(cls, run_locals: dict[str, Any]) -> "CallbackStates":
-        """The one that the callbacks of a run share through their ``locals``."""
+        """The instance that the callbacks of a run share through their ``locals``, created on first use."""
         if "callback_states" not in run_locals:
             run_locals["callback_states"] = cls(run_locals["callback"])
         return run_locals["callback_states"]
 
     def are_among(self, states: dict[str, Any]) -> bool:
-        """Whether the run behind a ``capture`` had every one of these callbacks."""
+        """Whether ``states``, a result of ``capture``, has an entry for every one of these callbacks."""
         return self._callbacks.keys() <= states.keys()
 
     def capture(self) -> dict[str, Any]:
-        """As plain data. Settings that never changed are left out, so that a resumed run may be given others."""
+        """Every callback's state as plain data. Unchanged settings are left out, so that a resumed run may use others."""
         return {name: self._state_of(name) for name in self._callbacks}
 
     def _state_of(self, name: str) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class CallbackStates:
         return (not is_setting or value is not self._initial[name].get(key)) and is_plain(value)
 
     def restore(self, states: dict[str, Any]) -> list[str]:
-        """Return to a ``capture``, and give the names of what has not come back. A callback that is new starts afresh."""
+        """Restore a ``capture``, and return the names of what could not be restored. A new callback starts afresh."""
         missing = [name.split()[0] for name in states if name not in self._callbacks]
         if missing:
             warnings.warn(
@@ -104,7 +104,7 @@ class CallbackStates:
             watch = self._watches.get(name, Watch({}))
             watch.restore(state.get("changes", ()))
             for key, value in state["attributes"].items():
-                if key not in vars(callback) or not is_equal(vars(callback)[key], value):  # It may be shared.
+                if key not in vars(callback) or not is_equal(vars(callback)[key], value):  # An equal value may be shared.
                     vars(callback)[key] = value
             if state["own"] is not None:
                 callback.load_state_dict(state["own"])

@@ -13,10 +13,10 @@ from sb3_ext.training.callback_tree import walk
 
 @trusted
 class PhaseTimerCallback(stock.BaseCallback):
-    """Adds up the seconds spent on each phase in ``seconds``, and logs them as ``time/<phase>_seconds``.
+    """Adds up the time spent in each phase of training in ``seconds``, and logs it as ``time/<phase>_seconds``.
 
-    ``sample`` is the rollouts, and ``train`` the time between them. ``eval`` and ``save`` are the time inside any
-    ``EvalCallback`` and ``CheckpointCallback``, ours or SB3's, which the first two leave out.
+    ``sample`` is the time in rollouts, and ``train`` the time between them. ``eval`` and ``save`` are the time inside any
+    ``EvalCallback`` and ``CheckpointCallback``, ours or SB3's, which counts towards neither ``sample`` nor ``train``.
     """
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class PhaseTimerCallback(stock.BaseCallback):
         @trusted
         def timed(*args: Any) -> Any:
             if every is not None and callback.n_calls % (getattr(callback, every) or 1):
-                return method(*args)  # It will return at once, and the clock would cost more.
+                return method(*args)  # The callback is not due, and timing the call would cost more than the call.
             interrupted = self._switch(phase)
             try:
                 return method(*args)

@@ -28,19 +28,21 @@ def cross_play(
     max_episode_steps: int | None = None,
     score: str | None = None,
 ) -> list[list[Evaluation]]:
-    """A table with a row for each source and a column for each team. Every cell plays the same episodes.
+    """Evaluate each source as one agent of each team. Every pairing plays the same episodes.
 
-    :param agent: The agent or group that the row's source acts for. The column's team plays the others.
-    :param sources: Whatever ``replace_agent`` takes.
-    :param teams: Dual models or their paths. They stay as they are.
-    :param env: As for ``evaluate``, like the arguments after it.
+    ``env`` and the arguments after it are as in ``evaluate``.
+
+    :param agent: The agent or group that each source plays. The team plays the other agents.
+    :param sources: A list of anything that ``replace_agent`` takes.
+    :param teams: A list of Dual models or their paths. The models are not modified.
+    :return: A table with a row for each source and a column for each team.
     """
     if not all(isinstance(each, (list, tuple)) for each in (sources, teams)):
         raise TypeError("sources and teams must each be a list, also if there is only one.")
     files = [_team_file(team, agent) for team in teams]
     table: list[list[Evaluation]] = []
     for source in sources:
-        table.append([])
+        row = []
         for file in files:
             with borrowed_rng(seed, None):
                 team = load(io.BytesIO(file), verbose=0)
@@ -48,7 +50,8 @@ def cross_play(
             cell = evaluate(
                 team, env, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps, score=score
             )
-            table[-1].append(cell)
+            row.append(cell)
+        table.append(row)
     return table
 
 
@@ -57,7 +60,8 @@ def _team_file(team: BaseAlgorithm | str | os.PathLike[str], agent: str) -> byte
         model = load(team, verbose=0) if isinstance(team, (str, os.PathLike)) else team
     if not is_team(model):
         raise TypeError(f"A team must be a Dual model or its path, not {team!r}.")
-    names = list(Partners(model).policy.agents)
-    if len(names) > 1 and Partners(model).policy.named(agent) == names:
+    policy = Partners(model).policy
+    names = list(policy.agents)
+    if len(names) > 1 and policy.named(agent) == names:
         raise InputError(f"The group {agent!r} holds every agent, and leaves none to play with. Name one of {names}.")
     return as_file(model)

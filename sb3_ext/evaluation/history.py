@@ -9,7 +9,7 @@ from sb3_ext.system.archives import check_unpacked_size
 
 
 def read_evaluations(path: Path) -> dict[str, np.ndarray]:
-    """Its columns. ``timesteps`` is ``(n_evaluations,)``, and ``results`` is ``(n_evaluations, n_episodes)``."""
+    """The file's arrays by name. ``timesteps`` is ``(n_evaluations,)``, and ``results`` is ``(n_evaluations, n_episodes)``."""
     try:
         check_unpacked_size(path, path)
         with np.load(path) as saved:

@@ -10,12 +10,12 @@ from sb3_ext.envs.catalog import install_hint
 
 _ELO_SCALE = 400 / math.log(10)
 _PRIOR_GAMES = 0.5
-"""Each pair starts with so many wins for either, which keeps the rating of one who never lost finite."""
+"""Each player starts with this many wins against every other, so that an unbeaten player's rating is finite."""
 _N_RESAMPLES = 500
 
 
 class Rating(NamedTuple):
-    """On Elo's scale, where 400 points are odds of ten to one, with a 95% interval. The mean rating is 0."""
+    """An Elo rating with its 95% bootstrap interval. 400 points are odds of ten to one, and the mean rating is 0."""
 
     elo: float
     low: float | None
@@ -25,7 +25,8 @@ class Rating(NamedTuple):
 def rate(outcomes: Sequence[Sequence[Sequence[int]]]) -> list[Rating]:
     """A rating for each player. A draw is half a win for both, and the intervals resample the games of each cell.
 
-    :param outcomes: For each row's player against each column's, the games as 1, 0 or -1. The diagonal is not read.
+    :param outcomes: ``outcomes[i][j]`` lists the games of player ``i`` against player ``j``, as 1 for a win, 0 for a draw and
+        -1 for a loss. The diagonal is not read.
     """
     try:
         import choix

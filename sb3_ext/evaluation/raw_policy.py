@@ -25,16 +25,18 @@ State = tuple[np.ndarray, ...]
 
 
 class RawPolicy:
-    """What ``raw_policy`` returns.
+    """A model that acts on raw observations. ``raw_policy`` builds it.
 
-    :param preprocessing: Gives the steps between the env and the model. A model that still trains changes them.
+    :param preprocessing: Returns the preprocessing steps between the env and the model. It is a function because they change
+        while the model trains.
+    :param agent: Act for this one agent of a team, on its own observation.
     """
 
     observation_space: spaces.Space
-    """The shapes of the raw observations. Where they are normalised, its bounds may not be the env's."""
+    """The space of the raw observations. Where the model normalises them, the bounds may differ from the env's."""
     action_space: spaces.Space
     array_space: spaces.Space
-    """``observation_space``, with what PettingZoo gives and no policy can read flattened."""
+    """``observation_space``, with the PettingZoo spaces that no policy can read flattened."""
 
     def __init__(self, model: BaseAlgorithm, preprocessing: Callable[[], Preprocessing], agent: str | None) -> None:
         self.model = model
@@ -51,12 +53,14 @@ class RawPolicy:
         team = self.model.policy
         if not isinstance(team, SplitPolicy):
             raise ValueError(f"This {type(self.model).__name__} has a single policy, and no agent {agent!r}. Leave out agent.")
-        self.agent = agent = team.named(agent)[0]
+        agent = team.named(agent)[0]
+        self.agent = agent
         self.part = select(self.joint_space, team.split.specs[agent].obs, is_action=False)
         self.array_space = self.part.space
         as_trained = self.array_space, team.split.actions[agent].space
-        self.observation_space, self.action_space = getattr(self.model, "_agent_spaces", {}).get(agent, as_trained)
-        self._is_from_pettingzoo = agent in getattr(self.model, "_agent_spaces", {})
+        pettingzoo_spaces = getattr(self.model, "_agent_spaces", {})
+        self.observation_space, self.action_space = pettingzoo_spaces.get(agent, as_trained)
+        self._is_from_pettingzoo = agent in pettingzoo_spaces
 
     def predict(
         self,
@@ -68,9 +72,11 @@ class RawPolicy:
     ) -> tuple[np.ndarray, State | None]:
         """The env's action for one raw observation or a batch, and the state to pass to the next call.
 
-        :param state: It holds earlier frames, memory and the time. ``None`` starts an episode.
-        :param episode_start: For a batch, where a new episode starts.
-        :param action_masks: The legal actions. A model that was trained with masks finds those that are in the observation.
+        :param state: The state from the previous call: earlier frames, recurrent memory and the step count. ``None`` starts an
+            episode.
+        :param episode_start: For a batch, the rows in which a new episode starts.
+        :param action_masks: The legal actions. A model that was trained with masks also finds them in the observation, if they
+            are there.
         """
         masks = self._mask_arguments(action_masks)
         if self.agent is None and not self.preprocessing():
@@ -90,7 +96,7 @@ class RawPolicy:
         return flat.predict(batch, state, deterministic=True, action_masks=masks)
 
     def with_preprocessing(self, env: VecEnv) -> VecEnv:
-        """A raw ``env`` as the model reads it."""
+        """Wrap a raw ``env`` in the model's preprocessing."""
         return for_training(env, self.preprocessing())
 
     def _mask_arguments(self, action_masks: np.ndarray | None) -> dict[str, np.ndarray]:
@@ -159,7 +165,7 @@ class RawPolicy:
         return {agent: team.masks.of_agent(agent, obs, None, None)}
 
     def _in_joint_observation(self, own: Any) -> Any:
-        """The other agents' entries are zeros, which this one never reads."""
+        """Embed the agent's observations in joint ones. The other agents' entries are zeros, which it never reads."""
         n_rows = count_rows(own)
         zeros = {key: np.zeros((n_rows, *space.shape), space.dtype) for key, space in entries_of(self.joint_space).items()}
         joint = zeros.get(None, zeros)
@@ -172,7 +178,7 @@ def _only_row(actions: np.ndarray) -> Any:
 
 
 def _as_in_joint_observation(observation: Any, space: spaces.Space) -> Any:
-    """``PettingZooEnv`` flattens what a policy cannot read, and names entries by text."""
+    """Convert an agent's observation as ``PettingZooEnv`` does: flatten what no policy can read, and make keys strings."""
     if isinstance(space, spaces.Dict) and isinstance(observation, dict):
         return {str(key): _flattened(observation[key], space[key]) for key in space if key in observation}
     return _flattened(observation, space)

@@ -1,4 +1,4 @@
-"""What an evaluation found."""
+"""The result of an evaluation."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -15,16 +15,16 @@ class Evaluation:
     """The episodes of an evaluation, in the order in which they ended. All returns are raw."""
 
     episode_rewards: list[float] = field(default_factory=list)
-    """The env's returns, or under a ``score`` or against an ``opponent``, the mean of the scored agents' own."""
+    """Each episode's return. With a ``score`` or an ``opponent``, it is the mean of the scored agents' returns."""
     episode_lengths: list[int] = field(default_factory=list)
     episode_agent_rewards: list[dict[str, float]] = field(default_factory=list)
-    """The return of each agent that took part."""
+    """For each episode, the return of each agent that took part."""
     episode_infos: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """The ``info`` of the last step."""
+    """The ``info`` of each episode's last step."""
     episode_outcomes: list[int] = field(default_factory=list, repr=False)
-    """1 where the scored agents won, 0 for a draw and -1 for a loss. It is empty unless they played against others."""
+    """1 where the scored agents won, 0 for a draw and -1 for a loss. Empty unless they played against others."""
     episode_agent_outcomes: list[dict[str, int]] = field(default_factory=list, repr=False)
-    """The same for each agent. It is empty unless the agents compete."""
+    """For each episode, each agent's outcome as 1, 0 or -1. Empty unless the agents compete."""
 
     @property
     def mean_reward(self) -> float:
@@ -38,7 +38,7 @@ class Evaluation:
 
     @property
     def success_rate(self) -> float | None:
-        """The mean of ``info["is_success"]`` at the last step, or ``None`` if the env never reports it."""
+        """The mean of the last step's ``info["is_success"]``, over the episodes that report it. ``None`` if none does."""
         successes = [info["is_success"] for info in self.episode_infos if info.get("is_success") is not None]
         return float(np.mean(successes)) if successes else None
 
@@ -59,7 +59,7 @@ class Evaluation:
 
     @property
     def agent_outcomes(self) -> dict[str, dict[str, int]]:
-        """The same for each agent, if the agents compete."""
+        """Each agent's ``wins``, ``draws`` and ``losses``. Empty unless the agents compete."""
         episodes = self.episode_agent_outcomes
         names = dict.fromkeys(name for outcomes in episodes for name in outcomes)
         return {name: tally(outcomes[name] for outcomes in episodes if name in outcomes) for name in names}
@@ -71,7 +71,7 @@ def _means(episodes: list[dict[str, float]]) -> dict[str, float]:
 
 
 def warn_of_opposed_returns(result: Evaluation) -> None:
-    """Where a mean return is about to decide something."""
+    """Warn if the agents compete and no side is scored. Call it before a mean return is used to rank models."""
     if not result.episode_outcomes and are_opposed(result.episode_agent_rewards):
         warnings.warn(
             "The agents' returns are opposed, so their mean says little about who plays well. Name an agent or a group with "

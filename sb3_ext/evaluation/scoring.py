@@ -34,11 +34,11 @@ from sb3_ext.persistence.model_file import model_preprocessing
 
 MAX_EVALUATION_ENVS = 10
 DEFAULT_STEP_CAP = 10_000
-"""An episode is cut off after so many steps, unless the env has a longer time limit."""
+"""An episode is cut off after this many steps, unless the env has a longer time limit."""
 
 
 def evaluation_env(env: Any, n_episodes: int) -> AbstractContextManager[VecEnv]:
-    """A VecEnv to play on. It is closed afterwards if it was built here."""
+    """A context with a VecEnv to evaluate on. The env is closed afterwards if it was built here."""
     if n_episodes < 1:
         raise ValueError(f"n_episodes must be at least 1, not {n_episodes}.")
     vec_env = as_vec_env(env, n_envs=min(n_episodes, MAX_EVALUATION_ENVS))
@@ -46,7 +46,7 @@ def evaluation_env(env: Any, n_episodes: int) -> AbstractContextManager[VecEnv]:
 
 
 def check_step_cap(max_episode_steps: int | None) -> None:
-    """Refuse a bad value of that argument."""
+    """Raise unless ``max_episode_steps`` is a positive integer or ``None``."""
     if max_episode_steps is not None:
         check_count("max_episode_steps", max_episode_steps)
 
@@ -68,20 +68,21 @@ def evaluate(
     score: str | None = None,
     opponent: Source | None = None,
 ) -> Evaluation:
-    """Play ``n_episodes`` with the model's own statistics, which stay as they are, like the global generators.
+    """Play ``n_episodes`` episodes, and return their raw returns, lengths and other results.
 
-    Each env of a VecEnv plays a fixed share of the episodes, so that short ones are not favoured.
+    Observations are normalised with the model's own statistics. Neither those nor the global random generators change. Each
+    env of a VecEnv plays a fixed share of the episodes, so that short episodes are not favoured.
 
-    :param model: Ours, or any other SB3 model.
-    :param env: An id, a function that returns an env, an env or a VecEnv. The model's ``VecNormalize`` and
-        ``VecFrameStack`` are added where they are missing.
+    :param model: Any SB3 model, ours or not.
+    :param env: An id, a function that returns an env, an env or a VecEnv. The model's ``VecNormalize`` and ``VecFrameStack``
+        are added where they are missing.
     :param seed: Seeds the envs and the sampling of actions.
     :param on_step: Called with the VecEnv before each step, for instance to render it.
-    :param max_episode_steps: An episode that reaches so many steps is cut off, and counts with the return that it has.
-        By default that is 10,000 or the env's longer time limit, and reaching it gives a warning.
+    :param max_episode_steps: Cut off an episode after this many steps, and count its return so far. The default is 10,000, or
+        the env's time limit if that is longer. Reaching the default gives a warning.
     :param score: The agent or group whose return counts.
-    :param opponent: It plays the agents outside ``score``: ``"random"``, or anything else that ``replace_agent`` takes.
-        If there are none, the model takes each side for an equal share of the episodes.
+    :param opponent: Who plays the agents outside ``score``: ``"random"``, or anything else that ``replace_agent`` takes. If
+        ``score`` is unset or covers every agent, the model plays each side for an equal share of the episodes.
     """
     check_step_cap(max_episode_steps)
     with ExitStack() as stack:
@@ -97,7 +98,7 @@ def evaluate(
                 f"Action spaces do not match: {model.action_space} != {vec_env.action_space}. Pass the model's env."
             )
         if model.env is not None and simulator_of(vec_env) is simulator_of(model.env):
-            model._last_obs = None  # Its episodes are gone, so the next learn() must reset it.
+            model._last_obs = None  # Evaluating ends the training episodes, so the next learn() must reset the env.
         vec_env = stack.enter_context(for_evaluation(vec_env, model_preprocessing(model)))
         step_cap = max_episode_steps or _default_step_cap(vec_env)
         result = Evaluation()
@@ -119,7 +120,7 @@ def evaluate(
 
 
 def _add_episodes(result: Evaluation, played: Evaluation, side: list[str], is_contest: bool, only_side: bool) -> None:
-    """Score some episodes for ``side``, or by the env's return if that is empty.
+    """Append the ``played`` episodes to ``result``, scored for ``side``, or by the env's return if ``side`` is empty.
 
     :param only_side: Leave out the other agents, since the model plays them in other episodes.
     """
@@ -146,9 +147,10 @@ def _seed(env: VecEnv, seed: int) -> None:
 
 
 class _Scorer:
-    """Counts each env's share of the episodes.
+    """Records episodes until each env has played its quota.
 
-    A VecEnv cannot reset one env. So one whose episode is cut off waits, until that episode ends or all are reset.
+    A VecEnv cannot reset a single env. After an episode is cut off, its env is therefore ignored until that episode ends or
+    all envs are reset.
     """
 
     def __init__(self, model: BaseAlgorithm, env: VecEnv, n_episodes: int, step_cap: int) -> None:
@@ -167,13 +169,13 @@ class _Scorer:
 
     @property
     def is_anyone_playing(self) -> bool:
-        return bool(self._quotas[~self._is_waiting].any())
+        return bool(self._quotas[~self._is_cut_off].any())
 
     def restart(self) -> None:
         """Call it after each ``env.reset()``."""
         self._returns = np.zeros(self._env.num_envs)
         self._lengths = np.zeros(self._env.num_envs, dtype=int)
-        self._is_waiting = np.zeros(self._env.num_envs, dtype=bool)
+        self._is_cut_off = np.zeros(self._env.num_envs, dtype=bool)
         if self.team is not None:
             self.team.restart(self._env)
 
@@ -183,17 +185,17 @@ class _Scorer:
         reset_steps = reset_steps_of(infos)
         self._lengths += 1 if reset_steps is None else ~reset_steps
         for index in np.flatnonzero(episode_ends(dones, infos) & (self._quotas > 0)).tolist():
-            if not self._is_only_a_life(infos[index]):
+            if not self._has_only_lost_a_life(infos[index]):
                 self._end(index, infos[index], agent_returns.get(index, {}))
-        for index in np.flatnonzero((self._lengths == self._step_cap) & (self._quotas > 0) & ~self._is_waiting).tolist():
+        for index in np.flatnonzero((self._lengths == self._step_cap) & (self._quotas > 0) & ~self._is_cut_off).tolist():
             self._cut(index, infos[index])
 
-    def _is_only_a_life(self, info: dict[str, Any]) -> bool:
+    def _has_only_lost_a_life(self, info: dict[str, Any]) -> bool:
         """Atari's wrappers end an episode with each life, and the Monitor inside them sees the whole game."""
         return self._is_monitored and "episode" not in info and bool(info.get("lives")) and not info.get("TimeLimit.truncated")
 
     def _end(self, index: int, info: dict[str, Any], agent_returns: dict[str, float]) -> None:
-        if not self._is_waiting[index]:
+        if not self._is_cut_off[index]:
             episode = info.get("episode")
             if isinstance(episode, Mapping) and {"r", "l"} <= episode.keys():  # A Monitor sees rewards before any clipping.
                 self._count(index, episode["r"], episode["l"], agent_returns, info)
@@ -201,11 +203,11 @@ class _Scorer:
                 self._count(index, self._returns[index], self._lengths[index], agent_returns, info)
         self._returns[index] = 0.0
         self._lengths[index] = 0
-        self._is_waiting[index] = False
+        self._is_cut_off[index] = False
 
     def _cut(self, index: int, info: dict[str, Any]) -> None:
         self.was_cut = True
-        self._is_waiting[index] = True
+        self._is_cut_off[index] = True
         info["TimeLimit.truncated"] = True
         total = self._returns[index]
         length = self._lengths[index]
@@ -228,7 +230,7 @@ class _Scorer:
 
 
 def _takes_masks(model: BaseAlgorithm, env: VecEnv) -> bool:
-    """Ours play as they were trained."""
+    """Whether to pass action masks: to our models if they were trained with masks, and to others if the env has any."""
     if "action_masks" not in inspect.signature(model.predict).parameters:
         return False
     return bool(model.action_masks) if hasattr(model, "action_masks") else has_attribute(env, "action_masks")

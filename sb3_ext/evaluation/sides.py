@@ -13,9 +13,9 @@ from sb3_ext.multiagent.split_policy import SplitPolicy
 
 
 def scored_sides(model: BaseAlgorithm, score: str | None, opponent: Source | None) -> list[list[str]]:
-    """The agents whose return counts. Against an opponent there may be several such sides, which the model takes in turn.
+    """The sides whose returns count, each a list of agents. Empty if the env's own return counts.
 
-    It is empty if the env's own return counts.
+    Against an opponent there may be several sides, which the model plays in turn.
     """
     if score is None and opponent is None:
         return []
@@ -32,7 +32,7 @@ def scored_sides(model: BaseAlgorithm, score: str | None, opponent: Source | Non
 
 @contextmanager
 def playing_against(model: BaseAlgorithm, side: Sequence[str], opponent: Source | None) -> Iterator[None]:
-    """Inside, any ``opponent`` acts for the model's agents outside ``side``."""
+    """Within the context, ``opponent``, if given, acts for the model's agents outside ``side``."""
     if opponent is None:
         yield
         return
@@ -47,7 +47,7 @@ def playing_against(model: BaseAlgorithm, side: Sequence[str], opponent: Source 
 
 
 def check_sides(model: BaseAlgorithm, score: str | None, opponent: Source | None) -> None:
-    """Refuse now what an evaluation would refuse later."""
+    """Raise now any error that ``score`` and ``opponent`` would cause in an evaluation."""
     for side in scored_sides(model, score, opponent):
         with playing_against(model, side, opponent):
             pass
