@@ -40,22 +40,24 @@ from sb3_ext.training.callback_tree import report_env_crash
 class OptionA3C(Algorithm):
     """An LSTM controller that learns by A3C which option to run next. It runs on the CPU, and reads raw observations.
 
-    ``learn`` first clones the options that ask for it, and then trains the controller. Arguments not listed here mean what
-    they mean for SB3's A2C.
+    ``learn`` first clones the options that have ``clone=True``, and then trains the controller. Arguments not listed here
+    are as for SB3's A2C.
 
-    :param env: One env. For several workers, an id, a function, or a result of ``sb3_ext.make_vec_env``.
-    :param n_steps: The most decisions in one update. An episode's end also brings one.
-    :param options: Names with an ``Option``, or ``PickAndPlaceSkills`` or ``PushSkills``. By default Fetch's and Panda's tasks
-        get their skills, and an env with Discrete actions gets ``"primitive"``, an option of one step for each action.
-    :param features: From a raw observation to the vector that the networks read. By default it is flattened.
-    :param n_workers: More than one run in their own processes, and step shared weights without a lock.
+    :param env: One env. With several workers it must be an id, a function, or a result of ``sb3_ext.make_vec_env``.
+    :param n_steps: The maximum number of decisions in one update. The end of an episode also triggers an update.
+    :param options: A dict from names to ``Option``, or a ``PickAndPlaceSkills`` or ``PushSkills``. By default Fetch's and
+        Panda's tasks get their skills, and an env with Discrete actions gets ``"primitive"``: a one-step option per action.
+    :param features: Maps a raw observation to the vector that the networks read. By default, the features of the skills, or
+        else the flattened observation.
+    :param n_workers: With more than one, each worker runs in its own process and updates shared weights without a lock.
     :param discount: An option of k steps is discounted by ``gamma ** k`` with ``"duration"``, and by ``gamma`` with
         ``"decision"``.
-    :param controller_reward: ``"env"`` is the env's reward. ``"sparse"`` pays 10 if an episode ends with ``is_success``, and
-        else -1. ``"dense"`` pays 1 or -1 there, and 1 the first time in an episode that each option reaches its aim.
-    :param cloning_steps: The first steps of training, in which options are picked at random and the clones learn.
-    :param behaviours: The zip of an earlier model with the same options, whose clones are taken over instead.
-    :param n_threads: Has no effect, since it runs no kernels. Use ``n_workers``.
+    :param controller_reward: ``"env"`` is the env's reward. ``"sparse"`` pays at the end of an episode: 10 with
+        ``is_success``, and -1 without. ``"dense"`` pays 1 or -1 at the end, and 1 for each option's first success in
+        an episode.
+    :param cloning_steps: The length of the cloning phase, in env steps. During it, options are picked at random.
+    :param behaviours: The zip of an earlier model with the same options. Its clones are reused, and cloning is skipped.
+    :param n_threads: Has no effect, since this algorithm runs no kernels. Use ``n_workers``.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict.fromkeys(("MlpPolicy", "MultiInputPolicy"), OptionPolicy)
@@ -165,7 +167,7 @@ class OptionA3C(Algorithm):
         if reset_num_timesteps:
             self._usage = Usage(self._stats_window_size)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
-        if self.num_timesteps == 0:  # An option that does not fit is found now, and not when it is first picked.
+        if self.num_timesteps == 0:  # Fail now on an option whose actions do not fit, not when it is first picked.
             obs = rows_of(self._last_obs, 0)
             for index in np.flatnonzero(self.policy.allowed(obs)).tolist():
                 self.policy.act_as_given(index, obs)
@@ -184,7 +186,7 @@ class OptionA3C(Algorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        """As in SB3. Steps are the env's own, those of cloning included, and ``log_interval`` counts episodes."""
+        """As in SB3. ``total_timesteps`` counts env steps, including those of cloning. ``log_interval`` counts episodes."""
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -205,12 +207,12 @@ class OptionA3C(Algorithm):
         return self
 
     def _take_rollout(self, callback: BaseCallback, workers: Workers | None) -> bool:
-        """One rollout and its update. False if a callback stopped it."""
+        """Run one rollout and its update. Return False if a callback stopped training."""
         self._is_in_callback = False
         try:
             if workers is None or self._cloner is not None:
                 return self._play_and_train(callback)
-            return self._follow(workers, callback)
+            return self._consume_worker_rollout(workers, callback)
         except Exception as error:
             if not self._is_in_callback or isinstance(error, WorkerError):
                 report_env_crash(callback)
@@ -224,15 +226,16 @@ class OptionA3C(Algorithm):
     def _play_and_train(self, callback: BaseCallback) -> bool:
         assert self.env is not None
 
-        def remember(step: Step) -> bool:
+        def on_step(step: Step) -> bool:
             self._last_obs = step.new_obs
             self._last_episode_starts = step.dones
             return self._on_step(callback, step, worker=0)
 
         settings = self._settings()
         cloner = self._cloner
-        player = Player(self.policy, self.env, self._episode, settings, remember, None if cloner is None else cloner.observe)
-        if (rollout := player.play(self._last_obs)) is None:
+        observer = None if cloner is None else cloner.observe
+        rollout = Player(self.policy, self.env, self._episode, settings, on_step, observer).play(self._last_obs)
+        if rollout is None:
             return False
         self._end_rollout(callback, rollout.decisions)
         if cloner is None:
@@ -241,7 +244,9 @@ class OptionA3C(Algorithm):
             self._record_update(losses, settings)
         else:
             progress = cloner.n_steps / self.cloning_steps
-            self.logger.record("cloning/loss", cloner.fit(sum(each.length for each in rollout.decisions), progress))
+            n_new_steps = sum(decision.length for decision in rollout.decisions)
+            loss = cloner.fit(n_new_steps, progress)
+            self.logger.record("cloning/loss", loss)
             self.logger.record("cloning/progress", min(progress, 1.0))
             if progress >= 1:
                 self._cloner = None
@@ -249,8 +254,8 @@ class OptionA3C(Algorithm):
                     print(f"Cloned the options in {self._episode_num} episodes. Training the controller.")
         return True
 
-    def _follow(self, workers: Workers, callback: BaseCallback) -> bool:
-        """Go through a worker's rollout as if it had been played here."""
+    def _consume_worker_rollout(self, workers: Workers, callback: BaseCallback) -> bool:
+        """Pass a worker's next rollout through the callbacks and the logs, as if it had been collected in this process."""
         assert self.env is not None
         settings = self._settings()
         report = workers.next_report(settings)
@@ -268,14 +273,15 @@ class OptionA3C(Algorithm):
         self._episode_num += int(step.dones[0])
         self._update_info_buffer(step.infos, step.dones)
         callback.update_locals({**step._asdict(), "worker": worker})
-        return bool(self._call(callback.on_step))
+        return bool(self._call_callback(callback.on_step))
 
     def _end_rollout(self, callback: BaseCallback, decisions: list[Decision]) -> None:
         self._usage.add(decisions)
-        self._call(callback.on_rollout_end)
+        self._call_callback(callback.on_rollout_end)
 
-    def _call(self, method: Callable[[], Any]) -> Any:
-        self._is_in_callback = True  # It stays so if the callback raises, which is no reason to give up an exact resume.
+    def _call_callback(self, method: Callable[[], Any]) -> Any:
+        # The flag stays set if the callback raises. That is not an env crash, so an exact resume remains possible.
+        self._is_in_callback = True
         result = method()
         self._is_in_callback = False
         return result
@@ -304,7 +310,7 @@ class OptionA3C(Algorithm):
         self.logger.dump(self.num_timesteps)
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
-        """As in SB3. The clones count as finished, unless they come from a zip that says otherwise."""
+        """As in SB3. This ends the cloning phase, unless the parameters come from a zip that was saved during it."""
         super().set_parameters(load_path_or_dict, exact_match, device)
         if isinstance(load_path_or_dict, dict) or holds_finished_clones(ModelFile.read(load_path_or_dict)):
             self._cloner = None

@@ -1,4 +1,4 @@
-"""What OptionA3C refuses before it trains."""
+"""The checks of OptionA3C's arguments."""
 
 import math
 from typing import Any, get_args
@@ -12,7 +12,7 @@ from sb3_ext.envs.factory import as_vec_env
 
 
 def single_raw_env(env: Any) -> VecEnv:
-    """``env`` as a VecEnv of one env, with no VecEnv wrappers."""
+    """Convert ``env`` to a VecEnv, and refuse it if it has several envs or any VecEnv wrapper."""
     vec_env = as_vec_env(env)
     if vec_env.num_envs != 1:
         raise ValueError(f"OptionA3C takes one env, not {vec_env.num_envs}. To play several, pass n_workers.")
@@ -25,7 +25,7 @@ def single_raw_env(env: Any) -> VecEnv:
 
 
 def check_arguments(model: Any) -> None:
-    """The model's numbers, choices and observation space."""
+    """Check ``ent_coef``, ``discount``, ``controller_reward`` and the observation space."""
     if not math.isfinite(model.ent_coef):
         raise ValueError(f"ent_coef must be a finite number, not {model.ent_coef}.")
     for name, choices in {"discount": ("duration", "decision"), "controller_reward": get_args(RewardName)}.items():
@@ -36,10 +36,10 @@ def check_arguments(model: Any) -> None:
 
 
 def check_picklable(part: Any, what: str, purpose: str = "saving") -> None:
-    """Refuse now what would fail only when training has been done."""
+    """Refuse an unpicklable ``part`` now, since saving would otherwise fail only after training."""
     try:
         cloudpickle.dumps(part)
-    except Exception as error:  # Each object refuses in a way of its own.
+    except Exception as error:  # The exception's type depends on the object.
         raise TypeError(
             f"{what} cannot be pickled for {purpose} ({error}). Capture no lock, open file, env or live model: make it inside "
             "the function, or load the model without its env."

@@ -1,4 +1,4 @@
-"""Cloning options by DAgger (Ross et al., 2011): the students drive, and their teachers label the states that they reach."""
+"""Cloning options by DAgger (Ross et al., 2011): the clones act, and their teachers label the states that they reach."""
 
 import io
 import os
@@ -16,11 +16,10 @@ from sb3_ext.persistence.model_file import ModelFile
 
 _LEARNING_RATE = 3e-3
 _BATCH_SIZE = 128
-_UPDATES_PER_STEP = 1
 
 
 class Cloner:
-    """Keeps every labelled state until cloning is over."""
+    """Trains the cloned options, and keeps every labelled state until cloning is over."""
 
     def __init__(self, policy: OptionPolicy) -> None:
         assert policy.behaviours is not None
@@ -36,23 +35,25 @@ class Cloner:
         return len(self._features)
 
     def observe(self, active: int, obs: Any) -> None:
-        """Ask the teacher of every cloned option that runs or could start here. The others' labels are NaN."""
+        """Label ``obs`` with the teacher's action, for each cloned option that is active or could start. Others get NaN."""
         policy = self._policy
         labels = np.full(self._network.shape, np.nan, np.float32)
         allowed = policy.allowed(obs)
         for row, index in enumerate(policy.cloned):
             if index == active or allowed[index]:
-                labels[row] = policy.scale_action(policy.act_as_given(index, obs)[0]).ravel()
+                action, _ = policy.act_as_given(index, obs)
+                labels[row] = policy.scale_action(action).ravel()
         self._features.append(policy.features(obs))
         self._labels.append(labels)
 
     def fit(self, n_new_steps: int, progress: float) -> float:
-        """Train on minibatches of all the states so far, and return their mean squared error."""
+        """Take a gradient step for each new env step, on minibatches of all states so far. Return the mean squared error."""
         self._optimizer.param_groups[0]["lr"] = _LEARNING_RATE * max(1 - progress, 0.02)
-        features, labels = (th.from_numpy(np.array(each)) for each in (self._features, self._labels))
+        features = th.from_numpy(np.array(self._features))
+        labels = th.from_numpy(np.array(self._labels))
         is_labelled = ~labels.isnan()
         labels = labels.nan_to_num()
-        batches = th.from_numpy(np.random.randint(len(features), size=(n_new_steps * _UPDATES_PER_STEP, _BATCH_SIZE)))
+        batches = th.from_numpy(np.random.randint(len(features), size=(n_new_steps, _BATCH_SIZE)))
         errors = (cloning_errors(self._network(features[rows]), labels[rows], -1, 1) * is_labelled[rows] for rows in batches)
         return float(np.mean(descend(self._optimizer, (each.square().mean() for each in errors))))
 
@@ -61,14 +62,14 @@ class Cloner:
         return {"features": np.array(self._features), "labels": np.array(self._labels), "adam": self._optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a ``state_dict``."""
+        """Restore what ``state_dict`` returned."""
         self._features = list(state["features"])
         self._labels = list(state["labels"])
         self._optimizer.load_state_dict(state["adam"])
 
 
 def holds_finished_clones(file: ModelFile) -> bool:
-    """Whether ``file`` is that of an OptionA3C with cloned options, saved after their training."""
+    """Whether ``file`` holds an OptionA3C with cloned options, saved after its cloning phase."""
     state = file.manifest.get("state", {})
     return file.manifest.get("algorithm") == "option_a3c" and bool(state["cloned"]) and state["cloner"] is None
 

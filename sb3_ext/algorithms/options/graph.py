@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.options.policy import OptionPolicy
 
 _N_PAUSES = 256
-"""A graph has no generator, so the loop guard's draws come from a table. They repeat after so many runs of an option."""
+"""A graph has no generator, so the loop guard's draws come from a table. They repeat after this many runs of an option."""
 
 
 def _python_parts(policy: "OptionPolicy", skills: Skills | None) -> list[str]:
-    """What is a function of the user's, and so cannot leave Python."""
+    """Name the user's Python functions that the policy calls, which cannot be exported."""
     parts = ["the features function"] if policy.has_own_features else []
     if skills is not None or policy.has_primitive_options:
         return parts
@@ -48,8 +48,8 @@ def _flattened(obs: Any, space: spaces.Space) -> th.Tensor:
     return th.cat([F.one_hot(choices[:, index], size) for index, size in enumerate(sizes)], dim=1).float()
 
 
-def _largest(values: th.Tensor) -> th.Tensor:
-    """Flags for each row's first largest entry."""
+def _argmax_mask(values: th.Tensor) -> th.Tensor:
+    """A one-hot mask of each row's argmax."""
     return values.argmax(dim=1, keepdim=True) == th.arange(values.shape[1])
 
 
@@ -58,7 +58,10 @@ def _any(flags: th.Tensor) -> th.Tensor:
 
 
 class OptionGraph(nn.Module):
-    """It stands for its policy in a ``PolicyGraph``. The controller runs at every step, and counts where it decides."""
+    """Replaces an ``OptionPolicy`` in a ``PolicyGraph``.
+
+    The graph has no branches, so the controller runs at every step. Only the rows that need a decision use its outputs.
+    """
 
     reads_raw_observations = True
 
@@ -68,7 +71,7 @@ class OptionGraph(nn.Module):
         if parts:
             raise InputError(
                 f"ONNX cannot hold Python functions: {', '.join(parts)}. Options that end by max_steps and are models or "
-                "cloned can go, and so can the ready-made skills."
+                "cloned can be exported, and so can the ready-made skills."
             )
         self.controller = policy.controller
         self.behaviours = policy.behaviours
@@ -86,7 +89,7 @@ class OptionGraph(nn.Module):
         self._is_primitive = policy.has_primitive_options
 
     def exported_step(self, obs: Any, slots: StateSlots) -> th.Tensor:
-        """What ``OptionPolicy.predict`` does."""
+        """One step of ``OptionPolicy.predict(deterministic=True)``."""
         features = _flattened(obs, self._spaces[0]) if self._skills is None else self._skills.features(obs)
         controller = self.controller
         size = controller.lstm.hidden_size
@@ -104,11 +107,11 @@ class OptionGraph(nn.Module):
         n_steps = slots.read(1)
         n_runs = slots.read(n_options)
         missed = slots.read(n_options)
-        is_at_aim = th.zeros_like(active) if self._skills is None else self._skills.aims_reached(obs)
-        least, most = th.as_tensor(self._limits)
-        has_ended = (n_steps >= most) | ((n_steps >= least) & is_at_aim)
+        has_succeeded = th.zeros_like(active) if self._skills is None else self._skills.aims_reached(obs)
+        min_steps, max_steps = th.as_tensor(self._limits)
+        has_ended = (n_steps >= max_steps) | ((n_steps >= min_steps) & has_succeeded)
         decides = ~_any(active & ~has_ended)
-        picked, next_missed = self._guarded_pick(logits, active, is_at_aim, n_runs, missed)
+        picked, next_missed = self._guarded_pick(logits, active, has_succeeded, n_runs, missed)
         active = (decides & picked) | (~decides & active)
         slots.write(th.where(decides, next_hidden[0], hidden), th.where(decides, next_cell[0], cell), active)
         slots.write(n_steps * ~decides + 1, n_runs + (decides & picked), th.where(decides, next_missed, missed))
@@ -116,32 +119,32 @@ class OptionGraph(nn.Module):
         return (actions * active.reshape(*active.shape, *[1] * (actions.ndim - 2))).sum(dim=1)
 
     def _guarded_pick(
-        self, logits: th.Tensor, previous: th.Tensor, is_at_aim: th.Tensor, n_runs: th.Tensor, missed: th.Tensor
+        self, logits: th.Tensor, previous: th.Tensor, has_succeeded: th.Tensor, n_runs: th.Tensor, missed: th.Tensor
     ) -> tuple[th.Tensor, th.Tensor]:
-        """``LoopGuard``'s choice, and its ``missed_picks`` afterwards."""
-        was_good = previous & (is_at_aim | ~th.as_tensor(self._has_test))
+        """``LoopGuard`` on tensors: a one-hot mask of the chosen option, and the new ``missed_picks``."""
+        was_good = previous & (has_succeeded | ~th.as_tensor(self._has_test))
         missed = th.where(was_good, missed.clamp(max=0), missed)
         probabilities = logits.softmax(dim=1)
-        likeliest = _largest(probabilities)
+        likeliest = _argmax_mask(probabilities)
         is_candidate = (probabilities > 0) & ~likeliest & _any(likeliest & (n_runs > 0))
-        is_candidate = is_candidate & ~(is_at_aim & _any(likeliest & is_at_aim))
+        is_candidate = is_candidate & ~(has_succeeded & _any(likeliest & has_succeeded))
         missed = missed + probabilities * is_candidate
         is_any_overdue = _any(is_candidate & (missed >= 1))
-        overdue = _largest(missed * is_candidate) & is_any_overdue
+        overdue = _argmax_mask(missed * is_candidate) & is_any_overdue
         options = range(len(self._names))
         pauses = th.tensor([pause_after_turn(option, run) for option in options for run in range(_N_PAUSES)])
-        places = (n_runs.long() + 1) % _N_PAUSES + _N_PAUSES * th.arange(len(options))
-        return overdue | (likeliest & ~is_any_overdue), th.where(overdue, pauses[places], missed)
+        indices = (n_runs.long() + 1) % _N_PAUSES + _N_PAUSES * th.arange(len(options))
+        return overdue | (likeliest & ~is_any_overdue), th.where(overdue, pauses[indices], missed)
 
     def _actions_of_options(self, obs: Any, features: th.Tensor) -> th.Tensor:
-        """``(batch, n_options, *action_shape)``."""
+        """Every option's action, ``(batch, n_options, *action_shape)``."""
         space: Any = self._spaces[1]
         actions = {}
         if self.behaviours is not None:
             low, high = (th.as_tensor(bound, dtype=th.float32) for bound in (space.low, space.high))
             scaled = self.behaviours(features).reshape(features.shape[0], len(self._cloned), *space.shape)
             cloned = (low + 0.5 * (scaled + 1) * (high - low)).clamp(low, high)
-            actions = {index: cloned[:, place] for place, index in enumerate(self._cloned)}
+            actions = {index: cloned[:, head] for head, index in enumerate(self._cloned)}
         for index, graph in self.models.items():
             own_slots = StateSlots(None, features)
             actions[int(index)] = graph.step(obs, own_slots)  # type: ignore[operator]

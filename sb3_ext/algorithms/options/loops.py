@@ -1,7 +1,8 @@
-"""Keeping deterministic play out of the loops that sampling leaves.
+"""Breaks the loops that deterministic play falls into, and that sampling would leave.
 
-Training samples options. One that wastes a few steps costs little, so a controller can succeed every time while its likeliest
-options go round in a circle, and the way out has only a fifth of the probability. Always taking the likeliest would never end.
+Training samples options, and one that wastes a few steps costs little. So a controller can succeed in every episode although
+its likeliest options form a cycle, and the option that leaves the cycle has only a fifth of the probability. Always taking the
+likeliest option would then loop for ever.
 """
 
 from dataclasses import dataclass
@@ -11,42 +12,44 @@ import numpy as np
 
 
 def pause_after_turn(option: int, n_runs: int) -> float:
-    """Where an overdue option's ``missed_picks`` start again.
+    """The value that ``missed_picks`` restarts from after an overdue option was forced.
 
-    Turns at even intervals could fall on the same useless point of a loop for ever. The seed keeps play repeatable.
+    It is jittered, since evenly spaced picks could always hit the same useless point of a loop. The seed keeps play
+    repeatable.
     """
     return np.random.default_rng([option, n_runs]).uniform(-0.5, 0.5)
 
 
 class LoopGuard(NamedTuple):
-    """One episode's record of its options. The arrays are ``(n_options,)``, and are changed in place."""
+    """One episode's counts of picks. The arrays are ``(n_options,)``, and are changed in place."""
 
     n_runs: np.ndarray
     missed_picks: np.ndarray
-    """How often sampling would, on average, have picked each option instead of a repeat, since its last turn or good run."""
+    """The expected number of times that sampling would have picked each option instead of a repeat of the likeliest one,
+    since the option was last forced or last succeeded."""
 
-    def overdue_option(self, probabilities: np.ndarray, is_at_aim: np.ndarray) -> int | None:
+    def overdue_option(self, probabilities: np.ndarray, has_succeeded: np.ndarray) -> int | None:
         """Count one decision, and return the option that must run instead of the likeliest, if any.
 
-        :param probabilities: The controller's, and 0 where an option cannot start.
-        :param is_at_aim: Which options' end tests hold already.
+        :param probabilities: The controller's probabilities, which are 0 for options that cannot start.
+        :param has_succeeded: Which options' termination conditions already hold.
         """
         likeliest = probabilities.argmax()
         if self.n_runs[likeliest] == 0:
             return None
         is_candidate = probabilities > 0
         is_candidate[likeliest] = False
-        if is_at_aim[likeliest]:
+        if has_succeeded[likeliest]:
             # Another finished option has nothing to add, and may undo a goal that is being held.
-            is_candidate &= ~is_at_aim
+            is_candidate &= ~has_succeeded
         self.missed_picks[is_candidate] += probabilities[is_candidate]
         missed = np.where(is_candidate, self.missed_picks, 0)
         return int(missed.argmax()) if missed.max() >= 1 else None
 
     def record_good_run(self, option: int) -> None:
-        """Note that ``option`` has done its work, so that options which take turns by themselves are left alone.
+        """Clear the missed picks of an option that has succeeded, so that options which alternate anyway are never forced.
 
-        A run that missed its aim does not count, since the option may be needed at another point of the loop.
+        A failed run does not count, since the option may be needed at another point of the loop.
         """
         self.missed_picks[option] = min(self.missed_picks[option], 0)
 
@@ -59,7 +62,7 @@ class LoopGuard(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GuardedMemory:
-    """An env's entry in the last array of ``predict``'s state, whose five arrays users may count on."""
+    """An env's entry in the last array of ``predict``'s state. The guard is kept there so that the state stays five arrays."""
 
     option_memory: object
     guard: LoopGuard
@@ -71,7 +74,7 @@ class GuardedMemory:
 
 
 def unpack_guard(entry: object, n_options: int) -> tuple[object, LoopGuard]:
-    """The active option's own memory, and a copy of the guard beside it or else a new guard."""
+    """Split a state's entry into the active option's recurrent state and a copy of the guard, or else a new guard."""
     if isinstance(entry, GuardedMemory):
         return entry.option_memory, LoopGuard(entry.guard.n_runs.copy(), entry.guard.missed_picks.copy())
     return entry, LoopGuard(np.zeros(n_options, int), np.zeros(n_options))

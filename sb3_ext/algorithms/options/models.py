@@ -18,7 +18,11 @@ from sb3_ext.persistence.model_file import ModelFile, model_preprocessing, save_
 
 
 def stored_form(name: str, policy: Any) -> Any:
-    """A function as it is. A model, or its path, as the bytes of its zip and its class, unless the zip names that."""
+    """Convert an option's policy to the form that model files store.
+
+    A function is kept as it is. A model, or the path of one, becomes a pair: the bytes of its zip, and its class, or ``None``
+    if the zip names the class.
+    """
     if isinstance(policy, BaseAlgorithm):
         content = io.BytesIO()
         save_model(policy, content)
@@ -34,7 +38,7 @@ def stored_form(name: str, policy: Any) -> Any:
 
 
 def read_model_file(path: str | os.PathLike[str], what: str) -> ModelFile:
-    """The zip at ``path``, or an error that says ``what`` needs it."""
+    """Read the zip at ``path``. ``what`` names its purpose in the error for a missing file."""
     try:
         return ModelFile.read(path)
     except FileNotFoundError:
@@ -42,7 +46,7 @@ def read_model_file(path: str | os.PathLike[str], what: str) -> ModelFile:
 
 
 class ModelPolicy:
-    """Plays a saved model deterministically on raw observations, through its own statistics."""
+    """Runs a saved model deterministically on raw observations, which it normalises with the model's own statistics."""
 
     def __init__(
         self, name: str, content: bytes, cls: type | None, observation_space: spaces.Space, action_space: spaces.Space
@@ -62,6 +66,6 @@ class ModelPolicy:
             )
 
     def act(self, obs: Any, state: Any) -> tuple[np.ndarray, Any]:
-        """The action, and the model's own memory, which is ``None`` when the option starts."""
+        """The action and the model's next recurrent state. ``state`` is ``None`` when the option starts."""
         obs = obs if self._normalizer is None else normalize_with(self._normalizer, obs)
         return self.model.predict(obs, state, deterministic=True)

@@ -11,15 +11,19 @@ Memory = tuple[th.Tensor, th.Tensor]
 
 
 class Controller(nn.Module):
-    """Its heads read the present features beside the memory, so that it can react before it has learned to remember."""
+    """An LSTM actor-critic over options.
+
+    A skip connection gives the heads the current features too, so that it can react before it has learned to remember.
+    """
 
     def __init__(self, n_features: int, n_options: int, net_arch: Sequence[int], lstm_hidden_size: int) -> None:
         super().__init__()
         width = net_arch[-1] if net_arch else n_features
         self.trunk = nn.Sequential(*create_mlp(n_features, -1, list(net_arch), nn.Tanh))
         self.lstm = nn.LSTM(width, lstm_hidden_size)
-        self.action_net, self.value_net = (nn.Linear(width + lstm_hidden_size, size) for size in (n_options, 1))
-        with th.no_grad():  # Every option starts out about as likely.
+        self.action_net = nn.Linear(width + lstm_hidden_size, n_options)
+        self.value_net = nn.Linear(width + lstm_hidden_size, 1)
+        with th.no_grad():  # The initial policy is nearly uniform.
             self.action_net.weight *= 0.1
             self.action_net.bias.zero_()
 
@@ -32,7 +36,7 @@ class Controller(nn.Module):
 
 
 class Behaviours(nn.Module):
-    """One trunk with a head for each cloned option. All are trained together, so the trunk serves each of them."""
+    """The cloned options' actors: one shared trunk with a head for each option, all trained together."""
 
     def __init__(self, n_features: int, n_behaviours: int, n_actions: int, net_arch: Sequence[int]) -> None:
         super().__init__()

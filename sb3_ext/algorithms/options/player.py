@@ -1,4 +1,4 @@
-"""Playing options in an env, for the learner in this process and for workers alike."""
+"""Running options in an env, both in the parent process and in the workers."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _FINAL_REWARDS = {"dense": (-1.0, 1.0), "sparse": (-1.0, 10.0)}
 
 
 class Settings(NamedTuple):
-    """The model's arguments of these names, as they are for one rollout."""
+    """A snapshot, for one rollout, of the model's arguments of the same names."""
 
     n_steps: int
     gamma: float
@@ -32,7 +32,7 @@ class Settings(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One step of a VecEnv of one env, under the names of the callbacks' locals."""
+    """One step of a VecEnv with one env. The fields become the callbacks' ``locals``."""
 
     actions: np.ndarray
     new_obs: Any
@@ -43,7 +43,7 @@ class Step(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """An option from its start to its end. ``reward`` is discounted to its start, and ``discount`` is 0 if nothing follows."""
+    """One run of an option. ``reward`` is discounted to its first step, and ``discount`` is 0 if nothing is bootstrapped."""
 
     features: np.ndarray
     allowed: np.ndarray
@@ -55,7 +55,7 @@ class Decision(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """Decisions of one episode, the controller's memory before them, and the features that the last one led to."""
+    """Consecutive decisions of one episode, the controller's memory before them, and the features to bootstrap from."""
 
     memory: Memory
     decisions: list[Decision]
@@ -68,15 +68,16 @@ class Episode:
 
     memory: Memory
     milestones: set[int]
-    """The options that have reached their aim, and been paid for it."""
+    """The options that have succeeded in this episode. The dense reward pays each only once."""
 
 
 @dataclass
 class Player:
-    """Plays one rollout.
+    """Collects one rollout.
 
-    :param on_step: Hears of each step, and stops the rollout by returning false.
-    :param observer: While the options are being cloned, it is shown each observation, and options are picked at random.
+    :param on_step: Called after each env step. Returning False stops the rollout.
+    :param observer: Called with the active option and the observation before each step. Passing one, as cloning does, also
+        makes the choice of options uniformly random.
     """
 
     policy: OptionPolicy
@@ -87,7 +88,7 @@ class Player:
     observer: Callable[[int, Any], None] | None = None
 
     def play(self, obs: Any) -> Rollout | None:
-        """From a VecEnv's ``obs``, until ``n_steps`` options or the episode have ended. ``None`` if it was stopped."""
+        """Run ``n_steps`` options from the batched ``obs``, or fewer if the episode ends. ``None`` if it was stopped."""
         policy = self.policy
         first_memory = self.episode.memory
         decisions: list[Decision] = []
@@ -99,12 +100,14 @@ class Player:
             option, self.episode.memory = policy.decide(features, allowed, self.episode.memory, deterministic=False)
             if self.observer is not None:
                 option = int(np.random.choice(np.flatnonzero(allowed)))
-            if (outcome := self._run(option)) is None:
+            outcome = self._run(option)
+            if outcome is None:
                 return None
             decisions.append(Decision(features, allowed, option, *outcome))
         return Rollout(first_memory, decisions, policy.features(self._obs))
 
     def _run(self, index: int) -> tuple[float, float, int, bool] | None:
+        """Run an option to its end. Return the last four fields of its ``Decision``, or ``None`` if ``on_step`` stopped it."""
         option = self.policy.options[index]
         gamma = self.settings.gamma
         is_per_step = self.settings.discount == "duration"
@@ -120,7 +123,7 @@ class Player:
             actions = action[None]
             new_obs, rewards, dones, infos = self.env.step(actions)
             step = Step(actions, new_obs, rewards, dones, infos, self.policy.names[index])
-            length = length + 1
+            length += 1
             info = step.infos[0]
             self._has_episode_ended = bool(step.dones[0])
             self._obs = info["terminal_observation"] if self._has_episode_ended else rows_of(step.new_obs, 0)
@@ -136,9 +139,10 @@ class Player:
                 return None
             total += weight * self._reward(step, is_milestone)
             weight *= gamma if is_per_step or has_ended else 1.0
-        # Our own rewards judge the episode by its last step, and so a time limit is its true end.
-        goes_on = not self._has_episode_ended or (info.get("TimeLimit.truncated") and self.settings.controller_reward == "env")
-        return total, weight if goes_on else 0.0, length, has_succeeded
+        # The dense and sparse rewards score an episode at its last step, so for them a time limit is a termination.
+        is_truncated = info.get("TimeLimit.truncated") and self.settings.controller_reward == "env"
+        discount = weight if not self._has_episode_ended or is_truncated else 0.0
+        return total, discount, length, has_succeeded
 
     def _reward(self, step: Step, is_milestone: bool) -> float:
         name = self.settings.controller_reward
@@ -150,7 +154,8 @@ class Player:
         reward = float(is_milestone and name == "dense")
         if not step.dones[0]:
             return reward
-        if (is_success := step.infos[0].get("is_success")) is None:
+        is_success = step.infos[0].get("is_success")
+        if is_success is None:
             raise ValueError(
                 f"controller_reward={name!r} needs info['is_success'] at an episode's end. Add it, or pass 'env'."
             )

@@ -20,16 +20,17 @@ from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.optim.shared_adam import SharedAdam
 from sb3_ext.spaces.batches import count_rows, rows_of
 
-_NONE = -1
+_NO_OPTION = -1
 
 
 class OptionPolicy(BasePolicy):
-    """``controller`` picks among ``options``, and ``behaviours`` acts for those that are cloned.
+    """A hierarchical policy: ``controller`` picks among ``options``, and ``behaviours`` acts for the cloned options.
 
-    :param options: As ``sets.stored_options`` gives them.
-    :param features: From a raw observation to the vector that the networks read. By default it is flattened.
-    :param net_arch: The controller's layers before its LSTM.
-    :param behaviour_arch: The layers that the cloned options share.
+    :param options: The options, in the form that ``sets.stored_options`` returns.
+    :param features: Maps a raw observation to the vector that the networks read. By default, the features of the skills, or
+        else the flattened observation.
+    :param net_arch: The widths of the controller's layers before its LSTM.
+    :param behaviour_arch: The widths of the layers that the cloned options share.
     """
 
     optimizer: SharedAdam
@@ -46,16 +47,21 @@ class OptionPolicy(BasePolicy):
         behaviour_arch: Sequence[int] = (128, 128),
     ) -> None:
         super().__init__(observation_space, action_space)
-        self._arguments: dict[str, Any] = {"options": options, "features": features, "net_arch": net_arch}
-        self._arguments |= {"lstm_hidden_size": lstm_hidden_size, "behaviour_arch": behaviour_arch}
+        self._arguments: dict[str, Any] = {
+            "options": options,
+            "features": features,
+            "net_arch": net_arch,
+            "lstm_hidden_size": lstm_hidden_size,
+            "behaviour_arch": behaviour_arch,
+        }
         named = option_set(options, observation_space, action_space)
         self._skills = skills_in(options)
-        own_features = None if self._skills is None else self._skills.features
+        skill_features = None if self._skills is None else self._skills.features
         self.has_primitive_options = options == PRIMITIVE
         self.has_own_features = features is not None
         self.names = list(named)
         self.options = list(named.values())
-        self._features: Callable[[Any], Any] = features or own_features or partial(spaces.flatten, observation_space)
+        self._features: Callable[[Any], Any] = features or skill_features or partial(spaces.flatten, observation_space)
         self.models = {
             index: ModelPolicy(name, option.policy[0], option.policy[1], observation_space, action_space)
             for index, (name, option) in enumerate(named.items())
@@ -68,7 +74,7 @@ class OptionPolicy(BasePolicy):
             raise ValueError("The controller's policy and value share their layers. Pass net_arch as one list of widths.")
         obs = _example_of(observation_space)
         self.example = obs, np.array(self._features(obs), np.float32).ravel()
-        """An observation and its features, which tell one features function from another."""
+        """An observation and its features. They are saved, to detect clones that were trained on other features."""
         n_features = len(self.example[1])
         self.controller = Controller(n_features, len(named), net_arch, lstm_hidden_size)
         self.behaviours = (
@@ -81,7 +87,7 @@ class OptionPolicy(BasePolicy):
         return {**spaces_, "lr_schedule": self._dummy_schedule, **self._arguments}
 
     def features(self, obs: Any) -> np.ndarray:
-        """What the networks read of one observation."""
+        """The networks' input vector for one observation."""
         features = np.array(self._features(obs), np.float32).ravel()
         if not np.isfinite(features).all():
             raise NonFiniteError(
@@ -90,7 +96,7 @@ class OptionPolicy(BasePolicy):
         return features
 
     def allowed(self, obs: Any) -> np.ndarray:
-        """Which options can start at ``obs``."""
+        """A mask of the options that can start at ``obs``, ``(n_options,)``."""
         return np.array([option.can_start is None or bool(option.can_start(obs)) for option in self.options])
 
     def empty_memory(self) -> Memory:
@@ -108,14 +114,14 @@ class OptionPolicy(BasePolicy):
 
     @th.no_grad()
     def _decide_without_looping(self, obs: Any, memory: Memory, previous: int, guard: LoopGuard) -> tuple[int, Memory]:
-        """The likeliest option, unless ``guard`` has another that is overdue. ``previous`` has just ended."""
+        """Pick the likeliest option, unless ``guard`` finds another one overdue. Option ``previous`` has just ended."""
         features = self.features(obs)
         allowed = self.allowed(obs)
         logits, _, _ = self.controller(th.from_numpy(features[None]), th.from_numpy(allowed[None]), memory)
-        is_at_aim = np.array([allowed[index] and option.has_succeeded(obs) for index, option in enumerate(self.options)])
-        if previous != _NONE and (self.options[previous].is_done is None or self.options[previous].has_succeeded(obs)):
+        has_succeeded = np.array([allowed[index] and option.has_succeeded(obs) for index, option in enumerate(self.options)])
+        if previous != _NO_OPTION and (self.options[previous].is_done is None or self.options[previous].has_succeeded(obs)):
             guard.record_good_run(previous)
-        overdue = guard.overdue_option(logits[0].softmax(0).numpy(), is_at_aim)
+        overdue = guard.overdue_option(logits[0].softmax(0).numpy(), has_succeeded)
         if overdue is not None:
             allowed = np.arange(len(allowed)) == overdue
         index, memory = self.decide(features, allowed, memory, True)
@@ -123,7 +129,7 @@ class OptionPolicy(BasePolicy):
         return index, memory
 
     def act(self, index: int, obs: Any, state: Any = None) -> tuple[np.ndarray, Any]:
-        """An option's action, and the memory of its policy if that has any."""
+        """The action of option ``index``, and the next recurrent state of its policy, if that has one."""
         if index not in self.cloned:
             return self.act_as_given(index, obs, state)
         assert self.behaviours is not None
@@ -132,18 +138,25 @@ class OptionPolicy(BasePolicy):
         return self._checked(index, self.unscale_action(action.reshape(self.action_space.shape or ()))), None
 
     def act_as_given(self, index: int, obs: Any, state: Any = None) -> tuple[np.ndarray, Any]:
-        """The same from the policy that the option was given, which for a cloned one is its teacher."""
+        """Like ``act``, but always with the policy that the option was given. For a cloned option, that is its teacher."""
         model = self.models.get(index)
-        action, state = (self.options[index].policy(obs), None) if model is None else model.act(obs, state)
+        if model is None:
+            return self._checked(index, self.options[index].policy(obs)), None
+        action, state = model.act(obs, state)
         return self._checked(index, action), state
 
     def _checked(self, index: int, given: Any) -> np.ndarray:
         space = self.action_space
         action = np.asarray(given)
         if action.shape == space.shape and action.dtype.kind in "biuf":
-            cast = (action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action).astype(space.dtype)
-            if np.isfinite(cast).all() if isinstance(space, spaces.Box) else (cast == action).all() and space.contains(cast):
-                return cast
+            if isinstance(space, spaces.Box):
+                cast = action.clip(space.low, space.high).astype(space.dtype)
+                if np.isfinite(cast).all():
+                    return cast
+            else:
+                cast = action.astype(space.dtype)
+                if (cast == action).all() and space.contains(cast):
+                    return cast
         raise ValueError(f"Option {self.names[index]!r} gave the action {given!r}. Make it return one that fits {space}.")
 
     def predict(
@@ -155,9 +168,9 @@ class OptionPolicy(BasePolicy):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """Primitive actions for raw observations. Pass the returned state to the next call.
 
-        For each env, the state holds the LSTM's hidden state and cell, ``(1, n_envs, size)``, then the index of the active
-        option, the steps that it has taken, and its policy's own memory, each ``(n_envs,)``. In deterministic play, the
-        last also holds the episode's ``LoopGuard``.
+        The state has five arrays: the LSTM's hidden state and cell, each ``(1, n_envs, size)``, and then the active option's
+        index, its step count and its policy's recurrent state, each ``(n_envs,)``. With ``deterministic``, the last array
+        also holds the episode's ``LoopGuard``.
 
         :param deterministic: Take the likeliest option, except to leave a loop that sampling would have left. Primitive
             actions are always the likeliest, as in SB3.
@@ -170,7 +183,7 @@ class OptionPolicy(BasePolicy):
         n_envs = count_rows(observation) if is_batch else 1
         if state is None:
             zeros = np.zeros((1, n_envs, self.controller.lstm.hidden_size), np.float32)
-            state = zeros, zeros, np.full(n_envs, _NONE), np.zeros(n_envs, int), np.full(n_envs, None)
+            state = zeros, zeros, np.full(n_envs, _NO_OPTION), np.zeros(n_envs, int), np.full(n_envs, None)
         if len(state[2]) != n_envs:
             raise ValueError(f"The state is of {len(state[2])} envs, but there are {n_envs} observations. Pass state=None.")
         state = tuple(each.copy() for each in state)
@@ -178,14 +191,14 @@ class OptionPolicy(BasePolicy):
         starts = np.zeros(n_envs, bool) if episode_start is None else np.asarray(episode_start, bool).reshape(n_envs)
         hidden[:, starts] = 0
         cell[:, starts] = 0
-        active[starts] = _NONE
+        active[starts] = _NO_OPTION
         inner[starts] = None
         is_guarded = deterministic and not self.has_primitive_options
         actions = []
         for env in range(n_envs):
             obs = rows_of(observation, env) if is_batch else observation
-            own_memory, guard = unpack_guard(inner[env], len(self.options))
-            if active[env] == _NONE or self.options[active[env]].has_ended(obs, n_steps[env]):
+            option_memory, guard = unpack_guard(inner[env], len(self.options))
+            if active[env] == _NO_OPTION or self.options[active[env]].has_ended(obs, n_steps[env]):
                 memory = th.from_numpy(hidden[:, env]), th.from_numpy(cell[:, env])
                 if is_guarded:
                     active[env], memory = self._decide_without_looping(obs, memory, active[env], guard)
@@ -194,15 +207,15 @@ class OptionPolicy(BasePolicy):
                 hidden[:, env] = memory[0].numpy()
                 cell[:, env] = memory[1].numpy()
                 n_steps[env] = 0
-                own_memory = None
-            action, own_memory = self.act(int(active[env]), obs, own_memory)
-            inner[env] = GuardedMemory(own_memory, guard) if is_guarded else own_memory
+                option_memory = None
+            action, option_memory = self.act(int(active[env]), obs, option_memory)
+            inner[env] = GuardedMemory(option_memory, guard) if is_guarded else option_memory
             n_steps[env] += 1
             actions.append(action)
         return np.stack(actions) if is_batch else actions[0], state
 
     def for_export(self) -> OptionGraph:
-        """``predict`` in tensor operations."""
+        """A module that computes the deterministic ``predict`` with tensor operations only."""
         return OptionGraph(self, self._skills)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
@@ -210,7 +223,7 @@ class OptionPolicy(BasePolicy):
 
 
 def _example_of(space: spaces.Space) -> Any:
-    """An observation, drawn without moving the space's generator."""
+    """A fixed sample of ``space``, drawn without advancing the space's own generator."""
     copy = deepcopy(space)
     copy.seed(0)
     return copy.sample()

@@ -1,4 +1,4 @@
-"""Sets of options: a user's own, or one of ours in a form that model files store."""
+"""Converting sets of options, a user's or the built-in ones, to and from the form that model files store."""
 
 import inspect
 import re
@@ -28,11 +28,11 @@ _BY_ENV_ID: dict[str, str | Skills] = {
 }
 
 StoredOptions = str | Mapping[str, Any]
-"""A set's name, the name of skills with their arguments, or a user's options. It holds no class of ours."""
+"""The name of a built-in set, the name and arguments of skills, or a user's options. It refers to no class of this package."""
 
 
 def stored_options(options: object, env_id: str, action_space: spaces.Space) -> StoredOptions:
-    """Of OptionA3C's argument ``options``."""
+    """Convert OptionA3C's ``options`` argument to its stored form. ``None`` selects the env's default options."""
     if options is None:
         options = _default_options(env_id, action_space)
     if isinstance(options, Skills):
@@ -66,7 +66,7 @@ def _stored_skills(skills: Skills) -> dict[str, object]:
 
 
 def skills_in(options: StoredOptions) -> Skills | None:
-    """Those that stored options stand for, if any."""
+    """The skills that stored options name, or ``None`` if they name no skills."""
     if options == FETCH:
         return FetchSkills()
     if not names_skills(options):
@@ -84,7 +84,7 @@ def skills_in(options: StoredOptions) -> Skills | None:
 
 
 def option_set(options: StoredOptions, observation_space: spaces.Space, action_space: spaces.Space) -> dict[str, Option]:
-    """The options that stored ones stand for."""
+    """Build the options from their stored form."""
     skills = skills_in(options)
     if skills is not None:
         return skills.options(observation_space, action_space)

@@ -12,7 +12,7 @@ from sb3_ext.optim.shared_adam import SharedAdam
 
 
 def compute_gradient(controller: Controller, rollout: Rollout, settings: Settings) -> dict[str, float]:
-    """Leave the rollout's clipped gradient in the controller's ``grad``, and return its losses for each decision."""
+    """Leave the rollout's clipped gradient in the controller's ``grad``, and return the mean losses per decision."""
     features, allowed, choices, rewards, discounts, *_ = (np.array(column) for column in zip(*rollout.decisions, strict=True))
     # One more row gives the value to bootstrap from.
     features = np.vstack([features, rollout.last_features])
@@ -22,7 +22,8 @@ def compute_gradient(controller: Controller, rollout: Rollout, settings: Setting
     policy_loss, value_loss, entropy_loss = a3c_losses(logits[:-1], values[:-1], th.from_numpy(choices), advantages)
     controller.zero_grad()
     (policy_loss + settings.vf_coef * value_loss + settings.ent_coef * entropy_loss).backward()
-    if not th.nn.utils.clip_grad_norm_(controller.parameters(), settings.max_grad_norm).isfinite():
+    grad_norm = th.nn.utils.clip_grad_norm_(controller.parameters(), settings.max_grad_norm)
+    if not grad_norm.isfinite():
         raise NonFiniteError("The controller's gradient is not finite. Its weights did not take this step. Scale the rewards.")
     losses = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy_loss": entropy_loss}
     return {name: loss.item() / len(choices) for name, loss in losses.items()}

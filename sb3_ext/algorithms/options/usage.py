@@ -1,4 +1,4 @@
-"""How often each option has lately been picked, how long it ran, and whether it reached its aim."""
+"""Statistics for the logs: how often each option was recently picked, how long it ran, and whether it succeeded."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -15,18 +15,20 @@ _DECISIONS_PER_EPISODE = 10
 
 
 class Usage:
-    """Covers as many decisions as ``n_episodes`` typically have."""
+    """A sliding window over the latest decisions, of about ``n_episodes`` episodes."""
 
     def __init__(self, n_episodes: int) -> None:
         self._recent: deque[tuple[int, int, bool]] = deque(maxlen=_DECISIONS_PER_EPISODE * n_episodes)
 
     def add(self, decisions: Iterable[Decision]) -> None:
-        """Take in a rollout."""
+        """Append a rollout's decisions."""
         self._recent.extend((each.option, each.length, each.has_succeeded) for each in decisions)
 
     def record(self, logger: Logger, policy: OptionPolicy) -> None:
-        """Log ``options/<name>/use``, ``length`` and, for an option with an end test, ``success``."""
-        for index, name in enumerate(policy.names if self._recent else ()):
+        """Log ``options/<name>/use``, ``length`` and, for an option with ``is_done``, ``success``."""
+        if not self._recent:
+            return
+        for index, name in enumerate(policy.names):
             runs = [each for each in self._recent if each[0] == index]
             record_named(logger, "options", name, "use", len(runs) / len(self._recent))
             if runs:
@@ -36,7 +38,7 @@ class Usage:
                     record_named(logger, "options", name, "success", fmean(successes))
 
     def to_array(self) -> np.ndarray:
-        """A row for each decision."""
+        """The window, with a row ``(option, length, has_succeeded)`` for each decision."""
         return np.array(self._recent, int)
 
     def load_array(self, rows: np.ndarray) -> None:

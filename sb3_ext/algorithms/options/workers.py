@@ -1,7 +1,7 @@
-"""A3C's processes. They step shared weights without a lock, and report each rollout to the parent.
+"""A3C's worker processes. They update shared weights without a lock, and report each rollout to the parent.
 
-A worker is never more than one rollout ahead of the parent, so workers wait while a callback takes long. The parent's
-policy is a copy that changes only between callbacks, and so whatever they save or evaluate holds still.
+A worker is never more than one rollout ahead of the parent, so workers wait during a slow callback. The parent's policy is
+a copy that changes only between callbacks, so the weights that a callback saves or evaluates are consistent.
 """
 
 import time
@@ -25,13 +25,13 @@ from sb3_ext.envs.vec.lean_vec_env import LeanDummyVecEnv
 from sb3_ext.optim.shared_adam import SharedAdam
 from sb3_ext.system.supervisor import Supervisor, Worker, WorkerDiedError
 
-_MOST_COPY_ATTEMPTS = 1000
+_MAX_COPY_ATTEMPTS = 1000
 _STEPS_PER_POLL = 8
 _SECONDS_TO_CLOSE = 3.0
 
 
 class Report(NamedTuple):
-    """A rollout that has been played and learned from."""
+    """A rollout that a worker has collected, and whose gradient it has already applied."""
 
     worker: int
     steps: list[Step]
@@ -39,7 +39,7 @@ class Report(NamedTuple):
     losses: dict[str, float]
 
 
-def _job(build_env: Callable[[], gym.Env], policy: OptionPolicy) -> bytes:
+def _pickle_job(build_env: Callable[[], gym.Env], policy: OptionPolicy) -> bytes:
     weights = {name: tensor.numpy() for name, tensor in policy.state_dict().items()}
     return cloudpickle.dumps((build_env, type(policy), policy._get_constructor_parameters(), weights))
 
@@ -51,9 +51,10 @@ def _serve(pipe: connection.Connection, shared: SharedAdam, writes: th.Tensor, s
     set_random_seed(seed)
     steps: list[Step] = []
 
-    def keep(step: Step) -> bool:
+    def on_step(step: Step) -> bool:
         steps.append(step)
-        return len(steps) % _STEPS_PER_POLL > 0 or not pipe.poll()  # In mid-rollout, only its closing can arrive.
+        # The parent sends nothing during a rollout, so a readable pipe has been closed.
+        return len(steps) % _STEPS_PER_POLL > 0 or not pipe.poll()
 
     with closing(LeanDummyVecEnv([build_env])) as env:
         env.seed(seed)
@@ -65,7 +66,8 @@ def _serve(pipe: connection.Connection, shared: SharedAdam, writes: th.Tensor, s
                 for own, source in zip(policy.controller.parameters(), shared.parameters(), strict=True):
                     own.copy_(source)
             steps.clear()
-            if (rollout := Player(policy, env, episode, settings, keep).play(obs)) is None:
+            rollout = Player(policy, env, episode, settings, on_step).play(obs)
+            if rollout is None:
                 return
             obs = steps[-1].new_obs
             losses = compute_gradient(policy.controller, rollout, settings)
@@ -85,7 +87,7 @@ def _work(pipe: connection.Connection, *args: Any) -> None:
 
 
 class Workers:
-    """They start at the first call of ``next_report``, from the policy as it is then. ``close`` ends them."""
+    """The pool of worker processes. The first ``next_report`` starts them from the policy's weights at that time."""
 
     def __init__(self, n_workers: int, build_env: Callable[[], gym.Env], policy: OptionPolicy) -> None:
         self._n_workers = n_workers
@@ -95,19 +97,20 @@ class Workers:
         self._ranks: dict[Worker, int] = {}
 
     def _start(self, settings: Settings) -> None:
-        job = _job(self._build_env, self._policy)
+        job = _pickle_job(self._build_env, self._policy)
         self._shared = self._policy.optimizer.shared_copy()
         self._writes = th.zeros(self._n_workers, dtype=th.long).share_memory_()
         first_seed = int(np.random.randint(2**31))
         for rank in range(self._n_workers):
             arguments = (self._shared, self._writes[rank], first_seed + rank)
-            self._ranks[self._supervisor.start(_work, *arguments, name=f"worker {rank}", daemon=True)] = rank
+            worker = self._supervisor.start(_work, *arguments, name=f"worker {rank}", daemon=True)
+            self._ranks[worker] = rank
         for worker in self._ranks:
             worker.send(job)
             worker.send(settings)
 
     def next_report(self, settings: Settings) -> Report:
-        """Wait for a rollout, set its worker going again, and bring the parent's policy up to date."""
+        """Wait for a rollout, let its worker start the next, and copy the shared weights into the parent's policy."""
         if not self._ranks:
             self._start(settings)
         ready: list[Worker] = []
@@ -129,8 +132,8 @@ class Workers:
         return Report(self._ranks[worker], *report)
 
     def _copy_to_parent(self) -> None:
-        """Copy again until no step overlapped the copy. Workers never wait for it."""
-        for _ in range(_MOST_COPY_ATTEMPTS):
+        """Copy the shared tensors, and retry until no write overlapped the copy (a seqlock). Workers never wait."""
+        for _ in range(_MAX_COPY_ATTEMPTS):
             before = self._writes.clone()
             if not (before % 2).any():
                 copies = [tensor.clone() for tensor in self._shared.tensors()]
@@ -139,9 +142,9 @@ class Workers:
                         own.copy_(copy)
                     return
             time.sleep(0.0005)
-        # A worker has died in mid-step, which its pipe will tell. The last whole copy stays.
+        # A worker has died during a write, which next_report will notice. The parent keeps its last consistent copy.
 
     def close(self) -> None:
-        """End every process, after a moment in which it can close its env. Their rollouts under way are dropped."""
+        """Give each worker a moment to close its env, and then end it. Unfinished rollouts are dropped."""
         self._supervisor.end(self._supervisor.workers, _SECONDS_TO_CLOSE)
         self._ranks.clear()

@@ -1,4 +1,4 @@
-"""The set ``"fetch"``: pick-and-place on Fetch's observations, and with a wrist that turns on the rotated task."""
+"""The set ``"fetch"``: pick-and-place on Fetch's observations. On the rotated task, it also turns the wrist."""
 
 import math
 from collections.abc import Mapping
@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ext.algorithms.options.skills.arrays import Array, as_float32, joined, sine_and_cosine
-from sb3_ext.algorithms.options.skills.base import Observation
+from sb3_ext.algorithms.options.skills.base import Observation, state_and_goal_shapes
 from sb3_ext.algorithms.options.skills.pick_and_place import PickAndPlaceSkills
 
-# Places in the `observation` entry. Only the rotated task has the last.
+# Indices into obs["observation"]. Only the rotated task has the gripper's yaw.
 _TO_BLOCK = slice(6, 9)
 _BLOCK_YAW = 13
 _GRIPPER_YAW = 25
@@ -45,12 +45,11 @@ class FetchSkills(PickAndPlaceSkills):
 
     def features(self, obs: Mapping[str, Array]) -> Array:
         features = super().features(obs)
-        # A quarter turn of the block is a whole one of this angle, so it needs no wrapping.
+        # The block looks the same after a quarter turn, and so do the sine and the cosine of four times its angle.
         return joined(features, sine_and_cosine(4 * _yaw_difference(obs))) if _has_yaw(obs) else features
 
     def _check_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        entries = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {}
-        shapes = [getattr(entries.get(key), "shape", None) for key in ("observation", "desired_goal")]
+        shapes = state_and_goal_shapes(observation_space)
         if (*shapes, action_space.shape) not in (((25,), (3,), (4,)), ((26,), (3,), (5,))):
             raise ValueError(
                 f"The Fetch options do not fit {observation_space} and {action_space}. "

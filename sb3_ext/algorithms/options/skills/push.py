@@ -20,20 +20,20 @@ _STEERING = 2.5
 
 
 def _ramp(value: float, zero_at: float, one_at: float) -> float:
-    """A switch that is smooth enough for a network to learn."""
+    """A linear ramp from 0 to 1. Unlike a hard threshold, it is smooth enough for a network to clone."""
     return min(max((value - zero_at) / (one_at - zero_at), 0.0), 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PushSkills(Skills):
-    """The options ``line_up`` and ``push``, which slide a block over the table to its goal.
+    """The options ``line_up`` and ``push``, which slide a block over the table to the position ``obs["desired_goal"]``.
 
-    The env's actions move a closed gripper that points down along x, y and z. A fourth action is left at 0.
+    The env's first three actions must move a closed, downward-pointing gripper along x, y and z. A fourth action is left at 0.
 
-    :param gripper: Where the gripper's x, y and z start in ``obs["observation"]``.
-    :param block: The same for the block's centre. ``obs["desired_goal"]`` is where that should end up.
-    :param block_width: In metres, like all positions.
-    :param step_size: How far an action of 1 asks the gripper to move.
+    :param gripper: The index in ``obs["observation"]`` at which the gripper's x, y and z start.
+    :param block: The index at which the x, y and z of the block's centre start.
+    :param block_width: The block's width. Like all positions, it is in metres.
+    :param step_size: The displacement of the gripper that an action of 1 commands.
     """
 
     _action_sizes: ClassVar[tuple[int, ...]] = (3, 4)
@@ -61,19 +61,19 @@ class PushSkills(Skills):
         return to_goal / (length(to_goal) + 1e-6)
 
     def _to_start(self, obs: Mapping[str, Array]) -> Array:
-        """From the gripper to where a push starts."""
+        """The vector from the gripper to the point behind the block where a push starts."""
         to_block = self._to_block(obs)
         return joined(to_block[..., :2] - (self.block_width / 2 + _RUN_UP) * self._heading(obs), to_block[..., 2:])
 
     def _from_line(self, obs: Mapping[str, Array]) -> tuple[Array, Array]:
-        """How far the gripper is behind the block, and its shortest way to the line through the block and the goal."""
+        """How far the gripper is behind the block, and the vector from it to the line through the block and the goal."""
         to_block = self._to_block(obs)[..., :2]
         heading = self._heading(obs)
         behind = total(to_block * heading)
         return behind, to_block - behind * heading
 
     def _line_up(self, n_actions: int, obs: Observation) -> np.ndarray:
-        """Over the block while it is in the way, and then down behind it."""
+        """Pass over the block while it is in the way, and then descend behind it."""
         to_block = self._to_block(obs)
         to_start = self._to_start(obs)
         behind, _ = self._from_line(obs)
@@ -86,7 +86,7 @@ class PushSkills(Skills):
         return self._action(np.append(sideways, upwards), n_actions, obs)
 
     def _push(self, n_actions: int, obs: Observation) -> np.ndarray:
-        """Towards the goal, while it keeps to the line."""
+        """Push towards the goal, while steering back onto the line through the block and the goal."""
         _, to_line = self._from_line(obs)
         to_go = length(self._to_goal(obs)[:2]).item()
         is_on_line = _ramp(length(to_line).item(), zero_at=0.025, one_at=0.008)
@@ -96,7 +96,8 @@ class PushSkills(Skills):
         return self._action(np.append(sideways, self._to_block(obs)[2]), n_actions, obs)
 
     def _action(self, error: np.ndarray, n_actions: int, obs: Observation) -> np.ndarray:
-        """It fades at the goal, where the heading means nothing and any motion would knock the block away."""
+        """The action for a position ``error``. It fades out at the goal, where any motion would knock the block away."""
+        # The heading is also undefined at the goal.
         share = _ramp(length(self._to_goal(obs)[:2]).item(), zero_at=_AT_GOAL - 0.01, one_at=_AT_GOAL + 0.01)
         motion = self._motion(error)
         motion /= max(np.abs(motion).max(), 1.0)  # Clipping would change its direction.
