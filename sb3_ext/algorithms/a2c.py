@@ -23,15 +23,16 @@ from sb3_ext.training.on_policy.rules import A2CRule
 class A2C(sb3.A2C, OnPolicyBase):
     """SB3's A2C, with the same arguments and the same maths, several times faster on a CPU.
 
-    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
-        where it can. ``active_backend`` says which one runs.
-    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
-    :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``.
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs any network, and ``"auto"`` picks
+        ``"tuned"`` where it can. ``active_backend`` says which one runs.
+    :param n_threads: Maximum number of threads for the kernels, or ``"auto"`` for one per core. No result depends on it.
+    :param sequence_length: For a recurrent policy, the number of steps of backpropagation through time. By default
+        ``n_steps``.
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
     :param normalize_values: Learn from returns and advantages that are scaled by the returns' running statistics (PopArt).
     :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
-    :param action_masks: Obey the env's action masks. If it is left unset, masks that go unused give a warning.
-    :param distributed: Under ``torchrun``, train one model on the envs of all ranks. Every size is then that of one rank.
+    :param action_masks: Obey the env's action masks. The default, ``None``, ignores them and warns if the env has any.
+    :param distributed: Under ``torchrun``, train one model on the envs of all ranks. Sizes then apply to each rank.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {**sb3.A2C.policy_aliases, **RECURRENT_POLICIES}
@@ -111,7 +112,10 @@ class A2C(sb3.A2C, OnPolicyBase):
     def train(self) -> None:
         """Update the policy from the rollout buffer."""
         loss = Loss(
-            float(self.ent_coef), float(self.vf_coef), bool(self.normalize_advantage), huber=bool(self.huber_value_loss)
+            ent_coef=float(self.ent_coef),
+            vf_coef=float(self.vf_coef),
+            normalize_advantage=bool(self.normalize_advantage),
+            huber=bool(self.huber_value_loss),
         )
         self._train_with(A2CRule(loss, self.max_grad_norm))
 

@@ -25,7 +25,7 @@ from sb3_ext.training.on_policy.natural import optimizers
 from sb3_ext.training.on_policy.natural.learner import NaturalLearner
 from sb3_ext.training.on_policy.natural.rules import AdaptiveRule, JointRule
 
-# What None stands for: with one optimiser, and with desired_kl.
+# The defaults of the arguments that are None: (without desired_kl, with desired_kl).
 _DEFAULTS = {
     "learning_rate": (0.25, 0.03),
     "gae_lambda": (1.0, 0.97),
@@ -44,24 +44,26 @@ JOINT_DEFAULTS = {
 
 @trusted
 class ACKTR(A2C):
-    """Actor-critic with a Kronecker-factored trust region (Wu et al., 2017). Arguments not listed here mean the same for A2C.
+    """Actor-critic with a Kronecker-factored trust region (Wu et al., 2017). Arguments not listed here are as for ``A2C``.
 
-    Where a default is ``None``, the first value below applies, or the second with ``desired_kl``.
+    By default one K-FAC optimiser trains the whole policy. Passing ``desired_kl`` selects the adaptive variant, which has
+    other defaults.
 
-    :param learning_rate: 0.25 or 0.03. With ``desired_kl`` it is only the actor's first rate.
-    :param n_steps: 20, or enough for 2,500 steps over all envs.
-    :param gae_lambda: 1 or 0.97.
-    :param ent_coef: 0. Without ``normalize_values`` and with one optimiser, the published 0.01.
-    :param max_grad_norm: 0.5 or 100. It applies to the cold start only.
-    :param normalize_advantage: False or true.
-    :param normalize_values: By default it is on, unless the policy computes its values in a way of its own.
+    :param learning_rate: By default 0.25. With ``desired_kl`` it is only the actor's initial rate, by default 0.03.
+    :param n_steps: By default 20. With ``desired_kl``, enough for 2,500 steps over all envs.
+    :param gae_lambda: By default 1, or 0.97 with ``desired_kl``.
+    :param ent_coef: By default 0, or the published 0.01 if both ``normalize_values`` and ``desired_kl`` are off.
+    :param max_grad_norm: Clips only the gradients of K-FAC's cold start. By default 0.5, or 100 with ``desired_kl``.
+    :param normalize_advantage: By default on only with ``desired_kl``.
+    :param normalize_values: By default on, unless a custom policy overrides how values are computed.
     :param vf_coef: Unused with ``desired_kl``.
     :param vf_fisher_coef: The critic's weight in the Fisher matrix. The curvature at its output is ``4 * vf_fisher_coef**2``.
-    :param kfac_kwargs: For ``sb3_ext.optim.KFAC``, such as ``kl_clip`` and ``damping``. With ``desired_kl``, the actor's.
+    :param kfac_kwargs: Arguments for ``sb3_ext.optim.KFAC``, such as ``kl_clip`` and ``damping``. With ``desired_kl`` they
+        apply to the actor's optimiser only.
     :param desired_kl: Give the actor and the critic an optimiser each, and adapt the actor's learning rate so that an
         update moves the policy by about this KL divergence.
-    :param n_critic_steps: With ``desired_kl``, the critic's steps on each rollout.
-    :param critic_kfac_kwargs: With ``desired_kl``, for the critic's ``KFAC``, its ``lr`` included.
+    :param n_critic_steps: With ``desired_kl``, the number of gradient steps that the critic takes on each rollout.
+    :param critic_kfac_kwargs: With ``desired_kl``, arguments for the critic's ``KFAC``, including its ``lr``.
     :param monte_carlo_targets: Fit the critic to discounted returns, whatever ``gae_lambda`` is.
     :param informed_critic: Also give the critic the distribution of actions, and the time since the episode began.
     """
@@ -111,8 +113,9 @@ class ACKTR(A2C):
         _init_setup_model: bool = True,
     ) -> None:
         given = locals()
-        varying: dict[str, Any] = {
-            name: pair[desired_kl is not None] if given[name] is None else given[name] for name, pair in _DEFAULTS.items()
+        variant = 0 if desired_kl is None else 1
+        with_defaults: dict[str, Any] = {
+            name: defaults[variant] if given[name] is None else given[name] for name, defaults in _DEFAULTS.items()
         }
         self.vf_fisher_coef = vf_fisher_coef
         self.desired_kl = desired_kl
@@ -145,7 +148,7 @@ class ACKTR(A2C):
             distributed=distributed,
             action_masks=action_masks,
             normalize_values=normalize_values,  # type: ignore[arg-type]
-            **varying,
+            **with_defaults,
         )
 
     def _setup_model(self) -> None:
@@ -163,7 +166,7 @@ class ACKTR(A2C):
             warnings.warn("With desired_kl the learning rate adapts itself, so its schedule only starts it.", stacklevel=1)
 
     def _keep_extractor(self) -> None:
-        """Before the policy's class is replaced, make its features extractor an argument."""
+        """Copy the policy class's default features extractor into ``policy_kwargs``, before that class is replaced."""
         extractor = inspect.signature(self.policy_class).parameters["features_extractor_class"].default
         self.policy_kwargs = {"features_extractor_class": extractor, **self.policy_kwargs}
 
@@ -181,7 +184,7 @@ class ACKTR(A2C):
         return policy_kwargs if self.desired_kl is None else {"share_features_extractor": False, **policy_kwargs}
 
     def _prepare_policy(self, policy: ActorCriticPolicy) -> None:
-        # A policy gives its optimiser only parameters, and K-FAC needs the layers.
+        # K-FAC cannot be the optimizer_class: SB3 passes that only the parameters, and K-FAC needs the layers.
         optimizers.check_has_default_optimizer(policy)
         if self.informed_critic != isinstance(policy, InformedCriticPolicy):
             raise ValueError(
@@ -212,7 +215,8 @@ class ACKTR(A2C):
     def train(self) -> None:
         """Update the policy from the rollout buffer."""
         kfacs = [each for policy, _ in self._members(self.rollout_buffer) for each in optimizers.kfacs_of(policy.optimizer)]
-        loss = Loss(float(self.ent_coef), float(self.vf_coef) * (self.desired_kl is None), bool(self.normalize_advantage))
+        vf_coef = float(self.vf_coef) if self.desired_kl is None else 0.0
+        loss = Loss(float(self.ent_coef), vf_coef, bool(self.normalize_advantage))
         with optimizers.logged_update(self, kfacs):
             if self.desired_kl is None:
                 self._train_with(JointRule(loss, self.vf_fisher_coef))
@@ -248,8 +252,9 @@ class ACKTR(A2C):
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
         super()._load_own_state(state)
-        for learner, own in zip(cast(list[NaturalLearner], self._collector.learners), state["learners"], strict=True):
-            learner.load_state_dict(own)
+        learners = cast(list[NaturalLearner], self._collector.learners)
+        for learner, learner_state in zip(learners, state["learners"], strict=True):
+            learner.load_state_dict(learner_state)
 
 
 @trusted
@@ -259,11 +264,12 @@ class DualACKTR(Dual, ACKTR):
     _option_names: ClassVar[tuple[str, ...]] = tuple(dict.fromkeys((*ACKTR._option_names, *Dual._option_names)))
 
     def _keep_extractor(self) -> None:
-        """Each agent gets the extractor that its own space needs."""
+        """Do nothing, since each agent gets the extractor that its own observation space needs."""
 
     def _check_arguments(self) -> None:
-        own = [each["policy"] for each in (self.agent_kwargs or {}).values() if isinstance(each, Mapping) and "policy" in each]
-        optimizers.check_has_rules([self.policy_aliases.get(each, each) for each in own], self.use_sde)
+        agent_kwargs = (self.agent_kwargs or {}).values()
+        policies = [kwargs["policy"] for kwargs in agent_kwargs if isinstance(kwargs, Mapping) and "policy" in kwargs]
+        optimizers.check_has_rules([self.policy_aliases.get(policy, policy) for policy in policies], self.use_sde)
         super()._check_arguments()
         if self.informed_critic and self.central_critic:
             raise ValueError("informed_critic and central_critic each replace the critic. Leave one of them out.")

@@ -27,17 +27,17 @@ from sb3_ext.spaces.actions import action_units
 from sb3_ext.spaces.batches import rows_of
 from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter, has_start
 
-_TARGETS = {"actor": "actor_target", "q_net": "q_net_target"}
+_TARGET_NETWORKS = {"actor": "actor_target", "q_net": "q_net_target"}
 
 
 def descend(optimizer: th.optim.Optimizer, losses: Iterable[th.Tensor]) -> list[float]:
-    """Take a step on each loss as it is computed, and return their values."""
+    """Take one optimiser step on each loss, and return the losses' values. ``losses`` must compute each one lazily."""
     values = []
     for loss in losses:
         values.append(loss.item())
         if not math.isfinite(values[-1]):
             raise NonFiniteError(
-                "The cloning loss is not finite (NaN or infinity). Normalise observations, or lower the rate."
+                "The cloning loss is not finite (NaN or infinity). Normalise observations, or lower the learning rate."
             )
         optimizer.zero_grad()
         loss.backward()
@@ -48,15 +48,17 @@ def descend(optimizer: th.optim.Optimizer, losses: Iterable[th.Tensor]) -> list[
 def clone_behaviour(
     model: BaseAlgorithm, demonstrations: Source, n_updates: int = 3000, *, batch_size: int = 128, learning_rate: float = 3e-3
 ) -> float:
-    """Train the model's actor to take the demonstrated actions. The model can then play, or go on with ``learn``.
+    """Behaviour cloning: train the model's actor to take the demonstrated actions. ``predict`` or ``learn`` can follow.
 
-    Continuous actions are fitted by their squared error, which leaves exploration as it was, and others by cross-entropy.
-    The env's normaliser takes in the demonstrations first, unless it is frozen.
+    Continuous actions are fitted by the squared error, which leaves the exploration noise unchanged, and discrete ones by
+    the cross-entropy. The env's ``VecNormalize`` is first updated with the demonstrated observations, unless it is frozen.
 
+    :param model: The model to train, in place. It needs an env, through whose wrappers the demonstrations are read.
     :param demonstrations: Anything that ``Demonstrations`` takes.
-    :param batch_size: A policy with memory gets whole episodes, until they hold at least so many steps.
-    :param learning_rate: Of an Adam of its own. It falls linearly to 0.
-    :return: The mean loss of the last tenth of the updates.
+    :param n_updates: The number of gradient steps.
+    :param batch_size: The steps in a minibatch. A recurrent policy gets whole episodes, with at least this many steps in all.
+    :param learning_rate: The initial rate of a separate Adam optimiser. It falls linearly to 0.
+    :return: The mean loss over the last tenth of the updates.
     """
     check_count("n_updates", n_updates)
     check_count("batch_size", batch_size)
@@ -67,22 +69,26 @@ def clone_behaviour(
     policy = model.policy
     expert = Expert(as_demonstrations(demonstrations), model.env)
     _check_can_clone(policy)
-    expert.show_to_normalizers()
+    expert.update_normalizers()
     optimizer = th.optim.Adam(policy.parameters(), learning_rate)
     has_memory = any(isinstance(module, (RecurrentPolicy, OptionPolicy)) for module in policy.modules())
 
     def losses() -> Iterator[th.Tensor]:
         for update in range(n_updates):
             optimizer.param_groups[0]["lr"] = learning_rate * (1 - update / n_updates)
-            steps = (
-                _whole_episodes(expert, batch_size) if has_memory else np.random.randint(expert.bounds[-1], size=batch_size)
-            )
-            yield _team_loss(policy, expert, steps) if isinstance(policy, SplitPolicy) else _own_loss(model, expert, steps)
+            if has_memory:
+                steps = _sample_episodes(expert, batch_size)
+            else:
+                steps = np.random.randint(expert.bounds[-1], size=batch_size)
+            if isinstance(policy, SplitPolicy):
+                yield _team_loss(policy, expert, steps)
+            else:
+                yield _single_agent_loss(model, expert, steps)
 
     policy.set_training_mode(True)
     history = descend(optimizer, losses())
     policy.set_training_mode(False)
-    for name, target in _TARGETS.items():
+    for name, target in _TARGET_NETWORKS.items():
         if hasattr(policy, target):
             getattr(policy, target).load_state_dict(getattr(policy, name).state_dict())
     return fmean(history[-max(n_updates // 10, 1) :])
@@ -102,15 +108,16 @@ def _check_can_clone(policy: Any) -> None:
         )
 
 
-def _whole_episodes(expert: Expert, batch_size: int) -> np.ndarray:
-    pieces: list[np.ndarray] = []
-    while sum(map(len, pieces)) < batch_size:
-        number = np.random.randint(len(expert.terminal))
-        pieces.append(np.arange(*expert.bounds[number : number + 2]))
-    return np.concatenate(pieces)
+def _sample_episodes(expert: Expert, batch_size: int) -> np.ndarray:
+    """The step indices of whole episodes, drawn at random until there are at least ``batch_size`` steps."""
+    episodes: list[np.ndarray] = []
+    while sum(map(len, episodes)) < batch_size:
+        index = np.random.randint(len(expert.terminal))
+        episodes.append(np.arange(expert.bounds[index], expert.bounds[index + 1]))
+    return np.concatenate(episodes)
 
 
-def _own_loss(model: BaseAlgorithm, expert: Expert, steps: np.ndarray) -> th.Tensor:
+def _single_agent_loss(model: BaseAlgorithm, expert: Expert, steps: np.ndarray) -> th.Tensor:
     obs = expert.observations(steps)
     if model.policy.observation_space != model.observation_space:
         obs = ObservationAdapter(model.observation_space).to_policy(obs)
@@ -136,15 +143,18 @@ def _loss(policy: Any, obs: Any, actions: np.ndarray, starts: np.ndarray) -> th.
     if not isinstance(space, spaces.Box):
         labels = th.as_tensor(actions, dtype=th.float32, device=policy.device)
         return -outputs.log_prob(labels.flatten(1) if labels.ndim > 1 else labels).mean()
-    outputs = (outputs if isinstance(outputs, th.Tensor) else outputs.mode()).reshape(actions.shape)
+    if not isinstance(outputs, th.Tensor):
+        outputs = outputs.mode()
+    outputs = outputs.reshape(actions.shape)
     if policy.squash_output:
         return (outputs - outputs.new_tensor(policy.scale_action(actions))).square().mean()
-    labels, low, high, scale = map(outputs.new_tensor, (actions, space.low, space.high, action_units(space)[1]))
-    return (cloning_errors(outputs, labels, low, high) / scale).square().mean()
+    _, scale = action_units(space)
+    labels, low, high = map(outputs.new_tensor, (actions, space.low, space.high))
+    return (cloning_errors(outputs, labels, low, high) / outputs.new_tensor(scale)).square().mean()
 
 
 def _outputs(policy: Any, obs: Any, starts: np.ndarray) -> Any:
-    """A distribution over actions, or the actions of a policy that has none."""
+    """The policy's action distribution, or for a policy without one its actions."""
     if isinstance(policy, OptionPolicy):
         features = th.from_numpy(np.array([policy.features(rows_of(obs, row)) for row in range(len(starts))]))
         allowed = th.ones(1, len(policy.options), dtype=th.bool)

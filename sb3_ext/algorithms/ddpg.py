@@ -17,7 +17,7 @@ from sb3_ext.training.algorithm import ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import OffPolicyBase
 
-_NUMBERS = ("noise_decay", "noise_floor", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
+_NUMERIC_OPTIONS = ("noise_decay", "noise_floor", "critic_max_grad_norm", "actor_weight_decay", "critic_weight_decay")
 
 
 @trusted
@@ -26,18 +26,22 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
 
     Any ``action_noise`` is multiplied by ``max(noise_floor, noise_schedule(progress remaining) * noise_decay ** updates)``.
 
-    :param critic_learning_rate: By default ``learning_rate``, which is otherwise the actor's alone.
+    :param noise_schedule: A factor on the action noise: a number, or a function of the progress remaining.
+    :param noise_decay: Each gradient step multiplies the noise's scale by this.
+    :param noise_floor: The lower bound of the noise's scale.
+    :param critic_learning_rate: The critic's learning rate. By default ``learning_rate``.
     :param critic_max_grad_norm: Clip the critic's gradient to this norm.
-    :param actor_weight_decay: Replaces that of the actor's optimiser.
-    :param critic_weight_decay: And of the critic's.
-    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
-        where it can. ``active_backend`` says which one runs.
-    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
-    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
+    :param actor_weight_decay: Overrides the weight decay of the actor's optimiser.
+    :param critic_weight_decay: Overrides the weight decay of the critic's optimiser.
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs any network, and ``"auto"`` picks
+        ``"tuned"`` where it can. ``active_backend`` says which one runs.
+    :param n_threads: Maximum number of threads for the kernels, or ``"auto"`` for one per core. No result depends on it.
+    :param precision: ``"bf16"`` runs the matrix products of wide hidden layers in bfloat16, on a CPU with AMX or a GPU
+        that supports bf16.
     """
 
-    # A schedule may be a function, so those are saved where SB3 saves its own.
-    _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, *_NUMBERS)
+    # noise_schedule and critic_learning_rate are not listed: they may be functions, so they are saved like SB3's schedules.
+    _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, *_NUMERIC_OPTIONS)
     _added_policy_kwargs = ("n_critics",)
 
     def __init__(
@@ -132,7 +136,7 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
         return self.policy.unscale_action(actions), actions
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Run ``update`` on so many minibatches."""
+        """Run ``update`` on ``gradient_steps`` minibatches from the replay buffer."""
         OffPolicyBase.train(self, gradient_steps, batch_size)
 
     def _configure_optimizers(self) -> None:
@@ -146,7 +150,8 @@ class DDPG(sb3.DDPG, DeterministicActorCritic):
         super()._honour_overrides(names)
         if any(name.startswith("noise_") for name in names):
             self._check_has_noise(self.action_noise)
-        for name in (name for name in ("actor", "critic") if f"{name}_weight_decay" in names):
-            optimizer = getattr(self.policy, name).optimizer
-            for group in optimizer.param_groups:
-                group["weight_decay"] = optimizer.defaults["weight_decay"]
+        for name in ("actor", "critic"):
+            if f"{name}_weight_decay" in names:
+                optimizer = getattr(self.policy, name).optimizer
+                for group in optimizer.param_groups:
+                    group["weight_decay"] = optimizer.defaults["weight_decay"]

@@ -24,7 +24,12 @@ from sb3_ext.training.off_policy.team_critics import CentralCritics, OwnCritics,
 
 
 class _Learner(NamedTuple):
-    """A group, with those of its agents that learn. ``learned`` is set if ``ent_coef`` is its present value."""
+    """A group of agents that share an actor, for one update.
+
+    :param agents: The group's agents that learn.
+    :param ent_coef: The entropy coefficient's current value.
+    :param learned: The network that holds that coefficient, or ``None`` if it is fixed.
+    """
 
     name: str
     agents: list[str]
@@ -35,16 +40,17 @@ class _Learner(NamedTuple):
 
 @trusted
 class DualSAC(OffPolicyTeam[Sequence[Network[Any]]]):
-    """SAC with an actor for each agent, and twin critics that see the whole team. Its other arguments are SAC's.
+    """SAC with an actor for each agent, and twin critics that see the whole team. Arguments not listed here are as for SAC.
 
-    :param ent_coef: As in SAC. Each agent or group learns its own.
-    :param target_entropy: Of each agent. By default minus the number of its own actions.
-    :param agents: It, ``shared_weights``, ``agent_ids``, ``partners`` and ``frozen`` are as for ``DualPPO``.
-    :param agent_kwargs: For some agents or groups, their own ``learning_rate``, ``gamma``, ``policy`` or ``policy_kwargs``,
-        or a fixed ``ent_coef``.
-    :param central_critic: What the critics read beside all actions: the joint observation, or this selection of it. With
-        ``False`` each group has critics of its own, which see only what an agent sees and does.
-    :param sequential_updates: Step the actors in random order, each against the new actions of those before it (HASAC).
+    ``agents``, ``shared_weights``, ``agent_ids``, ``partners`` and ``frozen`` are as for ``DualPPO``.
+
+    :param ent_coef: As in SAC. With ``"auto"``, each agent or group learns its own.
+    :param target_entropy: The entropy target of each agent. By default minus the dimension of that agent's action.
+    :param agent_kwargs: Overrides by agent or group: ``learning_rate``, ``gamma``, ``policy``, ``policy_kwargs``, or a fixed
+        ``ent_coef``.
+    :param central_critic: What the critics read besides all actions: ``True`` for the joint observation, or a selection from
+        it. With ``False`` each group has its own critics, which read only one agent's observation and action.
+    :param sequential_updates: Update the actors in random order, each against the new actions of the earlier ones (HASAC).
     """
 
     _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyTeam._option_names, "policy_delay")
@@ -105,40 +111,43 @@ class DualSAC(OffPolicyTeam[Sequence[Network[Any]]]):
         learners = []
         for index, (group, names) in enumerate(groups.items()):
             agents = [name for name in names if name in batch.agents]
-            own_number = self._own_ent_coefs.get(names[0])
-            if agents and own_number is None and coefficients:
+            if not agents:
+                continue
+            own_ent_coef = self._own_ent_coefs.get(names[0])
+            if own_ent_coef is None and coefficients:
                 learners.append(_Learner(group, agents, actors[index], coefficients[index].value, coefficients[index]))
-            elif agents:
-                fixed = float(self.ent_coef) if own_number is None else own_number
+            else:
+                fixed = float(self.ent_coef) if own_ent_coef is None else own_ent_coef
                 learners.append(_Learner(group, agents, actors[index], fixed, None))
         if self.policy.central_space is None:
             return learners, OwnCritics(dict(zip(groups, critics, strict=True)), groups, batch)
         return learners, CentralCritics(critics[0], self._batches.action_columns, batch)
 
     def update(self, batch: TeamBatch) -> dict[str, float]:  # type: ignore[override]
-        """In SAC's order: draw actions, and step the critics, the actors and the targets."""
+        """Sample actions, then update the critics, the actors and the target networks, in that order, as SAC does."""
         learners, critics = self._learners_and_critics(batch)
-        figures = {f"{learner.name}/ent_coef": learner.ent_coef for learner in learners}
-        steps_actors = (self._n_updates + 1) % self.policy_delay == 0
-        draws: dict[str, tuple[Value, Value]] = {}
-        for learner in learners if steps_actors else ():
-            draws |= {name: learner.actor.sample(batch.agents[name].observations) for name in learner.agents}
+        metrics = {f"{learner.name}/ent_coef": learner.ent_coef for learner in learners}
+        updates_actors = (self._n_updates + 1) % self.policy_delay == 0
+        samples: dict[str, tuple[Value, Value]] = {}
+        if updates_actors:
+            for learner in learners:
+                samples |= {name: learner.actor.sample(batch.agents[name].observations) for name in learner.agents}
 
         with th.set_grad_enabled(False):
             targets = self._targets(learners, critics, batch)
-        figures |= critics.step(targets)
+        metrics |= critics.step(targets)
 
-        if steps_actors:
-            actions = {name: ops.detach(own) for name, (own, _) in draws.items()}
+        if updates_actors:
+            actions = {name: ops.detach(own) for name, (own, _) in samples.items()}
             order = np.random.permutation(len(learners)) if self.sequential_updates else range(len(learners))
             for index in order:
-                figures |= self._step_actor(learners[index], critics, batch, draws, actions)
+                metrics |= self._step_actor(learners[index], critics, batch, samples, actions)
         if self._gradient_step % self.target_update_interval == 0:
             critics.update_targets(self.tau)
-        return figures
+        return metrics
 
     def _targets(self, learners: list[_Learner], critics: TeamCritics, batch: TeamBatch) -> dict[str, Value]:
-        """Each agent's ``r + discount * (min Q' - alpha log pi)``. HASAC's agents each count the whole team's entropy."""
+        """Each agent's TD target, ``r + discount * (min Q' - alpha log pi)``. HASAC sums the entropy term over the team."""
         next_actions = {}
         penalties = {}
         for learner in learners:
@@ -159,31 +168,36 @@ class DualSAC(OffPolicyTeam[Sequence[Network[Any]]]):
         learner: _Learner,
         critics: TeamCritics,
         batch: TeamBatch,
-        draws: Mapping[str, tuple[Value, Value]],
+        samples: Mapping[str, tuple[Value, Value]],
         actions: dict[str, Value],
     ) -> dict[str, float]:
-        """Improve each agent's draw against the others' ``actions``, in which a sequential update then replaces its own."""
-        acting_log_probs = np.concatenate([acting_rows(draws[name][1], batch.agents[name]) for name in learner.agents])
+        """Update one group's actor and entropy coefficient, with the other agents' actions held fixed.
+
+        :param samples: Each agent's sampled actions and their log-probabilities, with gradients.
+        :param actions: Each agent's actions without gradients. A sequential update replaces this agent's entry by a sample
+            from the updated actor.
+        """
+        acting_log_probs = np.concatenate([acting_rows(samples[name][1], batch.agents[name]) for name in learner.agents])
         if not len(acting_log_probs):
             return {}
         losses = []
         for name in learner.agents:
-            own_actions, log_probs = draws[name]
+            own_actions, log_probs = samples[name]
             values = ops.minimum(critics.values_for(name, actions | {name: own_actions}))
             weights = batch.agents[name].weights
             if weights is not None:
                 values = values * weights
                 log_probs = log_probs * weights
             losses.append(ops.soft_policy_loss(values, log_probs, learner.ent_coef))
-        figures = {f"{learner.name}/actor_loss": learner.actor.minimize(ops.mean_of(losses))}
+        metrics = {f"{learner.name}/actor_loss": learner.actor.minimize(ops.mean_of(losses))}
         if learner.learned is not None:
             n_actions = own_actions.shape[1]
             target = -n_actions if self.target_entropy == "auto" else float(self.target_entropy)
-            figures[f"{learner.name}/ent_coef_loss"] = learner.learned.update(acting_log_probs, target)
+            metrics[f"{learner.name}/ent_coef_loss"] = learner.learned.update(acting_log_probs, target)
         if self.sequential_updates:
             with th.set_grad_enabled(False):
                 actions[name], _ = learner.actor.sample(batch.agents[name].observations)
-        return figures
+        return metrics
 
     def learn(
         self,

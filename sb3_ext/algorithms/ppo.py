@@ -26,17 +26,17 @@ from sb3_ext.training.on_policy.rules import PPORule
 class PPO(sb3.PPO, OnPolicyBase):
     """SB3's PPO, with the same arguments and the same maths, several times faster on a CPU.
 
-    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
-        where it can. ``active_backend`` says which one runs.
-    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
-    :param sequence_length: For a policy with memory, the steps through which a gradient flows back. By default ``n_steps``,
-        or ``batch_size`` if that is less.
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs any network, and ``"auto"`` picks
+        ``"tuned"`` where it can. ``active_backend`` says which one runs.
+    :param n_threads: Maximum number of threads for the kernels, or ``"auto"`` for one per core. No result depends on it.
+    :param sequence_length: For a recurrent policy, the number of steps of backpropagation through time. By default the
+        smaller of ``n_steps`` and ``batch_size``.
     :param huber_value_loss: Fit the critic with the Huber loss, of threshold 1, in place of the squared error.
     :param normalize_values: Learn from returns and advantages that are scaled by the returns' running statistics (PopArt).
     :param precision: ``"bf16"``, or on CUDA ``"fp16"``, runs the hidden layers under autocast.
-    :param n_sampled_envs: Make each epoch one gradient step, on the whole rollouts of so many envs drawn at random.
-    :param action_masks: Obey the env's action masks. If it is left unset, masks that go unused give a warning.
-    :param distributed: Under ``torchrun``, train one model on the envs of all ranks. Every size is then that of one rank.
+    :param n_sampled_envs: Make each epoch one gradient step, on the whole rollouts of this many envs, drawn at random.
+    :param action_masks: Obey the env's action masks. The default, ``None``, ignores them and warns if the env has any.
+    :param distributed: Under ``torchrun``, train one model on the envs of all ranks. Sizes then apply to each rank.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {**sb3.PPO.policy_aliases, **RECURRENT_POLICIES}
@@ -93,7 +93,7 @@ class PPO(sb3.PPO, OnPolicyBase):
         self._is_device_auto = device == "auto"
         self._is_new = _init_setup_model
         with warnings.catch_warnings():
-            # SB3 checks batch_size against n_steps of each env, which is not what this option cuts up.
+            # SB3 warns if batch_size does not divide the rollout, but n_sampled_envs does not use batch_size.
             if n_sampled_envs is not None:
                 warnings.filterwarnings("ignore", "You have specified a mini-batch size")
             super().__init__(
@@ -140,13 +140,18 @@ class PPO(sb3.PPO, OnPolicyBase):
         progress = self._current_progress_remaining
         clip_range = FloatSchedule(self.clip_range)(progress)
         clip_range_vf = None if self.clip_range_vf is None else FloatSchedule(self.clip_range_vf)(progress)
-        coefficients = float(self.ent_coef), float(self.vf_coef)
-        loss = Loss(*coefficients, bool(self.normalize_advantage), clip_range, clip_range_vf, bool(self.huber_value_loss))
-        self._train_with(
-            PPORule(
-                loss, self.max_grad_norm, self.n_epochs, self.batch_size, self.target_kl, self.verbose, self.n_sampled_envs
-            )
+        loss = Loss(
+            ent_coef=float(self.ent_coef),
+            vf_coef=float(self.vf_coef),
+            normalize_advantage=bool(self.normalize_advantage),
+            clip_range=clip_range,
+            clip_range_vf=clip_range_vf,
+            huber=bool(self.huber_value_loss),
         )
+        rule = PPORule(
+            loss, self.max_grad_norm, self.n_epochs, self.batch_size, self.target_kl, self.verbose, self.n_sampled_envs
+        )
+        self._train_with(rule)
         self.logger.record("train/clip_range", clip_range)
         if clip_range_vf is not None:
             self.logger.record("train/clip_range_vf", clip_range_vf)

@@ -27,7 +27,7 @@ SoftNetworks = tuple[GaussianActor, Critics] | tuple[GaussianActor, Critics, Ent
 
 
 class SoftActorCritic(ActorCritic[SoftNetworks], LatticeExploration[SoftNetworks]):
-    """A subclass says what its critics' outputs are worth, and how they learn."""
+    """The update of SAC and TQC. A subclass defines the critics' loss, and how their outputs become values."""
 
     _option_names: ClassVar[tuple[str, ...]] = (
         *OffPolicyBase._option_names,
@@ -55,32 +55,32 @@ class SoftActorCritic(ActorCritic[SoftNetworks], LatticeExploration[SoftNetworks
         return actor, self._make_critics(), EntropyCoefficient(self.log_ent_coef, self.ent_coef_optimizer)
 
     def update(self, batch: Batch) -> dict[str, float]:
-        """In SB3's order, step the entropy coefficient, the critics, the actor and the targets."""
+        """Update the entropy coefficient, the critics, the actor and the target networks, in that order, as SB3 does."""
         actor, critics, *learned = self.networks
         ent_coef = learned[0].value if learned else self.ent_coef_tensor.item()
-        figures = {"ent_coef": ent_coef}
-        steps_actor = (self._n_updates + 1) % self.policy_delay == 0
+        metrics = {"ent_coef": ent_coef}
+        updates_actor = (self._n_updates + 1) % self.policy_delay == 0
         actor.redraw_noise()
-        if steps_actor:
+        if updates_actor:
             actions, log_probs = actor.sample(batch.observations)
             if learned:
-                figures["ent_coef_loss"] = learned[0].update(log_probs, float(self.target_entropy))
+                metrics["ent_coef_loss"] = learned[0].update(log_probs, float(self.target_entropy))
 
         with th.set_grad_enabled(False):  # th.no_grad() takes three times as long.
             next_actions, next_log_probs = actor.sample(batch.next_observations)
             next_values = self._next_values(critics.target(batch.next_observations, next_actions))
             targets = batch.rewards + batch.discounts * (next_values - ent_coef * next_log_probs)
-        figures["critic_loss"] = self._step_critics(critics, batch, targets)
+        metrics["critic_loss"] = self._step_critics(critics, batch, targets)
 
-        if steps_actor:
+        if updates_actor:
             values = self._action_values(critics(batch.observations, actions))
-            figures["actor_loss"] = actor.minimize(ops.soft_policy_loss(values, log_probs, ent_coef))
+            metrics["actor_loss"] = actor.minimize(ops.soft_policy_loss(values, log_probs, ent_coef))
         if self._gradient_step % self.target_update_interval == 0:
             critics.update_target(self.tau)
-        return figures
+        return metrics
 
     def _next_values(self, outputs: Value) -> Value:
-        """From the target critics' outputs, the values to bootstrap from, ``(batch, n_targets)``."""
+        """Reduce the target critics' outputs to the values to bootstrap from, ``(batch, n_targets)``."""
         raise NotImplementedError
 
     def _step_critics(self, critics: Critics, batch: Batch, targets: Value) -> float:
@@ -88,7 +88,7 @@ class SoftActorCritic(ActorCritic[SoftNetworks], LatticeExploration[SoftNetworks
         raise NotImplementedError
 
     def _action_values(self, outputs: Value) -> Value:
-        """From the critics' outputs, what the actor maximises, ``(batch, 1)``."""
+        """Reduce the critics' outputs to the value that the actor maximises, ``(batch, 1)``."""
         raise NotImplementedError
 
     def _action_head(self) -> th.nn.Module:
@@ -102,7 +102,7 @@ class SoftActorCritic(ActorCritic[SoftNetworks], LatticeExploration[SoftNetworks
             self.ent_coef_tensor.fill_(value)
 
     def _own_state(self) -> dict[str, Any]:
-        # SB3's files hold it, but get_parameters() does not.
+        # SB3 saves log_ent_coef in its files, but leaves it out of get_parameters().
         learned = {} if self.log_ent_coef is None else {"log_ent_coef": self.log_ent_coef.item()}
         return super()._own_state() | learned
 
@@ -121,17 +121,20 @@ class SoftActorCritic(ActorCritic[SoftNetworks], LatticeExploration[SoftNetworks
 class SAC(sb3.SAC, SoftActorCritic):
     """SB3's SAC, with the same arguments and the same maths.
 
-    :param policy_delay: Step the actor and the entropy coefficient once for so many steps of the critics.
-    :param critic_learning_rate: By default ``learning_rate``.
+    :param policy_delay: The number of critic updates for each update of the actor and the entropy coefficient.
+    :param critic_learning_rate: The critics' learning rate. By default ``learning_rate``.
     :param random_steps: Act at random until this step, even if updates began at ``learning_starts``.
-    :param lattice_noise: The deviation of further noise on actions from -1 to 1. It is drawn in the actor's last hidden layer,
-        so actions that the actor uses together move together. It is meant for many muscles.
-    :param lattice_noise_steps: The steps over which that noise is correlated.
-    :param prioritized_replay: Replay transitions by the critics' mean error. It and the next three are as for ``DQN``.
-    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
-        where it can. ``active_backend`` says which one runs.
-    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
-    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
+    :param lattice_noise: The standard deviation of extra exploration noise, on actions scaled to ``[-1, 1]``. The noise is
+        drawn in the actor's last hidden layer, so actions that the actor uses together move together (Chiappa et al.,
+        2023). It is meant for bodies with many muscles.
+    :param lattice_noise_steps: The correlation time of the lattice noise, in env steps.
+    :param prioritized_replay: Sample transitions by the critics' mean absolute TD error. ``DQN`` describes the
+        ``prioritized_replay_*`` arguments.
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs any network, and ``"auto"`` picks
+        ``"tuned"`` where it can. ``active_backend`` says which one runs.
+    :param n_threads: Maximum number of threads for the kernels, or ``"auto"`` for one per core. No result depends on it.
+    :param precision: ``"bf16"`` runs the matrix products of wide hidden layers in bfloat16, on a CPU with AMX or a GPU
+        that supports bf16.
     """
 
     def __init__(
@@ -139,7 +142,7 @@ class SAC(sb3.SAC, SoftActorCritic):
         policy: str | type[SACPolicy],
         env: GymEnv | str,
         learning_rate: float | Schedule = 3e-4,
-        buffer_size: int = 1_000_000,  # 1e6
+        buffer_size: int = 1_000_000,
         learning_starts: int = 100,
         batch_size: int = 256,
         tau: float = 0.005,
@@ -222,7 +225,7 @@ class SAC(sb3.SAC, SoftActorCritic):
         )
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        """Run ``update`` on so many minibatches."""
+        """Run ``update`` on ``gradient_steps`` minibatches from the replay buffer."""
         OffPolicyBase.train(self, gradient_steps, batch_size)
 
     def _next_values(self, outputs: Value) -> Value:

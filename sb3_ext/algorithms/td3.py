@@ -23,7 +23,7 @@ from sb3_ext.training.off_policy.replay import Batch
 
 
 class DeterministicActorCritic(ActorCritic[tuple[DeterministicActor, Critics]]):
-    """DDPG is the case of one critic, no delay and no noise on the target's actions."""
+    """The update of TD3. DDPG is the case of one critic, no policy delay and no target policy noise."""
 
     policy_delay: int
     target_policy_noise: float
@@ -36,38 +36,42 @@ class DeterministicActorCritic(ActorCritic[tuple[DeterministicActor, Critics]]):
         return DeterministicActor(actor, actor.optimizer, self._part("actor_target"), "the actor"), self._make_critics()
 
     def update(self, batch: Batch) -> dict[str, float]:
-        """Step the critics, and after every ``policy_delay`` of their steps the actor and both targets."""
+        """Update the critics. Once every ``policy_delay`` calls, also update the actor and both target networks."""
         actor, critics = self.networks
         with th.no_grad():
             next_actions = actor.target(batch.next_observations)
             if self.target_noise_clip:
                 noise = self.target_policy_noise * ops.normal_like(next_actions)
-                next_actions = ops.clip(next_actions + ops.clip(noise, -self.target_noise_clip, self.target_noise_clip), -1, 1)
-            targets = batch.rewards + batch.discounts * ops.minimum(critics.target(batch.next_observations, next_actions))
+                noise = ops.clip(noise, -self.target_noise_clip, self.target_noise_clip)
+                next_actions = ops.clip(next_actions + noise, -1, 1)
+            next_values = ops.minimum(critics.target(batch.next_observations, next_actions))
+            targets = batch.rewards + batch.discounts * next_values
         values = critics(batch.observations, batch.actions)
         critic_loss = values.shape[1] * ops.squared_error(values, targets, batch.weights)
-        figures = {"critic_loss": critics.minimize(critic_loss, self.critic_max_grad_norm)}
+        metrics = {"critic_loss": critics.minimize(critic_loss, self.critic_max_grad_norm)}
         self._prioritize(batch, values, targets)
 
         if (self._n_updates + 1) % self.policy_delay == 0:
             actor_loss = -critics.first(batch.observations, actor(batch.observations)).mean()
-            figures["actor_loss"] = actor.minimize(actor_loss)
+            metrics["actor_loss"] = actor.minimize(actor_loss)
             critics.update_target(self.tau)
             actor.update_target(self.tau)
-        return figures
+        return metrics
 
 
 @trusted
 class TD3(sb3.TD3, DeterministicActorCritic):
     """SB3's TD3, with the same arguments and the same maths.
 
-    :param critic_learning_rate: By default ``learning_rate``.
+    :param critic_learning_rate: The critics' learning rate. By default ``learning_rate``.
     :param random_steps: Act at random until this step, even if updates began at ``learning_starts``.
-    :param prioritized_replay: Replay transitions by the critics' mean error. It and the next three are as for ``DQN``.
-    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
-        where it can. ``active_backend`` says which one runs.
-    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
-    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
+    :param prioritized_replay: Sample transitions by the critics' mean absolute TD error. ``DQN`` describes the
+        ``prioritized_replay_*`` arguments.
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs any network, and ``"auto"`` picks
+        ``"tuned"`` where it can. ``active_backend`` says which one runs.
+    :param n_threads: Maximum number of threads for the kernels, or ``"auto"`` for one per core. No result depends on it.
+    :param precision: ``"bf16"`` runs the matrix products of wide hidden layers in bfloat16, on a CPU with AMX or a GPU
+        that supports bf16.
     """
 
     _option_names: ClassVar[tuple[str, ...]] = (*OffPolicyBase._option_names, *PRIORITY_OPTIONS, "random_steps")
@@ -78,7 +82,7 @@ class TD3(sb3.TD3, DeterministicActorCritic):
         policy: str | type[TD3Policy],
         env: GymEnv | str,
         learning_rate: float | Schedule = 1e-3,
-        buffer_size: int = 1_000_000,  # 1e6
+        buffer_size: int = 1_000_000,
         learning_starts: int = 100,
         batch_size: int = 256,
         tau: float = 0.005,
@@ -149,5 +153,5 @@ class TD3(sb3.TD3, DeterministicActorCritic):
         )
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Run ``update`` on so many minibatches."""
+        """Run ``update`` on ``gradient_steps`` minibatches from the replay buffer."""
         OffPolicyBase.train(self, gradient_steps, batch_size)

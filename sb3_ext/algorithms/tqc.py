@@ -23,14 +23,14 @@ from sb3_ext.training.off_policy.replay import Batch
 
 @trusted
 class TQC(sb3_contrib.TQC, SoftActorCritic):
-    """sb3-contrib's TQC, with the same arguments and the same maths. Its further options are those of ``SAC``."""
+    """sb3-contrib's TQC, with the same arguments and the same maths. ``SAC`` describes the keyword-only options."""
 
     def __init__(
         self,
         policy: str | type[TQCPolicy],
         env: GymEnv | str,
         learning_rate: float | Schedule = 3e-4,
-        buffer_size: int = 1000000,  # 1e6
+        buffer_size: int = 1_000_000,
         learning_starts: int = 100,
         batch_size: int = 256,
         tau: float = 0.005,
@@ -123,7 +123,7 @@ class TQC(sb3_contrib.TQC, SoftActorCritic):
             )
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        """Run ``update`` on so many minibatches."""
+        """Run ``update`` on ``gradient_steps`` minibatches from the replay buffer."""
         OffPolicyBase.train(self, gradient_steps, batch_size)
 
     def _next_values(self, outputs: Value) -> Value:

@@ -20,10 +20,12 @@ from sb3_ext.training.on_policy.backend import passes
 
 
 def paired_batches(n_expert: int, n_policy: int, batch_size: int, n_usable: int) -> tuple[np.ndarray, np.ndarray]:
-    """An epoch: shuffled whole batches of both sources, until either runs out. A small source still gives one.
+    """The shuffled minibatches of one epoch, which ends when either the expert's or the policy's pairs run out.
 
-    :param n_usable: The most pairs of the policy's that it may take.
-    :return: The expert's rows and the policy's, each ``(n_batches, size)``.
+    Only whole minibatches are made. There is always at least one, for which a small set of expert pairs is repeated.
+
+    :param n_usable: The maximum number of the policy's pairs to use.
+    :return: The indices of the expert's pairs and of the policy's, each ``(n_batches, size)``.
     """
     size = min(batch_size, n_usable)
     n_rows = max(min(n_expert, n_usable) // size, 1) * size
@@ -34,7 +36,7 @@ def paired_batches(n_expert: int, n_policy: int, batch_size: int, n_usable: int)
 
 
 class Adversary:
-    """Keeps what the reward needs from one rollout to the next.
+    """Trains the discriminator and computes its rewards. It holds the running statistics that outlive a rollout.
 
     :param window: How many episodes' learned returns are kept for the logs.
     """
@@ -50,20 +52,20 @@ class Adversary:
         self._discounted = self._undiscounted = np.zeros(0)
 
     def attach(self, discriminator: Discriminator, tuned: bool, ranks: Ranks | None) -> None:
-        """Work on ``discriminator`` as it is now."""
+        """Wrap ``discriminator`` for the chosen back end. Call this before each ``fit``, as it may have changed."""
         self.discriminator = discriminator
         self.ranks = ranks
         self.network = on_backend(network_of(discriminator), tuned, vars(self).get("network"))
         self.network.ranks = ranks
 
-    def _of_every_rank(self, own: Any) -> list[Any]:
+    def _all_gather(self, own: Any) -> list[Any]:
         return [own] if self.ranks is None else self.ranks.gather(own)
 
     def fit(self, expert: Pairs, rollout: Pairs, n_epochs: int, batch_size: int, penalty_weight: float) -> np.ndarray:
-        """Train the discriminator. Each row of the result holds one step's ``DiscriminatorFigures``, as the ranks' means."""
+        """Train the discriminator. Return a row of ``DiscriminatorMetrics`` per gradient step, averaged over the ranks."""
         self.discriminator.train()
         # Absorbing states make rollouts differ in size, but every rank must take every step.
-        n_usable = min(self._of_every_rank(rollout.size))
+        n_usable = min(self._all_gather(rollout.size))
         history = []
         for _ in range(n_epochs):
             expert_rows, policy_rows = paired_batches(expert.size, rollout.size, batch_size, n_usable)
@@ -79,36 +81,36 @@ class Adversary:
                         "weights did not take this step. Lower discriminator_learning_rate, or normalise observations."
                     ) from None
         self.n_rollouts += 1
-        return np.mean(self._of_every_rank(history), axis=0)
+        return np.mean(self._all_gather(history), axis=0)
 
     def rewards(self, rollout: Pairs, form: RewardForm) -> tuple[np.ndarray, float]:
         """The reward of each step, and that of the absorbing state."""
         self.discriminator.eval()
-        batches = (self.discriminator.inputs(rollout, numbers) for numbers in passes(np.arange(rollout.n_steps + 1)))
+        batches = (self.discriminator.inputs(rollout, indices) for indices in passes(np.arange(rollout.n_steps + 1)))
         with th.no_grad():
             logits = np.concatenate([ops.to_numpy(self.network.logits(inputs))[:, 0] for inputs in batches], dtype=np.float64)
         rewards = imitation_reward(th.from_numpy(logits), form).numpy()
         return rewards[:-1], float(rewards[-1])
 
-    def count_episodes(self, rewards: np.ndarray, starts: np.ndarray, ended: np.ndarray) -> None:
-        """Add every rank's to ``episode_returns``. Each argument is ``(n_steps, n_envs)``."""
-        self._undiscounted, returns = _advanced(self._undiscounted, rewards, starts, 1.0)
-        for own in self._of_every_rank(returns[ended].tolist()):
+    def record_returns(self, rewards: np.ndarray, starts: np.ndarray, ended: np.ndarray) -> None:
+        """Add every rank's finished episodes to ``episode_returns``. Each argument is ``(n_steps, n_envs)``."""
+        self._undiscounted, returns = _running_returns(self._undiscounted, rewards, starts, 1.0)
+        for own in self._all_gather(returns[ended].tolist()):
             self.episode_returns.extend(own)
 
     def scaled(self, rewards: np.ndarray, starts: np.ndarray, gamma: float, counted: np.ndarray | None = None) -> np.ndarray:
-        """``rewards`` over the running deviation of their discounted sums. They are neither centred nor clipped.
+        """Divide ``rewards`` by the running standard deviation of the discounted return, without centring or clipping.
 
-        :param counted: The steps that enter that deviation, if not all do.
+        :param counted: A mask of the steps that update the statistics. By default, all.
         """
-        self._discounted, returns = _advanced(self._discounted, rewards, starts, gamma)
+        self._discounted, returns = _running_returns(self._discounted, rewards, starts, gamma)
         returns = returns if counted is None else returns[counted]
-        for moments in self._of_every_rank((returns.mean(), returns.var(), returns.size)):
+        for moments in self._all_gather((returns.mean(), returns.var(), returns.size)):
             self._moments.update_from_moments(*moments)
         return rewards / np.sqrt(self._moments.var + 1e-8)
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the discriminator."""
+        """The counters and running statistics. The discriminator is saved separately."""
         return {
             "n_rollouts": self.n_rollouts,
             "episode_returns": list(self.episode_returns),
@@ -124,8 +126,13 @@ class Adversary:
         self._discounted, self._undiscounted = state["sums"]
 
 
-def _advanced(carried: np.ndarray, rewards: np.ndarray, starts: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
-    """The sums after the rollout, and at each of its steps. A model may have moved to another number of envs."""
+def _running_returns(
+    carried: np.ndarray, rewards: np.ndarray, starts: np.ndarray, gamma: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Continue each env's discounted sum from ``carried``. Return the sums after the rollout, and those at each step.
+
+    The sums restart from 0 if the model now has another number of envs.
+    """
     carried = carried.copy() if len(carried) == rewards.shape[1] else np.zeros(rewards.shape[1])
     returns = np.empty(rewards.shape)
     running_returns(rewards, starts, float(gamma), carried, returns)

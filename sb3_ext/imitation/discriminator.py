@@ -19,11 +19,14 @@ Inputs = list[np.ndarray]
 """A batch for the discriminator: a float32 vector, then each image as bytes."""
 
 _IMAGE_FEATURES = 64
-_NUMBERS_AT_ONCE = 2**16
+_VALUES_PER_CHUNK = 2**16
 
 
 class Pairs(NamedTuple):
-    """Steps that ``fetch`` gives by number, as observations and the env's actions. After them come absorbing ones."""
+    """A set of observation-action pairs: ``n_steps`` real ones, followed by ``n_absorbing`` of the absorbing state.
+
+    :param fetch: Returns the observations and the actions of the real pairs at the given indices.
+    """
 
     fetch: Callable[[np.ndarray], tuple[Any, np.ndarray]]
     n_steps: int
@@ -31,14 +34,14 @@ class Pairs(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Of both kinds."""
+        """The number of pairs, real and absorbing."""
         return self.n_steps + self.n_absorbing
 
 
 class Discriminator(nn.Module):
-    """Its logit is high for the expert. An MLP reads the observation, the action, and a flag for the absorbing state.
+    """An MLP on the observation, the action and a flag for the absorbing state. Its logit is high for the expert's steps.
 
-    Each image passes through a CNN first. The absorbing state is all zeros but for its flag.
+    Each image passes through a CNN first. The absorbing state is all zeros except for its flag.
     """
 
     def __init__(
@@ -56,14 +59,15 @@ class Discriminator(nn.Module):
         self.net = nn.Sequential(*create_mlp(n_features, 1, list(net_arch), nn.Tanh))
         self.optimizer = th.optim.Adam(self.parameters(), learning_rate)
 
-    def inputs(self, pairs: Pairs, numbers: np.ndarray) -> Inputs:
-        """Those of the given pairs."""
-        obs, actions = pairs.fetch(numbers % pairs.n_steps)
+    def inputs(self, pairs: Pairs, indices: np.ndarray) -> Inputs:
+        """The network's inputs for the pairs at ``indices``."""
+        obs, actions = pairs.fetch(indices % pairs.n_steps)
         obs = entries_of(obs)
-        n_rows = len(numbers)
-        is_absorbing = numbers >= pairs.n_steps
+        n_rows = len(indices)
+        is_absorbing = indices >= pairs.n_steps
         if self._action_units is not None:
-            actions = (actions - self._action_units[0]) / self._action_units[1]
+            centre, scale = self._action_units
+            actions = (actions - centre) / scale
         columns = [flat_features(obs[key], space, n_rows) for key, space in self._others.items()]
         columns += [flat_features(actions, self._action_space, n_rows), is_absorbing[:, None]]
         inputs = [np.concatenate(columns, axis=1, dtype=np.float32), *(obs[key] for key in self._images)]
@@ -73,20 +77,21 @@ class Discriminator(nn.Module):
             inputs[0][:, -1] = is_absorbing
         return inputs
 
-    def input_batches(self, pairs: Pairs, numbers: np.ndarray) -> Iterator[Inputs]:
-        """The ``inputs`` for each row of ``numbers``. Small ones are prepared together, which saves most of the time."""
-        n_batches, batch_size = numbers.shape
-        n_together = 1 if self._images else max(_NUMBERS_AT_ONCE // (batch_size * self.n_inputs), 1)
+    def input_batches(self, pairs: Pairs, indices: np.ndarray) -> Iterator[Inputs]:
+        """The ``inputs`` for each row of ``indices``. Small batches are prepared together, which saves most of the time."""
+        n_batches, batch_size = indices.shape
+        n_together = 1 if self._images else max(_VALUES_PER_CHUNK // (batch_size * self.n_inputs), 1)
         for first in range(0, n_batches, n_together):
-            inputs = self.inputs(pairs, numbers[first : first + n_together].reshape(-1))
+            inputs = self.inputs(pairs, indices[first : first + n_together].reshape(-1))
             for start in range(0, len(inputs[0]), batch_size):
                 yield [array[start : start + batch_size] for array in inputs]
 
     def tensors(self, inputs: Inputs) -> list[th.Tensor]:
-        """What ``forward`` takes, with images scaled to ``[0, 1]``."""
+        """Convert ``inputs`` to the arguments of ``forward``, with images scaled to ``[0, 1]``."""
         vector, *images = (th.as_tensor(array, device=next(self.parameters()).device) for array in inputs)
         return [vector, *(image.float() / 255 for image in images)]
 
     def forward(self, vector: th.Tensor, *images: th.Tensor) -> th.Tensor:
         """The logits, ``(batch,)``."""
-        return self.net(th.cat([vector, *(cnn(image) for cnn, image in zip(self.cnns, images, strict=True))], dim=1))[:, 0]
+        image_features = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
+        return self.net(th.cat([vector, *image_features], dim=1))[:, 0]

@@ -13,8 +13,8 @@ from sb3_ext.nn.network import Network, modules_of
 from sb3_ext.nn.ops import Value
 
 
-class DiscriminatorFigures(NamedTuple):
-    """On a minibatch: the loss without the penalty, the penalty without its weight, and the share classed rightly."""
+class DiscriminatorMetrics(NamedTuple):
+    """A minibatch's loss without the gradient penalty, the unweighted penalty, and the classification accuracy."""
 
     loss: float
     penalty: float
@@ -22,30 +22,30 @@ class DiscriminatorFigures(NamedTuple):
 
 
 class DiscriminatorNetwork(Network[Discriminator]):
-    """Its logits are ``(batch, 1)``."""
+    """The discriminator on either back end."""
 
     _module_types = frozenset({Discriminator, th.nn.ModuleList})
 
     def logits(self, inputs: Inputs) -> Value:
-        """Of a batch as ``Discriminator.inputs`` gives it."""
+        """The logits, ``(batch, 1)``, of a batch from ``Discriminator.inputs``."""
         return self(*(inputs if self.is_tuned else self.module.tensors(inputs)))
 
-    def update(self, expert: Inputs, policy: Inputs, shares: np.ndarray, penalty_weight: float) -> DiscriminatorFigures:
+    def update(self, expert: Inputs, policy: Inputs, shares: np.ndarray, penalty_weight: float) -> DiscriminatorMetrics:
         """One step on ``-mean log D(expert) - mean log(1 - D(policy))`` (Ho and Ermon, 2016) and the gradient penalty.
 
-        :param shares: The expert's share of each point at which the penalty is taken, ``(batch,)``.
+        :param shares: The expert's weight in each interpolated point of the gradient penalty, ``(batch,)``.
         """
         logits = self.logits([np.concatenate(pair) for pair in zip(expert, policy, strict=True)])
         signs = np.repeat(np.array([[-1], [1]], np.float32), len(shares), axis=0)
-        mistakes = logits * ops.constant(signs, like=logits)
-        loss = 2 * ops.softplus(mistakes).mean()
-        accuracy = np.count_nonzero(ops.to_numpy(mistakes) < 0) / len(signs)
+        signed_logits = logits * ops.constant(signs, like=logits)
+        loss = 2 * ops.softplus(signed_logits).mean()
+        accuracy = np.count_nonzero(ops.to_numpy(signed_logits) < 0) / len(signs)
         if not penalty_weight:
             self.minimize(loss)
-            return DiscriminatorFigures(loss.item(), 0.0, accuracy)
+            return DiscriminatorMetrics(loss.item(), 0.0, accuracy)
         penalty = self._penalty(expert, policy, shares)
         self.minimize(loss + penalty_weight * penalty)
-        return DiscriminatorFigures(loss.item(), penalty.item(), accuracy)
+        return DiscriminatorMetrics(loss.item(), penalty.item(), accuracy)
 
     def _penalty(self, expert: Inputs, policy: Inputs, shares: np.ndarray) -> Value:
         if self._kernels is not None:
@@ -64,5 +64,5 @@ class DiscriminatorNetwork(Network[Discriminator]):
 
 
 def network_of(discriminator: Discriminator) -> DiscriminatorNetwork:
-    """On the torch back end."""
+    """Wrap ``discriminator`` as a network on the torch back end."""
     return DiscriminatorNetwork(discriminator, discriminator.optimizer, name="the discriminator")

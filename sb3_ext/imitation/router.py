@@ -8,7 +8,7 @@ from sb3_ext.multiagent.router import AgentRouter, Infos, Outcome
 
 
 class UnrewardedRouter(AgentRouter):
-    """Every reward reads 0, so that a full buffer holds only the bootstraps of time limits."""
+    """Replaces every reward by 0, so that the rewards of a full buffer are only the bootstrap values at time limits."""
 
     def start_rollout(
         self, env: VecEnv, env_starts: np.ndarray, normalizer: VecNormalize | None, n_steps: int = 0
@@ -26,7 +26,7 @@ class UnrewardedRouter(AgentRouter):
         return super().read(env, self._zeros, dones, infos)
 
     def episode_ends(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-        """Where the rollout's episodes ended, and where they terminated. ``shape`` is ``(n_steps, n_envs)``."""
+        """Masks of the steps at which episodes ended, and at which they terminated. ``shape`` is ``(n_steps, n_envs)``."""
         ended, terminated = np.zeros((2, *shape), bool)
         for step, envs, is_terminal in self._ends:
             ended[step, envs] = True

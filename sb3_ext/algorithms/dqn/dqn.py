@@ -39,20 +39,22 @@ from sb3_ext.training.off_policy.replay import Batch
 class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
     """SB3's DQN, with the same arguments and the same maths, and options that combine freely.
 
-    :param double_q: Let the trained network choose the next action, and the target network value it.
+    :param double_q: Double DQN: the online network chooses the next action, and the target network evaluates it.
     :param dueling: Learn a state's value and its actions' advantages in two streams, each with the layers of ``net_arch``.
-    :param prioritized_replay: Replay transitions by their TD errors, from a ``PrioritizedReplayBuffer``.
-    :param prioritized_replay_alpha: How much the errors count, from 0 to 1.
-    :param prioritized_replay_beta0: How far importance weights undo the bias at first. It rises linearly to 1.
-    :param prioritized_replay_beta_iters: The steps over which it rises. By default, the whole run.
-    :param param_noise: Explore with noisy weights. The schedule of epsilon then says how far they move the policy.
-    :param layer_norm: Normalise the hidden layers, so that one scale of noise suits them all. By default it comes with
-        ``param_noise``, unless the policy's class is your own.
-    :param action_masks: Obey the env's action masks. If it is left unset, masks that go unused give a warning.
-    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
-        where it can. ``active_backend`` says which one runs.
-    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
-    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
+    :param prioritized_replay: Sample transitions by their absolute TD errors, from a ``PrioritizedReplayBuffer``.
+    :param prioritized_replay_alpha: The exponent of the priorities, from 0 (uniform sampling) to 1.
+    :param prioritized_replay_beta0: The initial exponent, beta, of the importance-sampling weights. Beta rises linearly to 1.
+    :param prioritized_replay_beta_iters: The number of env steps over which beta rises. By default, the whole run.
+    :param param_noise: Explore with parameter noise (Plappert et al., 2018). Its scale adapts until it changes the policy
+        as much as the scheduled epsilon would.
+    :param layer_norm: Normalise the hidden layers, so that one scale of noise suits them all. By default it is on with
+        ``param_noise``, except for a custom policy class.
+    :param action_masks: Obey the env's action masks. The default, ``None``, ignores them and warns if the env has any.
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs any network, and ``"auto"`` picks
+        ``"tuned"`` where it can. ``active_backend`` says which one runs.
+    :param n_threads: Maximum number of threads for the kernels, or ``"auto"`` for one per core. No result depends on it.
+    :param precision: ``"bf16"`` runs the matrix products of wide hidden layers in bfloat16, on a CPU with AMX or a GPU
+        that supports bf16.
     """
 
     _option_names: ClassVar[tuple[str, ...]] = (
@@ -117,8 +119,10 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         self.prioritized_replay_alpha = prioritized_replay_alpha
         self.prioritized_replay_beta0 = prioritized_replay_beta0
         self.prioritized_replay_beta_iters = prioritized_replay_beta_iters
-        is_stock = (self.policy_aliases.get(policy) if isinstance(policy, str) else policy) in STOCK_POLICIES
-        self.layer_norm = bool(param_noise) and is_stock if layer_norm is None else layer_norm
+        if layer_norm is None:
+            policy_class = self.policy_aliases.get(policy) if isinstance(policy, str) else policy
+            layer_norm = bool(param_noise) and policy_class in STOCK_POLICIES
+        self.layer_norm = layer_norm
         self.action_masks = action_masks
         self.backend = backend
         self.n_threads = n_threads
@@ -213,9 +217,10 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         deterministic: bool = False,
         action_masks: ArrayLike | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As in SB3: unless it is ``deterministic``, the action is random with the present ``exploration_rate``.
+        """As in SB3: unless ``deterministic`` is set, the action is random with probability ``exploration_rate``.
 
-        :param action_masks: The legal actions. A model that was trained with masks finds them in an observation that has any.
+        :param action_masks: The legal actions. By default, a model trained with masks reads them from the observation, if
+            that contains them.
         """
         masks = self._masks_to_predict_with(observation, action_masks)
         if deterministic or np.random.rand() >= self.exploration_rate:
@@ -252,7 +257,8 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
 
     def _choose_legal_actions(self, source: PolicyMasks, learning_starts: int) -> np.ndarray:
         assert self._last_obs is not None
-        masks = self._step_masks = source.of_newest(self._last_obs)
+        masks = source.of_newest(self._last_obs)
+        self._step_masks = masks
         if self.num_timesteps < learning_starts or (not self.param_noise and np.random.random() < self.exploration_rate):
             return source.layout.random_actions(masks)
         if self.param_noise:
@@ -292,7 +298,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         source.advance(self.env, dones, infos)
         masks = source.of_newest(new_obs)
         for env in dones.nonzero()[0].tolist():
-            # An env has been reset before its action_masks() can be asked. The mask of the step before is the best guess.
+            # The env has already reset, so action_masks() cannot give the terminal mask. The previous one is the fallback.
             last = source.of_last(infos[env])
             masks[env] = self._step_masks[env] if last is None else last
         buffer._next_masks[buffer.pos] = masks
@@ -308,11 +314,11 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Run ``update`` on so many minibatches."""
+        """Run ``update`` on ``gradient_steps`` minibatches from the replay buffer."""
         OffPolicyBase.train(self, gradient_steps, batch_size)
 
     def make_networks(self) -> tuple[QFunction]:
-        """The Q-function alone."""
+        """The Q-function, which is DQN's only network."""
         return (QFunction(self._part("q_net"), self.policy.optimizer, self._part("q_net_target"), "the Q-network"),)
 
     def update(self, batch: Batch) -> dict[str, float]:

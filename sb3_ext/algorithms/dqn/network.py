@@ -28,7 +28,7 @@ class QFunction(Network[QNetwork]):
     _module_types = frozenset({QNetwork, ShapedQNetwork, DuelingHead})
 
     def greedy_actions(self, observations: Observations, masks: np.ndarray | None = None) -> Value:
-        """The best legal action for each row, ``(batch, 1)``, in the mode in which it acts."""
+        """The best legal action for each observation, ``(batch, 1)``, computed in evaluation mode."""
         if self._kernels is not None and masks is None:
             return self.act(ops.dense(cast(Value, observations)))[:, None]
         if self._kernels is not None:
@@ -49,15 +49,15 @@ class QFunction(Network[QNetwork]):
 
     def act(self, features: np.ndarray) -> np.ndarray:
         assert self._kernels is not None
-        # A dueling head's value moves all actions alike.
+        # A dueling head's value stream shifts all actions equally, so the argmax needs only the advantages.
         return self._kernels.mlp(0).forward(features, is_kept=False).argmax(axis=1)
 
     def noise_distance(self, observations: Observations, sigma: float) -> float:
-        """The divergence of the values' softmax under fresh noise on the linear layers, for each row its own."""
+        """The mean KL divergence between the Q-values' softmax without and with weight noise, drawn anew for each row."""
         if self._kernels is None:
             return softmax_divergence(*self._with_and_without_noise(observations, sigma))
         features = ops.dense(cast(Value, observations))
-        mlp = self._kernels.mlp(0)  # A softmax does not depend on a dueling head's value either.
+        mlp = self._kernels.mlp(0)  # The softmax does not depend on a dueling head's value stream.
         noise = np.zeros((2 * len(features), mlp.n_neurons), np.float32)
         noise[len(features) :] = np.random.normal(0.0, sigma, (len(features), mlp.n_neurons))
         values = mlp.forward(np.concatenate([features, features]), noise=noise)  # A few rows cost no more than one.
@@ -88,7 +88,7 @@ class QFunction(Network[QNetwork]):
 
 
 def legal_values(values: Value, masks: np.ndarray | None) -> Value:
-    """Actions' values, with minus infinity for the illegal ones. No gradient flows through them."""
+    """The Q-values, with minus infinity for illegal actions. Use it only where no gradient is needed."""
     if masks is None:
         return values
     if isinstance(values, th.Tensor):
@@ -109,6 +109,6 @@ def _dueling_values(values: Value, advantages: Value) -> Value:
 
 
 def _add_weight_noise(sigma: float, layer: nn.Linear, inputs: tuple[th.Tensor], outputs: th.Tensor) -> th.Tensor:
-    """What noise on the weights would add, with one draw for each output and not for each weight (Kingma et al., 2015)."""
+    """A forward hook that samples weight noise's effect on the outputs: local reparameterisation (Kingma et al., 2015)."""
     deviations = (inputs[0].square().sum(dim=-1, keepdim=True) + (layer.bias is not None)).sqrt()
     return outputs + sigma * deviations * th.randn_like(outputs)

@@ -13,9 +13,11 @@ from sb3_ext.nn.network import on_backend
 from sb3_ext.nn.ops import Observations
 from sb3_ext.spaces.batches import rows_of
 
-_FIRST_SIGMA = 0.01
-_SIGMA_CHANGE = 1.01
-_LEAST_SIGMA, _LARGEST_SIGMA = 1e-8, 1e3  # From either it can come back in a few thousand steps.
+_INITIAL_SIGMA = 0.01
+_SIGMA_FACTOR = 1.01
+# Sigma can recover from either bound within a few thousand steps.
+_MIN_SIGMA = 1e-8
+_MAX_SIGMA = 1e3
 
 
 def distance_of_epsilon(epsilon: float, n_actions: int) -> float:
@@ -23,37 +25,39 @@ def distance_of_epsilon(epsilon: float, n_actions: int) -> float:
     return -math.log(1 - epsilon + epsilon / n_actions)
 
 
-class _Copy:
-    """A network that an env acts with."""
+class _NoisyCopy:
+    """The perturbed copy of the Q-network that one env acts with."""
 
     def __init__(self, source: QNetwork) -> None:
         self.source = source
         self.network = deepcopy(source).requires_grad_(False)
         self.network.set_training_mode(False)
         self.function = QFunction(self.network)
-        self._own, self._sources = ([*each.parameters(), *each.buffers()] for each in (self.network, source))
+        self._tensors = [*self.network.parameters(), *self.network.buffers()]
+        self._source_tensors = [*source.parameters(), *source.buffers()]
         layers = (module for module in self.network.modules() if isinstance(module, th.nn.Linear))
         self._perturbed = [tensor for layer in layers for tensor in layer.parameters()]
 
     @th.no_grad()
     def redraw(self, sigma: float) -> None:
-        for own, source in zip(self._own, self._sources, strict=True):
-            own.copy_(source)
+        """Copy the source's current weights, and add fresh noise to those of the linear layers."""
+        for tensor, source in zip(self._tensors, self._source_tensors, strict=True):
+            tensor.copy_(source)
         for tensor in self._perturbed:
             tensor.add_(th.randn_like(tensor), alpha=sigma)
 
 
 class ParameterNoise:
-    """Each env acts greedily with a noisy copy of the network, which stays as it is until its episode ends."""
+    """Each env acts greedily with its own noisy copy of the network, which is fixed for the length of an episode."""
 
     def __init__(self) -> None:
-        self.sigma = _FIRST_SIGMA
-        self._copies: dict[int, _Copy] = {}
+        self.sigma = _INITIAL_SIGMA
+        self._copies: dict[int, _NoisyCopy] = {}
         self._in_episode: set[int] = set()
         self._loaded: dict[int, dict[str, th.Tensor]] = {}
 
     def end_episodes(self, envs: list[int] | None = None) -> None:
-        """Those of ``envs``, or of all."""
+        """Make ``envs``, or by default all envs, draw new noise before their next action."""
         self._in_episode.difference_update(list(self._in_episode) if envs is None else envs)
 
     def act(self, source: QFunction, observations: Observations, n_envs: int, masks: np.ndarray | None) -> np.ndarray:
@@ -64,16 +68,17 @@ class ParameterNoise:
             if copy.function.is_tuned != source.is_tuned:
                 copy.function = on_backend(QFunction(copy.network), source.is_tuned, None)
             row = slice(env, env + 1)
-            actions[env] = copy.function.greedy_actions(
-                rows_of(observations, row), None if masks is None else masks[row]
-            ).item()
+            mask = None if masks is None else masks[row]
+            actions[env] = copy.function.greedy_actions(rows_of(observations, row), mask).item()
         return actions
 
-    def _copy_of(self, env: int, source: QNetwork) -> _Copy:
+    def _copy_of(self, env: int, source: QNetwork) -> _NoisyCopy:
         copy = self._copies.get(env)
         if copy is None or copy.source is not source:
-            copy = self._copies[env] = _Copy(source)
-            if (weights := self._loaded.pop(env, None)) is None:
+            copy = _NoisyCopy(source)
+            self._copies[env] = copy
+            weights = self._loaded.pop(env, None)
+            if weights is None:
                 self._in_episode.discard(env)
             else:
                 copy.network.load_state_dict(weights)
@@ -83,17 +88,17 @@ class ParameterNoise:
         return copy
 
     def adapt(self, distance: float, threshold: float) -> None:
-        """Steer the noise so that it moves the policy by about ``threshold``."""
-        sigma = self.sigma * _SIGMA_CHANGE if distance < threshold else self.sigma / _SIGMA_CHANGE
-        self.sigma = min(max(sigma, _LEAST_SIGMA), _LARGEST_SIGMA)
+        """Raise sigma if the noise moved the policy by a ``distance`` below ``threshold``, and lower it otherwise."""
+        sigma = self.sigma * _SIGMA_FACTOR if distance < threshold else self.sigma / _SIGMA_FACTOR
+        self.sigma = min(max(sigma, _MIN_SIGMA), _MAX_SIGMA)
 
     def state_dict(self) -> dict[str, Any]:
-        """The scale, and the weights of each episode under way."""
+        """Sigma, and the noisy weights of each env that is in mid-episode."""
         weights = {env: dict(copy.network.state_dict()) for env, copy in self._copies.items()} | self._loaded
         return {"sigma": self.sigma, "weights": {env: weights[env] for env in sorted(self._in_episode)}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a ``state_dict``."""
+        """Restore what ``state_dict`` returned."""
         self.sigma = state["sigma"]
         self._loaded = dict(state["weights"])
         self._in_episode = set(state["weights"])

@@ -28,15 +28,15 @@ class DuelingHead(nn.Module):
 
 
 class ShapedQNetwork(QNetwork):
-    """See ``ShapedPolicy``."""
+    """SB3's ``QNetwork`` with an optional dueling head and layer norms. ``ShapedPolicy`` describes the arguments."""
 
     def __init__(self, *, dueling: bool, layer_norm: bool, layer_norm_gains: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.dueling = dueling
         self.layer_norm = layer_norm
         self.layer_norm_gains = layer_norm_gains
-        arch = self.net_arch or _STREAM_AFTER_CNN if dueling else self.net_arch
-        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=layer_norm_gains)] * bool(layer_norm)
+        arch = _STREAM_AFTER_CNN if dueling and not self.net_arch else self.net_arch
+        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=layer_norm_gains)] if layer_norm else []
 
         def stream(n_outputs: int) -> nn.Sequential:
             return nn.Sequential(
@@ -52,11 +52,11 @@ class ShapedQNetwork(QNetwork):
 
 
 class ShapedPolicy(DQNPolicy):
-    """Other arguments are those of SB3's ``DQNPolicy``.
+    """SB3's ``DQNPolicy`` with an optional dueling head and layer norms. Other arguments are as for ``DQNPolicy``.
 
-    :param dueling: Give the value and the advantages a ``net_arch`` each, or one layer of 256 if that is empty.
+    :param dueling: Give the value and the advantages a ``net_arch`` each, or one layer of 256 if ``net_arch`` is empty.
     :param layer_norm: Put a ``LayerNorm`` before each activation of ``net_arch``.
-    :param layer_norm_gains: Give those gains and a bias, which ``param_noise`` leaves alone.
+    :param layer_norm_gains: Give each ``LayerNorm`` a learned gain and bias, which ``param_noise`` does not perturb.
     """
 
     def __init__(

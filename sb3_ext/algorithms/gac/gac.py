@@ -31,30 +31,33 @@ _LATENT_OPTIONS = ("latent_dim", "latent_distribution", "eval_latent_scale")
 
 @trusted
 class GAC(LatticeExploration[tuple[PushForward, Critics]]):
-    """The generative actor-critic (arXiv 2105.03733). Arguments not listed here mean what they mean for SB3's SAC.
+    """The generative actor-critic (arXiv 2105.03733). Arguments not listed here are as for SB3's SAC.
 
-    Its actor turns noise into actions, and a penalty on their distance from the uniform distribution keeps them spread.
+    The actor maps an observation and latent noise to an action. A penalty on the maximum mean discrepancy (MMD) between its
+    actions and the uniform distribution keeps them spread out.
 
-    :param kernel: Of that distance, the MMD. ``"energy"`` and ``"gaussian"`` reward spread. ``"mean_action"``, the published
-        one, only pulls the mean action to the middle of its range.
-    :param alpha: The penalty's weight: a fixed number, ``"auto"``, or ``"auto_1.2"`` to say where it starts.
-    :param alpha_min: An automatic alpha is steered to at least this. Each kernel has its own default.
-    :param alpha_max: And to at most this.
+    :param kernel: The MMD's kernel. ``"energy"`` and ``"gaussian"`` reward spread. ``"mean_action"``, the published one,
+        only pulls the mean action to the middle of its range.
+    :param alpha: The penalty's weight: a fixed number, ``"auto"`` to adapt it, or ``"auto_1.2"`` to adapt it from 1.2.
+    :param alpha_min: The lower end of the band that an adaptive alpha is steered into. The default depends on the kernel.
+    :param alpha_max: The upper end of that band.
     :param reward_scale: Multiplies the rewards that the critics learn from.
     :param random_steps: Act at random until this step, even if updates began at ``learning_starts``.
-    :param policy_delay: Step the actor and alpha once for so many steps of the critics.
-    :param n_action_samples: Actions drawn for each state of a minibatch, two or more.
-    :param n_critic_samples: How many of them the critics judge.
-    :param n_nominal_samples: The MMD is corrected to what this many samples would give on average.
-    :param latent_dim: The size of the noise. By default that of an action, but at most 16.
+    :param policy_delay: The number of critic updates for each update of the actor and alpha.
+    :param n_action_samples: The number of actions sampled for each observation to estimate the MMD, at least 2.
+    :param n_critic_samples: How many of those actions the critics evaluate for the actor's loss.
+    :param n_nominal_samples: The squared MMD is corrected to have the expectation that this many samples would give.
+    :param latent_dim: The dimension of the latent noise. By default that of an action, but at most 16.
     :param latent_distribution: ``"gaussian"``, or ``"uniform"`` on ``[-1, 1]``.
-    :param eval_latent_scale: Make ``predict(deterministic=True)`` draw noise and narrow it by this factor, as published
-        with 0.5. By default it is repeatable: the action that the critics like best, of eight fixed latents.
-    :param lattice_noise: It and ``lattice_noise_steps`` are as for ``SAC``.
-    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs anything, and ``"auto"`` takes the first
-        where it can. ``active_backend`` says which one runs.
-    :param n_threads: The most threads for the kernels, or ``"auto"`` for one on each core. No result depends on it.
-    :param precision: ``"bf16"`` rounds the factors of wide hidden layers, on a CPU with AMX or a GPU with bf16.
+    :param eval_latent_scale: Make ``predict(deterministic=True)`` sample latents and scale them by this factor. The paper
+        uses 0.5. By default the prediction is repeatable: of the actions of eight fixed latents, the one of highest Q-value.
+    :param lattice_noise: As for ``SAC``.
+    :param lattice_noise_steps: As for ``SAC``.
+    :param backend: ``"tuned"`` runs MLPs on compiled kernels, ``"torch"`` runs any network, and ``"auto"`` picks
+        ``"tuned"`` where it can. ``active_backend`` says which one runs.
+    :param n_threads: Maximum number of threads for the kernels, or ``"auto"`` for one per core. No result depends on it.
+    :param precision: ``"bf16"`` runs the matrix products of wide hidden layers in bfloat16, on a CPU with AMX or a GPU
+        that supports bf16.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -202,7 +205,7 @@ class GAC(LatticeExploration[tuple[PushForward, Critics]]):
         return self.policy.critic_target
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Run ``update`` on so many minibatches."""
+        """Run ``update`` on ``gradient_steps`` minibatches from the replay buffer."""
         self._alpha.configure(*self._alpha_arguments())  # A callback may have changed them.
         super().train(gradient_steps, batch_size)
         self.logger.record("train/alpha", self._alpha.value)
@@ -216,7 +219,7 @@ class GAC(LatticeExploration[tuple[PushForward, Critics]]):
         return actor, Critics(self.critic, self.critic.optimizer, self.critic_target, "the critics")
 
     def update(self, batch: Batch) -> dict[str, float]:
-        """Step the critics, then the actor on ``alpha * MMD - mean min Q``, then alpha and the targets."""
+        """Update the critics, then the actor on ``alpha * MMD - mean min Q``, then alpha and the target critics."""
         actor, critics = self.networks
         with th.no_grad():
             next_latents = ops.constant(self.policy.draw_latents(len(batch.actions), 1), like=batch.actions)
@@ -224,11 +227,11 @@ class GAC(LatticeExploration[tuple[PushForward, Critics]]):
             next_values = ops.minimum(critics.target(batch.next_observations, next_actions))
             targets = self.reward_scale * batch.rewards + batch.discounts * next_values
         values = critics(batch.observations, batch.actions)
-        figures = {"critic_loss": critics.minimize(values.shape[1] * ops.squared_error(values, targets))}
+        metrics = {"critic_loss": critics.minimize(values.shape[1] * ops.squared_error(values, targets))}
         if (self._n_updates + 1) % self.policy_delay == 0:
-            figures |= self._step_actor(batch)
+            metrics |= self._step_actor(batch)
         critics.update_target(self.tau)
-        return figures
+        return metrics
 
     def _step_actor(self, batch: Batch) -> dict[str, float]:
         actor, critics = self.networks
@@ -236,8 +239,8 @@ class GAC(LatticeExploration[tuple[PushForward, Critics]]):
         latents = ops.constant(self.policy.draw_latents(n_rows, self.n_action_samples), like=batch.actions)
         actions = actor(batch.observations, latents)
         distance = distance_from_uniform(actions, self._draw_uniform(n_rows), self.kernel, self.n_nominal_samples)
-        judged = actions[:, : self.n_critic_samples].reshape(-1, n_actions)
-        action_values = ops.minimum(critics(ops.repeat_rows(batch.observations, self.n_critic_samples), judged))
+        scored_actions = actions[:, : self.n_critic_samples].reshape(-1, n_actions)
+        action_values = ops.minimum(critics(ops.repeat_rows(batch.observations, self.n_critic_samples), scored_actions))
         actor_loss = actor.minimize(self._alpha.value * distance - action_values.mean())
 
         self._alpha.update(distance.item(), float(self.actor.optimizer.param_groups[0]["lr"]))
@@ -247,7 +250,8 @@ class GAC(LatticeExploration[tuple[PushForward, Critics]]):
         return self.actor.net
 
     def _draw_uniform(self, batch_size: int) -> np.ndarray | None:
-        # Exact means add no noise. The full estimator draws its points all the same, as published.
+        """Uniform points for the MMD, or ``None`` to use the kernel's closed form, which has less variance."""
+        # With n_nominal_samples actions, the points are sampled anyway, which gives the published estimator.
         if self.kernel != "energy" and self.n_action_samples != self.n_nominal_samples:
             return None
         shape = batch_size, self.n_action_samples, math.prod(self.action_space.shape or ())

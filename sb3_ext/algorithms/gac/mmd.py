@@ -7,7 +7,7 @@ import torch as th
 
 KernelName = Literal["energy", "gaussian", "mean_action"]
 SMALLEST_SQUARE = 1e-4
-"""An estimate of the squared MMD may be negative. Below this it is held, since the root's slope grows without bound."""
+"""The squared MMD is clamped to at least this: its estimate may be negative, and the root's slope is unbounded near 0."""
 UNIFORM_GAUSSIAN_MEAN = math.sqrt(math.pi / 2) * math.erf(math.sqrt(2)) - (1 - math.exp(-2)) / 2
 """The mean of the Gaussian kernel between two uniform points, in one dimension."""
 
@@ -27,13 +27,13 @@ def _mean_between_pairs(x: th.Tensor, kernel: KernelName) -> th.Tensor:
 
 
 def squared_mmd(actions: th.Tensor, uniform: th.Tensor | None, kernel: KernelName, n_nominal: int) -> th.Tensor:
-    """An unbiased estimate of what the plain double sum over ``n_nominal`` actions and as many uniform points would give.
+    """The squared MMD, corrected to have the expectation of the plain double sum over ``n_nominal`` samples on each side.
 
     With ``U`` the mean of the kernel over distinct pairs, ``K`` that over all pairs, and ``E = n_nominal``, it is
-    ``(1 - 1/E) (U_xx + U_uu) + 2 k(x, x) / E - 2 K_xu``, averaged over states. With ``E`` of each, that is the double sum.
+    ``(1 - 1/E) (U_xx + U_uu) + 2 k(x, x) / E - 2 K_xu``, averaged over states. Given ``E`` samples, this is the double sum.
 
-    :param actions: Two or more for each state, ``(batch, n_actions, d)``.
-    :param uniform: Uniform points of the same shape, or ``None`` for their exact means, which ``energy`` does not have.
+    :param actions: Two or more samples for each state, ``(batch, n_samples, d)``.
+    :param uniform: Uniform points of the same shape, or ``None`` to use the kernel's closed form. ``energy`` has none.
     :param kernel: ``energy`` is ``-|x - y|``, ``gaussian`` is ``exp(-|x - y|^2 / 2)``, and ``mean_action`` is ``-|x - y|^2``.
     """
     d = actions.shape[-1]

@@ -50,6 +50,6 @@ def distance_from_uniform(actions: Value, uniform: np.ndarray | None, kernel: Ke
     """``algorithms.gac.mmd.mmd`` on either back end."""
     if isinstance(actions, th.Tensor):
         return mmd(actions, None if uniform is None else th.from_numpy(uniform).to(actions.device), kernel, n_nominal)
-    square, slopes = squared_mmd(ops.dense(actions), uniform, kernel, n_nominal)
+    square, gradient = squared_mmd(ops.dense(actions), uniform, kernel, n_nominal)
     distance = math.sqrt(max(square, SMALLEST_SQUARE))
-    return ops.scalar(distance, actions, slopes * (0.5 / distance if square >= SMALLEST_SQUARE else 0.0))
+    return ops.scalar(distance, actions, gradient * (0.5 / distance if square >= SMALLEST_SQUARE else 0.0))

@@ -27,13 +27,13 @@ from sb3_ext.nn.state_slots import StateSlots
 from sb3_ext.spaces.batches import count_rows
 
 LatentName = Literal["gaussian", "uniform"]
-_MOST_DEFAULT_LATENTS = 16
-_LARGEST_LATENT = 5.0
+_MAX_DEFAULT_LATENT_DIM = 16
+_LATENT_CLIP = 5.0
 _N_CANDIDATES = 8
 
 
 class PushForwardActor(BaseModel):
-    """``a = tanh(MLP([s, z]))``. It has no density."""
+    """``a = tanh(MLP([s, z]))``, for features ``s`` and latent noise ``z``. It gives samples, but no log-probabilities."""
 
     features_extractor: BaseFeaturesExtractor
 
@@ -42,17 +42,17 @@ class PushForwardActor(BaseModel):
         self.net = nn.Sequential(*layers)
 
     def forward(self, obs: PyTorchObs, latents: th.Tensor) -> th.Tensor:
-        """An action in ``[-1, 1]`` for each of each state's latents, ``(batch, n, latent_dim)``: ``(batch, n, d)``."""
+        """Map latents, ``(batch, n, latent_dim)``, to actions in ``[-1, 1]``, ``(batch, n, action_dim)``."""
         features = self.extract_features(obs, self.features_extractor)[:, None].expand(-1, latents.shape[1], -1)
         return self.net(th.cat([features, latents], dim=2)).tanh()
 
 
 class GACPolicy(BasePolicy):
-    """The actor and the critics share nothing. Arguments not listed here mean what they mean for SB3's ``SACPolicy``.
+    """GAC's actor and critics, which share no layers. Arguments not listed here are as for SB3's ``SACPolicy``.
 
     :param net_arch: 256-256 by default. ``dict(pi=..., qf=...)`` gives the actor and the critics their own.
     :param activation_fn: ``LeakyReLU(0.2)`` by default.
-    :param init_gain: Give every linear layer Xavier-normal weights of this gain and no bias, in place of torch's defaults.
+    :param init_gain: Give every linear layer Xavier-normal weights of this gain and zero biases, in place of torch's defaults.
     :param layer_norm: Put a ``LayerNorm`` before each activation, with gains unless ``layer_norm_gains`` is false.
     """
 
@@ -101,7 +101,7 @@ class GACPolicy(BasePolicy):
         self.activation_fn = activation_fn
         self.init_gain = init_gain
         self.n_critics = n_critics
-        self.latent_dim = int(latent_dim or min(math.prod(action_space.shape), _MOST_DEFAULT_LATENTS))
+        self.latent_dim = int(latent_dim or min(math.prod(action_space.shape), _MAX_DEFAULT_LATENT_DIM))
         self.latent_distribution = latent_distribution
         self.eval_latent_scale = eval_latent_scale
         check_flag("layer_norm", layer_norm)
@@ -116,12 +116,16 @@ class GACPolicy(BasePolicy):
         activation: Any = self.activation_fn or partial(nn.LeakyReLU, 0.2)
         extractor = self.make_features_extractor()
         n_actions = math.prod(self.action_space.shape or ())
-        common: dict[str, Any] = {"observation_space": self.observation_space, "action_space": self.action_space}
-        common["normalize_images"] = self.normalize_images
+        common: dict[str, Any] = {
+            "observation_space": self.observation_space,
+            "action_space": self.action_space,
+            "normalize_images": self.normalize_images,
+        }
         layers = create_mlp(extractor.features_dim + self.latent_dim, n_actions, actor_arch, activation)
         self.actor = PushForwardActor(layers, features_extractor=extractor, **common)
         common.update(net_arch=critic_arch, activation_fn=activation, n_critics=self.n_critics, share_features_extractor=False)
-        self.critic, self.critic_target = (ContinuousCritic(**self._update_features_extractor(common)) for _ in range(2))
+        self.critic = ContinuousCritic(**self._update_features_extractor(common))
+        self.critic_target = ContinuousCritic(**self._update_features_extractor(common))
         if self.layer_norm:
             for mlp in (self.actor.net, *self.critic.q_networks, *self.critic_target.q_networks):
                 insert_norms(mlp, has_output_layer=True, has_gains=self.layer_norm_gains)
@@ -138,15 +142,15 @@ class GACPolicy(BasePolicy):
         self.register_buffer("candidate_latents", th.from_numpy(np.concatenate([halves, -halves])))
 
     def draw_latents(self, *shape: int, scale: float = 1.0) -> np.ndarray:
-        """Noise for the actor, ``(*shape, latent_dim)``. Acting and both losses get theirs here."""
+        """Sample the actor's latent noise, ``(*shape, latent_dim)``, for acting and for both losses."""
         if self.latent_distribution == "uniform":
             latents = np.random.uniform(-1, 1, (*shape, self.latent_dim))
         else:
             latents = np.random.standard_normal((*shape, self.latent_dim))
-        return (scale * latents).clip(-_LARGEST_LATENT, _LARGEST_LATENT).astype(np.float32)
+        return (scale * latents).clip(-_LATENT_CLIP, _LATENT_CLIP).astype(np.float32)
 
     def q_values(self, obs: PyTorchObs, actions: th.Tensor) -> th.Tensor:
-        """The lowest critic's value of each of each state's actions, ``(batch, n, d)``: ``(batch, n)``."""
+        """The minimum over the critics, ``(batch, n)``, for ``n`` actions per observation, ``(batch, n, action_dim)``."""
         n = actions.shape[1]
         repeated: Any = (
             {k: v.repeat_interleave(n, 0) for k, v in obs.items()} if isinstance(obs, dict) else obs.repeat_interleave(n, 0)
@@ -154,13 +158,13 @@ class GACPolicy(BasePolicy):
         return th.cat(self.critic(repeated, actions.flatten(0, 1)), dim=1).min(dim=1).values.view(-1, n)
 
     def _best_candidate(self, obs: PyTorchObs, n_rows: int) -> th.Tensor:
-        """The action of the central latent would lie between the modes of a policy that has two."""
+        """The candidate action of highest Q-value. The zero latent's action could lie between a policy's two modes."""
         actions = self.actor(obs, self.candidate_latents.expand(n_rows, -1, -1))
         return actions[th.arange(n_rows), self.q_values(obs, actions).argmax(dim=1)]
 
     @property
     def share_of_ties(self) -> float:
-        """Of the steps, in which another runtime may take another candidate. Their values can be closer than its rounding."""
+        """The fraction of steps on which an exported policy may pick another candidate, as rounding breaks near ties."""
         return 0.05 if self.eval_latent_scale is None else 0.0
 
     def exported_step(self, obs: PyTorchObs, slots: StateSlots) -> th.Tensor:
@@ -185,7 +189,7 @@ class GACPolicy(BasePolicy):
     def set_training_mode(self, mode: bool) -> None:
         self.training = mode
         for network in (self.actor, self.critic):
-            if network.training != mode:  # SB3 asks at every step, and visiting each module takes longer than acting.
+            if network.training != mode:  # SB3 calls this at every step, and visiting each module is slower than acting.
                 network.set_training_mode(mode)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
@@ -199,12 +203,12 @@ class GACPolicy(BasePolicy):
 
 
 class GACCnnPolicy(GACPolicy):
-    """For images."""
+    """``GACPolicy`` for image observations."""
 
     _default_extractor = NatureCNN
 
 
 class GACMultiInputPolicy(GACPolicy):
-    """For Dict observations."""
+    """``GACPolicy`` for Dict observations."""
 
     _default_extractor = CombinedExtractor

@@ -20,7 +20,7 @@ from sb3_ext.imitation.adversary import Adversary
 from sb3_ext.imitation.demonstrations.data import Source, as_demonstrations, from_stored_form, stored_form
 from sb3_ext.imitation.demonstrations.expert import Expert
 from sb3_ext.imitation.discriminator import Discriminator, Pairs
-from sb3_ext.imitation.discriminator_network import DiscriminatorFigures, network_of
+from sb3_ext.imitation.discriminator_network import DiscriminatorMetrics, network_of
 from sb3_ext.imitation.losses import RewardForm
 from sb3_ext.imitation.router import UnrewardedRouter
 from sb3_ext.spaces.actions import env_action_map
@@ -32,25 +32,30 @@ from sb3_ext.training.on_policy.collector import Collector
 
 @trusted
 class GAIL(AnyRule):
-    """Generative adversarial imitation learning (Ho and Ermon, 2016). Other arguments are those of ``PPO``.
+    """Generative adversarial imitation learning (Ho and Ermon, 2016). Arguments not listed here are as for ``PPO``.
 
-    After each rollout a discriminator learns to tell it from the demonstrations, and then gives it its rewards. The env's
-    own reward is only logged.
+    After each rollout, a discriminator learns to tell the policy's steps from the demonstrated ones. The policy is then
+    trained on rewards from the discriminator. The env's own reward is only logged.
 
     :param demonstrations: Anything that ``Demonstrations`` takes.
-    :param n_demonstrations: Use only so many episodes, drawn at random.
-    :param subsample: Use only every so many steps of each, from a random offset.
-    :param update_rule: ``"a2c"`` and ``"acktr"`` bring their own optimisers and defaults, and ignore PPO's own settings.
+    :param n_demonstrations: Use only this many episodes, drawn at random. By default, all.
+    :param subsample: Keep one in this many steps of each episode, from a random offset.
+    :param update_rule: The policy's update. ``"a2c"`` and ``"acktr"`` use the optimiser and the defaults of A2C and of the
+        published ACKTR, and ignore the arguments that only PPO has.
     :param kfac_kwargs: As for ``ACKTR``.
-    :param reward_form: With ``D`` the discriminator's belief in the expert: ``"logit"`` is ``log D - log(1 - D)``,
-        ``"positive"`` is ``-log(1 - D)``, and ``"negative"`` is ``log D``.
-    :param absorbing_states: Learn what the time after a termination is worth (Kostrikov et al., 2019). Without this it
-        is worth 0, and the reward's sign alone makes the policy survive or give up.
-    :param scale_rewards: Divide rewards by the running deviation of their discounted sums.
-    :param gradient_penalty: The weight of the penalty on the discriminator's slope.
-    :param warmup_epochs: Replaces ``discriminator_epochs`` during the first ``warmup_rollouts``.
-    :param freeze_normalizer: Stop the env's ``VecNormalize`` from learning after those rollouts.
-    :param cloning_updates: Begin with so many updates of ``clone_behaviour``, on all the demonstrations.
+    :param reward_form: With ``D`` the discriminator's probability that a step is the expert's: ``"logit"`` is
+        ``log D - log(1 - D)``, ``"positive"`` is ``-log(1 - D)``, and ``"negative"`` is ``log D``.
+    :param absorbing_states: Learn a reward for the absorbing state that follows a termination (Kostrikov et al., 2019).
+        Otherwise that state is worth 0, and the reward's sign alone biases the policy towards long or short episodes.
+    :param scale_rewards: Divide rewards by the running standard deviation of the discounted return.
+    :param discriminator_arch: The widths of the discriminator's hidden layers.
+    :param discriminator_batch_size: The number of expert steps in a minibatch, and also that of policy steps.
+    :param discriminator_epochs: The discriminator's epochs on each rollout.
+    :param gradient_penalty: The weight of the discriminator's gradient penalty (Gulrajani et al., 2017).
+    :param warmup_epochs: Replaces ``discriminator_epochs`` during the warm-up.
+    :param warmup_rollouts: The length of the warm-up, in rollouts.
+    :param freeze_normalizer: Freeze the statistics of the env's ``VecNormalize`` after the warm-up.
+    :param cloning_updates: Pretrain with this many updates of ``clone_behaviour``, on all the demonstrations.
     """
 
     _option_names: ClassVar[tuple[str, ...]] = (
@@ -108,7 +113,7 @@ class GAIL(AnyRule):
 
     @classmethod
     def _structure_in_parents_file(cls, name: str, asked: Any) -> Any:
-        return "ppo" if name == "update_rule" else asked  # A PPO has no discriminator, so any will do.
+        return "ppo" if name == "update_rule" else asked  # A PPO file has no discriminator, so any discriminator_arch fits.
 
     def _setup_model(self) -> None:
         self._check_arguments()
@@ -117,7 +122,7 @@ class GAIL(AnyRule):
         super()._setup_model()
         self._subsample_seed = int(np.random.randint(2**31))
         if self._is_new or (self.demonstrations is not None and self.env is not None):
-            self._meet_expert()
+            self._load_expert()
 
     def _check_arguments(self) -> None:
         schedules = self._take_schedules()
@@ -148,16 +153,17 @@ class GAIL(AnyRule):
         reason = network_of(self.discriminator).why_not_tuned()
         return super()._why_not_tuned(buffer) or (reason and f"the tuned back end cannot run the discriminator: {reason}")
 
-    def _meet_expert(self) -> None:
+    def _load_expert(self) -> None:
         """Read the demonstrations, and check them against the env as it is now."""
         if self.demonstrations is None and self._stored_demonstrations is None:
             raise ValueError(
                 "GAIL needs demonstrations. Record some with `sb3-ext record`, and set demonstrations to the file."
             )
-        stored: Any = self._stored_demonstrations
-        self.demonstrations = (
-            from_stored_form(stored) if self.demonstrations is None else as_demonstrations(self.demonstrations)
-        )
+        if self.demonstrations is None:
+            assert self._stored_demonstrations is not None
+            self.demonstrations = from_stored_form(self._stored_demonstrations)
+        else:
+            self.demonstrations = as_demonstrations(self.demonstrations)
         assert self.env is not None
         self._expert = Expert(self.demonstrations, self.env)
         rng = np.random.default_rng(self._subsample_seed)
@@ -169,9 +175,10 @@ class GAIL(AnyRule):
         self._check_arguments()
         if reset_num_timesteps:
             self._adversary.episode_returns.clear()
-        if (ranks := self._join_ranks()) is not None:
+        ranks = self._join_ranks()
+        if ranks is not None:
             self._subsample_seed = ranks.broadcast(self._subsample_seed)
-        self._meet_expert()
+        self._load_expert()
         if ranks is not None:
             ranks.check_alike({"the demonstrations' checksum": self.demonstrations._checksum})  # type: ignore[union-attr]
         if self.cloning_updates and not self._has_cloned and not self._adversary.n_rollouts:
@@ -204,16 +211,17 @@ class GAIL(AnyRule):
         return Pairs(fetch, len(steps), n_absorbing)
 
     def _rollout_pairs(self, buffer: RolloutBuffer, terminated: np.ndarray, steps: np.ndarray | slice = slice(None)) -> Pairs:
-        """Those at ``steps`` of the flattened ``(n_steps, n_envs)``."""
+        """The rollout's observation-action pairs. ``steps`` indexes the flattened ``(n_steps, n_envs)``."""
         stored, _ = split_extra(buffer.observations, STORED_MASKS)
         obs = map_entries(lambda array: array.reshape(terminated.size, *array.shape[2:])[steps], stored)
         actions = env_action_map(self.policy, 1)(buffer.actions.reshape(terminated.size, *self.action_space.shape or ()))
-        actions = self._policy_actions(self._env_actions(actions))[steps]  # Rounded, if the env's and so the expert's are.
+        # The round trip rounds the actions of an integer space, so that they look like the expert's.
+        actions = self._policy_actions(self._env_actions(actions))[steps]
         n_absorbing = int(terminated.sum()) if self.absorbing_states else 0
         return Pairs(lambda rows: (rows_of(obs, rows), actions[rows]), len(actions), n_absorbing)
 
     def _complete_rewards(self, buffer: RolloutBuffer) -> None:
-        """Update the discriminator, and add its rewards to the bootstraps that the buffer holds."""
+        """Update the discriminator, and add its rewards to the buffer, which so far holds only time-limit bootstraps."""
         ended, terminated = cast(UnrewardedRouter, self._collector.router).episode_ends(buffer.rewards.shape)
         adversary = self._adversary
         starts = buffer.episode_starts != 0
@@ -223,9 +231,10 @@ class GAIL(AnyRule):
         steps = slice(None) if acted is None else np.flatnonzero(acted)
         rollout = self._rollout_pairs(buffer, terminated, steps)
         self._fit_discriminator(rollout)
+        step_rewards, absorbing_reward = adversary.rewards(rollout, self.reward_form)
         rewards = np.zeros(ended.shape)
-        rewards.reshape(-1)[steps], absorbing_reward = adversary.rewards(rollout, self.reward_form)
-        adversary.count_episodes(rewards, starts, ended)
+        rewards.reshape(-1)[steps] = step_rewards
+        adversary.record_returns(rewards, starts, ended)
         if self.absorbing_states:
             rewards = rewards + terminated * (absorbing_reward * self.gamma / (1 - self.gamma))
             self.logger.record("train/absorbing_reward", absorbing_reward)
@@ -235,14 +244,13 @@ class GAIL(AnyRule):
 
     def _fit_discriminator(self, rollout: Pairs) -> None:
         adversary = self._adversary
-        adversary.attach(
-            self.discriminator, self.backend != "torch" and not network_of(self.discriminator).why_not_tuned(), self._ranks
-        )
+        is_tuned = self.backend != "torch" and not network_of(self.discriminator).why_not_tuned()
+        adversary.attach(self.discriminator, is_tuned, self._ranks)
         for group in self.discriminator.optimizer.param_groups:
             group["lr"] = float(self.discriminator_learning_rate)
         n_epochs = self.warmup_epochs if adversary.n_rollouts < self.warmup_rollouts else self.discriminator_epochs
         history = adversary.fit(self._expert_pairs(), rollout, n_epochs, self.discriminator_batch_size, self.gradient_penalty)
-        for name, values in zip(DiscriminatorFigures._fields, history.T, strict=False):
+        for name, values in zip(DiscriminatorMetrics._fields, history.T, strict=False):
             self.logger.record(f"train/discriminator_{name}", fmean(values))
         if self.freeze_normalizer and self._vec_normalize_env is not None and adversary.n_rollouts >= self.warmup_rollouts:
             self._vec_normalize_env.training = False
@@ -255,19 +263,27 @@ class GAIL(AnyRule):
         if self.demonstrations is not None:
             self.demonstrations = as_demonstrations(self.demonstrations)
             self._stored_demonstrations = stored_form(self.demonstrations)
-        own: dict[str, Any] = {"demonstrations": self._stored_demonstrations, "subsample_seed": self._subsample_seed}
-        own |= {"discriminator": self.discriminator.state_dict(), "optimizer": self.discriminator.optimizer.state_dict()}
-        return {**super()._own_state(), **own, "adversary": self._adversary.state_dict(), "has_cloned": self._has_cloned}
+        return {
+            **super()._own_state(),
+            "demonstrations": self._stored_demonstrations,
+            "subsample_seed": self._subsample_seed,
+            "discriminator": self.discriminator.state_dict(),
+            "optimizer": self.discriminator.optimizer.state_dict(),
+            "adversary": self._adversary.state_dict(),
+            "has_cloned": self._has_cloned,
+        }
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
         super()._load_own_state(state)
-        if "adversary" not in state:  # It is a PPO's.
+        if "adversary" not in state:  # The file was saved by PPO.
             return
         self.discriminator.load_state_dict(state["discriminator"])
         self.discriminator.optimizer.load_state_dict(state["optimizer"])
         self._adversary.load_state_dict(state["adversary"])
         self._subsample_seed = state["subsample_seed"]
         self._has_cloned = state["has_cloned"]
-        self._stored_demonstrations = stored = state["demonstrations"]
-        if self.demonstrations is None and "arrays" in (stored or ()):  # A file elsewhere is not needed to play.
+        stored = state["demonstrations"]
+        self._stored_demonstrations = stored
+        # Demonstrations stored as a path are read only by learn(), so that predict() works without their file.
+        if self.demonstrations is None and "arrays" in (stored or ()):
             self.demonstrations = from_stored_form(stored)

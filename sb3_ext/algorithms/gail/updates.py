@@ -30,7 +30,7 @@ _RMSPROP = {"optimizer_class": th.optim.RMSprop, "optimizer_kwargs": {"alpha": 0
 
 
 class AnyRule(PPO):
-    """With ``"a2c"`` or ``"acktr"`` it updates as that class does, with its optimiser and its defaults."""
+    """PPO whose update can be replaced by A2C's or by the published ACKTR's, with that algorithm's optimiser and defaults."""
 
     _option_names: ClassVar[tuple[str, ...]] = (*PPO._option_names, "update_rule", "kfac_kwargs")
     _added_policy_kwargs = tuple(_RMSPROP)
@@ -43,8 +43,9 @@ class AnyRule(PPO):
         self.update_rule = update_rule
         self.kfac_kwargs = dict(kfac_kwargs or {})
         self._decomposition_seconds = 0.0
-        if update_rule == "a2c" and "optimizer_class" not in (given := kwargs.get("policy_kwargs") or {}):
-            kwargs["policy_kwargs"] = {**_RMSPROP, **given}
+        policy_kwargs = kwargs.get("policy_kwargs") or {}
+        if update_rule == "a2c" and "optimizer_class" not in policy_kwargs:
+            kwargs["policy_kwargs"] = {**_RMSPROP, **policy_kwargs}
         with warnings.catch_warnings():
             if update_rule != "ppo":
                 warnings.filterwarnings("ignore", "You have specified a mini-batch size")
@@ -78,8 +79,12 @@ class AnyRule(PPO):
         """Update the policy from the rollout buffer."""
         if self.update_rule == "ppo":
             return super().train()
-        coefficients = float(self.ent_coef), float(self.vf_coef)
-        loss = Loss(*coefficients, bool(self.normalize_advantage), huber=bool(self.huber_value_loss))
+        loss = Loss(
+            ent_coef=float(self.ent_coef),
+            vf_coef=float(self.vf_coef),
+            normalize_advantage=bool(self.normalize_advantage),
+            huber=bool(self.huber_value_loss),
+        )
         if self.update_rule == "a2c":
             return self._train_with(A2CRule(loss, self.max_grad_norm))
         with optimizers.logged_update(self, optimizers.kfacs_of(self.policy.optimizer)):

@@ -1,1 +1,1 @@
-"""Demonstrations: checking them, their files, recording them, and showing them to a model."""
+"""Demonstrations: checking, reading, writing and recording them, and preprocessing them for a model."""

@@ -1,4 +1,4 @@
-"""``Demonstrations``."""
+"""``Demonstrations``, and the form in which a model file stores them."""
 
 import os
 import zlib
@@ -23,18 +23,18 @@ _MOST_BYTES_IN_A_MODEL = 2**24
 
 
 class Demonstrations(Sequence[Episode]):
-    """Checked episodes of raw observations and actions. Each has ``obs``, ``acts``, ``terminal`` and perhaps ``rews``.
+    """Validated episodes of raw observations and actions. Each has ``obs``, ``acts``, ``terminal`` and optionally ``rews``.
 
-    :param source: A file of ``sb3-ext record``, imitation's folder or ``.npz`` file, a ``.pt`` file of padded tensors, or
-        a local Minari dataset's id or folder. Or the episodes themselves: objects or dicts with those fields, or Minari's.
-        A list of paths, or of other ``Demonstrations``, is merged.
+    :param source: A path or a list. The path is that of a file from ``sb3-ext record``, a folder or ``.npz`` file of the
+        imitation library, a ``.pt`` file of padded tensors, or a local Minari dataset, whose id works too. The list holds
+        episodes (objects or dicts with the fields above, or Minari's), or paths and other ``Demonstrations`` to merge.
     """
 
     def __init__(self, source: Source) -> None:
         self._path = locate(source) if isinstance(source, (str, os.PathLike)) else None
         if self._path is None and (isinstance(source, (Mapping, Episode)) or not isinstance(source, Iterable)):
             raise TypeError(f"Demonstrations are a path or a list of episodes, not a {type(source).__name__}.")
-        # Joined as they come, since a short episode's objects outweigh its numbers.
+        # Episodes are joined chunk by chunk, since a short one's Python objects take more memory than its data.
         episodes = _checked(_episodes_of(source))
         chunks = []
         lengths = list[int]()
@@ -51,7 +51,7 @@ class Demonstrations(Sequence[Episode]):
 
     @property
     def n_steps(self) -> int:
-        """The steps of all episodes."""
+        """The total number of steps in all episodes."""
         return int(self._bounds[-1])
 
     def __len__(self) -> int:
@@ -72,7 +72,7 @@ class Demonstrations(Sequence[Episode]):
         return f"<Demonstrations: {len(self):,} episodes, {self.n_steps:,} steps>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file of plain arrays, which appears only once it is whole."""
+        """Write the episodes to an ``.npz`` file of plain arrays, atomically."""
         with atomic_file(Path(path)) as file:
             np.savez(file, **self._arrays())
 
@@ -88,12 +88,12 @@ class Demonstrations(Sequence[Episode]):
 
 
 def as_demonstrations(source: Source) -> Demonstrations:
-    """``source`` itself, if it has been checked already."""
+    """Convert ``source`` to ``Demonstrations``, unless it already is one."""
     return source if isinstance(source, Demonstrations) else Demonstrations(source)
 
 
 def stored_form(demonstrations: Demonstrations) -> dict[str, Any]:
-    """What a model's file keeps: their arrays, or for a large file of them its path."""
+    """What a model file keeps of the demonstrations: their arrays, or the path and checksum if they came from a large file."""
     arrays = demonstrations._arrays()
     if demonstrations._path is None or sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES_IN_A_MODEL:
         return {"arrays": arrays}
@@ -119,7 +119,7 @@ def _episodes_of(source: Any) -> Iterator[Any]:
 
 
 def _checked(given: Iterator[Any]) -> Iterator[Episode]:
-    """Each is valid, and like the first."""
+    """Validate each episode, and check that its keys and row shapes match the first episode's."""
     first = None
     for number, each in enumerate(given):
         episode = checked_episode(each, number)
@@ -133,14 +133,14 @@ def _checked(given: Iterator[Any]) -> Iterator[Episode]:
 
 
 def _joined(episodes: list[Episode]) -> Episode:
-    """Their fields end to end. The list is used up, so that its data is never held twice."""
+    """Concatenate the episodes' fields. This empties the list, so that the data is never in memory twice."""
     obs, acts, _, rews = map(list, zip(*episodes, strict=True))
     episodes.clear()
     return Episode(_concatenated(obs), _concatenated(acts), False, _concatenated(rews))
 
 
 def _concatenated(parts: list[Any]) -> Any:
-    """Arrays, or dicts of them, end to end. Each is dropped once it is copied."""
+    """Concatenate arrays, or dicts of them, and free each part once it is copied. ``None`` if any part is ``None``."""
     if any(part is None for part in parts):
         return None
     if isinstance(parts[0], dict):

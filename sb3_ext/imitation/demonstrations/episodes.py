@@ -14,7 +14,7 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Episode(NamedTuple):
-    """The fields have the names that imitation's trajectories give them. ``obs`` and ``acts`` may be dicts of arrays.
+    """One episode, with the field names of the imitation library's trajectories. ``obs`` and ``acts`` may be dicts of arrays.
 
     :param obs: Raw observations, one more than there are actions.
     :param terminal: Whether the episode terminated. False if a time limit or the recording cut it off.
@@ -28,7 +28,7 @@ class Episode(NamedTuple):
 
 
 class EpisodeError(InputError):
-    """A field of an episode is not as it must be."""
+    """A field of an episode is invalid. The arguments are the episode's index, the field's name and the problem."""
 
     def __str__(self) -> str:
         number, field, problem = self.args
@@ -52,7 +52,10 @@ def length_of(episode: Episode) -> int:
 
 
 def checked_episode(given: Any, number: int) -> Episode:
-    """An ``Episode`` of finite arrays, from an object or a dict with its fields, or from one of Minari's episodes."""
+    """Convert an object or a dict with ``Episode``'s fields, or a Minari episode, to an ``Episode`` of finite arrays.
+
+    :param number: The episode's index, for error messages.
+    """
     if hasattr(given, "terminations"):
         given = Episode(given.observations, given.actions, bool(np.any(given.terminations[-1:])), given.rewards)
     obs, acts, terminal, rews = (
@@ -63,8 +66,8 @@ def checked_episode(given: Any, number: int) -> Episode:
             raise EpisodeError(number, name, f"is missing from a {type(given).__name__}. Give obs, acts and terminal.")
     if np.asarray(terminal, object).ndim != 0 or terminal not in (True, False):
         raise EpisodeError(number, "terminal", "must be one true or false: whether the episode's last step terminated it.")
-    rews = None if rews is None else _numbers(rews, number, "rews")
-    episode = Episode(_field(obs, number, "obs"), _field(acts, number, "acts"), bool(terminal), rews)
+    rews = None if rews is None else _checked_array(rews, number, "rews")
+    episode = Episode(_checked_field(obs, number, "obs"), _checked_field(acts, number, "acts"), bool(terminal), rews)
     n_steps = length_of(episode)
     if n_steps == 0:
         raise EpisodeError(number, "acts", "is empty. Leave the episode out.")
@@ -82,27 +85,27 @@ def checked_episode(given: Any, number: int) -> Episode:
     return episode
 
 
-def _field(values: Any, number: int, field: str) -> Any:
+def _checked_field(values: Any, number: int, field: str) -> Any:
     if isinstance(values, (list, tuple)) and values and all(isinstance(step, Mapping) for step in values):
         if any(step.keys() != values[0].keys() for step in values):
             raise EpisodeError(number, field, "is ragged: its steps have different keys. Give each the same.")
         values = {key: [step[key] for step in values] for key in values[0]}
     if not hasattr(values, "items"):  # imitation's DictObs is no Mapping.
-        return _numbers(values, number, field)
+        return _checked_array(values, number, field)
     entries = dict(values.items())
     if not entries or not all(isinstance(key, str) for key in entries):
         raise EpisodeError(number, field, f"has the keys {list(entries)}. Give it those of the env's Dict space.")
-    return {key: _numbers(entries[key], number, field_name(field, key)) for key in sorted(entries)}
+    return {key: _checked_array(entries[key], number, field_name(field, key)) for key in sorted(entries)}
 
 
-def _numbers(values: Any, number: int, name: str) -> np.ndarray:
+def _checked_array(values: Any, number: int, name: str) -> np.ndarray:
     try:
         array = np.asarray(values)
     except ValueError:
         raise EpisodeError(number, name, "is ragged: its steps differ in shape. Give each the same.") from None
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise EpisodeError(number, name, f"holds {array.dtype} of shape {array.shape}. Give a row of numbers for each step.")
-    # Comparisons with NaN are false.
+    # The negated comparison also catches NaN.
     if array.dtype.kind == "f" and array.size and not max(float(array.max()), -float(array.min())) <= _LARGEST_FLOAT32:
         step = np.argwhere(~(np.abs(array, dtype=np.float64) <= _LARGEST_FLOAT32))[0, 0]
         raise EpisodeError(number, name, f"is not finite in float32 at step {step}. Leave the episode out, or record it anew.")
@@ -110,18 +113,23 @@ def _numbers(values: Any, number: int, name: str) -> np.ndarray:
 
 
 def shape_fits(shape: tuple[int, ...], space: Any) -> bool:
-    """Whether rows of this shape can be members of ``space``. Many files keep a discrete value in a row of one."""
+    """Whether rows of this shape can be members of ``space``. Many files store a Discrete value with shape ``(1,)``."""
     return shape == space.shape or (isinstance(space, spaces.Discrete) and shape == (1,))
 
 
 def first_row_outside(array: np.ndarray, space: Any) -> int | None:
-    """Of a discrete space or an image. Other Boxes are not checked, since many envs exceed their own bounds."""
+    """The index of the first row that lies outside a discrete or an image space, if any.
+
+    Other Boxes are not checked, since many envs exceed their own bounds.
+    """
     if isinstance(space, spaces.Box):
         if not is_image_space(space) or array.dtype == np.uint8:
             return None
         size = 256
+    elif isinstance(space, spaces.MultiBinary):
+        size = 2
     else:
-        size = 2 if isinstance(space, spaces.MultiBinary) else space.n if isinstance(space, spaces.Discrete) else space.nvec
+        size = space.n if isinstance(space, spaces.Discrete) else space.nvec
     start = getattr(space, "start", 0)
     is_outside = (array < start) | (array >= start + size) | (array != array.round() if array.dtype.kind == "f" else False)
     return int(np.argwhere(is_outside)[0, 0]) if is_outside.any() else None

@@ -1,7 +1,7 @@
-"""Our file of demonstrations: imitation's ``.npz`` layout with a format version, so that each library reads the other's.
+"""The demonstration file: the imitation library's ``.npz`` layout plus a format version, so each library reads the other's.
 
-``obs``, ``acts`` and ``rews`` hold the episodes end to end, ``indices`` the steps at which all but the first begin, and
-``terminal`` a flag for each. A Dict field is ``<field>_keys``, and ``<field>_0`` and so on for its entries.
+``obs``, ``acts`` and ``rews`` hold the concatenated episodes. ``indices`` holds the start of every episode but the first,
+and ``terminal`` a flag for each episode. A Dict field becomes ``<field>_keys``, and ``<field>_0`` and so on for its entries.
 """
 
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ _FORMAT = "sb3_ext_format"
 def as_arrays(joined: Episode, starts: np.ndarray, terminal: np.ndarray) -> dict[str, np.ndarray]:
     """The members of a file, for episodes that lie end to end in ``joined`` and begin at the steps ``starts``."""
     arrays = {_FORMAT: np.array(FORMAT_VERSION), "indices": starts[1:], "terminal": terminal}
-    arrays["infos"] = np.zeros(length_of(joined), np.uint8)  # imitation wants one for each step, and reads none.
+    arrays["infos"] = np.zeros(length_of(joined), np.uint8)  # The imitation library requires one for each step.
     for field in ("obs", "acts", "rews"):
         values = getattr(joined, field)
         if isinstance(values, dict):
@@ -44,7 +44,7 @@ def episodes_in(arrays: Mapping[str, np.ndarray], name: str) -> Iterator[Episode
     starts = [0, *indices.tolist()]
     if terminal.shape != (len(starts),):
         raise InputError(f"{name}: terminal has the shape {terminal.shape}, for {len(starts)} episodes. Use another copy.")
-    # The last episode takes all that is left, so that a wrong length shows.
+    # The last episode takes all remaining rows, so that its check catches arrays of the wrong length.
     for number, (start, stop) in enumerate(zip_longest(starts, starts[1:])):
         steps = slice(start, stop)
         states = slice(start + number, None if stop is None else stop + number + 1)

@@ -1,4 +1,4 @@
-"""Reading demonstrations from files, ours and others'. A file is known by its content, and nothing in it is run."""
+"""Reading demonstration files of this and other libraries. The format is detected from the content, and no code in it runs."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _KINDS = "a file of `sb3-ext record`, imitation's folder or .npz, a .pt file, or
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
-    """The path that ``name`` is, or else the folder of the local Minari dataset with that id."""
+    """Resolve ``name`` as a path, or else as the id of a local Minari dataset."""
     minari_root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
     path = Path(name).expanduser()
     if path.exists():
@@ -78,7 +78,7 @@ def _read_torch(path: Path) -> Iterator[Episode]:
     for number, length in enumerate(data["lengths"].tolist()):
         if not 0 <= length <= longest or length % 1:
             raise EpisodeError(number, "lengths", f"says {length}, but {path} has room for {longest} steps. Correct it.")
-        # The file has no last observations, so the one before stands in. Only padding shows that an episode ended early.
+        # The format has no final observation, so the previous one is repeated. An episode with padding counts as terminal.
         rows = np.arange(length + 1, dtype=int).clip(0, max(int(length) - 1, 0))
         rews = data["rewards"][number, : int(length)].numpy() if isinstance(data.get("rewards"), th.Tensor) else None
         yield Episode(states[number, rows], actions[number, : int(length)], length < longest, rews)
@@ -104,7 +104,7 @@ def _require(module: str, purpose: str) -> Any:
 
 
 def _read_arrow(path: Path) -> Iterator[dict[str, Any]]:
-    """A shard of imitation's folder. Its ``infos`` are jsonpickle's, which runs code, so they are left unread."""
+    """Read one shard of the imitation library's folder. Its ``infos`` are skipped, since decoding jsonpickle runs code."""
     ipc = _require("pyarrow.ipc", "imitation's folders")
     with path.open("rb") as file:
         file.seek(-len(_END_OF_ARROW_STREAM), os.SEEK_END)
@@ -119,8 +119,9 @@ def _read_arrow(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _from_arrow(cell: Any) -> Any:
-    """A view of nested lists as one array. What is no array becomes lists, in which checking names the fault."""
-    if (values := getattr(cell, "values", None)) is None:
+    """View nested Arrow lists as one array. Ragged or null data becomes Python lists, which ``checked_episode`` refuses."""
+    values = getattr(cell, "values", None)
+    if values is None:
         return cell.as_py()
     shape = [len(values)]
     while hasattr(values, "value_lengths") and len(values):

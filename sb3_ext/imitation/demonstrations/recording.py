@@ -18,7 +18,7 @@ from sb3_ext.spaces.batches import map_entries, rows_of
 
 
 @dataclass
-class _Take:
+class _Trajectory:
     """One env's steps from the start of an episode. It has one observation more than actions."""
 
     observations: list[Any]
@@ -28,25 +28,25 @@ class _Take:
     is_finished: bool = False
 
     def episode(self, n_steps: int) -> Episode:
-        """Its first ``n_steps``."""
+        """The first ``n_steps``, as an ``Episode``."""
         is_whole = self.is_finished and n_steps == len(self.actions)
         is_terminal = is_whole and not self.infos[-1].get("TimeLimit.truncated", False)
         return Episode(self.observations[: n_steps + 1], self.actions[:n_steps], is_terminal, np.array(self.rewards[:n_steps]))
 
 
-class _Tap(VecEnvWrapper):
-    """Keeps all that the envs do that have a share of ``n_episodes``, which are the last."""
+class _VecRecorder(VecEnvWrapper):
+    """Records every step of the last ``n_episodes`` envs, since ``evaluate`` counts no episode of the others."""
 
     handles_reset_steps = True
 
     def __init__(self, venv: VecEnv, n_episodes: int) -> None:
         super().__init__(venv)
-        self.takes: dict[int, list[_Take]] = {env: [] for env in range(self.num_envs)[-n_episodes:]}
+        self.trajectories: dict[int, list[_Trajectory]] = {env: [] for env in range(self.num_envs)[-n_episodes:]}
 
     def reset(self) -> Any:
         obs = self.venv.reset()
-        for env, takes in self.takes.items():
-            takes.append(_Take([_copy(rows_of(obs, env))]))
+        for env, trajectories in self.trajectories.items():
+            trajectories.append(_Trajectory([_copy(rows_of(obs, env))]))
         return obs
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -56,32 +56,36 @@ class _Tap(VecEnvWrapper):
     def step_wait(self) -> Any:
         obs, rewards, dones, infos = self.venv.step_wait()
         reset_steps = reset_steps_of(infos)
-        for env, takes in self.takes.items():
+        for env, trajectories in self.trajectories.items():
             if reset_steps is not None and reset_steps[env]:
-                takes[-1] = _Take([_copy(rows_of(obs, env))])  # It had begun with a placeholder.
+                # The env resets only in this step, so the trajectory's first observation was a placeholder.
+                trajectories[-1] = _Trajectory([_copy(rows_of(obs, env))])
                 continue
-            take = takes[-1]
-            take.observations.append(_copy(infos[env]["terminal_observation"] if dones[env] else rows_of(obs, env)))
-            take.actions.append(self._actions[env])
-            take.rewards.append(rewards[env])
-            take.infos.append(infos[env])
+            trajectory = trajectories[-1]
+            trajectory.observations.append(_copy(infos[env]["terminal_observation"] if dones[env] else rows_of(obs, env)))
+            trajectory.actions.append(self._actions[env])
+            trajectory.rewards.append(rewards[env])
+            trajectory.infos.append(infos[env])
             if dones[env]:
-                take.is_finished = True
-                takes.append(_Take([_copy(rows_of(obs, env))]))
+                trajectory.is_finished = True
+                trajectories.append(_Trajectory([_copy(rows_of(obs, env))]))
         return obs, rewards, dones, infos
 
 
-def _counted_episodes(takes: list[_Take], last_infos: set[int]) -> list[Episode]:
-    """Envs play on past their share, and past the cap. ``last_infos`` has the ids of the infos that ended what counts."""
+def _counted_episodes(trajectories: list[_Trajectory], last_infos: set[int]) -> list[Episode]:
+    """The episodes that ``evaluate`` counted. Envs keep stepping past their share of episodes, and past ``max_episode_steps``.
+
+    :param last_infos: The ``id`` of the last info of each counted episode.
+    """
     episodes: list[Episode] = []
-    earlier_lives: list[Episode] = []  # Where each life of a game is an episode, only its last one is counted.
-    for take in takes:
-        n_steps = next((step for step, info in enumerate(take.infos, 1) if id(info) in last_infos), None)
+    earlier_lives: list[Episode] = []  # Where each life of a game is an episode, only the last life's info is in last_infos.
+    for trajectory in trajectories:
+        n_steps = next((step for step, info in enumerate(trajectory.infos, 1) if id(info) in last_infos), None)
         if n_steps is not None:
-            episodes += [*earlier_lives, take.episode(n_steps)]
+            episodes += [*earlier_lives, trajectory.episode(n_steps)]
             earlier_lives = []
-        elif take.is_finished:
-            earlier_lives.append(take.episode(len(take.actions)))
+        elif trajectory.is_finished:
+            earlier_lives.append(trajectory.episode(len(trajectory.actions)))
         else:
             earlier_lives = []
     return episodes
@@ -100,16 +104,30 @@ def record(
     deterministic: bool = True,
     max_episode_steps: int | None = None,
 ) -> Demonstrations:
-    """The episodes that ``evaluate`` would play with these arguments, as raw observations and the env's actions."""
+    """Record a model's episodes as demonstrations, with raw observations and the actions that the env took.
+
+    The episodes are those that ``evaluate`` would play with the same arguments.
+
+    :param env: An id, a function that returns an env, an env or a VecEnv.
+    :param seed: Seeds the envs and the sampling of actions.
+    :param max_episode_steps: Cut an episode off after this many steps. It then does not count as terminal.
+    """
     with ExitStack() as stack:
         outer = stack.enter_context(evaluation_env(env, n_episodes))
-        if wrappers := preprocessors_of(outer):
-            stack.callback(setattr, wrappers[0], "venv", wrappers[0].venv)
-            tap = wrappers[0].venv = _Tap(wrappers[0].venv, n_episodes)
+        wrappers = preprocessors_of(outer)
+        if wrappers:
+            innermost = wrappers[0]
+            stack.callback(setattr, innermost, "venv", innermost.venv)
+            recorder = _VecRecorder(innermost.venv, n_episodes)
+            innermost.venv = recorder
         else:
-            tap = outer = _Tap(outer, n_episodes)
+            recorder = _VecRecorder(outer, n_episodes)
+            outer = recorder
         result = evaluate(
             model, outer, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps
         )
     last_infos = {id(info) for info in result.episode_infos}
-    return Demonstrations([episode for takes in tap.takes.values() for episode in _counted_episodes(takes, last_infos)])
+    episodes: list[Episode] = []
+    for trajectories in recorder.trajectories.values():
+        episodes += _counted_episodes(trajectories, last_infos)
+    return Demonstrations(episodes)
