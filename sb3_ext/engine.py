@@ -1,4 +1,4 @@
-"""What an algorithm of your own is built from. ``sb3_ext.register_algorithm`` then makes it known to the command line."""
+"""The building blocks for an algorithm of your own. ``sb3_ext.register_algorithm`` adds it to the command line."""
 
 from sb3_ext.nn import ops
 from sb3_ext.nn.actors import DeterministicActor, GaussianActor

@@ -1,4 +1,4 @@
-"""Module paths that the files of earlier releases hold, in pickles and in env specs. Importing one gives today's module."""
+"""Keeps the module paths of earlier releases importable, since saved pickles and env specs refer to them."""
 
 import sys
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _TODAYS_MODULES = {
 
 
 class _ReleasedPaths:
-    """The last finder that Python asks, and the loader of what it finds. A package on the way to a path is empty."""
+    """An import finder and loader that resolves an old path to its current module. Its old parent packages are empty."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         is_package = any(released.startswith(f"{name}.") for released in _TODAYS_MODULES)
@@ -49,10 +49,10 @@ class _ReleasedPaths:
 
 
 def todays_path(module: str) -> str:
-    """Where the module of that path is now. A class that was pickled by value keeps the path that it had."""
+    """The current path of ``module``. A class that was pickled by value still has its old path as ``__module__``."""
     return _TODAYS_MODULES.get(module, module)
 
 
 def install() -> None:
-    """Let Python import those paths."""
+    """Make the old paths importable. The finder comes last, so it never shadows a real module."""
     sys.meta_path.append(_ReleasedPaths())

@@ -65,7 +65,8 @@ class LayerBlock:
     def gradient(self, weight_decay: float) -> th.Tensor:
         """A copy of the gradient, as one matrix."""
         assert self.weight.grad is not None
-        weights = (self.weight.grad.add(self.weight, alpha=weight_decay) if weight_decay else self.weight.grad).flatten(1)
+        weights = self.weight.grad.add(self.weight, alpha=weight_decay) if weight_decay else self.weight.grad
+        weights = weights.flatten(1)
         if self.bias is None:
             return weights.clone(memory_format=th.contiguous_format)
         bias = self.bias.grad if self.bias.requires_grad and self.bias.grad is not None else th.zeros_like(self.bias)
@@ -79,12 +80,12 @@ class LayerBlock:
         self.weight.add_(direction.view(self.weight.shape), alpha=rate)
 
     def observe(self, state: State, calls: Sequence[Call], n_samples: int, decay: float, n_averaged: int) -> bool:
-        """Take a batch into the running factors, unless it holds a NaN or an infinity. Return whether it was taken.
+        """Update the running factors with a batch. Return False, and skip the batch, if it holds a NaN or an infinity.
 
-        Each place where the weights apply to a sample counts as a position t: a convolution's pixel, an inner dimension of
-        a linear layer's input, or another call. ``A = sum(x x^T) / (N T^2)`` and ``G = sum(g g^T) T / N``.
+        ``A = sum(x x^T) / (N T^2)`` and ``G = sum(g g^T) T / N``, for ``N`` samples. ``T`` counts how often the weights
+        apply to one sample: at each pixel of a convolution, along a linear layer's inner input dimensions, and in each call.
 
-        :param n_averaged: Up to this many batches get a plain mean, and later ones an exponential one.
+        :param n_averaged: The factors are a plain mean up to this many batches, and an exponential moving average afterwards.
         """
         dtype = self.weight.dtype
         n_in, n_out = self.sizes
@@ -107,7 +108,7 @@ class LayerBlock:
         return True
 
     def fit_factors(self, state: State) -> None:
-        """Convert factors that were saved under another ``max_factor_size``, whole or as their diagonal."""
+        """Convert between full and diagonal factors, for a state that was saved under another ``max_factor_size``."""
         for side, size in zip(_SIDES, self.sizes, strict=True):
             factor = state.get(f"{side}_factor")
             if factor is not None and (factor.ndim == 1) != (size > self.max_factor_size):
@@ -127,7 +128,7 @@ class LayerBlock:
         return results
 
     def solve(self, state: State, gradient: th.Tensor, damping: float) -> th.Tensor:
-        """``(A (x) G + damping I)^-1 gradient``, by the last decomposition."""
+        """``(A (x) G + damping I)^-1 gradient``, from the latest eigendecomposition."""
         left = state.get("output_basis")
         right = state.get("input_basis")
         matrix = gradient if left is None else left.T @ gradient
@@ -141,41 +142,43 @@ Block = ConstantBlock | LayerBlock
 
 
 def flush_tiny(tensor: th.Tensor) -> th.Tensor:
-    """Zero, in place, what has decayed towards denormal numbers. They slow a CPU a hundredfold, and upset LAPACK."""
+    """Zero, in place, the entries that are decaying towards denormals, which slow a CPU a hundredfold and upset LAPACK."""
     return tensor.masked_fill_(tensor.abs() < 1e-24, 0.0)
 
 
 def find_blocks(
     model: nn.Module, params: Sequence[th.Tensor], curvatures: Mapping[str, float], max_factor_size: float
 ) -> list[Block]:
-    """A block for each of ``params``, or an error that names those for which there is no rule."""
+    """Assign each of ``params`` to a block. Raise ``NoRuleError``, with their names, if some fit no kind of block."""
     names: dict[th.Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     if any(parameter not in names for parameter in params):
         raise ValueError("KFAC's params must be parameters of its model. Pass the module that holds them all.")
     for name in curvatures.keys() - set(names.values()):
         raise ValueError(f"curvatures names {name!r}, which is not a parameter. {nearest_hint(name, names.values())}")
-    left = {parameter: names[parameter] for parameter in params}
+    remaining = {parameter: names[parameter] for parameter in params}
     blocks: list[Block] = []
-    for parameter, name in list(left.items()):
+    for parameter, name in list(remaining.items()):
         if parameter.dtype not in (th.float32, th.float64):
             raise ValueError(f"KFAC needs float32 or float64 weights, but {name} is {parameter.dtype}. Use autocast instead.")
         if name in curvatures or (name.endswith("log_std") and parameter.shape[:-1].numel() == 1):
-            blocks.append(ConstantBlock(left.pop(parameter), parameter, curvatures.get(name, _LOG_STD_CURVATURE)))
+            blocks.append(ConstantBlock(remaining.pop(parameter), parameter, curvatures.get(name, _LOG_STD_CURVATURE)))
     n_owners = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
     for name, layer in model.named_modules():
         weight = layer._parameters.get("weight")
         bias = layer._parameters.get("bias")
-        if _is_plain_layer(layer) and weight is not None and weight in left and n_owners[weight] == 1:
-            bias = bias if bias in left and n_owners[bias] == 1 else None
+        if _is_plain_layer(layer) and weight is not None and weight in remaining and n_owners[weight] == 1:
+            bias = bias if bias in remaining and n_owners[bias] == 1 else None
             block = LayerBlock(name or type(layer).__name__, layer, weight, bias, max_factor_size)
             blocks.append(block)
             _warn_if_large(block)
-            left = {parameter: own for parameter, own in left.items() if parameter is not weight and parameter is not bias}
-    if left:
+            remaining = {
+                parameter: own for parameter, own in remaining.items() if parameter is not weight and parameter is not bias
+            }
+    if remaining:
         raise NoRuleError(
-            f"KFAC has no rule for {', '.join(_described(model, name) for name in left.values())}. It factors Linear and "
+            f"KFAC has no rule for {', '.join(_described(model, name) for name in remaining.values())}. It factors Linear and "
             "ungrouped Conv2d layers that own their weights. Freeze these parameters, or give each a constant curvature, "
-            f"as in curvatures={{{next(iter(left.values()))!r}: 1.0}}."
+            f"as in curvatures={{{next(iter(remaining.values()))!r}: 1.0}}."
         )
     return blocks
 

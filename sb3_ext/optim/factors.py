@@ -1,6 +1,6 @@
 """Kronecker factors: second moments of a layer's inputs and output gradients, and their eigendecompositions.
 
-A factor is a symmetric ``(size, size)`` matrix, or only its diagonal, ``(size,)``, where that would be too large.
+A factor is a symmetric ``(size, size)`` matrix, or only its diagonal, ``(size,)``, if the matrix would be too large.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,21 +16,24 @@ _BAND = 128
 
 
 def input_rows(layer: Any, inputs: th.Tensor, with_one: bool) -> Iterator[th.Tensor]:
-    """What the layer's weight matrix multiplies, in chunks of ``(rows, n_in)``, with a column of ones for the bias."""
+    """The rows that the layer's weight matrix multiplies, in chunks of ``(rows, n_in)``.
+
+    :param with_one: Append a column of ones, for the bias.
+    """
     if isinstance(layer, nn.Linear):
         rows = inputs.reshape(-1, inputs.shape[-1])
         yield nn.functional.pad(rows, (0, 1), value=1.0) if with_one else rows
         return
-    windows = _windows(layer, inputs.reshape(-1, *inputs.shape[-3:]))
-    width = windows.shape[3:].numel()
-    for chunk in windows.split(max(1, _VALUES_PER_CHUNK // windows.shape[1:].numel())):
+    patches = _patches(layer, inputs.reshape(-1, *inputs.shape[-3:]))
+    width = patches.shape[3:].numel()
+    for chunk in patches.split(max(1, _VALUES_PER_CHUNK // patches.shape[1:].numel())):
         rows = chunk.new_empty(chunk.shape[:3].numel(), width + with_one)
         rows[:, :width].view(chunk.shape).copy_(chunk)
         rows[:, width:] = 1.0
         yield rows
 
 
-def _windows(conv: nn.Conv2d, images: th.Tensor) -> th.Tensor:
+def _patches(conv: nn.Conv2d, images: th.Tensor) -> th.Tensor:
     """The patches that ``conv`` reads, as a view: ``(n, out_height, out_width, channels, kernel_height, kernel_width)``."""
     padding = conv._reversed_padding_repeated_twice
     if any(padding):
@@ -57,7 +60,7 @@ def sum_of_outer_products(chunks: Iterable[th.Tensor], only_diagonal: bool) -> t
 
 
 def _lower_outer_products(rows: th.Tensor) -> th.Tensor:
-    """``rows.T @ rows``. Of a large one only the lower triangle is right, which saves up to half of the work."""
+    """``rows.T @ rows``. For a large product only the lower triangle is valid, which saves up to half of the work."""
     size = rows.shape[1]
     if size < 2 * _BAND:
         return rows.T @ rows
@@ -77,19 +80,21 @@ class Eigen(NamedTuple):
 
 
 def decompose(factor: th.Tensor, last_basis: th.Tensor | None) -> Eigen:
-    """Try the factor's own precision, then float64, and then settle for its diagonal in the last good basis."""
+    """Eigendecompose a factor. On failure, retry in float64, and as a last resort use its diagonal in ``last_basis``."""
     if factor.ndim == 1:
-        return Eigen(_cut(factor), None)
+        return Eigen(_zero_small(factor), None)
     symmetric = factor / 2 + factor.T / 2
-    if (eigen := _try_eigh(symmetric)) is not None:
-        return Eigen(_cut(eigen[0]), eigen[1].contiguous())
-    # The jitter differs along the diagonal, so that it parts the repeated eigenvalues that stall the solver.
+    eigen = _try_eigh(symmetric)
+    if eigen is not None:
+        return Eigen(_zero_small(eigen[0]), eigen[1].contiguous())
+    # The jitter differs along the diagonal, so that it separates the repeated eigenvalues that stall the solver.
     precise = symmetric.to("cpu", th.float64, copy=True)
     precise.diagonal().add_(1e-12 * precise.trace() * th.linspace(1, 2, len(precise)) / len(precise))
-    if (eigen := _try_eigh(precise)) is not None:
-        return Eigen(_cut(eigen[0].to(factor)), eigen[1].to(factor).contiguous(), n_failures=1)
+    eigen = _try_eigh(precise)
+    if eigen is not None:
+        return Eigen(_zero_small(eigen[0].to(factor)), eigen[1].to(factor).contiguous(), n_failures=1)
     basis = th.eye(len(factor)).to(factor) if last_basis is None else last_basis
-    return Eigen(_cut((basis * (symmetric @ basis)).sum(0)), basis, n_failures=1, is_stale=True)
+    return Eigen(_zero_small((basis * (symmetric @ basis)).sum(0)), basis, n_failures=1, is_stale=True)
 
 
 def _try_eigh(matrix: th.Tensor) -> tuple[th.Tensor, th.Tensor] | None:
@@ -101,5 +106,5 @@ def _try_eigh(matrix: th.Tensor) -> tuple[th.Tensor, th.Tensor] | None:
     return (values, basis) if (values.sum() + basis.sum()).isfinite() else None
 
 
-def _cut(eigenvalues: th.Tensor) -> th.Tensor:
+def _zero_small(eigenvalues: th.Tensor) -> th.Tensor:
     return th.where(eigenvalues > _SMALLEST_EIGENVALUE, eigenvalues, 0.0)

@@ -14,8 +14,8 @@ from torch import nn
 from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.optim.blocks import Block, Call, LayerBlock, find_blocks, flush_tiny
 
-# Far past where the trust region makes the gradient's scale irrelevant, and far short of where its square overflows.
-_LARGEST_GRADIENT = 1e9
+# Larger gradients are scaled down to this. The trust region already cancels their scale, and their squares could overflow.
+_MAX_GRADIENT = 1e9
 _POSITIVE = ("positive", lambda value: value > 0)
 _RATE = ("at least 0", lambda value: 0 <= value < math.inf)
 _FRACTION = ("at least 0 and below 1", lambda value: 0 <= value < 1)
@@ -31,30 +31,32 @@ COUNTERS = ("failed_decompositions", "stale_bases", "skipped_statistics")
 
 
 def _checked(name: str, value: Any, rule: tuple[str, Callable[[Any], bool]]) -> float:
-    if not isinstance(value, Real) or not rule[1](value):
-        raise ValueError(f"KFAC's {name} must be {rule[0]}, not {value!r}.")
+    requirement, is_valid = rule
+    if not isinstance(value, Real) or not is_valid(value):
+        raise ValueError(f"KFAC's {name} must be {requirement}, not {value!r}.")
     return value if type(value) is int else float(value)  # A saved state may hold no NumPy scalars.
 
 
 class KFAC(th.optim.Optimizer):
-    """Natural gradient descent, with each layer's Fisher block taken as ``A (x) G``. The model is left as it is.
+    """K-FAC: natural gradient descent that approximates each layer's Fisher block by a Kronecker product, ``A (x) G``.
 
-    Feed the factors with ``statistics_pass``, then call ``backward`` and ``step`` as with any optimiser. The one parameter
-    group holds the settings, which are read at each step, and the counts ``n_steps``, ``failed_decompositions``,
-    ``stale_bases`` and ``skipped_statistics``. ``decomposition_seconds`` is the time that this object spent decomposing.
+    Update the factors with ``statistics_pass``, then call ``backward`` and ``step`` as with any optimiser. The model's layers
+    are not replaced or wrapped. The single parameter group holds the settings, which are read at each step, and the counters
+    ``n_steps``, ``failed_decompositions``, ``stale_bases`` and ``skipped_statistics``. The attribute ``decomposition_seconds``
+    is the time spent on eigendecompositions.
 
     :param model: Its ``Linear`` and ``Conv2d`` layers are factored, and a vector named ``log_std`` has curvature 2.
-    :param params: The parameters to train, if not all of the model's that require a gradient.
+    :param params: The parameters to train. By default, all of the model's that require a gradient.
     :param damping: Added to the products of the factors' eigenvalues.
     :param kl_clip: A step is shortened until its quadratic estimate of the KL divergence is at most half of this.
-    :param factor_decay: The weight of the past in the running factors.
-    :param refresh_interval: Steps from one eigendecomposition to the next.
-    :param weight_decay: Adds this multiple of each layer's weight, but not its bias, to the gradient, and this to the damping.
-    :param cold_steps: This many first steps are SGD with momentum, while the factors gather a plain mean.
-    :param cold_lr: Their learning rate, if it is not ``lr``.
-    :param max_grad_norm: Clips their gradients, and no later ones.
+    :param factor_decay: The decay of the factors' exponential moving averages.
+    :param refresh_interval: The number of steps from one eigendecomposition to the next.
+    :param weight_decay: L2 penalty on the layers' weights, but not their biases. It is also added to the damping.
+    :param cold_steps: The length of the cold start, whose steps are SGD with momentum while the factors gather a plain mean.
+    :param cold_lr: The cold start's learning rate. By default ``lr``.
+    :param max_grad_norm: Clips the gradient's norm, during the cold start only.
     :param max_factor_size: A larger factor keeps only its diagonal, with a warning.
-    :param curvatures: Other parameters by name, each with a constant ``c``. Their direction is ``gradient / (c + damping)``.
+    :param curvatures: A constant curvature ``c`` for other parameters, by name. They move along ``gradient / (c + damping)``.
     """
 
     def __init__(
@@ -98,7 +100,7 @@ class KFAC(th.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not all("kl_clip" in group for group in state_dict.get("param_groups", [{}])):
-            # SB3's load takes a ValueError for the sign of an old DQN.
+            # Not a ValueError, which SB3's load would take for the file of an old DQN.
             raise TypeError("The saved state is not that of one KFAC. To take over the weights alone, load only the model's.")
         super().load_state_dict(state_dict)
         for block in self._blocks:
@@ -112,18 +114,17 @@ class KFAC(th.optim.Optimizer):
 
     @contextmanager
     def statistics_pass(self) -> Iterator[Callable[[th.Tensor], None]]:
-        """Watch the layers, and give a function that takes what they computed into the factors.
+        """A context that records the layers' inputs and outputs, and yields a function that updates the factors from them.
 
         Run the model inside the block. Then call the function with each sample's log-likelihood, ``(batch,)``, of a target
-        drawn from the model's own distribution. It touches no ``grad``, and keeps the graph for the training loss.
+        drawn from the model's own distribution. The function changes no ``grad``, and keeps the graph for the training loss.
         """
         seen: list[tuple[nn.Module, th.Tensor, th.Tensor]] = []
         with ExitStack() as hooks:
             for block in self._blocks:
                 if isinstance(block, LayerBlock):
-                    hooks.enter_context(
-                        block.layer.register_forward_hook(partial(_note, seen), prepend=True, with_kwargs=True)
-                    )
+                    handle = block.layer.register_forward_hook(partial(_capture_hook, seen), prepend=True, with_kwargs=True)
+                    hooks.enter_context(handle)
             yield partial(self._record, seen)
         if seen:
             raise RuntimeError("The statistics pass ran the model, but its function was not called with the log-likelihoods.")
@@ -147,7 +148,7 @@ class KFAC(th.optim.Optimizer):
 
     @th.no_grad()
     def _update_factors(self, calls: Mapping[nn.Module, Sequence[Call]], n_samples: int) -> None:
-        """The end of a statistics pass. A hand-written backward pass may start here."""
+        """Update the running factors from each layer's inputs and output gradients. The tuned back end calls this directly."""
         group = self.param_groups[0]
         for block in self._blocks:
             if isinstance(block, LayerBlock) and block.layer in calls:
@@ -168,10 +169,12 @@ class KFAC(th.optim.Optimizer):
         group = self.param_groups[0]
         if not math.isfinite(group["lr"]):
             raise NonFiniteError(f"KFAC's learning rate is {group['lr']}. No step was taken.")
-        if thawed := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
+        thawed = [name for name, parameter in self._frozen.items() if parameter.requires_grad]
+        if thawed:
             raise RuntimeError(f"{', '.join(thawed)} was frozen when KFAC was built. Build it first, and freeze afterwards.")
         with th.no_grad():
-            if gradients := self._gradients(group["weight_decay"]):
+            gradients = self._gradients(group["weight_decay"])
+            if gradients:
                 take_step = self._cold_step if group["n_steps"] < group["cold_steps"] else self._natural_step
                 take_step(gradients, group)
                 group["n_steps"] += 1
@@ -190,19 +193,20 @@ class KFAC(th.optim.Optimizer):
                     "step(), so that the log-likelihoods depend on it, or name its parameters in curvatures=."
                 )
         peaks = th.stack([gradient.abs().max() for gradient in gradients.values()]).tolist() if gradients else []
-        if bad := [block.name for block, peak in zip(gradients, peaks, strict=True) if not math.isfinite(peak)]:
+        bad = [block.name for block, peak in zip(gradients, peaks, strict=True) if not math.isfinite(peak)]
+        if bad:
             raise NonFiniteError(f"The gradient of {', '.join(bad)} is not finite (NaN or infinity). No step was taken.")
         peak = max(peaks, default=0.0)
-        if peak > _LARGEST_GRADIENT:
+        if peak > _MAX_GRADIENT:
             for gradient in gradients.values():
-                gradient.mul_(_LARGEST_GRADIENT / peak)
+                gradient.mul_(_MAX_GRADIENT / peak)
         return gradients
 
     def _cold_step(self, gradients: dict[Block, th.Tensor], group: dict[str, Any]) -> None:
         norm = math.sqrt(_inner_product(gradients, gradients))
         lr = group["lr"] if group["cold_lr"] is None else group["cold_lr"]
         self._move(gradients, min(1.0, group["max_grad_norm"] / (norm + 1e-6)), group["momentum"], lr)
-        if group["n_steps"] + 1 == group["cold_steps"]:  # Natural gradients have another scale.
+        if group["n_steps"] + 1 == group["cold_steps"]:  # Natural gradients have another scale, so momentum restarts.
             for state in self.state.values():
                 state.pop("momentum", None)
 
@@ -233,15 +237,16 @@ class KFAC(th.optim.Optimizer):
             state = self.state[block.weight]
             if "momentum" not in state:
                 state["momentum"] = th.zeros_like(direction)
-            block.move(state["momentum"].mul_(momentum).add_(direction, alpha=scale), -lr)
+            state["momentum"].mul_(momentum).add_(direction, alpha=scale)
+            block.move(state["momentum"], -lr)
 
 
 def _inner_product(first: dict[Block, th.Tensor], second: dict[Block, th.Tensor]) -> float:
-    # One transfer, since each makes a GPU wait.
+    # Stack first, since each transfer to the host synchronises the GPU.
     return math.fsum(th.stack([th.dot(first[block].flatten(), second[block].flatten()) for block in first]).tolist())
 
 
-def _note(seen: list[Any], layer: nn.Module, args: Any, kwargs: Any, output: th.Tensor) -> th.Tensor | None:
+def _capture_hook(seen: list[Any], layer: nn.Module, args: Any, kwargs: Any, output: th.Tensor) -> th.Tensor | None:
     if not output.requires_grad:
         return None
     seen.append((layer, (args[0] if args else kwargs["input"]).detach(), output))

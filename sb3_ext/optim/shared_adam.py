@@ -12,16 +12,18 @@ class SharedAdam(th.optim.Adam):
 
     def __init__(self, params: Iterable[th.Tensor], lr: float = 1e-3, **kwargs: Any) -> None:
         super().__init__(params, lr, **kwargs)
-        names = ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * self.defaults["amsgrad"])
+        names = ["exp_avg", "exp_avg_sq"]
+        if self.defaults["amsgrad"]:
+            names.append("max_exp_avg_sq")
         for parameter in self.parameters():
             self.state[parameter] = {"step": th.zeros(()), **{name: th.zeros_like(parameter) for name in names}}
 
     def parameters(self) -> list[th.Tensor]:
-        """The weights that it trains."""
+        """The parameters of all groups, in order."""
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def tensors(self) -> Iterator[th.Tensor]:
-        """All that a step changes: each parameter, then its state."""
+        """Every tensor that a step changes: each parameter, followed by its optimiser state."""
         for parameter in self.parameters():
             yield parameter.detach()
             yield from (self.state[parameter][name] for name in sorted(self.state[parameter]))
