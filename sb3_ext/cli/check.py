@@ -1,4 +1,11 @@
-"""Validate every section of a config, building and importing nothing that it names."""
+"""Check a YAML config for mistakes, without training.
+
+Reports unknown keys and bad values in every section, each with its line. It
+builds no env, and imports nothing that the config names.
+
+example:
+  sb3-ext check my_config.yml --algo ppo
+"""
 
 import argparse
 import sys
@@ -10,10 +17,11 @@ from sb3_ext.core.registry import algorithm_class, algorithm_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The file and its algorithm."""
-    parser.add_argument("file", type=Path, metavar="FILE", help="a YAML config")
-    parser.add_argument("--algo", type=str.lower, help="default: the one that the file is named after")
-    parser.add_argument("--stock", action="store_true", help="check against SB3's own class")
+    """Add the flags of ``check``."""
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="a YAML config, as train takes with -conf")
+    add("--algo", type=str.lower, help="the algorithm that the config is for (default: the file's name, as in ppo.yml)")
+    add("--stock", action="store_true", help="check against the class from SB3 or sb3-contrib instead of ours")
     add_packages_argument(parser)
 
 

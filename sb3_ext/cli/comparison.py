@@ -1,4 +1,4 @@
-"""What ``plot`` and ``eval`` share: the flags for labels and tables, and the table of which variant beats which."""
+"""What ``plot`` and ``eval`` share: ``--labels``, ``--table``, and the table of probabilities of improvement."""
 
 import argparse
 from collections.abc import Sequence
@@ -13,22 +13,26 @@ if TYPE_CHECKING:
     from sb3_ext.zoo.analysis.variants import Improvement
 
 
-def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
-    """``--labels`` and ``--table``."""
-    add = parser.add_argument
-    add("--labels", nargs="+", metavar="LABEL", help="a name for the runs of each RUN (default: their own label or algorithm)")
-    add("--table", type=Path, metavar="FILE", help="write the tables as .csv, .md or .tex")
+def add_comparison_arguments(group: "argparse._ActionsContainer") -> None:
+    """Add ``--labels`` and ``--table``."""
+    group.add_argument(
+        "--labels",
+        nargs="+",
+        metavar="LABEL",
+        help="one name for each RUN, shown for all runs below it (default: the --label given to train, or else the algorithm)",
+    )
+    group.add_argument("--table", type=Path, metavar="FILE", help="also write the tables to a .csv, .md or .tex file")
 
 
 def check_output(flag: str, path: Path | None, suffixes: Sequence[str]) -> None:
-    """Refuse a file's place or format before any work is done."""
+    """Refuse an output file that cannot be written or has the wrong suffix, before any work is done."""
     check_writable(flag, path)
     if path is not None and path.suffix.lower() not in suffixes:
         raise InputError(f"Cannot write {flag} as {path.name!r}. End the name with {', '.join(suffixes)}.")
 
 
 def improvement_tables(found: Sequence["Improvement"], tasks: str) -> list["Table"]:
-    """One table, or none if no variants could be compared. ``tasks`` is the word for what they were compared on."""
+    """A list of one table, or of none if no variants could be compared. ``tasks`` heads the column of task counts."""
     from sb3_ext.cli.tables import Cell, Interval, Share, Table
     from sb3_ext.zoo.analysis.intervals import INTERVAL_NAME
 

@@ -1,4 +1,4 @@
-"""Standard streams that outlast a full disk, since a job's output often goes to a file beside its run."""
+"""Standard streams that tolerate a full disk, since a job's output often goes to a file beside its run."""
 
 import errno
 import os
@@ -8,29 +8,29 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from pathlib import Path
 from typing import Any, TextIO
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def _dropping_what_has_no_room() -> Iterator[None]:
+def _ignoring_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in _DISK_FULL_ERRORS:
             raise
 
 
-class _PatientStream:
+class _LossyStream:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        with _dropping_what_has_no_room():
+        with _ignoring_full_disk():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with _dropping_what_has_no_room():
+        with _ignoring_full_disk():
             self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:
@@ -38,20 +38,20 @@ class _PatientStream:
 
 
 @contextmanager
-def patient_console() -> Iterator[None]:
-    """Inside, what is printed to a full disk is dropped."""
-    with redirect_stdout(_PatientStream(sys.stdout)), redirect_stderr(_PatientStream(sys.stderr)):
+def tolerating_full_disk() -> Iterator[None]:
+    """Within the block, output that a full disk cannot take is dropped instead of raising an error."""
+    with redirect_stdout(_LossyStream(sys.stdout)), redirect_stderr(_LossyStream(sys.stderr)):
         yield
 
 
 @contextmanager
 def output_into(path: Path) -> Iterator[None]:
-    """From here on, this process adds to a file what it would print. So do its native code and its children."""
-    with suppress(OSError), path.open("ab") as file:  # Training will say what is wrong with the folder.
+    """Append stdout and stderr to ``path``, also those of native code and child processes. This is never undone."""
+    with suppress(OSError), path.open("ab") as file:  # Training will report what is wrong with the folder.
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
             os.dup2(file.fileno(), stream.fileno())
-    with patient_console():
+    with tolerating_full_disk():
         try:
             yield
         finally:

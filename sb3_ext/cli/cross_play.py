@@ -1,4 +1,14 @@
-"""Score one agent of each run with the other agents of each run."""
+"""Pair agents from different runs, and score each pairing.
+
+Prints a table of mean returns. In each cell, one agent comes from the row's
+run, and the other agents come from the column's run. If the agents compete, it
+also prints wins, draws and losses, and without --with, Elo ratings.
+
+examples:
+  sb3-ext crossplay logs/dual_ppo/* --agent robot -o crossplay.png
+  sb3-ext crossplay logs/dual_ppo/pettingzoo-tictactoe_v3_1 --checkpoints \\
+      --score player_1 --stochastic
+"""
 
 import argparse
 import json
@@ -7,9 +17,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.cli.arguments import add_env_arguments, add_safe_argument, positive_number, seed_number
+from sb3_ext.cli.arguments import add_json_argument, positive_number, section
 from sb3_ext.cli.comparison import check_output
-from sb3_ext.cli.playback_arguments import add_env_config_argument, played_model
+from sb3_ext.cli.playback_arguments import add_loading_arguments, add_seed_argument, played_model
 from sb3_ext.core.errors import InputError, as_input_errors, nearest_hint
 
 if TYPE_CHECKING:
@@ -20,28 +30,54 @@ _TITLES = {"mean_reward": "Mean return", "success_rate": "Success rate"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The runs, the agent that is swapped, the episodes and the output."""
-    add = parser.add_argument
-    add(
+    """Add the flags of ``crossplay``."""
+    parser.usage = "%(prog)s RUN [RUN ...] [--with RUN [RUN ...]] [options]"
+    parser.add_argument(
         "runs",
         type=Path,
         nargs="+",
         metavar="RUN",
-        help="run folders or zips of a Dual algorithm; the first one's env is played",
+        help="run folders or zips of a dual_* algorithm. All play in the env of the first",
     )
-    add_env_arguments(parser, "change the first run's env_kwargs")
-    add_safe_argument(parser)
-    add_env_config_argument(parser)
-    add("--with", dest="others", type=Path, nargs="+", metavar="RUN", help="these play the other agents (default: the same)")
-    add("--checkpoints", action="store_true", help="play every checkpoint of each run's folder, as well as its final model")
-    add("--agent", metavar="NAME", help="the agent or group of the rows (default: that of --score, or else the first agent)")
-    add("--score", metavar="NAME", help="the agent or group whose return counts (default: the env's return)")
-    add("--episodes", type=positive_number, default=20, metavar="N", help="of each cell (default: %(default)s)")
-    add("--seed", type=seed_number, default=1_000_000, help="of the episodes (default: %(default)s)")
-    add("--stochastic", action="store_true", help="sample actions, so that a game without chance does not repeat itself")
-    add("-o", "--output", type=Path, metavar="FILE", help="draw a heat map into a .png, .svg or .pdf")
-    add("--draw", metavar="KEY", help="what it shows: mean_reward (the default), success_rate or an episode stat")
-    add("--json", action="store_true", help="print one JSON object, and nothing else")
+    add = section(parser, "model").add_argument
+    add(
+        "--agent",
+        metavar="NAME",
+        help="the agent or group that is taken from each row's run (default: the one in --score, or else the first agent)",
+    )
+    add(
+        "--with",
+        dest="others",
+        type=Path,
+        nargs="+",
+        metavar="RUN",
+        help="the runs of the columns, which play the other agents (default: the same runs as the rows)",
+    )
+    add("--checkpoints", action="store_true", help="play every checkpoint of each run, as well as its final model")
+
+    episodes = section(parser, "episodes")
+    add = episodes.add_argument
+    add(
+        "--episodes",
+        type=positive_number,
+        default=20,
+        metavar="N",
+        help="the number of episodes for each pairing (default: %(default)s)",
+    )
+    add_seed_argument(episodes)
+    add("--stochastic", action="store_true", help="sample actions, so that the episodes of a deterministic game differ")
+    add("--score", metavar="NAME", help="the agent or group whose return the table shows (default: the env's return)")
+
+    output = section(parser, "output")
+    add = output.add_argument
+    add("-o", "--output", type=Path, metavar="FILE", help="also draw the table as a heat map, in a .png, .svg or .pdf file")
+    add(
+        "--draw",
+        metavar="KEY",
+        help="what the heat map shows: mean_reward, success_rate or a key of the env's episode_stats (default: mean_reward)",
+    )
+    add_json_argument(output)
+    add_loading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -61,7 +97,8 @@ def run(args: argparse.Namespace) -> None:
         others = _players(args.others, [*map(zip_of, args.others)], args.checkpoints) if args.others else players
         env_kwargs = parse_assignments(args.env_kwargs)
         playback = Playback(first, args.seed, not args.stochastic, None, env_kwargs, args.max_episode_steps)
-        rows, columns = ([path for _, path in each] for each in (players, others))
+        rows = [path for _, path in players]
+        columns = [path for _, path in others]
         agent, swapped, table = score_pairs(playback, rows, columns, args.agent or args.score, args.episodes, args.score)
     if args.score is None:
         every_episode = [returns for row in table for cell in row for returns in cell.episode_agent_rewards]
@@ -86,7 +123,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _tables_of(results: dict[str, Any]) -> dict[str, list[list[float]]]:
-    """Those that hold a number in each cell, by key."""
+    """The results that have a number for each pairing, by key."""
     tables = {key: results[key] for key in _TITLES} | results.get("episode_stats", {})
     return {key: rows for key, rows in tables.items() if rows[0][0] is not None}
 
@@ -103,7 +140,7 @@ def _draw(results: dict[str, Any], key: str, path: Path) -> None:
 
 
 def _players(runs: list[Path], final_zips: list[Path], with_checkpoints: bool) -> list[tuple[str, Path]]:
-    """Each one's label and zip."""
+    """The label and the zip of each model that plays."""
     from sb3_ext.persistence.checkpoint_names import list_checkpoints, steps_of
     from sb3_ext.persistence.model_file import ModelFile
     from sb3_ext.zoo.played_model import is_zip
@@ -123,7 +160,7 @@ def _players(runs: list[Path], final_zips: list[Path], with_checkpoints: bool) -
 
 
 def _contest_results(table: list[list["Evaluation"]], swapped: list[str], is_square: bool) -> dict[str, Any]:
-    """If the agents compete: the rows' wins, draws and losses, and the ratings of players that took both sides."""
+    """If the agents compete: the rows' wins, draws and losses, and Elo ratings if each model played both sides."""
     from sb3_ext.evaluation.ratings import rate
     from sb3_ext.multiagent.contests import outcome_of, tally
 
@@ -152,12 +189,8 @@ def _print_results(results: dict[str, Any]) -> None:
     for title, rows in tables.items():
         print_table(title, header, [[name, *row] for name, row in zip(names, rows, strict=True)])
     if "ratings" in results:
-        rows = [
-            [
-                name,
-                round(rating["elo"]),
-                None if rating["low"] is None else shown(Interval(round(rating["low"]), round(rating["high"]))),
-            ]
-            for name, rating in zip(names, results["ratings"], strict=True)
-        ]
+        rows = []
+        for name, rating in zip(names, results["ratings"], strict=True):
+            interval = None if rating["low"] is None else shown(Interval(round(rating["low"]), round(rating["high"])))
+            rows.append([name, round(rating["elo"]), interval])
         print_table("Ratings", ["model", "Elo", "95% interval"], rows)

@@ -1,4 +1,15 @@
-"""Score the models of runs on raw returns."""
+"""Evaluate trained models, and compare runs.
+
+Plays episodes with a run's final model, and prints their mean return, without
+reward normalisation. Several runs are grouped into variants, which are runs
+that differ only by seed. Each variant gets its median, and its interquartile
+mean (IQM) with a 95% interval.
+
+examples:
+  sb3-ext eval logs/ppo/CartPole-v1_1 --episodes 100
+  sb3-ext eval logs --table scores.md
+  sb3-ext eval model.zip --env CartPole-v1 --safe
+"""
 
 import argparse
 import json
@@ -8,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_ext.cli.arguments import add_side_arguments
+from sb3_ext.cli.arguments import add_json_argument, add_side_arguments, section
 from sb3_ext.cli.comparison import add_comparison_arguments, check_output
 from sb3_ext.cli.playback_arguments import add_playback_arguments, path_named_by_flags, playback_of
 from sb3_ext.core.errors import InputError, as_input_errors
@@ -21,21 +32,22 @@ _ADVICE = "Pass run folders, a folder above them such as logs/ppo, or models' zi
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The runs, the episodes and the form of the output."""
-    add_playback_arguments(parser, episodes_help="of each run (default: %(default)s)", takes_several=True)
+    """Add the flags of ``eval``."""
+    parser.usage = "%(prog)s RUN [RUN ...] [options]"
+    add_playback_arguments(parser, "the number of episodes for each run (default: %(default)s)", takes_several=True)
     parser.set_defaults(episodes=20)
-    add = parser.add_argument
-    add(
+    add_side_arguments(section(parser, "episodes"))
+    section(parser, "environment").add_argument(
         "--sweep",
         nargs="+",
         action="append",
         default=[],
         metavar=("KEY", "VALUE"),
-        help="play with each of these values of an env's argument, as in --sweep g 8 10 12; repeat it for a grid",
+        help="evaluate once for each VALUE of the env's argument KEY, as in --sweep g 8 10 12. Repeat the flag for a grid",
     )
-    add_side_arguments(parser)
-    add_comparison_arguments(parser)
-    add("--json", action="store_true", help="print one JSON object, and nothing else")
+    output = section(parser, "output")
+    add_comparison_arguments(output)
+    add_json_argument(output)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -45,11 +57,12 @@ def run(args: argparse.Namespace) -> None:
     from sb3_ext.cli.evaluate_output import as_json, as_tables, print_results
     from sb3_ext.cli.table_files import TABLE_SUFFIXES, write_tables
     from sb3_ext.zoo.playback import score
+    from sb3_ext.zoo.run_search import is_above_runs
 
     check_output("--table", args.table, TABLE_SUFFIXES)
     sweep = _parse_sweep(args.sweep)
-    # What is printed depends on what was asked for, and not on how many runs a folder happens to hold.
-    is_single = len(paths) == 1 and not sweep and not _lies_above_runs(paths[0])
+    # The form of the output depends on the arguments, and not on how many runs a folder happens to hold.
+    is_single = len(paths) == 1 and not sweep and not is_above_runs(paths[0])
     with redirect_stdout(sys.stderr):  # Envs and models print too.
         if is_single and args.table is None:
             entries = []
@@ -86,12 +99,6 @@ def _parse_sweep(flags: list[list[str]]) -> dict[str, list[Any]]:
                 raise InputError(f"--sweep {key} repeats the value {text}. Remove one of them.")
             values.append(value)
     return sweep
-
-
-def _lies_above_runs(path: Path) -> bool:
-    from sb3_ext.zoo.run_search import run_paths_below
-
-    return run_paths_below(path) not in ([], [path])
 
 
 def _runs_in(path: Path, label: str | None) -> list["Run"]:

@@ -10,28 +10,28 @@ from sb3_ext.zoo.analysis.scores import Results, RunScore, VariantScores, compar
 
 
 def print_results(results: Results, n_episodes: int) -> None:
-    """Those of one run."""
+    """Print the results of one run."""
     print(
         f"Mean return {results['mean_reward']:.2f} +/- {results['std_reward']:.2f} over {n_episodes} episodes, "
         f"after {results['timesteps']:,} steps of training"
     )
     if "outcomes" in results:
-        print(_counted(results["outcomes"]))
+        print(_outcome_counts(results["outcomes"]))
     for name, mean_return in results["agent_rewards"].items():
         outcomes = results.get("agent_outcomes", {}).get(name)
-        print(f"  {name}: {mean_return:.2f}" + ("" if outcomes is None else f" ({_counted(outcomes)})"))
+        print(f"  {name}: {mean_return:.2f}" + ("" if outcomes is None else f" ({_outcome_counts(outcomes)})"))
     if results["success_rate"] is not None:
         print(f"Success rate {results['success_rate']:.0%}")
     for name, mean in results.get("episode_stats", {}).items():
         print(f"{name} {mean:.4g}")
 
 
-def _counted(outcomes: dict[str, int]) -> str:
+def _outcome_counts(outcomes: dict[str, int]) -> str:
     return ", ".join(f"{kind} {count}" for kind, count in outcomes.items())
 
 
 def as_json(entries: Sequence[VariantScores]) -> dict[str, Any]:
-    """The results of several runs."""
+    """The results of several runs, as ``eval --json`` prints them."""
     runs = []
     variants = []
     for entry in entries:
@@ -44,7 +44,7 @@ def as_json(entries: Sequence[VariantScores]) -> dict[str, Any]:
 
 
 def as_tables(entries: Sequence[VariantScores], n_episodes: int) -> list[Table]:
-    """A row for each variant, a row for each run, what else the env reports, and which variant beats which."""
+    """The tables of variants, of runs, of agents' returns and episode statistics, and of probabilities of improvement."""
     title = f"Mean return over {n_episodes} episodes"
     tables = [
         Table.of_records("summary", f"{title}, by variant", [_variant_record(entry) for entry in entries]),

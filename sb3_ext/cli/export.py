@@ -1,33 +1,39 @@
-"""Write a model as an ONNX file, which takes the env's raw observations and needs no torch."""
+"""Export a trained policy to ONNX.
+
+The file maps the env's raw observations to deterministic actions. It includes
+the model's normalisation and frame stack, and needs no torch. It is written
+only once ONNX Runtime has given the same actions as the model. That check
+plays one env on the CPU, so --device, --env-workers and --max-episode-steps
+have no effect.
+
+example:
+  sb3-ext export logs/ppo/CartPole-v1_1 -o policy.onnx
+"""
 
 import argparse
 import sys
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 
-from sb3_ext.cli.arguments import add_env_arguments, add_safe_argument, check_writable
-from sb3_ext.cli.playback_arguments import add_env_config_argument, played_model
-from sb3_ext.core.errors import InputError, as_input_errors
+from sb3_ext.cli.arguments import add_output_arguments, check_output_arguments, section
+from sb3_ext.cli.playback_arguments import LOAD_BEST_HELP, RUN_HELP, add_loading_arguments, played_model
+from sb3_ext.core.errors import as_input_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The model, the file, and the env in which the export is checked."""
-    add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a run's folder, such as logs/ppo/CartPole-v1_1, or a zip")
-    add("-o", "--output", type=Path, required=True, metavar="FILE", help="such as robot.onnx")
-    add("--agent", metavar="NAME", help="the agent or group to export, of a Dual model")
-    add("--load-best", action="store_true", help="export the model that evaluated best, not the final one")
-    add("--overwrite", action="store_true", help="replace FILE if it exists")
-    add_env_arguments(parser, "change the run's env_kwargs")
-    add_safe_argument(parser)
-    add_env_config_argument(parser)
+    """Add the flags of ``export``."""
+    parser.usage = "%(prog)s RUN -o FILE [options]"
+    parser.add_argument("run", type=Path, metavar="RUN", help=RUN_HELP)
+    add_output_arguments(parser, "the file to write, such as policy.onnx")
+    add = section(parser, "model").add_argument
+    add("--agent", metavar="NAME", help="for a model of a dual_* algorithm, the agent or group to export")
+    add("--load-best", action="store_true", help=LOAD_BEST_HELP)
+    add_loading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     """Convert the model, check it in its env, and write it."""
-    check_writable("-o", args.output)
-    if args.output.exists() and not args.overwrite:
-        raise InputError(f"{args.output} exists. Choose another name, or pass --overwrite.")
+    check_output_arguments(args)
     from sb3_ext.deployment.writing import check_can_export
     from sb3_ext.zoo.config import parse_assignments
     from sb3_ext.zoo.exporting import checked_export

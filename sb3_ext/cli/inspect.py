@@ -1,17 +1,30 @@
-"""Say what a model's zip holds, and whether it needs trust. Nothing from the file is run."""
+"""Describe a saved model without running any code from it.
+
+Prints its algorithm, env, spaces, agents, steps and library versions, and
+whether it loads with --safe or holds code that you would have to trust.
+
+example:
+  sb3-ext inspect logs/ppo/CartPole-v1_1/CartPole-v1.zip
+"""
 
 import argparse
 import json
 from pathlib import Path
 
+from sb3_ext.cli.arguments import add_json_argument
 from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.core.trust import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The file, and the form of the output."""
-    parser.add_argument("file", type=Path, metavar="FILE", help="a zip of ours, of SB3's or of RL Zoo's, or a run's folder")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
+    """Add the flags of ``inspect``."""
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="a model's zip from sb3-ext, SB3 or RL Zoo, or the folder of a finished run",
+    )
+    add_json_argument(parser)
 
 
 def _shown(value: object) -> str:

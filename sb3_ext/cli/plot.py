@@ -1,10 +1,21 @@
-"""Draw learning curves with intervals over seeds, and print the final scores."""
+"""Plot learning curves, and print the final scores.
+
+Runs with the same env, name and config are seeds of one curve. The line is
+their interquartile mean (IQM), and the band is its 95% bootstrap interval.
+Each env gets a panel.
+
+examples:
+  sb3-ext plot logs -o curves.png
+  sb3-ext plot logs/ppo logs/a2c --labels PPO A2C -x time -o curves.pdf
+  sb3-ext plot logs/ppo -y train/value_loss --log-y -o loss.png
+"""
 
 import argparse
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
+from sb3_ext.cli.arguments import section
 from sb3_ext.cli.comparison import add_comparison_arguments, check_output, improvement_tables
 from sb3_ext.core.errors import as_input_errors
 
@@ -26,33 +37,55 @@ def _share(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The runs, the picture and its axes."""
-    add = parser.add_argument
-    add("runs", type=Path, nargs="+", metavar="RUN", help="run folders, folders with a monitor.csv, or folders above them")
-    add("-o", "--output", type=Path, metavar="FILE", help="a .png, .svg or .pdf (default: print only the tables)")
-    add("-x", "--x-axis", choices=("steps", "time"), default="steps", help="default: %(default)s")
+    """Add the flags of ``plot``."""
+    parser.usage = "%(prog)s RUN [RUN ...] [-o FILE] [options]"
+    parser.add_argument(
+        "runs",
+        type=Path,
+        nargs="+",
+        metavar="RUN",
+        help="run folders, folders with SB3's monitor.csv files, or folders above them such as logs/ppo",
+    )
+    output = section(parser, "output")
+    output.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="write the figure to a .png, .svg or .pdf file (default: draw nothing, and only print the tables)",
+    )
+    add_comparison_arguments(output)
+
+    add = section(parser, "curves").add_argument
     add(
         "-y",
         "--metric",
         default="return",
         metavar="NAME",
-        help="return, success, length, or a logged key such as train/value_loss (default: %(default)s)",
+        help="what to plot: return, success (rate), length (of episodes), or a logged key such as train/value_loss (default: "
+        "%(default)s)",
     )
-    add("--agent", "--score", metavar="NAME", help="show this agent's or group's return or logged key, not the team's")
-    add("--evaluations", action="store_true", help="show the evaluations instead of the training episodes")
+    add(
+        "-x",
+        "--x-axis",
+        choices=("steps", "time"),
+        default="steps",
+        help="plot over env steps or over training time (default: %(default)s)",
+    )
+    add("--evaluations", action="store_true", help="plot the evaluations instead of the training episodes")
+    add("--agent", "--score", metavar="NAME", help="plot the return or logged key of this agent or group, not the team's")
     add(
         "--smooth",
         type=_share,
         default=0.05,
         metavar="SHARE",
-        help="average over this share of a run's steps, or not at all with 0 (default: %(default)s)",
+        help="the width of the moving average, as a share of a run's steps, at most 1; 0 turns it off (default: %(default)s)",
     )
     add("--log-y", action="store_true", help="use a logarithmic y axis")
-    add_comparison_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    """Runs that share an env, a name and a config are seeds of one curve."""
+    """Read the runs' logs, draw the figure, and print the tables."""
     from sb3_ext.cli.table_files import TABLE_SUFFIXES, write_tables
     from sb3_ext.zoo.analysis.drawing import View, draw_curves
     from sb3_ext.zoo.analysis.learning import read_curves

@@ -1,27 +1,29 @@
-"""Record the model of a run as demonstrations for GAIL or cloning."""
+"""Record a trained model's episodes, for GAIL or behaviour cloning.
+
+example:
+  sb3-ext record logs/ppo/CartPole-v1_1 -o expert.npz --episodes 20
+"""
 
 import argparse
-from pathlib import Path
 from statistics import fmean
 
-from sb3_ext.cli.arguments import check_writable
+from sb3_ext.cli.arguments import add_output_arguments, check_output_arguments
 from sb3_ext.cli.playback_arguments import add_playback_arguments, playback_from
-from sb3_ext.core.errors import InputError, as_input_errors
+from sb3_ext.core.errors import as_input_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The run, the episodes and the file."""
-    add_playback_arguments(parser, episodes_help="default: %(default)s")
-    parser.set_defaults(episodes=10, seed=2_000_000)  # Not the episodes on which `eval` will score the imitator.
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="such as expert.npz")
-    parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+    """Add the flags of ``record``."""
+    parser.usage = "%(prog)s RUN -o FILE [options]"
+    add_output_arguments(parser, "the file to write, such as expert.npz")
+    add_playback_arguments(parser, "the number of episodes to record (default: %(default)s)")
+    # The seed differs from that of `eval`, so that an imitator is not scored on the episodes that it learned from.
+    parser.set_defaults(episodes=10, seed=2_000_000)
 
 
 def run(args: argparse.Namespace) -> None:
     """Play the episodes, and write them."""
-    check_writable("-o", args.output)
-    if args.output.exists() and not args.overwrite:
-        raise InputError(f"{args.output} exists. Choose another name, or pass --overwrite.")
+    check_output_arguments(args)
     from sb3_ext.zoo.playback import demonstrate
 
     demonstrations = demonstrate(playback_from(args), args.episodes)

@@ -1,4 +1,12 @@
-"""List the runs below a folder, with their state, progress and score."""
+"""List runs, with their state, progress and score.
+
+A run is running, interrupted, failed or finished. Its score is the mean return
+of its latest evaluation, or else of its last training episodes. Its age is the
+time since it last wrote anything.
+
+example:
+  sb3-ext runs logs/ppo
+"""
 
 import argparse
 import json
@@ -9,6 +17,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sb3_ext.cli.arguments import add_json_argument
+
 if TYPE_CHECKING:
     from sb3_ext.zoo.run_summary import RunSummary
 
@@ -17,13 +27,20 @@ _NUMBER_COLUMNS = ("seed", "steps", "done", "score", "age")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The folders, and the form of the output."""
-    parser.add_argument("folders", type=Path, nargs="*", default=[Path("logs")], metavar="DIR", help="default: logs")
-    parser.add_argument("--json", action="store_true", help="print one JSON list, and nothing else")
+    """Add the flags of ``runs``."""
+    parser.add_argument(
+        "folders",
+        type=Path,
+        nargs="*",
+        default=[Path("logs")],
+        metavar="DIR",
+        help="the folders to search for runs, at any depth (default: logs)",
+    )
+    add_json_argument(parser, "list")
 
 
 def run(args: argparse.Namespace) -> None:
-    """It imports no torch, and so answers at once."""
+    """Print the runs. Torch is not imported, so the command answers at once."""
     from sb3_ext.zoo.run_search import find_runs
     from sb3_ext.zoo.run_summary import summarize
 
@@ -34,14 +51,14 @@ def run(args: argparse.Namespace) -> None:
         else:
             print_runs(summaries)
         sys.stdout.flush()
-    except BrokenPipeError:  # `head` has read enough. Python would try to write the rest as it exits.
+    except BrokenPipeError:  # A reader such as `head` has closed the pipe. Python would flush the rest again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_runs(summaries: Sequence["RunSummary"]) -> None:
-    """A line for each run, the cause of each failure, and the count of each state.
+    """Print a line for each run, the cause of each failure, and the count of each state.
 
-    A line is never folded, so that ``grep`` and ``sort`` can take it. Rich would also need seconds for a thousand rows.
+    Rich is not used: it would fold lines, which breaks ``grep`` and ``sort``, and it needs seconds for a thousand rows.
     """
     rows = [_cells(summary) for summary in summaries]
     names = [name for name in rows[0] if any(row[name] for row in rows)]
@@ -85,5 +102,5 @@ def _age(seconds: float) -> str:
 
 
 def _printable(text: str) -> str:
-    """A name may hold a line break, or a code that a terminal would obey."""
+    """Escape line breaks and terminal control codes, which a name may hold."""
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,4 +1,4 @@
-"""Writing tables as CSV, Markdown or LaTeX. In each of them the user's names stay text."""
+"""Writing tables as CSV, Markdown or LaTeX. Labels and names are escaped, so that no format interprets them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ _LATEX_SIGNS = str.maketrans(
         # pdfLaTeX refuses Greek letters in text, and settings are often named by them.
         **{chr(0x3B1 + index): "o" if name == "o" else f"$\\{name}$" for index, name in enumerate(_GREEK_NAMES.split())},
         **{sign: f"\\{sign}" for sign in "{}$&#_%"},
-        **{sign: f"{{{sign}}}" for sign in "[]*"},  # After the end of a row they would be its arguments.
+        **{sign: f"{{{sign}}}" for sign in "[]*"},  # At the start of a row, they would be arguments of the \\ before it.
         "\\": r"\textbackslash{}",
         "^": r"\textasciicircum{}",
         "~": r"\textasciitilde{}",
@@ -46,8 +46,8 @@ def _csv(table: Table) -> str:
             columns.append([f"{name} low", *(cell.low if isinstance(cell, Interval) else None for cell in cells)])
             columns.append([f"{name} high", *(cell.high if isinstance(cell, Interval) else None for cell in cells)])
         elif table.holds(list, index):
-            places = zip_longest(*(cell if isinstance(cell, list) else [] for cell in cells))
-            columns += [[f"{name} {number}", *values] for number, values in enumerate(places, 1)]
+            by_index = zip_longest(*(cell if isinstance(cell, list) else [] for cell in cells))
+            columns += [[f"{name} {number}", *values] for number, values in enumerate(by_index, 1)]
         else:
             columns.append([name, *cells])
     return csv_text(zip(*columns, strict=True))
@@ -80,7 +80,7 @@ def _latex_cell(cell: Cell) -> str:
 
 
 def _latex(table: Table) -> str:
-    """A bare ``tabular``, so that the paper chooses its caption and its place."""
+    """A bare ``tabular``, so that the paper chooses the caption and the placement."""
 
     def line(cells: Iterable[Cell]) -> str:
         return " & ".join(map(_latex_cell, cells)) + r" \\"
@@ -105,7 +105,11 @@ TABLE_SUFFIXES = tuple(_FORMATS)
 
 
 def write_tables(tables: Sequence[Table], path: Path) -> list[Path]:
-    """Write the first table to ``path``, and return the files. Markdown holds the others too, and else each lies beside it."""
+    """Write the tables, and return the files.
+
+    A Markdown file holds all of them. In the other formats, ``path`` holds the first, and each other table is written beside
+    it as ``<stem>-<table name>``.
+    """
     suffix = path.suffix.lower()
     texts = [_FORMATS[suffix](table) for table in tables]
     if suffix == ".md":

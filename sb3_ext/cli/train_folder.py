@@ -15,17 +15,18 @@ if TYPE_CHECKING:
     from sb3_ext.zoo.config import Config
     from sb3_ext.zoo.run_folder import RunFolder, RunSettings
 
-_MACHINE_SETTINGS = ("device", "num_threads", "env_workers", "env_python")
 
+def open_or_create_run(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:
+    """Open the run that ``--resume`` names, or create a new one.
 
-def run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool]:
-    """The run's folder, its config unless it has finished, and whether it is new."""
+    :return: The run's folder, its config or ``None`` if it has finished, and whether the folder is new.
+    """
     from sb3_ext.zoo.config_origin import announce_origin
     from sb3_ext.zoo.run_folder import RunFolder
 
     with as_input_errors():
         if args.resume is not None:
-            folder, config = _earlier_run(args)
+            folder, config = _run_to_resume(args)
             return folder, None if folder.is_finished() else config, False
         settings, config = check_new_run(args)
         announce_origin(config, settings.algo, settings.env)
@@ -33,7 +34,7 @@ def run_of(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool
 
 
 def check_new_run(args: argparse.Namespace) -> tuple["RunSettings", "Config"]:
-    """What the flags of one new run say. Nothing is written yet."""
+    """Validate the flags of a new run, and return its settings and config. Nothing is written yet."""
     from sb3_ext.zoo.trained_agent import check_model_exists
 
     if args.trained_agent:
@@ -47,16 +48,21 @@ def check_new_run(args: argparse.Namespace) -> tuple["RunSettings", "Config"]:
 
 
 def run_under_torchrun(args: argparse.Namespace) -> tuple["RunFolder", "Config | None", bool, Ranks | None]:
-    """The same under torchrun, with the ranks that train it. A restart finds its folder, and an observer never returns."""
+    """``open_or_create_run`` under torchrun. It also returns the ranks, if the run is data-parallel.
+
+    A job that torchrun has restarted finds its earlier folder. With ``--vec-env remote``, only rank 0 returns: the other
+    ranks serve its envs, and then exit.
+    """
     from sb3_ext.envs.vec.remote import serve_envs
     from sb3_ext.zoo import job
     from sb3_ext.zoo.building import prepare
     from sb3_ext.zoo.config import config_from
+    from sb3_ext.zoo.run_folder import MACHINE_SETTINGS
 
     ranks = joined_ranks()
     names = job.job_names(ranks)
     if ranks is None:
-        return *_leaders_run(args, names), None
+        return *_run_on_leader(args, names), None
     with ranks.failing_together(), as_input_errors():
         description = {"--resume": args.resume}
         if args.resume is None:
@@ -66,13 +72,12 @@ def run_under_torchrun(args: argparse.Namespace) -> tuple["RunFolder", "Config |
     ranks.check_alike(description)
     with ranks.failing_together():
         if ranks.is_leader:
-            folder, config, is_new = _leaders_run(args, names)
+            folder, config, is_new = _run_on_leader(args, names)
             job.check_can_share(folder.settings)
     folder, written, is_new = ranks.broadcast((folder, config and config.written, is_new) if ranks.is_leader else None)
     if not ranks.is_leader:
-        folder.settings = replace(
-            folder.settings, **{name: getattr(args, name) for name in _MACHINE_SETTINGS if args.resume is None}
-        )
+        if args.resume is None:
+            folder.settings = replace(folder.settings, **{name: getattr(args, name) for name in MACHINE_SETTINGS})
         config = written and config_from(written, prepare(folder.settings), "rank 0's config")
     if folder.settings.vec_env == "remote":
         serve_envs()
@@ -81,12 +86,12 @@ def run_under_torchrun(args: argparse.Namespace) -> tuple["RunFolder", "Config |
     return folder, config, is_new, ranks
 
 
-def _leaders_run(args: argparse.Namespace, names: set[str]) -> tuple["RunFolder", "Config | None", bool]:
+def _run_on_leader(args: argparse.Namespace, names: set[str]) -> tuple["RunFolder", "Config | None", bool]:
     from sb3_ext.zoo import job
 
     if args.resume is None and (path := job.run_of_job(args.log_folder, settings_from(args), args.command_line, names)):
         args = argparse.Namespace(**{**vars(args), "resume": path})
-    folder, config, is_new = run_of(args)
+    folder, config, is_new = open_or_create_run(args)
     if config is not None:
         job.mark(folder, args.command_line, names)
     return folder, config, is_new
@@ -110,11 +115,11 @@ def _config(args: argparse.Namespace, settings: "RunSettings", default_path: Pat
     return config_from(written | overrides_from(args), algorithm, f"trial {args.trial_id}")
 
 
-def _earlier_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
-    """The run to resume. Other flags may repeat how it was started, but only the machine's settings may differ."""
+def _run_to_resume(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
+    """Open the run of ``--resume``. Other flags may repeat how it was started, but only ``MACHINE_SETTINGS`` may differ."""
     from sb3_ext.core.versions import differences
     from sb3_ext.zoo.building import config_for
-    from sb3_ext.zoo.run_folder import RunFolder
+    from sb3_ext.zoo.run_folder import MACHINE_SETTINGS, RunFolder
     from sb3_ext.zoo.run_trust import check_may_write
 
     parser = argparse.ArgumentParser()
@@ -123,10 +128,10 @@ def _earlier_run(args: argparse.Namespace) -> tuple["RunFolder", "Config"]:
     check_may_write(folder, args.tensorboard_log)
     if folder.zoo_arguments is not None:
         raise InputError(f"RL Zoo wrote {folder.path}, without the state that resuming needs. Train its model on with -i.")
-    folder.settings = replace(folder.settings, n_jobs=args.n_jobs)  # The jobs that it shared the cores with are gone.
+    folder.settings = replace(folder.settings, n_jobs=args.n_jobs)  # The saved number counted jobs that have ended.
     saved = asdict(folder.settings)
     given = {name: getattr(args, name) for name in saved if name in args and getattr(args, name) != parser.get_default(name)}
-    folder.settings = replace(folder.settings, **{name: given.pop(name) for name in _MACHINE_SETTINGS if name in given})
+    folder.settings = replace(folder.settings, **{name: given.pop(name) for name in MACHINE_SETTINGS if name in given})
     changes = differences(saved, saved | given)
     config = config_for(folder.settings, folder.config)
     if not changes:

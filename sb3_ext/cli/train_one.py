@@ -1,4 +1,4 @@
-"""Training one run in this process, and saying how it ended."""
+"""Training one run in this process, and reporting how it ended."""
 
 import argparse
 import shlex
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sb3_ext.cli.train_folder import run_of, run_under_torchrun
+from sb3_ext.cli.train_folder import open_or_create_run, run_under_torchrun
 from sb3_ext.core.errors import InputError, NonFiniteError, RankError, WorkerError
 from sb3_ext.distributed.ranks import Ranks, is_launched
 
@@ -18,10 +18,14 @@ if TYPE_CHECKING:
 
 
 def train_one(args: argparse.Namespace) -> int:
-    """Check everything, then train. Whenever the run stops early, say how to resume it."""
+    """Train one run, and return the exit status. Whenever the run stops early, print how to resume it."""
     from sb3_ext.zoo.training import train
 
-    folder, config, is_new, ranks = run_under_torchrun(args) if is_launched() else (*run_of(args), None)
+    if is_launched():
+        folder, config, is_new, ranks = run_under_torchrun(args)
+    else:
+        folder, config, is_new = open_or_create_run(args)
+        ranks = None
     if ranks is not None and not ranks.is_leader:
         if config is None:
             return 0
@@ -67,15 +71,16 @@ def _recording_failure(folder: "RunFolder") -> Iterator[None]:
         raise
     except Exception as error:
         lines = str(error).strip().splitlines() or [""]
-        # A worker's error ends with the env's own, and ours say it all without their class.
+        # A WorkerError ends with the env's own message. Our errors are clear without the name of their class.
         summary = lines[-1] if isinstance(error, WorkerError) else lines[0]
         is_ours = isinstance(error, (InputError, NonFiniteError, RankError, WorkerError))
-        record_failure(folder, f"{'' if is_ours else f'{type(error).__name__}: '}{summary}\n\n{traceback.format_exc()}")
+        prefix = "" if is_ours else f"{type(error).__name__}: "
+        record_failure(folder, f"{prefix}{summary}\n\n{traceback.format_exc()}")
         raise
 
 
 def path_as_argument(path: Path) -> str:
-    """One that starts with a hyphen would be taken for a flag."""
+    """``path`` for a command line. It is made absolute if it starts with a hyphen, or it would be read as a flag."""
     return str(path.absolute() if str(path).startswith("-") else path)
 
 

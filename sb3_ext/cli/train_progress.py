@@ -14,14 +14,14 @@ from sb3_ext.zoo.run_summary import RunSummary, summarize
 
 _SECONDS_BETWEEN_BARS = 1.0
 _SECONDS_BETWEEN_LINES = 60.0
-_SECONDS_OF_SPEED = 300.0
+_SPEED_WINDOW_SECONDS = 300.0
 _BAR_WIDTH = 10
 _WIDTH_BESIDE_NAME = 58
-"""For the bar, the numbers, and the ``^C`` that a terminal echoes, which would leave a stale line if it wrapped."""
+"""Columns for the bar, the numbers, and the ``^C`` that a terminal echoes, which would leave a stale line if it wrapped."""
 
 
 def _name(folder: RunFolder) -> str:
-    """A narrow terminal cuts off its end, so the label, which most runs of a command share, comes last."""
+    """The run's name. A narrow terminal cuts off the end, so the label, which most runs share, comes last."""
     settings = folder.settings
     name = f"{settings.algo}, seed {settings.seed}, {settings.env}"
     return name if settings.label is None else f"{name} ({settings.label})"
@@ -32,12 +32,12 @@ def _status(summary: RunSummary) -> str:
     return steps if summary.score is None else f"{steps}, score {brief(summary.score)}"
 
 
-def _share(summary: RunSummary) -> float:
+def _fraction_done(summary: RunSummary) -> float:
     return min(summary.timesteps / summary.total_timesteps, 1) if summary.total_timesteps else 0
 
 
 class RunsProgress:
-    """A line when a run starts or ends. A terminal gets a bar for each run under way, and a file gets a line a minute."""
+    """Prints a line when a run starts or ends. In between, a terminal gets progress bars, and a file a line a minute."""
 
     def __init__(self, folders: list[RunFolder], n_jobs: int, verbose: int, wants_bars: bool) -> None:
         self._n_runs = len(folders)
@@ -55,7 +55,7 @@ class RunsProgress:
             TextColumn("{task.fields[status]}", markup=False),
             console=self._console,
             auto_refresh=False,
-            speed_estimate_period=_SECONDS_OF_SPEED,
+            speed_estimate_period=_SPEED_WINDOW_SECONDS,
             transient=True,
             disable=not self._has_bars,
         )
@@ -66,41 +66,41 @@ class RunsProgress:
         self._bars.start()
 
     def show_start(self, folder: RunFolder) -> None:
-        """A job has taken the run."""
+        """Announce that a job has started the run."""
         if self._verbose >= 1:
             self._console.print(f"Training {_name(folder)}, into {folder.path}")
         self._under_way[folder] = self._bars.add_task(_name(folder), total=1, completed=0, status="")
 
-    def show_end(self, folder: RunFolder, trouble: str | None) -> None:
-        """``trouble`` says why it has not finished."""
+    def show_end(self, folder: RunFolder, reason: str | None) -> None:
+        """Announce the end of a run. ``reason`` says why it did not finish, or is ``None`` if it did."""
         self._n_ended += 1
         self._bars.remove_task(self._under_way.pop(folder))
-        if trouble is not None or self._verbose >= 1:
-            outcome = trouble or f"finished: {_status(summarize(folder))}"
+        if reason is not None or self._verbose >= 1:
+            outcome = reason or f"finished: {_status(summarize(folder))}"
             self._console.print(f"[{self._n_ended}/{self._n_runs}] {folder.path} {outcome}")
 
     def show_stop(self, number: signal.Signals) -> None:
-        """Say once that the signal was heard, since saving may take long and the jobs say so only in their files."""
+        """Acknowledge a signal once, since saving may take long and the jobs print only to their own files."""
         if not self._is_stopping:
             print(f"{number.name}: saving and stopping the runs under way. Ctrl-C stops at once.", file=sys.stderr)
         self._is_stopping = True
 
     def refresh(self) -> None:
-        """Show how far the runs are, if that is due."""
+        """Show the runs' progress, if an update is due."""
         pause = _SECONDS_BETWEEN_BARS if self._has_bars else _SECONDS_BETWEEN_LINES
         if time.monotonic() - self._refreshed_at < pause:
             return
         self._refreshed_at = time.monotonic()
         summaries = {folder: summarize(folder) for folder in self._under_way}
         for folder, summary in summaries.items():
-            self._bars.update(self._under_way[folder], completed=_share(summary), status=_status(summary))
+            self._bars.update(self._under_way[folder], completed=_fraction_done(summary), status=_status(summary))
             if self._verbose >= 1 and not self._has_bars:
-                self._console.print(f"{_name(folder)}: {_share(summary):.0%}, {_status(summary)}")
-        completed = self._n_ended + sum(map(_share, summaries.values()))
+                self._console.print(f"{_name(folder)}: {_fraction_done(summary):.0%}, {_status(summary)}")
+        completed = self._n_ended + sum(map(_fraction_done, summaries.values()))
         self._bars.update(self._all, completed=completed, status=f"{self._n_ended} of {self._n_runs} have ended")
         self._bars.refresh()
 
     def close(self) -> None:
-        """Take the bars away."""
+        """Remove the progress bars."""
         if self._has_bars:
             self._bars.stop()

@@ -15,7 +15,7 @@ from pathlib import Path
 from sb3_ext.cli.arguments import job_count, trust_of
 from sb3_ext.cli.console import output_into
 from sb3_ext.cli.runs import print_runs
-from sb3_ext.cli.train_arguments import CHOOSING_FLAGS, arguments_to_resume, values_of
+from sb3_ext.cli.train_arguments import GRID_FLAGS, arguments_to_resume, values_of
 from sb3_ext.cli.train_folder import check_new_run
 from sb3_ext.cli.train_one import path_as_argument, train_one
 from sb3_ext.cli.train_progress import RunsProgress
@@ -32,13 +32,13 @@ from sb3_ext.zoo.run_trust import check_may_write
 _POLL_SECONDS = 0.5
 
 Job = tuple[RunFolder, argparse.Namespace]
-"""A run, and the flags that resume it. One without a checkpoint starts from its seed."""
+"""A run, and the flags that resume it. A run without a checkpoint starts from its seed."""
 
 
 def start_several(args: argparse.Namespace, runs: list[argparse.Namespace]) -> int:
-    """Check the config of every run before any folder is made."""
+    """Train new runs. Every config is checked before any folder is created."""
     _start_importing()
-    from sb3_ext.zoo.config_origin import announce_origin  # It imports torch, as the jobs now do meanwhile.
+    from sb3_ext.zoo.config_origin import announce_origin  # Imports torch, in parallel with the jobs' own import.
 
     n_jobs = min(job_count(args), len(runs))
     with as_input_errors():
@@ -51,21 +51,20 @@ def start_several(args: argparse.Namespace, runs: list[argparse.Namespace]) -> i
             for run, (settings, config) in zip(runs, checked, strict=True)
         ]
     jobs = [(folder, arguments_to_resume(folder.path, n_jobs, args.verbose)) for folder in folders]
-    if args.safe:  # The jobs need to know what the user has typed.
-        for _, job in jobs:
-            vars(job).update(
-                {name: getattr(args, name) for name in ("safe", "gym_packages", "env_python", "track", "tensorboard_log")}
-            )
+    if args.safe:  # Safe mode allows only what the command line names, so the jobs need those flags too.
+        allowed = {name: getattr(args, name) for name in ("safe", "gym_packages", "env_python", "track", "tensorboard_log")}
+        for _, job_args in jobs:
+            vars(job_args).update(allowed)
     return _train(jobs, n_jobs, args, args.log_folder)
 
 
 def _with_seed(run: argparse.Namespace, settings: RunSettings) -> str:
-    """The run's own command, which must name a seed that was drawn for it."""
+    """The run's own command, with ``--seed`` added if the seed was drawn at random."""
     return run.command_line if run.seed == settings.seed else f"{run.command_line} --seed {settings.seed}"
 
 
 def resume_several(args: argparse.Namespace) -> int:
-    """Continue the unfinished runs below ``--resume``. The flags that name runs choose among them."""
+    """Continue the unfinished runs below ``--resume`` that match ``--algo``, ``--env``, ``--seed`` and ``--label``."""
     folders = [folder for folder in find_runs([args.resume]) if _is_chosen(folder, args)]
     if not folders:
         listing = shlex.join(["sb3-ext", "runs", path_as_argument(args.resume)])
@@ -85,12 +84,12 @@ def resume_several(args: argparse.Namespace) -> int:
 
 
 def _is_chosen(folder: RunFolder, args: argparse.Namespace) -> bool:
-    chosen = {name: values_of(args, name) for name in CHOOSING_FLAGS} | {"label": [args.label]}
+    chosen = {name: values_of(args, name) for name in GRID_FLAGS} | {"label": [args.label]}
     return all(values in ([None], [-1]) or getattr(folder.settings, name) in values for name, values in chosen.items())
 
 
 def _can_resume(folder: RunFolder) -> bool:
-    """A warning names each unfinished run that is left alone."""
+    """Whether this command may resume the run. An unfinished run that it must skip gets a warning."""
     state = run_state.state_of(folder)
     if state == "finished":
         return False
@@ -109,14 +108,14 @@ def _can_resume(folder: RunFolder) -> bool:
 
 
 def _start_importing() -> None:
-    # Each job keeps the number of torch's threads that its own command would have, since that number changes the rounding.
-    # They must then sleep when they are idle, or they would take the other jobs' cores.
+    # Each job keeps as many torch threads as it would have alone, since their number changes the rounding.
+    # Idle threads must therefore sleep, or they would take the other jobs' cores.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     start_importing([__name__, "sb3_ext.zoo.training"])
 
 
 def _train_in_job(job: Job, _: Callable[[object], object]) -> int | None:
-    """The status of the run's own command, or ``None`` if another process has taken the run."""
+    """Train one run. Return its exit status, or ``None`` if another process is already training it."""
     folder, args = job
     with output_into(folder.output), trust_of(args):
         try:
@@ -150,7 +149,7 @@ def _train(jobs: list[Job], n_jobs: int, args: argparse.Namespace, root: Path) -
 
 
 def _feed(pool: Pool, waiting: deque[Job], progress: RunsProgress, signals: list[signal.Signals], is_new: bool) -> int:
-    """Train until all have ended, or a signal has stopped them. It returns the number that did not finish."""
+    """Submit jobs until all runs have ended or a signal has stopped them. Return how many ended without finishing."""
     n_failed = 0
     while pool.keys or (waiting and not signals):
         while waiting and pool.has_room and not signals:
@@ -159,17 +158,17 @@ def _feed(pool: Pool, waiting: deque[Job], progress: RunsProgress, signals: list
             progress.show_start(job[0])
         if signals:
             progress.show_stop(signals[0])
-            pool.ask_to_stop()  # Again and again, since a run that is still being built takes no notice.
+            pool.ask_to_stop()  # Repeated, since a run that is still being built ignores the request.
         for message in pool.messages(_POLL_SECONDS):
-            trouble = _trouble_of(message, is_new)
-            n_failed += trouble is not None
+            reason = _why_unfinished(message, is_new)
+            n_failed += reason is not None
             run_state.dequeue(message.key)
-            progress.show_end(message.key, trouble)
+            progress.show_end(message.key, reason)
         progress.refresh()
     return n_failed
 
 
-def _trouble_of(message: Message, is_new: bool) -> str | None:
+def _why_unfinished(message: Message, is_new: bool) -> str | None:
     """Why a run has not finished, in one line. A failure that the run could not record is recorded here."""
     folder, kind, content = message
     if kind == "result" and content is None:

@@ -1,4 +1,17 @@
-"""Search for an algorithm's best settings on an env, and write them as a config."""
+"""Search for good hyperparameters with Optuna.
+
+Each trial trains the config with sampled hyperparameters. The config's
+search_space changes what is sampled, and values given with -params stay fixed.
+At the end, the best trials and the starting config train again on unseen
+seeds. The winner is written to logs/<algo>/study_<name>/best.yml. Repeat the
+command to continue an interrupted study. RL Zoo's `train -optimize` also runs
+this command.
+
+examples:
+  sb3-ext tune --algo ppo --env Pendulum-v1 -n 1e5 --n-jobs 2
+  sb3-ext train --algo ppo --env Pendulum-v1 \\
+      -conf logs/ppo/study_Pendulum-v1/best.yml
+"""
 
 import argparse
 import math
@@ -15,6 +28,7 @@ from sb3_ext.cli.arguments import (
     job_count,
     overrides_from,
     positive_number,
+    section,
     settings_from,
     whole_number,
 )
@@ -27,7 +41,7 @@ if TYPE_CHECKING:
     from sb3_ext.zoo.tuning.search import Candidate
     from sb3_ext.zoo.tuning.study import Study
 
-# What makes scores comparable, beside the config.
+# Scores are comparable only if these flags and the config stay the same, so a continued study must repeat them.
 _STUDY_FLAGS = (
     "env",
     "stock",
@@ -40,32 +54,70 @@ _STUDY_FLAGS = (
     "eval_env_kwargs",
     "max_episode_steps",
 )
-_IDLE_FLAGS = (("--eval-freq",), ("--save-freq",), ("--log-interval",), ("-tb", "--tensorboard-log"))
-_IDLE_SWITCHES = (("-uuid", "--uuid"), ("--save-replay-buffer",))
+_IGNORED_FLAGS = (("--eval-freq",), ("--save-freq",), ("--log-interval",), ("-tb", "--tensorboard-log"))
+_IGNORED_SWITCHES = (("-uuid", "--uuid"), ("--save-replay-buffer",))
+_COUNT: dict[str, Any] = {"type": positive_number, "metavar": "N"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """RL Zoo's flags for tuning, and ours for seeds and finalists."""
-    add_run_arguments(parser, steps_help="the steps of a trial (default: the config's n_timesteps)")
-    add_study_arguments(parser)
-    add = parser.add_argument
-    count: dict[str, Any] = {"type": positive_number, "metavar": "N"}
-    add("--n-trials", default=40, help="of the whole study, over all jobs and restarts (default: %(default)s)", **count)
-    add("--max-total-trials", help="the same, and it takes precedence", **count)
-    add("--trial-seconds", type=_seconds, metavar="S", help="end each training by the clock, to find what learns soonest")
-    add("--sampler", choices=("tpe", "random"), default="tpe", help="default: %(default)s")
-    add("--pruner", choices=("median", "halving", "none"), default="median", help="default: %(default)s")
-    add("--n-startup-trials", type=whole_number, default=10, metavar="N", help="random and unpruned ones (default: 10)")
-    add("--n-evaluations", default=4, help="scores of a training, the final one included (default: %(default)s)", **count)
-    add("--eval-episodes", default=10, help="episodes of each score (default: %(default)s)", **count)
-    add("--n-seeds", default=1, help="trainings of a trial, whose mean is its score (default: %(default)s)", **count)
-    add("--n-finalists", default=3, help="best trials that are rerun at the end (default: %(default)s)", **count)
-    add("--n-final-seeds", default=3, help="unseen seeds on which they are rerun (default: %(default)s)", **count)
-    add("--optimization-log-path", type=Path, metavar="DIR", help="keep each trial as a run, under DIR/trial_<n>")
-    add("--no-optim-plots", action="store_true", help="leave out the plots")
-    # RL Zoo's -optimize takes these too, and does nothing with them.
-    for names in (*_IDLE_FLAGS, *_IDLE_SWITCHES):
-        add(*names, dest="idle", action=_Idle, nargs=0 if names in _IDLE_SWITCHES else None, help=argparse.SUPPRESS)
+    """Add the flags of ``tune``, which are RL Zoo's where it has them."""
+    parser.usage = "%(prog)s --env ENV [--algo ALGO] [options]"
+    _add_search_arguments(parser)
+    add_run_arguments(parser, steps_help="the number of env steps that a trial trains for (default: the config's n_timesteps)")
+    add = section(parser, "evaluation").add_argument
+    add(
+        "--n-evaluations",
+        default=4,
+        help="how often a trial is evaluated on each seed, the final evaluation included. The pruner acts on the earlier ones "
+        "(default: %(default)s)",
+        **_COUNT,
+    )
+    add("--eval-episodes", default=10, help="the number of episodes in each evaluation (default: %(default)s)", **_COUNT)
+    add = section(parser, "logging").add_argument
+    add("--optimization-log-path", type=Path, metavar="DIR", help="keep each trial's logs and models under DIR/trial_<n>")
+    add("--no-optim-plots", action="store_true", help="do not draw history.png and importance.png")
+    # RL Zoo's -optimize accepts these flags too, and ignores them.
+    for names in (*_IGNORED_FLAGS, *_IGNORED_SWITCHES):
+        nargs = 0 if names in _IGNORED_SWITCHES else None
+        parser.add_argument(*names, dest="idle", action=_WarnAndIgnore, nargs=nargs, help=argparse.SUPPRESS)
+
+
+def _add_search_arguments(parser: argparse.ArgumentParser) -> None:
+    group = section(parser, "search")
+    add = group.add_argument
+    add(
+        "--n-trials",
+        default=40,
+        help="the number of trials in the whole study, over all jobs and restarts (default: %(default)s)",
+        **_COUNT,
+    )
+    add("--max-total-trials", help="RL Zoo's name for --n-trials; it wins if both are given", **_COUNT)
+    add(
+        "--trial-seconds",
+        type=_seconds,
+        metavar="S",
+        help="train for S seconds on each seed, with -n only as a limit, to find the settings that learn fastest in wall time",
+    )
+    add(
+        "--n-seeds", default=1, help="train each trial on N seeds, and score it by their mean (default: %(default)s)", **_COUNT
+    )
+    add("--sampler", choices=("tpe", "random"), default="tpe", help="Optuna's sampler (default: %(default)s)")
+    add(
+        "--pruner",
+        choices=("median", "halving", "none"),
+        default="median",
+        help="Optuna's pruner, which stops unpromising trials early (default: %(default)s)",
+    )
+    add(
+        "--n-startup-trials",
+        type=whole_number,
+        default=10,
+        metavar="N",
+        help="sample the first N trials at random, and start median pruning only after them (default: %(default)s)",
+    )
+    add("--n-finalists", default=3, help="the number of best trials to rerun at the end (default: %(default)s)", **_COUNT)
+    add("--n-final-seeds", default=3, help="the number of unseen seeds for those reruns (default: %(default)s)", **_COUNT)
+    add_study_arguments(group)
 
 
 def _seconds(text: str) -> float:
@@ -75,20 +127,23 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}")
 
 
-class _Idle(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+class _WarnAndIgnore(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option_string: str | None = None
+    ) -> None:
         print(f"sb3-ext: warning: {option_string} has no effect on tuning.", file=sys.stderr)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Check everything, then run the study to its budget. Whenever it stops early, say how to go on."""
+    """Validate the flags, and run the study to its budget. Whenever it stops early, print how to continue it."""
     if args.env is None:
         raise InputError("Pass --env, the env to tune on.")
     if args.n_startup_trials < 0:
         raise InputError(f"--n-startup-trials must be at least 0, not {args.n_startup_trials}.")
     n_jobs = job_count(args)
     check_writable("-f", args.log_folder, is_folder=True)
-    check_writable("--storage", None if "://" in (args.storage or "") else args.storage and without_password(args.storage))
+    if args.storage and "://" not in args.storage:
+        check_writable("--storage", without_password(args.storage))
     from sb3_ext.system.pool import start_importing
 
     start_importing(["sb3_ext.zoo.tuning.trial"])
@@ -104,7 +159,7 @@ def run(args: argparse.Namespace) -> int:
         plan = _plan(args, settings)
     place = StudyPlace.of(args.log_folder, settings, args.study_name, args.storage)
     try:
-        with place.naming_failures():
+        with place.reporting_errors():
             with as_input_errors():
                 place.check_storage()
                 place.folder.mkdir(parents=True, exist_ok=True)
@@ -141,14 +196,16 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
     given = overrides_from(argparse.Namespace(**{**vars(args), "n_timesteps": -1}))
     try:
         start = read_config(path, algorithm, settings.env, given)
-    except InputError:  # Only -n gives it a length.
+    except InputError:  # The config has no n_timesteps of its own.
         start = budgeted
     budget = budgeted.values["n_timesteps"]
-    has_hindsight = start.values.get("replay_buffer_class") is HerReplayBuffer  # It cannot learn before an episode has ended.
-    fixed = [*given, *["learning_starts"] * (has_hindsight and "learning_starts" not in start.search_space)]
-    if not (space := space_for(settings.algo, algorithm, start.search_space, fixed)):
+    fixed = list(given)
+    if start.values.get("replay_buffer_class") is HerReplayBuffer and "learning_starts" not in start.search_space:
+        fixed.append("learning_starts")  # HER cannot sample before an episode has ended.
+    space = space_for(settings.algo, algorithm, start.search_space, fixed)
+    if not space:
         raise InputError("Every setting is fixed, so there is nothing to search. Add a search_space to the config.")
-    with unsaved_model(settings, budgeted) as (model, _):  # So that most mistakes show before there is a study.
+    with unsaved_model(settings, budgeted) as (model, _):  # So that most mistakes show before the study is created.
         build_evaluation_env(settings, budgeted).close()
         episode_steps = describe_env(model.env).get("time limit")  # type: ignore[arg-type]
     if args.verbose >= 1:
@@ -198,7 +255,7 @@ def _search(args: argparse.Namespace, study: "Study", settings: "RunSettings", n
 
 
 def _flags_to_repeat(args: argparse.Namespace) -> list[str]:
-    """Those that ``train`` needs too, since no config holds them."""
+    """The flags that ``train`` needs beside ``best.yml``, since a config cannot hold them."""
     flags = ["--stock"] if args.stock else []
     if args.gym_packages:
         flags += ["--gym-packages", *args.gym_packages]

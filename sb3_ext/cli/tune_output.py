@@ -4,7 +4,7 @@ import shlex
 
 from optuna.trial import FrozenTrial
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 from sb3_ext.cli.tables import brief, print_table
 from sb3_ext.zoo.tuning.report import settings_of, state_of
@@ -15,7 +15,7 @@ _N_SHOWN = 5
 
 
 class StudyProgress:
-    """A line for each trial that ends, and on a terminal a bar below them."""
+    """Prints a line for each trial that ends, and on a terminal a progress bar below the lines."""
 
     def __init__(self, study: Study, n_trials: int, is_quiet: bool, has_bar: bool) -> None:
         self._study = study
@@ -27,7 +27,7 @@ class StudyProgress:
         n_spent = self._count_spent()
         plan = study.plan
         self._trials = self._bar.add_task("Trials", total=n_trials, completed=n_spent)
-        self._reruns = None
+        self._reruns: TaskID | None = None
         self._say(f"{n_spent} of {n_trials} trials of {plan.length} are done in {study.place}.")
         self._say(f"Searching {', '.join(plan.space)}.")
         self._bar.start()
@@ -36,7 +36,7 @@ class StudyProgress:
         return sum(map(is_spent, self._study.trials()))
 
     def show_trial(self, trial: FrozenTrial) -> None:
-        """A trial has ended."""
+        """Print the result of a trial that has ended."""
         n_spent = self._count_spent()
         best = ranked_trials(self._study)[:1]
         line = f"[{n_spent}/{self._n_trials}] Trial {trial.number} {state_of(trial)}: "
@@ -45,19 +45,19 @@ class StudyProgress:
         self._bar.update(self._trials, completed=n_spent)
 
     def show_reruns(self, n_done: int, total: int) -> None:
-        """So many of the reruns have ended."""
+        """Show that ``n_done`` of the finalists' ``total`` reruns have ended."""
         if self._reruns is None:
             self._say(f"Rerunning the finalists and the starting config on unseen seeds: {total - n_done} trainings.")
-            self._reruns = self._bar.add_task("Reruns", total=total)  # type: ignore[assignment]
-        self._bar.update(self._reruns, completed=n_done)  # type: ignore[arg-type]
+            self._reruns = self._bar.add_task("Reruns", total=total)
+        self._bar.update(self._reruns, completed=n_done)
 
     def close(self) -> None:
-        """Take the bar away."""
+        """Remove the progress bar."""
         self._bar.stop()
 
 
 def print_results(study: Study, candidates: list[Candidate], winner: Candidate, with_tables: bool, flags: list[str]) -> None:
-    """The best trials, the reruns, and the command with ``flags`` that trains the winner."""
+    """Print the best trials, the reruns, and the ``train`` command for the winner, with ``flags`` added to it."""
     plan = study.plan
     best = ranked_trials(study)[:_N_SHOWN]
     if with_tables:
@@ -69,15 +69,6 @@ def print_results(study: Study, candidates: list[Candidate], winner: Candidate, 
             for each in sorted(candidates, key=lambda each: -each.mean)
         ]
         print_table("On unseen seeds", ["", "mean", "seeds"], rows)
-    command = [
-        "sb3-ext",
-        "train",
-        "--algo",
-        plan.algo,
-        "--env",
-        plan.env,
-        *flags,
-        "-conf",
-        str(study.place.folder / "best.yml"),
-    ]
+    best_config = study.place.folder / "best.yml"
+    command = ["sb3-ext", "train", "--algo", plan.algo, "--env", plan.env, *flags, "-conf", str(best_config)]
     print(f"The winner is {winner.name}, with {brief(winner.mean)}. Train it with: {shlex.join(command)}")

@@ -22,16 +22,17 @@ from sb3_ext.zoo.trained_agent import warn_of_missing_statistics, zoo_normalizer
 def raw_policy(
     model_or_path: BaseAlgorithm | ZipPath, agent: str | None = None, *, device: th.device | str = "cpu", safe: bool = False
 ) -> RawPolicy:
-    """A policy that takes the env's raw observation, and returns the action that the env takes. It needs no env.
+    """A policy with SB3's ``predict`` that maps the env's raw observations to the env's actions. It needs no env.
 
-    It applies the model's statistics and frame stack, and keeps earlier frames and memory in the state that ``predict``
-    returns. Wrappers of the env itself, such as Atari's, count as part of the env.
+    The policy applies the model's observation normalisation and frame stack itself. Earlier frames and recurrent memory are
+    kept in the state that ``predict`` returns. The env's own wrappers, such as Atari's, are not applied: they count as part
+    of the env.
 
-    :param model_or_path: Any model that ``load`` opens, its zip, or the folder of a finished run. A zip of RL Zoo's
-        must still be in its run's folder, which holds its statistics.
-    :param agent: Act for this one agent of a Dual model, on its own observation.
-    :param device: For a model that is loaded here.
-    :param safe: Run no code from its files, as for ``load``.
+    :param model_or_path: A model, any zip that ``load`` opens, or the folder of a finished run. A zip from RL Zoo must still
+        be in its run folder, which holds its normalisation statistics.
+    :param agent: For a Dual model, act only for this agent, on that agent's own observation.
+    :param device: Where to load the model, if ``model_or_path`` is a path.
+    :param safe: Run no code from the model's files, as in ``load``.
     """
     if isinstance(model_or_path, BaseAlgorithm):
         return RawPolicy(model_or_path, partial(model_preprocessing, model_or_path), agent)
@@ -50,7 +51,7 @@ def _saved_policy(path: ZipPath, agent: str | None, device: th.device | str) -> 
 
 
 def _preprocessing_beside(path: Path, model: BaseAlgorithm) -> Preprocessing:
-    """That of a zip which does not hold its own, from the folder of RL Zoo's that it lies in."""
+    """The preprocessing of a zip that does not store its own, read from the RL Zoo run folder that holds the zip."""
     folder = RunFolder.holding(path)
     if folder is None:
         warn_of_missing_statistics(path, model)

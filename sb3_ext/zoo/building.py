@@ -69,13 +69,13 @@ def prepare(settings: RunSettings) -> type[BaseAlgorithm]:
 
 
 def config_for(settings: RunSettings, path: Path | None, overrides: dict[str, Any] | None = None) -> Config:
-    """``prepare`` the run, and read its config. ``path`` is as ``-conf`` gives it."""
+    """``prepare`` the run, and read its config. ``path`` is the value of ``-conf``, or ``None`` for the shipped config."""
     algorithm = prepare(settings)
     can_normalize = path is not None or not settings.trained_agent or was_normalized(ModelFile.read(settings.trained_agent))
     return read_config(config_path(path, settings.algo), algorithm, settings.env, overrides, can_normalize=can_normalize)
 
 
-def _loaded(wrappers: list[Import]) -> list[Callable[[Any], Any]]:
+def _load_wrappers(wrappers: list[Import]) -> list[Callable[[Any], Any]]:
     return [partial(wrapper.load(), **with_imports(wrapper.kwargs)) for wrapper in wrappers]
 
 
@@ -88,9 +88,10 @@ def build_raw_env(
     env_function: Callable[..., gym.Env] | None = None,
     **env_kwargs: Any,
 ) -> VecEnv:
-    """The run's env with its wrappers, but without the normaliser and the frame stack, which a saved model brings.
+    """The run's vector env with its wrappers, but without the normaliser and the frame stack, which a saved model holds.
 
-    :param env_function: Builds an env in place of the run's id.
+    :param env_function: Builds one env, in place of the run's env id.
+    :param env_kwargs: Overrides of the config's ``env_kwargs``.
     """
     values = with_imports(config.values)
     monitor_kwargs = {key: tuple(v) if isinstance(v, list) else v for key, v in (values.get("monitor_kwargs") or {}).items()}
@@ -104,8 +105,8 @@ def build_raw_env(
         if settings.env_python is not None:
             raise ValueError("pettingzoo_wrapper needs the env in this interpreter. Leave out --env-python.")
         build = env_function or env_constructor(settings.env)
-        constructor = partial(with_pettingzoo_wrappers, build, _loaded(values["pettingzoo_wrapper"]))
-    wrappers = _loaded(values.get("env_wrapper", []))
+        constructor = partial(with_pettingzoo_wrappers, build, _load_wrappers(values["pettingzoo_wrapper"]))
+    wrappers = _load_wrappers(values.get("env_wrapper", []))
     env = make_vec_env(
         constructor,
         n_envs,
@@ -118,11 +119,11 @@ def build_raw_env(
         n_workers=settings.env_workers if isinstance(settings.env_workers, int) else 1,
         python=None if settings.env_python is None else Interpreter(settings.env_python, settings.gym_packages),
     )
-    return wrapped(env, _loaded(values.get("vec_env_wrapper", [])))
+    return wrapped(env, _load_wrappers(values.get("vec_env_wrapper", [])))
 
 
 def held_out_kwargs(settings: RunSettings, config: Config) -> dict[str, Any]:
-    """The env's arguments for levels that training never sees, if it has such levels and the user chose no others."""
+    """The env kwargs that select held-out levels, if the env has such levels and the config chooses no others."""
     has_towers = settings.env == OBSTACLE_TOWER and "towers" not in (config.values.get("env_kwargs") or {})
     return {"towers": "evaluation"} if has_towers else {}
 
@@ -135,41 +136,42 @@ def build_evaluation_env(settings: RunSettings, config: Config) -> VecEnv:
 
 
 def build_training_env(settings: RunSettings, config: Config, monitor_dir: Path | None) -> VecEnv:
-    """The run's whole env stack."""
+    """The run's training env, with its wrappers, normaliser and frame stack."""
     env = with_preprocessing(build_raw_env(settings, config, config.values.get("n_envs", 1), monitor_dir), config)
-    with ExitStack() as unless_checked:
-        unless_checked.callback(env.close)
+    with ExitStack() as on_failure:
+        on_failure.callback(env.close)
         for name in config.values.get("curriculum") or ():
-            EnvAttribute(env, name, is_reset=False)  # It refuses an unknown name, before the run leaves a folder.
-        unless_checked.pop_all()
+            EnvAttribute(env, name, is_reset=False)  # Raises for an unknown name, while a new run's folder can still go.
+        on_failure.pop_all()
     return env
 
 
 def with_preprocessing(env: VecEnv, config: Config) -> VecEnv:
-    """A raw env under the config's normaliser and frame stack, in RL Zoo's order."""
+    """Wrap a raw env in the config's normaliser and then its frame stack, which is RL Zoo's order."""
     values = config.values
-    if (normalize := values.get("normalize", False)) is not False:
-        own = {} if normalize is True else normalize
-        if "gamma" in own and callable(values.get("gamma")):
+    normalize = values.get("normalize", False)
+    if normalize is not False:
+        kwargs = {} if normalize is True else normalize
+        if "gamma" in kwargs and callable(values.get("gamma")):
             raise ValueError("The normaliser follows the schedule of gamma. Remove the gamma under normalize.")
-        # VecNormalize refuses discrete observations, and a shipped default must serve those too.
-        if own.get("norm_reward", True) or isinstance(env.observation_space, (spaces.Box, spaces.Dict)):
-            env = normalized(env, **{"gamma": first_value(values.get("gamma", 0.99)), **own})
+        # VecNormalize refuses discrete observations, but a shipped default config must work for those too.
+        if kwargs.get("norm_reward", True) or isinstance(env.observation_space, (spaces.Box, spaces.Dict)):
+            env = normalized(env, **{"gamma": first_value(values.get("gamma", 0.99)), **kwargs})
     if n_stack := values.get("frame_stack"):
         env = VecFrameStack(env, n_stack)
     return env
 
 
-def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int, **more: Any) -> BaseAlgorithm:
-    """A new model, or the run's ``trained_agent``. Without a ``policy``, a new one gets the MLP that fits the observations."""
+def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int, **overrides: Any) -> BaseAlgorithm:
+    """A new model, or the one loaded from ``trained_agent``. If the config names no policy, a new model gets an MLP."""
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
-    _check_obeys_starts(algorithm, env)
+    _check_supports_space_starts(algorithm, env)
     kwargs = with_imports({key: value for key, value in config.values.items() if key not in RUN_KEYS | NOISE_KEYS})
     if kwargs.get("partners"):
         kwargs["partners"] = {name: with_partners(source) for name, source in kwargs["partners"].items()}
     if config.values.get("noise_type"):
         kwargs["action_noise"] = _action_noise(config, env.action_space)
-    kwargs |= {"seed": settings.stream_seed, "device": settings.device, "verbose": verbose, **more}
+    kwargs |= {"seed": settings.stream_seed, "device": settings.device, "verbose": verbose, **overrides}
     if settings.trained_agent:
         model = load_to_train(algorithm, Path(settings.trained_agent), env, kwargs)
         if settings.restart_schedules:
@@ -185,13 +187,14 @@ def build_model(settings: RunSettings, config: Config, env: VecEnv, verbose: int
 
 
 def sides_in(config: Config) -> dict[str, Any]:
-    """The ``score`` and the ``opponent`` of the run's evaluations, as arguments."""
+    """The config's ``score`` and ``opponent``, as keyword arguments for ``evaluate``."""
     return {"score": config.values.get("score"), "opponent": with_partners(config.values.get("opponent"))}
 
 
-def _check_obeys_starts(algorithm: type[BaseAlgorithm], env: VecEnv) -> None:
+def _check_supports_space_starts(algorithm: type[BaseAlgorithm], env: VecEnv) -> None:
+    _, is_stock = algorithm_name(algorithm)
     for space in (env.observation_space, env.action_space):
-        if has_start(space) and algorithm_name(algorithm)[1]:
+        if has_start(space) and is_stock:
             raise ValueError(
                 f"The env has {space}, but SB3's {algorithm.__name__} ignores the start of a space. Use one of sb3_ext's own "
                 "algorithms, or count from 0 in an env_wrapper."
@@ -199,7 +202,7 @@ def _check_obeys_starts(algorithm: type[BaseAlgorithm], env: VecEnv) -> None:
 
 
 def default_policy(algorithm: type[BaseAlgorithm], observation_space: gym.Space) -> str:
-    """The name of the algorithm's MLP for these observations."""
+    """The name of the algorithm's MLP policy for this observation space."""
     prefix = "MultiInput" if isinstance(observation_space, spaces.Dict) else "Mlp"
     return next((name for name in algorithm.policy_aliases if name.startswith(prefix)), "MlpPolicy")
 
@@ -213,13 +216,14 @@ def _action_noise(config: Config, space: gym.Space) -> ActionNoise:
 
 def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
     """SB3's logger for the console and TensorBoard, which also writes ``progress.csv``."""
-    boards = folder.settings.tensorboard_log
-    board = None if boards is None else str(Path(boards, env_file_name(folder.settings.env)))
+    root = folder.settings.tensorboard_log
+    tensorboard_log = None if root is None else str(Path(root, env_file_name(folder.settings.env)))
     name = type(model).__name__
-    with ExitStack() as turn:
-        if board is not None and folder.settings.n_jobs > 1:  # SB3 takes the next free number, as another job may do now.
-            turn.enter_context(run_lock(Path(board), name, seconds_to_wait=60))
-        logger = configure_logger(model.verbose, board, name)
+    with ExitStack() as stack:
+        # SB3 names the log folder by the next free number, which a parallel job could take at the same moment.
+        if tensorboard_log is not None and folder.settings.n_jobs > 1:
+            stack.enter_context(run_lock(Path(tensorboard_log), name, seconds_to_wait=60))
+        logger = configure_logger(model.verbose, tensorboard_log, name)
     logger.output_formats.append(CSVOutputFormat(str(folder.progress)))
     return logger
 
@@ -227,14 +231,14 @@ def build_logger(folder: RunFolder, model: BaseAlgorithm) -> Logger:
 def build_callbacks(
     folder: RunFolder, settings: RunSettings, config: Config, verbose: int, ranks: Ranks | None
 ) -> list[BaseCallback]:
-    """The run's checkpoints, its evaluation and tracking unless they are off, and the callbacks that the config lists."""
+    """The run's callbacks: checkpoints first, then evaluation and W&B tracking if they are on, then the config's own."""
     total = config.values["n_timesteps"]
     is_leader = ranks is None or ranks.is_leader
     n_envs = config.values.get("n_envs", 1) * (1 if ranks is None else ranks.size)
     is_timed = settings.save_freq is None
     save_freq = settings.save_freq or -1
     keep = settings.keep_checkpoints or (DEFAULT_KEPT_CHECKPOINTS if is_timed else -1)
-    # The flags count steps over all envs, and callbacks count calls.
+    # The flags count steps over all envs, but a callback counts its calls, one for each step of the vector env.
     callbacks: list[BaseCallback] = [
         CheckpointCallback(
             max(save_freq // n_envs, 1) if save_freq > 0 else None,
@@ -275,7 +279,7 @@ def build_callbacks(
 
 
 def build_listed_callbacks(config: Config) -> list[BaseCallback]:
-    """The callbacks that the config lists, and that of its curriculum."""
+    """The callbacks that the config lists, and a ``CurriculumCallback`` if it has a curriculum."""
     listed = [each.load()(**with_imports(each.kwargs)) for each in config.values.get("callback", [])]
     curriculum = config.values.get("curriculum")
     if curriculum and is_safe_mode():

@@ -18,29 +18,29 @@ from sb3_ext.zoo.values import parse_value
 from sb3_ext.zoo.yaml_file import Section, parse_yaml, plain, read_mapping
 
 STOCK_SECTION = "stock"
-"""Where a shipped file's ``default`` is the fast recipe, this section has SB3's settings."""
+"""In a shipped file whose ``default`` section is the fast recipe, the section with SB3's own settings."""
 STOCK_HINDSIGHT_SECTION = "stock_hindsight"
-"""The same for the envs whose sections have HER."""
+"""Replaces ``STOCK_SECTION`` for the envs whose sections use HER."""
 
 Entries = dict[Any, tuple[Any, str]]
-"""Each key's value, and the place where it was written."""
+"""Each key's value, and where it was written, such as ``file:line``, for error messages."""
 
 
 @dataclass(frozen=True)
 class Config:
-    """Every value is valid, and nothing has been imported or run."""
+    """A validated config. Nothing that it names has been imported or run."""
 
     written: dict[str, Any]
-    """As the user wrote it: plain data, which trains the same run again."""
+    """The values as the user wrote them: plain data, which trains the same run again."""
     values: dict[str, Any]
-    """What that stands for."""
+    """The Python values that they stand for, such as schedules and ``Import``s."""
     search_space: dict[str, Any] = field(default_factory=dict)
-    """Its changes to what ``tune`` searches. They are no part of a run."""
+    """The config's changes to the search space of ``tune``. Training ignores them."""
     file: Path | None = None
     section: str | None = None
-    """Where it was read. A file without sections has no ``section``."""
+    """The section of ``file`` that was read, or ``None`` if the file has no sections."""
     source: str | None = None
-    """What it is, if no file holds it."""
+    """A description of where the config comes from, if not from a file."""
 
     def with_whole_numbers(self) -> dict[str, Any]:
         """``written``, with ``100000`` for ``1e5`` where a count is meant."""
@@ -48,7 +48,7 @@ class Config:
 
 
 def shipped_config(algo: str) -> Path:
-    """The file of configs that comes with the package."""
+    """The path of the algorithm's YAML config that comes with the package."""
     package = Path(__file__).parents[1]
     # A wheel carries the folder inside the package, and a checkout beside it.
     folder = package / "zoo_configs" if (package / "zoo_configs").is_dir() else package.parent / "zoo_configs"
@@ -56,7 +56,7 @@ def shipped_config(algo: str) -> Path:
 
 
 def config_path(given: Path | None, algo: str) -> Path | None:
-    """The file that ``-conf`` means, or else the algorithm's own. ``None`` if its entry holds the settings themselves."""
+    """The file that ``-conf`` names, or else the algorithm's own. ``None`` if its registry entry holds the config itself."""
     if given is not None:
         return given_config_path(given)
     config = entry_named(algo).config
@@ -66,7 +66,7 @@ def config_path(given: Path | None, algo: str) -> Path | None:
 
 
 def given_config_path(given: Path) -> Path:
-    """A bare name that is not in the working folder may be that of a shipped variant."""
+    """The file that ``-conf`` names. A bare name that is not in the working folder may be that of a shipped variant."""
     shipped = shipped_config(given.stem).with_name(given.name) if given.name else given
     is_variant = len(given.parts) == 1 and given.stem not in BUILT_IN and shipped.exists()
     return shipped if is_variant and not given.exists() else given
@@ -80,9 +80,12 @@ def read_config(
     *,
     can_normalize: bool = True,
 ) -> Config:
-    """The section of ``path`` for ``env_id``, or else its family's, or ``default``. A run's own config is one section.
+    """Read and validate the section for ``env_id``, or else that of its family, or else ``default``.
 
-    :param can_normalize: False if the run goes on from a model that has learned from raw observations.
+    :param path: A YAML file, or ``None`` for the config in the algorithm's registry entry. A file with ``n_timesteps`` at its
+        top level, such as a run's ``config.yml``, is a single section.
+    :param overrides: Values that replace the section's.
+    :param can_normalize: False if the run continues from a model that was trained on raw observations.
     """
     if path is None:
         return _registered_config(algorithm, overrides or {})
@@ -91,28 +94,28 @@ def read_config(
     name, is_stock = algorithm_name(algorithm)
     if name and section and path == shipped_config(name):
         has_hindsight = file[section].get("replay_buffer_class") == "HerReplayBuffer"
-        if is_stock and _interpreted(_entries(file[section], path), algorithm)[1]:
+        if is_stock and _mistakes_in_section(file[section], path, algorithm):
             section = "default"  # The env's own section needs our class.
         is_recipe = STOCK_SECTION in file and "normalize" in file[section]
         if is_recipe and (is_stock or not can_normalize or _rules_out_recipe(overrides or {})):
             section = STOCK_HINDSIGHT_SECTION if has_hindsight else STOCK_SECTION
-    entries = _entries(file if section is None else file[section], path)
-    config = _validated(entries | _placed(overrides or {}, "command line"), algorithm)
+    entries = _section_entries(file if section is None else file[section], path)
+    config = _validated(entries | _data_entries(overrides or {}, "command line"), algorithm)
     if "n_timesteps" not in config.values:
         raise InputError(f"{path}: the section for {env_id} has no n_timesteps. Add it, or pass -n.")
     return replace(config, file=path, section=section)
 
 
 def _rules_out_recipe(overrides: Mapping[str, Any]) -> bool:
-    """The fast recipe normalises observations and has several envs, so it takes no CNN, and no training by episodes."""
+    """The fast recipe normalises observations and has several envs, which rules out a CNN and a ``train_freq`` in episodes."""
     return "Cnn" in str(overrides.get("policy")) or "episode" in str(overrides.get("train_freq"))
 
 
 def _registered_config(algorithm: type, overrides: Mapping[str, object]) -> Config:
     entry = entry_named(str(algorithm_name(algorithm)[0]))
     assert isinstance(entry.config, Mapping)
-    entries = _placed(entry.config, f"the registered config of {entry.name}")
-    config = _validated(entries | _placed(overrides, "command line"), algorithm)
+    entries = _data_entries(entry.config, f"the registered config of {entry.name}")
+    config = _validated(entries | _data_entries(overrides, "command line"), algorithm)
     if "n_timesteps" not in config.values:
         raise InputError(f"{entry.name} is registered without an n_timesteps. Pass -n, or a config as -conf.")
     return replace(config, source="its registered config")
@@ -127,31 +130,36 @@ def read_env_settings(path: Path, env_id: str) -> dict[str, Any]:
 
 def config_from(written: Mapping[str, Any], algorithm: type, where: str) -> Config:
     """A config from plain data that no file holds. ``where`` names it in errors."""
-    return replace(_validated(_placed(written, where), algorithm), source=where)
+    return replace(_validated(_data_entries(written, where), algorithm), source=where)
 
 
 def mistakes_in(path: Path, algorithm: type) -> list[str]:
-    """A line for each mistake in any section of a file. One that several sections share through an anchor comes once."""
+    """A message for each mistake in any section of a file. A mistake that sections share through an anchor is listed once."""
     file = read_mapping(path)
     mistakes = []
     for name, section in [(None, file)] if "n_timesteps" in file else file.items():
         if isinstance(section, Section):
-            mistakes += _interpreted(_entries(section, path), algorithm)[1]
+            mistakes += _mistakes_in_section(section, path, algorithm)
         else:
             mistakes.append(_not_a_section(file, path, name))
     return list(dict.fromkeys(mistakes))
 
 
-def _entries(section: Section, path: Path) -> Entries:
+def _mistakes_in_section(section: Section, path: Path, algorithm: type) -> list[str]:
+    _, mistakes = _interpreted(_section_entries(section, path), algorithm)
+    return mistakes
+
+
+def _section_entries(section: Section, path: Path) -> Entries:
     entries = {key: (value, f"{path}:{section.lines[key]}") for key, value in section.items()}
     space = section.get(SEARCH_SPACE)
     if isinstance(space, Section):  # Each dimension has a line of its own.
         del entries[SEARCH_SPACE]
-        entries |= {(SEARCH_SPACE, name): entry for name, entry in _entries(space, path).items()}
+        entries |= {(SEARCH_SPACE, name): entry for name, entry in _section_entries(space, path).items()}
     return entries
 
 
-def _placed(written: Mapping[str, Any], where: str) -> Entries:
+def _data_entries(written: Mapping[str, Any], where: str) -> Entries:
     entries: Entries = {key: (value, where) for key, value in written.items()}
     space = written.get(SEARCH_SPACE)
     if isinstance(space, dict):
@@ -210,7 +218,8 @@ def _choose_section(file: Section, path: Path, env_id: str) -> str | None:
             continue
         if not isinstance(file[name], Section):
             raise InputError(_not_a_section(file, path, name))
-        if name == "default" and (other := next((each for each in file if is_other_version(str(each), env_id)), None)):
+        other = next((each for each in file if is_other_version(str(each), env_id)), None)
+        if name == "default" and other:
             warnings.warn(f"{path} has a section for {other} but none for {env_id}, so 'default' is used.", stacklevel=1)
         return name
     raise InputError(f"{path}: has no section for {env_id!r}, and no 'default'. {nearest_hint(env_id, map(str, file))}")
@@ -231,7 +240,7 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
         try:
             values[key] = parse_value(text)
             json.dumps(values[key])
-        except TypeError:  # It names classes, so it is kept as it was written.
+        except TypeError:  # The value holds classes, which are not plain data, so its text is kept.
             values[key] = text
         except ValueError as error:
             if "(" in text:

@@ -1,4 +1,4 @@
-"""Saying where a run's config comes from, so that no default is taken in silence."""
+"""Printing where a run's config comes from, so that no untuned default is used silently."""
 
 import shlex
 from contextlib import suppress
@@ -11,7 +11,7 @@ from sb3_ext.zoo.yaml_file import read_mapping
 
 
 def announce_origin(config: Config, algo: str, env_id: str) -> None:
-    """Print the file and the section. For a ``default``, also name a section of RL Zoo's that was tuned for the env."""
+    """Print the config's file and section. For an untuned default, also point to RL Zoo's section for the env, if any."""
     print(f"{algo} on {env_id} takes {_origin(config, algo, env_id)}", flush=True)
 
 
@@ -43,7 +43,7 @@ def _rl_zoo_hint(algo: str, env_id: str) -> str:
 
 
 def _rl_zoo_config(algo: str) -> Path | None:
-    """Found without importing RL Zoo, which would patch Gymnasium."""
+    """The installed RL Zoo's config for ``algo``. RL Zoo is not imported, since that would patch Gymnasium."""
     spec = find_spec("rl_zoo3")
     if spec is None or spec.origin is None:
         return None

@@ -28,7 +28,7 @@ from sb3_ext.zoo.config import Config, parse_assignments
 from sb3_ext.zoo.run_folder import RunSettings
 from sb3_ext.zoo.schema import Import
 
-# Their envs, wrappers and callbacks do not care which process they are in.
+# The envs, wrappers and callbacks of these packages work in any process.
 _KNOWN_MODULES = (
     *("gymnasium", "gymnasium_robotics", "ale_py", "minigrid", "shimmy", "stable_baselines3", "sb3_contrib"),
     *("torch", "sb3_ext"),
@@ -36,10 +36,10 @@ _KNOWN_MODULES = (
 _KNOWN_FAMILIES = ("mpe2/", "mamujoco/")
 _OUTSIDE_SIMULATORS = ("assistive_gym/", "sb3_ext/ObstacleTower", L2M)
 
-_SECONDS_PER_HAND_OVER = 60e-6
-"""What each worker adds to a step of the trainer's: sending its actions, and reading its infos."""
-_LEAST_GAIN = 1.35
-"""A smaller gain in the envs' time is within the error of the estimate."""
+_SECONDS_PER_WORKER = 60e-6
+"""The overhead that each worker adds to a step of the trainer: sending its actions, and reading its infos."""
+_MIN_SPEEDUP = 1.35
+"""Workers are used only above this estimated speed-up of the envs. A smaller one is within the estimate's error."""
 _SECONDS_TO_START = 2.0
 _MOST_TIMED_STEPS = 300
 _MOST_TIMING_SECONDS = 0.5
@@ -47,10 +47,10 @@ _MOST_TIMING_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class CorePlan:
-    """Neither number changes any result.
+    """The numbers of env workers and of kernel threads for a run. Neither changes any result.
 
-    :param n_threads: ``None`` for a class that has no kernels.
-    :param n_cores: This run's share of the cores, if a number was chosen from it.
+    :param n_threads: ``None`` for an algorithm that has no kernels.
+    :param n_cores: The run's share of the cores, or ``None`` if the flags gave every number.
     """
 
     env_workers: int
@@ -63,11 +63,11 @@ class CorePlan:
         return f"{_counted(self.env_workers, 'env worker')}{threads}{cores}"
 
     def applied_to(self, settings: RunSettings) -> RunSettings:
-        """The settings from which the run's envs are built."""
+        """``settings`` with the chosen number of env workers."""
         return replace(settings, env_workers=self.env_workers)
 
     def model_arguments(self) -> dict[str, int]:
-        """For the model's constructor, or for ``resume``."""
+        """The keyword arguments for the model's constructor, or for ``resume``."""
         return {} if self.n_threads is None else {"n_threads": self.n_threads}
 
 
@@ -76,7 +76,7 @@ def _counted(number: int, noun: str) -> str:
 
 
 def share_of_cores(settings: RunSettings) -> int:
-    """The cores that one run may use, beside the other jobs and ranks on this machine."""
+    """The number of cores that one run may use, given the other jobs and ranks on this machine."""
     n_sharing = settings.n_jobs * (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_launched() else 1)
     share = max(usable_cores() // n_sharing, 1)
     if "auto" in (settings.env_workers, settings.num_threads):
@@ -85,7 +85,10 @@ def share_of_cores(settings: RunSettings) -> int:
 
 
 def plan_cores(settings: RunSettings, config: Config) -> CorePlan:
-    """Take the numbers that the flags give, and choose the others. Workers and threads take turns on the same cores."""
+    """Take the numbers that the flags give, and choose the others.
+
+    Workers and threads never run at the same time, so each may use the run's whole share of the cores.
+    """
     share = share_of_cores(settings)
     n_envs = config.values.get("n_envs", 1)
     if isinstance(settings.env_workers, int):
@@ -99,7 +102,7 @@ def plan_cores(settings: RunSettings, config: Config) -> CorePlan:
 
 
 def warn_of_crowded_cores(settings: RunSettings, model: BaseAlgorithm) -> None:
-    """Torch's threads change the rounding, so a job keeps the number that its run would have alone."""
+    """Warn if the jobs' torch threads outnumber the cores. We do not lower them, since their number changes the rounding."""
     share = max(usable_cores() // settings.n_jobs, 1)
     if settings.n_jobs > 1 and th.get_num_threads() > share and getattr(model, "active_backend", "torch") == "torch":
         warnings.warn(
@@ -110,11 +113,11 @@ def warn_of_crowded_cores(settings: RunSettings, model: BaseAlgorithm) -> None:
 
 
 def _thread_limit(settings: RunSettings) -> int | None:
-    """Whoever limits torch's threads wants the other cores left alone."""
+    """The user's limit on torch's threads, if any. We take it to mean that the other cores should be left alone."""
     if settings.given_threads is not None:
         return settings.given_threads
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    return int(limit) if limit.isdecimal() and not is_launched() else None  # Torchrun sets it to 1 unasked.
+    return int(limit) if limit.isdecimal() and not is_launched() else None  # Torchrun sets it to 1 by itself.
 
 
 def _choose_env_workers(settings: RunSettings, config: Config, most: int) -> int:
@@ -132,23 +135,27 @@ def _choose_env_workers(settings: RunSettings, config: Config, most: int) -> int
 
 
 def fastest_worker_count(seconds_per_step: float, n_envs: int, most: int) -> int:
-    """A step lasts as long as the largest share of the envs, and the hand-overs, which come one after another."""
+    """The number of workers, up to ``most``, that makes a step of all envs shortest.
+
+    A step takes as long as the worker with the most envs, plus an overhead for each further worker.
+    """
 
     def seconds_with(n_workers: int) -> float:
-        return math.ceil(n_envs / n_workers) * seconds_per_step + (n_workers - 1) * _SECONDS_PER_HAND_OVER
+        return math.ceil(n_envs / n_workers) * seconds_per_step + (n_workers - 1) * _SECONDS_PER_WORKER
 
     fastest = min(range(1, most + 1), key=seconds_with)
-    return fastest if seconds_with(fastest) * _LEAST_GAIN < seconds_with(1) else 1
+    return fastest if seconds_with(fastest) * _MIN_SPEEDUP < seconds_with(1) else 1
 
 
 def seconds_per_env_step(settings: RunSettings, config: Config) -> float | None:
-    """Timed on an env of its own. ``None`` for a vector env, or for one that draws from the global generators.
+    """The median time of a step with random actions, measured on an extra env.
 
-    An env with masks is not timed either, since random actions would be illegal.
+    ``None`` for a native vector env, for an env that draws from the global random generators, and for an env with action
+    masks, where random actions would be illegal.
     """
     generators = global_generators_state()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The run's own envs will give them.
+        warnings.simplefilter("ignore")  # The run's own envs will give the same warnings.
         with closing(build_raw_env(replace(settings, env_workers=1), config, 1)) as vec_env:
             env = first_env_of(vec_env.unwrapped)
             if env is None:
@@ -176,7 +183,7 @@ def _median_step_seconds(env: gym.Env) -> float:
 
 
 def could_notice_workers(settings: RunSettings, config: Config) -> bool:
-    """Whether the run has code of the user's, which may count on finding every env in its own process."""
+    """Whether the run may have user code, which could rely on finding every env in the trainer's process."""
     if settings.env_python is not None:  # We cannot see whose code runs there.
         return True
     env_kwargs = config.values.get("env_kwargs") or {}

@@ -28,40 +28,44 @@ def export(
     env: object = None,
     safe: bool = False,
 ) -> None:
-    """Write ``raw_policy``'s deterministic step as an ONNX file, once ONNX Runtime has given the same actions from it.
+    """Write a model's deterministic ``raw_policy`` as an ONNX file.
 
-    The inputs are ``obs``, or one for each key of a Dict, and where needed ``action_mask`` and ``state``. The outputs are
-    ``action`` and ``next_state``. The first axis of each is the batch, and a new episode's ``state`` is zeros.
+    The file is written only after a check that ONNX Runtime gives the same actions as the model.
 
-    :param model_or_path: As for ``raw_policy``.
-    :param agent: The agent or group to export, of a Dual model.
-    :param env: As for ``evaluate``, but without a normaliser or a frame stack. The check plays in it. By default it is
-        a new env like the one of training. If that cannot be built, the check draws its observations at random.
-    :param safe: Run no code from the model's files, as for ``load``.
+    The inputs are ``obs``, or one for each key of a Dict observation, and where needed ``action_mask`` and ``state``. The
+    outputs are ``action`` and, with a ``state``, ``next_state``. The first axis of each is the batch. A new episode's
+    ``state`` is zeros.
+
+    :param model_or_path: A model, its zip or the folder of a finished run, as for ``raw_policy``.
+    :param path: The file to write, such as ``"policy.onnx"``.
+    :param agent: For a Dual model, the agent or group to export.
+    :param env: The env that the check plays in, in any form that ``evaluate`` takes, but without a normaliser or a frame
+        stack. The default is a new env like the training env. If that cannot be built, the check uses random observations.
+    :param safe: Run no code from the model's files, as in ``load``.
     """
     with safe_mode(safe):
         checked_export(model_or_path, Path(path), agent, env)
 
 
 def checked_export(model_or_path: BaseAlgorithm | ZipPath, path: Path, agent: str | None, env: object) -> Agreement:
-    """``export``, with what its check found."""
+    """Do what ``export`` does, and return how closely the file's actions matched the model's."""
     check_can_export(path)
-    whole = raw_policy(model_or_path)
-    agent = agent_to_export(whole.model, agent)
+    joint_policy = raw_policy(model_or_path)
+    agent = agent_to_export(joint_policy.model, agent)
     with ExitStack() as stack:
-        played_in = own_env_of(model_or_path, whole.model) if env is None else as_vec_env(env)
-        if played_in is not None and (env is None or isinstance(env, str) or callable(env)):
-            stack.enter_context(closing(played_in))
-        if played_in is not None and preprocessors_of(played_in):
+        check_env = own_env_of(model_or_path, joint_policy.model) if env is None else as_vec_env(env)
+        if check_env is not None and (env is None or isinstance(env, str) or callable(env)):
+            stack.enter_context(closing(check_env))
+        if check_env is not None and preprocessors_of(check_env):
             raise ValueError("export needs the raw env, since it adds the model's own normaliser and frame stack.")
-        steps = whole.preprocessing()
-        if "transpose" not in steps and _has_transposed_images(whole.model, played_in):
+        steps = joint_policy.preprocessing()
+        if "transpose" not in steps and _has_transposed_images(joint_policy.model, check_env):
             steps = steps | {"transpose": {"skip": False}}
-        return write_onnx(RawPolicy(whole.model, steps.copy, agent), path, played_in)
+        return write_onnx(RawPolicy(joint_policy.model, steps.copy, agent), path, check_env)
 
 
 def _has_transposed_images(model: BaseAlgorithm, env: VecEnv | None) -> bool:
-    """SB3's own zips do not say whether the env had its channels last. Nearly all have."""
+    """Whether SB3 moved the image channels to the front. Its own zips do not say, so without an env we assume that it did."""
     if model.env is not None or hasattr(model, SAVED_ENV):
         return False
     images = {key: space for key, space in entries_of(model.observation_space).items() if is_image_space(space)}

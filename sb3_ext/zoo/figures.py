@@ -11,7 +11,7 @@ FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def save_figure(figure: Figure, path: Path, dpi: int = 120) -> None:
-    """Write ``figure`` in the format that the name's suffix says. The file appears only once it is whole."""
+    """Write ``figure`` atomically, in the format that the suffix of ``path`` names."""
     content = io.BytesIO()
     figure.savefig(content, format=path.suffix[1:].lower(), dpi=dpi)
     write_atomically(path, content.getvalue())

@@ -1,4 +1,4 @@
-"""A run under ``torchrun``: what the ranks do, and which folder a restart goes on in."""
+"""A run under ``torchrun``: checking that the ranks agree, and finding the run's folder again after a restart."""
 
 import os
 import socket
@@ -13,12 +13,12 @@ from sb3_ext.core.registry import algorithm_class
 from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.envs.catalog import import_packages
 from sb3_ext.system.atomic import write_atomically
-from sb3_ext.zoo.run_folder import RunFolder, RunSettings, runs_of
+from sb3_ext.zoo.run_folder import MACHINE_SETTINGS, RunFolder, RunSettings, runs_of
 from sb3_ext.zoo.run_trust import check_may_start
 
 
 def check_can_share(settings: RunSettings) -> None:
-    """Refuse an algorithm whose ranks would each train a copy."""
+    """Refuse an algorithm that cannot train data-parallel, since each rank would train its own copy."""
     check_may_start(settings)
     import_packages(settings.gym_packages, settings.env_python)
     algorithm = algorithm_class(settings.algo, stock=settings.stock)
@@ -30,15 +30,17 @@ def check_can_share(settings: RunSettings) -> None:
 
 
 def job_names(ranks: Ranks | None) -> set[str]:
-    """What a restart has in common with the attempt before it: a host's launcher, or the job's ``--rdzv-id``."""
+    """Identifiers that survive a restart of the job: each host's launcher process, and the job's ``--rdzv-id``."""
     launcher = psutil.Process().parent()
-    while launcher is not None and "TORCHELASTIC_RUN_ID" in _environment_of(launcher):  # A script may stand between.
+    # Torchrun may have started a wrapper script, which then started this process.
+    while launcher is not None and "TORCHELASTIC_RUN_ID" in _environment_of(launcher):
         launcher = launcher.parent()
-    own = set()
-    if launcher is not None and (run_id := os.environ.get("TORCHELASTIC_RUN_ID")) is not None:
-        own = {f"launcher {socket.gethostname()} {launcher.pid} {launcher.create_time():.0f}", f"id {run_id!r}"} - {
-            "id 'none'"
-        }
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID")
+    own: set[str] = set()
+    if launcher is not None and run_id is not None:
+        own.add(f"launcher {socket.gethostname()} {launcher.pid} {launcher.create_time():.0f}")
+        if run_id != "none":  # Torchrun's default, which unrelated jobs share.
+            own.add(f"id {run_id!r}")
     return own if ranks is None else set().union(*ranks.gather(own))
 
 
@@ -54,7 +56,7 @@ def _attempt() -> str:
 
 
 def mark(folder: RunFolder, command: str, names: set[str]) -> None:
-    """Say that this job trains in ``folder``."""
+    """Record in ``folder`` that this job trains there, so that ``run_of_job`` finds it after a restart."""
     if names:
         write_atomically(folder.job_mark, "\n".join([ascii(command), _attempt(), *sorted(names), ""]).encode())
 
@@ -67,7 +69,8 @@ def run_of_job(log_folder: Path, settings: RunSettings, command: str, names: set
             continue
         marked_command, *marked = file.read_text(errors="replace").splitlines() or [""]
         shared = names.intersection(marked) if marked_command == ascii(command) else set()
-        # A finished run is this job's only if a rank died just after the end. Otherwise the command is run once more.
+        # A finished run is this job's only if torchrun restarted it, as when a rank died just after the end.
+        # Otherwise the user has repeated the command, and gets a new run.
         is_restart = any(name.startswith("launcher") for name in shared) and _attempt() not in marked
         if is_restart or (shared and not RunFolder.open(path).is_finished()):
             return path
@@ -75,10 +78,6 @@ def run_of_job(log_folder: Path, settings: RunSettings, command: str, names: set
 
 
 def describe_command(settings: RunSettings, written_config: dict[str, Any]) -> dict[str, Any]:
-    """What must be the same on every rank."""
-    flags = {f"--{name.replace('_', '-')}": value for name, value in asdict(settings).items()}
-    return {
-        name: value
-        for name, value in flags.items()
-        if name not in ("--device", "--num-threads", "--env-workers", "--env-python")
-    } | written_config
+    """The flags and config values that must be the same on every rank."""
+    flags = {f"--{name.replace('_', '-')}": value for name, value in asdict(settings).items() if name not in MACHINE_SETTINGS}
+    return flags | written_config

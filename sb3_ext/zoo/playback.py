@@ -48,17 +48,21 @@ class Playback:
     max_episode_steps: int | None
 
     def arguments(self) -> dict[str, Any]:
-        """Those of ``evaluate``. Without a cap of its own, a run keeps the one that it was trained with."""
+        """The keyword arguments for ``evaluate``. ``max_episode_steps`` defaults to the one that ``train`` was given."""
         cap = self.max_episode_steps or self.played.settings.max_episode_steps
         return {"seed": self.seed, "deterministic": self.deterministic, "max_episode_steps": cap}
 
     def config(self) -> Config:
-        """What the run's config says about its env and its evaluations."""
-        return config_from(self.played.env_config, prepare(self.played.settings), str(self.played.config_source))
+        """The validated part of the run's config that describes its env and its evaluations."""
+        return _env_config_of(self.played)
+
+
+def _env_config_of(played: PlayedModel) -> Config:
+    return config_from(played.env_config, prepare(played.settings), str(played.config_source))
 
 
 class Length(NamedTuple):
-    """Playing stops at whichever of these comes first."""
+    """How long to play. Playing stops at whichever limit comes first, and ``None`` sets no limit."""
 
     n_episodes: int | None
     n_steps: int | None
@@ -92,12 +96,12 @@ def _model_and_env(
 
 def raw_env_of(played: PlayedModel, env_kwargs: dict[str, Any]) -> VecEnv:
     """One env of a run or a zip, without the model's normaliser and frame stack."""
-    config = config_from(played.env_config, prepare(played.settings), str(played.config_source))
+    config = _env_config_of(played)
     return build_raw_env(replace(played.settings, vec_env="dummy", env_workers=1), config, 1, **env_kwargs)
 
 
 def own_env_of(model_or_path: object, model: BaseAlgorithm) -> VecEnv | None:
-    """The raw env that a run or a zip names, if it names one that can be built here."""
+    """The raw env that a run or a zip names, or ``None`` if it names none that can be built here with all its wrappers."""
     if not isinstance(model_or_path, (str, os.PathLike)):
         return None
     path = Path(model_or_path)
@@ -113,7 +117,7 @@ def own_env_of(model_or_path: object, model: BaseAlgorithm) -> VecEnv | None:
 
 
 def _with_zoo_preprocessing(env: VecEnv, config: Config, played: PlayedModel, model: BaseAlgorithm) -> VecEnv:
-    """For a zip that holds none of its own."""
+    """Add the config's normaliser and frame stack, for a zip from SB3 or RL Zoo, which stores neither."""
     env = with_preprocessing(env, config)
     if played.folder is not None:
         adopt_zoo_statistics(env, played.folder, played.path)
@@ -127,7 +131,7 @@ def _with_zoo_preprocessing(env: VecEnv, config: Config, played: PlayedModel, mo
 def _check_fits(played: PlayedModel, model: BaseAlgorithm, env: VecEnv) -> None:
     needed = raw_space_of(model.observation_space, model_preprocessing(model))
     observed = env.observation_space
-    # SB3 transposes an image by itself.
+    # Shapes are sorted, since SB3 transposes images by itself.
     sizes = [{key: sorted(each.shape or ()) for key, each in entries_of(space).items()} for space in (needed, observed)]
     acts_alike = layout_of(model.action_space) == layout_of(env.action_space)
     if sizes[0] != sizes[1] or not acts_alike:
@@ -160,7 +164,7 @@ def score(playback: Playback, n_episodes: int) -> dict[str, Any]:
 
 
 def demonstrate(playback: Playback, n_episodes: int) -> Demonstrations:
-    """The episodes that ``score`` plays."""
+    """Record the model's episodes as demonstrations. Unlike ``score``, it plays the training levels, not held-out ones."""
     with _model_and_env(playback, min(n_episodes, MAX_EVALUATION_ENVS), is_held_out=False) as (model, env):
         return record(model, env, n_episodes, **playback.arguments())
 
@@ -168,7 +172,11 @@ def demonstrate(playback: Playback, n_episodes: int) -> Demonstrations:
 def score_pairs(
     playback: Playback, rows: list[Path], columns: list[Path], agent: str | None, n_episodes: int, score: str | None
 ) -> tuple[str, list[str], list[list[Evaluation]]]:
-    """The name that was swapped, by default the first agent's, its agents, and the ``cross_play`` of the zips."""
+    """Run ``cross_play`` on the zips.
+
+    :param agent: The agent or group that the rows play. The default is the first agent.
+    :return: That name, the agents that it stands for, and the table of evaluations.
+    """
     with _model_and_env(playback, min(n_episodes, MAX_EVALUATION_ENVS)) as (model, env), as_input_errors():
         if not isinstance(model.policy, SplitPolicy):
             raise InputError(f"{playback.played.path} holds a single policy. Pass runs or zips of a Dual algorithm.")
@@ -179,14 +187,14 @@ def score_pairs(
 
 def _play(playback: Playback, length: Length, model: BaseAlgorithm, env: VecEnv, draw: Callable[[VecEnv], Any]) -> list[float]:
     steps = count()
-    returns = list[float]()
+    returns: list[float] = []
 
     def on_step(env: VecEnv) -> None:
         if next(steps) == length.n_steps:
             raise _OutOfStepsError
         draw(env)
 
-    # Under a limit on steps, one episode of each env at a time, so that the limit cuts off only the last.
+    # With a limit on steps, each call plays one episode in each env, so that the limit loses only the last call's returns.
     n_at_once = env.num_envs if length.n_steps or not length.n_episodes else length.n_episodes
     with suppress(_OutOfStepsError):
         while length.n_episodes is None or len(returns) < length.n_episodes:
@@ -197,14 +205,14 @@ def _play(playback: Playback, length: Length, model: BaseAlgorithm, env: VecEnv,
 
 
 def show(playback: Playback, length: Length, in_window: bool) -> list[float]:
-    """Play, in the env's own window or unseen, and return the returns."""
+    """Play, in the env's own window or without rendering, and return each episode's return."""
     env_kwargs: dict[str, Any] = {"render_mode": "human"} if in_window else {}
     with _model_and_env(playback, 1, **env_kwargs) as (model, env):
         return _play(playback, length, model, env, lambda _: None)
 
 
 def film(playback: Playback, length: Length, video: Path) -> list[float]:
-    """Play into a video file, which appears only once it is whole, and return the returns."""
+    """Play into a video file, which is written atomically, and return each episode's return."""
     if video.suffix.lower() not in _VIDEO_SUFFIXES:
         raise InputError(f"Cannot write a video as {video.name!r}. End the name with {' or '.join(_VIDEO_SUFFIXES)}.")
     with _model_and_env(playback, 1) as (model, env), TemporaryDirectory() as scratch:
@@ -225,7 +233,7 @@ def film(playback: Playback, length: Length, video: Path) -> list[float]:
 def _frame(env: VecEnv) -> Any:
     try:
         return env.render()
-    except Exception as error:  # Each renderer fails in a way of its own.
+    except Exception as error:  # Each renderer raises a different class.
         raise InputError(
             f"The env could not draw a frame ({error!r}). Without a screen, MuJoCo needs EGL "
             "(Debian: libegl1 libgl1-mesa-dri), or OSMesa with MUJOCO_GL=osmesa."

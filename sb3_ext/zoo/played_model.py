@@ -22,15 +22,15 @@ from sb3_ext.zoo.run_trust import check_may_build
 from sb3_ext.zoo.schema import RUN_KEYS
 
 Which = Literal["best", "last checkpoint"] | int | None
-"""A name, the steps of a checkpoint, or ``None`` for the final model."""
+"""Which of a run's models to load: a name, a checkpoint's step count, or ``None`` for the final model."""
 
 
 @dataclass(frozen=True)
 class PlayedModel:
     """A model's zip, and how to build its env.
 
-    :param env_config: The keys of a config that describe an env, as they are written.
-    :param config_source: The file that they are from, for errors.
+    :param env_config: The config's keys that describe the env, as they are written.
+    :param config_source: The file that ``env_config`` comes from, for error messages.
     :param folder: The run that the zip belongs to, if that is known.
     """
 
@@ -42,20 +42,20 @@ class PlayedModel:
 
     @classmethod
     def of_run(cls, folder: RunFolder, which: Which) -> "PlayedModel":
-        """One of a run's models. If the run has not finished, its newest whole checkpoint stands in for the final one."""
+        """One of a run's models. If the run has not finished, its newest intact checkpoint replaces the final model."""
         return cls(_model_of(folder, which), folder.settings, _env_keys(folder.written_config()), folder.config, folder)
 
     @classmethod
     def of_zip(
         cls, path: Path, env_id: str | None, config: Path | None, gym_packages: list[str], env_python: str | None = None
     ) -> "PlayedModel":
-        """The env is ``env_id``, or else that of the run whose folder holds the zip, or else the one that the zip names."""
+        """A zip. Its env is ``env_id``, or else that of the run folder that holds the zip, or else the one in the zip."""
         file = ModelFile.read(path)
         path = Path(file.name)
         folder = RunFolder.holding(path)
         if folder is not None:
-            played = cls(path, folder.settings, _env_keys(folder.written_config()), folder.config, folder)
-            played = replace(played, settings=replace(played.settings, env=env_id or played.settings.env))
+            settings = replace(folder.settings, env=env_id or folder.settings.env)
+            played = cls(path, settings, _env_keys(folder.written_config()), folder.config, folder)
         else:
             import_packages(gym_packages, env_python)
             check_is_registered(file)
@@ -71,14 +71,14 @@ class PlayedModel:
         return replace(played, env_config=_env_keys(read_env_settings(config, played.settings.env)), config_source=config)
 
     def missing_wrappers(self, manifest_env: dict[str, Any], env: VecEnv) -> list[str]:
-        """A bare zip names the wrappers that it was trained with, but cannot build them."""
+        """The wrappers that a zip outside a run folder was trained with, and that ``env`` lacks. A zip holds only names."""
         now = describe_env(env)
         if self.folder is not None or manifest_env.get("id") != now.get("id"):
             return []
         return [name for name in manifest_env.get("wrappers", ()) if name not in (*now.get("wrappers", ()), "TimeLimit")]
 
     def warn_of_other_wrappers(self, manifest_env: dict[str, Any], env: VecEnv) -> None:
-        """Say which ones ``env`` lacks."""
+        """Warn if there are ``missing_wrappers``."""
         missing = self.missing_wrappers(manifest_env, env)
         if missing:
             warnings.warn(
@@ -93,7 +93,7 @@ def is_zip(path: Path) -> bool:
 
 
 def zip_of(path: Path) -> Path:
-    """``path``, or the final model of the run that it is."""
+    """``path`` if it is a zip, or else the final model of the run in that folder."""
     return path if is_zip(path) else _model_of(RunFolder.open(path), None)
 
 
@@ -102,7 +102,7 @@ def _env_keys(written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _env_named_in(file: ModelFile) -> tuple[str | None, dict[str, Any]]:
-    """An id that we can build, and the arguments for it."""
+    """The env id that the file names and the env's kwargs, or ``None`` for the id if we cannot build that env."""
     recipe = file.manifest.get("env_recipe")
     if recipe:
         return recipe["id"], recipe["kwargs"]

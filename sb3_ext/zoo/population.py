@@ -1,4 +1,4 @@
-"""The members of a pool, from finished runs."""
+"""The members of a partner pool, taken from finished runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from sb3_ext.zoo.run_folder import RunFolder
 
 
 def population_of(paths: Sequence[Path]) -> list[Path]:
-    """Each zip itself, and of each run an early, a middle and the final model, as in fictitious co-play."""
+    """The zips for a pool. A run folder gives an early, a middle and its final model, as in fictitious co-play."""
     members = []
     for path in paths:
         if not is_zip(path):

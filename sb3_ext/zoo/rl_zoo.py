@@ -31,7 +31,7 @@ from sb3_ext.zoo.tuning.sampling import decoded, suggest
 from sb3_ext.zoo.yaml_file import dump_yaml
 
 
-def hand_over(script: str, flags: list[str]) -> None:
+def run_zoo_script(script: str, flags: list[str]) -> None:
     """Run ``rl_zoo3.train`` or ``rl_zoo3.enjoy`` with ``flags``."""
     try:
         module = import_module(f"rl_zoo3.{script}")
@@ -55,7 +55,7 @@ def hand_over(script: str, flags: list[str]) -> None:
         raise InputError(f"-conf {args.conf_file} is no file, and no module that has `hyperparams`. Check the path.")
     with as_input_errors():
         import_packages(args.gym_packages)
-        find_entry(args.algo)  # It may be an installed package's.
+        find_entry(args.algo)  # Registers the algorithm, if an installed package provides it.
     new_names = _register_algorithms(args.stock)
     flags = [flag for flag in flags if flag != "--stock"]
     with TemporaryDirectory() as scratch:
@@ -68,7 +68,7 @@ def hand_over(script: str, flags: list[str]) -> None:
         argv = sys.argv
         sys.argv = [f"sb3-ext zoo {script}", *flags]
         try:
-            # What enjoy refuses is a model that it cannot find or use. A failure in training keeps its traceback.
+            # An error in enjoy means a model that it cannot find or use. An error in training keeps its traceback.
             with _one_line_usage_errors(script), as_input_errors() if script == "enjoy" else nullcontext():
                 getattr(module, script)()
         finally:
@@ -77,7 +77,7 @@ def hand_over(script: str, flags: list[str]) -> None:
 
 @contextmanager
 def _one_line_usage_errors(script: str) -> Iterator[None]:
-    """RL Zoo builds its parser inside its script, out of reach."""
+    """Turn argparse's errors into ``InputError``. The class is patched, since RL Zoo builds its parser inside its script."""
 
     def refuse(_: object, message: str) -> NoReturn:
         raise InputError(f"{without_password(message)}. See `sb3-ext zoo {script} --help`.")
@@ -89,12 +89,12 @@ def _one_line_usage_errors(script: str) -> Iterator[None]:
 def _has_hyperparams(module: str) -> bool:
     try:
         return hasattr(import_module(module), "hyperparams")
-    except (ImportError, TypeError):  # The second is for a path that begins with a dot.
+    except (ImportError, TypeError):  # A path that begins with a dot raises TypeError.
         return False
 
 
 def _register_algorithms(keep_stock: bool) -> list[str]:
-    """RL Zoo has no hook for plug-ins, but reads these tables when it runs. Returns the names that it does not have."""
+    """Add our algorithms to RL Zoo's tables, since it has no hook for plug-ins. Return the names that are new to it."""
     from rl_zoo3 import ALGOS, exp_manager, hyperparams_opt
 
     ours = [entry for entry in registered_entries() if entry.own is not None or entry.outside_module is not None]
@@ -104,7 +104,7 @@ def _register_algorithms(keep_stock: bool) -> list[str]:
     for name in new_names:
         hyperparams_opt.HYPERPARAMS_SAMPLER[name] = partial(_sample, name)
         hyperparams_opt.HYPERPARAMS_CONVERTER[name] = partial(_arguments_from, name)
-    exp_manager.NarrowCNN = NarrowCNN  # It evaluates policy_kwargs among that module's names.
+    exp_manager.NarrowCNN = NarrowCNN  # RL Zoo evaluates policy_kwargs in that module's namespace.
     return new_names
 
 
@@ -126,7 +126,7 @@ def _register_env(env_id: str) -> None:
 
 
 def _shipped_section(settings: RunSettings) -> dict[str, Any]:
-    """RL Zoo needs a policy's name, and takes ``5e5`` for no whole number."""
+    """Our shipped config as RL Zoo needs it: with a policy's name, and with integers where we allow ``5e5``."""
     config = config_for(settings, None)
     with closing(build_raw_env(settings, config, 1)) as env:
         policy = default_policy(algorithm_class(settings.algo), env.observation_space)

@@ -15,6 +15,8 @@ from sb3_ext.zoo.yaml_file import dump_yaml, plain, read_dumped, read_mapping
 
 TRIAL_COMMAND = "sb3-ext tune"
 """The ``command.txt`` of a study's trial."""
+MACHINE_SETTINGS = ("device", "num_threads", "env_workers", "env_python")
+"""The ``RunSettings`` that may differ between the ranks of a run, and that may change when it is resumed."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class RunSettings:
     env: str
     seed: int
     independent_seed: bool = False
-    """Whether ``stream_seed`` is derived from ``seed``. It is not in runs of RL Zoo, or of version 0.3.0."""
+    """Whether ``stream_seed`` is derived from ``seed``. In runs of RL Zoo and of version 0.3.0, the two are equal."""
     label: str | None = None
     """The name of the variant that the run belongs to."""
     stock: bool = False
@@ -35,7 +37,7 @@ class RunSettings:
     num_threads: int | Literal["auto"] = -1
     env_workers: int | Literal["auto"] | None = None
     n_jobs: int = 1
-    """The runs that share this machine's cores."""
+    """The number of runs that share this machine's cores."""
     gym_packages: list[str] = field(default_factory=list)
     tensorboard_log: str | None = None
     log_interval: int = -1
@@ -64,12 +66,12 @@ class RunSettings:
 
     @property
     def given_threads(self) -> int | None:
-        """The number of ``--num-threads``, unless it is left to us."""
+        """The number that ``--num-threads`` gives, or ``None`` if it is chosen automatically."""
         return self.num_threads if isinstance(self.num_threads, int) and self.num_threads > 0 else None
 
 
 def env_file_name(env_id: str) -> str:
-    """An env id as one harmless file name."""
+    """An env id as a safe file name."""
     return re.sub(r"[^\w.+-]", "-", env_id).lstrip(".")
 
 
@@ -79,7 +81,7 @@ def _numbered_runs(parent: Path, env_id: str) -> list[tuple[int, Path]]:
 
 
 def runs_of(log_folder: Path, algo: str, env_id: str) -> list[Path]:
-    """Their folders, oldest first."""
+    """The folders of an algorithm's runs on an env, oldest first."""
     return [path for _, path in _numbered_runs(log_folder / algo, env_id)]
 
 
@@ -88,21 +90,22 @@ def find_run(log_folder: Path, algo: str, env_id: str, number: int) -> Path:
     if number < 0:
         return log_folder / algo
     runs = _numbered_runs(log_folder / algo, env_id)
-    if not (matches := [path for each, path in runs if number in (0, each)]):
+    matches = [path for each, path in runs if number in (0, each)]
+    if not matches:
         others = f"Its runs are: {', '.join(str(each) for each, _ in runs)}." if runs else "Check -f, --algo and --env."
         raise InputError(f"{log_folder / algo} has no run {f'{number} ' if number else ''}of {env_id}. {others}")
     return matches[-1]
 
 
 def is_run_folder(path: Path) -> bool:
-    """Whether we or RL Zoo started a run in it."""
+    """Whether ``path`` is the folder of a run, ours or RL Zoo's."""
     return len(list(path.glob("*/args.yml"))) == 1
 
 
 class RunFolder:
-    """``<log folder>/<algo>/<env>_<n>/``.
+    """The paths of a run's files, in ``<log folder>/<algo>/<env>_<n>/``.
 
-    :param zoo_arguments: If RL Zoo wrote the folder, its ``args.yml``.
+    :param zoo_arguments: The content of ``args.yml`` if RL Zoo wrote the folder, or else ``None``.
     """
 
     def __init__(self, path: Path, settings: RunSettings, zoo_arguments: dict[str, Any] | None = None) -> None:
@@ -124,7 +127,10 @@ class RunFolder:
 
     @classmethod
     def create(cls, log_folder: Path, settings: RunSettings, config: dict[str, Any], command: str) -> "RunFolder":
-        """Make the next free folder, with how the run was started. It appears whole, also when several runs start at once."""
+        """Create the next numbered folder, with the run's config, command and settings.
+
+        It is filled under a hidden name and then renamed, so it appears complete even when several runs start at once.
+        """
         parent = log_folder / settings.algo
         name = env_file_name(settings.env)
         draft = cls(parent / f".{name}.{secrets.token_hex(4)}.partial", settings)
@@ -142,7 +148,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
-        """The folder of an earlier run, of ours or of RL Zoo's."""
+        """Open the folder of an existing run, ours or RL Zoo's."""
         found = sorted(path.glob("*/args.yml"))
         if len(found) != 1:
             example = path.parent if any(path.parent.glob("*/args.yml")) else "logs/ppo/CartPole-v1_1"
@@ -165,15 +171,15 @@ class RunFolder:
         return RunFolder(path, self.settings, self.zoo_arguments)
 
     def written_config(self) -> dict[str, Any]:
-        """The run's config as plain data, not validated. RL Zoo keeps ``--env-kwargs`` apart from it."""
+        """The run's config as plain data, not validated. For a run of RL Zoo, ``env_kwargs`` is added from ``args.yml``."""
         written = plain(read_mapping(self.config, skip_objects=self.zoo_arguments is not None))
         if env_kwargs := (self.zoo_arguments or {}).get("env_kwargs"):
             written["env_kwargs"] = env_kwargs
         return written
 
     def is_finished(self) -> bool:
-        """Whether the final model is there and whole. A damaged one can be written again from the last checkpoint."""
-        from sb3_ext.persistence.model_file import ModelFile  # Here, since listing runs needs no torch.
+        """Whether the final model exists and is intact. A damaged one can be written again from the last checkpoint."""
+        from sb3_ext.persistence.model_file import ModelFile  # Imported here, since listing runs must not import torch.
 
         try:
             return self.model.exists() and bool(ModelFile.read(self.model))
@@ -182,5 +188,5 @@ class RunFolder:
             return False
 
     def count_training_episodes(self) -> int:
-        """The episodes that the Monitor files list, below their two lines of header."""
+        """The number of episodes in the Monitor files, each of which has two header lines."""
         return sum(max(len(path.read_bytes().splitlines()) - 2, 0) for path in self.path.glob("*.monitor.csv"))

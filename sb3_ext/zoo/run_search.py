@@ -13,18 +13,18 @@ _RUN_FILES = re.compile(r".*(\.zip|monitor\.csv)|progress\.csv")
 
 
 def _natural_order(path: Path) -> list[list[str | int]]:
-    """Run 2 comes before run 10."""
+    """A sort key by which run 2 comes before run 10."""
     return [[int(text) if index % 2 else text for index, text in enumerate(re.split(r"(\d+)", part))] for part in path.parts]
 
 
 def _walk(top: Path) -> Iterator[tuple[Path, bool]]:
-    """Each run (true), and each other folder that holds models or logs (false). Links are followed once."""
+    """Each folder that is a run or holds models or logs, and whether it is a run. Links are followed, but none twice."""
     seen = set()
     for folder, subfolders, files in os.walk(top, followlinks=True):
         status = os.stat(folder)
         is_seen = (status.st_dev, status.st_ino) in seen
         seen.add((status.st_dev, status.st_ino))
-        # A hidden folder may be a run that is still being made. A run's own folder of settings is never hidden.
+        # A hidden folder may be a run that is still being created. The subfolder with a run's args.yml is never hidden.
         subfolders[:] = [] if is_seen else sorted(name for name in subfolders if not name.startswith("."))
         if is_seen:
             continue
@@ -38,6 +38,11 @@ def _walk(top: Path) -> Iterator[tuple[Path, bool]]:
 def run_paths_below(path: Path) -> list[Path]:
     """The run folders in and below ``path``, in natural order."""
     return sorted((folder for folder, is_run in _walk(path) if is_run), key=_natural_order)
+
+
+def is_above_runs(path: Path) -> bool:
+    """Whether ``path`` has runs below it, as opposed to being a run itself or holding none."""
+    return run_paths_below(path) not in ([], [path])
 
 
 def other_paths_below(path: Path) -> list[Path]:
@@ -64,7 +69,7 @@ def runs_below(path: Path) -> list[RunFolder]:
 
 
 def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
-    """The runs in and below ``paths``, each once. A path without any is skipped by name, unless none has one."""
+    """The runs in and below ``paths``, each once. A path without runs is skipped with a warning, unless all are empty."""
     for path in paths:
         if not path.exists():
             raise InputError(f"There is no {path}. Pass run folders, or a folder above them such as logs.")

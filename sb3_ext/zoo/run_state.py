@@ -14,19 +14,19 @@ State = Literal["running", "interrupted", "failed", "finished"]
 
 
 def state_of(folder: RunFolder) -> State:
-    """A run that waits for a job of a living ``train`` counts as running."""
+    """The run's state. A run that waits in the queue of a live ``train`` command counts as running."""
     if zipfile.is_zipfile(folder.model):
         return "finished"
     if is_locked(folder.path) or is_queued(folder):
         return "running"
     if folder.failure.exists():
         return "failed"
-    # It may have finished, and let go of its lock, since the first look.
+    # The run may have finished and released its lock since the first check.
     return "finished" if zipfile.is_zipfile(folder.model) else "interrupted"
 
 
 def is_queued(folder: RunFolder) -> bool:
-    """Whether a process on this machine has promised to train the run."""
+    """Whether a live process on this machine has the run in its queue."""
     try:
         return bool(is_alive(json.loads(folder.queue_ticket.read_bytes())))
     except (OSError, ValueError, LookupError, TypeError):
@@ -34,8 +34,8 @@ def is_queued(folder: RunFolder) -> bool:
 
 
 def enqueue(folder: RunFolder) -> None:
-    """Say that this process will train the run. A lock would take an open file for each of many runs."""
-    with suppress(OSError):  # Training will say what is wrong with the folder.
+    """Record that this process will train the run. A lock would need an open file for each of possibly many runs."""
+    with suppress(OSError):  # Training will report what is wrong with the folder.
         write_atomically(folder.queue_ticket, json.dumps(this_process()).encode())
 
 
@@ -46,14 +46,14 @@ def dequeue(folder: RunFolder) -> None:
 
 
 def record_failure(folder: RunFolder, cause: str) -> None:
-    """Keep why the run stopped. The first line of ``cause`` sums it up."""
+    """Save why the run failed. The first line of ``cause`` is its summary."""
     if folder.config.exists():
         with suppress(OSError):  # The cause may be a full disk.
             write_atomically(folder.failure, f"{cause.rstrip()}\n".encode(errors="backslashreplace"))
 
 
 def forget_failure(folder: RunFolder) -> None:
-    """The run is being tried again."""
+    """Delete the recorded failure, before the run is tried again."""
     with suppress(OSError):
         folder.failure.unlink()
 

@@ -37,15 +37,15 @@ class RunSummary:
     timesteps: int
     total_timesteps: int | None
     score: float | None
-    """The mean return of the latest evaluation, or without any that of the last training episodes."""
+    """The mean return of the latest evaluation, or if there is none, of the last training episodes."""
     score_from: Literal["evaluation", "training"] | None
     age_seconds: float
-    """Since the run last wrote anything."""
+    """The time since the run last wrote anything."""
     failure: str | None
 
 
 def summarize(folder: RunFolder) -> RunSummary:
-    """What the folder says now. A file that is missing or damaged only leaves a gap."""
+    """Summarise a run from its folder. A missing or damaged file leaves values unknown, and raises no error."""
     state = state_of(folder)
     logged = _latest_logged(folder.progress)
     if folder.zoo_arguments is not None:
@@ -69,12 +69,12 @@ def summarize(folder: RunFolder) -> RunSummary:
 
 
 def _progress(folder: RunFolder, state: State, logged_steps: int) -> tuple[int, int | None]:
-    """The steps so far, and those at the end."""
+    """The steps so far, and the total at which the run ends, if that is known."""
     if state == "finished":
         return _counts_in(folder.model) or (logged_steps, None)
     checkpoints = list_checkpoints(folder.path, "rl_model")
     timesteps = max(logged_steps, steps_of(checkpoints[0]) if checkpoints else 0)
-    if folder.settings.trained_agent:  # Its count goes on from the model's, so the config does not give the end.
+    if folder.settings.trained_agent:  # The step count continues from the model's, so the config has no total.
         counts = _counts_in(checkpoints[0]) if checkpoints else None
         return timesteps, counts and counts[1]
     with suppress(InputError, LookupError, TypeError, ValueError):
@@ -99,7 +99,7 @@ def _last_change(folder: RunFolder) -> float:
 
 
 def _latest_logged(path: Path) -> dict[str, float]:
-    """The last finite value of the steps and of both returns, as far as the CSV file has them."""
+    """The last finite values of the step count and of both mean returns in ``progress.csv``, by key."""
     latest: dict[str, float] = {}
     with suppress(OSError, csv.Error), path.open("rb") as file:
         header = file.readline().decode(errors="replace").strip().split(",")
@@ -121,7 +121,7 @@ def _is_finite(text: str) -> bool:
 
 
 def _lines_from_the_end(file: BinaryIO) -> Iterator[str]:
-    """Back to the file's present position. A last line that is still being written is left out."""
+    """The lines in reverse, from the end back to the current position. An unterminated last line is left out."""
     start = file.tell()
     position = file.seek(0, 2)
     head = b""
@@ -138,8 +138,8 @@ def _lines_from_the_end(file: BinaryIO) -> Iterator[str]:
 
 
 def _latest_evaluation(path: Path) -> dict[str, float]:
-    """RL Zoo writes no ``progress.csv``."""
-    from sb3_ext.evaluation.history import read_evaluations  # Here, since it imports NumPy.
+    """The steps and the mean return of the last entry of ``evaluations.npz``, since RL Zoo writes no ``progress.csv``."""
+    from sb3_ext.evaluation.history import read_evaluations  # Imported here, since it imports NumPy.
 
     with suppress(InputError, IndexError):
         saved = read_evaluations(path)

@@ -1,4 +1,4 @@
-"""What a run's folder or a zip's env may ask for in safe mode."""
+"""Safe mode's checks of the code and the paths that a run's folder or a zip's env may name."""
 
 from sb3_ext.core.env_ids import OBSTACLE_TOWER
 from sb3_ext.core.trust import UntrustedFileError, is_safe_mode, may_use
@@ -22,27 +22,27 @@ _STOCK_IMPORTS = frozenset(
 
 
 def check_may_import(path: str) -> None:
-    """Refuse a config's dotted path, unless it is a stock one or the user has named its module."""
+    """Refuse a config's dotted path, unless it is on the allow-list or the user has named its module."""
     if path not in _STOCK_IMPORTS and not may_use(path):
         raise UntrustedFileError("The config", [path])
 
 
 def check_is_own_code(path: str, found: object) -> None:
-    """Refuse what a trusted module only imports, such as ``my_envs.os.mkdir``."""
+    """Refuse an object that a trusted module imports but does not define, such as ``my_envs.os.mkdir``."""
     if path not in _STOCK_IMPORTS and not may_use(str(getattr(found, "__module__", None))):
         raise UntrustedFileError("The config", [path])
 
 
-def check_may_write(folder: RunFolder, typed_boards: str | None) -> None:
+def check_may_write(folder: RunFolder, given_tensorboard_log: str | None) -> None:
     """Refuse to resume a run that would write outside its folder, except to the TensorBoard folder that the user typed."""
     check_has_no_links(folder.path)
-    boards = folder.settings.tensorboard_log
-    if is_safe_mode() and boards and boards != typed_boards:
-        raise UntrustedFileError(str(folder.path), [f"--tensorboard-log {boards}"])
+    tensorboard_log = folder.settings.tensorboard_log
+    if is_safe_mode() and tensorboard_log and tensorboard_log != given_tensorboard_log:
+        raise UntrustedFileError(str(folder.path), [f"--tensorboard-log {tensorboard_log}"])
 
 
 def check_may_build(env_id: str) -> None:
-    """Refuse an id that has a module imported, or whose arguments name a program."""
+    """Refuse an env id that imports a module (``module:Env-v0``), and Obstacle Tower, whose kwargs name a program to run."""
     module, _, name = env_id.rpartition(":")
     is_tower = name.partition("-v")[0] == OBSTACLE_TOWER.partition("-v")[0]
     is_harmless = not is_tower and (not module or may_use(module))
@@ -51,7 +51,7 @@ def check_may_build(env_id: str) -> None:
 
 
 def check_may_start(settings: RunSettings) -> None:
-    """Refuse the settings of an ``args.yml`` that import or start something."""
+    """Refuse the settings in an ``args.yml`` that import a module or start a program."""
     if not is_safe_mode():
         return
     check_may_build(settings.env)

@@ -36,7 +36,7 @@ class Import:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     def load(self) -> Any:
-        """Import it, which runs its module."""
+        """Import the class or function, which runs its module."""
         check_may_import(self.path)
         try:
             found = pkgutil.resolve_name(self.path)
@@ -90,9 +90,12 @@ def key_types(algorithm: type) -> dict[str, Any]:
 
 
 def interpret_for(algorithm: Any, key: str, value: Any, policy: Any) -> Any:
-    """``interpret`` for a key of ``algorithm``, with ``policy_kwargs`` checked against ``policy`` unless that is a path."""
+    """``interpret`` a key with the type and the range that ``algorithm`` gives it.
+
+    :param policy: The config's policy. ``policy_kwargs`` is checked against its arguments, unless it is a dotted path.
+    """
     annotation = key_types(algorithm)[key]
-    own_range = _entrys_range(algorithm, key)
+    own_range = _registered_range(algorithm, key)
     if _is_schedule(value) and _is_scalar(annotation) and why_constant(algorithm, key):
         raise ValueError(why_constant(algorithm, key))
     if key == "normalize" and isinstance(value, dict):
@@ -113,8 +116,9 @@ def interpret_for(algorithm: Any, key: str, value: Any, policy: Any) -> Any:
         if issubclass(algorithm, Algorithm):
             classes = [*classes, *(NORMED_POLICIES[cls] for cls in classes if cls in NORMED_POLICIES)]
         names = {name for cls in classes for name in arguments_of(cls)} - {"self", "observation_space", "action_space"}
-        for name in (name for name in value if name not in names):
-            raise ValueError(f"has no setting {name!r}. {nearest_hint(name, names)}")
+        for name in value:
+            if name not in names:
+                raise ValueError(f"has no setting {name!r}. {nearest_hint(name, names)}")
     return value
 
 
@@ -136,14 +140,14 @@ def _is_mapping(value: object) -> bool:
     return isinstance(value, dict) or str(value).lower().lstrip().startswith(("dict", "{"))
 
 
-def _line_start(value: object) -> float | None:
-    """The number in RL Zoo's ``lin_0.001``."""
+def _linear_start(value: object) -> float | None:
+    """The initial value of RL Zoo's linear schedule, such as ``lin_0.001``, or ``None`` for any other value."""
     word = str(value).lower()
     return _number(word.removeprefix("lin_")) if word.startswith("lin_") else None
 
 
 def _is_schedule(value: object) -> bool:
-    return isinstance(value, Schedule) or has_shape(value) or _line_start(value) is not None
+    return isinstance(value, Schedule) or has_shape(value) or _linear_start(value) is not None
 
 
 def _refuse_inner_schedules(algorithm: type, settings: dict[str, Any]) -> None:
@@ -162,7 +166,7 @@ def _schedule(value: Any) -> Schedule:
 def _curriculum(courses: dict[Any, Any]) -> dict[str, ScheduleFunction | Levels]:
     parsed = {}
     for name, course in courses.items():
-        start = _line_start(course)
+        start = _linear_start(course)
         try:
             parsed[name] = parse_course(name, course if start is None else {"linear": [start, 0.0]})
         except ValueError as error:
@@ -170,15 +174,15 @@ def _curriculum(courses: dict[Any, Any]) -> dict[str, ScheduleFunction | Levels]
     return parsed
 
 
-def _entrys_range(algorithm: type, key: str) -> Range | None:
+def _registered_range(algorithm: type, key: str) -> Range | None:
     entry = entry_of(algorithm)
     if entry is None or (algorithm_name(algorithm)[1] and entry.own is not None):
-        return None  # The ranges are those of our class, and SB3's was asked for.
+        return None  # The entry's ranges are for our class, but this is SB3's.
     return entry.ranges.get(key)
 
 
 def interpret(key: str, value: Any, annotation: Any, own_range: Range | None = None) -> Any:
-    """The Python value that a config's ``value`` stands for, under the type and the ranges of its key."""
+    """The Python value that a config's ``value`` stands for, checked against the type and the ranges of its key."""
     if annotation is Import:
         return _imports(value)
     if key == "policy":
@@ -295,9 +299,9 @@ def _convert(value: Any, annotation: Any) -> Any:
         return int(number)
     if float in kinds and number is not None:
         return number
-    if abc.Callable in kinds and callable(value):  # From Python.
+    if abc.Callable in kinds and callable(value):  # Passed from Python, since YAML cannot hold a function.
         return value
-    start = _line_start(value)
+    start = _linear_start(value)
     if abc.Callable in kinds and start is not None:
         return LinearSchedule(start, 0.0, 1.0)
     if abc.Callable in kinds and (has_shape(value) or (_is_mapping(value) and _is_scalar(annotation))):
@@ -344,7 +348,7 @@ def _class(name: str) -> Any:
 
 
 def _settings(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    """Inside a mapping, read the keys that take classes, schedules or further settings."""
+    """Interpret the entries of a nested mapping that take classes, schedules or further mappings."""
     settings = {}
     for key, value in mapping.items():
         if key == "learning_rate" and has_shape(value):
@@ -379,7 +383,7 @@ def with_imports(value: Any) -> Any:
 
 
 def with_partners(source: Any) -> Any:
-    """The same for a partner or a pool."""
+    """``with_imports`` for a partner, a list of partners or a ``PartnerPool``."""
     if isinstance(source, PartnerPool):
         return replace(source, members=with_partners(source.members))
     return list(map(with_imports, source)) if isinstance(source, list) else with_imports(source)

@@ -19,7 +19,7 @@ from sb3_ext.zoo.yaml_file import plain
 
 SEARCH_SPACE = "search_space"
 LEAST_UPDATES = 8
-"""A trial is long enough for this many rollouts, target updates or warm-ups."""
+"""``fitted`` narrows a space so that a trial has room for this many rollouts, target updates or warm-ups."""
 
 Space = dict[str, Any]
 
@@ -28,14 +28,14 @@ _STEPS_OF_ALL_ENVS = ("learning_starts", "target_update_interval")
 
 
 def parse_dimension(name: Any, dimension: Any, algorithm: type, policy: Any = None) -> Any:
-    """A valid list of choices, a valid range, or ``None``, which keeps a setting out of the search."""
+    """Validate one dimension: a list of choices, a range, or ``None``, which keeps the setting out of the search."""
     types = key_types(algorithm)
     key = str(name).partition(".")[0]
     del types["n_timesteps"]
     if key not in types:
         raise ValueError(f"cannot vary {name!r}. {nearest_hint(key, types)}")
 
-    def meaning(value: Any) -> Any:
+    def interpreted(value: Any) -> Any:
         try:
             result = interpret_for(algorithm, key, with_setting({}, name, value)[key], policy)
         except (TypeError, ValueError) as error:
@@ -45,11 +45,11 @@ def parse_dimension(name: Any, dimension: Any, algorithm: type, policy: Any = No
     if dimension is None:
         return None
     if isinstance(dimension, list) and dimension:
-        return [meaning(choice) for choice in dimension]
+        return [interpreted(choice) for choice in dimension]
     if not isinstance(dimension, dict) or not {"low", "high"} <= dimension.keys() <= {"low", "high", "log"}:
         raise ValueError(f"needs a list of choices, {{low: ..., high: ..., log: ...}} or null for {name}, not {dimension!r}.")
-    low = meaning(dimension["low"])
-    high = meaning(dimension["high"])
+    low = interpreted(dimension["low"])
+    high = interpreted(dimension["high"])
     log = dimension.get("log", False)
     if not all(type(bound) in (int, float) and math.isfinite(bound) for bound in (low, high)) or low > high:
         raise ValueError(f"needs two numbers for {name}, with low at most high, not {low!r} and {high!r}.")
@@ -59,7 +59,11 @@ def parse_dimension(name: Any, dimension: Any, algorithm: type, policy: Any = No
 
 
 def space_for(algo: str, algorithm: type, changes: Space, fixed: Collection[str] = ()) -> Space:
-    """The entry's space with a config's changes. ``fixed`` keys stay out of the entry's part, and so do their settings."""
+    """The algorithm's registered search space, with a config's ``changes``.
+
+    :param fixed: Keys that are not searched. Registered dimensions below such a key, as in ``policy_kwargs.net_arch``, are
+        dropped too.
+    """
     space = {}
     for name, dimension in entry_named(algo).search_space.items():
         try:
@@ -71,7 +75,10 @@ def space_for(algo: str, algorithm: type, changes: Space, fixed: Collection[str]
 
 
 def fitted(space: Space, budget: int, n_envs: int, episode_steps: int | None = None) -> Space:
-    """``space`` without the periods that are too long for a trial of ``budget`` steps, in episodes of ``episode_steps``."""
+    """``space`` without the rollout lengths and intervals that are too long for a trial of ``budget`` steps.
+
+    :param episode_steps: The env's time limit, if it has one.
+    """
     most_envs = space.get("n_envs", [n_envs])
     most_envs = most_envs["high"] if isinstance(most_envs, dict) else max(most_envs)
     limits = dict.fromkeys(_STEPS_OF_ALL_ENVS, max(budget // LEAST_UPDATES, 1))
@@ -89,7 +96,7 @@ def _at_most(dimension: Any, limit: int) -> Any:
 
 
 def with_setting(config: Mapping[Any, Any], name: str, value: Any) -> dict[str, Any]:
-    """A copy of a config as it is written, with one setting replaced. The other entries of its mapping stay."""
+    """A copy of a written config with one setting replaced. For a dotted name, the mapping's other entries stay."""
     key, dot, rest = name.partition(".")
     if not dot:
         return {**config, key: value}
@@ -100,7 +107,7 @@ def with_setting(config: Mapping[Any, Any], name: str, value: Any) -> dict[str, 
 
 
 def _in_shape_of(written: object, number: float) -> object:
-    """A schedule keeps its shape, and peaks at ``number``."""
+    """The value to write for a sampled ``number``. If ``written`` is a schedule, it is rescaled to peak at that number."""
     if str(written).lower().startswith("lin_"):
         return f"lin_{number}"
     data: Any = parse_value(written) if isinstance(written, str) and written.lstrip().startswith(("dict", "{")) else written
@@ -108,7 +115,7 @@ def _in_shape_of(written: object, number: float) -> object:
 
 
 def with_sample(start: Mapping[str, Any], sample: Mapping[str, Any], algorithm: type) -> dict[str, Any]:
-    """The starting config with sampled settings. A schedule stays one, and a minibatch is at most a whole rollout."""
+    """The starting config with sampled settings. A schedule keeps its shape, and ``batch_size`` is at most one rollout."""
     config = dict(start)
     for name, value in sample.items():
         is_number = type(value) in (int, float)

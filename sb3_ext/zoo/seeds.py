@@ -7,18 +7,18 @@ _GOLDEN_FRACTION = 2_654_435_769
 
 
 def derived_seed(purpose: str, *numbers: int) -> int:
-    """A seed that follows from ``numbers``, and equals none that has another purpose."""
-    from numpy.random import SeedSequence  # Here, since listing runs need not wait for it.
+    """A seed that is a hash of ``numbers``, in the range that is reserved for ``purpose``."""
+    from numpy.random import SeedSequence  # Imported here, so that listing runs need not wait for NumPy.
 
     index = _RANGES[purpose]
     return index * _RANGE_SIZE + int(SeedSequence([index, *numbers]).generate_state(1)[0]) % _RANGE_SIZE
 
 
 def stream_seed(seed: int) -> int:
-    """What a run gives to SB3 for its ``seed``.
+    """The seed that SB3 gets for a run's ``--seed``.
 
-    SB3 seeds env ``i`` with ``seed + i``, so runs with neighbouring seeds would share most of their envs. Multiples of the
-    golden ratio spread any consecutive seeds evenly: a thousand of them stay more than 100,000 apart.
+    SB3 seeds env ``i`` with ``seed + i``, so runs with neighbouring seeds would share most of their env seeds. Multiples of
+    the golden ratio spread consecutive seeds evenly: any thousand of them stay more than 100,000 apart.
     """
     fraction = seed * _GOLDEN_FRACTION % 2**32
     return _RANGES["streams"] * _RANGE_SIZE + fraction * _RANGE_SIZE // 2**32

@@ -17,7 +17,7 @@ from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.config import Config
 from sb3_ext.zoo.run_folder import RunFolder
 
-_STEP = "global_step"  # RL Zoo's name, so that its charts fit.
+_STEP = "global_step"  # As in RL Zoo, so that its W&B charts work for our runs.
 
 
 class _Writer(KVWriter):
@@ -35,7 +35,7 @@ class _Writer(KVWriter):
 
 @trusted
 class TrackingCallback(BaseCallback):
-    """Adds W&B to the model's logger. A resumed run goes on in the same W&B run."""
+    """Adds W&B to the model's logger. A resumed run continues the same W&B run."""
 
     _is_stateless = True
 

@@ -1,4 +1,4 @@
-"""A saved model as the start of a new run, and the statistics that RL Zoo keeps apart from its models."""
+"""Starting a new run from a saved model (``-i``), and reading the normalisation statistics of RL Zoo's models."""
 
 import warnings
 from pathlib import Path
@@ -26,15 +26,15 @@ from sb3_ext.persistence.vetting import buffer_source
 from sb3_ext.training.off_policy.buffered import OtherEnvCountError
 from sb3_ext.zoo.run_folder import RunFolder
 
-# Only a constructor acts on these, so a loaded model keeps its own.
-_BUILT_IN = ("policy", "policy_kwargs", "use_sde", "zero_policy", "use_rms_prop", "rms_prop_eps", "stats_window_size")
+# Only the constructor reads these settings, so a loaded model keeps its saved values.
+_CONSTRUCTOR_ONLY = ("policy", "policy_kwargs", "use_sde", "zero_policy", "use_rms_prop", "rms_prop_eps", "stats_window_size")
 _SPENT_RATE = 0.1
 """A rate below this share of its peak counts as near zero."""
 _N_PROBES = 101
 
 
 def adopt_zoo_statistics(env: VecEnv, folder: RunFolder, model_path: Path) -> None:
-    """Give the normaliser of ``env``, if it has one, the statistics for a model that does not hold its own."""
+    """If ``env`` has a normaliser, give it the statistics that RL Zoo saved beside the model."""
     normalizer = unwrap_vec_normalize(env)
     if normalizer is not None:
         set_statistics(normalizer, statistics_of(zoo_normalizer(folder, model_path)))
@@ -64,7 +64,7 @@ def zoo_normalizer(folder: RunFolder, model_path: Path) -> VecNormalize:
 
 
 def warn_of_missing_statistics(path: Path, model: BaseAlgorithm) -> None:
-    """For a zip of SB3's that is played without any. An on-policy one shows whether it was trained with some."""
+    """Warn if an SB3 zip that plays without statistics was trained with them. Only an on-policy model reveals that."""
     if isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None:
         warnings.warn(
             f"{path} was trained with VecNormalize, but does not hold its statistics, so it may play much worse. Load it with "
@@ -74,14 +74,14 @@ def warn_of_missing_statistics(path: Path, model: BaseAlgorithm) -> None:
 
 
 def check_model_exists(path: Path) -> None:
-    """As in SB3, the path may lack its suffix."""
+    """Refuse an ``-i`` that names no file. As in SB3, the path may lack its ``.zip``."""
     if not (path.is_file() or Path(f"{path}.zip").is_file()):
-        inside = f" In a run's folder it is {path / '<env>.zip'}." * path.is_dir()
+        inside = f" In a run's folder it is {path / '<env>.zip'}." if path.is_dir() else ""
         raise InputError(f"-i needs a model's zip, but there is no file {path}.{inside}")
 
 
 def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwargs: dict[str, Any]) -> BaseAlgorithm:
-    """The model in ``path`` on ``env``, with ``kwargs`` in place of its own settings, and its replay buffer if it has one."""
+    """Load the model in ``path`` to train on ``env``, with ``kwargs`` as its new settings, and any saved replay buffer."""
     check_model_exists(path)
     file = ModelFile.read(path)
     path = Path(file.name)
@@ -94,8 +94,8 @@ def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwarg
             if file.manifest.get("options", {}).get(option):
                 raise _not_for_stock(algorithm, path, option)
     _match_preprocessing(file, env)
-    built_in = (*_BUILT_IN, *getattr(algorithm, "_structural_options", ()))
-    settings = {key: value for key, value in kwargs.items() if key not in built_in}
+    constructor_only = (*_CONSTRUCTOR_ONLY, *getattr(algorithm, "_structural_options", ()))
+    settings = {key: value for key, value in kwargs.items() if key not in constructor_only}
     try:
         model = restore_model(algorithm, file, env, tensorboard_log=None, **settings)
     except (AttributeError, KeyError) as error:  # SB3 finds no attribute for a saved optimiser or tensor.
@@ -104,15 +104,16 @@ def load_to_train(algorithm: type[BaseAlgorithm], path: Path, env: VecEnv, kwarg
         ) from error
     if is_stock and isinstance(model.policy, RecurrentPolicy):
         raise _not_for_stock(algorithm, path, "a policy with memory")
-    if ignored := [key for key in built_in if key in kwargs and not _has_setting(model, key, kwargs[key])]:
+    ignored = [key for key in constructor_only if key in kwargs and not _has_setting(model, key, kwargs[key])]
+    if ignored:
         warnings.warn(f"{path.name} keeps its own {' and '.join(ignored)}. The config's have no effect with -i.", stacklevel=1)
     if getattr(model, "replay_buffer", None) is not None:
-        _fill_buffer(model, path)
+        _load_replay_buffer(model, path)
     return model
 
 
 def restart_schedules(model: BaseAlgorithm) -> None:
-    """Count steps from 0 again, since every schedule follows that count. A warm-up that is over stays so."""
+    """Reset the step count, which every schedule follows. A warm-up that has ended is not repeated."""
     for name in ("learning_starts", "random_steps"):
         if getattr(model, name, 0):
             setattr(model, name, max(getattr(model, name) - model.num_timesteps, 0))
@@ -122,7 +123,7 @@ def restart_schedules(model: BaseAlgorithm) -> None:
 
 
 def warn_of_spent_rates(model: BaseAlgorithm, n_more_steps: int) -> None:
-    """Where a learning rate's schedule has all but ended for a model that goes on for so many steps."""
+    """Warn if a learning-rate schedule stays near zero throughout the model's next ``n_more_steps``."""
     if model.num_timesteps == 0:
         return
     remaining = n_more_steps / (model.num_timesteps + n_more_steps)
@@ -149,7 +150,7 @@ def _not_for_stock(algorithm: type[BaseAlgorithm], path: Path, part: str) -> Inp
 
 
 def was_normalized(file: ModelFile) -> bool:
-    """Whether the model learned under a ``VecNormalize``. For RL Zoo's models, only their folder tells."""
+    """Whether the model was trained with ``VecNormalize``. For a model from RL Zoo, only its run's config tells."""
     if file.manifest:
         return "normalize" in file.manifest["preprocessing"]
     folder = RunFolder.holding(Path(file.name))
@@ -176,27 +177,27 @@ def _has_setting(model: BaseAlgorithm, key: str, value: Any) -> bool:
     return (list(own) if isinstance(own, tuple) else own) == value
 
 
-def _design_of(buffer: Any) -> list[Any]:
+def _buffer_settings(buffer: Any) -> list[Any]:
     names = "buffer_size", "n_steps", "optimize_memory_usage", "n_sampled_goal", "goal_selection_strategy"
     return [type(buffer), *(getattr(buffer, name, None) for name in names)]
 
 
-def _fill_buffer(model: Any, path: Path) -> None:
+def _load_replay_buffer(model: Any, path: Path) -> None:
     candidates = companion_path(path, "replay_buffer"), path.with_name("replay_buffer.pkl")
     saved = next((each for each in candidates if each.exists()), None)
     if saved is None:
         _warm_up_again(model, f"There is no replay buffer beside {path.name} (--save-replay-buffer)")
         return
-    asked = model.replay_buffer
+    configured = model.replay_buffer
     try:
         model.load_replay_buffer(buffer_source(model, saved))
         fits = model.replay_buffer.n_envs == model.n_envs
     except OtherEnvCountError:
         fits = False
     if not fits:
-        model.replay_buffer = asked
+        model.replay_buffer = configured
         _warm_up_again(model, f"{saved.name} holds the steps of another number of envs")
-    elif _design_of(asked) != _design_of(model.replay_buffer):
+    elif _buffer_settings(configured) != _buffer_settings(model.replay_buffer):
         warnings.warn(f"{saved.name} keeps its own size and kind. The config's have no effect with -i.", stacklevel=1)
 
 

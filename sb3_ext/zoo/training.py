@@ -12,6 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.callbacks import EvalCallback
 from sb3_ext.callbacks.resuming import resume
@@ -34,9 +35,9 @@ class Trained(NamedTuple):
 
     model: BaseAlgorithm
     stop_signal: signal.Signals | None
-    """The signal that stopped it before its total, if one did."""
+    """The signal that stopped training early, if any."""
     folder: RunFolder
-    """Where it is now, since it may have been renamed."""
+    """The run's folder, which may have been renamed during training."""
 
 
 def train(
@@ -46,51 +47,53 @@ def train(
     is_new: bool,
     verbose: int,
     progress: bool,
-    more: Sequence[BaseCallback] = (),
+    extra_callbacks: Sequence[BaseCallback] = (),
     ranks: Ranks | None = None,
 ) -> Trained:
-    """Train to the config's total, and write the final model, unless a signal stops the run first.
+    """Train to the config's ``n_timesteps`` and write the final model, unless a signal stops the run first.
 
-    :param is_new: Whether the folder was made just now, and so goes again if the run cannot be built.
-    :param more: Callbacks beside the run's own.
-    :param ranks: Of a data-parallel run. Only their leader touches the folder.
+    If the folder holds checkpoints, training resumes from the newest.
+
+    :param is_new: Whether the folder was just created, and so is removed if the envs or the model cannot be built.
+    :param extra_callbacks: Callbacks to add to the run's own.
+    :param ranks: The ranks of a data-parallel run. Only their leader reads and writes the folder.
     """
     is_leader = ranks is None or ranks.is_leader
     verbose *= is_leader
     tracked = TrackedFolder(folder.path)
-    # The folder goes last, since Windows removes none whose files are open.
-    with ExitStack() as unless_built, ExitStack() as closing:
+    # The folder is removed after the cleanup, since Windows cannot remove a folder whose files are open.
+    with ExitStack() as on_build_failure, ExitStack() as cleanup:
         with nullcontext() if ranks is None else ranks.failing_together():
-            has_checkpoints = is_leader and _claim(folder, closing)
+            has_checkpoints = is_leader and _lock_folder(folder, cleanup)
         has_checkpoints = has_checkpoints if ranks is None else ranks.broadcast(has_checkpoints)
         if is_leader:
             tracked.create()
         if is_new and is_leader:
-            unless_built.callback(shutil.rmtree, folder.path, ignore_errors=True)
+            on_build_failure.callback(shutil.rmtree, folder.path, ignore_errors=True)
         with nullcontext() if ranks is None else ranks.failing_together(), as_input_errors():
             cores = plan_cores(folder.settings, config)
             settings = cores.applied_to(folder.settings)
-            of_machine = cores.model_arguments() | ({} if ranks is None else {"distributed": True})
+            machine_kwargs = cores.model_arguments() | ({} if ranks is None else {"distributed": True})
             env = build_training_env(settings, config, folder.path if is_leader else None)
-            closing.callback(close_env, env)
-            callbacks: list[Any] = [*build_callbacks(folder, settings, config, verbose, ranks), *more]
-            _close_later(callbacks, closing)
-            model = None if has_checkpoints else build_model(settings, config, env, verbose, **of_machine)
-        unless_built.pop_all()
+            cleanup.callback(close_env, env)
+            callbacks: list[Any] = [*build_callbacks(folder, settings, config, verbose, ranks), *extra_callbacks]
+            _close_later(callbacks, cleanup)
+            model = None if has_checkpoints else build_model(settings, config, env, verbose, **machine_kwargs)
+        on_build_failure.pop_all()
         if is_leader:
             print(f"Resuming {folder.path}" if model is None else _announcement(model, folder, ranks), flush=True)
         if is_leader and (verbose >= 1 or "auto" in (folder.settings.env_workers, settings.num_threads)):
             print(f"Using {cores}", flush=True)
         if model is None:
-            own = {"progress_bar": progress, "device": settings.device, "verbose": verbose, **of_machine}
-            with _naming_divergence():
-                model = resume(folder.path, env, callbacks, **own)  # type: ignore[arg-type]
-            closing.callback(_close_logger, model)
+            resume_kwargs = {"progress_bar": progress, "device": settings.device, "verbose": verbose, **machine_kwargs}
+            with _reporting_divergence():
+                model = resume(folder.path, env, callbacks, **resume_kwargs)  # type: ignore[arg-type]
+            cleanup.callback(_close_logger, model)
         else:
             warn_of_crowded_cores(settings, model)
             _warn_if_all_is_warm_up(model, config.values["n_timesteps"])
             model.set_logger(build_logger(folder, model) if is_leader else Logger(None, []))
-            closing.callback(_close_logger, model)
+            cleanup.callback(_close_logger, model)
             _learn(model, settings, config, callbacks, progress)
         if tracked.path != folder.path.absolute():
             folder = folder.moved_to(tracked.path)
@@ -100,19 +103,19 @@ def train(
     return Trained(model, stop_signal, folder)
 
 
-def _close_later(callbacks: list[Any], closing: ExitStack) -> None:
+def _close_later(callbacks: list[Any], cleanup: ExitStack) -> None:
     checkpoints = callbacks[0]
-    closing.callback(checkpoints._cleanup.close)  # SB3 tells no callback when learn() raises.
+    cleanup.callback(checkpoints._cleanup.close)  # SB3 tells no callback when learn() raises.
     for callback in callbacks:
         if isinstance(callback, EvalCallback):
-            closing.callback(close_env, callback.eval_env)
+            cleanup.callback(close_env, callback.eval_env)
         if isinstance(callback, TrackingCallback):
-            closing.enter_context(callback.finishing(checkpoints))
+            cleanup.enter_context(callback.finishing(checkpoints))
 
 
-def _claim(folder: RunFolder, closing: ExitStack) -> bool:
-    """Lock the folder, and say whether it holds checkpoints."""
-    closing.enter_context(run_lock(folder.path))
+def _lock_folder(folder: RunFolder, cleanup: ExitStack) -> bool:
+    """Lock the folder, remove half-written files, and return whether it holds checkpoints."""
+    cleanup.enter_context(run_lock(folder.path))
     remove_partial_files(folder.path)
     return bool(list_checkpoints(folder.path, "rl_model"))
 
@@ -135,21 +138,21 @@ def _announcement(model: BaseAlgorithm, folder: RunFolder, ranks: Ranks | None) 
 @contextmanager
 def unsaved_model(settings: RunSettings, config: Config) -> Iterator[tuple[BaseAlgorithm, list[BaseCallback]]]:
     """The model that ``train`` would start from and the config's callbacks, with no folder and no logs."""
-    with ExitStack() as closing:
+    with ExitStack() as cleanup:
         with as_input_errors():
             cores = plan_cores(settings, config)
             env = build_training_env(cores.applied_to(settings), config, None)
-            closing.callback(close_env, env)
+            cleanup.callback(close_env, env)
             callbacks = build_listed_callbacks(config)
             model = build_model(settings, config, env, verbose=0, **cores.model_arguments())
         model.set_logger(Logger(None, []))
         yield model, callbacks
 
 
-def train_unsaved(settings: RunSettings, config: Config, more: Sequence[BaseCallback]) -> BaseAlgorithm:
-    """The model that ``train`` would end with."""
+def train_unsaved(settings: RunSettings, config: Config, extra_callbacks: Sequence[BaseCallback]) -> BaseAlgorithm:
+    """Train as ``train`` would, but write nothing, and return the model."""
     with unsaved_model(settings, config) as (model, callbacks):
-        _learn(model, settings, config, [*callbacks, *more], progress=False)
+        _learn(model, settings, config, [*callbacks, *extra_callbacks], progress=False)
     return model
 
 
@@ -157,13 +160,13 @@ def _learn(model: BaseAlgorithm, settings: RunSettings, config: Config, callback
     arguments: dict[str, Any] = {"progress_bar": progress, "reset_num_timesteps": not settings.trained_agent}
     if settings.log_interval > 0 or settings.log_interval < -1:
         arguments["log_interval"] = settings.log_interval if settings.log_interval > 0 else None
-    with _naming_divergence():
+    with _reporting_divergence():
         model.learn(config.values["n_timesteps"], callbacks, **arguments)
     check_weights(model)
 
 
 def check_weights(model: BaseAlgorithm) -> None:
-    """Our algorithms stop before a NaN reaches their weights. SB3's own may train on with them."""
+    """Raise if a weight is not finite. Our algorithms stop before that happens, but SB3's own may train on with NaNs."""
     if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
         raise NonFiniteError(
             f"Training diverged: the weights are not finite at step {model.num_timesteps}. Lower the learning rate."
@@ -171,8 +174,8 @@ def check_weights(model: BaseAlgorithm) -> None:
 
 
 @contextmanager
-def _naming_divergence() -> Iterator[None]:
-    """In SB3's own algorithms, the first sign of divergence is that torch refuses a distribution's parameters."""
+def _reporting_divergence() -> Iterator[None]:
+    """Turn torch's refusal of a distribution's parameters, the first sign of divergence in SB3, into ``NonFiniteError``."""
     try:
         yield
     except ValueError as error:
@@ -181,12 +184,12 @@ def _naming_divergence() -> Iterator[None]:
         raise NonFiniteError("Training diverged: the policy's outputs are not finite. Lower the learning rate.") from error
 
 
-def close_env(env: Any) -> None:
+def close_env(env: VecEnv) -> None:
     """Close a VecEnv whose workers may have died."""
     try:
         env.close()
     except (EOFError, OSError, RankError):
-        pass  # The error that says why is already on its way.
+        pass  # The error that killed the workers is already being raised.
 
 
 def _close_logger(model: BaseAlgorithm) -> None:

@@ -45,7 +45,7 @@ ALLOWED_NAMES: dict[str, type] = {
     **{cls.__name__: cls for cls in (*_SB3_CLASSES, BoardCNN, NarrowCNN, SmallCNN, ImageAndVectorExtractor)},
 }
 CLASS_KEYS = ("features_extractor_class", "activation_fn", "optimizer_class")
-"""Inside a mapping, these take a class."""
+"""The keys of a nested mapping whose values are classes."""
 _WORDS = {"true": True, "false": False, "null": None}
 
 

@@ -1,4 +1,4 @@
-"""Reading YAML as plain data, the way people write and save it, with the line of every key."""
+"""Reading and writing YAML as plain data, with limits on its size, and the line of every key for error messages."""
 
 import codecs
 import re
@@ -28,7 +28,7 @@ class Section(dict[Any, Any]):
 
 
 def _odd_space_error(text: str, source: str, first_line: int = 0) -> InputError | None:
-    """For the first of the ``ODD_SPACE`` outside a comment, if there is one."""
+    """The error for the first ``ODD_SPACE`` outside a comment, if there is one."""
     for number, line in enumerate(text.splitlines()[first_line:], first_line + 1):
         if match := ODD_SPACE.search(re.split(r"(?:^|[ \t])#", line)[0]):
             return InputError(f"{source}:{number}: {describe_odd_space(match[0])}")
@@ -58,7 +58,7 @@ class _Loader(yaml.SafeLoader):
         token = super().scan_plain()
         for match in ODD_SPACE.finditer(token.value):
             around = token.value[max(match.start() - 1, 0) : match.end() + 1 : 2]
-            if not (len(around) == 2 and around.isalpha()):  # Inside a name it may be meant.
+            if not (len(around) == 2 and around.isalpha()):  # Between two letters it may be intended.
                 raise _odd_space_error(self._text, self._source, token.start_mark.line) or ValueError(repr(match[0]))
         return token
 
@@ -78,8 +78,8 @@ class _Loader(yaml.SafeLoader):
         return self.construct_section(yaml.MappingNode("", [tuple(pair.value) for pair in node.value[0].value]))
 
     def construct_class_name(self, path: str, node: yaml.Node) -> str | None:
-        """A class stays a name, and only one of the allow-list."""
-        from sb3_ext.zoo.values import ALLOWED_NAMES  # Here, since it imports torch.
+        """Read a Python class's tag as the class's short name, if it is on the allow-list. Nothing is imported."""
+        from sb3_ext.zoo.values import ALLOWED_NAMES  # Imported here, since it imports torch.
 
         names = {f"{cls.__module__}.{cls.__name__}": name for name, cls in ALLOWED_NAMES.items()}
         return names[path] if path in names else self.construct_other_object(node)
@@ -101,7 +101,7 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/name:", _Loader.construc
 
 
 class _RunLoader(_Loader):
-    """RL Zoo dumps whatever a run's flags evaluated to. Any other object becomes ``None``."""
+    """Reads unknown Python objects as ``None``, since RL Zoo dumps whatever a run's flags evaluated to."""
 
     def construct_other_object(self, node: yaml.Node) -> str | None:
         return None
@@ -140,7 +140,7 @@ def parse_yaml(text: str, source: str, *, skip_objects: bool = False) -> Any:
 
     :param skip_objects: Read Python objects as ``None`` instead of refusing them. They are never built.
     """
-    if ODD_SPACE.search(text):  # At the end of a line, one does no harm.
+    if ODD_SPACE.search(text):  # An odd space at the end of a line is harmless, so it is stripped.
         text = "".join(line.rstrip() + "\n" for line in text.split("\n"))
     try:
         loader = (_RunLoader if skip_objects else _Loader)(text, source)
@@ -195,7 +195,7 @@ def read_dumped(path: Path) -> dict[str, Any]:
 
 
 def plain(data: Any) -> Any:
-    """``data`` in the dicts and lists that any YAML reader takes."""
+    """``data`` with only plain dicts and lists as its containers, which any YAML library can write and read."""
     if isinstance(data, dict):
         return {key: plain(value) for key, value in data.items()}
     return [plain(item) for item in data] if isinstance(data, (list, tuple)) else data

@@ -15,8 +15,8 @@ _ENV_ID = re.compile(r'env_id"+: *"+([^"]+)')
 
 
 def monitor_files(folder: Path) -> list[Path]:
-    """Those that SB3's ``load_results`` reads: one for each env, or one for all."""
-    return sorted(file for file in folder.glob("*monitor.csv") if not file.name.startswith("._"))  # macOS's companions.
+    """The files that SB3's ``load_results`` reads: one for each env, or one for all. macOS's ``._`` files are left out."""
+    return sorted(file for file in folder.glob("*monitor.csv") if not file.name.startswith("._"))
 
 
 def env_id_in(monitor_file: Path) -> str | None:
@@ -29,12 +29,12 @@ def env_id_in(monitor_file: Path) -> str | None:
 class CsvLog:
     """A log's rows. A Monitor's first line, blank rows, and a last row that a kill has cut short are left out.
 
-    :param telling_column: One that the header must have. Without it the fault is the header's, and not the next row's.
+    :param required_column: A column that the header must have, so that a bad header is not reported as a bad first row.
     """
 
-    def __init__(self, path: Path, telling_column: str | None = None) -> None:
+    def __init__(self, path: Path, required_column: str | None = None) -> None:
         self.path = path
-        self._telling_column = telling_column
+        self._required_column = required_column
         self.columns: list[str] = []
         self._rows: list[list[str]] = []
         self._line_numbers: list[int] = []
@@ -51,8 +51,8 @@ class CsvLog:
             return
         if not self.columns:
             self.columns = [] if is_unterminated else [name.strip() for name in row]
-            if self._telling_column is not None:
-                self._check_has(self._telling_column)
+            if self._required_column is not None:
+                self._check_has(self._required_column)
         elif is_unterminated and (len(row) < len(self.columns) or not row[-1]):
             return
         elif len(row) < len(self.columns) or any(row[len(self.columns) :]):

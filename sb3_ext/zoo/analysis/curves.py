@@ -12,13 +12,13 @@ from sb3_ext.evaluation.history import read_evaluations
 from sb3_ext.zoo.analysis.csv_log import CsvLog, monitor_files
 
 _MOST_POINTS = 300
-"""Of a line that is smoothed, or that stands for several runs."""
+"""The most points in a line that is smoothed, or that aggregates several runs."""
 _LOGGED_STEPS = "time/total_timesteps"
 _LOGGED_SECONDS = "time/time_elapsed"
 
 
 class Curve(NamedTuple):
-    """Values in order, and when each came. All three are ``(n_points,)``."""
+    """Values in order, with the step count and the time of each. All three arrays are ``(n_points,)``."""
 
     steps: np.ndarray
     seconds: np.ndarray
@@ -26,11 +26,11 @@ class Curve(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        """Whether it has no point."""
+        """Whether the curve has no points."""
         return not len(self.values)
 
     def finite(self) -> "Curve":
-        """Without the points that lack a step count or a value."""
+        """The curve without the points whose step count or value is not finite."""
         is_kept = np.isfinite(self.steps) & np.isfinite(self.values)
         return Curve(*(column[is_kept] for column in self))
 
@@ -58,7 +58,9 @@ NO_CURVE = Curve(*np.empty((3, 0)))
 
 
 def aligned(curves: Sequence[Curve], smoothing: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Several runs at the same steps, from where each has a value to where the last ends. One that has ended keeps its value.
+    """Smooth several runs, and interpolate them at the same steps.
+
+    The steps go from where every run has a value to where the longest ends. A run that ends earlier keeps its last value.
 
     :return: The steps and the median of the seconds that they took, ``(n_points,)``, and the values, ``(n_runs, n_points)``.
     """
@@ -69,13 +71,13 @@ def aligned(curves: Sequence[Curve], smoothing: float) -> tuple[np.ndarray, np.n
     if len(steps) > _MOST_POINTS and len(curves) > 1:
         steps = np.linspace(start, end, _MOST_POINTS)
     values = np.array([np.interp(steps, curve.steps, curve.values) for curve in smoothed])
-    # The last run alone could be much slower than the median, so one that has ended goes on at its pace.
+    # The times of runs that have ended are extrapolated, or the median would jump to the longest run's time.
     seconds = np.median([_seconds_at(steps, curve.steps, curve.seconds) for curve in curves], axis=0)
     return steps, seconds, values
 
 
 def _seconds_at(steps: np.ndarray, known_steps: np.ndarray, known_seconds: np.ndarray) -> np.ndarray:
-    """Between the known steps by lines, and after them at their mean pace."""
+    """The time at ``steps``: interpolated between the known steps, and extrapolated after them at their mean pace."""
     pace = (known_seconds[-1] - known_seconds[0]) / max(known_steps[-1] - known_steps[0], 1)
     return np.interp(steps, known_steps, known_seconds) + pace * np.maximum(steps - known_steps[-1], 0)
 
@@ -88,7 +90,7 @@ class RunLogs:
 
     @cached_property
     def _monitors(self) -> list[CsvLog]:
-        return [CsvLog(file, telling_column="r") for file in monitor_files(self.folder)]
+        return [CsvLog(file, required_column="r") for file in monitor_files(self.folder)]
 
     @cached_property
     def _progress(self) -> CsvLog | None:
@@ -140,16 +142,16 @@ class RunLogs:
         return Curve(steps[order], seconds[order], values[order]).finite()
 
     def _clock(self) -> tuple[np.ndarray, np.ndarray]:
-        """Step counts of the model, and the seconds at which it had them.
+        """Step counts of the model, and the seconds at which it reached them.
 
-        The logger's clock comes first, since a Monitor counts other steps on Atari and in a continued run. It is of no use
-        if a script has called ``learn`` in a loop, since it starts again with each call.
+        ``progress.csv`` is preferred, since a Monitor counts steps differently on Atari and in a continued run. The Monitor
+        files serve if a script has called ``learn`` in a loop, since the logger's clock restarts with each call.
         """
         if self._progress is not None and _LOGGED_SECONDS in self._progress.columns:
             steps = self._progress.numbers(_LOGGED_STEPS)
             seconds = self._progress.numbers(_LOGGED_SECONDS)
             is_known = np.isfinite(steps + seconds)
-            # SB3 logs whole seconds, so the first row of each is the nearest to the truth.
+            # SB3 rounds down to whole seconds, so the first row of each second is the most accurate.
             ticks, first_rows = np.unique(seconds[is_known], return_index=True)
             if len(ticks) > 2 and (np.diff(seconds[is_known]) >= 0).all():
                 return steps[is_known][first_rows], ticks

@@ -28,7 +28,7 @@ _Dashes = Literal["-", "--", "-."]
 _DASHES: tuple[_Dashes, ...] = get_args(_Dashes)
 _SHORT_RUN: dict[str, Any] = {"linestyle": ":", "linewidth": 1.0, "marker": "x", "markersize": 4}
 _STYLE: dict[Any, Any] = {
-    "text.usetex": False,  # Labels are the user's text, which is also why none is parsed as maths.
+    "text.usetex": False,  # Labels are the user's text, so neither TeX nor mathtext may parse them.
     "pdf.fonttype": 42,  # Many conferences refuse the default, Type 3.
     "font.size": 8,
     "axes.titlesize": 9,
@@ -62,12 +62,12 @@ class _Pen(NamedTuple):
     dashes: _Dashes
 
     @classmethod
-    def number(cls, index: int) -> "_Pen":
+    def of_index(cls, index: int) -> "_Pen":
         return cls(_COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)])
 
 
 def time_unit(seconds: float) -> tuple[str, int]:
-    """The name and the seconds of the largest unit of which this is at least two."""
+    """The largest unit of time that fits twice into ``seconds``: its name, and its length in seconds."""
     for name, unit in (("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * unit:
             return name, unit
@@ -78,7 +78,7 @@ def draw_curves(variants: Sequence[VariantCurves], view: View, path: Path) -> No
     """Save each variant's interquartile mean with its interval. A label has the same colour in every panel."""
     envs = list(dict.fromkeys(variant.env for variant in variants))
     labels = dict.fromkeys(variant.label for variant in variants)
-    pens = {label: _Pen.number(index) for index, label in enumerate(labels)}
+    pens = {label: _Pen.of_index(index) for index, label in enumerate(labels)}
     n_columns = len(envs) if len(envs) <= 3 else math.ceil(math.sqrt(len(envs)))
     n_rows = math.ceil(len(envs) / n_columns)
     with mpl.rc_context(_STYLE):
@@ -136,7 +136,7 @@ def _legend_entries(variants: Sequence[VariantCurves], pens: dict[str, _Pen]) ->
 
 
 def _add_legend(figure: Figure, entries: list[tuple[Line2D, str]]) -> None:
-    """Below the panels, in as few rows as fit. The figure grows to make room."""
+    """Add a legend below the panels, in as few rows as fit. The figure grows to make room."""
     lines = [line for line, _ in entries]
     for n_rows in range(1, len(entries) + 1):
         n_columns = math.ceil(len(entries) / n_rows)

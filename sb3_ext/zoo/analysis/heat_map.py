@@ -17,17 +17,23 @@ def _shortened(label: str) -> str:
 
 
 def short_labels(paths: Sequence[str]) -> dict[str, str]:
-    """Each path without the folders and names that all of them have in the same place, unless nothing would be left."""
+    """A label for each path, without the components that all paths share at the same index, unless none would be left."""
     parts = {path: Path(path).parts for path in paths}
-    shared = {place for place, names in enumerate(zip(*parts.values(), strict=False)) if len(set(names)) == 1}
-    labels = {path: "/".join(name for place, name in enumerate(own) if place not in shared) for path, own in parts.items()}
+    shared = {index for index, names in enumerate(zip(*parts.values(), strict=False)) if len(set(names)) == 1}
+    labels = {path: "/".join(name for index, name in enumerate(own) if index not in shared) for path, own in parts.items()}
     return {path: _shortened(label or path) for path, label in labels.items()}
 
 
 def draw_heat_map(
     values: Sequence[Sequence[float]], labels: Sequence[str], column_labels: Sequence[str], agent: str, title: str, path: Path
 ) -> None:
-    """Values of both signs get a scale that is centred on 0. Columns with the rows' ``labels`` only get their numbers."""
+    """Save a cross-play table as a heat map. With values of both signs, the colour scale is centred on 0.
+
+    :param labels: The paths of the rows' models.
+    :param column_labels: The paths of the columns' models. If they equal ``labels``, the columns are only numbered.
+    :param agent: The agent or group that the rows play.
+    :param title: The label of the colour bar.
+    """
     table = np.array(values)
     side = min(3 + 0.45 * max(table.shape), 14)
     figure = Figure(figsize=(side + 3, side), layout="constrained")

@@ -37,7 +37,7 @@ def probability_of_improvement(tasks: Sequence[ScorePair]) -> float:
 
 
 def improvement_interval(tasks: Sequence[ScorePair]) -> np.ndarray:
-    """Its percentile interval, ``(2,)``. The runs are drawn anew for each variant and each task, and the tasks stay."""
+    """The percentile interval of ``probability_of_improvement``, ``(2,)``, from a bootstrap that is stratified by task."""
     rng = np.random.default_rng(0)
     probabilities = []
     for scores, other_scores in tasks:
@@ -48,5 +48,5 @@ def improvement_interval(tasks: Sequence[ScorePair]) -> np.ndarray:
 
 
 def _resampled_shares(n_runs: int, rng: np.random.Generator) -> np.ndarray:
-    """``(n_resamples, n_runs)``: how much of each resample each run makes up."""
+    """``(n_resamples, n_runs)``: each run's weight in each resample. A row sums to 1."""
     return rng.multinomial(n_runs, np.full(n_runs, 1 / n_runs), _N_RESAMPLES) / n_runs

@@ -21,8 +21,8 @@ _TOLERATED_SHORTFALL = 0.05
 class VariantCurves:
     """A variant's curves.
 
-    :param curves: Those of the runs that count towards its statistics. There is at least one.
-    :param short_curves: Those of the runs that stopped well before the longest, without having finished.
+    :param curves: The curves of the runs that count towards its statistics. There is at least one.
+    :param short_curves: The curves of the unfinished runs that stopped well before the longest run.
     """
 
     env: str
@@ -32,7 +32,7 @@ class VariantCurves:
 
 
 def read_curves(runs: Sequence[Run], metric: Metric) -> list[VariantCurves]:
-    """Group the runs. Each one that has no values, is short or has not finished is named in a warning."""
+    """Read each run's curve, and group them by variant. A run that is empty, short or unfinished gets a warning."""
     curves: dict[Path, Curve] = {}
     episodes: dict[Path, Curve] = {}
     for run in runs:
@@ -51,7 +51,7 @@ def read_curves(runs: Sequence[Run], metric: Metric) -> list[VariantCurves]:
             kept.append(_with_evaluation_env(run) if metric.of_evaluations else run)
         else:
             warnings.warn(f"{run.path} has no {metric.missing_part}, so it is left out.", stacklevel=1)
-    return [_divided(variant, curves, episodes) for variant in group_runs(kept)]
+    return [_set_short_runs_aside(variant, curves, episodes) for variant in group_runs(kept)]
 
 
 def _warn_of_opposed_returns(logs: RunLogs) -> None:
@@ -67,26 +67,26 @@ def _warn_of_opposed_returns(logs: RunLogs) -> None:
 
 
 def _with_evaluation_env(run: Run) -> Run:
-    """Runs that were evaluated on different envs are no seeds of one curve."""
+    """The run with its ``--eval-env-kwargs`` in its config, so that runs evaluated on different envs are not grouped."""
     if run.folder is None or not run.folder.settings.eval_env_kwargs:
         return run
     return replace(run, config=run.config | {"eval_env_kwargs": run.folder.settings.eval_env_kwargs})
 
 
-def _divided(variant: Variant, curves: dict[Path, Curve], episodes: dict[Path, Curve]) -> VariantCurves:
+def _set_short_runs_aside(variant: Variant, curves: dict[Path, Curve], episodes: dict[Path, Curve]) -> VariantCurves:
     all_steps = [episodes[run.path].steps for run in variant.runs]
     longest = max(steps[-1] for steps in all_steps)
     # A run's last episode ends before the run does, by up to the time between two episodes.
     longest_gap = max(np.diff(steps).max(initial=0) for steps in all_steps)
     least_steps = longest - max(_TOLERATED_SHORTFALL * longest, longest_gap)
-    divided = VariantCurves(variant.env, variant.label, [], [])
+    result = VariantCurves(variant.env, variant.label, [], [])
     for run, steps in zip(variant.runs, all_steps, strict=True):
         is_short = steps[-1] < least_steps
         counts = not is_short or run.state == "finished"
-        (divided.curves if counts else divided.short_curves).append(curves[run.path])
+        (result.curves if counts else result.short_curves).append(curves[run.path])
         if is_short or run.is_unfinished:
             reach = f"{steps[-1]:,.0f} steps" + (f" where another has {longest:,.0f}" if is_short else "")
             outcome = "It counts as it is." if counts else "It counts in no statistic."
             state = "" if run.state is None else f" ({run.state})"
             warnings.warn(f"{run.path}{state} has {reach}. {outcome}", stacklevel=1)
-    return divided
+    return result

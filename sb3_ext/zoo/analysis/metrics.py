@@ -16,9 +16,10 @@ _MONITORED = {"return": "r", "success": "is_success", "length": "l"}
 
 @dataclass(frozen=True)
 class Metric:
-    """``return``, ``success``, ``length``, a key of ``progress.csv``, or a further column of the Monitor files.
+    """``return``, ``success``, ``length``, a key of ``progress.csv``, or another column of the Monitor files.
 
-    :param agent: Whose return or logged value it is, in place of the team's.
+    :param agent: The agent or group whose return or logged value is read, instead of the team's.
+    :param of_evaluations: Read the evaluations instead of the training episodes.
     """
 
     name: str = "return"
@@ -36,7 +37,7 @@ class Metric:
 
     @property
     def title(self) -> str:
-        """As on an axis."""
+        """The label of the y axis."""
         title = self.name
         if self.name in _TITLES:
             title = f"{'Evaluation' if self.of_evaluations else 'Training'} {_TITLES[self.name]}"
@@ -44,26 +45,26 @@ class Metric:
 
     @property
     def missing_part(self) -> str:
-        """What a run lacks if it has no values."""
+        """The noun for messages such as "The run has no ..."."""
         if self.agent is None and self.name in ("return", "length"):
             return "evaluation" if self.of_evaluations else "episode"
         return self.title[0].lower() + self.title[1:] if self.name in _TITLES else self.title
 
     @property
     def final_share(self) -> float:
-        """The share of a run's steps over which its score is averaged. Of evaluations, only the last counts."""
+        """The share of a run's steps over which its score is averaged. It is 0 for evaluations, where only the last counts."""
         return 0 if self.of_evaluations else FINAL_SHARE
 
     @property
     def _section_and_key(self) -> tuple[str, str]:
-        """An agent's name stands between these two in a logged key."""
+        """The first and the last part of the logged key ``section/<agent>/key``."""
         if self.name == "return":
             return ("eval", "mean_reward") if self.of_evaluations else ("rollout", "ep_rew_mean")
         section, _, key = self.name.partition("/")
         return section, key
 
     def curve(self, logs: RunLogs) -> Curve:
-        """The run's values, which are none if it has not logged them."""
+        """The run's curve, which is empty if the run has not logged this metric."""
         if self.agent is not None:
             section, key = self._section_and_key
             return logs.logged(named_key(section, self.agent, key))

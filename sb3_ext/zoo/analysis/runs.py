@@ -14,18 +14,18 @@ from sb3_ext.zoo.run_search import other_paths_below, run_paths_below
 from sb3_ext.zoo.run_state import state_of
 
 UNKNOWN_ENV = "unknown env"
-# Any other number may be a setting, as in batch_64.
+# A seed in a folder's name, as in 3, seed_3 or run3. Any other number may be a setting, as in batch_64.
 _SEED_IN_NAME = re.compile(r"^[-_ ]*\d+$|(^|[-_ ])(seed|run)[-_= ]?\d+(?=$|[-_ ])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Run:
-    """One training.
+    """One run of a comparison.
 
     :param name: Its label, or else its algorithm or its folder's name.
-    :param config: Runs of one name and env are seeds of one variant if this is equal too.
-    :param folder: If ``train`` or RL Zoo made the run.
-    :param state: If that is known.
+    :param config: Runs with the same name, env and config are seeds of one variant.
+    :param folder: The run folder, if ``train`` or RL Zoo made the run.
+    :param state: The run's state, such as ``finished``, if that is known.
     """
 
     path: Path
@@ -37,7 +37,7 @@ class Run:
 
     @classmethod
     def of_folder(cls, folder: RunFolder, label: str | None) -> "Run":
-        """A label takes the place of the algorithm's name."""
+        """A run of ``train`` or of RL Zoo. Its name is ``label``, or else its own label, or else its algorithm."""
         settings = folder.settings
         algo = settings.algo
         if folder.zoo_arguments is not None:
@@ -53,12 +53,12 @@ class Run:
 
     @classmethod
     def of_script(cls, path: Path, label: str | None) -> "Run":
-        """A folder with Monitor files. It is named for the nearest folder whose name says more than the env and the seed."""
+        """A folder with Monitor files. Without a label, it is named for the nearest folder that is more than env and seed."""
         env = env_id_in(monitor_files(path)[0]) or UNKNOWN_ENV
         if label is not None:
             return cls(path, env, label)
-        place = path.resolve()
-        for each in (place, *place.parents):
+        resolved = path.resolve()
+        for each in (resolved, *resolved.parents):
             name = _SEED_IN_NAME.sub("", each.name.replace(env_file_name(env), "")).strip("-_ ")
             if name:
                 return cls(path, env, name, {"in": os.path.relpath(each.parent)})
@@ -66,26 +66,26 @@ class Run:
 
     @property
     def seed(self) -> int | None:
-        """If that is known."""
+        """The run's seed, if that is known."""
         return None if self.folder is None else self.folder.settings.seed
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether it is known not to have reached its end."""
+        """Whether the run is known not to have finished."""
         return self.state not in (None, "finished")
 
 
 Finder = Callable[[Path, str | None], list[Run]]
-"""From a path and its label to the runs that it holds."""
+"""Takes a path and its label, and returns the runs that the path holds."""
 
 
 def trained_runs(path: Path, label: str | None) -> list[Run]:
-    """The run folders in and below ``path``. Any other folder with models or logs is named and skipped."""
+    """The run folders in and below ``path``. Any other folder with models or logs is skipped with a warning."""
     return _found_runs(path, label, with_scripts=False)
 
 
 def logged_runs(path: Path, label: str | None) -> list[Run]:
-    """Those of ``trained_runs``, and the other folders that hold Monitor files."""
+    """The same runs as ``trained_runs``, and also the other folders that hold Monitor files."""
     return _found_runs(path, label, with_scripts=True)
 
 
@@ -107,9 +107,9 @@ def _found_runs(path: Path, label: str | None, with_scripts: bool) -> list[Run]:
 
 
 def collect_runs(paths: Sequence[Path], labels: Sequence[str] | None, finder: Finder, advice: str) -> list[Run]:
-    """Each run once, with the label of the first path that holds it.
+    """The runs in ``paths``, each once, with the label of the first path that holds it.
 
-    :param advice: What to pass in place of paths that hold no run.
+    :param advice: The end of the error message for paths that hold no run, which says what to pass instead.
     """
     if labels is not None and len(labels) != len(paths):
         raise InputError(f"--labels takes one label for each path, but there are {len(labels)} for {len(paths)}.")
@@ -131,7 +131,7 @@ def collect_runs(paths: Sequence[Path], labels: Sequence[str] | None, finder: Fi
 
 
 def _with_guessed_envs(runs: list[Run]) -> list[Run]:
-    """A Monitor file may not name its env. If all other runs share one, the user means to compare it with them."""
+    """If all runs that name their env share one, assign it to the others too. A Monitor file may not name its env."""
     known = {run.env for run in runs} - {UNKNOWN_ENV}
     if len(known) != 1:
         return runs

@@ -25,8 +25,8 @@ Results = dict[str, Any]
 class RunScore:
     """A run's results under one setting of the sweep.
 
-    :param minutes: Until its last training episode ended.
-    :param counts: Whether it is part of its variant's summary.
+    :param minutes: The training time, until the run's last training episode ended.
+    :param counts: Whether the run is part of its variant's statistics.
     """
 
     run: Run
@@ -46,16 +46,16 @@ class VariantScores:
 
     @property
     def counted(self) -> list[RunScore]:
-        """The runs that its statistics are of."""
+        """The runs that are part of the variant's statistics."""
         return [each for each in self.runs if each.counts]
 
     @property
     def scores(self) -> list[float]:
-        """Their mean returns."""
+        """The mean return of each counted run."""
         return [each.results["mean_reward"] for each in self.counted]
 
     def summary(self) -> dict[str, Any]:
-        """In the form that ``eval --json`` prints. What is not said to be otherwise is a median over the runs."""
+        """The statistics as ``eval --json`` prints them. From ``success_rate`` on, each is a median over the runs."""
         results = [each.results for each in self.counted]
         scores = np.array(self.scores)
         return {
@@ -83,7 +83,7 @@ def _medians_by_name(runs: list[dict[str, float]]) -> dict[str, float]:
 
 
 def settings_of(sweep: Mapping[str, Sequence[object]]) -> list[dict[str, object]]:
-    """Each combination of the swept values. Without a sweep there is one, which sets nothing."""
+    """Each combination of the swept values. Without a sweep, that is a single empty setting."""
     return [dict(zip(sweep, values, strict=True)) for values in product(*sweep.values())]
 
 
@@ -92,7 +92,7 @@ def score_runs(
 ) -> dict[Path, tuple[Run, list[Results]]]:
     """Each run's results under each setting, on the same episodes.
 
-    A run that cannot be played is named and left out. If none can, the first one's error is raised.
+    A run that cannot be played is left out with a warning. If no run can be played, the first run's error is raised.
     """
     scored = {}
     errors = {}
@@ -115,9 +115,9 @@ def score_runs(
 def group_scores(
     scored: Mapping[Path, tuple[Run, list[Results]]], settings: list[dict[str, object]], at_same_step: bool
 ) -> list[VariantScores]:
-    """An entry for each variant and setting. An unfinished run counts only if none of its variant has finished.
+    """An entry for each variant and setting. An unfinished run counts only if no run of its variant has finished.
 
-    :param at_same_step: Whether all runs played the checkpoint of one step, so that the unfinished ones count too.
+    :param at_same_step: Whether all runs played their checkpoint of the same step, so that unfinished runs count too.
     """
     entries = []
     for variant in group_runs([run for run, _ in scored.values()]):
@@ -146,5 +146,5 @@ def _training_minutes(run: Run) -> float | None:
 
 
 def compare(entries: Sequence[VariantScores]) -> list[Improvement]:
-    """Each env under each setting is a task."""
+    """The probability of improvement for each pair of variants, where a task is one env under one setting of the sweep."""
     return improvements({(each.label, f"{each.env} {each.setting}"): each.scores for each in entries})

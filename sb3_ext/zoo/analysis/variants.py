@@ -1,4 +1,4 @@
-"""Runs that differ only by seed, and how such variants compare."""
+"""Variants, which are groups of runs that differ only by seed, and how they compare."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class Variant:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Variant]:
-    """The variants, env by env. A label is the runs' name, with the settings that set apart variants of that name."""
+    """Group runs into variants, ordered by env. Where variants share a name, their labels add the settings that differ."""
     namesakes: dict[tuple[str, str], list[list[Run]]] = {}
     for run in runs:
         groups = namesakes.setdefault((run.env, run.name), [])
@@ -52,7 +52,7 @@ def _warn_of_repeated_seed(run: Run, others: list[Run]) -> None:
 
 
 def _labels(name: str, configs: list[dict[str, object]]) -> list[str]:
-    """With all settings that differ. If that is too long, with one that is enough, or else with a number."""
+    """A label for each config: with all differing settings, or if too long with one that suffices, or else with a number."""
     if len(configs) == 1:
         return [name]
     keys = dict.fromkeys(key for config in configs for key in config)
@@ -75,9 +75,9 @@ class Improvement(NamedTuple):
 
 
 def improvements(scores: Mapping[tuple[str, str], Sequence[float]]) -> list[Improvement]:
-    """One for each pair of variants that share a task, with the likelier winner first.
+    """The probability of improvement for each pair of variants that share a task, with the likelier winner first.
 
-    :param scores: Those of the runs, by label and task. A single run has no interval, so it is not compared.
+    :param scores: The runs' scores, by variant label and task. A single run has no interval, so it is not compared.
     """
     by_label: dict[str, dict[str, np.ndarray]] = {}
     for (label, task), values in scores.items():

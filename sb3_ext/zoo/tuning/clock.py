@@ -1,4 +1,4 @@
-"""A trial whose budget is seconds."""
+"""Training for a budget of seconds instead of steps (``--trial-seconds``)."""
 
 import math
 import time
@@ -20,9 +20,9 @@ ENDLESS_STEPS = 10**12
 
 @trusted
 class TrainingClock(BaseCallback):
-    """Stops a training after so many seconds, and has its schedules follow the clock.
+    """Stops training after ``budget`` seconds, and makes the model's schedules follow the clock instead of the steps.
 
-    Compiling and scoring do not count. They say nothing of the settings, and only a worker's first trials would compile.
+    Compiling and evaluating do not count. They say nothing about the settings, and only a worker's first trials compile.
     """
 
     _is_stateless = True
@@ -37,18 +37,18 @@ class TrainingClock(BaseCallback):
 
     @property
     def seconds(self) -> float:
-        """Of training so far."""
+        """The training time so far."""
         return time.perf_counter() - self._started_at - (self._compiling.duration if self._compiling.done else 0)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Train inside this."""
+        """Measure Numba's compile time within the block, which must enclose the training."""
         with event.install_listener("numba:compiler_lock", self._compiling):
             yield
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """The time inside does not count."""
+        """Stop the clock within the block."""
         before = self.seconds
         try:
             yield
@@ -70,7 +70,7 @@ class TrainingClock(BaseCallback):
         share = self.seconds / self._budget
         if share >= 1:
             return False
-        if share > 0:  # Schedules read the steps so far over this total.
+        if share > 0:  # Schedules follow num_timesteps / _total_timesteps, so make that ratio equal the share.
             self.model._total_timesteps = min(math.ceil(self.model.num_timesteps / share), self._most_steps)
         return True
 

@@ -13,15 +13,15 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Plan:
-    """A study stores its plan, and goes on with it even if a later release ships another config or space.
+    """The fixed terms of a study. The study stores them, and keeps them even if a later release ships another config.
 
-    :param asked: What the user gave, which a command that continues the study must repeat.
+    :param asked: The flags and config values that the user gave. A command that continues the study must repeat them.
     :param start: The starting config, with its own ``n_timesteps``.
-    :param budget: The steps of one training, or with ``seconds`` the most.
-    :param n_seeds: The trainings of one trial.
-    :param n_evaluations: The scores of one training, the final one included.
-    :param seed: Of the episodes on which models are scored, and of the reruns.
-    :param seconds: The time of one training, if the clock ends it.
+    :param budget: The number of steps that a trial trains on each seed. With ``seconds``, it is only a limit.
+    :param n_seeds: The number of seeds that a trial trains on.
+    :param n_evaluations: The number of evaluations on each seed, the final one included.
+    :param seed: The seed from which those of the evaluation episodes and of the reruns are derived.
+    :param seconds: The training time on each seed, if the clock ends training.
     """
 
     asked: dict[str, Any]
@@ -37,7 +37,7 @@ class Plan:
 
     @property
     def length(self) -> str:
-        """That of one training, in words."""
+        """The length of one training, in words."""
         return f"{self.budget:,} steps" if self.seconds is None else f"{self.seconds:g} seconds"
 
     def config_with(self, sample: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Plan:
         return with_sample(self.start, sample, algorithm_class(self.algo))
 
     def to_text(self) -> str:
-        """As YAML, which holds whatever a config can."""
+        """The plan as YAML, which unlike JSON can hold any config."""
         return dump_yaml({"format": FORMAT_VERSION, **asdict(self)}).decode()
 
     @classmethod
@@ -53,6 +53,6 @@ class Plan:
         """The inverse of ``to_text``."""
         fields = parse_yaml(text, source)
         check_format(source, fields.pop("format"), FORMAT_VERSION)
-        if "seconds" not in fields:  # Version 0.3.0 wrote it. Further trials must train as its own did.
+        if "seconds" not in fields:  # Version 0.3.0 wrote this plan, so new trials need that version's defaults.
             fields["start"] = {**getattr(algorithm_class(fields["algo"]), "_released_defaults", {}), **fields["start"]}
         return cls(**fields)

@@ -18,7 +18,7 @@ _LEAST_TRIALS_FOR_IMPORTANCE = 4
 
 
 def write_best(study: Study, winner: Candidate) -> None:
-    """``best.yml``, which ``train -conf`` takes as it is."""
+    """Write the winner's config to ``best.yml``, for ``train -conf``."""
     plan = study.plan
     header = (
         f"# For {plan.algo}: {winner.name}, with a mean return of {winner.mean:.6g} "
@@ -28,18 +28,18 @@ def write_best(study: Study, winner: Candidate) -> None:
 
 
 def state_of(trial: FrozenTrial) -> str:
-    """One word, which for a failed trial says why."""
+    """The trial's state in one word. For a failed trial it is the kind of failure."""
     return failure_of(trial) or trial.state.name.lower()
 
 
 def settings_of(trial: FrozenTrial) -> dict[str, Any]:
-    """A trial's parameters as it trained with them, which for a minibatch may be less than was sampled."""
+    """The parameters that a trial trained with. Its ``batch_size`` may be smaller than the sampled one."""
     config = config_of(trial) if "config" in trial.user_attrs else {}
     return {name: config.get(name, value) for name, value in trial.params.items()}
 
 
 def write_table(study: Study) -> None:
-    """A row for each trial."""
+    """Write the CSV report, with a row for each trial."""
     names = list(study.plan.space)
     header = ["number", "value", "state", "failure", "retry_of", "seconds", *(f"params_{name}" for name in names)]
     rows = []

@@ -14,12 +14,12 @@ _TPE_GOOD_SHARE = 0.1
 
 
 def _encoded(choice: Any) -> Any:
-    """Optuna stores only scalars."""
+    """A choice as Optuna can store it: lists and dicts become JSON."""
     return json.dumps(choice) if isinstance(choice, (list, dict)) else choice
 
 
 def suggest(trial: optuna.Trial, space: Space) -> None:
-    """Fill ``trial.params``."""
+    """Ask ``trial`` for a value of every dimension, which fills ``trial.params``."""
     for name, dimension in space.items():
         if isinstance(dimension, list):
             trial.suggest_categorical(name, [_encoded(choice) for choice in dimension])
@@ -31,16 +31,17 @@ def suggest(trial: optuna.Trial, space: Space) -> None:
 
 def decoded(params: Mapping[str, Any], space: Space) -> dict[str, Any]:
     """A trial's ``params`` as a config would hold them."""
-    return {
-        name: next(each for each in dimension if _encoded(each) == params[name])
-        if isinstance(dimension, list)
-        else params[name]
-        for name, dimension in space.items()
-    }
+    values = {}
+    for name, dimension in space.items():
+        if isinstance(dimension, list):
+            values[name] = next(choice for choice in dimension if _encoded(choice) == params[name])
+        else:
+            values[name] = params[name]
+    return values
 
 
 def make_sampler(name: str, seed: int, n_startup_trials: int) -> optuna.samplers.BaseSampler:
-    """``random``, or else TPE, which keeps away from the trials that are still running."""
+    """The random sampler, or else TPE, whose constant liar steers it away from the trials that are still running."""
     if name == "random":
         return optuna.samplers.RandomSampler(seed)
     return optuna.samplers.TPESampler(n_startup_trials=n_startup_trials, seed=seed, multivariate=True, constant_liar=True)
@@ -51,15 +52,15 @@ def sample(
 ) -> dict[str, Any]:
     """The next trial's parameters, from the sampler ``name`` once it has seen ``trials``.
 
-    Optuna's samplers pass over failed trials, and so keep going back to where they failed. The sampler therefore gets a copy
-    of the study, in which the bad ones were pruned before their first score. TPE ranks those below all others.
+    Optuna's samplers ignore failed trials, and so keep returning to the settings that failed. The sampler therefore gets a
+    copy of the study, in which the bad trials were pruned before their first score. TPE ranks those below all others.
 
-    :param bad: The numbers of the failed trials whose settings are to blame. They count among the ``n_startup_trials``.
+    :param bad: The numbers of the trials that failed because of their settings. They count among the ``n_startup_trials``.
     """
     n_scored = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in trials)
     bad_state = TrialState.PRUNED
     if n_scored < _TPE_GOOD_SHARE * (n_scored + len(bad)):
-        # TPE would fill up its good trials with bad ones. It keeps away from running trials without ranking them.
+        # With so few scored trials, TPE would count bad ones as good. As running trials, it avoids them without ranking them.
         bad_state = TrialState.RUNNING
         n_startup_trials = max(n_startup_trials - len(bad), 0)
     copy = optuna.create_study(sampler=make_sampler(name, seed, n_startup_trials), direction="maximize")
@@ -74,7 +75,7 @@ def sample(
 
 
 def make_pruner(name: str, n_startup_trials: int, n_evaluations: int) -> optuna.pruners.BasePruner:
-    """``median``, ``halving`` or ``none``. Neither prunes in the first third of a trial."""
+    """The pruner ``median``, ``halving`` or ``none``. No pruner acts within the first third of ``n_evaluations``."""
     first = n_evaluations // 3 + 1
     if name == "median":
         return optuna.pruners.MedianPruner(n_startup_trials, n_warmup_steps=first)

@@ -1,4 +1,4 @@
-"""Running a study's trials, and then its finalists again."""
+"""Running a study's trials, and then rerunning its finalists on unseen seeds."""
 
 import secrets
 import signal
@@ -36,7 +36,11 @@ class TrialCrashedError(Exception):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A finalist, or without a ``trial`` the starting config, with its score on each unseen seed. A failure has ``None``."""
+    """A finalist of the study, or the starting config.
+
+    :param trial: ``None`` for the starting config.
+    :param scores: The score on each unseen seed, or ``None`` where training failed.
+    """
 
     trial: FrozenTrial | None
     config: dict[str, Any]
@@ -44,7 +48,7 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        """How the output calls it."""
+        """The candidate's name in the output, and in the keys under which the study stores its reruns."""
         return "the starting config" if self.trial is None else f"trial {self.trial.number}"
 
     @property
@@ -59,9 +63,9 @@ def ranked_trials(study: Study) -> list[FrozenTrial]:
 
 
 class Search:
-    """Feeds a pool from a study.
+    """Runs a study's trials and reruns in a pool of worker processes.
 
-    :param signals: Grows when the user asks to stop.
+    :param signals: The stop signals received so far. A signal handler appends to this list.
     """
 
     def __init__(self, study: Study, pool: Pool, settings: RunSettings, signals: list[signal.Signals]) -> None:
@@ -79,14 +83,15 @@ class Search:
             raise StudyStoppedError(self._signals[0])
 
     def run_trials(self, n_trials: int, log_folder: Path | None, on_finished: Callable[[FrozenTrial], None]) -> None:
-        """Return once ``n_trials`` are spent, by this process or by others."""
+        """Run trials until ``n_trials`` count towards the budget, including those of other processes."""
         study = self._study
         pool = self._pool
         plan = self._study.plan
         try:
             while pool.keys or sum(map(is_spent, study.trials())) < n_trials:
                 self._stop_if_asked()
-                study.keep_alive(pool.keys)  # First, or after a pause this process would take its own trials for dead.
+                # Before start_trial, which after a long pause would take this process's own trials for dead.
+                study.keep_alive(pool.keys)
                 while pool.has_room and (trial := study.start_trial(n_trials)) is not None:
                     job = self._job(config_of(trial), trial.user_attrs["seeds"], derived_seed("trial episodes", plan.seed))
                     folder = log_folder and log_folder / f"trial_{trial.number}"
@@ -118,7 +123,10 @@ class Search:
             raise TrialCrashedError(f"{message.content}sb3-ext: error: the study has stopped, since {name} raised this error.")
 
     def rerun(self, n_finalists: int, n_seeds: int, on_progress: Callable[[int, int], None]) -> list[Candidate]:
-        """The starting config and the best trials, on unseen seeds and episodes. The study keeps their scores."""
+        """Train the starting config and the best trials on unseen seeds, and evaluate them on unseen episodes.
+
+        The study stores each score, so a rerun that has ended is not repeated when the study continues.
+        """
         study = self._study
         pool = self._pool
         plan = self._study.plan
@@ -138,10 +146,9 @@ class Search:
             self._stop_if_asked()
             on_progress(len(jobs) - len(set(missing)), len(jobs))
             # In random order, so that several hosts mostly take different ones.
-            for key in (
-                key for key in secrets.SystemRandom().sample(missing, len(missing)) if pool.has_room and key not in pool.keys
-            ):
-                pool.submit(key, jobs[key])
+            for key in secrets.SystemRandom().sample(missing, len(missing)):
+                if pool.has_room and key not in pool.keys:
+                    pool.submit(key, jobs[key])
             for message in pool.messages(_POLL_SECONDS):
                 self._raise_errors(message, f"the {message.key}")
                 if message.kind == "result" and message.content.timesteps is not None:
@@ -153,7 +160,10 @@ class Search:
 
 
 def _with_results(candidate: Candidate, seeds: list[int], results: dict[str, Any]) -> Candidate:
-    """If the clock ended its reruns, its config gets their steps. Its schedules then take the course that was scored."""
+    """The candidate with the scores of its reruns.
+
+    If the clock ended them, its ``n_timesteps`` becomes their mean step count, so that its schedules decay as they did there.
+    """
     keys = [_rerun_key(candidate, seed) for seed in seeds]
     steps = [results[_STEPS_OF + key] for key in keys if _STEPS_OF + key in results]
     config = candidate.config | ({"n_timesteps": round(fmean(steps))} if steps else {})

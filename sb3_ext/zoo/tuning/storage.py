@@ -40,7 +40,7 @@ class StudyPlace:
 
     @classmethod
     def of(cls, log_folder: Path, settings: RunSettings, name: str | None, storage: str | None) -> "StudyPlace":
-        """What the flags say. Any name gives a folder of its own inside ``log_folder``."""
+        """The study that the flags name. Any name, however odd, gets its own folder inside ``log_folder``."""
         name = name or env_file_name(settings.env)
         file_name = env_file_name(name)[:_LONGEST_NAME]
         if file_name != name:
@@ -59,18 +59,18 @@ class StudyPlace:
 
     @property
     def report(self) -> Path:
-        """The table of all trials, where RL Zoo puts it."""
+        """The path of the CSV table of all trials, which is where RL Zoo puts it."""
         return self.folder.with_name(f"report_{self.folder.name.removeprefix('study_')}.csv")
 
     def lock(self) -> AbstractContextManager[object]:
-        """Held while trials are counted and one is started, so that several commands keep to one budget."""
+        """The lock to hold while counting trials and starting one, so that several commands keep to one budget."""
         if postgres.is_postgres(self.storage):
             return postgres.AdvisoryLock(str(self.storage))
         path = Path(f"{self.storage}.turn") if isinstance(self.storage, Path) else self.folder / ".turn"
         return filelock.FileLock(path)
 
     def check_storage(self) -> None:
-        """Refuse a file of some other kind, before anything is written to it or beside it."""
+        """Refuse an existing file that is not a database or a journal, before anything is written to it or beside it."""
         if not isinstance(self.storage, Path) or not self.storage.exists():
             return
         kind, magic = ("an Optuna journal", b'{"op_code"') if self.storage.suffix == ".log" else ("a database", b"SQLite")
@@ -78,8 +78,8 @@ class StudyPlace:
             if not magic.startswith(file.read(len(magic))):
                 raise InputError(f"{self.storage} is not {kind}. Pass another --storage.")
 
-    def mend(self) -> None:
-        """Drop what a kill left of a journal's last record. Hold the lock."""
+    def repair_journal(self) -> None:
+        """Drop a journal's last record if a kill left it half written. The caller must hold the lock."""
         if isinstance(self.storage, Path) and self.storage.suffix == ".log" and self.storage.exists():
             content = self.storage.read_bytes()
             if not content.endswith(b"\n"):
@@ -98,13 +98,13 @@ class StudyPlace:
         self.storage.parent.mkdir(parents=True, exist_ok=True)
         if self.storage.suffix == ".log":
             return optuna.storages.JournalStorage(JournalFileBackend(str(self.storage)))
-        # Not through the URL, in which a path's ? and % would have meanings.
+        # The path is not put into the URL, where a ? or a % in it would be misread.
         connect = partial(sqlite3.connect, self.storage.absolute(), timeout=GRACE_SECONDS, check_same_thread=False)
         return database("sqlite:///study", engine_kwargs={"creator": connect})
 
     @contextmanager
-    def naming_failures(self) -> Iterator[None]:
-        """Turn a storage's own errors into one line."""
+    def reporting_errors(self) -> Iterator[None]:
+        """Turn the storage's own errors into a one-line ``InputError``."""
         try:
             yield
         except (SQLAlchemyError, optuna.exceptions.StorageInternalError, json.JSONDecodeError) as error:

@@ -1,6 +1,6 @@
-"""The books of a study: which trials count towards its budget, which have died, and which one comes next.
+"""A study's bookkeeping: which trials count towards its budget, which have died, and which one comes next.
 
-All of it follows from the trials in the storage, so a process may be killed between any two writes.
+All of it is derived from the trials in the storage, so a process may be killed between any two writes.
 """
 
 import time
@@ -29,7 +29,7 @@ _PLAN = "sb3_ext"
 
 @dataclass(frozen=True)
 class Strategy:
-    """How this process searches. Others on the same study may differ."""
+    """How this process samples and prunes. Other processes on the same study may use other strategies."""
 
     seed: int
     sampler: str
@@ -38,7 +38,7 @@ class Strategy:
 
 
 def failure_of(trial: FrozenTrial) -> Failure | None:
-    """Why a trial failed, if it did. One that was killed could not say."""
+    """Why a trial failed, or ``None`` if it did not. A killed trial has recorded no reason, and counts as ``died``."""
     return trial.user_attrs.get("failure", "died") if trial.state == TrialState.FAIL else None
 
 
@@ -47,37 +47,37 @@ def _is_owed_a_retry(trial: FrozenTrial) -> bool:
 
 
 def is_spent(trial: FrozenTrial) -> bool:
-    """Whether a trial has used up its place in the budget. A mistake that stopped the study has not."""
+    """Whether a trial counts towards the budget. A trial that raised an error, or is owed a retry, does not."""
     return trial.state.is_finished() and failure_of(trial) != "error" and not _is_owed_a_retry(trial)
 
 
 def _is_bad(trial: FrozenTrial) -> bool:
-    """Whether a trial failed by its own settings: it diverged, or its process died for the second time."""
+    """Whether a trial failed because of its settings: it diverged, or its process died for the second time."""
     return trial.state == TrialState.FAIL and is_spent(trial)
 
 
 def config_of(trial: FrozenTrial | optuna.Trial) -> dict[str, Any]:
-    """A trial's complete config. One that the clock has ended has the steps that it reached."""
+    """A trial's complete config. If the clock ended the trial, ``n_timesteps`` is the step count that it reached."""
     config = plain(parse_yaml(trial.user_attrs["config"], f"trial {trial.number}"))
     return config | ({"n_timesteps": trial.user_attrs["timesteps"]} if "timesteps" in trial.user_attrs else {})
 
 
 def _is_known_dead(owner: ProcessIdentity | None) -> bool:
-    """Heartbeats tell of any machine, but only after their grace period."""
-    # A trial gets its owner under the lock that the caller now holds.
+    """Whether a running trial's process is known to be dead. Heartbeats cover other machines, but only after a delay."""
+    # An owner is set under the lock that the caller now holds, so a trial without one was killed while it started.
     return owner is None or is_alive(owner) is False
 
 
 class Study:
-    """An Optuna study that is created with ``plan``, or continued with the plan that it has."""
+    """An Optuna study. A new one is created with ``plan``, and an existing one continues with its stored plan."""
 
     def __init__(self, place: StudyPlace, plan: Plan, strategy: Strategy) -> None:
         self.place = place
         self._strategy = strategy
         self._lock = place.lock()
-        self._beaten_at = 0.0
+        self._last_heartbeat = 0.0
         with self._lock:
-            place.mend()
+            place.repair_journal()
             self._storage = place.open()
             self.optuna = self._create_or_load()
             text = self.optuna.user_attrs.get(_PLAN)
@@ -107,20 +107,21 @@ class Study:
         return self.optuna.get_trials(deepcopy=False)
 
     def start_trial(self, n_trials: int) -> optuna.Trial | None:
-        """A retry that is owed, or else a new trial, unless the spent and the running ones fill the budget."""
+        """Start a retry that is owed, or else a new trial. Return ``None`` if spent and running trials fill the budget."""
         with self._lock:
             self._fail_dead_trials()
             trials = self.trials()
             if sum(is_spent(each) or each.state == TrialState.RUNNING for each in trials) >= n_trials:
                 return None
             retried = {each.user_attrs.get("retry_of") for each in trials}
-            if owed := next((each for each in trials if _is_owed_a_retry(each) and each.number not in retried), None):
+            owed = next((each for each in trials if _is_owed_a_retry(each) and each.number not in retried), None)
+            if owed is not None:
                 has_died = failure_of(owed) == "died" or owed.user_attrs.get("has_died", False)
                 kept = {key: value for key, value in owed.user_attrs.items() if key == "seeds"}
                 self.optuna.enqueue_trial(owed.params, {**kept, "retry_of": owed.number, "has_died": has_died})
             self.optuna.sampler = self._next_sampler(trials)
             trial = self.optuna.ask()
-            self._beat(trial)
+            self._record_heartbeat(trial)
             trial.set_user_attr("owner", this_process())
             suggest(trial, self.plan.space)
             trial.set_user_attr("config", dump_yaml(self.plan.config_with(decoded(trial.params, self.plan.space))).decode())
@@ -130,9 +131,9 @@ class Study:
             return trial
 
     def _next_sampler(self, trials: list[FrozenTrial]) -> optuna.samplers.BaseSampler:
-        """Gives the next trial its parameters, except for those that a retry already has."""
+        """A sampler that returns the next trial's parameters. A retry keeps the parameters that it was enqueued with."""
         strategy = self._strategy
-        # A stream for each trial, so that no job, machine or restart repeats another's.
+        # Each trial has its own seed, so that no job, machine or restart repeats another's samples.
         seed = derived_seed("sampler", strategy.seed, len(trials))
         bad = {each.number for each in trials if _is_bad(each)}
         params = sample(self.plan.space, trials, bad, strategy.sampler, seed, strategy.n_startup_trials)
@@ -144,20 +145,20 @@ class Study:
             if trial.state == TrialState.RUNNING and _is_known_dead(trial.user_attrs.get("owner")):
                 self.optuna.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
 
-    def _beat(self, trial: optuna.Trial) -> None:
+    def _record_heartbeat(self, trial: optuna.Trial) -> None:
         if isinstance(self._storage, optuna.storages.RDBStorage):
             self._storage.record_heartbeat(trial._trial_id)
 
     def keep_alive(self, trials: list[optuna.Trial]) -> None:
         """Record a heartbeat for these trials if one is due. Call it every second or so."""
         # By the wall clock, which also runs while the machine sleeps.
-        if time.time() - self._beaten_at >= HEARTBEAT_SECONDS:
-            self._beaten_at = time.time()
+        if time.time() - self._last_heartbeat >= HEARTBEAT_SECONDS:
+            self._last_heartbeat = time.time()
             for trial in trials:
-                self._beat(trial)
+                self._record_heartbeat(trial)
 
     def should_go_on(self, trial: optuna.Trial, step: int, score: float) -> bool:
-        """Record a score on the way, and ask the pruner."""
+        """Record an intermediate score, and return whether the pruner lets the trial continue."""
         try:
             trial.report(score, step)
         except optuna.exceptions.UpdateFinishedTrialError:
@@ -165,7 +166,7 @@ class Study:
         return not trial.should_prune()
 
     def keep_first(self, key: str, score: float | None) -> None:
-        """Record a rerun's score, unless another host was quicker. All must rank the finalists alike."""
+        """Store a rerun's result, unless another host has stored one, so that all hosts rank the finalists alike."""
         with self._lock:
             if key not in self.optuna.user_attrs:
                 self.optuna.set_user_attr(key, score)
@@ -178,9 +179,9 @@ class Study:
         message: str = "",
         timesteps: int | None = None,
     ) -> FrozenTrial:
-        """End a trial: as failed, or else as complete with its ``score``, or else as pruned.
+        """End a trial: as failed with a ``failure``, or else as complete with a ``score``, or else as pruned.
 
-        :param timesteps: Those that it reached, if the clock ended it.
+        :param timesteps: The step count that it reached, if the clock ended it.
         """
         state = TrialState.FAIL if failure else TrialState.PRUNED if score is None else TrialState.COMPLETE
         with self._lock:
@@ -200,7 +201,7 @@ def trial_config(place: StudyPlace, number: int, settings: RunSettings) -> dict[
     if isinstance(place.storage, Path) and not place.storage.exists():
         raise InputError(f"There is no {place.storage}. Pass the -f, --study-name and --storage that tune was given.")
     place.check_storage()
-    with place.naming_failures():
+    with place.reporting_errors():
         storage = place.open()
         names = optuna.get_all_study_names(storage)
         if place.name not in names:

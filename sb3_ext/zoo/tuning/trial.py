@@ -28,11 +28,12 @@ _MOST_OVERSHOOT = 1.25
 
 @dataclass(frozen=True)
 class Job:
-    """One training of ``config`` for each of ``seeds``.
+    """A worker's task: to train ``config`` once for each of ``seeds``, and score it.
 
-    :param n_evaluations: The scores of each training, the final one included.
-    :param log_folder: Where to keep each training as a run, if anywhere.
-    :param seconds: The time of each training, if the clock ends it.
+    :param episode_seed: The seed of the evaluation episodes.
+    :param n_evaluations: The number of evaluations on each seed, the final one included.
+    :param log_folder: If given, each training is kept as a run below it.
+    :param seconds: The training time on each seed, if the clock ends training.
     """
 
     settings: RunSettings
@@ -45,12 +46,12 @@ class Job:
 
 
 class Outcome(NamedTuple):
-    """The mean final score, or else how training diverged. With neither, the job was pruned."""
+    """A job's mean final score, or else the message of its divergence. With neither, the job was pruned."""
 
     score: float | None = None
     divergence: str | None = None
     timesteps: int | None = None
-    """The mean steps of its trainings, if the clock ended them."""
+    """The mean step count over the seeds, if the clock ended training."""
 
 
 class _PrunedError(Exception):
@@ -80,7 +81,11 @@ class _AtMilestones(BaseCallback):
 
 
 def run_job(job: Job, should_go_on: Callable[[tuple[int, float]], bool]) -> Outcome:
-    """Train and score. ``should_go_on`` gets the number of each score on the way, and the mean over the seeds so far."""
+    """Train and score a job.
+
+    :param should_go_on: Gets ``(step, score)`` for each intermediate evaluation, and returns False to prune the job. The step
+        counts evaluations over all seeds, and the score is the mean over the seeds so far.
+    """
     finals: list[float] = []
     steps: list[int] = []
     with ExitStack() as closing:
@@ -152,7 +157,7 @@ def _train(job: Job, seed: int, config: Config, callbacks: list[BaseCallback]) -
     with as_input_errors():
         folder = RunFolder.create(job.log_folder, settings, config.written, TRIAL_COMMAND)
     with redirect_stdout(io.StringIO()):
-        model, stop_signal, _ = train(folder, config, is_new=True, verbose=0, progress=False, more=callbacks)
+        model, stop_signal, _ = train(folder, config, is_new=True, verbose=0, progress=False, extra_callbacks=callbacks)
     if stop_signal is not None:
         raise SystemExit(128 + stop_signal)
     return model
