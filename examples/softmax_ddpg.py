@@ -14,10 +14,10 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.td3.policies import MlpPolicy, MultiInputPolicy
 
 from sb3_ext import evaluate, register_algorithm
-from sb3_ext.engine import Batch, Critics, DeterministicActor, OffPolicyAlgorithm, ops
+from sb3_ext.engine import Batch, Critics, CustomOffPolicyAlgorithm, DeterministicActor, ops
 
 
-class SoftmaxDDPG(OffPolicyAlgorithm):
+class SoftmaxDDPG(CustomOffPolicyAlgorithm):
     """The target is a softmax-weighted mean of the values of noisy next actions.
 
     :param beta: The inverse temperature. At 0 the target is their mean, and as it grows, their maximum.

@@ -4,7 +4,7 @@ from sb3_ext.nn import ops
 from sb3_ext.nn.actors import DeterministicActor, GaussianActor
 from sb3_ext.nn.critics import Critics
 from sb3_ext.nn.network import Network
-from sb3_ext.training.off_policy.extension import OffPolicyAlgorithm
+from sb3_ext.training.off_policy.extension import CustomOffPolicyAlgorithm
 from sb3_ext.training.off_policy.replay import Batch
 
-__all__ = ["Batch", "Critics", "DeterministicActor", "GaussianActor", "Network", "OffPolicyAlgorithm", "ops"]
+__all__ = ["Batch", "Critics", "CustomOffPolicyAlgorithm", "DeterministicActor", "GaussianActor", "Network", "ops"]

@@ -19,9 +19,13 @@ from stable_baselines3.common.utils import LinearSchedule
 import sb3_ext
 from sb3_ext import PPO, CheckpointCallback, EpisodeStatsCallback, EvalCallback, load, make_vec_env, resume
 from sb3_ext.core.errors import RankError
+from sb3_ext.distributed.averaging import gradients_of, pooled_moments, sums_of
+from sb3_ext.distributed.ranks import Ranks
 from sb3_ext.distributed.statistics import Moments, merged
 from sb3_ext.envs.vec.normalization import statistics_of
+from sb3_ext.training.on_policy.backend import Loss
 from sb3_ext.training.on_policy.natural import backends
+from sb3_ext.training.on_policy.ranked_backend import RankedBackend
 from tests.contract import required
 from tests.envs import TWO_AGENTS, Clock, NoiseEnv, Shifts, TwoRobots
 from tests.helpers import OnStep, Rows, assert_same, collect, log_rows, weights
@@ -330,3 +334,31 @@ def test_a_dead_or_stuck_rank_ends_the_others_and_leaves_the_checkpoint_whole(ho
 
 def test_without_other_ranks_the_argument_changes_nothing():
     assert_same(*(weights(build("PPO", 2, distributed=flag).learn(64)) for flag in (True, False)))
+
+
+def gradient_on_rank(rank, backend):
+    """The gradient on this rank's own rows, and that of all ranks. Rank 0 has 3 rows, and rank 1 has 12."""
+    model = build("A2C", 1, distributed=True, backend=backend)
+    collect(model)
+    (learner,) = learners_of(model)
+    rows = np.arange(3 + 9 * rank)
+    gradients = []
+    for each in (learner.backend, RankedBackend(learner.backend, Ranks(), learner.policy)):
+        each.start_update(learner.buffer, rows)
+        each.gradient(each.minibatch_of(rows), Loss(ent_coef=0.1, vf_coef=0.5, normalize_advantage=False))
+        gradients.append(th.cat([part.reshape(-1) for part in gradients_of(learner.policy.optimizer)]).numpy())
+    return gradients
+
+
+def test_each_ranks_gradient_counts_by_its_number_of_rows(backend, tmp_path):
+    (few, averaged), (many, _) = on_ranks(2, tmp_path, gradient_on_rank, backend).checked()
+    assert np.abs(few - many).max() > 0.01
+    np.testing.assert_allclose(averaged, (3 * few + 12 * many) / 15, atol=1e-6)
+
+
+@pytest.mark.parametrize("sizes", [(5, 1, 40), (0, 7), (3, 0, 0, 2)])
+def test_pooled_advantages_have_the_moments_of_all_ranks_values(sizes):
+    rng = np.random.default_rng(0)
+    parts = [rng.normal(100 * index, 1 + index, size) for index, size in enumerate(sizes)]
+    whole = np.concatenate(parts)
+    assert pooled_moments([sums_of(part) for part in parts]) == pytest.approx((whole.mean(), whole.std(ddof=1)))

@@ -13,7 +13,7 @@ from torch import nn
 from examples.softmax_ddpg import SoftmaxDDPG
 from sb3_ext import NonFiniteError, load
 from sb3_ext.cli import main
-from sb3_ext.engine import Critics, GaussianActor, Network, OffPolicyAlgorithm, ops
+from sb3_ext.engine import Critics, CustomOffPolicyAlgorithm, GaussianActor, Network, ops
 from sb3_ext.nn.network import on_backend
 from sb3_ext.nn.noise import NormalNoise
 from sb3_ext.nn.tape import Node, back_propagate
@@ -178,7 +178,7 @@ def test_a_loss_that_misses_the_network_is_refused(backend):
     net = network(backend)
     with th.no_grad():
         loss = net(inputs_for(backend)).mean()
-    with pytest.raises((ValueError, RuntimeError), match=r"does not (depend on|require grad)"):
+    with pytest.raises(ValueError, match="does not depend on"):
         net.minimize(loss)
     with pytest.raises(ValueError, match="does not depend on"):
         net.minimize(network(backend)(inputs_for(backend)).mean())
@@ -196,7 +196,7 @@ def test_a_gradient_that_is_not_finite_stops_before_the_weights_though_the_loss_
     assert_same(net.module.state_dict(), before)
 
 
-class WithValueNetwork(OffPolicyAlgorithm):
+class WithValueNetwork(CustomOffPolicyAlgorithm):
     """It regresses a plain network on TQC's critics, in the ways that a newcomer would write it."""
 
     def __init__(self, *args, shares_optimizer=False, **kwargs):

@@ -8,7 +8,7 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
-from sb3_ext import A2C, DualA2C, evaluate, load, make_vec_env
+from sb3_ext import A2C, DualA2C, EvalCallback, evaluate, load, make_vec_env
 from sb3_ext.core.rng import rng_state
 from tests.envs import CLOCK_AGENTS, TWO_AGENTS, Clock, NoiseEnv, TwoRobots, box
 from tests.helpers import assert_same
@@ -113,3 +113,23 @@ def test_training_goes_on_soundly_after_its_own_env_was_evaluated():
 def test_two_frame_stacks_both_come_with_the_model(tmp_path):
     A2C("MlpPolicy", VecFrameStack(VecFrameStack(make_vec_env(Clock), 2), 3)).save(tmp_path / "model")
     assert evaluate(load(tmp_path / "model"), Clock, 1).mean_reward == 5
+
+
+class SilentFailures(Clock):
+    """It has the key is_success only in the episodes that ``outcomes`` marks as successes."""
+
+    def __init__(self, outcomes):
+        super().__init__(2)
+        self.outcomes = iter(outcomes)
+
+    def step(self, action):
+        *step, terminated, truncated, _ = super().step(action)
+        succeeds = (terminated or truncated) and next(self.outcomes)
+        return *step, terminated, truncated, {"is_success": True} if succeeds else {}
+
+
+def test_an_episode_without_is_success_is_a_failure_in_the_score_and_in_the_file(tmp_path):
+    model = A2C("MlpPolicy", Clock(), n_steps=3)
+    assert evaluate(model, SilentFailures([0, 1, 0, 0]), 4).success_rate == 0.25
+    model.learn(3, EvalCallback(SilentFailures([0, 0, 0, 1, 0, 0]), n_eval_episodes=2, eval_freq=1, log_path=tmp_path))
+    assert np.load(tmp_path / "evaluations.npz")["successes"].mean(axis=1).tolist() == [0, 0.5, 0]

@@ -11,6 +11,8 @@ from stable_baselines3.common import env_util
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_ext import make_vec_env
+from sb3_ext.envs import GymnasiumVecEnv
+from sb3_ext.envs.env_index import ENV_INDEX
 from tests.envs import Clock, NoiseEnv, box
 from tests.helpers import assert_same
 
@@ -130,3 +132,26 @@ def test_a_missing_extra_is_named(env_id, module, extra, monkeypatch):
 def test_an_unknown_id_is_refused_with_a_cure(env_id, message):
     with pytest.raises(gym.error.UnregisteredEnv, match=message):
         make_vec_env(env_id)
+
+
+def test_a_function_sees_the_index_of_every_env_that_it_builds():
+    seen = []
+
+    def build():
+        seen.append(ENV_INDEX.get())
+        return gym.make("CartPole-v1")
+
+    make_vec_env(build, 3, start_index=4)
+    assert seen == [4, 5, 6]
+
+
+def test_a_game_has_no_vector_entry_point():
+    with pytest.raises(ValueError, match="has no vector entry point"):
+        make_vec_env("pettingzoo/tictactoe_v3", vec_env_cls=GymnasiumVecEnv)
+
+
+def test_the_wrappers_inside_a_sync_vector_env_are_found():
+    env = GymnasiumVecEnv(
+        gym.vector.SyncVectorEnv([lambda: gym.make("CartPole-v1"), lambda: gym.make("CartPole-v1").unwrapped])
+    )
+    assert env.env_is_wrapped(gym.wrappers.TimeLimit) == [True, False]

@@ -23,6 +23,7 @@ from sb3_ext.core.errors import InputError, WorkerError
 from sb3_ext.envs.discovery import time_limit_of
 from sb3_ext.envs.foreign import host, sb3_ext_host
 from sb3_ext.envs.foreign.constructor import ForeignConstructor
+from sb3_ext.envs.foreign.interpreter import Interpreter
 from tests.helpers import assert_same, weights
 from tests.stand_ins.simulators import all_spaces
 from tests.test_cli import train
@@ -174,6 +175,14 @@ def test_the_old_gym_is_seeded_and_tells_a_time_limit_from_an_end(old_python):
     has_fallen = [abs(info["terminal_observation"][2]) > np.radians(12) for info in ends]
     assert [not info["TimeLimit.truncated"] for info in ends] == has_fallen
     assert set(has_fallen) == {True, False}
+
+
+def test_an_id_that_only_looks_like_one_of_a_known_family_does_not_need_its_package(old_python):
+    Path("hands.py").write_text("import gym\ngym.register('HandOver-v0', entry_point='gym.envs.classic_control:CartPoleEnv')")
+    with closing(make_vec_env("HandOver-v0", python=Interpreter(old_python, ["hands"]))) as env:
+        assert env.reset().shape == (1, 4)
+    with pytest.raises(InputError, match="cannot import gymnasium_robotics"):
+        make_vec_env("HandReach-v3", python=old_python)
 
 
 def test_an_env_that_takes_no_seed_says_so(old_python):

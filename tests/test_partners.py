@@ -269,3 +269,24 @@ def test_mistakes_name_the_agents_and_their_spaces_and_change_nothing():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert (model.frozen_agents, model.policy.reads_raw, list(Path().iterdir())) == ([], False, [])
+
+
+@pytest.mark.parametrize("in_pool", [False, True])
+@pytest.mark.parametrize("kind", ["random", "function", "model"])
+def test_a_partner_keeps_to_the_bounds_of_a_new_env(kind, in_pool):
+    wide, narrow = (partial(NoiseEnv, action_space=spaces.Box(-bound, bound, (2,))) for bound in (5, 1))
+    wild = {"net_arch": [4], "log_std_init": 2}
+    sources = {
+        "random": "random",
+        "function": lambda _: np.array([4.0]),
+        "model": DualPPO("MlpPolicy", wide, agents=TWO_AGENTS, policy_kwargs=wild),
+    }
+    source = [sources[kind]] if in_pool else sources[kind]
+    model = DualPPO("MlpPolicy", wide, agents=TWO_AGENTS, partners={"right": source}, **SMALL)
+    observations = np.zeros((200, *model.observation_space.shape), np.float32)
+    assert np.abs(model.predict(observations)[0][:, 1]).max() > 3
+    with pytest.warns(UserWarning, match="bounds"):
+        model.set_env(narrow())
+    model.save("narrowed")
+    for each in (model, load("narrowed")):
+        assert 0.9 < np.abs(each.predict(observations)[0][:, 1]).max() <= 1

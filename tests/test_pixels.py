@@ -6,11 +6,13 @@ from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
-from sb3_ext import A2C, PPO, CheckpointCallback, ImageAndVectorExtractor, SmallCNN, load, make_vec_env, resume
+from sb3_ext import A2C, PPO, CheckpointCallback, ImageAndVectorExtractor, SmallCNN, load, make_vec_env, raw_policy, resume
 from sb3_ext.cli import main
 from sb3_ext.envs import MiniGridView, VisitedRooms
 from sb3_ext.training.on_policy import base
@@ -290,3 +292,28 @@ def test_obstacle_tower_trains_from_its_config_and_eval_reports_the_floors_in_in
     assert tower_seeds and set(tower_seeds) <= set(range(1001, 1006))
     assert (results["mean_reward"], results["episode_stats"]) == (7, {"floor": 3})
     assert log_rows(run / "progress.csv")[-1]["rollout/floor/mean"] == "3.0"
+
+
+@pytest.mark.parametrize("is_dict", [False, True])
+def test_frames_that_are_normalised_last_reach_a_raw_policy_as_the_env_gives_them(is_dict):
+    space = spaces.Dict(view=image(9, 8, 1), grid=box(3, 2, 2)) if is_dict else image(9, 8, 1)
+    raw_env = make_vec_env(lambda: NoiseEnv(space))
+    env = VecNormalize(VecTransposeImage(VecFrameStack(raw_env, 4)))
+    kwargs = {"normalize_images": False}
+    if is_dict:
+        kwargs["features_extractor_class"] = ImageAndVectorExtractor
+    model = A2C("MultiInputPolicy" if is_dict else "MlpPolicy", env, policy_kwargs=kwargs).learn(20)
+    policy = raw_policy(model)
+    assert (policy.observation_space["view"] if is_dict else policy.observation_space) == image(9, 8, 1)
+    env.training = False
+    env.seed(1)
+    expected = model.predict(env.reset(), deterministic=True)[0]
+    raw_env.seed(1)
+    np.testing.assert_allclose(policy.predict(raw_env.reset(), deterministic=True)[0], expected, atol=1e-6)
+
+
+def test_pong_whose_config_stacks_frames_in_a_vec_env_wrapper_is_scored_and_exported(capsys):
+    run = train("--env PongNoFrameskip-v4 -n 16 --eval-freq -1 -params n_envs:2 n_steps:8 batch_size:16 n_epochs:1")
+    assert main(["eval", str(run), "--episodes", "1", "--max-episode-steps", "5"]) == 0
+    assert main(["export", str(run), "-o", "pong.onnx"]) == 0
+    assert onnxruntime.InferenceSession("pong.onnx").get_inputs()[0].shape[1:] == [44, 44, 1]

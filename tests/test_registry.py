@@ -215,3 +215,12 @@ def test_a_name_that_we_share_with_sb3_means_ours_unless_stock_is_asked_for(name
     ours = getattr(sb3_ext, name.upper())
     assert type(load(f"logs/{name}/Pendulum-v1_1/Pendulum-v1.zip")) is ours
     assert type(load(f"logs/{name}/Pendulum-v1_2/Pendulum-v1.zip")) is ours.__bases__[0]
+
+
+def test_the_noise_of_a_config_takes_a_range_though_it_is_no_argument(capsys):
+    quiet = type("Quiet", (sb3_ext.TD3,), {})
+    register_algorithm("quiet", quiet, ranges={"noise_std": (0, 1)})
+    quiet("MlpPolicy", "Pendulum-v1", buffer_size=10)
+    Path("quiet.yml").write_text("default:\n  noise_type: normal\n  noise_std: 2\n")
+    assert main(["check", "quiet.yml", "--algo", "quiet"]) == 2
+    assert "noise_std must be between 0 and 1, not 2" in capsys.readouterr().err

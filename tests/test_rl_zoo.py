@@ -4,6 +4,8 @@ It is imported only in other processes, since it replaces Gymnasium's TimeLimit.
 """
 
 import shutil
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -121,6 +123,13 @@ def test_our_algorithms_train_and_play_inside_it(algo, env, small, capsys):
     (model,) = Path("logs").rglob("*.zip")
     assert type(load(model)) is getattr(sb3_ext, BUILT_IN[algo].class_name)
     assert scores(model.parent, capsys)["timesteps"] >= 64
+
+
+def test_a_game_is_sent_to_our_own_command():
+    command = [sys.executable, "-m", "sb3_ext", "zoo", "train", "--algo", "dual_ppo", "--env", "pettingzoo/tictactoe_v3"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 2
+    assert "Use `sb3-ext train` instead" in result.stderr
 
 
 def test_its_linear_schedules_load_without_it():

@@ -104,7 +104,7 @@ def test_discrete_actions_stay_their_own_options_on_an_env_that_has_skills():
         ({"skills": "push", "gripper": -1, "block": 3}, scene(), box(4), "gripper must be a whole number from 0"),
         ({"skills": "push", "gripper": 0, "block": 3, "step_size": 0}, scene(), box(4), "step_size must be a positive"),
         ({"skills": "pick_and_place", "gripper": 0, "block": 3, "fingers": 9}, scene(), box(4), "fingers must list"),
-        (ON_FETCH, scene(10), box(4), "up to place 10"),
+        (ON_FETCH, scene(10), box(4), "up to index 10"),
         (PUSHING, scene(goal=2), box(4), "a position 'desired_goal'"),
         (PUSHING, box(25), box(4), "reads a Dict"),
         (ON_FETCH, scene(), box(3), "gives 4 actions from -1 to 1"),

@@ -24,7 +24,6 @@ from sb3_ext.callbacks import CheckpointCallback, EpisodeStatsCallback, EvalCall
 from sb3_ext.cli import main
 from sb3_ext.envs import GymnasiumVecEnv
 from sb3_ext.zoo.analysis.curves import training_curve
-from sb3_ext.zoo.played_model import PlayedModel
 from tests.helpers import OnStep, Rows, assert_same, collect, log_rows, value_of, weights
 from tests.ranks import on_ranks
 from tests.test_cli import in_empty_folder, scores, train  # noqa: F401
@@ -574,9 +573,19 @@ def test_the_command_line_trains_resumes_plays_and_plots(capsys):
     assert_same(weights(load(final)), expected)
     assert [path.name for path in run.glob("*.monitor.csv")] == ["0.monitor.csv"]
     assert main(["eval", str(run)]) == 0
-    assert PlayedModel.of_zip(final.rename("bare.zip"), None, None, []).settings.vec_env == "vector"
+    assert main(["enjoy", str(run), "-n", "3", "--video", "pole.gif"]) == 0
     assert main(["plot", str(run), "-o", "curve.png"]) == 0
     assert Path("curve.png").exists()
+
+
+def test_a_model_is_played_in_the_vector_env_that_it_trained_on():
+    """ALE's vector env gives stacks of small grey frames, and its single env one large frame in colour."""
+    params = "n_envs:2 n_steps:8 batch_size:16 n_epochs:1 policy:CnnPolicy"
+    Path("pong.yml").write_text("default: {n_timesteps: 16, env_kwargs: {img_height: 36, img_width: 36}}")
+    run = train(f"--env ALE/Pong-v5 --vec-env vector -conf pong.yml --eval-freq -1 -params {params}")
+    zip_alone = (run / "ALE-Pong-v5.zip").rename("alone.zip")
+    for model in (["--load-last-checkpoint", str(run)], [str(zip_alone)]):
+        assert main(["eval", *model, "--episodes", "1", "--max-episode-steps", "5"]) == 0
 
 
 def test_an_id_that_has_only_a_vector_entry_point_just_works(monkeypatch):

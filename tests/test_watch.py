@@ -12,6 +12,7 @@ import pytest
 import torch as th
 
 from sb3_ext.core import objects, plain_data
+from sb3_ext.core.plain_data import is_plain
 from sb3_ext.core.watch import Watch
 from tests.helpers import assert_same
 
@@ -170,3 +171,12 @@ def test_a_quick_look_does_not_read_what_is_large_and_constant(monkeypatch):
     assert [tuple(change)[:3] for change in watch.changes(is_thorough=True)] == [((0, "config", "level"), "set", 2)]
     monkeypatch.setattr(objects, "zlib", None)
     assert len(watch.changes(is_thorough=False)) == 1
+
+
+def test_a_new_frozen_parameter_is_reported_as_lost_and_does_not_break_the_encoding():
+    owner = SimpleNamespace(weight=None)
+    watch = Watch({"owner": owner})
+    owner.weight = th.nn.Parameter(th.ones(2), requires_grad=False)
+    changes = watch.changes(is_thorough=True)
+    assert [change.how for change in changes] == ["lost"]
+    assert is_plain([tuple(change) for change in changes])

@@ -59,6 +59,28 @@ atari:
   clip_range: lin_0.1
   ent_coef: 0.01
 
+# On frames of 44 by 44, NatureCNN needs a sixth of its usual arithmetic. Each pixel is normalised by its own statistics, which
+# makes the ball stand out. The frames are stacked and transposed first, since SB3 transposes only images of bytes.
+# Tuned, and measured.
+PongNoFrameskip-v4:
+  n_timesteps: 5e5
+  n_envs: 16
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper: {screen_size: 44}
+  vec_env_wrapper:
+    - stable_baselines3.common.vec_env.VecFrameStack: {n_stack: 4}
+    - stable_baselines3.common.vec_env.VecTransposeImage
+  normalize: {norm_reward: false}
+  policy: CnnPolicy
+  policy_kwargs: {normalize_images: false, features_extractor_kwargs: {features_dim: 256}}
+  n_steps: 64
+  n_epochs: 3
+  batch_size: 128
+  gamma: 0.98
+  gae_lambda: 0.9
+  learning_rate: lin_7e-4
+  ent_coef: 0.01
+
 # These have memory. ppo_recurrent.yml has the same for other envs and any Atari game.
 # Tuned, and measured.
 sb3_ext/CartPoleNoVel-v1:

@@ -1,6 +1,5 @@
 """ACKTR and DualACKTR."""
 
-import inspect
 import math
 import warnings
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.core.overrides import trusted
 from sb3_ext.multiagent.router import AgentGroup
 from sb3_ext.multiagent.split_policy import STOCK_POLICIES
+from sb3_ext.nn.policies.extractors import extractor_of
 from sb3_ext.nn.policies.informed_critic import InformedCriticPolicy, timed_space
 from sb3_ext.nn.policies.layer_norm import without_gains
 from sb3_ext.training.algorithm import ThreadCount
@@ -167,7 +167,7 @@ class ACKTR(A2C):
 
     def _keep_extractor(self) -> None:
         """Copy the policy class's default features extractor into ``policy_kwargs``, before that class is replaced."""
-        extractor = inspect.signature(self.policy_class).parameters["features_extractor_class"].default
+        extractor = extractor_of(self.policy_class)
         self.policy_kwargs = {"features_extractor_class": extractor, **self.policy_kwargs}
 
     def _check_arguments(self) -> None:

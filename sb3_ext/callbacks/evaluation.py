@@ -208,8 +208,11 @@ class EvalCallback(stock.EvalCallback):
         history["timesteps"].append(self.num_timesteps)
         history["results"].append(result.episode_rewards)
         history["ep_lengths"].append(result.episode_lengths)
-        if result.success_rate is not None:
-            history["successes"].append([info.get("is_success") or False for info in result.episode_infos])
+        successes = history["successes"]
+        if successes or result.success_rate is not None:
+            # An env that sets is_success only when it succeeds has left the earlier evaluations without a row.
+            successes += ([False] * len(returns) for returns in history["results"][len(successes) : -1])
+            successes.append([info.get("is_success") or False for info in result.episode_infos])
         with warning_if_unwritten("evaluations.npz"), atomic_file(self._current_path(Path(f"{self.log_path}.npz"))) as file:
             np.savez(file, **{name: column for name, column in history.items() if column})  # type: ignore[arg-type]
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from sb3_ext.cli.arguments import add_json_argument, positive_number, section
 from sb3_ext.cli.comparison import check_output
-from sb3_ext.cli.playback_arguments import add_loading_arguments, add_seed_argument, played_model
+from sb3_ext.cli.playback_arguments import add_loading_arguments, add_playing_arguments, add_seed_argument, played_model
 from sb3_ext.core.errors import InputError, as_input_errors, nearest_hint
 
 if TYPE_CHECKING:
@@ -78,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_json_argument(output)
     add_loading_arguments(parser)
+    add_playing_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -2,9 +2,7 @@
 
 The file maps the env's raw observations to deterministic actions. It includes
 the model's normalisation and frame stack, and needs no torch. It is written
-only once ONNX Runtime has given the same actions as the model. That check
-plays one env on the CPU, so --device, --env-workers and --max-episode-steps
-have no effect.
+only once ONNX Runtime has given the same actions as the model.
 
 example:
   sb3-ext export logs/ppo/CartPole-v1_1 -o policy.onnx
@@ -29,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--agent", metavar="NAME", help="for a model of a dual_* algorithm, the agent or group to export")
     add("--load-best", action="store_true", help=LOAD_BEST_HELP)
     add_loading_arguments(parser)
+    parser.set_defaults(device="cpu", num_threads=-1, env_workers=1)  # The check plays one env, on the CPU.
 
 
 def run(args: argparse.Namespace) -> None:

@@ -30,13 +30,17 @@ _ENV_OF_ZIP_HELP = "with a zip, the env to play (default: the one that the zip o
 
 
 def add_loading_arguments(parser: argparse.ArgumentParser, env_help: str = _ENV_OF_ZIP_HELP) -> None:
-    """Add the flags that ``played_model`` reads, and ``--max-episode-steps``."""
+    """Add the flags that say how a model and its env are loaded."""
     add_safe_argument(section(parser, "model"))
     add = section(parser, "environment").add_argument
     add("--env", help=f"{env_help}. ENV is {ENV_IDS}")
     add("-conf", "--conf-file", type=Path, metavar="FILE", help="with a zip, a YAML config that lists the env's wrappers")
     add_env_arguments(parser, "override these arguments of the env's constructor")
-    add(
+
+
+def add_playing_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say on which hardware, and for how long, episodes are played."""
+    section(parser, "environment").add_argument(
         "--max-episode-steps",
         type=positive_number,
         metavar="N",
@@ -73,6 +77,7 @@ def add_playback_arguments(
     add("--load-checkpoint", type=whole_number, metavar="STEPS", help="load the checkpoint that was saved at STEPS steps")
     add("--load-last-checkpoint", action="store_true", help="load the newest checkpoint")
     add_loading_arguments(parser, f"without RUN, the env whose run to load; {_ENV_OF_ZIP_HELP}")
+    add_playing_arguments(parser)
     _add_run_lookup_arguments(parser)
 
 
@@ -152,7 +157,8 @@ def played_model(args: argparse.Namespace, path: Path, env_id: str | None, which
             played = PlayedModel.of_run(RunFolder.open(path), which)
     settings = replace(
         played.settings,
-        vec_env="dummy",
+        # A vector entry point may build another env than the single one does. ALE's, for example, stacks and resizes frames.
+        vec_env="vector" if played.settings.vec_env == "vector" else "dummy",
         env_python=args.env_python or played.settings.env_python,
         device=args.device,
         num_threads=args.num_threads,

@@ -211,6 +211,8 @@ def _plan(args: argparse.Namespace, settings: "RunSettings") -> "Plan":
     if args.verbose >= 1:
         print(f"The starting config trains with {plan_cores(settings, budgeted)}")
     asked = {"algo": settings.algo, **{f"--{name.replace('_', '-')}": getattr(args, name) for name in _STUDY_FLAGS}}
+    if args.vec_env == "vector":  # The other choices step the same envs, and give the same scores.
+        asked["--vec-env"] = args.vec_env
     written = start.with_whole_numbers()
     asked |= {key: value for key, value in written.items() if args.conf_file or key in given}
     asked |= {f"search_space's {name}": dimension or "fixed" for name, dimension in start.search_space.items()}
@@ -257,6 +259,8 @@ def _search(args: argparse.Namespace, study: "Study", settings: "RunSettings", n
 def _flags_to_repeat(args: argparse.Namespace) -> list[str]:
     """The flags that ``train`` needs beside ``best.yml``, since a config cannot hold them."""
     flags = ["--stock"] if args.stock else []
+    if args.vec_env == "vector":
+        flags += ["--vec-env", args.vec_env]
     if args.gym_packages:
         flags += ["--gym-packages", *args.gym_packages]
     if args.env_python:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.core.plain_data import DEEPEST
+from sb3_ext.core.plain_data import DEEPEST, is_plain_tensor
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -132,7 +132,7 @@ def plain_cost(value: Any, limit: float, depth: int = DEEPEST // 2) -> float | N
     if type(value) is np.ndarray or isinstance(value, np.generic):
         return None if value.dtype.hasobject else value.nbytes + (_COST_OF_ARRAY if value.ndim else _COST_OF_ITEM)
     if kind_of(value) is Kind.TENSOR:
-        return None if value.requires_grad or not value.is_cpu or "bfloat" in str(value.dtype) else value.nbytes
+        return value.nbytes if is_plain_tensor(value) and value.is_cpu and not value.requires_grad else None
     if type(value) not in _PLAIN_COLLECTIONS or depth == 0:
         return None
     total: float = _COST_OF_ITEM

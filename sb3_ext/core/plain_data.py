@@ -19,7 +19,8 @@ _TAG = "$"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def _is_tensor(value: Any) -> bool:
+def is_plain_tensor(value: Any) -> bool:
+    """Whether ``value`` is a tensor that NumPy can hold. A subclass, such as ``Parameter``, would not come back as itself."""
     return "torch" in sys.modules and type(value) is sys.modules["torch"].Tensor and "bfloat" not in str(value.dtype)
 
 
@@ -30,7 +31,7 @@ def is_plain(value: Any, depth: int = DEEPEST) -> bool:
     if type(value) in (list, deque, dict, OrderedDict, *_COLLECTIONS.values()):
         members = [*value, *value.values()] if isinstance(value, dict) else value
         return depth > 0 and all(is_plain(member, depth - 1) for member in members)
-    return value is None or type(value) in (bool, int, float, str) or _is_tensor(value)
+    return value is None or type(value) in (bool, int, float, str) or is_plain_tensor(value)
 
 
 def plain_state_of(part: Any) -> Any:
@@ -72,7 +73,7 @@ def encode(data: Any) -> tuple[bytes, bytes]:
         for tag, kind in _COLLECTIONS.items():
             if isinstance(value, kind):
                 return {_TAG: tag, "items": convert(list(value))}
-        if _is_tensor(value):
+        if is_plain_tensor(value):
             return store("tensor", value.detach().cpu().numpy())
         raise TypeError(f"A {type(value).__name__} is not plain data. Use numbers, strings, lists, dicts or NumPy arrays.")
 

@@ -54,7 +54,8 @@ class Range:
 
     def complaint(self, value: object) -> str:
         """The error message for ``value``. The caller puts the setting's name before it."""
-        return f"must be {self}, not {value!r}. {self.why}".strip()
+        is_infinite = self.is_finite and isinstance(value, Real) and math.isinf(value)
+        return f"must be {'finite' if is_infinite else self}, not {value!r}. {self.why}".strip()
 
 
 _FRACTIONS = """gamma gae_lambda tau exploration_fraction exploration_initial_eps exploration_final_eps noise_decay

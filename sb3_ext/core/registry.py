@@ -66,7 +66,7 @@ def register_algorithm(
         if argument not in arguments and not (argument == "noise_std" and "action_noise" in arguments):
             raise ValueError(f"{cls.__name__} has no argument {argument!r}. {nearest_hint(argument, arguments)}")
     parent = _nearest_entry(cls.__mro__[1:]) or Entry(name)
-    own_ranges = {key: _range_from(key, bounds, arguments[key]) for key, bounds in (ranges or {}).items()}
+    own_ranges = {key: _range_from(key, bounds, arguments.get(key)) for key, bounds in (ranges or {}).items()}
     builds_on_ours = hasattr(cls, "_load_own_state")
     if adjustable and not builds_on_ours:
         raise ValueError(f"Only sb3_ext's loops set adjustable arguments, and {cls.__name__} has SB3's. Use schedules=.")

@@ -19,6 +19,7 @@ from sb3_ext.core.checks import is_count
 from sb3_ext.core.plain_data import is_plain
 from sb3_ext.envs.adapters.tuple_agents import TupleAgents, has_tuple_agents
 from sb3_ext.envs.catalog import env_constructor
+from sb3_ext.envs.env_index import building_env
 from sb3_ext.envs.foreign.constructor import ForeignConstructor, Python
 from sb3_ext.envs.single_env import VECTOR_RUNS_ALONE, EnvBuilder, as_gymnasium, check_no_text
 from sb3_ext.envs.vec.gymnasium_vector import GymnasiumVecEnv
@@ -109,7 +110,8 @@ def make_vec_env(
 
 def _from_function(build: EnvBuilder, n_envs: int, n_workers: int, start_index: int, kwargs: dict[str, Any]) -> VecEnv:
     """Build the VecEnv from a function. Only its first result tells whether it builds a single env or a vector env."""
-    first = build.constructor()
+    with building_env(start_index):
+        first = build.constructor()
     if isinstance(first, VectorEnv):
         if n_workers > 1:
             first.close()

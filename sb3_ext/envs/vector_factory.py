@@ -22,8 +22,13 @@ _MONITOR_ARGUMENTS = {"info_keywords", "override_existing"}
 def is_only_vectorized(env_id: object) -> bool:
     """Whether ``env_id`` is the class of a vector env, or an id that has no entry point for a single env."""
     if isinstance(env_id, str):
-        return not (env_id.startswith(_OUR_FAMILIES) or is_game(env_id)) and find_spec(env_id).entry_point is None
+        return not _is_built_by_adapter(env_id) and find_spec(env_id).entry_point is None
     return isinstance(env_id, type) and issubclass(env_id, VectorEnv)
+
+
+def _is_built_by_adapter(env_id: str) -> bool:
+    """Whether one of our adapters builds ``env_id``, so that Gymnasium's registry does not have it."""
+    return env_id.startswith(_OUR_FAMILIES) or is_game(env_id)
 
 
 def vector_env_of(
@@ -46,7 +51,7 @@ def vector_env_of(
 
 def _registered(env_id: str, n_envs: int, env_kwargs: dict[str, Any]) -> tuple[VectorEnv, dict[str, bool]]:
     """What the id's vector entry point builds, and the arguments that ``GymnasiumVecEnv`` needs for it."""
-    spec = None if env_id.startswith(_OUR_FAMILIES) else find_spec(env_id)
+    spec = None if _is_built_by_adapter(env_id) else find_spec(env_id)
     if spec is None or spec.vector_entry_point is None:
         raise ValueError(f"{env_id} has no vector entry point. Leave out --vec-env vector, or vec_env_cls=GymnasiumVecEnv.")
     entry_point = spec.vector_entry_point

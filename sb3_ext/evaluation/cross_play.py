@@ -13,7 +13,7 @@ from sb3_ext.evaluation.results import Evaluation
 from sb3_ext.evaluation.scoring import evaluate
 from sb3_ext.multiagent.partners import Partners
 from sb3_ext.multiagent.sources import Source, as_file, is_team
-from sb3_ext.persistence.loading import load
+from sb3_ext.persistence.loading import NO_BUFFER, load
 
 
 def cross_play(
@@ -45,7 +45,7 @@ def cross_play(
         row = []
         for file in files:
             with borrowed_rng(seed, None):
-                team = load(io.BytesIO(file), verbose=0)
+                team = load(io.BytesIO(file), verbose=0, custom_objects=NO_BUFFER)
             Partners(team).replace_unchecked(agent, source)
             cell = evaluate(
                 team, env, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps, score=score
@@ -57,7 +57,7 @@ def cross_play(
 
 def _team_file(team: BaseAlgorithm | str | os.PathLike[str], agent: str) -> bytes:
     with borrowed_rng(0, None):
-        model = load(team, verbose=0) if isinstance(team, (str, os.PathLike)) else team
+        model = load(team, verbose=0, custom_objects=NO_BUFFER) if isinstance(team, (str, os.PathLike)) else team
     if not is_team(model):
         raise TypeError(f"A team must be a Dual model or its path, not {team!r}.")
     policy = Partners(model).policy

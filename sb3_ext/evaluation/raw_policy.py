@@ -17,7 +17,7 @@ from sb3_ext.envs.vec.raw_frames import RawFrames, frames_needed, raw_space_of
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.views import JointObservation
 from sb3_ext.nn.policies.recurrent import starts_of
-from sb3_ext.spaces.batches import count_rows, entries_of
+from sb3_ext.spaces.batches import count_rows, entries_of, from_entries
 from sb3_ext.spaces.masks import MaskLayout, flat_mask
 from sb3_ext.spaces.parts import select
 
@@ -131,7 +131,7 @@ class RawPolicy:
                     f"{array.shape}{'' if key is None else f' under {key!r}'}. Pass it as the env gives it, not stacked."
                 )
         batch = {key: array if is_batch else array[None] for key, array in arrays.items()}
-        return batch.get(None, batch), is_batch
+        return from_entries(batch), is_batch
 
     def _act(
         self, frames: RawFrames, memory: Any, starts: np.ndarray, deterministic: bool, masks: dict[str, np.ndarray]
@@ -168,7 +168,7 @@ class RawPolicy:
         """Embed the agent's observations in joint ones. The other agents' entries are zeros, which it never reads."""
         n_rows = count_rows(own)
         zeros = {key: np.zeros((n_rows, *space.shape), space.dtype) for key, space in entries_of(self.joint_space).items()}
-        joint = zeros.get(None, zeros)
+        joint = from_entries(zeros)
         self.part.put(joint, own)
         return joint
 

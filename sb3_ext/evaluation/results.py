@@ -38,9 +38,13 @@ class Evaluation:
 
     @property
     def success_rate(self) -> float | None:
-        """The mean of the last step's ``info["is_success"]``, over the episodes that report it. ``None`` if none does."""
-        successes = [info["is_success"] for info in self.episode_infos if info.get("is_success") is not None]
-        return float(np.mean(successes)) if successes else None
+        """The mean of the last step's ``info["is_success"]``, or ``None`` if no episode has that key.
+
+        An episode without the key counts as a failure, since some envs set it only when they succeed.
+        """
+        if all(info.get("is_success") is None for info in self.episode_infos):
+            return None
+        return float(np.mean([info.get("is_success") or False for info in self.episode_infos]))
 
     @property
     def episode_stats(self) -> dict[str, float]:

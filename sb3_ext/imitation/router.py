@@ -3,8 +3,8 @@
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.envs.vec.infos import episode_ends, timeouts_at
-from sb3_ext.multiagent.router import AgentRouter, Infos, Outcome
+from sb3_ext.envs.vec.infos import Infos, episode_ends, timeouts_at
+from sb3_ext.multiagent.router import AgentRouter, Outcome
 
 
 class UnrewardedRouter(AgentRouter):

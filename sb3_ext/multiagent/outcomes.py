@@ -9,9 +9,9 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.envs.vec.infos import is_given, may_have, timeouts_at, values_at
+from sb3_ext.envs.vec.infos import Infos, is_given, may_have, timeouts_at, values_at
 from sb3_ext.envs.vec.normalization import moments_from_state, moments_state, scale_some_rewards
-from sb3_ext.multiagent.router import Infos, Outcome
+from sb3_ext.multiagent.router import Outcome
 from sb3_ext.multiagent.team_steps import Team, TeamStep
 from sb3_ext.spaces.agents import AgentSpec
 from sb3_ext.spaces.presence import ENDED_KEY

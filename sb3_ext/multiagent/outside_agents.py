@@ -64,10 +64,9 @@ class Partner:
     def __init__(self, name: str, view: View, action_space: spaces.Space, actor: Actor, file: bytes | None) -> None:
         self.name = name
         self.view = view
-        self.action_space = action_space
         self.actor = actor
         self.file = file
-        self._actions = ActionAdapter(action_space)
+        self.take_action_bounds(action_space)
         self._mask_layout = MaskLayout(action_space, f"agent {name!r}") if choice_counts(action_space) else None
         self.kernels: KernelActor | None = None
         """The policy on kernels. If set, it acts instead of ``actor``."""
@@ -77,6 +76,12 @@ class Partner:
         if isinstance(actor, BasePolicy):
             self.n_state_arrays = len(actor.predict(deepcopy(actor.observation_space).sample(), deterministic=True)[1] or ())
         self._passes_masks = callable(actor) and _has_parameter(actor, "action_masks")
+
+    def take_action_bounds(self, action_space: spaces.Space) -> None:
+        """Act within ``action_space`` from now on. A policy keeps the scale that it learned, and its actions are clipped."""
+        self.action_space = action_space
+        self._actions = ActionAdapter(action_space)
+        self._clips = isinstance(self.actor, BasePolicy) and self.actor.action_space != self._actions.space
 
     def act(self, joint: JointObservation, memory: Any, starts: np.ndarray, deterministic: bool) -> tuple[np.ndarray, Any]:
         """A batch of actions that the env may take, and the memory for the next step."""
@@ -112,13 +117,19 @@ class Partner:
         obs = own.raw if self.view.scaling is None else self.view.scaling.apply(own.raw)
         if self.kernels is not None:
             actions = self.kernels.act(self.view.for_policy(obs, own.steps), len(starts), own.masks, deterministic)
-            return self._actions.to_env(actions), None
+            return self._env_actions(actions), None
         if isinstance(self.actor, BasePolicy):
             with masked(self.actor, own.masks):
                 actions, memory = self.actor.predict(self.view.for_policy(obs, own.steps), memory, starts, deterministic)
-            return self._actions.to_env(actions), memory
+            return self._env_actions(actions), memory
         masks = [None] * len(starts) if own.masks is None else own.masks
         return np.array([self._call_function(self.actor, rows_of(obs, row), mask) for row, mask in enumerate(masks)]), None
+
+    def _env_actions(self, policy_actions: np.ndarray) -> np.ndarray:
+        space = self._actions.space
+        if self._clips and isinstance(space, spaces.Box):
+            policy_actions = policy_actions.clip(space.low, space.high)
+        return self._actions.to_env(policy_actions)
 
     def _random_actions(self, masks: np.ndarray | None, n_rows: int) -> np.ndarray:
         if self._mask_layout is not None:

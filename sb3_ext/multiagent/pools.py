@@ -80,6 +80,12 @@ class Pool:
         """The number of arrays in ``memory``."""
         return 1 + sum(member.n_state_arrays for member in self.members)
 
+    def take_action_bounds(self, action_space: spaces.Space) -> None:
+        """Have every member act within ``action_space`` from now on."""
+        self.action_space = action_space
+        for member in self.members:
+            member.take_action_bounds(action_space)
+
     def add(self, member: Partner) -> None:
         """Add a past self. In a full pool it replaces the oldest past self, and takes over that member's episodes."""
         index = self.n_given + self.n_added % (self.max_size - self.n_given)

@@ -9,7 +9,7 @@ import torch as th
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.envs.vec.infos import Observations
+from sb3_ext.envs.vec.infos import Infos, Observations
 from sb3_ext.envs.vec.masks import PolicyMasks
 from sb3_ext.multiagent.views import JointObservation
 from sb3_ext.spaces.extra_inputs import split_extra, with_extra
@@ -18,7 +18,6 @@ from sb3_ext.spaces.policy_spaces import ActionAdapter, ObservationAdapter
 
 Shared = Observations | JointObservation
 """What a router computes once for each step. Every group reads its own observations from it."""
-Infos = list[dict[str, Any]]
 Batch = TypeVar("Batch", np.ndarray, th.Tensor)
 
 

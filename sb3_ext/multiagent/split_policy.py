@@ -343,7 +343,7 @@ class SplitPolicy(BasePolicy):
             self.agents[name].action_space = self.action_adapters[name].space
             for partner in (self.partners.get(name), self.past_selves.get(name)):
                 if partner is not None:
-                    partner.action_space = part.space
+                    partner.take_action_bounds(part.space)
 
     def _state_counts(self) -> dict[str, int]:
         return {name: getattr(self.partners.get(name, policy), "n_state_arrays", 0) for name, policy in self.agents.items()}

@@ -10,6 +10,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ext.core.errors import InputError
+from sb3_ext.envs.vec.infos import Infos, Observations
 from sb3_ext.envs.vec.masks import NO_MASKS_OFFERED, MaskReader
 from sb3_ext.envs.vec.preprocessing import preprocessing_of
 from sb3_ext.multiagent.central import CENTRAL_ROW, CentralTable
@@ -18,7 +19,7 @@ from sb3_ext.multiagent.masks import TeamMasks
 from sb3_ext.multiagent.outcomes import TeamOutcomes
 from sb3_ext.multiagent.outside_agents import Partner
 from sb3_ext.multiagent.pools import NOBODY, Pool
-from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Batch, Infos, Observations, Outcome, Shared
+from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Batch, Outcome, Shared
 from sb3_ext.multiagent.scaling import Scaling, newest_raw
 from sb3_ext.multiagent.self_play import SelfPlay, sides_of
 from sb3_ext.multiagent.views import JointObservation, View

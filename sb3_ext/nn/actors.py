@@ -19,7 +19,7 @@ from sb3_ext.nn.kernels.operations import HIGHEST_LOG_STD, LOG_ROOT_TWO_PI, LOWE
 from sb3_ext.nn.layers import Modules, linear_layers_of
 from sb3_ext.nn.network import Network, modules_of
 from sb3_ext.nn.noise import NormalNoise
-from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.nn.ops import NetworkInput, Value
 
 _ACTING_METHODS = ("predict", "_predict", "forward", "obs_to_tensor", "scale_action", "unscale_action", "set_training_mode")
 _LARGEST_ACTION = 1 - float(np.finfo(np.float32).eps)
@@ -73,7 +73,7 @@ class GaussianActor(Network[sac.Actor | tqc.Actor]):
     def _normal(self) -> NormalNoise:
         return NormalNoise()
 
-    def sample(self, observations: Observations) -> tuple[Value, Value]:
+    def sample(self, observations: NetworkInput) -> tuple[Value, Value]:
         """Sample actions in ``[-1, 1]`` and their log-probabilities, ``(batch, 1)``. Gradients flow through both."""
         if self._kernels is None:
             actions, log_probs = self.module.action_log_prob(cast(th.Tensor, observations))

@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import ContinuousCritic
 from sb3_ext.nn.kernel_form import KernelForm
 from sb3_ext.nn.layers import Modules
 from sb3_ext.nn.network import Network, modules_of
-from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.nn.ops import NetworkInput, Value
 
 
 class Critics(Network[ContinuousCritic | QuantileCritic]):
@@ -21,7 +21,7 @@ class Critics(Network[ContinuousCritic | QuantileCritic]):
 
     _module_types = frozenset({ContinuousCritic, QuantileCritic})
 
-    def first(self, observations: Observations, actions: Value) -> Value:
+    def first(self, observations: NetworkInput, actions: Value) -> Value:
         """The outputs of the first critic alone, ``(batch, n_outputs)``."""
         if self._kernels is not None:
             return self._kernels.run((0,), cast(Value, observations), actions)

@@ -2,12 +2,15 @@
 
 import torch as th
 
+ADVANTAGE_EPSILON = 1e-8
+"""What SB3 adds to the advantages' standard deviation before it divides by it."""
+
 
 def standardised(advantages: th.Tensor) -> th.Tensor:
     """Advantages with mean 0 and standard deviation 1, ``(batch,)``. A single one has no spread, and stays as it is."""
     if len(advantages) < 2:
         return advantages
-    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    return (advantages - advantages.mean()) / (advantages.std() + ADVANTAGE_EPSILON)
 
 
 def policy_gradient_loss(log_probs: th.Tensor, advantages: th.Tensor) -> th.Tensor:

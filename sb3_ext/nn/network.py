@@ -19,7 +19,7 @@ from sb3_ext.nn import ops, support
 from sb3_ext.nn.features import flat_features
 from sb3_ext.nn.kernel_form import KernelForm
 from sb3_ext.nn.layers import Modules, linear_layers_of, parameters_of
-from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.nn.ops import NetworkInput, Value
 from sb3_ext.nn.parameters import FlatParameters, FlatWeights, optimised_by
 from sb3_ext.nn.precision import under_autocast
 from sb3_ext.spaces.batches import count_rows
@@ -61,7 +61,7 @@ class Network(Generic[Module]):
         self._n_parts = 0
         self._is_bf16 = False
 
-    def __call__(self, *inputs: Observations) -> Value:
+    def __call__(self, *inputs: NetworkInput) -> Value:
         """Run the module on ``inputs``, concatenated along the last axis. The result is ``(batch, n_outputs)``."""
         if self._kernels is None:
             return self._on_torch(*inputs)  # type: ignore[arg-type]
@@ -122,8 +122,10 @@ class Network(Generic[Module]):
         trained = [tensor for tensor in optimised_by(optimizer) if tensor.requires_grad]
         if not trained:  # The user has frozen every parameter.
             return True
+        if not (isinstance(loss, th.Tensor) and loss.requires_grad):
+            return False
         # Naming the inputs spares autograd the gradients of other networks' weights.
-        cast(th.Tensor, loss).backward(inputs=trained)
+        loss.backward(inputs=trained)
         return any(tensor.grad is not None for tensor in trained)
 
     def _clip_gradient(self, optimizer: th.optim.Optimizer, max_norm: float) -> float:
@@ -143,7 +145,7 @@ class Network(Generic[Module]):
             statistics = [get_parameters_by_name(each.module, ["running_"]) for each in (self, target)]
             polyak_update(statistics[0], statistics[1], 1.0)
 
-    def observe(self, obs: np.ndarray | dict[str, np.ndarray], space: spaces.Space) -> Observations:
+    def observe(self, obs: np.ndarray | dict[str, np.ndarray], space: spaces.Space) -> NetworkInput:
         """A batch of an env's observations, in the form that this back end takes."""
         if self._kernels is None:
             return obs_as_tensor(obs, next(self.module.parameters()).device)

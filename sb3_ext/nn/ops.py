@@ -19,7 +19,7 @@ from sb3_ext.nn.noise import NormalNoise
 from sb3_ext.nn.tape import Node, derived, value_of
 
 Value: TypeAlias = th.Tensor | np.ndarray | Node
-Observations: TypeAlias = Value | dict[str, th.Tensor]
+NetworkInput: TypeAlias = Value | dict[str, th.Tensor]
 """As SB3's policies take them on the torch back end, and as flat features on the tuned one."""
 
 __all__ = [
@@ -136,7 +136,7 @@ def mean_of(values: Sequence[Value]) -> Value:
     return values[0] if len(values) == 1 else reduce(add, values) * (1 / len(values))
 
 
-def repeat_rows(value: Observations, count: int) -> Observations:
+def repeat_rows(value: NetworkInput, count: int) -> NetworkInput:
     """Repeat each row ``count`` times in succession, as ``th.repeat_interleave`` does. Dict observations work too."""
     if count == 1:
         return value

@@ -10,9 +10,7 @@ from sb3_ext.nn.kernels.mlp import Layer, Mlp
 from sb3_ext.nn.kernels.optimizers import adam_step, clip_norm, polyak_step, rmsprop_step
 from sb3_ext.nn.kernels.simd import LANES, aligned_zeros
 from sb3_ext.nn.kernels.threads import Arguments, Divisible, Jobs, jobs_for, run_divided
-from sb3_ext.nn.layers import Modules, layers_of, layout_of
-
-__all__ = ["MOMENTS", "FlatParameters", "FlatWeights", "layout_of", "optimised_by"]
+from sb3_ext.nn.layers import Modules, layers_of
 
 MOMENTS: dict[type, dict[str, float]] = {
     th.optim.Adam: {"exp_avg": 0.0, "exp_avg_sq": 0.0},

@@ -15,6 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.core.errors import InputError, as_input_errors
+from sb3_ext.envs.vec.preprocessing import PREPROCESSORS, preprocessing_of
 from sb3_ext.envs.vec.raw_frames import raw_space_of
 from sb3_ext.evaluation.cross_play import cross_play
 from sb3_ext.evaluation.results import Evaluation, warn_of_opposed_returns
@@ -97,7 +98,11 @@ def _model_and_env(
 def raw_env_of(played: PlayedModel, env_kwargs: dict[str, Any]) -> VecEnv:
     """One env of a run or a zip, without the model's normaliser and frame stack."""
     config = _env_config_of(played)
-    return build_raw_env(replace(played.settings, vec_env="dummy", env_workers=1), config, 1, **env_kwargs)
+    vec_env = "vector" if played.settings.vec_env == "vector" else "dummy"
+    env = build_raw_env(replace(played.settings, vec_env=vec_env, env_workers=1), config, 1, **env_kwargs)
+    while isinstance(env, PREPROCESSORS):  # The config's vec_env_wrapper may list them.
+        env = env.venv
+    return env
 
 
 def own_env_of(model_or_path: object, model: BaseAlgorithm) -> VecEnv | None:
@@ -129,8 +134,11 @@ def _with_zoo_preprocessing(env: VecEnv, config: Config, played: PlayedModel, mo
 
 
 def _check_fits(played: PlayedModel, model: BaseAlgorithm, env: VecEnv) -> None:
-    needed = raw_space_of(model.observation_space, model_preprocessing(model))
-    observed = env.observation_space
+    steps = model_preprocessing(model)
+    needed = raw_space_of(model.observation_space, steps)
+    # The env has some of the model's steps already, if the config's vec_env_wrapper lists them.
+    shared_steps = {name: step for name, step in preprocessing_of(env).items() if name in steps}
+    observed = raw_space_of(env.observation_space, shared_steps)
     # Shapes are sorted, since SB3 transposes images by itself.
     sizes = [{key: sorted(each.shape or ()) for key, each in entries_of(space).items()} for space in (needed, observed)]
     acts_alike = layout_of(model.action_space) == layout_of(env.action_space)

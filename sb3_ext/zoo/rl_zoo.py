@@ -18,7 +18,7 @@ import gymnasium as gym
 
 from sb3_ext.core.errors import InputError, as_input_errors
 from sb3_ext.core.registry import algorithm_class, find_entry, registered_entries
-from sb3_ext.envs.catalog import env_constructor, import_packages, install_hint
+from sb3_ext.envs.catalog import env_constructor, import_packages, install_hint, is_game
 from sb3_ext.envs.single_env import as_gymnasium
 from sb3_ext.nn.policies.extractors import NarrowCNN
 from sb3_ext.system.passwords import without_password
@@ -120,6 +120,8 @@ def _arguments_from(algo: str, params: dict[str, Any]) -> dict[str, Any]:
 
 
 def _register_env(env_id: str) -> None:
+    if is_game(env_id):
+        raise ValueError(f"RL Zoo's scripts cannot score the sides of a game such as {env_id}. Use `sb3-ext train` instead.")
     constructor = env_constructor(env_id)
     if env_id.startswith(("mpe2/", "mamujoco/")) and env_id not in gym.registry:
         gym.register(env_id, lambda **kwargs: as_gymnasium(constructor(**kwargs)), disable_env_checker=True)

@@ -1,6 +1,5 @@
 """DQN."""
 
-import inspect
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -18,10 +17,11 @@ from sb3_ext.algorithms.dqn.noise import ParameterNoise, distance_of_epsilon
 from sb3_ext.algorithms.dqn.policies import STOCK_POLICIES, ShapedPolicy
 from sb3_ext.core.checks import check_flag
 from sb3_ext.core.overrides import overrides, trusted
+from sb3_ext.envs.vec.infos import Infos, Observations
 from sb3_ext.envs.vec.masks import PolicyMasks, warn_of_unused_masks
-from sb3_ext.envs.vec.normalization import ObservationBatch
 from sb3_ext.nn import ops
 from sb3_ext.nn.masking import masked
+from sb3_ext.nn.policies.extractors import extractor_of
 from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.spaces.batches import count_rows
 from sb3_ext.spaces.masks import MaskLayout
@@ -29,7 +29,6 @@ from sb3_ext.training.algorithm import Algorithm, ThreadCount
 from sb3_ext.training.device import BackendName
 from sb3_ext.training.off_policy.base import OffPolicyBase
 from sb3_ext.training.off_policy.buffered import PRIORITY_OPTIONS
-from sb3_ext.training.off_policy.collecting import Infos
 from sb3_ext.training.off_policy.exploration import random_actions
 from sb3_ext.training.off_policy.prioritized import PrioritizedReplayBuffer
 from sb3_ext.training.off_policy.replay import Batch
@@ -181,7 +180,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
                 f"{'dueling' if self.dueling else 'layer_norm'} cannot change the network of {self.policy_class.__name__}. "
                 "Leave it out, or give one of SB3's policies your features_extractor_class."
             )
-        extractor = inspect.signature(self.policy_class).parameters["features_extractor_class"].default
+        extractor = extractor_of(self.policy_class)
         shape = {"features_extractor_class": extractor, "dueling": self.dueling, "layer_norm": self.layer_norm}
         return {"policy_class": ShapedPolicy, "policy_kwargs": shape | self.policy_kwargs}
 
@@ -280,7 +279,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
         self,
         replay_buffer: ReplayBuffer,
         buffer_action: np.ndarray,
-        new_obs: ObservationBatch,
+        new_obs: Observations,
         reward: np.ndarray,
         dones: np.ndarray,
         infos: Infos,
@@ -292,7 +291,7 @@ class DQN(sb3.DQN, OffPolicyBase[tuple[QFunction]]):
             self._noise.end_episodes(dones.nonzero()[0].tolist())
 
     def _store_next_masks(
-        self, source: PolicyMasks, buffer: PrioritizedReplayBuffer, new_obs: ObservationBatch, dones: np.ndarray, infos: Infos
+        self, source: PolicyMasks, buffer: PrioritizedReplayBuffer, new_obs: Observations, dones: np.ndarray, infos: Infos
     ) -> None:
         assert self.env is not None and self._step_masks is not None and buffer._next_masks is not None
         source.advance(self.env, dones, infos)

@@ -18,7 +18,7 @@ from sb3_ext.nn.kernel_form import KernelForm
 from sb3_ext.nn.kernels.q_learning import softmax_divergence
 from sb3_ext.nn.layers import Modules
 from sb3_ext.nn.network import Network, modules_of
-from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.nn.ops import NetworkInput, Value
 from sb3_ext.nn.tape import derived, value_of
 
 
@@ -27,7 +27,7 @@ class QFunction(Network[QNetwork]):
 
     _module_types = frozenset({QNetwork, ShapedQNetwork, DuelingHead})
 
-    def greedy_actions(self, observations: Observations, masks: np.ndarray | None = None) -> Value:
+    def greedy_actions(self, observations: NetworkInput, masks: np.ndarray | None = None) -> Value:
         """The best legal action for each observation, ``(batch, 1)``, computed in evaluation mode."""
         if self._kernels is not None and masks is None:
             return self.act(ops.dense(cast(Value, observations)))[:, None]
@@ -52,7 +52,7 @@ class QFunction(Network[QNetwork]):
         # A dueling head's value stream shifts all actions equally, so the argmax needs only the advantages.
         return self._kernels.mlp(0).forward(features, is_kept=False).argmax(axis=1)
 
-    def noise_distance(self, observations: Observations, sigma: float) -> float:
+    def noise_distance(self, observations: NetworkInput, sigma: float) -> float:
         """The mean KL divergence between the Q-values' softmax without and with weight noise, drawn anew for each row."""
         if self._kernels is None:
             return softmax_divergence(*self._with_and_without_noise(observations, sigma))
@@ -64,7 +64,7 @@ class QFunction(Network[QNetwork]):
         return softmax_divergence(values[: len(features)], values[len(features) :])
 
     @th.no_grad()
-    def _with_and_without_noise(self, observations: Observations, sigma: float) -> tuple[np.ndarray, np.ndarray]:
+    def _with_and_without_noise(self, observations: NetworkInput, sigma: float) -> tuple[np.ndarray, np.ndarray]:
         values = self.module(observations)
         with ExitStack() as hooks:
             for layer in self.module.modules():

@@ -10,7 +10,7 @@ from stable_baselines3.dqn.policies import QNetwork
 
 from sb3_ext.algorithms.dqn.network import QFunction
 from sb3_ext.nn.network import on_backend
-from sb3_ext.nn.ops import Observations
+from sb3_ext.nn.ops import NetworkInput
 from sb3_ext.spaces.batches import rows_of
 
 _INITIAL_SIGMA = 0.01
@@ -60,7 +60,7 @@ class ParameterNoise:
         """Make ``envs``, or by default all envs, draw new noise before their next action."""
         self._in_episode.difference_update(list(self._in_episode) if envs is None else envs)
 
-    def act(self, source: QFunction, observations: Observations, n_envs: int, masks: np.ndarray | None) -> np.ndarray:
+    def act(self, source: QFunction, observations: NetworkInput, n_envs: int, masks: np.ndarray | None) -> np.ndarray:
         """An action for each env."""
         actions = np.empty(n_envs, np.int64)
         for env in range(n_envs):

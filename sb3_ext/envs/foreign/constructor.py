@@ -75,8 +75,10 @@ class ForeignConstructor:
 
     def _make_registered(self, kwargs: dict[str, Any]) -> gym.Env:
         module, _, name = self._env_id.rpartition(":")
-        modules = [*self._packages, *([module] if module else modules_for(name))]
-        with self._adapting("make", name, kwargs, modules, self._optional_packages, registration_of(name)) as simulator:
+        modules = [*self._packages, module] if module else self._packages
+        # A user's own id may only look like that of a known family, so the family's package need not be there.
+        optional_modules = [*self._optional_packages, *([] if module else modules_for(name))]
+        with self._adapting("make", name, kwargs, modules, optional_modules, registration_of(name)) as simulator:
             env = ForeignEnv(simulator, name, kwargs)
         time_limit = env.spec and env.spec.max_episode_steps
         return gym.wrappers.TimeLimit(env, int(time_limit)) if time_limit else env

@@ -8,6 +8,7 @@ from typing import Any, cast
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
@@ -358,11 +359,15 @@ class GymnasiumVecEnv(VecEnv):
             raise ValueError(f"{self.vector_env} cannot {what} for only some of its envs. Leave out indices.")
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        """Whether the vector env has such a wrapper. Always true for ``Monitor``, whose work this class does."""
-        is_wrapped = wrapper_class is Monitor or any(
-            isinstance(each, wrapper_class) for each in vector_layers(self.vector_env)
-        )
-        return [is_wrapped for _ in self._get_indices(indices)]
+        """Whether the vector env has such a wrapper, or else each single env of a ``SyncVectorEnv``.
+
+        It is always true for ``Monitor``, whose work this class does.
+        """
+        wraps_all = wrapper_class is Monitor or any(isinstance(each, wrapper_class) for each in vector_layers(self.vector_env))
+        base = self.vector_env.unwrapped
+        if not wraps_all and isinstance(base, SyncVectorEnv):
+            return [is_wrapped(base.envs[index], wrapper_class) for index in self._get_indices(indices)]
+        return [wraps_all for _ in self._get_indices(indices)]
 
     def state_dict(self) -> dict[str, Any]:
         """The adapter's state between steps. The vector env's own state is not included."""

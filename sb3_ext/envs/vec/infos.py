@@ -8,6 +8,7 @@ import numpy as np
 from sb3_ext.spaces.batches import rows_of
 
 Info = dict[str, Any]
+Infos = list[Info]
 Observations = np.ndarray | dict[str, np.ndarray]
 
 TIMEOUT_KEY = "TimeLimit.truncated"

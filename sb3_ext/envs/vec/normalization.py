@@ -9,12 +9,11 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_ext.envs.vec.infos import LAST_OBSERVATION_KEY, VectorInfos, may_have
+from sb3_ext.envs.vec.infos import LAST_OBSERVATION_KEY, Observations, VectorInfos, may_have
 from sb3_ext.nn.kernels.normalization import normalize_observations, normalize_rewards
 from sb3_ext.spaces.presence import ABSENT_KEY, absent_agents, is_observation_of
 
 SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
-ObservationBatch = np.ndarray | dict[str, np.ndarray]
 
 
 def moments_state(moments: RunningMeanStd) -> dict[str, Any]:
@@ -137,7 +136,7 @@ def normalizes_as_stock(normalizer: VecNormalize) -> bool:
     return is_known and "normalize_obs" not in vars(normalizer) and "normalize_reward" not in vars(normalizer)
 
 
-def normalized_batch(normalizer: VecNormalize | None, obs: ObservationBatch) -> ObservationBatch:
+def normalized_batch(normalizer: VecNormalize | None, obs: Observations) -> Observations:
     """``normalizer.normalize_obs(obs)``, without its deep copy and its temporary arrays where the method is SB3's own."""
     if normalizer is None:
         return obs

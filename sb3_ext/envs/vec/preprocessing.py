@@ -20,6 +20,7 @@ from sb3_ext.envs.vec.normalization import SETTINGS, LeanVecNormalize, set_stati
 Preprocessing = dict[str, dict[str, Any]]
 """For each wrapper, innermost first: its arguments, and for ``normalize`` also its ``statistics``."""
 
+PREPROCESSORS = (VecNormalize, VecFrameStack, VecTransposeImage)
 _WRAPPERS: dict[str, type[VecEnvWrapper]] = {
     "normalize": LeanVecNormalize,
     "frame_stack": VecFrameStack,
@@ -36,7 +37,7 @@ def wrappers_of(env: VecEnv) -> Iterator[VecEnvWrapper]:
 
 def preprocessors_of(env: VecEnv) -> list[VecNormalize | VecFrameStack | VecTransposeImage]:
     """The normalisers, frame stacks and image transposers of ``env``, innermost first."""
-    return [each for each in wrappers_of(env) if isinstance(each, (VecNormalize, VecFrameStack, VecTransposeImage))][::-1]
+    return [each for each in wrappers_of(env) if isinstance(each, PREPROCESSORS)][::-1]
 
 
 def preprocessing_of(env: VecEnv) -> Preprocessing:

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ext.envs.vec.preprocessing import Preprocessing, normalize_with
-from sb3_ext.spaces.batches import count_rows, entries_of, map_entries
+from sb3_ext.envs.vec.preprocessing import Preprocessing, normalize_with, observation_moments
+from sb3_ext.spaces.batches import count_rows, entries_of, from_entries, map_entries
 
 
 def frames_needed(steps: Preprocessing) -> int:
@@ -24,11 +24,28 @@ def stack_axis(step: dict[str, Any], key: str | None) -> int:
 
 
 def raw_space_of(space: spaces.Space, steps: Preprocessing) -> spaces.Space:
-    """The space that ``steps`` turn into ``space``. A normaliser's effect on the bounds is not undone."""
+    """The space that ``steps`` turn into ``space``. Normalised bounds are undone only for a transposed image."""
     members: dict[str | None, Any] = entries_of(space) if isinstance(space, spaces.Dict) else {None: space}
-    for name, step in reversed(steps.items()):
+    inner = dict(steps)
+    while inner:
+        name, step = inner.popitem()
+        if name.startswith("normalize") and _transposes(inner):
+            members = {key: _as_bytes(member, key, step) for key, member in members.items()}
         members = {key: _before_step(member, key, name, step) for key, member in members.items()}
     return members[None] if None in members else spaces.Dict(list(members.items()))  # type: ignore[arg-type]
+
+
+def _transposes(steps: Preprocessing) -> bool:
+    return any(name.startswith("transpose") and not step["skip"] for name, step in steps.items())
+
+
+def _as_bytes(space: spaces.Space, key: str | None, normalizer: dict[str, Any]) -> spaces.Space:
+    """The image that ``space`` was before the normaliser, which gives every image the bounds of its ``clip_obs``."""
+    is_normalized = normalizer["norm_obs"] and ("obs" if key is None else key) in observation_moments(normalizer["statistics"])
+    shape = space.shape or ()
+    if is_normalized and len(shape) == 3 and space == spaces.Box(-normalizer["clip_obs"], normalizer["clip_obs"], shape):
+        return spaces.Box(0, 255, shape, np.uint8)
+    return space
 
 
 def _before_step(space: Any, key: str | None, name: str, step: dict[str, Any]) -> spaces.Space:
@@ -72,7 +89,7 @@ class RawFrames:
             )
         arrays = iter(state[1:n_arrays])
         earlier = [{key: next(arrays) for key in keys} for _ in range(n_frames - 1)]
-        history = [newest, *(frame.get(None, frame) for frame in earlier)]
+        history = [newest, *map(from_entries, earlier)]
         return cls(history, np.where(starts, 0, state[0])), tuple(state[n_arrays:]) or None
 
     def state(self) -> tuple[np.ndarray, ...]:
@@ -96,7 +113,7 @@ class RawFrames:
         lags = range(lag + step["n_stack"] - 1, lag - 1, -1)
         frames = [entries_of(self._zero_before_start(self.through(inner, each), each)) for each in lags]
         stacked = {key: _stacked([frame[key] for frame in frames], stack_axis(step, key)) for key in frames[0]}
-        return stacked.get(None, stacked)
+        return from_entries(stacked)
 
     def _zero_before_start(self, batch: Any, lag: int) -> Any:
         is_real = self.times >= lag

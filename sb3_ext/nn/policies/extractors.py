@@ -1,5 +1,6 @@
 """Features extractors."""
 
+import inspect
 import math
 
 import torch as th
@@ -18,6 +19,11 @@ def default_extractor(space: spaces.Space) -> type[BaseFeaturesExtractor]:
         return CombinedExtractor
     is_large_image = is_image_space(space) and min(space.shape[1:]) >= _SMALLEST_CNN_IMAGE  # type: ignore[index]
     return NatureCNN if is_large_image else FlattenExtractor
+
+
+def extractor_of(policy_class: type) -> type[BaseFeaturesExtractor]:
+    """The features extractor that a policy class builds unless it is given another."""
+    return inspect.signature(policy_class).parameters["features_extractor_class"].default
 
 
 class NarrowCNN(NatureCNN):

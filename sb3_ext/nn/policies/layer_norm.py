@@ -4,7 +4,6 @@ SB3's policies take no such argument, so ``with_layer_norm`` puts a subclass in 
 ``layer_norm_gains=False`` the norms have no gains and no bias.
 """
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +15,8 @@ from stable_baselines3.dqn import policies as dqn
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import nn
+
+from sb3_ext.nn.policies.extractors import extractor_of
 
 LAYER_NORM_KEYS = ("layer_norm", "layer_norm_gains")
 
@@ -135,5 +136,5 @@ def with_layer_norm(policy_class: type, policy_kwargs: Mapping[str, Any]) -> tup
         return policy_class, dict(policy_kwargs)
     if policy_kwargs.get("layer_norm", False) is False:
         return policy_class, {key: value for key, value in policy_kwargs.items() if key not in LAYER_NORM_KEYS}
-    extractor = inspect.signature(policy_class).parameters["features_extractor_class"].default
+    extractor = extractor_of(policy_class)
     return NORMED_POLICIES[policy_class], {"features_extractor_class": extractor, **policy_kwargs}

@@ -16,8 +16,15 @@ from sb3_ext.core.errors import NonFiniteError
 from sb3_ext.core.finite import is_finite
 from sb3_ext.core.log_keys import record_return_spread
 from sb3_ext.envs.vec.checked_steps import Step, checked_results
-from sb3_ext.envs.vec.infos import LAST_OBSERVATION_KEY, VectorInfos, episode_ends, last_observations_at, timeouts_at
-from sb3_ext.envs.vec.normalization import ObservationBatch
+from sb3_ext.envs.vec.infos import (
+    LAST_OBSERVATION_KEY,
+    Infos,
+    Observations,
+    VectorInfos,
+    episode_ends,
+    last_observations_at,
+    timeouts_at,
+)
 from sb3_ext.envs.vec.reset_steps import expect_reset_steps
 from sb3_ext.nn.actors import GaussianActor
 from sb3_ext.nn.features import flat_features
@@ -33,8 +40,6 @@ from sb3_ext.training.off_policy.replay import (
 )
 from sb3_ext.training.off_policy.vector_steps import Backlog, Transitions, add_transitions, check_takes_reset_steps, infos_for
 
-Infos = list[dict[str, Any]]
-
 
 class _AdaptingBuffer:
     """Wraps a replay buffer's ``add``, and converts each step to the policy's spaces."""
@@ -45,8 +50,8 @@ class _AdaptingBuffer:
 
     def add(
         self,
-        obs: ObservationBatch,
-        next_obs: ObservationBatch,
+        obs: Observations,
+        next_obs: Observations,
         action: np.ndarray,
         reward: np.ndarray,
         done: np.ndarray,
@@ -215,7 +220,7 @@ class Collecting(Networked[Networks]):
         self,
         replay_buffer: ReplayBuffer,
         buffer_action: np.ndarray,
-        new_obs: ObservationBatch,
+        new_obs: Observations,
         reward: np.ndarray,
         dones: np.ndarray,
         infos: Infos,
@@ -255,7 +260,7 @@ class Collecting(Networked[Networks]):
         self,
         buffer: ReplayBuffer,
         actions: np.ndarray,
-        new_obs: ObservationBatch,
+        new_obs: Observations,
         rewards: np.ndarray,
         dones: np.ndarray,
         infos: Infos | VectorInfos,

@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_ext.core.overrides import trusted
-from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.nn.ops import NetworkInput, Value
 from sb3_ext.nn.precision import OffPolicyPrecision
 from sb3_ext.spaces.batches import entries_of
 from sb3_ext.training.algorithm import ThreadCount
@@ -22,7 +22,7 @@ from sb3_ext.training.off_policy.networked import Networks
 
 
 @trusted
-class OffPolicyAlgorithm(OffPolicyBase[Networks]):
+class CustomOffPolicyAlgorithm(OffPolicyBase[Networks]):
     """The base class for your own off-policy algorithm, which then gets both back ends and exact resume.
 
     A subclass defines ``policy_aliases``, ``make_networks`` and ``update``. Its constructor stores its own settings as
@@ -111,7 +111,7 @@ class OffPolicyAlgorithm(OffPolicyBase[Networks]):
                     "Build modules and optimisers in the policy's _build, and only wrap them here."
                 )
 
-    def features(self, observations: Observations) -> Value:
+    def features(self, observations: NetworkInput) -> Value:
         """A batch's observations as ``(batch, n_features)``, for a plain ``Network``. Discrete entries are one-hot."""
         if isinstance(observations, np.ndarray):
             return observations

@@ -6,18 +6,19 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.envs.vec.normalization import ObservationBatch, normalized_batch
+from sb3_ext.envs.vec.infos import Observations
+from sb3_ext.envs.vec.normalization import normalized_batch
 
-Column = TypeVar("Column", bound=ObservationBatch)
+Column = TypeVar("Column", bound=Observations)
 _ONE = np.ones((), np.float32)  # NumPy would convert a Python number at every call.
 
 
 class Rows(NamedTuple):
     """Transitions, normalised as SB3 does. The last three fields are ``(batch,)``, but one-step ``discounts`` is a float."""
 
-    obs: ObservationBatch
+    obs: Observations
     actions: np.ndarray
-    next_obs: ObservationBatch
+    next_obs: Observations
     rewards: np.ndarray
     terminated: np.ndarray
     discounts: np.ndarray | float

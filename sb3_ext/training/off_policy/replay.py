@@ -15,7 +15,7 @@ from sb3_ext.envs.vec.infos import LAST_OBSERVATION_KEY, TIMEOUT_KEY
 from sb3_ext.envs.vec.normalization import normalizes_as_stock
 from sb3_ext.nn.features import flat_features
 from sb3_ext.nn.kernels.replay import Standardising, gather_transitions, store_transitions
-from sb3_ext.nn.ops import Observations, Value, to_numpy
+from sb3_ext.nn.ops import NetworkInput, Value, to_numpy
 from sb3_ext.nn.support import why_not_unaltered
 from sb3_ext.spaces.batches import map_entries
 from sb3_ext.training.off_policy.hindsight import read_with_hindsight
@@ -36,9 +36,9 @@ class Batch(NamedTuple):
     :param indices: The indices of the transitions in a prioritized buffer, ``(batch,)``.
     """
 
-    observations: Observations
+    observations: NetworkInput
     actions: Value
-    next_observations: Observations
+    next_observations: NetworkInput
     rewards: Value
     discounts: Value
     weights: Value | None = None
@@ -219,7 +219,7 @@ def draw_uniformly(buffer: ReplayBuffer, batch_size: int) -> np.ndarray:
 def _as_arrays(batch: Batch, space: spaces.Space) -> Batch:
     n_rows = len(batch.actions)
 
-    def features(observations: Observations) -> np.ndarray:
+    def features(observations: NetworkInput) -> np.ndarray:
         return flat_features(map_entries(to_numpy, observations), space, n_rows)
 
     def matrix(value: Value) -> np.ndarray:

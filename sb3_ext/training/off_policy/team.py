@@ -19,14 +19,13 @@ from stable_baselines3.sac.policies import SACPolicy
 from sb3_ext.core.log_keys import record_named
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.vec.checked_steps import Step, checked_step
-from sb3_ext.envs.vec.infos import episode_ends, reset_steps_of
-from sb3_ext.envs.vec.normalization import ObservationBatch
+from sb3_ext.envs.vec.infos import Infos, Observations, episode_ends, reset_steps_of
 from sb3_ext.envs.vec.reset_steps import expect_reset_steps
 from sb3_ext.multiagent import arguments
 from sb3_ext.multiagent.arguments import AgentKwargs
 from sb3_ext.multiagent.central import CentralTable
 from sb3_ext.multiagent.outcomes import cut_short
-from sb3_ext.multiagent.router import AgentGroup, Infos
+from sb3_ext.multiagent.router import AgentGroup
 from sb3_ext.multiagent.sharing import SharedWeights
 from sb3_ext.multiagent.soft_split_policy import SoftSplitPolicy
 from sb3_ext.multiagent.sources import Source
@@ -320,7 +319,7 @@ class OffPolicyTeam(TeamModel, ActorCritic[Networks]):
         self,
         replay_buffer: TeamReplayBuffer,
         buffer_action: np.ndarray,
-        new_obs: ObservationBatch,
+        new_obs: Observations,
         reward: np.ndarray,
         dones: np.ndarray,
         infos: Infos,

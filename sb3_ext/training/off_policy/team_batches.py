@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.envs.vec.normalization import ObservationBatch, normalized_batch
+from sb3_ext.envs.vec.infos import Observations
+from sb3_ext.envs.vec.normalization import normalized_batch
 from sb3_ext.multiagent.central import CentralTable
 from sb3_ext.multiagent.outcomes import RewardScaler
 from sb3_ext.multiagent.split_policy import SplitPolicy
 from sb3_ext.multiagent.views import JointObservation
 from sb3_ext.nn import ops
 from sb3_ext.nn.network import Network
-from sb3_ext.nn.ops import Observations
+from sb3_ext.nn.ops import NetworkInput
 from sb3_ext.training.off_policy.replay import Batch
 from sb3_ext.training.off_policy.team_replay import TeamRows
 
@@ -27,8 +28,8 @@ class TeamBatch(NamedTuple):
     """
 
     agents: dict[str, Batch]
-    central: Observations | None
-    next_central: Observations | None
+    central: NetworkInput | None
+    next_central: NetworkInput | None
 
 
 class TeamBatchReader:
@@ -81,7 +82,7 @@ class TeamBatchReader:
         central, next_central = (network.observe(table.entries_of(joint.obs), table.space) for joint in joints)
         return TeamBatch(agents, central, next_central)
 
-    def _joint(self, raw: ObservationBatch, n_rows: int, normalizer: VecNormalize | None) -> JointObservation:
+    def _joint(self, raw: Observations, n_rows: int, normalizer: VecNormalize | None) -> JointObservation:
         return JointObservation(normalized_batch(normalizer, raw), raw, np.zeros(n_rows))
 
     def _weights(self, acted: np.ndarray) -> dict[str, np.ndarray | None]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sb3_ext.nn import ops
 from sb3_ext.nn.critics import Critics
-from sb3_ext.nn.ops import Observations, Value
+from sb3_ext.nn.ops import NetworkInput, Value
 from sb3_ext.training.off_policy.team_batches import TeamBatch
 
 Actions = Mapping[str, Value]
@@ -57,7 +57,7 @@ class CentralCritics:
             if name not in batch.agents
         }
 
-    def _outputs(self, critics: Critics, central: Observations | None, actions: Actions) -> Value:
+    def _outputs(self, critics: Critics, central: NetworkInput | None, actions: Actions) -> Value:
         assert central is not None
         everyones = {**self._zeros, **actions}
         return critics(central, ops.concatenate(*(everyones[name] for name in self._names)))

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
-from sb3_ext.envs.vec.normalization import ObservationBatch
+from sb3_ext.envs.vec.infos import Observations
 from sb3_ext.training.off_policy.reading import spans_of, take_transitions
 
 
@@ -35,9 +35,9 @@ class TeamRows(NamedTuple):
     :param terminated: In the last step, ``(batch, n_agents)``.
     """
 
-    obs: ObservationBatch
+    obs: Observations
     actions: np.ndarray
-    next_obs: ObservationBatch
+    next_obs: Observations
     rewards: np.ndarray
     lengths: np.ndarray
     acted: np.ndarray

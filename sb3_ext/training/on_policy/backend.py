@@ -9,8 +9,8 @@ import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_ext.envs.vec.infos import Observations
 from sb3_ext.multiagent.central import CentralTable
-from sb3_ext.multiagent.router import Observations
 
 ROWS_PER_PASS = 256
 """Bounds the scratch memory of a pass over a whole rollout."""

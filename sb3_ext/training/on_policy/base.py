@@ -24,12 +24,13 @@ from sb3_ext.core.log_keys import record_named, record_return_spread
 from sb3_ext.core.overrides import overrides
 from sb3_ext.distributed.gpus import select_gpu
 from sb3_ext.distributed.ranks import Ranks, joined_ranks
+from sb3_ext.envs.vec.infos import Infos, Observations
 from sb3_ext.envs.vec.masks import PolicyMasks, warn_of_unused_masks
 from sb3_ext.envs.vec.sharded import ShardedVecEnv
 from sb3_ext.envs.vec.stepping import stop_mujoco_profiler
 from sb3_ext.envs.workers.pool import rest_workers
 from sb3_ext.multiagent.central import CENTRAL_ROW
-from sb3_ext.multiagent.router import AgentGroup, AgentRouter, Infos, Observations
+from sb3_ext.multiagent.router import AgentGroup, AgentRouter
 from sb3_ext.nn.kernels.threads import use_threads
 from sb3_ext.nn.masking import masked
 from sb3_ext.nn.policies.layer_norm import with_layer_norm

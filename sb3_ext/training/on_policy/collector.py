@@ -16,6 +16,8 @@ from sb3_ext.core.finite import is_finite
 from sb3_ext.envs.vec.checked_steps import checked_step
 from sb3_ext.envs.vec.infos import (
     LAST_OBSERVATION_KEY,
+    Infos,
+    Observations,
     VectorInfos,
     episode_ends,
     is_given,
@@ -25,7 +27,7 @@ from sb3_ext.envs.vec.infos import (
 )
 from sb3_ext.envs.vec.reset_steps import expect_reset_steps
 from sb3_ext.multiagent.outcomes import cut_short
-from sb3_ext.multiagent.router import AgentRouter, Infos, Observations, Outcome, Shared
+from sb3_ext.multiagent.router import AgentRouter, Outcome, Shared
 from sb3_ext.spaces.batches import rows_of
 from sb3_ext.training.callback_tree import needs_scores
 from sb3_ext.training.on_policy.backend import Decision

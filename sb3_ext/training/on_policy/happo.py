@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ext.distributed.averaging import pooled_moments, sums_of
+from sb3_ext.nn.losses import ADVANTAGE_EPSILON
 from sb3_ext.training.on_policy.backend import flat_column
 from sb3_ext.training.on_policy.learner import Learner
 from sb3_ext.training.on_policy.rules import Update
@@ -40,9 +41,9 @@ def _weigh_advantages(learner: Learner, factor: np.ndarray, rows: np.ndarray | s
     advantages = flat_column(buffer, buffer.advantages)[:, 0].astype(np.float64)
     if standardise and learner.ranks is not None:
         mean, deviation = pooled_moments(learner.ranks.gather(sums_of(advantages[rows])))
-        advantages = (advantages - mean) / (deviation + 1e-8)
+        advantages = (advantages - mean) / (deviation + ADVANTAGE_EPSILON)
     elif standardise and len(advantages[rows]) > 1:
         own = advantages[rows]
-        advantages = (advantages - own.mean()) / (own.std(ddof=1) + 1e-8)
+        advantages = (advantages - own.mean()) / (own.std(ddof=1) + ADVANTAGE_EPSILON)
     weighted = (advantages * factor).astype(np.float32)
     buffer.advantages[...] = weighted[:, None] if buffer.generator_ready else weighted.reshape(buffer.n_envs, -1).T

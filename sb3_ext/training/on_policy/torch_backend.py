@@ -16,6 +16,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from sb3_ext.multiagent.central import CENTRAL_ROW
 from sb3_ext.nn import losses
 from sb3_ext.nn.frame_stacks import channels_last_in
+from sb3_ext.nn.losses import ADVANTAGE_EPSILON
 from sb3_ext.nn.masking import masked
 from sb3_ext.nn.policies.central_critic import CENTRAL
 from sb3_ext.nn.precision import hidden_layers_in
@@ -132,7 +133,8 @@ class TorchBackend:
     ) -> LossTerms:
         advantages = losses.standardised(minibatch.advantages) if loss.normalize_advantage else minibatch.advantages
         if loss.advantage_moments is not None:
-            advantages = (advantages - loss.advantage_moments[0]) / (loss.advantage_moments[1] + 1e-8)
+            mean, deviation = loss.advantage_moments
+            advantages = (advantages - mean) / (deviation + ADVANTAGE_EPSILON)
         if loss.clip_range is None:
             policy_loss = losses.policy_gradient_loss(log_probs, advantages)
             approx_kl = clip_fraction = th.zeros_like(policy_loss)

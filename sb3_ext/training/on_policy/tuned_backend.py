@@ -17,7 +17,9 @@ from sb3_ext.nn.kernels import losses
 from sb3_ext.nn.kernels.distributions import Bernoulli, Categorical, Distribution, Gaussian
 from sb3_ext.nn.kernels.gsde import Gsde, GsdeSettings
 from sb3_ext.nn.kernels.threads import Jobs, jobs_for
-from sb3_ext.nn.parameters import FlatParameters, layout_of
+from sb3_ext.nn.layers import layout_of
+from sb3_ext.nn.losses import ADVANTAGE_EPSILON
+from sb3_ext.nn.parameters import FlatParameters
 from sb3_ext.spaces.batches import count_rows
 from sb3_ext.spaces.extra_inputs import split_extra
 from sb3_ext.spaces.masks import STORED_MASKS, masked_logits
@@ -283,7 +285,8 @@ class TunedBackend:
         advantages = rollout.advantages
         if loss.advantage_moments is not None:
             advantages = np.empty_like(advantages)
-            advantages[rows] = (rollout.advantages[rows] - loss.advantage_moments[0]) / (loss.advantage_moments[1] + 1e-8)
+            mean, deviation = loss.advantage_moments
+            advantages[rows] = (rollout.advantages[rows] - mean) / (deviation + ADVANTAGE_EPSILON)
         if loss.clip_range is None:
             policy_loss = losses.policy_gradient_loss(log_probs, advantages, rows, loss.normalize_advantage, d_log_probs)
             approx_kl = clip_fraction = 0.0

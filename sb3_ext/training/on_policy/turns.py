@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 
+from sb3_ext.envs.vec.infos import Observations
 from sb3_ext.multiagent.central import CENTRAL_ROW, CentralTable
-from sb3_ext.multiagent.router import Observations
 from sb3_ext.spaces.batches import entries_of, map_entries
 
 

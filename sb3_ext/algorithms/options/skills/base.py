@@ -80,8 +80,8 @@ class Skills:
         if action_space not in fitting:
             sizes = " or ".join(map(str, self._action_sizes))
             raise ValueError(
-                f"{name} gives {sizes} actions from -1 to 1, which move the gripper along x, y and z and then open its "
-                f"fingers, but the env takes {action_space}. Wrap the env, or pass options of your own."
+                f"{name} gives {sizes} actions from -1 to 1, of which the first three move the gripper along x, y "
+                f"and z, but the env takes {action_space}. Wrap the env, or pass options of your own."
             )
 
     def _block_position(self, obs: Mapping[str, Array]) -> Array:
