@@ -120,11 +120,11 @@ games: $(INSTALLED)
 soak: $(INSTALLED)
 	$(BIN)/python benchmarks/soak.py
 
-# So do the muscle simulators, since MyoSuite needs an older Gymnasium.
+# The muscle simulators get an environment of their own, since MyoSuite needs an older Gymnasium and ONNX Runtime.
 .venv-muscles/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-muscles
-	grep -v '^gymnasium' constraints.txt > .venv-muscles/constraints.txt
-	.venv-muscles/bin/pip install --quiet --constraint .venv-muscles/constraints.txt --editable '.[l2m,myo]' pytest
+	grep -Ev '^(gymnasium|onnxruntime)' constraints.txt > .venv-muscles/constraints.txt
+	.venv-muscles/bin/pip install --quiet --no-compile --constraint .venv-muscles/constraints.txt --editable '.[l2m,myo]' pytest
 	touch $@
 
 muscles: .venv-muscles/.installed
