@@ -88,7 +88,7 @@ population() {
 assistive_gym() {
   train assistive_gym --algo dual_sac --env assistive_gym/ScratchItchJacoHuman-v1 --seed 1 \
     --env-python "$ASSISTIVE_PYTHON" --env-workers 2
-  score assistive_gym 20
+  score assistive_gym 50
 }
 
 memory() {
@@ -99,6 +99,14 @@ memory() {
   train memory/maze/none --env MiniGrid-MemoryS7-v0 --label "No memory" --seed 4 -params policy:MultiInputPolicy
   score memory/cartpole 20
   score memory/maze 200
+}
+
+pong() {
+  local flags=(--env PongNoFrameskip-v4 --num-threads 1)
+  train pong/ppo "${flags[@]}" --algo ppo
+  train pong/gru "${flags[@]}" --algo ppo --seed 1 --label GRU -conf ppo_recurrent.yml
+  train pong/acktr "${flags[@]}" --algo acktr --seed 1
+  score pong 20
 }
 
 acktr() {
@@ -176,7 +184,7 @@ fetch() {
   score fetch 200
 }
 
-TASKS=(dual beside_stock teams scratch dual_sac population memory acktr gail gac kernels pendulum dqn fetch)
+TASKS=(dual beside_stock teams scratch dual_sac population memory pong acktr gail gac kernels pendulum dqn fetch)
 OUTSIDE=(muscles assistive_gym) # These need simulators that `make install` does not bring.
 (($#)) || set -- "${TASKS[@]}"
 for task in "$@"; do

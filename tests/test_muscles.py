@@ -10,7 +10,7 @@ import pytest
 
 from sb3_ext import GAC, load, make_vec_env
 from sb3_ext.cli import main
-from sb3_ext.envs import L2MShapedReward
+from sb3_ext.envs import ActionRepeat, L2MShapedReward
 from sb3_ext.envs.tasks import l2m
 from tests.helpers import assert_same
 
@@ -162,3 +162,17 @@ def test_the_shipped_config_trains_in_workers_and_resumes_exactly(env_id, params
     assert main(["train", "--resume", str(run), "--verbose", "0"]) == 0
     assert "not exactly" not in capsys.readouterr().err
     assert_same(load(run / env_id).get_parameters(), unbroken.get_parameters())
+
+
+def test_a_repeated_action_earns_each_steps_reward_and_stops_with_the_episode():
+    plain, repeated = (gym.make("Pendulum-v1", max_episode_steps=6) for _ in range(2))
+    repeated = ActionRepeat(repeated, 4)
+    plain.reset(seed=0)
+    repeated.reset(seed=0)
+    for torque, n_steps in ((1.0, 4), (-2.0, 2)):
+        steps = [plain.step(np.float32([torque])) for _ in range(n_steps)]
+        obs, reward, _, truncated, _ = repeated.step(np.float32([torque]))
+        assert (obs.tolist(), truncated) == (steps[-1][0].tolist(), n_steps == 2)
+        assert reward == pytest.approx(sum(step[1] for step in steps))
+    with pytest.raises(ValueError, match="n_steps"):
+        ActionRepeat(plain, 0)

@@ -314,6 +314,6 @@ def test_frames_that_are_normalised_last_reach_a_raw_policy_as_the_env_gives_the
 
 def test_pong_whose_config_stacks_frames_in_a_vec_env_wrapper_is_scored_and_exported(capsys):
     run = train("--env PongNoFrameskip-v4 -n 16 --eval-freq -1 -params n_envs:2 n_steps:8 batch_size:16 n_epochs:1")
-    assert main(["eval", str(run), "--episodes", "1", "--max-episode-steps", "5"]) == 0
+    assert main(["eval", str(run), "--safe", "--episodes", "1", "--max-episode-steps", "5"]) == 0
     assert main(["export", str(run), "-o", "pong.onnx"]) == 0
     assert onnxruntime.InferenceSession("pong.onnx").get_inputs()[0].shape[1:] == [44, 44, 1]

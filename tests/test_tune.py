@@ -195,7 +195,9 @@ def test_a_trial_of_another_machine_is_dead_once_its_heartbeat_is_old():
 
 
 def test_a_study_of_a_vector_env_stays_on_it(capsys):
-    study = "tune --env CartPole-v1 -n 32 --n-trials 1 --no-optim-plots --eval-episodes 1 -params n_envs:2 n_steps:8 n_epochs:1"
+    study = (
+        "tune --env CartPole-v1 -n 32 --n-trials 1 --no-optim-plots --eval-episodes 1 -params n_envs:2 n_steps:8 n_epochs:1"
+    )
     tune(f"{study} --vec-env vector")
     assert "--vec-env vector" in capsys.readouterr().out
     tune(study, status=2)

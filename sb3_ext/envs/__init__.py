@@ -9,6 +9,7 @@ from sb3_ext.envs.adapters.obstacle_tower import ObstacleTowerEnv
 from sb3_ext.envs.adapters.pettingzoo_env import ObserveState, PettingZooEnv
 from sb3_ext.envs.adapters.split_agents import SplitAgents
 from sb3_ext.envs.adapters.tuple_agents import TupleAgents
+from sb3_ext.envs.tasks.action_repeat import ActionRepeat
 from sb3_ext.envs.tasks.l2m import L2MShapedReward
 from sb3_ext.envs.tasks.partial import MiniGridView, VisitedRooms
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from sb3_ext.envs.vec.remote import RemoteVecEnv, serve_envs
 
 __all__ = [
+    "ActionRepeat",
     "AssistiveGymEnv",
     "GymnasiumVecEnv",
     "L2MShapedReward",

@@ -10,11 +10,20 @@ _GYMNASIUM_WRAPPERS = (
     *("GrayscaleObservation", "NormalizeObservation", "NormalizeReward", "RescaleAction", "ResizeObservation"),
     *("TimeAwareObservation", "TimeLimit"),
 )
-_OUR_WRAPPERS = ("L2MShapedReward", "MiniGridView", "ObserveState", "SplitAgents", "TupleAgents", "VisitedRooms")
+_OUR_WRAPPERS = (
+    "ActionRepeat",
+    "L2MShapedReward",
+    "MiniGridView",
+    "ObserveState",
+    "SplitAgents",
+    "TupleAgents",
+    "VisitedRooms",
+)
 _STOCK_IMPORTS = frozenset(
     {
         *(f"gymnasium.wrappers.{name}" for name in _GYMNASIUM_WRAPPERS),
         *(f"sb3_ext.envs.{name}" for name in _OUR_WRAPPERS),
+        *("stable_baselines3.common.vec_env.VecFrameStack", "stable_baselines3.common.vec_env.VecTransposeImage"),
         *("sb3_ext.EpisodeStatsCallback", "sb3_ext.PhaseTimerCallback"),
         *("stable_baselines3.common.atari_wrappers.AtariWrapper", "sb3_contrib.common.wrappers.TimeFeatureWrapper"),
     }
