@@ -32,9 +32,10 @@ def finished():
     return train(f"{PENDULUM} -n 1024 --save-freq 256 --eval-freq 400 --eval-episodes 1")
 
 
-@pytest.mark.parametrize(("number", "vec_env"), [(signal.SIGTERM, "dummy"), (signal.SIGINT, "subproc")])
-def test_a_signal_saves_marks_the_run_unfinished_and_prints_how_to_resume(number, vec_env, capsys):
-    arguments = f"{PENDULUM} -n 20000 --eval-freq -1 --vec-env {vec_env} --seed 0 --verbose 0"
+# Each run lasts some seconds, so that the signal arrives in its middle. SubprocVecEnv's steps are much slower.
+@pytest.mark.parametrize(("number", "vec_env", "total"), [(signal.SIGTERM, "dummy", 20_000), (signal.SIGINT, "subproc", 5000)])
+def test_a_signal_saves_marks_the_run_unfinished_and_prints_how_to_resume(number, vec_env, total, capsys):
+    arguments = f"{PENDULUM} -n {total} --eval-freq -1 --vec-env {vec_env} --seed 0 --verbose 0"
     command = [sys.executable, "-m", "sb3_ext", "train", *arguments.split(), "-f", "my logs"]
     run = Path("my logs/ppo/Pendulum-v1_1")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
@@ -49,7 +50,7 @@ def test_a_signal_saves_marks_the_run_unfinished_and_prints_how_to_resume(number
     assert (refusal, "Another process is training" in capsys.readouterr().err) == (2, True)
     assert process.returncode == 128 + number, message
     assert not (run / "Pendulum-v1.zip").exists()
-    assert 0 < scores(run, capsys)["timesteps"] < 20_000
+    assert 0 < scores(run, capsys)["timesteps"] < total
     assert main([*shlex.split(message.partition("Resume with: ")[2])[1:], "--verbose", "0"]) == 0
     assert_same(weights(load(run / "Pendulum-v1")), weights(load(train(arguments) / "Pendulum-v1")))
 
