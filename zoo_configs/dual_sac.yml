@@ -42,7 +42,7 @@ sb3_ext/ScratchAssist-v0:
   policy_kwargs: {net_arch: [128, 128]}
 
 # For any assistive_gym/ id. The simulator is so slow that more updates cost little.
-# Not tuned, and measured for its first 160k steps.
+# Not tuned, and measured.
 assistive_gym:
   <<: *default
   n_timesteps: 3e5
