@@ -102,10 +102,9 @@ memory() {
 }
 
 pong() {
-  local flags=(--env PongNoFrameskip-v4 --num-threads 1)
-  train pong/ppo "${flags[@]}" --algo ppo
-  train pong/gru "${flags[@]}" --algo ppo --seed 1 --label GRU -conf ppo_recurrent.yml
-  train pong/acktr "${flags[@]}" --algo acktr --seed 1
+  local flags=(--algo ppo --env PongNoFrameskip-v4 --num-threads 1)
+  train pong/ppo "${flags[@]}" --seed 4 5 6
+  train pong/gru "${flags[@]}" --seed 1 --label GRU -conf ppo_recurrent.yml
   score pong 20
 }
 
@@ -155,8 +154,10 @@ kernels() {
 # It needs the extras `myo` and `l2m`, and so runs only when it is named.
 muscles() {
   train muscles/myo --algo gac --env myoLegWalk-v0 -n 2e5 --seed 1
+  train muscles/myo_sac --algo sac --env myoLegWalk-v0 --seed 0
   train muscles/l2m --algo gac --env L2M2019-v0 -n 2000 --seed 1 -params learning_starts:500 random_steps:500
   score muscles/myo 20
+  score muscles/myo_sac 20
   score muscles/l2m 5
   chance 20 myoLegWalk-v0
   chance 5 L2M2019-v0

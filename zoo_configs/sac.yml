@@ -52,3 +52,28 @@ Pendulum-v1:
   n_timesteps: 2e4
   learning_rate: 1e-3
   policy_kwargs: {net_arch: [64, 64]}
+
+# Each action lasts four steps of the simulator. The observation leaves out each muscle's length, velocity and force, which
+# follow from the joints and the activations.
+# Not tuned, and measured.
+myoLegWalk-v0:
+  n_timesteps: 3e5
+  n_envs: 8
+  env_kwargs:
+    obs_keys: [qpos_without_xy, qvel, com_vel, torso_angle, feet_heights, height, feet_rel_positions, phase_var]
+  env_wrapper:
+    - sb3_ext.envs.ActionRepeat: {n_steps: 4}
+  normalize: {clip_obs: 5}
+  learning_starts: 2000
+  gradient_steps: 4
+  batch_size: 128
+  n_steps: 3
+  gamma: 0.97
+  tau: 0.02
+  learning_rate: {linear: [1e-3, 1e-4]}
+  policy_delay: 2
+  ent_coef: auto_0.005
+  target_entropy: -40
+  lattice_noise: lin_0.2
+  lattice_noise_steps: 2
+  policy_kwargs: {net_arch: [256, 256], layer_norm: true}
