@@ -20,7 +20,7 @@ from sb3_ext.distributed.ranks import is_leader
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.vec.gymnasium_vector import simulator_of
 from sb3_ext.evaluation.history import read_evaluations
-from sb3_ext.evaluation.results import Evaluation, warn_of_opposed_returns
+from sb3_ext.evaluation.results import Evaluation, successes_in, warn_of_opposed_returns
 from sb3_ext.evaluation.scoring import MAX_EVALUATION_ENVS, check_step_cap, evaluate
 from sb3_ext.evaluation.sides import check_sides
 from sb3_ext.multiagent.sources import Source
@@ -212,7 +212,7 @@ class EvalCallback(stock.EvalCallback):
         if successes or result.success_rate is not None:
             # An env that sets is_success only when it succeeds has left the earlier evaluations without a row.
             successes += ([False] * len(returns) for returns in history["results"][len(successes) : -1])
-            successes.append([info.get("is_success") or False for info in result.episode_infos])
+            successes.append(successes_in(result.episode_infos))
         with warning_if_unwritten("evaluations.npz"), atomic_file(self._current_path(Path(f"{self.log_path}.npz"))) as file:
             np.savez(file, **{name: column for name, column in history.items() if column})  # type: ignore[arg-type]
 

@@ -157,8 +157,7 @@ def played_model(args: argparse.Namespace, path: Path, env_id: str | None, which
             played = PlayedModel.of_run(RunFolder.open(path), which)
     settings = replace(
         played.settings,
-        # A vector entry point may build another env than the single one does. ALE's, for example, stacks and resizes frames.
-        vec_env="vector" if played.settings.vec_env == "vector" else "dummy",
+        vec_env=played.vec_env,
         env_python=args.env_python or played.settings.env_python,
         device=args.device,
         num_threads=args.num_threads,

@@ -40,11 +40,11 @@ class Evaluation:
     def success_rate(self) -> float | None:
         """The mean of the last step's ``info["is_success"]``, or ``None`` if no episode has that key.
 
-        An episode without the key counts as a failure, since some envs set it only when they succeed.
+        An episode without the key counts as a failure.
         """
         if all(info.get("is_success") is None for info in self.episode_infos):
             return None
-        return float(np.mean([info.get("is_success") or False for info in self.episode_infos]))
+        return float(np.mean(successes_in(self.episode_infos)))
 
     @property
     def episode_stats(self) -> dict[str, float]:
@@ -67,6 +67,11 @@ class Evaluation:
         episodes = self.episode_agent_outcomes
         names = dict.fromkeys(name for outcomes in episodes for name in outcomes)
         return {name: tally(outcomes[name] for outcomes in episodes if name in outcomes) for name in names}
+
+
+def successes_in(last_infos: list[dict[str, Any]]) -> list[bool | float]:
+    """Each episode's ``is_success``. A missing key is a failure, since some envs set it only when they succeed."""
+    return [info.get("is_success") or False for info in last_infos]
 
 
 def _means(episodes: list[dict[str, float]]) -> dict[str, float]:

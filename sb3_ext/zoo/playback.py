@@ -98,8 +98,7 @@ def _model_and_env(
 def raw_env_of(played: PlayedModel, env_kwargs: dict[str, Any]) -> VecEnv:
     """One env of a run or a zip, without the model's normaliser and frame stack."""
     config = _env_config_of(played)
-    vec_env = "vector" if played.settings.vec_env == "vector" else "dummy"
-    env = build_raw_env(replace(played.settings, vec_env=vec_env, env_workers=1), config, 1, **env_kwargs)
+    env = build_raw_env(replace(played.settings, vec_env=played.vec_env, env_workers=1), config, 1, **env_kwargs)
     while isinstance(env, PREPROCESSORS):  # The config's vec_env_wrapper may list them.
         env = env.venv
     return env

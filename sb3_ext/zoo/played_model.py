@@ -70,6 +70,14 @@ class PlayedModel:
             return played
         return replace(played, env_config=_env_keys(read_env_settings(config, played.settings.env)), config_source=config)
 
+    @property
+    def vec_env(self) -> str:
+        """The ``--vec-env`` to play in. Only a vector entry point is kept, since its envs may differ from the single ones.
+
+        ALE's, for example, stacks and resizes frames.
+        """
+        return "vector" if self.settings.vec_env == "vector" else "dummy"
+
     def missing_wrappers(self, manifest_env: dict[str, Any], env: VecEnv) -> list[str]:
         """The wrappers that a zip outside a run folder was trained with, and that ``env`` lacks. A zip holds only names."""
         now = describe_env(env)
