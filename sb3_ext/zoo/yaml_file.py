@@ -55,11 +55,12 @@ class _Loader(yaml.SafeLoader):
         super().fetch_more_tokens()
 
     def scan_plain(self) -> yaml.ScalarToken:
+        line = self.line
         token = super().scan_plain()
         for match in ODD_SPACE.finditer(token.value):
             around = token.value[max(match.start() - 1, 0) : match.end() + 1 : 2]
             if not (len(around) == 2 and around.isalpha()):  # Between two letters it may be intended.
-                raise _odd_space_error(self._text, self._source, token.start_mark.line) or ValueError(repr(match[0]))
+                raise _odd_space_error(self._text, self._source, line) or ValueError(repr(match[0]))
         return token
 
     def compose_node(self, parent: Any, index: Any) -> Any:
