@@ -10,7 +10,7 @@ import pytest
 
 from sb3_ext import GAC, load, make_vec_env
 from sb3_ext.cli import main
-from sb3_ext.envs import ActionRepeat, L2MShapedReward
+from sb3_ext.envs import ActionRepeat, L2MShapedReward, MuscleGroups
 from sb3_ext.envs.tasks import l2m
 from tests.helpers import assert_same
 
@@ -176,3 +176,52 @@ def test_a_repeated_action_earns_each_steps_reward_and_stops_with_the_episode():
         assert reward == pytest.approx(sum(step[1] for step in steps))
     with pytest.raises(ValueError, match="n_steps"):
         ActionRepeat(plain, 0)
+
+
+@pytest.fixture
+def humanoid():
+    """Its actuators are motors, but they have names and sides as muscles do."""
+    pytest.importorskip("mujoco")
+    return gym.make("Humanoid-v5")
+
+
+def test_the_actuators_of_a_group_get_its_action_and_the_others_keep_their_own(humanoid):
+    env = MuscleGroups(humanoid, [["*t_hip_?"], ["right_knee", "right_elbow"]])
+    env.reset(seed=0)
+    action = np.linspace(-0.4, 0.4, 11, dtype=np.float32)
+    assert env.action_space.contains(action)
+    env.step(action)
+    model, data = env.unwrapped.model, env.unwrapped.data
+    own = iter(action[2:])
+    for index in range(model.nu):
+        name = model.actuator(index).name
+        expected = action[0] if "hip" in name else action[1] if name in ("right_knee", "right_elbow") else next(own)
+        assert data.ctrl[index] == expected, name
+
+
+def test_each_side_has_groups_of_its_own(humanoid):
+    env = MuscleGroups(humanoid, [["abdomen", "left_hip"], ["right_hip"]], sides=["_x", "_z"])
+    names = [env.unwrapped.model.actuator(index).name for index in range(17)]
+    source = dict(zip(names, env.action(np.arange(15)), strict=True))
+    assert [source[name] for name in ("abdomen_x", "left_hip_x", "right_hip_x")] == [0, 0, 1]
+    assert [source[name] for name in ("abdomen_z", "left_hip_z", "right_hip_z")] == [2, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"groups": [["soleus"]]}, "No muscle is called 'soleus'. Choose from: abdomen_y"),
+        ({"groups": [["*knee"], ["left*"]]}, "'left_knee' is in two groups"),
+        ({"groups": ["left_knee", "right_knee"]}, "lists of names"),
+        ({"groups": [[]]}, "lists of names"),
+        ({"groups": [["abdomen"]], "sides": "_x"}, "sides as a list"),
+    ],
+)
+def test_groups_that_do_not_fit_the_model_are_refused(humanoid, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        MuscleGroups(humanoid, **arguments)
+
+
+def test_groups_are_refused_for_an_env_without_actuators():
+    with pytest.raises(ValueError, match="needs a MuJoCo env"):
+        MuscleGroups(gym.make("Pendulum-v1"), [["soleus"]])
