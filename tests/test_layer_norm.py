@@ -97,7 +97,7 @@ def test_an_exported_agent_keeps_its_norms(tmp_path):
 
 def test_off_it_leaves_sb3s_class_and_a_wrong_value_is_refused():
     assert type(PPO("MlpPolicy", NoiseEnv(), policy_kwargs={"layer_norm": False}).policy) is ActorCriticPolicy
-    with pytest.raises(TypeError, match="layer_norm must be True or False, not 'no'"):
+    with pytest.raises(ValueError, match="layer_norm must be True or False, not 'no'"):
         PPO("MlpPolicy", NoiseEnv(), policy_kwargs={"layer_norm": "no"})
 
 

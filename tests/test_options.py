@@ -234,6 +234,18 @@ def cloned(teacher=lambda obs: np.array([obs[0] / 12, -0.5]), **kwargs):
     return small(**{"options": options, "features": lambda obs: obs / 12, "cloning_steps": 36, **kwargs})
 
 
+def test_the_cloning_loss_counts_only_the_options_that_could_start():
+    options = {
+        "copy": Option(lambda _: np.array([0.5, -0.5]), clone=True),
+        "barred": Option(lambda _: np.zeros(2), can_start=lambda _: False, clone=True),
+    }
+    model = cloned(options=options)
+    obs = np.ones(model.observation_space.shape, np.float32)
+    model._cloner.observe(0, obs)
+    outputs = model.policy.behaviours(th.from_numpy(model.policy.features(obs))[None])[0, 0].detach().numpy()
+    assert model._cloner.fit(1, 0.0) == pytest.approx(np.mean((outputs - model._cloner._labels[0][0]) ** 2), rel=1e-4)
+
+
 def test_the_student_drives_the_teacher_labels_the_same_state_and_then_the_clones_are_frozen():
     asked, acted = [], []
     model = cloned(lambda obs: asked.append(obs[0]) or np.array([obs[0] / 12, -0.5]), cloning_steps=360)

@@ -123,6 +123,15 @@ def test_a_draw_is_half_a_win_and_a_perfect_record_is_finite():
     assert 0 < rate([[[], [1]], [[-1], []]])[0].elo < 400
 
 
+def test_crossplay_scores_the_agent_that_the_config_names(capsys):
+    run = train(f"{TICTACTOE} score:player_2 -n 32 --eval-freq -1")
+    capsys.readouterr()
+    assert main(["crossplay", str(run), "--episodes", "1", "--json"]) == 0
+    table = json.loads(capsys.readouterr().out)
+    assert table["agent"] == "player_2"
+    assert table["mean_reward"][0][0] == table["agent_rewards"][0][0]["player_2"]
+
+
 def test_a_game_from_training_to_ratings(capsys):
     run = train(f"{TICTACTOE} -n 96 --save-freq 64 --eval-freq 32")
     assert sum(scores(run, capsys)["outcomes"].values()) == 3

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--agent",
         metavar="NAME",
-        help="the agent or group that is taken from each row's run (default: the one in --score, or else the first agent)",
+        help="the agent or group that is taken from each row's run (default: the one that is scored, or else the first agent)",
     )
     add(
         "--with",
@@ -66,7 +66,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_seed_argument(episodes)
     add("--stochastic", action="store_true", help="sample actions, so that the episodes of a deterministic game differ")
-    add("--score", metavar="NAME", help="the agent or group whose return the table shows (default: the env's return)")
+    add(
+        "--score",
+        metavar="NAME",
+        help="the agent or group whose return the table shows (default: the config's score, or else the env's return)",
+    )
 
     output = section(parser, "output")
     add = output.add_argument
@@ -100,8 +104,10 @@ def run(args: argparse.Namespace) -> None:
         playback = Playback(first, args.seed, not args.stochastic, None, env_kwargs, args.max_episode_steps)
         rows = [path for _, path in players]
         columns = [path for _, path in others]
-        agent, swapped, table = score_pairs(playback, rows, columns, args.agent or args.score, args.episodes, args.score)
-    if args.score is None:
+        with as_input_errors():
+            score = args.score or playback.config().values.get("score")
+        agent, swapped, table = score_pairs(playback, rows, columns, args.agent or score, args.episodes, score)
+    if score is None:
         every_episode = [returns for row in table for cell in row for returns in cell.episode_agent_rewards]
         warn_of_opposed_returns(Evaluation(episode_agent_rewards=every_episode))
     results: dict[str, Any] = {"agent": agent, "runs": [label for label, _ in players]}

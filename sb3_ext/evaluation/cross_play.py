@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.core.errors import InputError
@@ -27,14 +28,16 @@ def cross_play(
     deterministic: bool = True,
     max_episode_steps: int | None = None,
     score: str | None = None,
+    device: th.device | str = "auto",
 ) -> list[list[Evaluation]]:
     """Evaluate each source as one agent of each team. Every pairing plays the same episodes.
 
-    ``env`` and the arguments after it are as in ``evaluate``.
+    The other arguments are as in ``evaluate``.
 
     :param agent: The agent or group that each source plays. The team plays the other agents.
     :param sources: A list of anything that ``replace_agent`` takes.
     :param teams: A list of Dual models or their paths. The models are not modified.
+    :param device: Where the teams play.
     :return: A table with a row for each source and a column for each team.
     """
     if not all(isinstance(each, (list, tuple)) for each in (sources, teams)):
@@ -45,7 +48,7 @@ def cross_play(
         row = []
         for file in files:
             with borrowed_rng(seed, None):
-                team = load(io.BytesIO(file), verbose=0, custom_objects=NO_BUFFER)
+                team = load(io.BytesIO(file), device=device, verbose=0, custom_objects=NO_BUFFER)
             Partners(team).replace_unchecked(agent, source)
             cell = evaluate(
                 team, env, n_episodes, seed=seed, deterministic=deterministic, max_episode_steps=max_episode_steps, score=score

@@ -188,7 +188,7 @@ def score_pairs(
         if not isinstance(model.policy, SplitPolicy):
             raise InputError(f"{playback.played.path} holds a single policy. Pass runs or zips of a Dual algorithm.")
         agent = agent or next(iter(model.policy.agents))
-        table = cross_play(agent, rows, columns, env, n_episodes, score=score, **playback.arguments())
+        table = cross_play(agent, rows, columns, env, n_episodes, score=score, device=model.device, **playback.arguments())
         return agent, model.policy.named(agent), table
 
 

@@ -47,7 +47,7 @@ class Cloner:
         self._labels.append(labels)
 
     def fit(self, n_new_steps: int, progress: float) -> float:
-        """Take a gradient step for each new env step, on minibatches of all states so far. Return the mean squared error."""
+        """Take a gradient step for each new env step, on all states so far. Return the labels' mean squared error."""
         self._optimizer.param_groups[0]["lr"] = _LEARNING_RATE * max(1 - progress, 0.02)
         features = th.from_numpy(np.array(self._features))
         labels = th.from_numpy(np.array(self._labels))
@@ -55,7 +55,10 @@ class Cloner:
         labels = labels.nan_to_num()
         batches = th.from_numpy(np.random.randint(len(features), size=(n_new_steps, _BATCH_SIZE)))
         errors = (cloning_errors(self._network(features[rows]), labels[rows], -1, 1) * is_labelled[rows] for rows in batches)
-        return float(np.mean(descend(self._optimizer, (each.square().mean() for each in errors))))
+        losses = descend(self._optimizer, (each.square().mean() for each in errors))
+        # Each loss also averages over the zeros of options that could not start.
+        labelled_share = is_labelled[batches].float().mean().item()
+        return float(np.mean(losses)) / labelled_share if labelled_share else 0.0
 
     def state_dict(self) -> dict[str, Any]:
         """The labelled states and the optimiser."""

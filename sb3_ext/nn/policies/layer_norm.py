@@ -16,6 +16,7 @@ from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import nn
 
+from sb3_ext.core.checks import check_flag
 from sb3_ext.nn.policies.extractors import extractor_of
 
 LAYER_NORM_KEYS = ("layer_norm", "layer_norm_gains")
@@ -31,9 +32,8 @@ def insert_norms(network: nn.Module, *, has_output_layer: bool, has_gains: bool 
 
 class _TakesLayerNorm(common.BasePolicy):
     def __init__(self, *args: Any, layer_norm: bool = False, layer_norm_gains: bool = True, **kwargs: Any) -> None:
-        for name, value in zip(LAYER_NORM_KEYS, (layer_norm, layer_norm_gains), strict=True):
-            if not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, not {value!r}.")
+        check_flag("layer_norm", layer_norm)
+        check_flag("layer_norm_gains", layer_norm_gains)
         self.layer_norm = layer_norm
         self.layer_norm_gains = layer_norm_gains
         super().__init__(*args, **kwargs)
