@@ -10,7 +10,7 @@ import pytest
 
 from sb3_ext import GAC, load, make_vec_env
 from sb3_ext.cli import main
-from sb3_ext.envs import ActionRepeat, L2MShapedReward, MuscleGroups
+from sb3_ext.envs import ActionRepeat, L2MShapedReward, MirroredGait, MuscleGroups
 from sb3_ext.envs.tasks import l2m
 from tests.helpers import assert_same
 
@@ -225,3 +225,48 @@ def test_groups_that_do_not_fit_the_model_are_refused(humanoid, arguments, messa
 def test_groups_are_refused_for_an_env_without_actuators():
     with pytest.raises(ValueError, match="needs a MuJoCo env"):
         MuscleGroups(gym.make("Pendulum-v1"), [["soleus"]])
+
+
+def test_groups_are_refused_where_the_actions_are_no_longer_the_actuators(humanoid):
+    with pytest.raises(ValueError, match="one action for each actuator"):
+        MuscleGroups(MuscleGroups(humanoid, [["*knee"]]), [["*elbow"]])
+
+
+def mirror(task):
+    """Reflect the walker's state from left to right, and move its clock on by half a gait cycle."""
+    import mujoco
+
+    model, data = task.model, task.data
+    qpos, qvel = data.qpos.copy(), data.qvel.copy()
+    for index in range(1, model.njnt):
+        joint = model.joint(index)
+        twin = model.joint(joint.name[:-1] + {"l": "r", "r": "l"}[joint.name[-1]])
+        data.qpos[joint.qposadr], data.qvel[joint.dofadr] = qpos[twin.qposadr], qvel[twin.dofadr]
+    w, x, y, z = qpos[3:7]
+    data.qpos[:7] = [-qpos[0], qpos[1], qpos[2], -z, y, x, -w]
+    data.qvel[:6] = qvel[:6] * [-1, 1, 1, -1, 1, -1]
+    task._project_joint_couplings()
+    mujoco.mj_forward(model, data)
+    task.steps += task.hip_period // 2
+
+
+@needs_myosuite
+def test_a_mirrored_walker_half_a_cycle_later_sees_and_earns_the_same():
+    import myosuite  # noqa: F401
+
+    plain, mirrored = (MirroredGait(gym.make("myoLegWalk-v0")) for _ in range(2))
+    for env in (plain, mirrored):
+        env.reset(seed=0)
+    mirror(mirrored.unwrapped)
+    for action in np.random.default_rng(0).uniform(0, 1, (5, 80)).astype(np.float32):
+        obs, reward, *_ = plain.step(action)
+        mirrored_obs, mirrored_reward, *_ = mirrored.step(action)
+        np.testing.assert_allclose(mirrored_obs, obs, rtol=0.01, atol=0.01)
+        assert mirrored_reward == pytest.approx(reward, rel=0.01)
+    np.testing.assert_allclose(plain.unwrapped.data.ctrl, action**3, rtol=1e-6)
+    np.testing.assert_allclose(mirrored.unwrapped.data.ctrl, np.roll(action**3, 40), rtol=1e-6)
+
+
+def test_the_mirrored_gait_is_refused_for_another_env(humanoid):
+    with pytest.raises(ValueError, match="needs MyoSuite's myoLegWalk-v0"):
+        MirroredGait(humanoid)

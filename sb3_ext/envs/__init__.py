@@ -12,6 +12,7 @@ from sb3_ext.envs.adapters.tuple_agents import TupleAgents
 from sb3_ext.envs.tasks.action_repeat import ActionRepeat
 from sb3_ext.envs.tasks.l2m import L2MShapedReward
 from sb3_ext.envs.tasks.muscle_groups import MuscleGroups
+from sb3_ext.envs.tasks.myo_leg import MirroredGait
 from sb3_ext.envs.tasks.partial import MiniGridView, VisitedRooms
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ __all__ = [
     "GymnasiumVecEnv",
     "L2MShapedReward",
     "MiniGridView",
+    "MirroredGait",
     "MuscleGroups",
     "ObserveState",
     "ObstacleTowerEnv",

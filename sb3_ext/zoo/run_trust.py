@@ -14,6 +14,7 @@ _OUR_WRAPPERS = (
     "ActionRepeat",
     "L2MShapedReward",
     "MiniGridView",
+    "MirroredGait",
     "MuscleGroups",
     "ObserveState",
     "SplitAgents",

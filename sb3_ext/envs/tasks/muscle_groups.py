@@ -2,9 +2,26 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, cast
 
 import gymnasium as gym
 import numpy as np
+
+if TYPE_CHECKING:
+    from mujoco import MjModel
+
+
+def actuated_model(env: gym.Env, wrapper: str) -> "MjModel":
+    """Return the MuJoCo model of an env that takes one action for each actuator. Refuse any other env."""
+    model = cast("MjModel", getattr(env.unwrapped, "model", None))
+    if not hasattr(model, "nu"):
+        raise ValueError(
+            f"{wrapper} needs a MuJoCo env in the trainer's own Python. Install the simulator beside sb3_ext, or remove the "
+            "wrapper: -params env_wrapper:None removes all of them."
+        )
+    if env.action_space.shape != (model.nu,):
+        raise ValueError(f"{wrapper} needs one action for each actuator. List it before any wrapper that changes the actions.")
+    return model
 
 
 class MuscleGroups(gym.ActionWrapper):
@@ -21,10 +38,8 @@ class MuscleGroups(gym.ActionWrapper):
 
     def __init__(self, env: gym.Env, groups: Sequence[Sequence[str]], sides: Sequence[str] = ("",)) -> None:
         super().__init__(env)
-        model = getattr(env.unwrapped, "model", None)
-        space = env.action_space
-        if model is None or not isinstance(space, gym.spaces.Box) or space.shape != (getattr(model, "nu", None),):
-            raise ValueError("MuscleGroups needs a MuJoCo env with one action for each actuator. Remove the wrapper.")
+        model = actuated_model(env, "MuscleGroups")
+        space = cast(gym.spaces.Box, env.action_space)
         if any(isinstance(names, str) or len(names) == 0 for names in (groups, sides, *groups)):
             raise ValueError("Write groups as lists of names, such as [[soleus], [gaslat, gasmed]], and sides as a list.")
 
