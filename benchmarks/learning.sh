@@ -24,8 +24,8 @@ train() {
   fi
 }
 
-# score FOLDER EPISODES
-score() { sb3_ext eval "$LOGS/$1" --episodes "$2"; }
+# score FOLDER EPISODES [FLAG...]
+score() { sb3_ext eval "$LOGS/$1" --episodes "$2" "${@:3}"; }
 
 # chance EPISODES ENV...
 chance() { "$PYTHON" benchmarks/chance.py --episodes "$@"; }
@@ -103,8 +103,9 @@ memory() {
 
 pong() {
   local flags=(--algo ppo --env PongNoFrameskip-v4 --num-threads 1)
-  train pong/ppo "${flags[@]}" --seed 4 5 6
+  train pong/ppo "${flags[@]}" --seed 7 8 9
   train pong/gru "${flags[@]}" --seed 1 --label GRU -conf ppo_recurrent.yml
+  train pong/acktr --algo acktr --env PongNoFrameskip-v4 --num-threads 1 --seed 1
   score pong 20
 }
 
@@ -153,12 +154,12 @@ kernels() {
 
 # It needs the extras `myo` and `l2m`, and so runs only when it is named.
 muscles() {
-  train muscles/myo --algo gac --env myoLegWalk-v0 -n 2e5 --seed 1
-  train muscles/myo_sac --algo sac --env myoLegWalk-v0 --seed 0
-  train muscles/l2m --algo gac --env L2M2019-v0 -n 2000 --seed 1 -params learning_starts:500 random_steps:500
+  train muscles/myo/sac --algo sac --env myoLegWalk-v0 --seed 1
+  train muscles/myo/gac --algo gac --env myoLegWalk-v0 --seed 2
+  train muscles/l2m --algo sac --env L2M2019-v0 --seed 2
   score muscles/myo 20
-  score muscles/myo_sac 20
-  score muscles/l2m 5
+  score muscles/myo 20 --env-kwargs reset_type:random
+  score muscles/l2m 20 --env-kwargs integrator_accuracy:5e-5
   chance 20 myoLegWalk-v0
   chance 5 L2M2019-v0
 }

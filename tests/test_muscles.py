@@ -174,6 +174,7 @@ def test_a_repeated_action_earns_each_steps_reward_and_stops_with_the_episode():
         obs, reward, _, truncated, _ = repeated.step(np.float32([torque]))
         assert (obs.tolist(), truncated) == (steps[-1][0].tolist(), n_steps == 2)
         assert reward == pytest.approx(sum(step[1] for step in steps))
+    assert (plain.metadata["render_fps"], repeated.metadata["render_fps"]) == (30, 7.5)
     with pytest.raises(ValueError, match="n_steps"):
         ActionRepeat(plain, 0)
 

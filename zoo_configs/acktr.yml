@@ -59,19 +59,33 @@ Hopper-v5:
   gae_lambda: 0.97
   desired_kl: 0.004
 
+# The small, normalised frames of ppo.yml.
+# Not tuned, and measured.
+PongNoFrameskip-v4:
+  n_timesteps: 8e5
+  n_envs: 16
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper: {screen_size: 44}
+  vec_env_wrapper:
+    - stable_baselines3.common.vec_env.VecFrameStack: {n_stack: 4}
+    - stable_baselines3.common.vec_env.VecTransposeImage
+  normalize: {norm_reward: false}
+  policy: CnnPolicy
+  policy_kwargs: {normalize_images: false, features_extractor_kwargs: {features_dim: 256}}
+  gamma: 0.98
+  gae_lambda: 0.9
+  learning_rate: lin_0.25
+  ent_coef: 0.01
+
 # The published settings. The wrapper skips frames, so the env must not.
 # Published, and not measured.
-PongNoFrameskip-v4: &atari
+atari:
   n_timesteps: 1e7
   n_envs: 32
+  env_kwargs: {frameskip: 1}
   env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
   frame_stack: 4
   learning_rate: lin_0.25
   normalize_values: false
   policy: CnnPolicy
   policy_kwargs: "dict(features_extractor_class=NarrowCNN, net_arch=[])"
-
-# Published, and not measured.
-atari:
-  <<: *atari
-  env_kwargs: {frameskip: 1}

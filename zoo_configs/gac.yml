@@ -65,19 +65,45 @@ Humanoid-v5:
   n_timesteps: 3e6
   buffer_size: 5e5
 
-# The muscle tasks have ten observers and 50 updates every 50 steps. Add --env-workers auto to step them on every core.
-# Not tuned, and not measured.
+# SAC's section, with Walker2d's band of alpha.
+# Not tuned, and measured.
 myoLegWalk-v0:
-  <<: *stock
-  n_timesteps: 2e6
-  n_envs: 10
-  train_freq: 50
-  gradient_steps: 50
-  buffer_size: 5e5
-  gamma: 0.98
-  tau: 0.01
+  n_timesteps: 3e5
+  n_envs: 8
+  env_wrapper:
+    - sb3_ext.envs.ActionRepeat: {n_steps: 5}
+    - sb3_ext.envs.MirroredGait
+    - sb3_ext.envs.MuscleGroups:
+        sides: [_r, _l]
+        groups:
+          - [iliacus, psoas, sart]
+          - ["glmax*"]
+          - ["add*", grac]
+          - [glmed1, glmin1, glmin2, tfl]
+          - [glmed2, glmed3, glmin3, piri]
+          - [bflh, "semi*"]
+          - ["vas*"]
+          - ["gas*"]
+          - [tibant, edl, ehl]
+          - [tibpost, fdl, fhl]
+          - ["per*"]
+  normalize: {norm_reward: false, clip_obs: 5}
+  reward_scale: 0.1  # It pays up to 125 for each action.
+  learning_starts: 2000
+  gradient_steps: 4
+  batch_size: 128
+  n_steps: 3
+  gamma: 0.97
+  tau: 0.02
+  learning_rate: {linear: [1e-3, 1e-4]}
+  policy_delay: 2
+  alpha_min: 0.7
+  alpha_max: 1.4
+  lattice_noise: lin_0.2
+  lattice_noise_steps: 2
+  policy_kwargs: {net_arch: [256, 256], layer_norm: true}
 
-# The adapter standardises its observations.
+# Ten observers, and 50 updates every 50 steps. The adapter standardises its observations.
 # Not tuned, and not measured.
 L2M2019-v0:
   n_timesteps: 4e6

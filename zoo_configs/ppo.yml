@@ -63,7 +63,7 @@ atari:
 # makes the ball stand out. The frames are stacked and transposed first, since SB3 transposes only images of bytes.
 # Tuned, and measured.
 PongNoFrameskip-v4:
-  n_timesteps: 8e5
+  n_timesteps: 1.5e6
   n_envs: 16
   env_wrapper:
     - stable_baselines3.common.atari_wrappers.AtariWrapper: {screen_size: 44}

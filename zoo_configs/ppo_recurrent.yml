@@ -11,7 +11,7 @@ default:
   normalize: true
 
 # As in ppo.yml, but on single frames, so the GRU must work out the ball's velocity.
-# Not tuned, and not measured.
+# Not tuned, and measured.
 PongNoFrameskip-v4:
   n_timesteps: 7e5
   n_envs: 16

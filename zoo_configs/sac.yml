@@ -53,16 +53,29 @@ Pendulum-v1:
   learning_rate: 1e-3
   policy_kwargs: {net_arch: [64, 64]}
 
-# Each action lasts four steps of the simulator. The observation leaves out each muscle's length, velocity and force, which
-# follow from the joints and the activations.
-# Not tuned, and measured.
+# Each action lasts five steps of the simulator, so that ten of them fill half a gait cycle. Without MirroredGait the walker
+# lunges, and then stands on stiff legs.
+# Tuned, and measured.
 myoLegWalk-v0:
   n_timesteps: 3e5
   n_envs: 8
-  env_kwargs:
-    obs_keys: [qpos_without_xy, qvel, com_vel, torso_angle, feet_heights, height, feet_rel_positions, phase_var]
   env_wrapper:
-    - sb3_ext.envs.ActionRepeat: {n_steps: 4}
+    - sb3_ext.envs.ActionRepeat: {n_steps: 5}
+    - sb3_ext.envs.MirroredGait
+    - sb3_ext.envs.MuscleGroups:
+        sides: [_r, _l]
+        groups:
+          - [iliacus, psoas, sart]
+          - ["glmax*"]
+          - ["add*", grac]
+          - [glmed1, glmin1, glmin2, tfl]
+          - [glmed2, glmed3, glmin3, piri]
+          - [bflh, "semi*"]
+          - ["vas*"]
+          - ["gas*"]
+          - [tibant, edl, ehl]
+          - [tibpost, fdl, fhl]
+          - ["per*"]
   normalize: {clip_obs: 5}
   learning_starts: 2000
   gradient_steps: 4
@@ -73,7 +86,30 @@ myoLegWalk-v0:
   learning_rate: {linear: [1e-3, 1e-4]}
   policy_delay: 2
   ent_coef: auto_0.005
-  target_entropy: -40
+  target_entropy: -14
+  lattice_noise: lin_0.2
+  lattice_noise_steps: 2
+  policy_kwargs: {net_arch: [256, 256], layer_norm: true}
+
+# The simulator is so slow that its updates take a small share of the time. A looser integrator runs faster: score with
+# --env-kwargs integrator_accuracy:5e-5. The adapter standardises its observations.
+# Not tuned, and measured.
+L2M2019-v0:
+  n_timesteps: 1.5e4
+  n_envs: 2
+  env_kwargs: {integrator_accuracy: 1e-3}
+  env_wrapper: sb3_ext.envs.L2MShapedReward
+  normalize: {norm_obs: false}
+  learning_starts: 500
+  gradient_steps: 4
+  batch_size: 128
+  n_steps: 3
+  gamma: 0.97
+  tau: 0.02
+  learning_rate: {linear: [1e-3, 1e-4]}
+  policy_delay: 2
+  ent_coef: auto_0.005
+  target_entropy: -11
   lattice_noise: lin_0.2
   lattice_noise_steps: 2
   policy_kwargs: {net_arch: [256, 256], layer_norm: true}

@@ -18,6 +18,8 @@ class ActionRepeat(gym.Wrapper):
         check_count("n_steps", n_steps)
         super().__init__(env)
         self.n_steps = n_steps
+        if fps := env.metadata.get("render_fps"):  # A film has one frame for each action.
+            self.metadata = {**env.metadata, "render_fps": fps / n_steps}
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total = 0.0
