@@ -16,7 +16,6 @@ from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import nn
 
-from sb3_ext.core.checks import check_flag
 from sb3_ext.nn.policies.extractors import extractor_of
 
 LAYER_NORM_KEYS = ("layer_norm", "layer_norm_gains")
@@ -32,8 +31,10 @@ def insert_norms(network: nn.Module, *, has_output_layer: bool, has_gains: bool 
 
 class _TakesLayerNorm(common.BasePolicy):
     def __init__(self, *args: Any, layer_norm: bool = False, layer_norm_gains: bool = True, **kwargs: Any) -> None:
-        check_flag("layer_norm", layer_norm)
-        check_flag("layer_norm_gains", layer_norm_gains)
+        # Exported agents carry this class and run without our package, so it cannot call check_flag.
+        for name, value in zip(LAYER_NORM_KEYS, (layer_norm, layer_norm_gains), strict=True):
+            if value not in (True, False):
+                raise ValueError(f"{name} must be True or False, not {value!r}.")
         self.layer_norm = layer_norm
         self.layer_norm_gains = layer_norm_gains
         super().__init__(*args, **kwargs)
