@@ -53,8 +53,7 @@ Pendulum-v1:
   learning_rate: 1e-3
   policy_kwargs: {net_arch: [64, 64]}
 
-# Each action lasts five steps of the simulator, so that ten of them fill half a gait cycle. Without MirroredGait the walker
-# lunges, and then stands on stiff legs.
+# Each action lasts five steps of the simulator, so that ten of them fill half a gait cycle.
 # Tuned, and measured.
 myoLegWalk-v0:
   n_timesteps: 3e5
@@ -91,7 +90,7 @@ myoLegWalk-v0:
   lattice_noise_steps: 2
   policy_kwargs: {net_arch: [256, 256], layer_norm: true}
 
-# The simulator is so slow that its updates take a small share of the time. A looser integrator runs faster: score with
+# The simulator is so slow that the updates take a small share of the time. A looser integrator runs faster: score with
 # --env-kwargs integrator_accuracy:5e-5. The adapter standardises its observations.
 # Not tuned, and measured.
 L2M2019-v0:

@@ -47,7 +47,7 @@ class Cloner:
         self._labels.append(labels)
 
     def fit(self, n_new_steps: int, progress: float) -> float:
-        """Take a gradient step for each new env step, on all states so far. Return the labels' mean squared error."""
+        """Take a gradient step for each new env step, on minibatches of all states so far. Return the mean squared error."""
         self._optimizer.param_groups[0]["lr"] = _LEARNING_RATE * max(1 - progress, 0.02)
         features = th.from_numpy(np.array(self._features))
         labels = th.from_numpy(np.array(self._labels))

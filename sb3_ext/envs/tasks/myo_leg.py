@@ -1,7 +1,7 @@
 """MyoSuite's walking task, seen so that one learned step serves both legs."""
 
 import math
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -32,8 +32,8 @@ class MirroredGait(gym.Wrapper):
         if not hasattr(self._task, "hip_period") or env.action_space != gym.spaces.Box(0, 1, (model.nu,)):
             raise ValueError("MirroredGait needs MyoSuite's myoLegWalk-v0, with actions in [0, 1]. Remove the wrapper.")
         joints = np.array([[model.joint(f"{name}_{side}").id for name in _JOINTS] for side in _SIDES])
-        self._angles = model.jnt_qposadr[joints]
-        self._rates = model.jnt_dofadr[joints]
+        self._angle_indices = model.jnt_qposadr[joints]
+        self._rate_indices = model.jnt_dofadr[joints]
         self._feet = np.array([model.body(f"talus_{side}").id for side in _SIDES])
         self._pelvis = model.body("pelvis").id
         self._root = model.joint("root").bodyid[0]
@@ -45,7 +45,7 @@ class MirroredGait(gym.Wrapper):
         _, info = self.env.reset(seed=seed, options=options)
         return self._observe(), info
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, SupportsFloat, bool, bool, dict[str, Any]]:
         excitations = np.asarray(action) ** 3
         if self._is_mirrored():
             excitations = excitations[self._twins]
@@ -64,7 +64,8 @@ class MirroredGait(gym.Wrapper):
         velocity = data.qvel[:3]
         spin = data.qvel[3:6]  # In the body's frame.
         feet = data.xpos[self._feet] - data.xpos[self._pelvis]
-        legs = np.hstack([data.qpos[self._angles], data.qvel[self._rates], data.qfrc_actuator[self._rates]])
+        torques = data.qfrc_actuator[self._rate_indices]
+        legs = np.hstack([data.qpos[self._angle_indices], data.qvel[self._rate_indices], torques])
         if self._is_mirrored():
             rotation = _WORLD_MIRROR[:, None] * rotation * _BODY_MIRROR
             velocity = velocity * _WORLD_MIRROR

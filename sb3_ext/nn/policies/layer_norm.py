@@ -33,7 +33,7 @@ class _TakesLayerNorm(common.BasePolicy):
     def __init__(self, *args: Any, layer_norm: bool = False, layer_norm_gains: bool = True, **kwargs: Any) -> None:
         # Exported agents carry this class and run without our package, so it cannot call check_flag.
         for name, value in zip(LAYER_NORM_KEYS, (layer_norm, layer_norm_gains), strict=True):
-            if value not in (True, False):
+            if not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}.")
         self.layer_norm = layer_norm
         self.layer_norm_gains = layer_norm_gains
