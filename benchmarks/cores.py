@@ -4,7 +4,7 @@ Beside each row stand as many independent runs, one on each core. They exchange 
 """
 
 import argparse
-import math
+import sys
 import time
 from contextlib import ExitStack, closing
 from statistics import median, quantiles
@@ -17,9 +17,6 @@ from worker import ROLLOUT
 
 from sb3_ext import make_vec_env
 from sb3_ext.system.cores import usable_cores
-
-ESTIMATED_CORES = (8, 32, 64)
-ESTIMATED_ENVS = 64
 
 
 class Work(NamedTuple):
@@ -35,6 +32,9 @@ WORK = {
     "cheetah": Work("sb3_ext.PPO+ours", "HalfCheetah-v5", 8, 2 * ROLLOUT),
     "humanoid": Work("sb3_ext.PPO+ours", "Humanoid-v5", 8, ROLLOUT),
     "ant": Work("sb3_ext.DualPPO+ours", "mamujoco/Ant-2x4", 8, ROLLOUT),
+    "cheetah_64": Work("sb3_ext.PPO+ours", "HalfCheetah-v5", 64, 2 * ROLLOUT),
+    "humanoid_64": Work("sb3_ext.PPO+ours", "Humanoid-v5", 64, ROLLOUT),
+    "ant_64": Work("sb3_ext.DualPPO+ours", "mamujoco/Ant-2x4", 64, ROLLOUT),
     "sac": Work("sb3_ext.SAC+ours", "HalfCheetah-v5", 1, 120),
     "recipe_cheetah": Work("shipped.sac", "HalfCheetah-v5", 8, 640),
     "recipe_cheetah_tqc": Work("shipped.tqc", "HalfCheetah-v5", 8, 320),
@@ -70,8 +70,9 @@ def stock_options(n_cores: int) -> dict[str, dict]:
     }
 
 
-def compare(work: Work, n_cores: int, rounds: int, with_stock: bool) -> tuple[float, float]:
-    """Print a row, and return the steps a second on one core, with the share of that time in ``env.step``."""
+def compare(work: Work, core_counts: list[int], rounds: int, with_stock: bool) -> None:
+    """Print a row. Stock PPO and the independent runs get the largest number of cores."""
+    most = max(core_counts)
     with ExitStack() as stack:
 
         def start(name: str, options: dict) -> Trainer:
@@ -79,26 +80,27 @@ def compare(work: Work, n_cores: int, rounds: int, with_stock: bool) -> tuple[fl
                 options = {**options, "learning_starts": work.steps - 16}
             return stack.enter_context(Trainer(name, work.env_id, work.n_envs, options=options))
 
-        alone = [start(work.trainer, {"cores": [core]}) for core in range(n_cores)]
-        spread = {"cores": list(range(n_cores)), "n_threads": n_cores, "env_options": {"n_workers": n_cores}}
-        teams = {"one": alone[:1], "all": [start(work.trainer, spread)], "apart": alone}
-        stock = {name: [start(STOCK, options)] for name, options in stock_options(n_cores).items() if with_stock}
-        history: dict[str, list[tuple[float, float]]] = {name: [] for name in teams | stock}
+        def spread_over(n_cores: int) -> Trainer:
+            env_options = {"n_workers": min(n_cores, work.n_envs)}
+            return start(work.trainer, {"cores": list(range(n_cores)), "n_threads": n_cores, "env_options": env_options})
+
+        alone = [start(work.trainer, {"cores": [core]}) for core in range(most)]
+        ours = {"one": alone[:1], **{f"{n} cores": [spread_over(n)] for n in core_counts}, "apart": alone}
+        stock = {name: [start(STOCK, options)] for name, options in stock_options(most).items() if with_stock}
+        history: dict[str, list[tuple[float, float]]] = {name: [] for name in ours | stock}
         for turn in range(rounds + 1):
-            teams["one"] = [alone[turn % n_cores]]  # A shared machine's cores differ in speed.
-            for name, team in (teams | stock).items():
+            ours["one"] = [alone[turn % most]]  # A shared machine's cores differ in speed.
+            for name, team in (ours | stock).items():
                 history[name].append(speed_of(team, ROLLOUT if name in stock else work.steps))
     # The first turn compiles and warms up.
     speeds = {name: [speed for speed, _ in turns[1:]] for name, turns in history.items()}
     env_share = median(share for _, share in history["one"][1:])
-    print(
-        f"| {work.trainer} | {work.env_id} | {median(speeds['one']):,.0f} | {env_share:.0%} "
-        f"| {ratio(speeds['all'], speeds['one'])} | {ratio(speeds['apart'], speeds['one'])} |",
-        flush=True,
-    )
+    speed_ups = " | ".join(ratio(speeds[name], speeds["one"]) for name in ours if name != "one")
+    print(f"| {work.trainer} | {work.env_id} | {work.n_envs} | {median(speeds['one']):,.0f} | {env_share:.0%} | {speed_ups} |")
     for name in stock:
-        print(f"| | Over stock PPO with {name} | {median(speeds[name]):,.0f} | | {ratio(speeds['all'], speeds[name])} | |")
-    return median(speeds["one"]), env_share
+        speed_ups = " | ".join(ratio(speeds[f"{n} cores"], speeds[name]) for n in core_counts)
+        print(f"| | Over stock PPO with {name} | | {median(speeds[name]):,.0f} | | {speed_ups} | |")
+    sys.stdout.flush()
 
 
 def hand_over_seconds() -> float:
@@ -125,37 +127,20 @@ def worker_megabytes(env_id: str) -> float:
         return worker.memory_info().rss / 2**20
 
 
-def estimate(speed: float, env_share: float, hand_over: float, n_cores: int) -> str:
-    """The speed-up with the best number of workers, if only the envs run side by side and hand-overs never overlap."""
-    env_seconds = env_share / speed
-    serial_seconds = ESTIMATED_ENVS * (1 - env_share) / speed
-    seconds, n_workers = min(
-        (serial_seconds + math.ceil(ESTIMATED_ENVS / n) * env_seconds + (n - 1) * hand_over, n) for n in range(1, n_cores + 1)
-    )
-    return f"{ESTIMATED_ENVS / speed / seconds:.1f} ({n_workers} workers)"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
-    parser.add_argument("--cores", type=int, default=usable_cores())
+    parser.add_argument("--cores", nargs="+", type=int, default=[usable_cores()], help="a column for each number")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-stock", action="store_true", help="leave out stock PPO, which takes most of the time")
     args = parser.parse_args()
-    print(f"| Trainer | Env | Steps/s on one core | In env.step | On {args.cores} cores (quartiles) | Independent runs |")
-    print("| --- " * 6 + "|")
-    on_one_core = {
-        name: compare(WORK[name], args.cores, args.rounds, name == "cheetah" and not args.no_stock) for name in args.work
-    }
-    hand_over = hand_over_seconds()
-    print(
-        f"\nA hand-over takes {hand_over * 1e6:.0f} µs. A worker with a CartPole has {worker_megabytes('CartPole-v1'):.0f} MB."
-    )
-    print(f"\nEstimates for {ESTIMATED_ENVS} envs:\n\n| Env | {' | '.join(f'{n} cores' for n in ESTIMATED_CORES)} |")
-    print("| --- " * (1 + len(ESTIMATED_CORES)) + "|")
-    for name, (speed, env_share) in on_one_core.items():
-        if WORK[name].trainer.endswith("PPO+ours"):
-            print(f"| {WORK[name].env_id} | {' | '.join(estimate(speed, env_share, hand_over, n) for n in ESTIMATED_CORES)} |")
+    on_several = [f"On {n_cores} cores (quartiles)" for n_cores in args.cores]
+    columns = ["Trainer", "Env", "Envs", "Steps/s on one core", "In env.step", *on_several, "Independent runs"]
+    print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
+    for name in args.work:
+        compare(WORK[name], args.cores, args.rounds, name == "cheetah" and not args.no_stock)
+    print(f"\nA hand-over takes {hand_over_seconds() * 1e6:.0f} µs.")
+    print(f"A worker with a CartPole has {worker_megabytes('CartPole-v1'):.0f} MB.")
 
 
 if __name__ == "__main__":

@@ -102,8 +102,8 @@ def launch(job: str, size: int, *flags: str) -> dict[str, float]:
     return json.loads(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
 
 
-def compare(job: str, n_rounds: int) -> None:
-    forms = {"1 rank": (1,), "2 ranks": (2,), "2 ranks, apart": (2, "--apart")}
+def compare(job: str, n_ranks: int, n_rounds: int) -> None:
+    forms = {"1 rank": (1,), f"{n_ranks} ranks": (n_ranks,), f"{n_ranks} ranks, apart": (n_ranks, "--apart")}
     if job == "observers":
         forms = {"1 observer": (2,), "4 observers": (5,)}
     rounds = [[launch(job, *arguments) for arguments in forms.values()] for _ in range(n_rounds)]
@@ -118,6 +118,7 @@ def main() -> None:
     jobs = [*DATA_PARALLEL, "observers", "messages"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
+    parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
     parser.add_argument("--apart", action="store_true", help=argparse.SUPPRESS)
@@ -129,7 +130,7 @@ def main() -> None:
         return
     print("| Job | Ranks | Steps/s | Speed-up (range) | Peak MB of rank 0 |\n" + "| --- " * 5 + "|")
     for job in (job for job in args.jobs if job != "messages"):
-        compare(job, args.rounds)
+        compare(job, args.ranks, args.rounds)
     if "messages" in args.jobs:
         print("\n| Between two ranks | Milliseconds |\n| --- | --- |")
         for name, value in launch("messages", 2).items():

@@ -150,6 +150,27 @@ GROUPS = {
 }
 
 
+def on_both_devices(name: str, steps: int, options: dict[str, Any], precisions: tuple[str, ...] = ()) -> list[Entrant]:
+    """SB3's algorithm on the GPU, then ours on the GPU, in each of ``precisions`` there, and on one core."""
+    on_gpu = {**options, "device": "cuda"}
+    return [
+        Entrant(f"stable_baselines3.{name}", steps, on_gpu, "on the GPU"),
+        Entrant(f"sb3_ext.{name}", steps, on_gpu, "on the GPU"),
+        *(Entrant(f"sb3_ext.{name}", steps, {**on_gpu, "precision": each}, f"on the GPU in {each}") for each in precisions),
+        Entrant(f"sb3_ext.{name}", steps, options, "on one core"),
+    ]
+
+
+# These run only when they are named.
+GPU_GROUPS = {
+    "gpu_cheetah": ("HalfCheetah-v5", (8,), on_both_devices("PPO", ROLLOUT, {})),
+    "gpu_pixels": ("PongNoFrameskip-v4", (8,), on_both_devices("PPO", 512, ON_PIXELS, ("bf16",))),
+    "gpu_small_sac": ("Pendulum-v1", (1,), on_both_devices("SAC", 120, SMALL_SAC)),
+    "gpu_sac": ("HalfCheetah-v5", (1,), on_both_devices("SAC", 120, {})),
+    "gpu_td3": ("HalfCheetah-v5", (1,), on_both_devices("TD3", 120, {})),
+}
+
+
 def compare(env_id: str, n_envs: int, entrants: list[Entrant], rounds: int, pythons: dict[str, str | None]) -> None:
     """``pythons`` has the interpreter of each package that needs its own. One without is left out."""
     with ExitStack() as stack:
@@ -176,7 +197,7 @@ def compare(env_id: str, n_envs: int, entrants: list[Entrant], rounds: int, pyth
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--groups", nargs="+", choices=GROUPS | GPU_GROUPS, default=list(GROUPS))
     parser.add_argument("--n-envs", nargs="+", type=int, help="default: each group's own")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--sbx-python", help="a Python that has sbx-rl; without it SBX is left out")
@@ -189,7 +210,7 @@ def main() -> None:
     print("`+ours` runs on sb3_ext.make_vec_env, `+vector` on the id's vector env, and the rest on SB3's env stack.\n")
     print("| Env | Envs | Trainer | Steps/s | Speed-up (quartiles) | In env.step | Peak MB |\n" + "| --- " * 7 + "|")
     for group in args.groups:
-        env_id, own_n_envs, entrants = GROUPS[group]
+        env_id, own_n_envs, entrants = (GROUPS | GPU_GROUPS)[group]
         for n_envs in args.n_envs or own_n_envs:
             compare(env_id, n_envs, entrants, args.rounds, {"sbx": args.sbx_python, "rltools": args.rltools_python})
 

@@ -164,7 +164,8 @@ def build(trainer: str, env_id: str, n_envs: int, **options: Any) -> Any:
         return ImitationGAIL(env)
     if class_name == "GAIL":
         options |= {"demonstrations": random_trajectories(env), "warmup_rollouts": 0}
-    return getattr(module, class_name)(options.pop("policy", policy), env, seed=0, device="cpu", **options)
+    options.setdefault("device", "cpu")
+    return getattr(module, class_name)(options.pop("policy", policy), env, seed=0, **options)
 
 
 def main() -> None:
