@@ -16,7 +16,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --no-deps imitation==1.0.1
 	touch $@
 
-demo: $(INSTALLED)
+# The demo needs none of the tools and peers that the tests do.
+$(BIN)/sb3-ext:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[robotics]'
+
+demo: $(BIN)/sb3-ext
 	$(BIN)/sb3-ext train --algo dual_ppo --env sb3_ext/ScratchAssist-v0 --seed 0 -f logs/demo --eval-freq -1 --verbose 0 --progress
 	$(BIN)/sb3-ext eval "$$(ls -dt logs/demo/dual_ppo/* | head -n 1)" --episodes 100
 

@@ -30,6 +30,12 @@ def rl_zoo_stays_out():
     assert not (was_out and "rl_zoo3.gym_patches" in sys.modules), "It replaces TimeLimit for every later test."
 
 
+@pytest.fixture(autouse=True)
+def deterministic_torch_ends_with_its_test():
+    yield
+    th.use_deterministic_algorithms(False)
+
+
 @pytest.fixture(params=["tuned", "torch"])
 def backend(request):
     return request.param

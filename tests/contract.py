@@ -137,9 +137,9 @@ def build(name, seed=0, **kwargs):
     return algorithm_class(name)("MlpPolicy", training_env(name), seed=seed, **settings)
 
 
-def lesson_model(name, seed=0):
+def lesson_model(name, seed=0, **kwargs):
     """On a task whose best action copies part of the observation, or else its sign."""
-    settings = those_it_takes(name, QUICK) | LESSONS.get(name, USUAL_LESSON).settings
+    settings = those_it_takes(name, QUICK) | LESSONS.get(name, USUAL_LESSON).settings | kwargs
     if takes(name, "demonstrations"):
         episodes = np.random.default_rng(0).uniform(-1, 1, (30, 11, 4))
         settings["demonstrations"] = [{"obs": obs, "acts": obs[:-1, [0, 2]], "terminal": False} for obs in episodes]

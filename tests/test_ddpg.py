@@ -15,6 +15,7 @@ from sb3_ext import DDPG, PrioritizedReplayBuffer, evaluate, load, make_vec_env
 from sb3_ext.cli import main
 from tests.envs import Clock, NoiseEnv, TwoRobots, box
 from tests.helpers import OnStep, Rows, assert_same, weights
+from tests.simulators import skip_if_unavailable
 from tests.test_cli import in_empty_folder, train  # noqa: F401
 from tests.test_resume import assert_resumes_exactly
 
@@ -191,6 +192,7 @@ def test_a_schedule_without_noise_is_refused(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_dm_controls_time_limit_is_a_truncation():
+    skip_if_unavailable("dm_control/cartpole-swingup-v0")
     model = small(make_vec_env("dm_control/cartpole-swingup-v0"), buffer_size=1100, learning_starts=1000).learn(1002)
     buffer = model.replay_buffer
     assert (buffer.dones.nonzero()[0].tolist(), buffer.timeouts.nonzero()[0].tolist()) == ([999], [999])

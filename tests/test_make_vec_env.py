@@ -15,6 +15,7 @@ from sb3_ext.envs import GymnasiumVecEnv
 from sb3_ext.envs.env_index import ENV_INDEX
 from tests.envs import Clock, NoiseEnv, box
 from tests.helpers import assert_same
+from tests.simulators import skip_if_unavailable
 
 
 def dict_env():
@@ -98,6 +99,7 @@ def test_the_normaliser_pickles_as_the_stock_class(tmp_path):
     ],
 )
 def test_ids_are_registered_on_demand(env_id):
+    skip_if_unavailable(env_id)
     wrapper = (lambda env: gym.wrappers.FilterObservation(env, ["image"])) if "MiniGrid" in env_id else None
     env = make_vec_env(env_id, wrapper_class=wrapper)
     env.reset()

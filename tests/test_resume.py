@@ -37,6 +37,7 @@ from sb3_ext import (
 from sb3_ext.envs import recorder
 from tests.envs import Clock, Shifts, TwoRobots, box
 from tests.helpers import OnStep, assert_same, disk_is_full, log_rows, weights
+from tests.simulators import skip_if_unavailable
 from tests.test_model_files import rewrite_manifest
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -140,6 +141,7 @@ def small(cls, policy="MlpPolicy", **kwargs):
     ],
 )
 def test_envs_come_back_in_mid_episode(env_id, cls, policy, tmp_path):
+    skip_if_unavailable(env_id)
     normalize = env_id != "FrozenLake-v1"
     assert_resumes_exactly(tmp_path, lambda: make_vec_env(env_id, 2, normalize=normalize), small(cls, policy))
 
@@ -190,13 +192,10 @@ def test_noise_memory_and_replay_buffers_come_back_also_for_stock_models(env_id,
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:You are trying to run")
 def test_cuda_resumes_exactly_with_deterministic_torch(tmp_path):
-    try:
-        model = DualPPO("MlpPolicy", make_vec_env(TwoRobots, 2), n_steps=32, seed=0, device="cuda")
-        model.learn(192, CheckpointCallback(32, tmp_path, deterministic_torch=True))
-        resumed = resume(tmp_path / "rl_model_64_steps.zip", TwoRobots, CheckpointCallback(None, tmp_path), device="cuda")
-        assert_same(weights(resumed), weights(model))
-    finally:
-        th.use_deterministic_algorithms(False)
+    model = DualPPO("MlpPolicy", make_vec_env(TwoRobots, 2), n_steps=32, seed=0, device="cuda")
+    model.learn(192, CheckpointCallback(32, tmp_path, deterministic_torch=True))
+    resumed = resume(tmp_path / "rl_model_64_steps.zip", TwoRobots, CheckpointCallback(None, tmp_path), device="cuda")
+    assert_same(weights(resumed), weights(model))
 
 
 class Counter(stock.BaseCallback):

@@ -21,6 +21,7 @@ from sb3_ext.zoo.training import unsaved_model
 from sb3_ext.zoo.yaml_file import dump_yaml, plain, read_mapping
 from tests.helpers import OnStep, start_command
 from tests.ranks import on_ranks
+from tests.simulators import skip_if_unavailable
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted((ROOT / "zoo_configs").glob("*.yml"))
@@ -57,6 +58,7 @@ def test_each_section_says_whether_it_was_tuned_and_measured(path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("algo", "path", "name", "env_id"), list(sections()))
 def test_each_section_builds_and_takes_a_few_steps(algo, path, name, env_id, tmp_path):
+    skip_if_unavailable(env_id)
     if ABSENT.search(name):
         pytest.skip("Its simulator is not installed.")
     settings = RunSettings(algo, env_id, 0)

@@ -11,6 +11,7 @@ from sb3_ext.algorithms.options.skills.fetch import FetchSkills
 from sb3_ext.envs.catalog import env_constructor
 from tests.envs import NoiseEnv, box
 from tests.helpers import assert_same
+from tests.simulators import skip_if_unavailable
 from tests.test_cli import in_empty_folder, train  # noqa: F401
 from tests.test_export import assert_plays_alike
 
@@ -33,6 +34,7 @@ def scene(size=25, goal=3):
     ],
 )
 def test_the_teachers_solve_the_task_in_their_natural_order(env_id, skills, order):
+    skip_if_unavailable(env_id)
     env = env_constructor(env_id)()
     options = skills.options(env.observation_space, env.action_space)
     for seed in range(3):
@@ -82,6 +84,7 @@ def test_a_config_names_skills_whose_model_loads_safely_and_exports():
 
 
 def test_panda_gets_its_skills_by_default_and_they_mix_with_other_options(tmp_path):
+    skip_if_unavailable(PANDA)
     model = OptionA3C("MlpPolicy", PANDA)
     assert model.options == OptionA3C("MlpPolicy", model.env, options=ON_PANDA).options
     options = {**ON_PANDA.options(model.observation_space, model.action_space), "wait": Option(lambda obs: np.zeros(4))}
