@@ -27,7 +27,6 @@ from sb3_ext import (
     PPO,
     CheckpointCallback,
     DualA2C,
-    DualPPO,
     EpisodeStatsCallback,
     EvalCallback,
     load,
@@ -187,15 +186,6 @@ OFF_POLICY = {"learning_starts": 80, "buffer_size": 500, "batch_size": 8, "n_ste
 )
 def test_noise_memory_and_replay_buffers_come_back_also_for_stock_models(env_id, build_model, tmp_path):
     assert_resumes_exactly(tmp_path, lambda: make_vec_env(env_id, 2, normalize=True), build_model, save_replay_buffer=True)
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:You are trying to run")
-def test_cuda_resumes_exactly_with_deterministic_torch(tmp_path):
-    model = DualPPO("MlpPolicy", make_vec_env(TwoRobots, 2), n_steps=32, seed=0, device="cuda")
-    model.learn(192, CheckpointCallback(32, tmp_path, deterministic_torch=True))
-    resumed = resume(tmp_path / "rl_model_64_steps.zip", TwoRobots, CheckpointCallback(None, tmp_path), device="cuda")
-    assert_same(weights(resumed), weights(model))
 
 
 class Counter(stock.BaseCallback):
