@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import gymnasium as gym
@@ -167,7 +168,7 @@ def test_the_command_exports_a_player_that_keeps_to_the_rules(capsys):
     metadata = {key: json.loads(text) for key, text in robot.session.get_modelmeta().custom_metadata_map.items()}
     assert (metadata["env"], metadata["agent"], metadata["action_space"]["n"]) == ("pettingzoo/tictactoe_v3", "player_2", 9)
     assert metadata["observation_space"]["spaces"]["observation"]["shape"] == [3, 3, 2]
-    assert metadata["versions"]["torch"] == th.__version__
+    assert metadata["versions"]["torch"] == version("torch")
     assert str(Path(sb3_ext.__file__).parent).encode() not in Path("player.onnx").read_bytes()
     assert main(["export", str(run), "-o", "player.onnx", "--agent", "player_1"]) == 2
     assert "--overwrite" in capsys.readouterr().err

@@ -131,6 +131,16 @@ def test_damage_anywhere_is_named_or_harmless(saved):
     assert n_named > 120
 
 
+def test_a_wrong_size_in_the_list_of_members_is_named(saved):
+    _, path = saved
+    content = bytearray(path.read_bytes())
+    entry = content.rindex(b"PK\x01\x02", 0, content.rindex(b"policy.pth"))
+    content[entry + 26] ^= 0x10  # A byte of its unpacked size.
+    path.write_bytes(content)
+    with pytest.raises(DamagedFileError, match=r"model\.zip.*policy\.pth is shorter than listed"):
+        load(path)
+
+
 def test_a_failed_write_leaves_the_old_file_whole(saved, monkeypatch):
     model, path = saved
     before = path.read_bytes()

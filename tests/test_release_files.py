@@ -64,20 +64,20 @@ def skip_under_another_python(path):
     with zipfile.ZipFile(path) as archive:
         system = archive.read("system_info.txt").decode()
     if f"Python: {sys.version_info.major}.{sys.version_info.minor}." not in system:
-        pytest.skip("An exported agent holds bytecode, which only the same minor version of Python runs.")
+        pytest.skip("An exported agent holds bytecode, which SB3 runs only under the same minor version of Python.")
 
 
 @pytest.mark.parametrize("load", [sb3.PPO.load, sb3_ext.load], ids=["sb3", "ours"])
 @pytest.mark.parametrize("path", paths("exported/*.zip"))
 def test_an_exported_agent_acts_on_raw_observations_as_it_did_in_its_team(path, load):
-    skip_under_another_python(path)
+    if load is not sb3_ext.load:
+        skip_under_another_python(path)
     actions = models.behaviour_of(load(path, device="cpu").policy)["actions"]
     np.testing.assert_allclose(np.ravel(actions), expected_for(path, path.stem), atol=1e-5)
 
 
 @pytest.mark.parametrize("path", paths("exported/*.zip"))
 def test_an_exported_agent_joins_a_new_team_with_its_weights_and_statistics(path):
-    skip_under_another_python(path)
     team = models.exporting_team()
     column = list(team.policy.agents).index(path.stem)
     expected = expected_for(path, path.stem)

@@ -17,13 +17,16 @@ jobs:
       matrix:
         # The first lints, tests, builds the manual and installs the wheel. The others are too long to go with it.
         target: ["", shipped, learns, extras, oldest]
+        python: ["3.11"]
+        include:
+          - {target: test, python: "3.14"}
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0  # pip clones the checkout.
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - run: .ci/run ${{ matrix.target }}
 
   # Not the test suite, which needs Linux: an install, a run, a resume, and playing.

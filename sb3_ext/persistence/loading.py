@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
+from types import UnionType
 from typing import Any, NoReturn, TypeVar
 
 import torch as th
@@ -24,6 +25,7 @@ from sb3_ext.envs.discovery import pettingzoo_spaces
 from sb3_ext.envs.factory import as_vec_env
 from sb3_ext.envs.vec.preprocessing import for_training
 from sb3_ext.persistence.aliases import resolved_attributes
+from sb3_ext.persistence.foreign_code import foreign_code_replacements, placeholders_loading
 from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, SPACE_ATTRIBUTES, ModelFile, ZipPath
 from sb3_ext.persistence.old_files import modern_attributes
 from sb3_ext.persistence.stored_schedules import (
@@ -162,7 +164,8 @@ def restore_model(
         schedules = _further_schedules(cls, file, overridden)
         options = {**getattr(cls, "_released_defaults", {}), **manifest.get("options", {})}
         arguments = {**options, **schedules, **_load_arguments(cls, file, env, kwargs)}
-        model = _load(cls, file, env, arguments, before_parameters)
+        with placeholders_loading(arguments["custom_objects"]):
+            model = _load(cls, file, env, arguments, before_parameters)
     for name in [name for name in vars(model) if name.startswith(FUNCTION_PREFIX)]:
         delattr(model, name)
     if env is None and manifest:
@@ -225,8 +228,10 @@ def _load_arguments(cls: type, file: ModelFile, env: VecEnv | None, given: dict[
     """The arguments for SB3's ``load``: the user's, and whatever else it needs to open this file for this env."""
     data = file.stock_data()
     users_objects = given.get("custom_objects") or {}
+    foreign = foreign_code_replacements(file, data.keys() - users_objects.keys())
     aliased = [name for name in file.manifest.get("aliased", ()) if name not in users_objects]
     objects = {
+        **foreign,
         **modern_attributes({name: entry for name, entry in data.items() if name not in users_objects}),
         **schedules_of_rl_zoo(data),
         **schedules_from_data(file.manifest.get("schedules", {})),
@@ -272,7 +277,9 @@ def _updated_n_step_kwargs(file: ModelFile, given: Mapping[str, object]) -> dict
 def saved_attributes(file: ModelFile, names: Container[str], replacements: dict[str, Any] | None = None) -> dict[str, Any]:
     """Unpickle the model's attributes ``names``, leaving out any that the file lacks."""
     entries = {name: entry for name, entry in file.stock_data().items() if name in names}
-    return json_to_data(json.dumps(entries), replacements)
+    replacements = replacements or {}
+    foreign = foreign_code_replacements(file, entries.keys() - replacements.keys())
+    return json_to_data(json.dumps(entries), foreign | replacements)
 
 
 def _load(
@@ -353,7 +360,7 @@ def _naming_failures(file: ModelFile) -> Iterator[None]:
         raise DamagedFileError(file.name, f"its {member} cannot be read") from error
 
 
-def _raises(kind: type[Exception], function: Callable[..., object], *arguments: object) -> bool:
+def _raises(kind: type[Exception] | UnionType, function: Callable[..., object], *arguments: object) -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -370,7 +377,8 @@ def _unreadable_member(file: ModelFile) -> str | None:
         if name not in members or _raises(Exception, _check_torch_member, members[name]):
             return name
     for name in file.stock_data():
-        if _raises(Exception, saved_attributes, file, [name]) and not _raises(ImportError, saved_attributes, file, [name]):
+        fails = _raises(Exception, saved_attributes, file, [name])
+        if fails and not _raises(ImportError | InputError, saved_attributes, file, [name]):
             return f"entry {name!r}"
     return None
 

@@ -156,9 +156,7 @@ class ModelFile:
         try:
             check_unpacked_size(name, content)
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
-                member = archive.testzip()
-                if member is not None:
-                    raise zipfile.BadZipFile(f"{member} fails its checksum")
+                _check_members(archive)
                 model_file = cls(name, content, _read_manifest(name, archive, content))
         except InputError:
             raise
@@ -182,6 +180,13 @@ class ModelFile:
         """SB3's ``data`` member, with its pickled entries left as text."""
         with zipfile.ZipFile(io.BytesIO(self.content)) as archive:
             return json.loads(archive.read("data"))
+
+
+def _check_members(archive: zipfile.ZipFile) -> None:
+    for member in archive.infolist():
+        # Reading checks the checksum, which does not cover the listed size. Torch seeks by that size.
+        if len(archive.read(member)) != member.file_size:
+            raise zipfile.BadZipFile(f"{member.filename} is shorter than listed")
 
 
 def _read_manifest(name: str, archive: zipfile.ZipFile, content: bytes) -> dict[str, Any]:
