@@ -13,7 +13,6 @@ import onnxruntime
 import pytest
 import sb3_contrib
 import stable_baselines3 as sb3
-import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack
