@@ -76,7 +76,7 @@ def open_without_a_gpu(folder):
     os.chdir(folder)
     for name in NAMES:
         expected = np.load(f"{name}/expected.npz")
-        for is_safe in {False, name in OURS}:
+        for is_safe in (False, True):
             model = load(f"{name}/final", raw_env(name), safe=is_safe)
             np.testing.assert_allclose(actions_for(model, expected["observations"]), expected["actions"], atol=1e-5)
         resumed = resume(f"{name}/rl_model_{HALF}_steps.zip", training_env(name), contract.checkpoints(name, f"{name}-more"))

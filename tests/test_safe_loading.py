@@ -24,6 +24,7 @@ from sb3_ext import PPO, SAC, DualPPO, DualSAC, Option, OptionA3C, load, make_ve
 from sb3_ext.cli import main
 from sb3_ext.core import plain_data
 from sb3_ext.core.errors import InputError
+from sb3_ext.core.registry import algorithm_class
 from sb3_ext.core.trust import UntrustedFileError, is_safe_mode
 from sb3_ext.persistence.loading import NO_BUFFER
 from sb3_ext.persistence.model_file import ARRAYS, MANIFEST, ModelFile
@@ -92,6 +93,28 @@ def test_every_checkpoint_resumes_safely_to_the_same_end(name):
         folder = shutil.copytree(FIXTURES / "format-1" / name, f"copy_{safe}")
         ends.append(weights(resume(folder, contract.training_env(name), safe=safe)))
     assert_same(*ends)
+
+
+@pytest.mark.parametrize("name", [name for name in contract.NAMES if name not in contract.NAMES_WITH_FIXTURES])
+def test_an_algorithm_of_your_own_loads_safely(name):
+    contract.build(name).learn(contract.HALF).save("own.zip")
+    assert_acts_alike("own.zip")
+
+
+class OwnPolicy(sb3.td3.MlpPolicy):
+    pass
+
+
+def test_its_own_policy_class_may_be_named_once_it_is_registered_but_never_called(monkeypatch):
+    algorithm = algorithm_class("softmax_ddpg")
+    algorithm(OwnPolicy, "Pendulum-v1", buffer_size=10, **SMALL).save("own.zip")
+    with pytest.raises(UntrustedFileError, match=r"OwnPolicy \(in policy_class\)"):
+        load("own.zip", safe=True)
+    monkeypatch.setitem(algorithm.policy_aliases, "OwnPolicy", OwnPolicy)
+    assert type(load("own.zip", safe=True).policy) is OwnPolicy
+    call = pickle.dumps(OwnPolicy, 0)[:-1] + pickle.EMPTY_TUPLE + pickle.REDUCE + pickle.STOP
+    with pytest.raises(UntrustedFileError, match=r"a call of .*OwnPolicy"):
+        unpickle_safely(call, "theirs.zip")
 
 
 @pytest.mark.parametrize("name", ["ARS", "CrossQ", "MaskablePPO", "QRDQN", "RecurrentPPO", "TRPO"])
@@ -182,7 +205,9 @@ def saved_by_torch(value):
         ("policy.pth", Payload(), "mkdir"),
         ("pytorch_variables.pth", Payload(), "mkdir"),
         ("extra.pth", Payload(), "mkdir"),
-        ("policy.__class__.pth", {}, "weights under this name"),
+        ("policy.__class__.pth", {}, "weights for something other"),
+        ("policy.__class__.optimizer.pth", {}, "weights for something other"),
+        ("policy.actor.mu.pth", {}, "weights for something other"),
         ("pytorch_variables.pth", {"policy.__class__": th.zeros(1)}, "the attribute policy.__class__"),
     ],
 )

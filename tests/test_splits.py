@@ -22,6 +22,16 @@ def test_robot_and_human_come_from_the_info_of_step(capsys):
     assert line in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("arguments", "played_by"),
+    [({"partners": {"human": ["random", "random"]}}, "a pool of 2"), ({"frozen": ["human"]}, "a fixed policy")],
+)
+def test_an_agent_that_does_not_learn_is_announced(arguments, played_by, capsys):
+    DualPPO("MlpPolicy", NoiseEnv(info=LENGTHS), verbose=1, **arguments)
+    lines = [line for line in capsys.readouterr().out.splitlines() if "does not learn" in line]
+    assert lines == [f"Agent 'human' is played by {played_by}, and does not learn"]
+
+
 def test_two_robots_come_with_their_own_rewards_whatever_the_flags_value():
     model = DualPPO("MlpPolicy", TwoRobots(info={"dual_robots": False, "obs_robot_len": 4, "action_robot_len": 2}))
     assert model.agents == {

@@ -77,7 +77,10 @@ def import_packages(packages: list[str], env_python: str | None = None) -> None:
         try:
             import_module(package)
         except ImportError as error:
-            raise InputError(f"--gym-packages {package} cannot be imported ({error}). Check it, or install it.") from None
+            raise InputError(
+                f"The module {package!r}, of --gym-packages or of the run's folder, cannot be imported ({error}). Name it as "
+                "in an import, without .py. It must be installed, on PYTHONPATH, or in the current folder."
+            ) from None
 
 
 def env_constructor(env_id: str) -> Callable[..., Any]:

@@ -51,6 +51,15 @@ class Partners:
         """The names of the frozen agents, in the agents' order."""
         return [name for name in self.policy.agents if name in self.policy.frozen]
 
+    def describe(self) -> list[str]:
+        """A line for each agent that does not learn."""
+        lines = []
+        for name in self.frozen_agents():
+            partner = self.policy.partners.get(name)
+            played_by = f"a pool of {len(partner.members)}" if isinstance(partner, Pool) else "a fixed policy"
+            lines.append(f"Agent {name!r} is played by {played_by}, and does not learn")
+        return lines
+
     def functions(self) -> dict[str, Actor]:
         """The partners that are functions, which ``state_dict`` cannot hold as plain data."""
         partners: dict[str, Partner] = {}

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sb3_ext.core.entry import class_from
+from sb3_ext.core.registry import registered_entries
 from sb3_ext.core.trust import UntrustedFileError
 from sb3_ext.persistence import safe_arrays
 from sb3_ext.persistence.allowed_names import CALLED, FILLED, GENERATOR_PARTS, NAMED, OF_OLD_LIBRARIES
@@ -18,6 +20,13 @@ _CLASS_BY_VALUE_PRELUDE = (
     *("stable_baselines3.common.policies:BasePolicy", "stable_baselines3.common.torch_layers:BaseFeaturesExtractor"),
 )
 """The names that a class pickled by value refers to before its own name is known."""
+
+
+def _registered_policies() -> dict[str, type]:
+    """The policy classes of the algorithms that the user has imported. A file may name these, but not call them."""
+    algorithms = [class_from(entry.source) for entry in registered_entries() if entry.outside_module is not None]
+    policies = [policy for algorithm in algorithms for policy in algorithm.policy_aliases.values()]
+    return {f"{policy.__module__}:{policy.__qualname__}": policy for policy in policies}
 
 
 class _Inert:
@@ -77,7 +86,7 @@ class _Unpickler(pickle._Unpickler):
         elif full_name in _CLASS_BY_VALUE_PRELUDE:
             found = _Inert(f"{module}.{name}")
         else:
-            found = self._note(f"{module}.{name}")
+            found = _registered_policies().get(full_name) or self._note(f"{module}.{name}")
         if full_name in FILLED or (isinstance(found, type) and issubclass(found, OldObject)):
             self._fillable.add(found)
         self._names[id(found)] = full_name

@@ -29,8 +29,9 @@ from sb3_ext.persistence.stored_schedules import schedules_of_rl_zoo
 
 _TEXT_MEMBERS = ("_stable_baselines3_version", "system_info.txt")
 _VARIABLES = ("pytorch_variables.pth", "tensors.pth")
-# SB3 resolves a member's name as a dotted path of the model's attributes, so only simple names are allowed.
-_WEIGHTS = re.compile(r"[a-z][a-z0-9_]*(\.optimizer)?\.pth")
+# SB3 resolves a member's name as a dotted path of the model's attributes, so only a simple name is allowed, or the
+# optimiser of one, or the optimiser of one of the policy's networks.
+_WEIGHTS = re.compile(r"([a-z][a-z0-9_]*(\.optimizer)?|policy\.[a-z][a-z0-9_]*\.optimizer)\.pth")
 
 
 class _Needs(list[str]):
@@ -75,7 +76,7 @@ def _vetted_entry(name: str, key: str, entry: object) -> object:
 
 def _check_weights(name: str, member: str, content: bytes) -> None:
     if not _WEIGHTS.fullmatch(member):
-        raise UntrustedFileError(name, ["weights under this name"])
+        raise UntrustedFileError(name, ["weights for something other than a network or its optimiser"])
     try:
         weights = th.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

@@ -141,6 +141,9 @@ class TeamModel(Algorithm):
     def _configure_partners(self, partners: Mapping[str, Source] | None, frozen: Sequence[str] | None) -> None:
         self._partners.configure(partners, frozen)
         self._partner_functions = self._partners.functions()
+        if self.verbose >= 1:
+            for line in self._partners.describe():
+                print(line)
 
     def _honour_overrides(self, names: set[str]) -> None:
         super()._honour_overrides(names)

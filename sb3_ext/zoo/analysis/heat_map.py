@@ -1,5 +1,6 @@
 """A picture of a cross-play table."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,15 +11,24 @@ from sb3_ext.zoo.figures import save_figure
 
 _MOST_NUMBERED_ROWS = 12
 _LONGEST_LABEL = 48
+_RUN_FOLDER = re.compile(r"(?P<env>.+-.+)_(?P<number>\d+)")
 
 
 def _shortened(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"...{label[-_LONGEST_LABEL:]}"
 
 
+def _are_runs_of_one_env(paths: Sequence[str]) -> bool:
+    matches = [_RUN_FOLDER.fullmatch(Path(path).name) for path in paths]
+    envs = {None if match is None else match["env"] for match in matches}
+    return len(envs) == 1 and None not in envs
+
+
 def short_labels(paths: Sequence[str]) -> dict[str, str]:
     """A label for each path, without the components that all paths share at the same index, unless none would be left."""
     parts = {path: Path(path).parts for path in paths}
+    if _are_runs_of_one_env(paths):
+        parts = {path: (*own[:-1], _RUN_FOLDER.sub(r"run \g<number>", own[-1])) for path, own in parts.items()}
     shared = {index for index, names in enumerate(zip(*parts.values(), strict=False)) if len(set(names)) == 1}
     labels = {path: "/".join(name for index, name in enumerate(own) if index not in shared) for path, own in parts.items()}
     return {path: _shortened(label or path) for path, label in labels.items()}
@@ -54,8 +64,8 @@ def draw_heat_map(
         column_ticks = [short[label] for label in column_labels]
         axes.set_xticks(range(len(column_labels)), column_ticks, rotation=30, ha="right", parse_math=False)
     axes.set_yticks(range(len(labels)), row_ticks, parse_math=False)
-    axes.set_xlabel("The other agents of")
-    axes.set_ylabel(f"{agent} of", parse_math=False)
+    axes.set_xlabel("Source of the other agents")
+    axes.set_ylabel(f"Source of {agent}", parse_math=False)
     if max(table.shape) <= _MOST_NUMBERED_ROWS:
         for (row, column), value in np.ndenumerate(table):
             is_dark = np.mean(image.to_rgba(np.array(value))[:3]) < 0.5
