@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from torch.utils._pytree import tree_map_only
 
 from sb3_ext import CheckpointCallback, clone_behaviour, evaluate, export, load, make_vec_env, raw_policy, record, resume
 from sb3_ext.core.registry import algorithm_class
@@ -181,13 +182,17 @@ def test_cloning_follows_the_cpu(name):
     np.testing.assert_allclose(*losses, rtol=1e-2)
 
 
+def on_the_gpu(results):
+    return tree_map_only(th.Tensor, lambda tensor: tensor.to(CUDA), results)
+
+
 class ScriptsOnTheGpu(Scripts):
-    def _out(self, array):
-        return th.from_numpy(array).to(CUDA)
+    def reset(self, **arguments):
+        return on_the_gpu(super().reset(**arguments))
 
     def step(self, actions):
         assert actions.device.type == CUDA
-        return super().step(actions.cpu())
+        return on_the_gpu(super().step(actions.cpu()))
 
 
 def test_a_simulator_on_the_gpu_trains_as_one_on_the_cpu():

@@ -14,7 +14,7 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.save_util import json_to_data
+from stable_baselines3.common.save_util import json_to_data, recursive_getattr
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.core.errors import DamagedFileError, InputError
@@ -310,7 +310,17 @@ def _stock_load(cls: type[Model], file: ModelFile, env: VecEnv | None, arguments
     if objects.get("replay_buffer_kwargs") is not None:  # SB3 mutates this dict, and NO_BUFFER's is shared by all loads.
         objects["replay_buffer_kwargs"] = dict(objects["replay_buffer_kwargs"])
     arguments = arguments | {"custom_objects": objects}
-    return BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **arguments)  # type: ignore[attr-defined]
+    model = BaseAlgorithm.load.__func__(cls, io.BytesIO(file.content), env, **arguments)  # type: ignore[attr-defined]
+    _move_variables(model)
+    return model
+
+
+def _move_variables(model: BaseAlgorithm) -> None:
+    """SB3 leaves loose tensors, such as SAC's ``log_ent_coef``, on the device that it was given. Ours may choose another."""
+    for name in model._get_torch_save_params()[1]:
+        variable = recursive_getattr(model, name)
+        if variable is not None and variable.device.type != model.device.type:
+            variable.data = variable.data.to(model.device)
 
 
 def _load_without_buffer(cls: type[Model], file: ModelFile, arguments: dict[str, Any], cause: Exception) -> Model:
