@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sb3_ext.core.entry import class_from
-from sb3_ext.core.registry import registered_entries
+from sb3_ext.core.registry import algorithm_class, registered_entries
 from sb3_ext.core.trust import UntrustedFileError
 from sb3_ext.persistence import safe_arrays
 from sb3_ext.persistence.allowed_names import CALLED, FILLED, GENERATOR_PARTS, NAMED, OF_OLD_LIBRARIES
@@ -24,7 +23,7 @@ _CLASS_BY_VALUE_PRELUDE = (
 
 def _registered_policies() -> dict[str, type]:
     """The policy classes of the algorithms that the user has imported. A file may name these, but not call them."""
-    algorithms = [class_from(entry.source) for entry in registered_entries() if entry.outside_module is not None]
+    algorithms = [algorithm_class(entry.name) for entry in registered_entries() if entry.outside_module is not None]
     policies = [policy for algorithm in algorithms for policy in algorithm.policy_aliases.values()]
     return {f"{policy.__module__}:{policy.__qualname__}": policy for policy in policies}
 
