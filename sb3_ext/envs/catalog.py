@@ -78,8 +78,8 @@ def import_packages(packages: list[str], env_python: str | None = None) -> None:
             import_module(package)
         except ImportError as error:
             raise InputError(
-                f"The module {package!r}, of --gym-packages or of the run's folder, cannot be imported ({error}). Name it as "
-                "in an import, without .py. It must be installed, on PYTHONPATH, or in the current folder."
+                f"--gym-packages {package} cannot be imported ({error}). Name it as in an import, without .py. It must be "
+                "installed, on PYTHONPATH, or in the current folder, also when a run's folder supplies the flag."
             ) from None
 
 
