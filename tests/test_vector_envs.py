@@ -1,5 +1,6 @@
 """Gymnasium's vector envs. The oracles are the same envs in SB3's DummyVecEnv, and the script that they follow."""
 
+import gc
 import sys
 from copy import deepcopy
 from functools import partial
@@ -476,11 +477,13 @@ def lines_run(function):
         return trace
 
     before = sys.gettrace()
+    gc.disable()  # A collection would run the finalizers of what earlier tests left behind.
     sys.settrace(trace)
     try:
         function()
     finally:
         sys.settrace(before)
+        gc.enable()
     return count
 
 
