@@ -17,19 +17,19 @@ from sb3_ext.core.errors import InputError
 from sb3_ext.core.trust import UntrustedFileError
 from sb3_ext.persistence.model_file import ModelFile
 from sb3_ext.persistence.old_files import SERIALIZED, is_pickled
+from sb3_ext.persistence.placeholder import Placeholder
 from sb3_ext.persistence.stored_schedules import FUNCTION_PREFIX
-from sb3_ext.persistence.vetting import attribute_of
+from sb3_ext.persistence.vetting import SYSTEM_INFO, attribute_of
 
-_SYSTEM_INFO = "system_info.txt"
 _THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _NEEDED_TO_ACT = ("policy_class", "policy_kwargs", "agent_kwargs", "observation_space", "action_space")
 
 
-class _ForeignCode:
-    """The placeholder for an entry that a model can act without. Using it raises an error that says why."""
+class _ForeignCode(Placeholder):
+    """Stands for another Python's function, and refuses to be called or saved."""
 
     def __init__(self, message: str) -> None:
-        self._message = message
+        super().__init__(message)
         self.is_loading = False
 
     def __call__(self, *_: object, **__: object) -> float:
@@ -37,17 +37,13 @@ class _ForeignCode:
             return 0.0
         raise InputError(self._message)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        error = AttributeError if name.startswith("_") else InputError
-        raise error(vars(self).get("_message"))
-
     def __reduce__(self) -> NoReturn:
         raise InputError(self._message)
 
 
 def _python_of(file: ModelFile) -> str | None:
     with zipfile.ZipFile(io.BytesIO(file.content)) as archive:
-        system = archive.read(_SYSTEM_INFO) if _SYSTEM_INFO in archive.namelist() else b""
+        system = archive.read(SYSTEM_INFO) if SYSTEM_INFO in archive.namelist() else b""
     found = re.search(rb"Python: (\d+\.\d+)", system)
     return None if found is None else found[1].decode()
 

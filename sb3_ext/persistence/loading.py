@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from types import UnionType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -28,6 +28,7 @@ from sb3_ext.persistence.aliases import resolved_attributes
 from sb3_ext.persistence.foreign_code import foreign_code_replacements, placeholders_loading
 from sb3_ext.persistence.model_file import ENV_ENTRIES, SAVED_ENV, SPACE_ATTRIBUTES, ModelFile, ZipPath
 from sb3_ext.persistence.old_files import modern_attributes
+from sb3_ext.persistence.placeholder import Placeholder
 from sb3_ext.persistence.stored_schedules import (
     FUNCTION_PREFIX,
     followed_by,
@@ -328,7 +329,11 @@ def _load_without_buffer(cls: type[Model], file: ModelFile, arguments: dict[str,
         model = _stock_load(cls, file, None, {**arguments, "custom_objects": arguments["custom_objects"] | NO_BUFFER})
     except Exception:
         raise cause from None
-    vars(model).update(saved_attributes(file, ["buffer_size"]), replay_buffer=_MissingBuffer(file.name, cause))
+    missing_buffer = Placeholder(
+        f"{file.name} was loaded without its replay buffer, which could not be built ({cause}). "
+        "To train it, pass env= to load()."
+    )
+    vars(model).update(saved_attributes(file, ["buffer_size"]), replay_buffer=missing_buffer)
     try:
         vars(model).update(saved_attributes(file, NO_BUFFER, arguments["custom_objects"]))
     except ImportError as error:
@@ -336,17 +341,6 @@ def _load_without_buffer(cls: type[Model], file: ModelFile, arguments: dict[str,
             f"The replay buffer of {file.name} is left out ({error}). The model can act, but not learn.", stacklevel=1
         )
     return model
-
-
-class _MissingBuffer:
-    """The placeholder for a replay buffer that could not be built. Using it raises an error that says why."""
-
-    def __init__(self, file_name: str, cause: Exception) -> None:
-        self._reason = f"{file_name} was loaded without its replay buffer, which could not be built ({cause})"
-
-    def __getattr__(self, name: str) -> NoReturn:
-        error = AttributeError if name.startswith("_") else InputError
-        raise error(f"{vars(self).get('_reason')}. To train it, pass env= to load().")
 
 
 @contextmanager

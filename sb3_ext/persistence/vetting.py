@@ -27,7 +27,8 @@ from sb3_ext.persistence.old_files import (
 from sb3_ext.persistence.safe_unpickling import repickle, unpickle_safely
 from sb3_ext.persistence.stored_schedules import schedules_of_rl_zoo
 
-_TEXT_MEMBERS = ("_stable_baselines3_version", "system_info.txt")
+SYSTEM_INFO = "system_info.txt"
+_TEXT_MEMBERS = ("_stable_baselines3_version", SYSTEM_INFO)
 _VARIABLES = ("pytorch_variables.pth", "tensors.pth")
 # SB3 resolves a member's name as a dotted path of the model's attributes, so only a simple name is allowed, or the
 # optimiser of one, or the optimiser of one of the policy's networks.
