@@ -173,6 +173,22 @@ def test_bad_input_gives_one_line_and_status_2_and_leaves_no_run(arguments, mess
     assert not list(Path().glob("logs/*/*"))
 
 
+@pytest.mark.parametrize("command", ["eval", "train --resume", "export -o a.onnx", "plot", "runs", "inspect"])
+def test_a_mistyped_run_folder_is_answered_with_the_nearest_one(command, capsys):
+    for run in ("ppo/CartPole-v1_1", "ppo/CartPole-v1_2", "ppo/Pendulum-v1_2", "sac/Pendulum-v1_1"):
+        Path("logs", run).mkdir(parents=True)
+
+    def error_for(path):
+        assert main([*command.split(), path]) == 2
+        return capsys.readouterr().err
+
+    for typo in ("logs/ppo/Cartpole-v1_2", "log/PPO/CartPole-v1_2", "logs/ppo/CartPole_2"):
+        assert "Did you mean logs/ppo/CartPole-v1_2?" in error_for(typo)
+    assert f"Did you mean {Path.cwd()}/logs/sac/Pendulum-v1_1?" in error_for(f"{Path.cwd()}/logs/sac/Pendulum-v1")
+    for unlike_any in ("logs/ppo/Humanoid", "elsewhere/ppo/CartPole-v1_2"):
+        assert "Did you mean" not in error_for(unlike_any)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_run_that_diverges_says_where(capsys):
     assert main(["train", "--algo", "a2c", "--env", "test/Exploding-v0", "-params", "n_envs:1"]) == 1

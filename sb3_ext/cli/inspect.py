@@ -12,7 +12,7 @@ import json
 from pathlib import Path
 
 from sb3_ext.cli.arguments import add_json_argument
-from sb3_ext.core.errors import InputError, as_input_errors
+from sb3_ext.core.errors import InputError, as_input_errors, nearest_path_hint
 from sb3_ext.core.trust import printable
 
 
@@ -43,6 +43,9 @@ def run(args: argparse.Namespace) -> None:
 
     if args.file.suffix in (".pkl", ".onnx", ".npz", ".pth"):
         raise InputError(f"{args.file} is no model's zip, and only those can be inspected. Pass the zip or its run's folder.")
+    if not (args.file.exists() or Path(f"{args.file}.zip").exists()):
+        advice = nearest_path_hint(args.file) or "Pass a model's zip or its run's folder."
+        raise InputError(f"There is no {args.file}. {advice}")
     with as_input_errors():
         facts = inspect_file(RunFolder.open(args.file).model if args.file.is_dir() else args.file)
     if args.json:

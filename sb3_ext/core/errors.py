@@ -1,8 +1,10 @@
 """Errors of our own, and wording that several messages share."""
 
 import difflib
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -50,10 +52,27 @@ def as_input_errors() -> Iterator[None]:
         raise InputError(str(error) or repr(error)) from error
 
 
+def _nearest(name: str, valid_names: Iterable[str]) -> str | None:
+    by_lower_case = {valid.lower(): valid for valid in valid_names}
+    matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
 def nearest_hint(name: object, valid_names: Iterable[str]) -> str:
     """A sentence with the valid name closest to ``name``, or with all of them if none is close."""
-    by_lower_case = {valid.lower(): valid for valid in valid_names}
-    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
-    if nearest:
-        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    return f"Choose from: {', '.join(sorted(by_lower_case.values()))}." if by_lower_case else "There are none."
+    names = sorted(set(valid_names))
+    nearest = _nearest(str(name), names)
+    if nearest is not None:
+        return f"Did you mean {nearest!r}?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."
+
+
+def nearest_path_hint(path: Path) -> str | None:
+    """A sentence with the existing path that ``path`` is probably a typo for. ``None`` if it exists, or if none is close."""
+    corrected = Path()
+    for part in path.parts:
+        name = part if os.path.exists(corrected / part) else _nearest(part, (each.name for each in corrected.glob("*")))
+        if name is None:
+            return None
+        corrected /= name
+    return None if corrected == path else f"Did you mean {corrected}?"

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from sb3_ext.core.errors import DamagedFileError, InputError
+from sb3_ext.core.errors import DamagedFileError, InputError, nearest_path_hint
 from sb3_ext.system.atomic import write_atomically
 from sb3_ext.zoo.seeds import stream_seed
 from sb3_ext.zoo.yaml_file import dump_yaml, plain, read_dumped, read_mapping
@@ -152,7 +152,8 @@ class RunFolder:
         found = sorted(path.glob("*/args.yml"))
         if len(found) != 1:
             example = path.parent if any(path.parent.glob("*/args.yml")) else "logs/ppo/CartPole-v1_1"
-            raise InputError(f"{path} is not a run folder. Pass the one that train printed, such as {example}.")
+            advice = nearest_path_hint(path) or f"Pass the one that train printed, such as {example}."
+            raise InputError(f"{path} is not a run folder. {advice}")
         saved = read_dumped(found[0])
         if not (isinstance(saved.get("algo"), str) and isinstance(saved.get("env"), str) and "seed" in saved):
             raise InputError(f"{found[0]} does not name the run's algo, env and seed. Restore it from a copy.")

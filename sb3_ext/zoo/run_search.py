@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sb3_ext.core.errors import InputError
+from sb3_ext.core.errors import InputError, nearest_path_hint
 from sb3_ext.zoo.run_folder import RunFolder
 
 _RUN_FILES = re.compile(r".*(\.zip|monitor\.csv)|progress\.csv")
@@ -70,12 +70,13 @@ def runs_below(path: Path) -> list[RunFolder]:
 
 def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
     """The runs in and below ``paths``, each once. A path without runs is skipped with a warning, unless all are empty."""
+    advice = "Pass run folders, or a folder above them such as logs."
     for path in paths:
         if not path.exists():
-            raise InputError(f"There is no {path}. Pass run folders, or a folder above them such as logs.")
+            raise InputError(f"There is no {path}. {nearest_path_hint(path) or advice}")
     found = {path: runs_below(path) for path in paths}
     if not any(found.values()):
-        raise InputError(f"{', '.join(map(str, found))} holds no run. Pass run folders, or a folder above them such as logs.")
+        raise InputError(f"{', '.join(map(str, found))} holds no run. {advice}")
     unique: dict[Path, RunFolder] = {}
     for path, runs in found.items():
         if not runs:

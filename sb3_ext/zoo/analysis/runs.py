@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sb3_ext.core.errors import InputError
+from sb3_ext.core.errors import InputError, nearest_path_hint
 from sb3_ext.zoo.analysis.csv_log import env_id_in, monitor_files
 from sb3_ext.zoo.run_folder import RunFolder, env_file_name
 from sb3_ext.zoo.run_search import other_paths_below, run_paths_below
@@ -118,7 +118,7 @@ def collect_runs(paths: Sequence[Path], labels: Sequence[str] | None, finder: Fi
     for index, path in enumerate(paths):
         found = finder(path, None if labels is None else labels[index])
         if not found and not path.exists():
-            raise InputError(f"{path} holds no run, since it does not exist. {advice}")
+            raise InputError(f"{path} holds no run, since it does not exist. {nearest_path_hint(path) or advice}")
         if not found:
             empty.append(path)
         for run in found:
