@@ -1,7 +1,7 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# SAC's fast recipe.
-# Not tuned, and not measured.
+# SAC's fast recipe. On Hopper it scores far less than with SAC.
+# Not tuned, and measured.
 default:
   n_timesteps: 3e5
   n_envs: 8
