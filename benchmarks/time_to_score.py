@@ -48,6 +48,8 @@ TASKS = {
     "dm_walker": Task("sac", "dm_control/walker-walk-v0"),
     "cheetah_td3": Task("td3", CHEETAH),
     "hopper_td3": Task("td3", "Hopper-v5"),
+    "walker_td3": Task("td3", "Walker2d-v5"),
+    "ant_td3": Task("td3", "Ant-v5"),
     "hopper_tqc": Task("tqc", "Hopper-v5"),
     "cheetah_gac": Task("gac", CHEETAH),
     "hopper_gac": Task("gac", "Hopper-v5"),

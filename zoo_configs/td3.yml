@@ -1,7 +1,7 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# SAC's fast recipe. On Hopper it scores far less than with SAC.
-# Not tuned, and measured.
+# SAC's fast recipe with 1-step returns, a smaller tau and half the rate, which suit TD3 better.
+# Tuned, and measured.
 default:
   n_timesteps: 3e5
   n_envs: 8
@@ -9,9 +9,8 @@ default:
   learning_starts: 5000
   gradient_steps: 4
   batch_size: 128
-  n_steps: 3
-  tau: 0.03
-  learning_rate: lin_2e-3
+  tau: 0.01
+  learning_rate: lin_1e-3
   noise_type: normal
   noise_std: 0.1
   policy_kwargs: {net_arch: [96, 96, 96]}
