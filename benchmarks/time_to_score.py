@@ -46,6 +46,7 @@ TASKS = {
     "pusher": Task("sac", "Pusher-v5"),
     "double_pendulum": Task("sac", "InvertedDoublePendulum-v5"),
     "dm_walker": Task("sac", "dm_control/walker-walk-v0"),
+    # The recipe with other algorithms.
     "cheetah_td3": Task("td3", CHEETAH),
     "hopper_td3": Task("td3", "Hopper-v5"),
     "walker_td3": Task("td3", "Walker2d-v5"),

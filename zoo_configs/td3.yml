@@ -1,6 +1,6 @@
 # Sections are keyed by env id. `default` serves any other env, and is not merged into the rest.
 
-# SAC's fast recipe with 1-step returns, a smaller tau and half the rate, which suit TD3 better.
+# SAC's fast recipe with 1-step returns, a smaller tau and half the learning rate, which suit TD3 better.
 # Tuned, and measured.
 default:
   n_timesteps: 3e5
